@@ -1,0 +1,3 @@
+//! Frames in, frames out: everything between a network interface and the verbs.
+
+pub mod port;

@@ -1,0 +1,135 @@
+//! Views of bytes that lie in up to two buffers, as a frame longer than one UMEM chunk does.
+
+use std::ops::Range;
+
+/// A received frame, or a part of one. `tail` is empty when one buffer holds it all.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Frame<'a> {
+    /// The first segment.
+    pub head: &'a [u8],
+    /// The second segment.
+    pub tail: &'a [u8],
+}
+
+/// Room for a frame that is being built, or a part of it.
+#[derive(Debug, Default)]
+pub struct FrameMut<'a> {
+    /// The first segment.
+    pub head: &'a mut [u8],
+    /// The second segment.
+    pub tail: &'a mut [u8],
+}
+
+/// The parts of `range` that fall in a head of `head_bytes` and in the tail behind it.
+#[inline]
+fn split(range: Range<usize>, head_bytes: usize) -> (Range<usize>, Range<usize>) {
+    (
+        range.start.min(head_bytes)..range.end.min(head_bytes),
+        range.start.saturating_sub(head_bytes)..range.end.saturating_sub(head_bytes),
+    )
+}
+
+impl<'a> Frame<'a> {
+    /// The length of both segments.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.head.len() + self.tail.len()
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes in `range`. Panics if it reaches past the end.
+    #[inline]
+    pub fn slice(&self, range: Range<usize>) -> Frame<'a> {
+        let (head, tail) = split(range, self.head.len());
+        Frame { head: &self.head[head], tail: &self.tail[tail] }
+    }
+
+    /// The `N` bytes from `at`. Panics if they reach past the end.
+    #[inline]
+    pub fn array<const N: usize>(&self, at: usize) -> [u8; N] {
+        if let Some(bytes) = self.head.get(at..).and_then(<[u8]>::first_chunk) {
+            return *bytes;
+        }
+        let mut bytes = [0; N];
+        self.slice(at..at + N).copy_to(&mut bytes);
+        bytes
+    }
+
+    /// Copies everything into `target`, which must be as long.
+    #[inline]
+    pub fn copy_to(&self, target: &mut [u8]) {
+        let (head, tail) = target.split_at_mut(self.head.len());
+        head.copy_from_slice(self.head);
+        tail.copy_from_slice(self.tail);
+    }
+
+    /// Everything in one new buffer.
+    pub fn to_vec(&self) -> Vec<u8> {
+        [self.head, self.tail].concat()
+    }
+}
+
+impl<'a> From<&'a [u8]> for Frame<'a> {
+    #[inline]
+    fn from(head: &'a [u8]) -> Self {
+        Self { head, tail: &[] }
+    }
+}
+
+impl FrameMut<'_> {
+    /// The length of both segments.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.head.len() + self.tail.len()
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The same bytes, to read.
+    #[inline]
+    pub fn as_frame(&self) -> Frame<'_> {
+        Frame { head: self.head, tail: self.tail }
+    }
+
+    /// The bytes in `range`. Panics if it reaches past the end.
+    #[inline]
+    pub fn slice(&mut self, range: Range<usize>) -> FrameMut<'_> {
+        let (head, tail) = split(range, self.head.len());
+        FrameMut { head: &mut self.head[head], tail: &mut self.tail[tail] }
+    }
+
+    /// Writes `bytes` from offset `at`. Panics if they reach past the end.
+    #[inline]
+    pub fn write(&mut self, at: usize, bytes: &[u8]) {
+        if let Some(target) = self.head.get_mut(at..at + bytes.len()) {
+            return target.copy_from_slice(bytes);
+        }
+        let target = self.slice(at..at + bytes.len());
+        let (head, tail) = bytes.split_at(target.head.len());
+        target.head.copy_from_slice(head);
+        target.tail.copy_from_slice(tail);
+    }
+
+    /// Copies all of `source` to the start.
+    #[inline]
+    pub fn copy_from(&mut self, source: Frame<'_>) {
+        self.write(0, source.head);
+        self.write(source.head.len(), source.tail);
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for FrameMut<'a> {
+    #[inline]
+    fn from(head: &'a mut [u8]) -> Self {
+        Self { head, tail: &mut [] }
+    }
+}

@@ -1,0 +1,1 @@
+//! RDMA verbs over a kernel-bypass soft RoCE adapter.
