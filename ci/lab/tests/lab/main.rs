@@ -1,0 +1,4 @@
+//! The lab's own tests: other tests prove nothing if its loss loses nothing.
+
+mod networks;
+mod processes;
