@@ -1,3 +1,4 @@
 //! Frames in, frames out: everything between a network interface and the verbs.
 
+pub mod netdev;
 pub mod port;

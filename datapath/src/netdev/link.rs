@@ -1,0 +1,151 @@
+//! The kernel's tables of links and addresses, row by row.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
+use netlink_packet_route::address::{AddressMessage, AddressMessageBuffer};
+use netlink_packet_route::link::{LinkMessage, LinkMessageBuffer};
+
+use super::Mac;
+use super::netlink::{Attributes, Netlink};
+
+// From linux/if_link.h, linux/if_bonding.h and linux/ipv6.h.
+const IFLA_VLAN_ID: u16 = 1;
+const IFLA_VLAN_PROTOCOL: u16 = 5;
+const IFLA_BOND_MODE: u16 = 1;
+const IFLA_BOND_ACTIVE_SLAVE: u16 = 2;
+const IFLA_INET6_CONF: u16 = 2;
+const BOND_MODE_ACTIVEBACKUP: u8 = 1;
+const DEVCONF_HOPLIMIT: usize = 1;
+
+/// What an interface is, as far as that decides where its frames pass.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Kind {
+    #[default]
+    Ethernet,
+    Loopback,
+    /// 802.1Q, over a parent in this namespace. Any other VLAN is plain Ethernet that the kernel tags.
+    Vlan {
+        parent: u32,
+        id: u16,
+    },
+    Bridge,
+    ActiveBackupBond {
+        active: Option<u32>,
+    },
+    BalancedBond,
+    NotEthernet,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Link {
+    pub ifindex: u32,
+    pub name: String,
+    pub alternative_names: Vec<String>,
+    pub kind: Kind,
+    pub master: Option<u32>,
+    pub mac: Mac,
+    pub mtu: u32,
+    /// Set up, with carrier.
+    pub up: bool,
+    /// The kernel has noticed the carrier, and transmits.
+    pub running: bool,
+    pub ipv6_hop_limit: Option<u8>,
+}
+
+impl Link {
+    pub fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
+        netlink.dump(GetLink(LinkMessage::default()), Self::parse)
+    }
+
+    pub fn get(netlink: &mut Netlink, ifindex: u32) -> io::Result<Self> {
+        let mut request = LinkMessage::default();
+        request.header.index = ifindex;
+        netlink.get(GetLink(request), Self::parse)
+    }
+
+    pub fn parse(payload: &[u8]) -> Option<Self> {
+        let message = LinkMessageBuffer::new_checked(payload).ok()?;
+        let attributes = Attributes(message.payload());
+        let has = |flags: i32| message.flags() & flags as u32 == flags as u32;
+        let alternative_names = attributes.get(libc::IFLA_PROP_LIST).all(libc::IFLA_ALT_IFNAME);
+        let ipv6_settings =
+            attributes.get(libc::IFLA_AF_SPEC).get(libc::AF_INET6 as u16).get(IFLA_INET6_CONF);
+        let hop_limit = ipv6_settings.0.as_chunks().0.get(DEVCONF_HOPLIMIT);
+        Some(Self {
+            ifindex: message.link_index(),
+            name: attributes.get(libc::IFLA_IFNAME).text(),
+            alternative_names: alternative_names.map(Attributes::text).collect(),
+            kind: match message.link_layer_type() {
+                libc::ARPHRD_ETHER => ethernet_kind(attributes),
+                libc::ARPHRD_LOOPBACK => Kind::Loopback,
+                _ => Kind::NotEthernet,
+            },
+            master: attributes.get(libc::IFLA_MASTER).u32(),
+            mac: attributes.get(libc::IFLA_ADDRESS).array().unwrap_or_default(),
+            mtu: attributes.get(libc::IFLA_MTU).u32().unwrap_or(0),
+            up: has(libc::IFF_UP | libc::IFF_LOWER_UP),
+            running: has(libc::IFF_RUNNING),
+            ipv6_hop_limit: hop_limit.and_then(|limit| u32::from_ne_bytes(*limit).try_into().ok()),
+        })
+    }
+
+    /// The interface below, if this is a VLAN.
+    pub fn parent(&self) -> Option<u32> {
+        if let Kind::Vlan { parent, .. } = self.kind { Some(parent) } else { None }
+    }
+}
+
+fn ethernet_kind(attributes: Attributes<'_>) -> Kind {
+    let info = attributes.get(libc::IFLA_LINKINFO);
+    let data = info.get(libc::IFLA_INFO_DATA);
+    match info.get(libc::IFLA_INFO_KIND).text().as_str() {
+        "vlan" => {
+            let dot1q = data.get(IFLA_VLAN_PROTOCOL).0 == (libc::ETH_P_8021Q as u16).to_be_bytes();
+            let parent_is_here = attributes.get(libc::IFLA_LINK_NETNSID).0.is_empty();
+            match (attributes.get(libc::IFLA_LINK).u32(), data.get(IFLA_VLAN_ID).array()) {
+                (Some(parent), Some(id)) if dot1q && parent_is_here => {
+                    Kind::Vlan { parent, id: u16::from_ne_bytes(id) }
+                }
+                _ => Kind::Ethernet,
+            }
+        }
+        "bridge" => Kind::Bridge,
+        "bond" if data.get(IFLA_BOND_MODE).0 == [BOND_MODE_ACTIVEBACKUP] => {
+            Kind::ActiveBackupBond { active: data.get(IFLA_BOND_ACTIVE_SLAVE).u32() }
+        }
+        "bond" | "team" => Kind::BalancedBond,
+        _ => Kind::Ethernet,
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Address {
+    pub ifindex: u32,
+    pub ip: IpAddr,
+    /// Duplicate address detection has not cleared it.
+    pub tentative: bool,
+}
+
+impl Address {
+    pub fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
+        netlink.dump(GetAddress(AddressMessage::default()), Self::parse)
+    }
+
+    pub fn parse(payload: &[u8]) -> Option<Self> {
+        let message = AddressMessageBuffer::new_checked(payload).ok()?;
+        let attributes = Attributes(message.payload());
+        Some(Self {
+            ifindex: message.index(),
+            // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
+            ip: attributes.get(libc::IFA_LOCAL).ip().or(attributes.get(libc::IFA_ADDRESS).ip())?,
+            tentative: u32::from(message.flags()) & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) != 0,
+        })
+    }
+}
+
+/// Whether `ip` means something only on one link, and so is found by no route.
+pub(super) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}

@@ -1,0 +1,219 @@
+//! The thread that keeps an interface's state and next hops current.
+//!
+//! A notification about links or addresses is only a hint to read the tables again, so a lost one is
+//! handled like any other. The subscription precedes the first reading, so no change falls between.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use super::link::{Address, Link};
+use super::neighbour::{Entry, Neighbours};
+use super::netlink::Netlink;
+use super::topology::{Device, Topology};
+use super::{LinkState, NetdevError, lock, sys};
+
+/// The pause before reading the tables again after a failure.
+const RETRY: Duration = Duration::from_millis(100);
+
+/// Datagrams taken in one turn, so that a storm of them cannot hold up probes or shutdown.
+const NOTIFICATION_BATCH: usize = 256;
+
+/// Wakes the monitor thread.
+#[derive(Debug)]
+pub(super) struct Alarm(OwnedFd);
+
+impl Alarm {
+    pub fn ring(&self) {
+        // It fails only when the counter is full, and then the alarm is ringing already.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+/// One lock covers both, so that a MAC read by request cannot overwrite a newer announced one.
+pub(super) struct Kernel {
+    pub netlink: Netlink,
+    pub neighbours: Neighbours,
+}
+
+type Watcher = Arc<dyn Fn(&LinkState) + Send + Sync>;
+
+/// What an interface and its thread share. No lock is held while another is taken, or a watcher runs.
+pub(super) struct Shared {
+    pub kernel: Mutex<Kernel>,
+    pub state: Mutex<LinkState>,
+    pub watchers: Mutex<Vec<Watcher>>,
+    pub alarm: Arc<Alarm>,
+    /// Sends nothing: it is asked for the namespace's default TTL.
+    pub ipv4_socket: OwnedFd,
+    stopping: AtomicBool,
+}
+
+/// Stops the thread on drop.
+pub(super) struct Monitor {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    process: u32,
+}
+
+impl Monitor {
+    pub fn start(name: &str) -> Result<(Arc<Shared>, Self), NetdevError> {
+        let groups =
+            [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_NEIGH];
+        let notifications = Netlink::subscribe(&groups)?;
+        let mut netlink = Netlink::open()?;
+        let topology = Topology::read(&mut netlink)?;
+        let device = topology.device(name)?;
+        let state = state_of(&topology, device, &netlink);
+        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let shared = Arc::new(Shared {
+            kernel: Mutex::new(Kernel { netlink, neighbours: Neighbours::default() }),
+            state: Mutex::new(state.ok_or_else(|| NetdevError::Removed { interface: name.to_owned() })?),
+            watchers: Mutex::default(),
+            alarm: Arc::new(Alarm(alarm.map_err(NetdevError::system("make an eventfd"))?)),
+            ipv4_socket: sys::udp_socket([0; 4].into()).map_err(NetdevError::system("open a UDP socket"))?,
+            stopping: AtomicBool::new(false),
+        });
+        let related = topology.related(device);
+        let follower =
+            Follower { shared: Arc::clone(&shared), notifications, device, related, outdated: false };
+        let builder = thread::Builder::new().name("xroce-netdev".to_owned());
+        let thread = sys::with_signals_blocked(|| builder.spawn(|| follower.run()))
+            .map_err(NetdevError::system("start a thread"))?;
+        Ok((Arc::clone(&shared), Self { shared, thread: Some(thread), process: std::process::id() }))
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.process != std::process::id() {
+            // A forked child has the handle but not the thread.
+            return std::mem::forget(thread);
+        }
+        self.shared.stopping.store(true, Ordering::Release);
+        self.shared.alarm.ring();
+        // A watcher may hold the last reference to the interface.
+        if thread.thread().id() != thread::current().id() {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn state_of(topology: &Topology, device: Device, netlink: &Netlink) -> Option<LinkState> {
+    let state = topology.state(device)?;
+    Some(LinkState { speed_mbps: sys::speed_mbps(netlink, &state.name), ..state })
+}
+
+/// The thread's own half.
+struct Follower {
+    shared: Arc<Shared>,
+    notifications: Netlink,
+    device: Device,
+    /// The interfaces whose news matters. A host of containers has much that does not.
+    related: Vec<u32>,
+    outdated: bool,
+}
+
+impl Follower {
+    fn run(mut self) {
+        loop {
+            self.shared.alarm.silence();
+            if self.shared.stopping.load(Ordering::Acquire) {
+                return lock(&self.shared.kernel).neighbours.abandon();
+            }
+            self.take_notifications();
+            if self.outdated {
+                self.outdated = self.read_again().is_err();
+            }
+            let next_step = {
+                let Kernel { netlink, neighbours } = &mut *lock(&self.shared.kernel);
+                neighbours.probe(netlink, Instant::now())
+            };
+            let until_step = next_step.map(|due| due.saturating_duration_since(Instant::now()));
+            self.sleep(until_step.into_iter().chain(self.outdated.then_some(RETRY)).min());
+        }
+    }
+
+    fn sleep(&self, limit: Option<Duration>) {
+        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+        let mut sources = [
+            PollFd::new(&self.notifications, PollFlags::IN),
+            PollFd::new(&self.shared.alarm.0, PollFlags::IN),
+        ];
+        let _ = poll(&mut sources, limit.as_ref());
+    }
+
+    fn take_notifications(&mut self) {
+        let Self { shared, notifications, related, outdated, .. } = self;
+        let mut overran = false;
+        for taken in 0.. {
+            // After an overrun the queue holds news older than what was lost, and the kernel reports
+            // no further loss until it is empty. It adds nothing meanwhile, so this ends.
+            if taken >= NOTIFICATION_BATCH && !overran {
+                return;
+            }
+            let result = notifications.notifications(|kind, payload| match kind {
+                libc::RTM_NEWLINK | libc::RTM_DELLINK => {
+                    let links =
+                        Link::parse(payload).into_iter().flat_map(|link| [Some(link.ifindex), link.parent()]);
+                    *outdated |= links.flatten().any(|ifindex| related.contains(&ifindex));
+                }
+                libc::RTM_NEWADDR | libc::RTM_DELADDR => {
+                    *outdated |=
+                        Address::parse(payload).is_some_and(|address| related.contains(&address.ifindex));
+                }
+                libc::RTM_NEWNEIGH => {
+                    if let Some(entry) = Entry::parse(payload) {
+                        lock(&shared.kernel).neighbours.update(&entry);
+                    }
+                }
+                _ => {}
+            });
+            match result {
+                Ok(()) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) => {
+                    *outdated = true;
+                    if overran || error.raw_os_error() != Some(libc::ENOBUFS) {
+                        return;
+                    }
+                    overran = true;
+                }
+            }
+        }
+    }
+
+    fn read_again(&mut self) -> Result<(), NetdevError> {
+        let old = lock(&self.shared.state).clone();
+        // An interface that comes back under the same index has lost its program and its sockets.
+        if !old.exists {
+            return Ok(());
+        }
+        let new = {
+            let Kernel { netlink, neighbours } = &mut *lock(&self.shared.kernel);
+            let topology = Topology::read(netlink)?;
+            self.related = topology.related(self.device);
+            neighbours.refresh(netlink);
+            state_of(&topology, self.device, netlink)
+        };
+        let gone =
+            || LinkState { up: false, exists: false, speed_mbps: None, addresses: Vec::new(), ..old.clone() };
+        let new = new.unwrap_or_else(gone);
+        if new != old {
+            lock(&self.shared.state).clone_from(&new);
+            let watchers = lock(&self.shared.watchers).clone();
+            watchers.iter().for_each(|watcher| watcher(&new));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,253 @@
+//! The next hops in use, and the probes that make the kernel find or confirm their MACs.
+//!
+//! The kernel speaks ARP and neighbour discovery; this module only prompts it and reads the result.
+//! Entries that an administrator or a routing daemon made are never changed.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::RouteNetlinkMessage::{GetNeighbour, NewNeighbour};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourMessageBuffer,
+    NeighbourState,
+};
+use rustix::net::SendFlags;
+
+use super::monitor::Alarm;
+use super::netlink::{Attributes, Netlink, family};
+use super::{LocalAddress, Mac, NextHop, sys};
+
+/// The time between a probe's looks at the kernel's entry. It is well inside the half second that
+/// stock programs retry for, so that a connection survives a change of MAC.
+const STEP: Duration = Duration::from_millis(200);
+/// A probe lasts at least this long, so a neighbour is probed at most once in this time.
+const MIN_PROBE_TIME: Duration = Duration::from_secs(1);
+/// Time for the three solicitations that the kernel sends by default.
+const MAX_PROBE_TIME: Duration = Duration::from_secs(3);
+
+const DISCARD_PORT: u16 = 9;
+/// From linux/neighbour.h: present on entries that the kernel keeps resolved for a daemon.
+const NDA_FLAGS_EXT: u16 = 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Key {
+    ifindex: u32,
+    ip: IpAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Status {
+    /// There is no MAC.
+    Unknown,
+    /// There is a MAC that nothing has confirmed lately.
+    Unconfirmed,
+    Reachable,
+    /// Somebody else maintains the entry.
+    Static,
+}
+
+/// A row of the kernel's neighbour table.
+pub(super) struct Entry {
+    key: Key,
+    status: Status,
+    mac: Option<Mac>,
+}
+
+impl Entry {
+    pub fn parse(payload: &[u8]) -> Option<Self> {
+        let message = NeighbourMessageBuffer::new_checked(payload).ok()?;
+        let attributes = Attributes(message.payload());
+        let state = message.state();
+        let maintained = message.flags() & libc::NTF_EXT_LEARNED != 0
+            || attributes.get(NDA_FLAGS_EXT).u32().is_some_and(|flags| flags != 0);
+        let status = match state {
+            _ if maintained || state & (libc::NUD_PERMANENT | libc::NUD_NOARP) != 0 => Status::Static,
+            libc::NUD_REACHABLE => Status::Reachable,
+            libc::NUD_STALE | libc::NUD_DELAY | libc::NUD_PROBE => Status::Unconfirmed,
+            _ => Status::Unknown,
+        };
+        // A bridge's forwarding entries come by the same messages.
+        let is_ip = matches!(message.family().into(), libc::AF_INET | libc::AF_INET6);
+        let ip = attributes.get(libc::NDA_DST).ip().filter(|_| is_ip)?;
+        let mac = attributes.get(libc::NDA_LLADDR).array().filter(|_| status != Status::Unknown);
+        Some(Self { key: Key { ifindex: message.ifindex(), ip }, status, mac })
+    }
+}
+
+impl Key {
+    fn message(self, state: NeighbourState, flags: NeighbourFlags) -> NeighbourMessage {
+        let mut message = NeighbourMessage::default();
+        message.header.family = family(self.ip);
+        message.header.ifindex = self.ifindex;
+        message.header.state = state;
+        message.header.flags = flags;
+        message.attributes.push(NeighbourAttribute::Destination(match self.ip {
+            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+        }));
+        message
+    }
+
+    /// Reads the kernel's entry into `hop`.
+    fn read(self, netlink: &mut Netlink, hop: &NextHop) -> Status {
+        let request = GetNeighbour(self.message(NeighbourState::None, NeighbourFlags::empty()));
+        let Ok(entry) = netlink.get(request, Entry::parse) else { return Status::Unknown };
+        entry.mac.into_iter().for_each(|mac| hop.learn(mac));
+        entry.status
+    }
+
+    /// Needs CAP_NET_ADMIN.
+    fn set_state(self, netlink: &mut Netlink, state: NeighbourState) -> io::Result<()> {
+        netlink.change(NewNeighbour(self.message(state, NeighbourFlags::empty())), 0)
+    }
+
+    /// Has the kernel act as if it had a packet for the neighbour. Without CAP_NET_ADMIN that takes a
+    /// real one. A failure needs no report: the probe then times out.
+    fn solicit(self, netlink: &mut Netlink) {
+        let request = NewNeighbour(self.message(NeighbourState::None, NeighbourFlags::Use));
+        let _ = netlink.change(request, NLM_F_CREATE).or_else(|_| self.send_empty_datagram());
+    }
+
+    fn send_empty_datagram(self) -> io::Result<()> {
+        let socket = sys::udp_socket(self.ip)?;
+        sys::bind_to_interface(&socket, self.ifindex)?;
+        let flags = SendFlags::DONTROUTE | SendFlags::DONTWAIT;
+        rustix::net::sendto(&socket, &[], flags, &SocketAddr::new(self.ip, DISCARD_PORT))?;
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Starting,
+    /// The kernel is asking at the MAC that it has.
+    Confirming,
+    /// The kernel is asking the whole link.
+    Searching,
+    Answered,
+}
+
+struct Probe {
+    stage: Stage,
+    started: Instant,
+    due: Instant,
+}
+
+impl Probe {
+    /// Takes the step that is due, and returns whether there will be another.
+    fn step(&mut self, now: Instant, key: Key, hop: &NextHop, netlink: &mut Netlink) -> bool {
+        if self.stage == Stage::Answered || now >= self.started + MAX_PROBE_TIME {
+            return false;
+        }
+        self.stage = match (self.stage, key.read(netlink, hop)) {
+            (_, Status::Static) if hop.mac().is_some() => Stage::Answered,
+            (stage, Status::Static) => stage,
+            (Stage::Starting, Status::Reachable | Status::Unconfirmed) => {
+                if key.set_state(netlink, NeighbourState::Probe).is_ok() {
+                    Stage::Confirming
+                } else {
+                    key.solicit(netlink);
+                    Stage::Searching
+                }
+            }
+            (_, Status::Reachable) => Stage::Answered,
+            (stage, status) => {
+                // Left alone, the kernel would go on asking at the old MAC for seconds.
+                if (stage, status) == (Stage::Confirming, Status::Unconfirmed) {
+                    let _ = key.set_state(netlink, NeighbourState::None);
+                }
+                key.solicit(netlink);
+                Stage::Searching
+            }
+        };
+        self.due = if self.stage == Stage::Answered { self.started + MIN_PROBE_TIME } else { now + STEP };
+        true
+    }
+}
+
+struct Tracked {
+    hop: Weak<NextHop>,
+    probe: Option<Probe>,
+}
+
+/// Every next hop that somebody holds.
+#[derive(Default)]
+pub(super) struct Neighbours {
+    tracked: HashMap<Key, Tracked>,
+}
+
+impl Neighbours {
+    /// The one next hop for `ip` on the interface that holds `via`.
+    pub fn next_hop(
+        &mut self,
+        netlink: &mut Netlink,
+        via: &LocalAddress,
+        ip: IpAddr,
+        alarm: &Arc<Alarm>,
+    ) -> Arc<NextHop> {
+        let key = Key { ifindex: via.ifindex, ip };
+        let hop = self.hop(key).unwrap_or_else(|| {
+            if self.tracked.len() == self.tracked.capacity() {
+                self.tracked.retain(|_, tracked| tracked.hop.strong_count() > 0);
+            }
+            let hop = NextHop::unresolved(ip, via, Arc::clone(alarm));
+            self.tracked.insert(key, Tracked { hop: Arc::downgrade(&hop), probe: None });
+            hop
+        });
+        let status = key.read(netlink, &hop);
+        if hop.mac().is_none() || matches!(status, Status::Unknown | Status::Unconfirmed) {
+            hop.start_afresh();
+        }
+        hop
+    }
+
+    /// Follows a change that the kernel announced.
+    pub fn update(&self, entry: &Entry) {
+        if let Some((hop, mac)) = self.hop(entry.key).zip(entry.mac) {
+            hop.learn(mac);
+        }
+    }
+
+    /// Reads every entry again, after announcements were lost or the link changed.
+    pub fn refresh(&self, netlink: &mut Netlink) {
+        for (key, hop) in self.hops() {
+            if key.read(netlink, &hop) == Status::Unknown {
+                hop.suspect();
+            }
+        }
+    }
+
+    /// Starts and advances probes, and returns when the next step is due.
+    pub fn probe(&mut self, netlink: &mut Netlink, now: Instant) -> Option<Instant> {
+        self.tracked.retain(|&key, tracked| {
+            let Some(hop) = tracked.hop.upgrade() else { return false };
+            if hop.is_suspected() {
+                let probe =
+                    tracked.probe.get_or_insert(Probe { stage: Stage::Starting, started: now, due: now });
+                if probe.due <= now && !probe.step(now, key, &hop, netlink) {
+                    tracked.probe = None;
+                    hop.conclude();
+                }
+            }
+            true
+        });
+        self.tracked.values().filter_map(|tracked| Some(tracked.probe.as_ref()?.due)).min()
+    }
+
+    /// Fails whatever is unresolved, since nobody will resolve it now.
+    pub fn abandon(&self) {
+        self.hops().for_each(|(_, hop)| hop.conclude());
+    }
+
+    fn hop(&self, key: Key) -> Option<Arc<NextHop>> {
+        self.tracked.get(&key)?.hop.upgrade()
+    }
+
+    fn hops(&self) -> impl Iterator<Item = (Key, Arc<NextHop>)> {
+        self.tracked.iter().filter_map(|(&key, tracked)| Some((key, tracked.hop.upgrade()?)))
+    }
+}

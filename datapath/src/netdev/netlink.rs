@@ -1,0 +1,180 @@
+//! Blocking requests to the kernel's routing netlink, and its notifications.
+//!
+//! Requests are built from `netlink-packet-route`'s types. Replies are searched for the few attributes
+//! that matter, since decoding them whole fails whenever a newer kernel grows an unrelated one.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NetlinkMessage, NlasIterator,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use netlink_sys::Socket;
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+use super::NetdevError;
+
+/// Twice the largest datagram that the kernel fills for a dump.
+const BUFFER_BYTES: usize = 64 * 1024;
+
+/// How often a dump is started again because its table changed under it.
+const DUMP_ATTEMPTS: usize = 16;
+
+/// A routing netlink socket, in the namespace of the thread that opened it.
+pub(super) struct Netlink {
+    socket: Socket,
+    sequence: u32,
+    buffer: Vec<u8>,
+}
+
+impl Netlink {
+    pub fn open() -> Result<Self, NetdevError> {
+        Self::subscribe(&[])
+    }
+
+    /// A socket that is told of changes in `groups`.
+    pub fn subscribe(groups: &[u32]) -> Result<Self, NetdevError> {
+        let open = || -> io::Result<Socket> {
+            let mut socket = Socket::new(NETLINK_ROUTE)?;
+            socket.bind_auto()?;
+            groups.iter().try_for_each(|&group| socket.add_membership(group))?;
+            Ok(socket)
+        };
+        let socket = open().map_err(NetdevError::system("open a netlink socket"))?;
+        Ok(Self { socket, sequence: 0, buffer: Vec::with_capacity(BUFFER_BYTES) })
+    }
+
+    /// Asks for a change, and waits for the verdict.
+    pub fn change(&mut self, request: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
+        self.exchange(request, NLM_F_ACK | flags, |_| ()).map(drop)
+    }
+
+    /// Asks for one object.
+    pub fn get<T>(&mut self, request: RouteNetlinkMessage, parse: fn(&[u8]) -> Option<T>) -> io::Result<T> {
+        let mut found = None;
+        self.exchange(request, NLM_F_ACK, |payload| found = parse(payload))?;
+        found.ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
+    /// Reads a whole table, leaving out the rows that `parse` has no use for.
+    pub fn dump<T>(
+        &mut self,
+        request: RouteNetlinkMessage,
+        parse: fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let mut rows = Vec::new();
+            let flags = self.exchange(request.clone(), NLM_F_DUMP, |payload| rows.extend(parse(payload)))?;
+            if flags & NLM_F_DUMP_INTR == 0 {
+                return Ok(rows);
+            }
+        }
+        Err(io::Error::other("the table keeps changing; try again"))
+    }
+
+    /// Passes the type and payload of each notification in the next datagram to `each`. Fails with
+    /// `WouldBlock` when there is none, and with `ENOBUFS` when some were lost.
+    pub fn notifications(&mut self, mut each: impl FnMut(u16, &[u8])) -> io::Result<()> {
+        self.receive(libc::MSG_DONTWAIT)?;
+        messages(&self.buffer).for_each(|message| each(message.message_type(), message.payload()));
+        Ok(())
+    }
+
+    /// Passes each reply to `each`, and returns the union of their flags.
+    fn exchange(
+        &mut self,
+        request: RouteNetlinkMessage,
+        flags: u16,
+        mut each: impl FnMut(&[u8]),
+    ) -> io::Result<u16> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut request = NetlinkMessage::from(request);
+        request.header.flags = NLM_F_REQUEST | flags;
+        request.header.sequence_number = self.sequence;
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        self.socket.send(&bytes, 0)?;
+
+        let mut seen_flags = 0;
+        loop {
+            self.receive(0)?;
+            for reply in messages(&self.buffer).filter(|reply| reply.sequence_number() == self.sequence) {
+                seen_flags |= reply.flags();
+                if !matches!(reply.message_type(), NLMSG_DONE | NLMSG_ERROR) {
+                    each(reply.payload());
+                    continue;
+                }
+                return match reply.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+                    0.. => Ok(seen_flags),
+                    code => Err(io::Error::from_raw_os_error(-code)),
+                };
+            }
+        }
+    }
+
+    fn receive(&mut self, flags: i32) -> io::Result<()> {
+        loop {
+            self.buffer.clear();
+            match self.socket.recv(&mut self.buffer, flags | libc::MSG_TRUNC) {
+                Ok(bytes) if bytes > self.buffer.len() => return Err(rustix::io::Errno::MSGSIZE.into()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result.map(drop),
+            }
+        }
+    }
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
+    std::iter::from_fn(move || {
+        let message = NetlinkBuffer::new_checked(datagram).ok()?;
+        datagram = datagram.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
+    })
+}
+
+/// A list of attributes, or the value of one. Looking into one that is absent finds nothing.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Attributes<'a>(pub &'a [u8]);
+
+impl<'a> Attributes<'a> {
+    pub fn all(self, kind: u16) -> impl Iterator<Item = Attributes<'a>> {
+        NlasIterator::new(self.0).map_while(Result::ok).filter(move |nla| nla.kind() == kind).map(|nla| {
+            let value_bytes = nla.value().len();
+            Self(&nla.into_inner()[netlink_packet_core::NLA_HEADER_SIZE..][..value_bytes])
+        })
+    }
+
+    pub fn get(self, kind: u16) -> Self {
+        self.all(kind).next().unwrap_or_default()
+    }
+
+    pub fn array<const N: usize>(self) -> Option<[u8; N]> {
+        self.0.try_into().ok()
+    }
+
+    pub fn u32(self) -> Option<u32> {
+        self.array().map(u32::from_ne_bytes)
+    }
+
+    pub fn ip(self) -> Option<IpAddr> {
+        self.array::<4>().map(IpAddr::from).or(self.array::<16>().map(IpAddr::from))
+    }
+
+    pub fn text(self) -> String {
+        String::from_utf8_lossy(self.0.strip_suffix(&[0]).unwrap_or(self.0)).into_owned()
+    }
+}
+
+pub(super) fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}

@@ -1,0 +1,126 @@
+//! The MAC that frames to a peer go to, shared between the monitor thread and the workers.
+//!
+//! Workers only load and set atomics. A MAC, once known, is replaced but never forgotten: the kernel
+//! sees none of our traffic, so it ages out entries that are in full use.
+
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use super::monitor::Alarm;
+use super::{LocalAddress, Mac, NetdevError, lock};
+
+/// A neighbour: the peer itself, or the gateway that leads to it.
+#[derive(Debug)]
+pub struct NextHop {
+    ip: IpAddr,
+    /// Six bytes of MAC, then a byte that is 1 once they are known.
+    mac: AtomicU64,
+    failed: AtomicBool,
+    /// Set until the probe that it asks for is over, which is what limits the rate.
+    suspected: AtomicBool,
+    /// Counts failures, so that a waiter sees one even if a new attempt has begun since.
+    failures: Mutex<u64>,
+    settled: Condvar,
+    interface: String,
+    vlan: Option<u16>,
+    monitor: Option<Arc<Alarm>>,
+}
+
+impl NextHop {
+    /// A next hop that never changes, and involves no kernel.
+    pub fn fixed(ip: IpAddr, mac: Mac) -> Arc<Self> {
+        let hop = Self::new(ip, String::new(), None, None);
+        hop.learn(mac);
+        hop
+    }
+
+    pub(super) fn unresolved(ip: IpAddr, via: &LocalAddress, monitor: Arc<Alarm>) -> Arc<Self> {
+        Self::new(ip, via.interface.clone(), via.vlan, Some(monitor))
+    }
+
+    fn new(ip: IpAddr, interface: String, vlan: Option<u16>, monitor: Option<Arc<Alarm>>) -> Arc<Self> {
+        let (mac, failed, suspected, failures, settled) = Default::default();
+        Arc::new(Self { ip, mac, failed, suspected, failures, settled, interface, vlan, monitor })
+    }
+
+    /// The neighbour's address.
+    pub fn ip(&self) -> IpAddr {
+        self.ip
+    }
+
+    /// The last MAC that the neighbour was known by.
+    #[inline]
+    pub fn mac(&self) -> Option<Mac> {
+        let [mac @ .., known, _] = self.mac.load(Relaxed).to_le_bytes();
+        (known != 0).then_some(mac)
+    }
+
+    /// Whether the neighbour has never answered, and three seconds of asking are over. It stays so
+    /// until an answer comes, or a new route to the neighbour starts afresh.
+    #[inline]
+    pub fn failed(&self) -> bool {
+        self.failed.load(Acquire)
+    }
+
+    /// Blocks until the MAC is known, resolution fails or `timeout` passes.
+    pub fn wait(&self, timeout: Duration) -> Result<Mac, NetdevError> {
+        let failures = lock(&self.failures);
+        let before = *failures;
+        let pending = |failures: &mut u64| self.mac().is_none() && !self.failed() && *failures == before;
+        drop(
+            self.settled
+                .wait_timeout_while(failures, timeout, pending)
+                .unwrap_or_else(PoisonError::into_inner),
+        );
+        self.mac().ok_or_else(|| self.absent())
+    }
+
+    /// The error that describes this neighbour not answering.
+    pub fn absent(&self) -> NetdevError {
+        NetdevError::NoNeighbour { address: self.ip, interface: self.interface.clone(), vlan: self.vlan }
+    }
+
+    /// Has the kernel ask for the MAC again. It neither blocks nor allocates, and while a probe is
+    /// under way or recent it is a single load.
+    #[inline]
+    pub fn suspect(&self) {
+        if let Some(monitor) = &self.monitor
+            && !self.suspected.load(Relaxed)
+            && !self.suspected.swap(true, Release)
+        {
+            monitor.ring();
+        }
+    }
+
+    pub(super) fn is_suspected(&self) -> bool {
+        self.suspected.load(Acquire)
+    }
+
+    pub(super) fn learn(&self, [a, b, c, d, e, f]: Mac) {
+        let _failures = lock(&self.failures);
+        self.mac.store(u64::from_le_bytes([a, b, c, d, e, f, 1, 0]), Relaxed);
+        self.failed.store(false, Release);
+        self.settled.notify_all();
+    }
+
+    /// Ends a probe, as a failure if there is still no MAC.
+    pub(super) fn conclude(&self) {
+        let mut failures = lock(&self.failures);
+        self.suspected.store(false, Release);
+        if self.mac().is_none() {
+            *failures += 1;
+            self.failed.store(true, Release);
+            self.settled.notify_all();
+        }
+    }
+
+    /// Forgets an earlier failure, and probes.
+    pub(super) fn start_afresh(&self) {
+        let _failures = lock(&self.failures);
+        self.failed.store(false, Release);
+        self.suspect();
+    }
+}
