@@ -1,10 +1,13 @@
 //! Ports move batches of Ethernet frames, and know nothing of what the frames mean.
 
 mod frame;
+mod loan;
+pub mod xsk;
 
 use std::os::fd::BorrowedFd;
 
 pub use frame::{Frame, FrameMut};
+pub use loan::Loan;
 
 /// The longest frame that any port carries: RoCE MTU 4096 behind a VLAN tag, IPv6 and the
 /// longest transport headers, rounded up to whole cache lines.
@@ -24,6 +27,12 @@ pub trait Port: Send {
 
     /// A frame of the batch that [`receive`](Self::receive) took.
     fn frame(&self, index: usize) -> Frame<'_>;
+
+    /// Keeps a frame of the batch out of [`release`](Self::release), for another worker to read. `None`
+    /// if this port does not lend, has too many loans out, or has lent that frame already.
+    fn lend(&mut self, _index: usize) -> Option<Loan> {
+        None
+    }
 
     /// Gives the batch's buffers back to the link.
     fn release(&mut self);

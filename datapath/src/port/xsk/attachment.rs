@@ -1,0 +1,236 @@
+//! Opening an interface: the checks, the XDP program, the UMEM and a socket for each queue.
+//!
+//! The configuration and the capabilities are checked before the interface is touched, since
+//! attaching a program restarts some NICs.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::thread::CapabilitySet;
+use xroce_xdp::Program;
+
+use super::binding::Binding;
+use super::error::Blame;
+use super::layout::{Layout, SEGMENT_BYTES};
+use super::nic::Nic;
+use super::port::Share;
+use super::socket::{Bound, Socket};
+use super::umem::Umem;
+use super::{XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
+use crate::fork::{self, NotInherited};
+use crate::port::MAX_FRAME_BYTES;
+
+/// What a frame has besides its MTU: the Ethernet header and a VLAN tag.
+const LINK_HEADER_BYTES: usize = 18;
+
+/// The XDP program on an open interface. Dropping this detaches it.
+pub struct Attachment {
+    program: NotInherited<Mutex<Program>>,
+    report: XskReport,
+    blame: Blame,
+}
+
+impl Attachment {
+    /// Steers RoCE frames for `address` to the ports: an IP address, a multicast group or a RoCEv1
+    /// GID. Adding it twice is the same as once.
+    pub fn add_address(&self, address: IpAddr, vlan: Option<u16>) -> Result<(), XskError> {
+        self.program().add_address(address, vlan).map_err(|error| self.blame.program(error))
+    }
+
+    /// Undoes [`add_address`](Self::add_address). An address that was never added is ignored.
+    pub fn remove_address(&self, address: IpAddr, vlan: Option<u16>) -> Result<(), XskError> {
+        self.program().remove_address(address, vlan).map_err(|error| self.blame.program(error))
+    }
+
+    /// The modes that were granted, and why.
+    pub fn report(&self) -> XskReport {
+        self.report.clone()
+    }
+
+    fn program(&self) -> MutexGuard<'_, Program> {
+        self.program.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl std::fmt::Debug for Attachment {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Attachment").field("report", &self.report).finish_non_exhaustive()
+    }
+}
+
+/// Opens an interface of the calling thread's network namespace, with a port for each chosen queue.
+/// Nothing arrives until an address is [added](Attachment::add_address).
+pub fn open(
+    interface_name: &str,
+    ifindex: u32,
+    link_mtu: u32,
+    config: &XskConfig,
+) -> Result<(Attachment, Vec<XskPort>), XskError> {
+    let plan = Plan::new(interface_name, config)?;
+    check_capabilities()?;
+    let blame = &plan.blame;
+
+    let _forks = fork::postpone();
+    let mut program = Program::attach(ifindex, plan.nic.receive_queues, config.udp_port)
+        .map_err(|error| blame.program(error))?;
+    let umem = Umem::new(plan.layout, plan.queues.len(), plan.nic.numa_node, config, blame)?;
+    let (ports, report) = plan.bind(umem, &mut program, link_mtu)?;
+
+    let descriptors = program.descriptors().map(|descriptor| descriptor.as_raw_fd()).collect();
+    let program = NotInherited::with_descriptors(Mutex::new(program), descriptors);
+    Ok((Attachment { program, report, blame: plan.blame }, ports))
+}
+
+/// A configuration that has been checked against the interface.
+struct Plan<'a> {
+    interface: &'a str,
+    config: &'a XskConfig,
+    blame: Blame,
+    nic: Nic,
+    queues: Vec<u32>,
+    layout: Layout,
+}
+
+impl<'a> Plan<'a> {
+    fn new(interface: &'a str, config: &'a XskConfig) -> Result<Self, XskError> {
+        let blame = Blame::new(interface);
+        let nic = Nic::query(interface)
+            .map_err(|cause| blame.system("count the queues", cause, "see whether `ethtool -l` can"))?;
+        let queues = config.queues.clone().unwrap_or_else(|| (0..nic.receive_queues).collect());
+        check_queues(&queues, &nic, &blame)?;
+        let layout = Layout::within(config.memory_budget_bytes, queues.len())?;
+        Ok(Self { interface, config, blame, nic, queues, layout })
+    }
+
+    fn bind(
+        &self,
+        umem: Umem,
+        program: &mut Program,
+        link_mtu: u32,
+    ) -> Result<(Vec<XskPort>, XskReport), XskError> {
+        let (first, binding) = self.bind_first(&umem, program, link_mtu)?;
+        let zero_copy = binding.copy_reason.is_none();
+        let (umem, arena) = umem.share(first.raw_descriptor());
+        let mut sockets = vec![Socket::new(first, umem.clone(), self.layout, zero_copy)];
+        for &queue in &self.queues[1..] {
+            let bound = Bound::new(&umem, self.layout, self.interface, queue, binding.flags())
+                .map_err(|cause| self.bind_error(queue, cause))?;
+            sockets.push(Socket::new(bound, umem.clone(), self.layout, zero_copy));
+        }
+        Socket::keep_rings_from_children(&sockets)
+            .map_err(|cause| self.blame.system("find the rings' mappings", cause, "mount /proc"))?;
+
+        let report = self.report(&umem, program, binding);
+        let mut ports = Vec::new();
+        for (position, (socket, &queue)) in sockets.into_iter().zip(&self.queues).enumerate() {
+            self.connect(&socket, queue, program)?;
+            let (receive_chunks, transmit_chunks) = self.layout.share(position);
+            let share = Share {
+                queue,
+                arena: arena.clone(),
+                receive_chunks,
+                transmit_chunks,
+                max_frame_bytes: report.max_frame_bytes,
+                busy_poll: self.config.busy_poll.is_some(),
+            };
+            #[allow(unsafe_code)]
+            // SAFETY: the socket is new and on the arena's UMEM, and each position has its own chunks.
+            ports.push(unsafe { XskPort::new(socket, share) });
+        }
+        Ok((ports, report))
+    }
+
+    /// Binds the first queue, which settles the mode for all.
+    fn bind_first(
+        &self,
+        umem: &Umem,
+        program: &Program,
+        link_mtu: u32,
+    ) -> Result<(Bound, Binding), XskError> {
+        let copy_reason = match (self.config.zero_copy, program.mode()) {
+            (ZeroCopy::Never, _) => Some("copy mode was asked for".into()),
+            (_, XdpMode::Generic { .. }) => Some("XDP runs in generic mode".into()),
+            (_, XdpMode::Native) => None,
+        };
+        let multi_buffer = program.takes_fragments() && link_mtu as usize + LINK_HEADER_BYTES > SEGMENT_BYTES;
+        let queue = self.queues[0];
+        let (bound, binding) = Binding { multi_buffer, copy_reason }
+            .negotiate(|flags| Bound::new(umem, self.layout, self.interface, queue, flags))
+            .map_err(|cause| self.bind_error(queue, cause))?;
+        if let (ZeroCopy::Require, Some(reason)) = (self.config.zero_copy, binding.copy_reason.clone()) {
+            return Err(XskError::ZeroCopyUnavailable { interface: self.blame.interface(), reason });
+        }
+        Ok((bound, binding))
+    }
+
+    fn bind_error(&self, queue: u32, cause: io::Error) -> XskError {
+        match cause.raw_os_error() {
+            Some(libc::EBUSY) => XskError::QueueInUse { interface: self.blame.interface(), queue },
+            _ => self.blame.system("bind an AF_XDP socket", cause, "see `dmesg`, or try copy mode"),
+        }
+    }
+
+    fn connect(&self, socket: &Socket, queue: u32, program: &mut Program) -> Result<(), XskError> {
+        if let Some(busy_poll) = self.config.busy_poll {
+            socket.set_busy_poll(busy_poll).map_err(|cause| {
+                self.blame.system("turn on busy polling", cause, "use a shorter time, or leave it off")
+            })?;
+        }
+        program.set_socket(queue, socket.as_fd()).map_err(|error| self.blame.program(error))
+    }
+
+    fn report(&self, umem: &Umem, program: &Program, binding: Binding) -> XskReport {
+        let (max_frame_bytes, frame_chunks) =
+            if binding.multi_buffer { (MAX_FRAME_BYTES, 2) } else { (SEGMENT_BYTES, 1) };
+        XskReport {
+            xdp_mode: program.mode().clone(),
+            zero_copy: binding.copy_reason.is_none(),
+            copy_reason: binding.copy_reason,
+            multi_buffer: binding.multi_buffer,
+            huge_pages: umem.huge_pages,
+            numa_node: self.nic.numa_node,
+            queues: self.queues.clone(),
+            max_frame_bytes,
+            umem_bytes: umem.bytes(),
+            receive_frames_per_queue: self.layout.receive_chunks as usize / frame_chunks,
+        }
+    }
+}
+
+fn check_queues(queues: &[u32], nic: &Nic, blame: &Blame) -> Result<(), XskError> {
+    if queues.is_empty() {
+        return Err(XskError::NoQueues);
+    }
+    for (position, &queue) in queues.iter().enumerate() {
+        let interface = blame.interface();
+        if queue >= nic.receive_queues {
+            return Err(XskError::NoSuchQueue { interface, wanted: queue, queues: nic.receive_queues });
+        }
+        // The kernel would bind it, and then leave its transmit ring untouched for ever.
+        if queue >= nic.transmit_queues {
+            return Err(XskError::NoTransmitQueue { interface, queue });
+        }
+        if queues[..position].contains(&queue) {
+            return Err(XskError::RepeatedQueue { queue });
+        }
+    }
+    Ok(())
+}
+
+/// Names everything that is missing at once, where the kernel would give one bare EPERM at a time.
+fn check_capabilities() -> Result<(), XskError> {
+    let Ok(held) = rustix::thread::capabilities(None) else { return Ok(()) };
+    let needed = [
+        ("CAP_NET_RAW", CapabilitySet::NET_RAW),
+        ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
+        ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
+    ];
+    let missing: Vec<_> = needed
+        .iter()
+        .filter(|(_, any_of)| !held.effective.intersects(*any_of))
+        .map(|(name, _)| *name)
+        .collect();
+    if missing.is_empty() { Ok(()) } else { Err(XskError::MissingCapability { missing: missing.join(", ") }) }
+}

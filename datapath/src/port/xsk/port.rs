@@ -1,0 +1,112 @@
+//! A [`Port`] made of a receiver, a transmitter and the rings that they share.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use super::receive::Receiver;
+use super::rings::{Arena, Rings};
+use super::transmit::Transmitter;
+use crate::port::{Frame, FrameMut, Loan, Port, PortDrops};
+
+/// What a port is given besides its rings.
+pub(super) struct Share {
+    pub(super) queue: u32,
+    pub(super) arena: Arena,
+    pub(super) receive_chunks: Range<u32>,
+    pub(super) transmit_chunks: Range<u32>,
+    pub(super) max_frame_bytes: usize,
+    pub(super) busy_poll: bool,
+}
+
+/// The port on one queue's rings.
+pub struct RingPort<R> {
+    rings: R,
+    receiver: Receiver,
+    transmitter: Transmitter,
+    queue: u32,
+}
+
+impl<R: Rings> RingPort<R> {
+    /// # Safety
+    ///
+    /// The rings are new and on the share's arena, and nothing else uses the share's chunks.
+    pub(super) unsafe fn new(mut rings: R, share: Share) -> Self {
+        let Share { queue, arena, receive_chunks, transmit_chunks, max_frame_bytes, busy_poll } = share;
+        // SAFETY: by the caller's promise, and since the three stay together from here on.
+        let (mut receiver, transmitter) = unsafe {
+            (
+                Receiver::new(arena.clone(), receive_chunks, busy_poll),
+                Transmitter::new(&mut rings, arena, transmit_chunks, max_frame_bytes, busy_poll),
+            )
+        };
+        receiver.release(&mut rings);
+        Self { rings, receiver, transmitter, queue }
+    }
+
+    /// The interface's queue that this port is bound to.
+    pub fn queue(&self) -> u32 {
+        self.queue
+    }
+}
+
+impl<R> std::fmt::Debug for RingPort<R> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("RingPort").field("queue", &self.queue).finish_non_exhaustive()
+    }
+}
+
+impl<R: Rings> Port for RingPort<R> {
+    #[inline]
+    fn receive(&mut self, limit: usize) -> usize {
+        self.receiver.receive(&mut self.rings, limit)
+    }
+
+    #[inline]
+    fn frame(&self, index: usize) -> Frame<'_> {
+        self.receiver.frame(index)
+    }
+
+    #[inline]
+    fn lend(&mut self, index: usize) -> Option<Loan> {
+        self.receiver.lend(index)
+    }
+
+    #[inline]
+    fn release(&mut self) {
+        self.receiver.release(&mut self.rings);
+    }
+
+    #[inline]
+    fn reserve(&mut self, bytes: usize) -> Option<FrameMut<'_>> {
+        self.transmitter.reserve(&mut self.rings, bytes)
+    }
+
+    #[inline]
+    fn commit(&mut self) {
+        self.transmitter.commit();
+    }
+
+    #[inline]
+    fn flush(&mut self) -> bool {
+        self.transmitter.flush(&mut self.rings)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.rings.descriptor()
+    }
+
+    fn watch(&mut self, watched: bool) {
+        if watched {
+            self.receiver.prepare_to_sleep(&mut self.rings);
+        }
+    }
+
+    fn drops(&self) -> PortDrops {
+        let mut drops = self.rings.drops();
+        drops.oversize += self.receiver.oversize_frames;
+        drops.transmit_failed += self.transmitter.failed_frames;
+        drops
+    }
+}

@@ -1,0 +1,238 @@
+//! An AF_XDP socket, as the kernel's side of the [`Rings`] seam.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
+use xsk_rs::config::{BindFlags, Interface, LibxdpFlags, SocketConfig};
+use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue};
+
+use super::BusyPoll;
+use super::error::os_error;
+use super::layout::{CHUNK_BYTES, Layout};
+use super::rings::{Kick, Rings, Segment};
+use super::umem::{SharedUmem, Umem, ring_size};
+use crate::fork::{self, NotInherited};
+use crate::port::PortDrops;
+
+/// The kernel frees a queue from a work queue, some time after its socket was closed.
+const QUEUE_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
+
+/// The four rings of a socket that has just been bound.
+pub(super) struct Bound {
+    receive: RxQueue,
+    fill: FillQueue,
+    transmit: TxQueue,
+    completion: CompQueue,
+}
+
+impl Bound {
+    /// Each queue is bound once. The first socket's `flags` hold for the later ones on its UMEM.
+    pub(super) fn new(
+        umem: &Umem,
+        layout: Layout,
+        interface: &str,
+        queue: u32,
+        flags: BindFlags,
+    ) -> io::Result<Self> {
+        let interface: Interface = interface.parse()?;
+        let config = SocketConfig::builder()
+            .rx_queue_size(ring_size(layout.receive_ring_slots()))
+            .tx_queue_size(ring_size(layout.transmit_ring_slots()))
+            .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
+            .bind_flags(flags | BindFlags::XDP_USE_NEED_WAKEUP)
+            .build();
+        let deadline = Instant::now() + QUEUE_RELEASE_TIMEOUT;
+        loop {
+            // SAFETY: libxdp loads no program, so it has none to detach twice.
+            match unsafe { xsk_rs::Socket::new(config, &umem.inner, &interface, queue) } {
+                Ok((transmit, receive, rest)) => {
+                    let (fill, completion) = rest.ok_or(Errno::BUSY)?;
+                    return Ok(Self { receive, fill, transmit, completion });
+                }
+                Err(error) => {
+                    let error = os_error(&error);
+                    if error.raw_os_error() != Some(libc::EBUSY) || Instant::now() >= deadline {
+                        return Err(error);
+                    }
+                }
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    pub(super) fn raw_descriptor(&self) -> RawFd {
+        self.receive.fd().as_raw_fd()
+    }
+}
+
+/// The rings of one queue of a network interface.
+pub struct Socket {
+    rings: NotInherited<Bound>,
+    /// Descriptors on their way to or from a ring.
+    scratch: Box<[FrameDesc]>,
+    zero_copy: bool,
+    /// Last, so that it outlives the rings.
+    umem: SharedUmem,
+}
+
+impl Socket {
+    pub(super) fn new(bound: Bound, umem: SharedUmem, layout: Layout, zero_copy: bool) -> Self {
+        let descriptor = bound.raw_descriptor();
+        let socket = Self {
+            rings: NotInherited::with_descriptors(bound, vec![descriptor]),
+            scratch: vec![FrameDesc::default(); layout.receive_chunks.max(layout.transmit_chunks) as usize]
+                .into(),
+            zero_copy,
+            umem,
+        };
+        // Before Linux 6.17 this fails, and a copy-mode call sends 32 descriptors and asks for another.
+        let _ = socket.set_option(libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, layout.transmit_ring_slots());
+        socket
+    }
+
+    #[inline]
+    pub(super) fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the rings keep the socket open.
+        unsafe { BorrowedFd::borrow_raw(self.rings.raw_descriptor()) }
+    }
+
+    pub(super) fn set_busy_poll(&self, busy_poll: BusyPoll) -> io::Result<()> {
+        self.set_option(libc::SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
+        self.set_option(libc::SOL_SOCKET, libc::SO_BUSY_POLL, busy_poll.microseconds)?;
+        self.set_option(libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, busy_poll.budget.into())
+    }
+
+    fn set_option(&self, level: libc::c_int, name: libc::c_int, value: u32) -> io::Result<()> {
+        let (socket, bytes) = (self.rings.raw_descriptor(), size_of_val(&value) as libc::socklen_t);
+        // SAFETY: the kernel only reads `value`, whose size it is given.
+        match unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), bytes) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// A mapped ring keeps its socket bound just as a descriptor does. libxdp does not say where it
+    /// put them, so they are looked up by the socket's inode.
+    pub(super) fn keep_rings_from_children(sockets: &[Self]) -> io::Result<()> {
+        let maps = fs::read("/proc/thread-self/maps")?;
+        let maps = String::from_utf8_lossy(&maps);
+        for socket in sockets {
+            let name = format!(" socket:[{}]", rustix::fs::fstat(socket.as_fd())?.st_ino);
+            for line in maps.lines().filter(|line| line.ends_with(&name)) {
+                let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16));
+                let (Some(Ok(start)), Some(Ok(end))) = (bounds.next(), bounds.next()) else {
+                    return Err(io::ErrorKind::InvalidData.into());
+                };
+                // SAFETY: the range is one of this socket's rings, which a child never drops.
+                unsafe { fork::exclude_mapping(start, end - start) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: this is the kernel's contract for AF_XDP rings.
+unsafe impl Rings for Socket {
+    #[inline]
+    fn receive(&mut self, segments: &mut [Segment]) -> usize {
+        let scratch = &mut self.scratch[..segments.len()];
+        // SAFETY: the descriptors are only overwritten.
+        let taken = unsafe { self.rings.receive.consume(scratch) };
+        for (segment, descriptor) in segments.iter_mut().zip(&scratch[..taken]) {
+            *segment = Segment {
+                chunk: (descriptor.addr() / CHUNK_BYTES) as u32,
+                offset: (descriptor.addr() % CHUNK_BYTES) as u16,
+                bytes: descriptor.lengths().data() as u16,
+                continues: descriptor.has_more_frames(),
+            };
+        }
+        taken
+    }
+
+    #[inline]
+    unsafe fn fill(&mut self, chunks: &[u32]) -> usize {
+        let scratch = &mut self.scratch[..chunks.len()];
+        for (descriptor, &chunk) in scratch.iter_mut().zip(chunks) {
+            *descriptor = self.umem.descriptors[chunk as usize];
+        }
+        // SAFETY: the descriptors are this UMEM's, and the caller gives up their chunks.
+        unsafe { self.rings.fill.produce(scratch) }
+    }
+
+    #[inline]
+    fn fill_needs_wakeup(&self) -> bool {
+        self.rings.fill.needs_wakeup()
+    }
+
+    fn wake_receive(&mut self) {
+        // It fails only while the interface is down, and then there is nothing to receive.
+        let _ = rustix::net::recv(self.as_fd(), &mut [0_u8; 0], RecvFlags::DONTWAIT);
+    }
+
+    #[inline]
+    fn transmit_room(&mut self) -> usize {
+        self.rings.transmit.nb_free_exact() as usize
+    }
+
+    #[inline]
+    unsafe fn transmit(&mut self, segments: &[Segment]) {
+        let scratch = &mut self.scratch[..segments.len()];
+        for (descriptor, segment) in scratch.iter_mut().zip(segments) {
+            *descriptor = self.umem.descriptors[segment.chunk as usize];
+            descriptor.set_options(if segment.continues { libc::XDP_PKT_CONTD } else { 0 });
+            // SAFETY: the chunk is still the caller's. The cursor is xsk-rs's only way to set a length.
+            unsafe { self.umem.inner.data_mut(descriptor) }.cursor().set_pos(segment.bytes.into());
+        }
+        // SAFETY: the descriptors are this UMEM's, and the caller gives up their chunks.
+        let produced = unsafe { self.rings.transmit.produce(scratch) };
+        debug_assert_eq!(produced, segments.len());
+    }
+
+    #[inline]
+    fn transmit_needs_wakeup(&self) -> bool {
+        self.rings.transmit.needs_wakeup()
+    }
+
+    /// xsk-rs's own `wakeup` reports success for all of these answers.
+    #[inline]
+    fn wake_transmit(&mut self) -> Kick {
+        match rustix::net::send(self.as_fd(), &[], SendFlags::DONTWAIT) {
+            Ok(_) => Kick::Accepted,
+            Err(Errno::BUSY) if !self.zero_copy => Kick::Dropped,
+            Err(Errno::AGAIN | Errno::BUSY | Errno::NOBUFS | Errno::NOMEM | Errno::INTR) => Kick::Again,
+            Err(_) => Kick::Down,
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, free: &mut Vec<u32>) {
+        // SAFETY: the descriptors are only overwritten.
+        let taken = unsafe { self.rings.completion.consume(&mut self.scratch) };
+        free.extend(self.scratch[..taken].iter().map(|descriptor| (descriptor.addr() / CHUNK_BYTES) as u32));
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.as_fd())
+    }
+
+    fn drops(&self) -> PortDrops {
+        let Ok(counts) = self.rings.receive.fd().xdp_statistics() else { return PortDrops::default() };
+        PortDrops {
+            receive_ring_full: counts.rx_ring_full(),
+            // With zero-copy it is the NIC that drops, and the socket only counts finding no chunk.
+            no_receive_buffer: if self.zero_copy {
+                counts.rx_fill_ring_empty_descs()
+            } else {
+                counts.rx_dropped()
+            },
+            invalid_descriptor: counts.rx_invalid_descs() + counts.tx_invalid_descs(),
+            ..PortDrops::default()
+        }
+    }
+}

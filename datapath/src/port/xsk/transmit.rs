@@ -1,0 +1,154 @@
+//! The sending half of a port: chunks for new frames, and one call to the driver for a batch.
+//!
+//! Each transmit chunk is in exactly one place: in `free`, in `staged`, or with the driver. `staged`
+//! never holds more than the ring has room for, so a frame is never put on it in part.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use super::layout::SEGMENT_BYTES;
+use super::rings::{Arena, Kick, Rings, Segment};
+use crate::port::{FrameMut, MAX_FRAME_BYTES};
+
+pub(super) struct Transmitter {
+    arena: Arena,
+    /// A stack, so that the chunks in use are few and stay in the cache.
+    free: Vec<u32>,
+    staged: Vec<Segment>,
+    /// The length of the frame that is being built in the top of `free`.
+    reserved_bytes: Option<usize>,
+    ring_slots: usize,
+    /// The ring's free slots when we last looked.
+    room: usize,
+    /// The chunks that a refused reservation is waiting for.
+    wanted_chunks: usize,
+    max_frame_bytes: usize,
+    busy_poll: bool,
+    pub(super) failed_frames: u64,
+}
+
+impl Transmitter {
+    /// # Safety
+    ///
+    /// `chunks` of `arena` are this transmitter's alone, and it is always used with these `rings`,
+    /// which are on that arena and still empty.
+    pub(super) unsafe fn new(
+        rings: &mut impl Rings,
+        arena: Arena,
+        chunks: Range<u32>,
+        max_frame_bytes: usize,
+        busy_poll: bool,
+    ) -> Self {
+        let ring_slots = rings.transmit_room();
+        Self {
+            arena,
+            staged: Vec::with_capacity(chunks.len()),
+            free: chunks.rev().collect(),
+            reserved_bytes: None,
+            ring_slots,
+            room: ring_slots,
+            wanted_chunks: 0,
+            max_frame_bytes,
+            busy_poll,
+            failed_frames: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn reserve(&mut self, rings: &mut impl Rings, bytes: usize) -> Option<FrameMut<'_>> {
+        self.reserved_bytes = None;
+        if bytes > MAX_FRAME_BYTES {
+            return None;
+        }
+        let chunks = if bytes > SEGMENT_BYTES { 2 } else { 1 };
+        if !self.has_space(chunks) {
+            self.catch_up(rings);
+            if !self.has_space(chunks) {
+                self.wanted_chunks = chunks;
+                return None;
+            }
+        }
+        self.reserved_bytes = Some(bytes);
+        let (head, tail) = self.next_segments(bytes);
+        // SAFETY: free chunks are ours and distinct, and the borrow of `self` keeps them so.
+        let room = |segment| unsafe { &mut *self.arena.locate(segment) };
+        Some(FrameMut { head: room(head), tail: tail.map_or(&mut [], room) })
+    }
+
+    #[inline]
+    pub(super) fn commit(&mut self) {
+        let Some(bytes) = self.reserved_bytes.take() else { return };
+        // The kernel would call such a descriptor invalid, and older ones never give its chunk back.
+        if bytes == 0 || bytes > self.max_frame_bytes {
+            self.failed_frames += 1;
+            return;
+        }
+        let (head, tail) = self.next_segments(bytes);
+        for segment in [Some(head), tail].into_iter().flatten() {
+            self.staged.push(segment);
+            self.free.pop();
+        }
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self, rings: &mut impl Rings) -> bool {
+        if !self.staged.is_empty() {
+            // SAFETY: staged chunks are ours, and are forgotten until the completion ring names them.
+            unsafe { rings.transmit(&self.staged) };
+            self.room -= self.staged.len();
+            self.staged.clear();
+        }
+        self.is_unfinished() && self.drive(rings)
+    }
+
+    /// Calls the driver for as long as it asks for more and gets somewhere.
+    fn drive(&mut self, rings: &mut impl Rings) -> bool {
+        // Completions change the top of `free`.
+        self.reserved_bytes = None;
+        loop {
+            let asleep = self.busy_poll || rings.transmit_needs_wakeup();
+            let kick = if asleep { rings.wake_transmit() } else { Kick::Accepted };
+            self.failed_frames += u64::from(kick == Kick::Dropped);
+            let room_before = self.room;
+            self.catch_up(rings);
+            if self.has_space(self.wanted_chunks) {
+                self.wanted_chunks = 0;
+            }
+            match kick {
+                // Spinning will not bring the link back. The frames wait for a later flush.
+                Kick::Down => return false,
+                Kick::Again | Kick::Dropped if room_before < self.room && self.room < self.ring_slots => {}
+                _ => return self.is_unfinished(),
+            }
+        }
+    }
+
+    /// Nothing wakes a sleeping worker for a completion, so one that waits for space must keep calling.
+    #[inline]
+    fn is_unfinished(&self) -> bool {
+        self.room < self.ring_slots || self.wanted_chunks > 0
+    }
+
+    #[inline]
+    fn has_space(&self, chunks: usize) -> bool {
+        chunks <= self.free.len() && self.staged.len() + chunks <= self.room
+    }
+
+    #[inline]
+    fn catch_up(&mut self, rings: &mut impl Rings) {
+        rings.complete(&mut self.free);
+        self.room = rings.transmit_room();
+    }
+
+    /// Where a frame of `bytes` goes: in the top one or two of `free`.
+    #[inline]
+    fn next_segments(&self, bytes: usize) -> (Segment, Option<Segment>) {
+        let top = self.free.len() - 1;
+        if bytes <= SEGMENT_BYTES {
+            return (Segment::new(self.free[top], bytes, false), None);
+        }
+        let tail = Segment::new(self.free[top - 1], bytes - SEGMENT_BYTES, false);
+        (Segment::new(self.free[top], SEGMENT_BYTES, true), Some(tail))
+    }
+}

@@ -1,0 +1,118 @@
+//! The device's UMEM: locked memory near the NIC, on huge pages if there are any.
+
+#![allow(unsafe_code)]
+
+use std::num::NonZeroU32;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::{fs, io, thread};
+
+use rustix::process::{Resource, getrlimit};
+use xsk_rs::FrameDesc;
+use xsk_rs::config::{FrameSize, QueueSize, UmemConfig};
+
+use super::error::{Blame, os_error};
+use super::layout::{CHUNK_BYTES, HEADROOM_BYTES, Layout};
+use super::rings::Arena;
+use super::{XskConfig, XskError};
+use crate::fork::{self, NotInherited};
+
+pub(super) struct Umem {
+    pub(super) inner: xsk_rs::Umem,
+    /// A descriptor for each chunk, since xsk-rs makes none from an address.
+    pub(super) descriptors: Vec<FrameDesc>,
+    pub(super) huge_pages: bool,
+    address: usize,
+}
+
+pub(super) type SharedUmem = Arc<NotInherited<Umem>>;
+
+impl Umem {
+    pub(super) fn new(
+        layout: Layout,
+        queues: usize,
+        numa_node: Option<u32>,
+        config: &XskConfig,
+        blame: &Blame,
+    ) -> Result<Self, XskError> {
+        let bytes = layout.chunks() as usize * queues * CHUNK_BYTES;
+        let huge_bytes = huge_page_bytes()
+            .map(|page_bytes| bytes.next_multiple_of(page_bytes))
+            .filter(|&rounded| config.huge_pages && rounded <= config.memory_budget_bytes);
+        let allocate = || match huge_bytes.and_then(|bytes| Self::register(layout, bytes, true).ok()) {
+            Some(umem) => Ok(umem),
+            None => Self::register(layout, bytes, false),
+        };
+        let umem = match numa_node {
+            Some(node) => on_node(node, allocate),
+            None => allocate(),
+        };
+        umem.map_err(|cause| match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
+            (Some(libc::ENOBUFS), Some(limit)) => {
+                XskError::LockedMemoryLimit { needed_kib: bytes as u64 / 1024, limit_kib: limit / 1024 }
+            }
+            _ => blame.system("register memory for frames", cause, "try a lower memory budget"),
+        })
+    }
+
+    fn register(layout: Layout, bytes: usize, huge_pages: bool) -> io::Result<Self> {
+        let config = UmemConfig::builder()
+            .frame_size(FrameSize::new(CHUNK_BYTES as u32).map_err(io::Error::other)?)
+            .fill_queue_size(ring_size(layout.fill_ring_slots()))
+            .comp_queue_size(ring_size(layout.transmit_ring_slots()))
+            .build()
+            .map_err(io::Error::other)?;
+        let chunks = NonZeroU32::new((bytes / CHUNK_BYTES) as u32).ok_or(io::ErrorKind::InvalidInput)?;
+        let (inner, descriptors) =
+            xsk_rs::Umem::new(config, chunks, huge_pages).map_err(|error| os_error(&error))?;
+        assert_eq!(descriptors[0].addr(), HEADROOM_BYTES);
+        // SAFETY: the descriptor is this UMEM's, and no ring has its chunk yet.
+        let address = unsafe { inner.data(&descriptors[0]) }.contents().as_ptr().addr() - HEADROOM_BYTES;
+        // SAFETY: the mapping is ours, and `share` keeps a child from unmapping it.
+        unsafe { fork::exclude_mapping(address, bytes) }?;
+        Ok(Self { inner, descriptors, huge_pages, address })
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.descriptors.len() * CHUNK_BYTES
+    }
+
+    /// libxdp gives the first socket the UMEM's own descriptor, and closes that only with the UMEM.
+    pub(super) fn share(self, first_socket: RawFd) -> (SharedUmem, Arena) {
+        let base = std::ptr::with_exposed_provenance_mut(self.address);
+        let chunks = self.descriptors.len() as u32;
+        let shared = Arc::new(NotInherited::with_descriptors(self, vec![first_socket]));
+        // SAFETY: the mapping lasts as long as the UMEM.
+        let arena = unsafe { Arena::new(base, chunks, shared.clone()) };
+        (shared, arena)
+    }
+}
+
+pub(super) fn ring_size(slots: u32) -> QueueSize {
+    QueueSize::new(slots).expect("a layout's ring sizes are powers of two")
+}
+
+fn huge_page_bytes() -> Option<usize> {
+    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
+    let size = meminfo.lines().find_map(|line| line.strip_prefix("Hugepagesize:"))?;
+    let kib: usize = size.split_whitespace().next()?.parse().ok()?;
+    (kib > 0).then_some(kib * 1024)
+}
+
+/// Runs `allocate` on a thread that prefers the memory of `node`, leaving the caller's policy alone.
+fn on_node<T: Send>(node: u32, allocate: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    let prefer_and_allocate = || {
+        let (word, bit) = (node / libc::c_ulong::BITS, node % libc::c_ulong::BITS);
+        let mut mask: Vec<libc::c_ulong> = vec![0; word as usize + 1];
+        mask[word as usize] = 1 << bit;
+        // The kernel reads one bit fewer than it is told. If it refuses, memory elsewhere still works.
+        let bits = libc::c_ulong::from(node) + 2;
+        // SAFETY: the kernel only reads `mask`, and no further than the node's bit.
+        unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_PREFERRED, mask.as_ptr(), bits) };
+        allocate()
+    };
+    thread::scope(|scope| {
+        let allocator = thread::Builder::new().spawn_scoped(scope, prefer_and_allocate)?;
+        allocator.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}

@@ -1,0 +1,60 @@
+//! Why the program could not be loaded, attached or told of an address.
+
+use std::io;
+
+use crate::MAX_ADDRESSES;
+
+/// A failure, as one line with its cause and remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The interface has an XDP program already.
+    #[error("XDP program {program_id} holds the interface; stop its owner or detach it")]
+    InterfaceHeld {
+        /// The kernel's number for that program.
+        program_id: u32,
+    },
+    /// The kernel refused for want of privilege.
+    #[error("loading an XDP program needs CAP_BPF and CAP_NET_ADMIN outside any user namespace; use sudo")]
+    NotPermitted,
+    /// The interface does not exist.
+    #[error("the interface is gone; `ip link` lists those that exist")]
+    NoSuchInterface,
+    /// The kernel did not take the program or its maps.
+    #[error("the kernel refused the XDP program ({0}); xroce needs Linux 5.11 or later, with XDP_SOCKETS")]
+    Load(String),
+    /// Neither native nor generic mode was granted.
+    #[error(
+        "cannot attach the XDP program: {0}; look for one on a bond above the interface with \
+         `ip link`, and for the driver's reason with `dmesg`"
+    )]
+    Attach(io::Error),
+    /// The table of addresses is full.
+    #[error("a device takes at most {MAX_ADDRESSES} addresses and multicast groups; remove some")]
+    TooManyAddresses,
+    /// The VLAN id does not fit a tag.
+    #[error("{0} is no VLAN id; use one from 1 to 4094")]
+    InvalidVlan(u16),
+    /// A map could not be changed.
+    #[error("cannot update the XDP program's tables ({0}); check that the host is not out of memory")]
+    Update(String),
+}
+
+/// The innermost cause of a loader's error, which is the system call's. The outer ones carry the
+/// verifier's log, many lines long.
+fn root<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a (dyn std::error::Error + 'static) {
+    error.source().map_or(error, root)
+}
+
+impl Error {
+    pub(crate) fn load(error: impl std::error::Error + 'static) -> Self {
+        let cause = root(&error);
+        match cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) {
+            Some(libc::EPERM) => Self::NotPermitted,
+            _ => Self::Load(cause.to_string()),
+        }
+    }
+
+    pub(crate) fn update(error: impl std::error::Error + 'static) -> Self {
+        Self::Update(root(&error).to_string())
+    }
+}
