@@ -1,0 +1,103 @@
+//! Finds the drop-in library, and a directory where it goes by the names that programs ask the loader for.
+//!
+//! Whoever can write to that directory can run code in the program, so one that this module makes must
+//! belong to the user and be closed to everyone else's writes.
+
+use std::fs::{self, DirBuilder};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::process::geteuid;
+
+/// The name that cargo gives the library.
+const FILE: &str = "libxroce_dropin.so";
+/// The name that the library gives itself.
+pub const SONAME: &str = "libibverbs.so.1";
+/// Programs that use `dlopen` try the bare names too.
+const NAMES: [&str; 4] = [SONAME, "libibverbs.so", "librdmacm.so.1", "librdmacm.so"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "{FILE} is neither beside this command nor in ../lib/xroce; build it with `cargo build --release \
+         -p xroce-dropin` in xroce's source, and name it with --library or XROCE_LIBRARY"
+    )]
+    NotFound,
+    #[error("there is no library at {0:?}; --library and XROCE_LIBRARY take the path of {FILE}")]
+    NotThere(PathBuf),
+    #[error("cannot link the library in {0:?}: {1}; set TMPDIR to a directory that you can write to")]
+    Links(PathBuf, io::Error),
+    #[error("the loader cannot use {0:?}, which has a space, colon or $ in it; set TMPDIR to a plainer path")]
+    Unspellable(PathBuf),
+}
+
+/// The library's real path: the `chosen` one, or that of the build or installation that this command is in.
+pub fn find(chosen: Option<&Path>) -> Result<PathBuf, Error> {
+    let existing = |path: &Path| path.canonicalize().ok().filter(|path| path.is_file());
+    if let Some(path) = chosen {
+        return existing(path).ok_or_else(|| Error::NotThere(path.to_owned()));
+    }
+    let command = std::env::current_exe().map_err(|_| Error::NotFound)?;
+    [".", "../lib/xroce"]
+        .iter()
+        .find_map(|directory| existing(&command.parent()?.join(directory).join(FILE)))
+        .ok_or(Error::NotFound)
+}
+
+/// A directory in which all of [`NAMES`] lead to `library`. A package ships the links; a build has none.
+pub fn link_directory(library: &Path) -> Result<PathBuf, Error> {
+    if let Some(home) = library.parent().filter(|home| is_spellable(home) && has_links(home, library)) {
+        return Ok(home.to_owned());
+    }
+    let base = scratch_directory().join(format!("xroce-links-{}", geteuid().as_raw()));
+    if !is_spellable(&base) {
+        return Err(Error::Unspellable(base));
+    }
+    make_links(&base, library).map_err(|error| Error::Links(base, error))
+}
+
+fn is_spellable(path: &Path) -> bool {
+    !path.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte))
+}
+
+fn has_links(directory: &Path, library: &Path) -> bool {
+    NAMES.iter().all(|name| directory.join(name).canonicalize().is_ok_and(|target| target == library))
+}
+
+/// Absolute, since the program may change its directory before it starts another.
+fn scratch_directory() -> PathBuf {
+    std::env::temp_dir().canonicalize().unwrap_or_else(|_| "/tmp".into())
+}
+
+/// Each library has its own directory, whose links never change, so concurrent runs need no lock.
+fn make_links(base: &Path, library: &Path) -> io::Result<PathBuf> {
+    let mut hasher = DefaultHasher::new();
+    library.hash(&mut hasher);
+    let directory = base.join(format!("{:016x}", hasher.finish()));
+    make_own_directory(base)?;
+    make_own_directory(&directory)?;
+    for name in NAMES {
+        unless_present(symlink(library, directory.join(name)))?;
+    }
+    if !has_links(&directory, library) {
+        return Err(io::Error::other("it holds other files under the library's names"));
+    }
+    Ok(directory)
+}
+
+/// Others may read it, so that a server which drops its privileges still finds the library.
+fn make_own_directory(path: &Path) -> io::Result<()> {
+    unless_present(DirBuilder::new().mode(0o755).create(path))?;
+    let found = fs::symlink_metadata(path)?;
+    if !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o022 != 0 {
+        return Err(io::Error::other("it is not a directory that only you can write to"));
+    }
+    Ok(())
+}
+
+fn unless_present(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,94 @@
+//! `xroce run`: puts the drop-in library in front of the system's, and becomes the program.
+//!
+//! Everything that the library needs travels in the environment, so the program's children have it too.
+
+mod library;
+
+use std::convert::Infallible;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// Run a libibverbs or librdmacm program on xroce
+#[derive(clap::Args)]
+#[command(after_help = "Example: xroce run -d eth0 -- ib_write_bw")]
+pub struct Arguments {
+    /// The interface of device xroce0; repeat for xroce1 and so on
+    #[arg(short = 'd', long = "device", value_name = "IFACE", env = "XROCE_DEVICES")]
+    #[arg(required = true, value_delimiter = ',')]
+    interfaces: Vec<String>,
+
+    /// The drop-in library [default: libxroce_dropin.so beside this command, or in ../lib/xroce]
+    #[arg(long, value_name = "FILE", env = "XROCE_LIBRARY")]
+    library: Option<PathBuf>,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0:?} is named twice; give each interface once")]
+    Repeated(String),
+    #[error(transparent)]
+    Library(#[from] library::Error),
+    #[error("cannot run {0:?}: {1}")]
+    Program(OsString, io::Error),
+}
+
+impl Error {
+    /// As `env` and `timeout` have it, so that a script can tell these failures from the program's.
+    pub fn exit_status(&self) -> u8 {
+        match self {
+            Self::Program(_, error) if error.kind() == ErrorKind::NotFound => 127,
+            Self::Program(..) => 126,
+            _ => 125,
+        }
+    }
+}
+
+/// Returns only if the program could not be started.
+pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
+    check_interfaces(&arguments.interfaces)?;
+    let links = library::link_directory(&library::find(arguments.library.as_deref())?)?;
+    mention_hidden_devices();
+
+    let (program, rest) = arguments.command.split_first().expect("clap requires a program");
+    let error = Command::new(program)
+        .args(rest)
+        .env("XROCE_DEVICES", arguments.interfaces.join(","))
+        .envs([prepend("LD_LIBRARY_PATH", &links)])
+        // A program's own RPATH would win over the search path, and the library must also come before libc.
+        .envs([prepend("LD_PRELOAD", &links.join(library::SONAME))])
+        .exec();
+    Err(Error::Program(program.clone(), error))
+}
+
+fn check_interfaces(interfaces: &[String]) -> Result<(), Error> {
+    for (index, interface) in interfaces.iter().enumerate() {
+        if interfaces[..index].contains(interface) {
+            return Err(Error::Repeated(interface.clone()));
+        }
+    }
+    Ok(())
+}
+
+fn mention_hidden_devices() {
+    let entries = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.map(|entry| entry.file_name().to_string_lossy().escape_debug().to_string()).collect();
+    names.sort();
+    if !names.is_empty() {
+        eprintln!("xroce: the program sees only xroce devices, and not this host's {}", names.join(", "));
+    }
+}
+
+/// The list in `variable`, with `first` at its head. An empty item would mean the working directory.
+fn prepend(variable: &'static str, first: &Path) -> (&'static str, OsString) {
+    let rest = std::env::var_os(variable).filter(|rest| !rest.is_empty());
+    let items: Vec<&OsStr> = [first.as_os_str()].into_iter().chain(rest.as_deref()).collect();
+    (variable, items.join(OsStr::new(":")))
+}

@@ -1,0 +1,6 @@
+//! The `xroce` command and the drop-in library, tested as a user meets them: with Debian's own programs,
+//! and with the small C programs in `c/`. Run `cargo build --workspace` first.
+
+mod abi;
+mod run;
+mod support;

@@ -1,0 +1,109 @@
+//! `xroce run` itself: finding the library, the environment, and getting out of the program's way.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+use xroce_lab::{LIMIT, Process, Signal, require};
+
+use crate::support::{XROCE, assert_explains, finish, library};
+
+fn run_script(xroce: impl AsRef<Path>, script: &str) -> Command {
+    let mut command = Command::new(xroce.as_ref());
+    command.args(["run", "-d", "lo", "--", "sh", "-c", script]);
+    command
+}
+
+/// Prints the file that each name of the library leads to.
+const SHOW_LINKS: &str =
+    r#"cd "${LD_LIBRARY_PATH%%:*}" && realpath -e libibverbs.so libibverbs.so.1 librdmacm.so librdmacm.so.1"#;
+
+fn four_times(library: &Path) -> String {
+    format!("{}\n", library.canonicalize().unwrap().display()).repeat(4)
+}
+
+/// Copies by way of another process: a file that this one had open for writing could not be executed.
+fn install(file: impl AsRef<Path>, root: &TempDir, place: &str) -> PathBuf {
+    let target = root.path().join(place);
+    finish(Command::new("install").arg("-D").arg(file.as_ref()).arg(&target)).succeeded();
+    target
+}
+
+#[test]
+fn the_exit_status_is_the_programs() {
+    assert_eq!(finish(&mut run_script(XROCE, "exit 42")).status.code(), Some(42));
+}
+
+#[test]
+fn the_process_and_its_signals_are_the_programs() {
+    let mut process = Process::spawn(&mut run_script(XROCE, "echo pid $$; exec sleep 60"));
+    assert_eq!(process.wait_for_line("pid", LIMIT), format!("pid {}", process.id()));
+    process.signal(Signal::PIPE);
+    assert_eq!(process.wait(LIMIT).status.signal(), Some(Signal::PIPE.as_raw()));
+}
+
+#[test]
+fn a_missing_program_has_the_shells_status() {
+    let output = finish(Command::new(XROCE).args(["run", "-d", "lo", "no-such-program"]));
+    assert_eq!(output.status.code(), Some(127));
+    assert_explains(&output, &["cannot run", "no-such-program"]);
+}
+
+#[test]
+fn the_users_own_search_path_is_kept() {
+    let output = finish(run_script(XROCE, "echo $LD_LIBRARY_PATH").env("LD_LIBRARY_PATH", "/opt/mine"));
+    assert!(output.stdout.ends_with(":/opt/mine\n"), "{output}");
+    let output = finish(run_script(XROCE, "echo $LD_LIBRARY_PATH").env("LD_LIBRARY_PATH", ""));
+    assert!(!output.stdout.contains(':'), "an empty item is the working directory: {output}");
+}
+
+#[test]
+fn a_build_directory_needs_no_installation() {
+    assert_eq!(finish(&mut run_script(XROCE, SHOW_LINKS)).succeeded().stdout, four_times(&library()));
+}
+
+#[test]
+fn an_ordinary_user_runs_a_read_only_installation() {
+    require!();
+    let root = tempfile::Builder::new().prefix("with space").tempdir().unwrap();
+    let scratch = TempDir::new().unwrap();
+    fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
+    fs::set_permissions(&scratch, Permissions::from_mode(0o1777)).unwrap();
+    let xroce = install(XROCE, &root, "bin/xroce");
+    let installed = install(library(), &root, "lib/xroce/libxroce_dropin.so");
+    let output = finish(run_script(xroce, SHOW_LINKS).uid(65534).env("TMPDIR", scratch.path())).succeeded();
+    assert_eq!((output.stdout, output.stderr), (four_times(&installed), String::new()));
+}
+
+#[test]
+fn a_package_that_ships_the_links_needs_no_scratch_directory() {
+    let root = TempDir::new().unwrap();
+    let installed = install(library(), &root, "libxroce_dropin.so");
+    for name in ["libibverbs.so", "libibverbs.so.1", "librdmacm.so", "librdmacm.so.1"] {
+        symlink("libxroce_dropin.so", root.path().join(name)).unwrap();
+    }
+    let mut command = run_script(XROCE, SHOW_LINKS);
+    let output = finish(command.env("XROCE_LIBRARY", &installed).env("TMPDIR", "/proc")).succeeded();
+    assert_eq!(output.stdout, four_times(&installed));
+}
+
+#[test]
+fn a_missing_library_comes_with_the_way_to_get_it() {
+    let root = TempDir::new().unwrap();
+    let output = finish(&mut run_script(install(XROCE, &root, "bin/xroce"), "true"));
+    assert_eq!(output.status.code(), Some(125));
+    assert_explains(&output, &["cargo build", "XROCE_LIBRARY"]);
+}
+
+#[test]
+fn a_link_directory_that_others_can_write_to_is_refused() {
+    let scratch = TempDir::new().unwrap();
+    let attempt = || finish(run_script(XROCE, "true").env("TMPDIR", scratch.path()));
+    attempt().succeeded();
+    let made = fs::read_dir(&scratch).unwrap().next().unwrap().unwrap().path();
+    fs::set_permissions(made, Permissions::from_mode(0o777)).unwrap();
+    assert_explains(&attempt(), &["only you can write to", "TMPDIR"]);
+}

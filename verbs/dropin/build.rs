@@ -1,0 +1,56 @@
+//! Takes the C layouts from the installed headers, and links the library under libibverbs' name.
+
+use std::path::{Path, PathBuf};
+
+/// The newest minor symbol version of each library.
+const PUBLIC_VERSIONS: [(&str, u32); 2] = [("IBVERBS_1.", 14), ("RDMACM_1.", 3)];
+
+/// Vendor libraries ask for a private version that moves with rdma-core's releases. The loader accepts
+/// an unversioned symbol for any of them, provided that the version is declared.
+const PRIVATE_VERSIONS: [u32; 5] = [34, 57, 59, 64, 65];
+
+fn main() {
+    let out_dir = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    println!("cargo::rerun-if-changed=build.rs");
+    if let Err(error) = generate_bindings(&out_dir) {
+        println!("cargo::error=cannot read rdma-core's headers ({error})");
+        println!("cargo::error=install libibverbs-dev and librdmacm-dev, version 44 or later");
+    }
+    link(&out_dir);
+}
+
+fn generate_bindings(out_dir: &Path) -> Result<(), Box<dyn std::error::Error>> {
+    let bindings = bindgen::builder()
+        .header_contents("rdma-core.h", "#include <rdma/rdma_cma.h>\n#include <rdma/rdma_verbs.h>\n")
+        .allowlist_file(".*/(infiniband/(verbs|sa)|rdma/rdma_cma)\\.h")
+        .allowlist_type("ib_uverbs_(access|query_port)_flags")
+        .ignore_functions()
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .derive_debug(false)
+        .generate_comments(false)
+        .generate()?;
+    Ok(bindings.write_to_file(out_dir.join("bindings.rs"))?)
+}
+
+/// The script only declares the versions. Which symbol has which is said beside each function, by `export!`.
+fn link(out_dir: &Path) {
+    let public =
+        PUBLIC_VERSIONS.iter().flat_map(|&(prefix, newest)| (0..=newest).map(move |minor| (prefix, minor)));
+    let private = PRIVATE_VERSIONS.map(|number| ("IBVERBS_PRIVATE_", number));
+    let script: String =
+        public.chain(private).map(|(prefix, number)| format!("{prefix}{number} {{}};\n")).collect();
+    let path = out_dir.join("versions.map");
+    std::fs::write(&path, script).expect("write to OUT_DIR");
+
+    for argument in [
+        // GNU ld refuses named versions beside the anonymous script that rustc passes.
+        "-fuse-ld=lld",
+        &format!("-Wl,--version-script={}", path.display()),
+        "-Wl,-soname,libibverbs.so.1",
+        // Worker threads and exit handlers outlive a `dlclose`.
+        "-Wl,-z,nodelete",
+    ] {
+        println!("cargo::rustc-cdylib-link-arg={argument}");
+    }
+}

@@ -1,0 +1,19 @@
+//! The mechanics of being a C library: layouts, symbol versions, pointers and error conventions.
+
+#[macro_use]
+mod export;
+mod argument;
+mod outcome;
+
+pub(crate) use argument::{Argument, Pointee, copy_prefix, copy_text, slice};
+pub(crate) use export::{Cancellation, guard};
+pub(crate) use outcome::{
+    Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne,
+};
+
+/// The types and constants of rdma-core's installed headers.
+#[allow(dead_code, missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
+#[allow(unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]
+pub(crate) mod sys {
+    include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+}

@@ -1,0 +1,52 @@
+//! Symbols that must exist, since programs bind them all as they load, but that have no meaning here.
+//!
+//! They fail without a line on standard error: programs call the public ones to learn what a device can do.
+
+use std::ffi::{c_int, c_void};
+
+use crate::abi::{Code, MinusOne, OrZero};
+
+// Objects that live in the kernel or on another device.
+unsupported!("IBVERBS_1.10" -> *mut c_void: ibv_import_device ibv_import_mr ibv_import_pd);
+unsupported!("IBVERBS_1.10" -> (): ibv_unimport_mr ibv_unimport_pd);
+unsupported!("IBVERBS_1.12" -> *mut c_void: ibv_reg_dmabuf_mr);
+unsupported!("IBVERBS_1.13" -> *mut c_void: ibv_import_dm);
+unsupported!("IBVERBS_1.13" -> (): ibv_unimport_dm);
+
+// Enhanced connection establishment, which negotiates a vendor's own options.
+unsupported!("IBVERBS_1.10" -> Code: ibv_query_ece ibv_set_ece);
+
+// Helpers for code that talks to the kernel's RDMA subsystem.
+unsupported!("IBVERBS_1.0" -> (): ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern);
+unsupported!("IBVERBS_1.1" -> (): ibv_copy_ah_attr_from_kern);
+unsupported!("IBVERBS_1.1" -> Code: ibv_resolve_eth_l2_from_gid);
+
+// The private interface of vendor libraries. perftest, UCX and libfabric link libmlx5 and libefa, which
+// register themselves as they load, and are never given a device.
+unsupported! {
+    "" -> ():
+    __verbs_log verbs_init_cq verbs_set_ops verbs_uninit_context verbs_register_driver_34
+    verbs_register_driver_57 verbs_register_driver_59 verbs_register_driver_64 verbs_register_driver_65
+}
+unsupported!("" -> *mut c_void: _verbs_init_and_alloc_context verbs_open_device);
+unsupported!("" -> OrZero<c_int>: __ioctl_final_num_attrs);
+unsupported!("" -> MinusOne: ibv_read_ibdev_sysfs_file);
+unsupported! {
+    "" -> Code:
+    execute_ioctl ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_mw ibv_cmd_alloc_pd ibv_cmd_attach_mcast
+    ibv_cmd_close_xrcd ibv_cmd_create_ah ibv_cmd_create_counters ibv_cmd_create_cq ibv_cmd_create_cq_ex
+    ibv_cmd_create_flow ibv_cmd_create_flow_action_esp ibv_cmd_create_qp ibv_cmd_create_qp_ex
+    ibv_cmd_create_qp_ex2 ibv_cmd_create_rwq_ind_table ibv_cmd_create_srq ibv_cmd_create_srq_ex
+    ibv_cmd_create_wq ibv_cmd_dealloc_mw ibv_cmd_dealloc_pd ibv_cmd_dereg_mr ibv_cmd_destroy_ah
+    ibv_cmd_destroy_counters ibv_cmd_destroy_cq ibv_cmd_destroy_flow ibv_cmd_destroy_flow_action
+    ibv_cmd_destroy_qp ibv_cmd_destroy_rwq_ind_table ibv_cmd_destroy_srq ibv_cmd_destroy_wq
+    ibv_cmd_detach_mcast ibv_cmd_free_dm ibv_cmd_get_context ibv_cmd_modify_cq
+    ibv_cmd_modify_flow_action_esp ibv_cmd_modify_qp ibv_cmd_modify_qp_ex ibv_cmd_modify_srq
+    ibv_cmd_modify_wq ibv_cmd_open_qp ibv_cmd_open_xrcd ibv_cmd_poll_cq ibv_cmd_post_recv ibv_cmd_post_send
+    ibv_cmd_post_srq_recv ibv_cmd_query_context ibv_cmd_query_device_any ibv_cmd_query_mr ibv_cmd_query_port
+    ibv_cmd_query_qp ibv_cmd_query_srq ibv_cmd_read_counters ibv_cmd_reg_dm_mr ibv_cmd_reg_dmabuf_mr
+    ibv_cmd_reg_mr ibv_cmd_req_notify_cq ibv_cmd_rereg_mr ibv_cmd_resize_cq
+}
+
+#[unsafe(export_name = "verbs_allow_disassociate_destroy")]
+static ALLOW_DISASSOCIATE_DESTROY: bool = false;

@@ -1,0 +1,12 @@
+//! The C ABI of libibverbs and librdmacm, translated to the `xroce` crate.
+//!
+//! One shared object holds both libraries, so that they share their devices. `xroce run` puts it in
+//! front of the system's own. Nothing here knows the transport: a call is checked for what only C can
+//! get wrong, and handed on.
+
+#![allow(unsafe_code, reason = "this crate is the boundary with C")]
+
+#[macro_use]
+mod abi;
+mod ibverbs;
+mod rdmacm;
