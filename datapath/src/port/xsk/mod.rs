@@ -8,11 +8,15 @@ mod binding;
 mod config;
 mod error;
 mod layout;
+#[cfg(test)]
+mod model;
 mod nic;
 mod port;
 mod receive;
 mod rings;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod transmit;
 mod umem;
 

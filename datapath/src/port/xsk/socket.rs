@@ -124,7 +124,11 @@ impl Socket {
         let maps = String::from_utf8_lossy(&maps);
         for socket in sockets {
             let name = format!(" socket:[{}]", rustix::fs::fstat(socket.as_fd())?.st_ino);
-            for line in maps.lines().filter(|line| line.ends_with(&name)) {
+            let rings: Vec<_> = maps.lines().filter(|line| line.ends_with(&name)).collect();
+            if rings.len() < 4 {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            for line in rings {
                 let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16));
                 let (Some(Ok(start)), Some(Ok(end))) = (bounds.next(), bounds.next()) else {
                     return Err(io::ErrorKind::InvalidData.into());

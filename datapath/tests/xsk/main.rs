@@ -1,0 +1,7 @@
+//! The AF_XDP port on real sockets, in network namespaces.
+
+mod errors;
+mod fork;
+mod frames;
+mod modes;
+mod support;
