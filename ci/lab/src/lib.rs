@@ -18,6 +18,7 @@
 //! ```
 
 mod capture;
+mod guest;
 mod namespace;
 mod paths;
 mod policy;
@@ -27,6 +28,7 @@ mod topology;
 use std::time::{Duration, Instant};
 
 pub use capture::{Capture, Pcap};
+pub use guest::{GUEST_LIMIT, Guest, Job};
 pub use namespace::Namespace;
 pub use paths::{binary, shared, target_dir, tool, workspace};
 pub use policy::{Exclusive, available, exclusive, skip};
