@@ -1,6 +1,7 @@
 //! Ports move batches of Ethernet frames, and know nothing of what the frames mean.
 
 mod frame;
+pub mod shm;
 mod loan;
 pub mod xsk;
 

@@ -1,0 +1,131 @@
+//! A link made of shared memory: two rings of frames, one each way, between threads or processes.
+//!
+//! The other end is not trusted with anything but the frames' contents. Whatever it writes, this end
+//! stays inside the mapping and does bounded work, and at the first nonsense it stops for good. It can
+//! still rewrite a frame that is being read, so whoever polices frames must check a copy.
+
+mod doorbell;
+mod ring;
+mod segment;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use doorbell::{Doorbell, Listener};
+use ring::{Consumer, Producer};
+use segment::{Segment, Side};
+
+use super::{Frame, FrameMut, Port, PortDrops};
+
+/// What the other end needs, in the order to pass it over a Unix socket: the memory, the creator's
+/// doorbell and the adopter's.
+pub type ShmDescriptors = [OwnedFd; 3];
+
+/// One end of a shared-memory link. It loses nothing: a full ring refuses further frames.
+pub struct ShmPort {
+    incoming: Consumer,
+    outgoing: Producer,
+    listener: Listener,
+    peer_doorbell: Doorbell,
+}
+
+impl ShmPort {
+    /// Both ends of a new link, for one process.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (segment, _) = Segment::create()?;
+        let (first, second) = (Doorbell::new()?, Doorbell::new()?);
+        let creator = Self::new(&segment, Side::Creator, first.try_clone()?, second.try_clone()?);
+        Ok((creator, Self::new(&segment, Side::Adopter, second, first)))
+    }
+
+    /// One end of a new link, and the descriptors from which another process [adopts](Self::adopt) the
+    /// other. Frames may be sent before it does.
+    pub fn create() -> io::Result<(Self, ShmDescriptors)> {
+        let (segment, memory) = Segment::create()?;
+        let (own, peer) = (Doorbell::new()?, Doorbell::new()?);
+        let descriptors = [memory, own.try_clone()?.into(), peer.try_clone()?.into()];
+        Ok((Self::new(&segment, Side::Creator, own, peer), descriptors))
+    }
+
+    /// The other end of a link that [`create`](Self::create) made. It refuses memory that could
+    /// shrink, or that has another layout.
+    pub fn adopt([memory, peer, own]: ShmDescriptors) -> io::Result<Self> {
+        Ok(Self::new(&Segment::adopt(&memory)?, Side::Adopter, own.into(), peer.into()))
+    }
+
+    fn new(segment: &Arc<Segment>, side: Side, own: Doorbell, peer: Doorbell) -> Self {
+        Self {
+            incoming: Consumer::new(segment.ring_from(side.other())),
+            outgoing: Producer::new(segment.ring_from(side)),
+            listener: Listener::new(own),
+            peer_doorbell: peer,
+        }
+    }
+
+    /// Whether the other end has written nonsense. A broken port neither sends nor receives.
+    #[inline]
+    pub fn is_broken(&self) -> bool {
+        self.incoming.is_broken() | self.outgoing.is_broken()
+    }
+
+    fn listen(&mut self) {
+        self.listener.arm(self.incoming.watched_flag());
+        if !self.is_broken() && self.incoming.has_frames() {
+            self.listener.ring_self(self.incoming.watched_flag());
+        }
+    }
+}
+
+impl Port for ShmPort {
+    #[inline]
+    fn receive(&mut self, limit: usize) -> usize {
+        let frames = if self.is_broken() { 0 } else { self.incoming.take(limit) };
+        if frames == 0 && self.listener.has_fired(self.incoming.watched_flag()) {
+            self.listen();
+        }
+        frames
+    }
+
+    #[inline]
+    fn frame(&self, index: usize) -> Frame<'_> {
+        self.incoming.frame(index).into()
+    }
+
+    #[inline]
+    fn release(&mut self) {
+        self.incoming.release();
+    }
+
+    #[inline]
+    fn reserve(&mut self, bytes: usize) -> Option<FrameMut<'_>> {
+        if self.is_broken() { None } else { self.outgoing.reserve(bytes).map(FrameMut::from) }
+    }
+
+    #[inline]
+    fn commit(&mut self) {
+        self.outgoing.commit();
+    }
+
+    #[inline]
+    fn flush(&mut self) -> bool {
+        if self.outgoing.publish() {
+            self.peer_doorbell.ring_if_watched(self.outgoing.watched_flag());
+        }
+        false
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.listener.as_fd())
+    }
+
+    fn watch(&mut self, watched: bool) {
+        if watched { self.listen() } else { self.listener.disarm(self.incoming.watched_flag()) }
+    }
+
+    fn drops(&self) -> PortDrops {
+        PortDrops { invalid_descriptor: self.is_broken().into(), ..PortDrops::default() }
+    }
+}

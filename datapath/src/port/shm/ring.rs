@@ -1,0 +1,189 @@
+//! The two ends of a single-producer, single-consumer ring of records.
+//!
+//! Records between `consumed` and `produced` are the consumer's, and the rest is the producer's. Each
+//! end keeps its true cursor in private and writes the shared one once per batch. It reads the other's
+//! only when its cached copy has run out, and checks it each time.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::segment::{FIRST_CURSOR, LINE_BYTES, RING_BYTES, Ring, record_bytes};
+use crate::port::MAX_FRAME_BYTES;
+
+/// The most frames in one batch.
+pub(super) const MAX_BATCH: usize = 256;
+
+/// Each length must arrive before the next record can be found, which would be one cache miss after
+/// another. Frames come in runs of one size, so the consumer guesses this many records ahead.
+const PREFETCH_RECORDS: u32 = 8;
+
+pub(super) struct Producer {
+    ring: Ring,
+    cursor: u32,
+    published: u32,
+    free_bytes: u32,
+    reserved: Option<u32>,
+    broken: bool,
+}
+
+impl Producer {
+    pub fn new(ring: Ring) -> Self {
+        Self {
+            ring,
+            cursor: FIRST_CURSOR,
+            published: FIRST_CURSOR,
+            free_bytes: RING_BYTES,
+            reserved: None,
+            broken: false,
+        }
+    }
+
+    #[inline]
+    pub fn reserve(&mut self, bytes: usize) -> Option<&mut [u8]> {
+        assert!(bytes <= MAX_FRAME_BYTES, "no port carries a frame this long");
+        let bytes = bytes as u32;
+        self.reserved = None;
+        if self.free_bytes < record_bytes(bytes) && self.reclaim() < record_bytes(bytes) {
+            return None;
+        }
+        self.reserved = Some(bytes);
+        Some(self.ring.frame_mut(self.cursor, bytes))
+    }
+
+    /// Learns what the consumer has released, and returns the free bytes.
+    fn reclaim(&mut self) -> u32 {
+        let used_bytes = self.cursor.wrapping_sub(self.ring.control().consumed.0.load(Acquire));
+        let unpublished_bytes = self.cursor.wrapping_sub(self.published);
+        self.broken |= !(unpublished_bytes..=RING_BYTES).contains(&used_bytes);
+        self.free_bytes = if self.broken { 0 } else { RING_BYTES - used_bytes };
+        self.free_bytes
+    }
+
+    #[inline]
+    pub fn commit(&mut self) {
+        if let Some(bytes) = self.reserved.take() {
+            self.ring.length(self.cursor).store(bytes, Relaxed);
+            self.cursor = self.cursor.wrapping_add(record_bytes(bytes));
+            self.free_bytes -= record_bytes(bytes);
+        }
+    }
+
+    /// Hands over what was committed, and returns whether there was any.
+    #[inline]
+    pub fn publish(&mut self) -> bool {
+        let any = self.published != self.cursor;
+        if any {
+            self.published = self.cursor;
+            self.ring.control().produced.0.store(self.cursor, Release);
+        }
+        any
+    }
+
+    #[inline]
+    pub fn watched_flag(&self) -> &AtomicU32 {
+        &self.ring.control().watched.0
+    }
+
+    #[inline]
+    pub fn is_broken(&self) -> bool {
+        self.broken
+    }
+}
+
+/// A frame of the batch, with the length that was checked.
+#[derive(Clone, Copy)]
+struct Taken {
+    cursor: u32,
+    bytes: u32,
+}
+
+pub(super) struct Consumer {
+    ring: Ring,
+    cursor: u32,
+    released: u32,
+    ready_bytes: u32,
+    batch: Vec<Taken>,
+    broken: bool,
+}
+
+impl Consumer {
+    pub fn new(ring: Ring) -> Self {
+        let batch = Vec::with_capacity(MAX_BATCH);
+        Self { ring, cursor: FIRST_CURSOR, released: FIRST_CURSOR, ready_bytes: 0, batch, broken: false }
+    }
+
+    /// Takes up to `limit` frames as the new batch, and returns how many.
+    #[inline]
+    pub fn take(&mut self, limit: usize) -> usize {
+        self.batch.clear();
+        let limit = limit.min(MAX_BATCH);
+        self.take_ready(limit);
+        // Only once, or a busy producer would be interrupted for every frame that it publishes.
+        if self.batch.len() < limit && self.has_frames() {
+            self.take_ready(limit);
+        }
+        self.batch.len()
+    }
+
+    #[inline]
+    fn take_ready(&mut self, limit: usize) {
+        while self.ready_bytes > 0 && self.batch.len() < limit {
+            let bytes = self.ring.length(self.cursor).load(Relaxed);
+            if bytes as usize > MAX_FRAME_BYTES || record_bytes(bytes) > self.ready_bytes {
+                (self.broken, self.ready_bytes) = (true, 0);
+                return;
+            }
+            let stride = record_bytes(bytes);
+            self.prefetch(PREFETCH_RECORDS * stride, 2);
+            self.batch.push(Taken { cursor: self.cursor, bytes });
+            self.cursor = self.cursor.wrapping_add(stride);
+            self.ready_bytes -= stride;
+        }
+    }
+
+    /// Whether frames are waiting, asking the producer if none is known to be.
+    #[inline]
+    pub fn has_frames(&mut self) -> bool {
+        if self.ready_bytes == 0 && !self.broken {
+            let ready_bytes = self.ring.control().produced.0.load(Acquire).wrapping_sub(self.cursor);
+            self.broken = ready_bytes > RING_BYTES;
+            self.ready_bytes = if self.broken { 0 } else { ready_bytes };
+            self.prefetch(0, 2 * PREFETCH_RECORDS);
+        }
+        self.ready_bytes > 0
+    }
+
+    /// Fetches only published lines, since the producer is still writing the others.
+    #[inline]
+    fn prefetch(&self, ahead_bytes: u32, lines: u32) {
+        let offsets = (0..lines).map(|line| ahead_bytes + line * LINE_BYTES);
+        for offset in offsets.take_while(|&offset| offset < self.ready_bytes) {
+            self.ring.prefetch(self.cursor.wrapping_add(offset));
+        }
+    }
+
+    #[inline]
+    pub fn frame(&self, index: usize) -> &[u8] {
+        let Taken { cursor, bytes } = self.batch[index];
+        self.ring.frame(cursor, bytes)
+    }
+
+    #[inline]
+    pub fn release(&mut self) {
+        self.batch.clear();
+        if self.released != self.cursor {
+            self.released = self.cursor;
+            self.ring.control().consumed.0.store(self.cursor, Release);
+        }
+    }
+
+    #[inline]
+    pub fn watched_flag(&self) -> &AtomicU32 {
+        &self.ring.control().watched.0
+    }
+
+    #[inline]
+    pub fn is_broken(&self) -> bool {
+        self.broken
+    }
+}

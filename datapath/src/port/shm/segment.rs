@@ -1,0 +1,227 @@
+//! The shared memory itself: its layout, its mapping, and the only pointers into it.
+//!
+//! Any cursor names a place inside a ring, and the longest record fits behind any such place, so no
+//! value that the other end writes can lead outside the mapping. Seals keep the memory from shrinking.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+
+use crate::port::MAX_FRAME_BYTES;
+
+/// The bytes that one direction holds, counting each record's header and padding.
+pub(super) const RING_BYTES: u32 = 512 * 1024;
+
+/// Records start on cache lines, so that the two ends never write and read the same one at once.
+pub(super) const LINE_BYTES: u32 = 64;
+
+/// A record is a four-byte length, padding, and the frame. The padding puts byte 54 of the frame on a
+/// cache line, and that is where the payload of bulk traffic over IPv4 starts.
+const HEADER_BYTES: u32 = 10;
+
+/// Cursors count bytes and wrap. They start just short of doing so, so that every run crosses the wrap.
+pub(super) const FIRST_CURSOR: u32 = 0u32.wrapping_sub(RING_BYTES / 8);
+
+/// Changes whenever the layout does.
+const MAGIC: u64 = u64::from_le_bytes(*b"xroceSM1");
+
+/// A record that starts near the end runs on into this, so every frame is contiguous. The cursor still
+/// advances by the record's size, which leaves as much unused at the ring's start.
+const OVERHANG_BYTES: usize = 8192;
+
+const _: () =
+    assert!(RING_BYTES.is_power_of_two() && record_bytes(MAX_FRAME_BYTES as u32) as usize <= OVERHANG_BYTES);
+
+/// How far a frame of `frame_bytes` advances a cursor.
+#[inline]
+pub(super) const fn record_bytes(frame_bytes: u32) -> u32 {
+    (HEADER_BYTES + frame_bytes).next_multiple_of(LINE_BYTES)
+}
+
+/// Alone on a pair of cache lines, since processors fetch them in pairs.
+#[repr(C, align(128))]
+pub(super) struct Padded(pub AtomicU32);
+
+/// The shared words of one direction.
+#[repr(C)]
+pub(super) struct Control {
+    pub produced: Padded,
+    pub consumed: Padded,
+    /// Not zero while the consumer wants its doorbell rung.
+    pub watched: Padded,
+}
+
+#[repr(C, align(4096))]
+struct Header {
+    magic: AtomicU64,
+    controls: [Control; 2],
+}
+
+const AREA_BYTES: usize = RING_BYTES as usize + OVERHANG_BYTES;
+pub(super) const SEGMENT_BYTES: usize = size_of::<Header>() + 2 * AREA_BYTES;
+
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    Creator,
+    Adopter,
+}
+
+impl Side {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Creator => Self::Adopter,
+            Self::Adopter => Self::Creator,
+        }
+    }
+}
+
+/// A mapping of a [`Header`] and two areas of records.
+pub(super) struct Segment {
+    base: NonNull<u8>,
+    process: u32,
+}
+
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for Segment {}
+// SAFETY: a shared reference reaches only atomics.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    pub fn create() -> io::Result<(Arc<Self>, OwnedFd)> {
+        let memory = memfd_create("xroce-link", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&memory, SEGMENT_BYTES as u64)?;
+        fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let segment = Self::map(&memory)?;
+        segment.header().magic.store(MAGIC, Relaxed);
+        for control in &segment.header().controls {
+            control.produced.0.store(FIRST_CURSOR, Relaxed);
+            control.consumed.0.store(FIRST_CURSOR, Relaxed);
+        }
+        Ok((segment, memory))
+    }
+
+    pub fn adopt(memory: &OwnedFd) -> io::Result<Arc<Self>> {
+        // The seal is checked first: without it the size could change after its own check.
+        let sealed = fcntl_get_seals(memory).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if sealed && fstat(memory)?.st_size as u64 == SEGMENT_BYTES as u64 {
+            let segment = Self::map(memory)?;
+            if segment.header().magic.load(Relaxed) == MAGIC {
+                return Ok(segment);
+            }
+        }
+        let message =
+            "the other process sent no shared-memory link of this version; run one xroce version in both";
+        Err(io::Error::new(io::ErrorKind::InvalidData, message))
+    }
+
+    fn map(memory: &OwnedFd) -> io::Result<Arc<Self>> {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let base = unsafe { mmap(std::ptr::null_mut(), SEGMENT_BYTES, access, flags, memory, 0) }?;
+        let base = NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?;
+        let segment = Self { base: base.cast(), process: std::process::id() };
+        // SAFETY: this is the range just mapped, and the advice changes nothing in this process.
+        unsafe { madvise(base.as_ptr(), SEGMENT_BYTES, Advice::LinuxDontFork) }?;
+        Ok(Arc::new(segment))
+    }
+
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping is page-aligned and starts with a header, which is all atomics.
+        unsafe { self.base.cast().as_ref() }
+    }
+
+    /// The direction in which `sender` sends.
+    pub fn ring_from(self: &Arc<Self>, sender: Side) -> Ring {
+        let control = NonNull::from(&self.header().controls[sender as usize]);
+        // SAFETY: both areas lie within SEGMENT_BYTES.
+        let area = unsafe { self.base.add(size_of::<Header>() + sender as usize * AREA_BYTES) };
+        Ring { control, area, _segment: Arc::clone(self) }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // A forked child has no such mapping, and may have put another in its place.
+        if self.process == std::process::id() {
+            // SAFETY: every pointer into the mapping is in a `Ring`, which would keep `self` alive.
+            let _ = unsafe { munmap(self.base.as_ptr().cast(), SEGMENT_BYTES) };
+        }
+    }
+}
+
+/// One end's view of one direction. The cursors decide who may touch a record; see `ring`.
+pub(super) struct Ring {
+    control: NonNull<Control>,
+    area: NonNull<u8>,
+    _segment: Arc<Segment>,
+}
+
+// SAFETY: the pointers lead into the segment, which is `Send` and is kept alive.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    #[inline]
+    pub fn control(&self) -> &Control {
+        // SAFETY: it points into the header, which is all atomics.
+        unsafe { self.control.as_ref() }
+    }
+
+    /// The start of a record: aligned to a line, with at least OVERHANG_BYTES of the area behind it.
+    #[inline]
+    fn record(&self, cursor: u32) -> NonNull<u8> {
+        // SAFETY: the offset is below RING_BYTES.
+        unsafe { self.area.add((cursor & (RING_BYTES - LINE_BYTES)) as usize) }
+    }
+
+    /// The length of the frame at `cursor`. It is atomic so that what was checked is what is used.
+    #[inline]
+    pub fn length(&self, cursor: u32) -> &AtomicU32 {
+        // SAFETY: a record is aligned and inside the mapping.
+        unsafe { self.record(cursor).cast().as_ref() }
+    }
+
+    #[inline]
+    fn frame_pointer(&self, cursor: u32, bytes: u32) -> NonNull<[u8]> {
+        // SAFETY: the header is shorter than the overhang.
+        let start = unsafe { self.record(cursor).add(HEADER_BYTES as usize) };
+        NonNull::slice_from_raw_parts(start, MAX_FRAME_BYTES.min(bytes as usize))
+    }
+
+    /// The frame at `cursor`, for the consumer between taking and releasing it.
+    #[inline]
+    pub fn frame(&self, cursor: u32, bytes: u32) -> &[u8] {
+        // SAFETY: the longest frame fits behind any record. A producer in this process keeps off
+        // unreleased records; one elsewhere that does not can change only the values of the bytes.
+        unsafe { self.frame_pointer(cursor, bytes).as_ref() }
+    }
+
+    /// The frame at `cursor`, for the producer before publishing it.
+    #[inline]
+    pub fn frame_mut(&mut self, cursor: u32, bytes: u32) -> &mut [u8] {
+        // SAFETY: as in `frame`; a consumer in this process keeps off unpublished records.
+        unsafe { self.frame_pointer(cursor, bytes).as_mut() }
+    }
+
+    /// Starts fetching the line at `cursor` from the other end's cache.
+    #[inline]
+    pub fn prefetch(&self, cursor: u32) {
+        let _line = self.record(cursor).as_ptr();
+        // SAFETY: a prefetch has no effect but on timing, and every x86-64 processor has this one.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
+        }
+        // SAFETY: a prefetch has no effect but on timing.
+        #[cfg(target_arch = "aarch64")]
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}

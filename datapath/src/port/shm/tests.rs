@@ -1,0 +1,209 @@
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+
+use super::segment::{FIRST_CURSOR, RING_BYTES, Ring, SEGMENT_BYTES, record_bytes};
+use super::*;
+use crate::port::MAX_FRAME_BYTES;
+
+fn send(port: &mut ShmPort, frame: &[u8]) -> bool {
+    let sent = port.reserve(frame.len()).map(|room| room.head.copy_from_slice(frame)).is_some();
+    port.commit();
+    sent
+}
+
+fn random_frame(rng: &mut Rng) -> Vec<u8> {
+    let sizes = [rng.usize(..200), rng.usize(..=MAX_FRAME_BYTES), MAX_FRAME_BYTES];
+    let mut frame = vec![0; sizes[rng.usize(..3)]];
+    rng.fill(&mut frame);
+    frame
+}
+
+fn readable(port: &ShmPort, within: Duration) -> bool {
+    let mut descriptors = [PollFd::from_borrowed_fd(port.descriptor().unwrap(), PollFlags::IN)];
+    poll(&mut descriptors, Some(&Timespec::try_from(within).unwrap())).unwrap() == 1
+}
+
+/// A port, with the other end's raw view of the rings into it and out of it.
+fn exposed() -> (ShmPort, Ring, Ring) {
+    let (port, [memory, ..]) = ShmPort::create().unwrap();
+    let segment = Segment::adopt(&memory).unwrap();
+    (port, segment.ring_from(Side::Adopter), segment.ring_from(Side::Creator))
+}
+
+#[test]
+fn the_ring_behaves_as_a_bounded_queue_across_the_cursor_wrap() {
+    for seed in 0..4 {
+        let mut rng = Rng::with_seed(seed);
+        let (mut sender, mut receiver) = ShmPort::pair().unwrap();
+        let (mut committed, mut flushed, mut held) = (Vec::new(), VecDeque::new(), Vec::<Vec<u8>>::new());
+        let (mut used_bytes, mut refusals) = (0, 0);
+        for step in 0..20_000 {
+            // The receiver keeps up and lags by turns, so the ring is often empty and often full.
+            let limit = if step / 4000 % 2 == 0 { 40 } else { 3 };
+            match rng.u8(..10) {
+                0..6 => {
+                    let frame = random_frame(&mut rng);
+                    let bytes = record_bytes(frame.len() as u32);
+                    let fits = used_bytes + bytes <= RING_BYTES;
+                    assert_eq!(send(&mut sender, &frame), fits, "seed {seed}");
+                    refusals += u32::from(!fits);
+                    used_bytes += if fits { bytes } else { 0 };
+                    committed.extend(fits.then_some(frame));
+                }
+                6 => sender
+                    .reserve(rng.usize(..=MAX_FRAME_BYTES))
+                    .into_iter()
+                    .for_each(|room| room.head.fill(0xee)),
+                7 => {
+                    sender.flush();
+                    flushed.extend(committed.drain(..));
+                }
+                _ if held.is_empty() => {
+                    held.extend(flushed.drain(..limit.min(flushed.len())));
+                    assert_eq!(receiver.receive(limit), held.len(), "seed {seed}");
+                }
+                _ => {
+                    for (index, frame) in held.drain(..).enumerate() {
+                        assert!(receiver.frame(index).head == frame, "seed {seed}, step {step}");
+                        used_bytes -= record_bytes(frame.len() as u32);
+                    }
+                    receiver.release();
+                }
+            }
+        }
+        assert!(refusals > 0 && !sender.is_broken() && !receiver.is_broken(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_sleeping_thread_gets_every_frame_in_order() {
+    const FRAMES: u32 = 20_000;
+    let (mut sender, descriptors) = ShmPort::create().unwrap();
+    let mut receiver = ShmPort::adopt(descriptors).unwrap();
+    // Every so often the sender waits for an answer, so that a lost wake-up stops both.
+    let is_last_of_burst = |number: u32| number % 100 == 99;
+    let wait = |port: &mut ShmPort| loop {
+        match port.receive(32) {
+            0 => port.watch(true),
+            frames => return frames,
+        }
+        assert!(readable(port, Duration::from_secs(60)), "a wake-up was lost");
+        port.watch(false);
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut rng = Rng::with_seed(1);
+            for number in 0..FRAMES {
+                assert!(send(&mut sender, &random_frame(&mut rng)));
+                sender.flush();
+                if is_last_of_burst(number) {
+                    assert_eq!((wait(&mut sender), sender.frame(0).head), (1, &number.to_le_bytes()[..]));
+                    sender.release();
+                }
+            }
+        });
+        let (mut rng, mut received) = (Rng::with_seed(1), 0);
+        while received < FRAMES {
+            for index in 0..wait(&mut receiver) {
+                assert!(receiver.frame(index).head == random_frame(&mut rng), "frame {received}");
+                received += 1;
+            }
+            receiver.release();
+            if is_last_of_burst(received - 1) {
+                assert!(send(&mut receiver, &(received - 1).to_le_bytes()));
+                receiver.flush();
+            }
+        }
+    });
+}
+
+#[test]
+fn the_descriptor_is_readable_only_for_frames_while_watched() {
+    let (mut sender, mut receiver) = ShmPort::pair().unwrap();
+    let mut send_one = || assert!(send(&mut sender, b"frame") && !sender.flush());
+    send_one();
+    assert!(!readable(&receiver, Duration::ZERO));
+    receiver.watch(true);
+    for _ in 0..3 {
+        assert!(readable(&receiver, Duration::ZERO));
+        assert_eq!([receiver.receive(8), receiver.receive(8)], [1, 0]);
+        assert!(!readable(&receiver, Duration::ZERO));
+        send_one();
+    }
+    receiver.watch(false);
+    assert_eq!(receiver.receive(8), 1);
+    receiver.watch(true);
+    receiver.watch(false);
+    send_one();
+    assert!(!readable(&receiver, Duration::ZERO));
+}
+
+#[test]
+fn each_kind_of_nonsense_breaks_the_port_for_good() {
+    for (length, produced_bytes) in
+        [(60, RING_BYTES + 64), (60, u32::MAX), (60, 64), (4225, 8192), (u32::MAX, 64)]
+    {
+        let (mut port, inward, _) = exposed();
+        inward.length(FIRST_CURSOR).store(length, Relaxed);
+        inward.control().produced.0.store(FIRST_CURSOR.wrapping_add(produced_bytes), Relaxed);
+        assert_eq!((port.receive(8), port.is_broken(), port.drops().invalid_descriptor), (0, true, 1));
+
+        inward.length(FIRST_CURSOR).store(1, Relaxed);
+        inward.control().produced.0.store(FIRST_CURSOR + 64, Relaxed);
+        port.watch(true);
+        assert!(port.receive(8) == 0 && port.reserve(1).is_none() && !readable(&port, Duration::ZERO));
+    }
+    for consumed in [FIRST_CURSOR + 64, FIRST_CURSOR - RING_BYTES] {
+        let (mut port, _, outward) = exposed();
+        outward.control().consumed.0.store(consumed, Relaxed);
+        assert_eq!((0..10_000).take_while(|_| send(&mut port, &[0; 54])).count(), RING_BYTES as usize / 64);
+        assert!(port.is_broken());
+    }
+}
+
+#[test]
+fn random_scribbling_yields_only_frames_of_legal_size() {
+    let mut frames = 0;
+    for seed in 0..50 {
+        let mut rng = Rng::with_seed(seed);
+        let (mut port, inward, outward) = exposed();
+        // Mostly plausible values, since a wild one ends the run at once.
+        for cursor in (0..RING_BYTES).step_by(64) {
+            inward.length(cursor).store(rng.u32(..MAX_FRAME_BYTES as u32 + 10), Relaxed);
+        }
+        for _ in 0..100 {
+            inward.control().produced.0.fetch_add(rng.u32(..RING_BYTES / 4), Relaxed);
+            outward.control().consumed.0.store(rng.u32(..), Relaxed);
+            inward.control().watched.0.store(rng.u32(..3), Relaxed);
+            port.watch(rng.bool());
+            for index in 0..port.receive(rng.usize(..16)) {
+                inward.length(rng.u32(..)).store(rng.u32(..), Relaxed);
+                assert!(port.frame(index).to_vec().len() <= MAX_FRAME_BYTES, "seed {seed}");
+                frames += 1;
+            }
+            port.release();
+            send(&mut port, &random_frame(&mut rng));
+            port.flush();
+        }
+        assert!(port.is_broken(), "seed {seed}");
+    }
+    assert!(frames > 500, "only {frames} frames were read");
+}
+
+#[test]
+fn memory_cannot_shrink_and_memory_that_could_is_refused() {
+    let (_port, [memory, first, second]) = ShmPort::create().unwrap();
+    assert!(ftruncate(&memory, 0).is_err());
+
+    let unsealed = memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
+    let mut copy = vec![0; SEGMENT_BYTES];
+    rustix::io::pread(&memory, &mut copy[..], 0).unwrap();
+    assert_eq!(rustix::io::write(&unsealed, &copy), Ok(SEGMENT_BYTES));
+    let error = ShmPort::adopt([unsealed, first, second]).err().unwrap();
+    assert_eq!(error.kind(), io::ErrorKind::InvalidData);
+}
