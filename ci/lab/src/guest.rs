@@ -7,7 +7,7 @@ use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitStatus;
+use std::process::{Command, ExitStatus};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -34,6 +34,21 @@ macro_rules! require_guest {
     };
 }
 
+/// Which of Debian's kernels a guest boots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    /// Linux 6.12, or whatever `RXE_VM_KERNEL` names.
+    Recent,
+    /// The release's own. On Debian 12 that is 6.1, which has no multi-buffer AF_XDP.
+    Stock,
+}
+
+impl Kernel {
+    fn environment(self) -> Option<(&'static str, &'static str)> {
+        (self == Self::Stock).then_some(("RXE_VM_KERNEL", "linux-image-amd64"))
+    }
+}
+
 /// A running guest with `eth0` on a bridge and `rxe0` above it. GID 0 is link-local, GID 1 is
 /// [`ipv4`](Self::ipv4) and GID 2 is [`ipv6`](Self::ipv6).
 ///
@@ -53,10 +68,17 @@ impl Guest {
     /// Whether a guest can boot here, fetching its kernel if need be. If not, it calls [`skip`].
     #[track_caller]
     pub fn available() -> bool {
+        Self::available_with(Kernel::Recent)
+    }
+
+    /// Like [`available`](Self::available), for a chosen kernel.
+    #[track_caller]
+    pub fn available_with(kernel: Kernel) -> bool {
         if !available(&["qemu-system-x86_64", "busybox", "cpio", "rdma"]) {
             return false;
         }
-        let fetch = Process::spawn(std::process::Command::new(tool("rxe-vm")).arg("-f")).wait(GUEST_LIMIT);
+        let mut command = Command::new(tool("rxe-vm"));
+        let fetch = Process::spawn(command.arg("-f").envs(kernel.environment())).wait(GUEST_LIMIT);
         if !fetch.status.success() {
             skip(&format!("there is no guest kernel: {}", fetch.stderr.trim()));
         }
@@ -66,6 +88,12 @@ impl Guest {
     /// Boots as the bridge's next host, and returns when it takes commands.
     #[track_caller]
     pub fn boot(bridge: &Bridge) -> Self {
+        Self::boot_with(bridge, Kernel::Recent)
+    }
+
+    /// Like [`boot`](Self::boot), with a chosen kernel.
+    #[track_caller]
+    pub fn boot_with(bridge: &Bridge, kernel: Kernel) -> Self {
         let (number, port) = bridge.next_port();
         let (ipv4, ipv6) = addresses(0, number);
         let mtu = bridge.wire.mtu.to_string();
@@ -74,7 +102,8 @@ impl Guest {
 
         let dir = TempDir::new().expect("make a directory");
         let mut command = bridge.command(tool("rxe-vm"));
-        command.current_dir(workspace()).args(["-m", &mtu, "-t", &LIFETIME_SECONDS.to_string()]);
+        command.current_dir(workspace()).envs(kernel.environment());
+        command.args(["-m", &mtu, "-t", &LIFETIME_SECONDS.to_string()]);
         command
             .arg("-r")
             .arg(target_dir())

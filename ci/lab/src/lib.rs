@@ -28,7 +28,7 @@ mod topology;
 use std::time::{Duration, Instant};
 
 pub use capture::{Capture, Pcap};
-pub use guest::{GUEST_LIMIT, Guest, Job};
+pub use guest::{GUEST_LIMIT, Guest, Job, Kernel};
 pub use namespace::Namespace;
 pub use paths::{binary, shared, target_dir, tool, workspace};
 pub use policy::{Exclusive, available, exclusive, skip};
