@@ -20,7 +20,7 @@ pub enum Error {
     #[error("the interface is gone; `ip link` lists those that exist")]
     NoSuchInterface,
     /// The kernel did not take the program or its maps.
-    #[error("the kernel refused the XDP program ({0}); xroce needs Linux 5.11 or later, with XDP_SOCKETS")]
+    #[error("the kernel refused the XDP program ({0}); xroce needs Linux 6.1 or later, with XDP_SOCKETS")]
     Load(String),
     /// Neither native nor generic mode was granted.
     #[error(

@@ -1,9 +1,8 @@
 // Steers RoCE frames for the device's own addresses to the AF_XDP socket of the queue on which
 // they arrived. Everything else goes to the kernel.
 //
-// Every packet offset is a compile-time constant: adding a register to a packet pointer would make
-// the verifier ask for CAP_PERFMON. The few kernel definitions are stable ABI, and are spelled out
-// so that building needs clang and no headers.
+// The few kernel definitions are stable ABI, and are spelled out so that building needs clang and
+// no headers.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -27,8 +26,9 @@ struct xdp_md {
 
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
 static long (*const bpf_redirect_map)(void *map, unsigned long key, unsigned long flags) = (void *)51;
+static long (*const bpf_xdp_load_bytes)(struct xdp_md *context, u32 offset, void *to, u32 bytes) = (void *)189;
 
-enum { ETHERNET_BYTES = 14, TAG_BYTES = 4, IPV4_BYTES = 20, IPV6_BYTES = 40, UDP_BYTES = 8 };
+enum { MACS_BYTES = 12, ETHERNET_BYTES = 14, TAG_BYTES = 4, IPV4_BYTES = 20, IPV6_BYTES = 40, UDP_BYTES = 8 };
 enum { TYPE_IPV4 = 0x0800, TYPE_VLAN = 0x8100, TYPE_IPV6 = 0x86dd, TYPE_ROCE_V1 = 0x8915 };
 enum { IPV4_WITHOUT_OPTIONS = 0x45, IPV4_FRAGMENT_BITS = 0x3fff, PROTOCOL_UDP = 17, VLAN_ID_BITS = 0x0fff };
 
@@ -56,79 +56,88 @@ struct {
 // Host order; set by the loader.
 const volatile u16 udp_port = 4791;
 
-INLINE u16 raw_16(const u8 *at)
-{
-	return *(const u16 *)at;
-}
-
 INLINE u16 field_16(const u8 *at)
 {
-	return BIG_ENDIAN_16(raw_16(at));
+	u16 value = *(const u16 *)at;
+
+	// Keeps the compiler from merging two reads into one at a variable offset, for which the verifier
+	// would want CAP_PERFMON.
+	asm volatile("" : "+r"(value));
+	return BIG_ENDIAN_16(value);
 }
 
-// Fills in the destination address if a RoCE packet starts at `header`, just behind its ethertype.
-INLINE int is_roce(const u8 *header, const u8 *end, struct destination *to)
+// How headers are read. On Linux 6.1 the verifier lets only CAP_PERFMON compare packet pointers, so
+// the helper is used wherever it exists.
+enum access { BY_HELPER, BY_POINTER };
+
+// Copies from the frame, unless that is too short. Without CAP_PERFMON, `to` must be initialised.
+INLINE int load(struct xdp_md *context, enum access access, u32 offset, u8 *to, u32 bytes)
 {
-	u16 type = field_16(header - 2);
+	if (access == BY_HELPER)
+		return bpf_xdp_load_bytes(context, offset, to, bytes) == 0;
 
-	if (type == TYPE_IPV4) {
-		if (header + IPV4_BYTES + UDP_BYTES > end || header[0] != IPV4_WITHOUT_OPTIONS)
-			return 0;
-		if (field_16(header + 6) & IPV4_FRAGMENT_BITS)
-			return 0;
-		if (header[9] != PROTOCOL_UDP || field_16(header + IPV4_BYTES + 2) != udp_port)
-			return 0;
-		to->address[5] = 0xffff;
-		to->address[6] = raw_16(header + 16);
-		to->address[7] = raw_16(header + 18);
-		return 1;
-	}
+	const u8 *from = (const u8 *)(long)context->data + offset;
 
-	// RoCEv1's global route header has the layout of an IPv6 header.
-	if (header + IPV6_BYTES + UDP_BYTES > end)
+	if (from + bytes > (const u8 *)(long)context->data_end)
 		return 0;
-	if (type == TYPE_IPV6) {
-		if (header[6] != PROTOCOL_UDP || field_16(header + IPV6_BYTES + 2) != udp_port)
-			return 0;
-	} else if (type != TYPE_ROCE_V1) {
-		return 0;
-	}
-#pragma unroll
-	for (int i = 0; i < 8; i++)
-		to->address[i] = raw_16(header + 24 + 2 * i);
+	__builtin_memcpy(to, from, bytes);
 	return 1;
 }
 
-INLINE int steer(struct xdp_md *context)
+// Fills in the destination address if a RoCE packet of this ethertype starts at `offset`.
+INLINE int is_roce(struct xdp_md *context, enum access access, u32 offset, u16 type, struct destination *to)
 {
-	const u8 *frame = (const u8 *)(long)context->data;
-	const u8 *end = (const u8 *)(long)context->data_end;
-	const u8 *header = frame + ETHERNET_BYTES;
-	struct destination to = {};
+	_Alignas(8) u8 header[IPV6_BYTES + UDP_BYTES] = {};
 
-	if (frame + ETHERNET_BYTES + TAG_BYTES > end)
-		return XDP_PASS;
-	if (field_16(header - 2) == TYPE_VLAN) {
-		to.vlan = field_16(header) & VLAN_ID_BITS;
-		header += TAG_BYTES;
+	if (type == TYPE_IPV4) {
+		if (!load(context, access, offset, header, IPV4_BYTES + UDP_BYTES))
+			return 0;
+		if (header[0] != IPV4_WITHOUT_OPTIONS || field_16(header + 6) & IPV4_FRAGMENT_BITS)
+			return 0;
+		to->address[5] = 0xffff;
+		__builtin_memcpy(&to->address[6], header + 16, 4);
+		return header[9] == PROTOCOL_UDP && field_16(header + IPV4_BYTES + 2) == udp_port;
 	}
-	// Keeps the compiler from turning the two cases into one variable offset.
-	asm volatile("" : "+r"(header));
 
-	if (!is_roce(header, end, &to) || !bpf_map_lookup_elem(&destinations, &to))
+	// RoCEv1's global route header has the layout of an IPv6 header.
+	if (type != TYPE_IPV6 && type != TYPE_ROCE_V1)
+		return 0;
+	if (!load(context, access, offset, header, IPV6_BYTES + UDP_BYTES))
+		return 0;
+	__builtin_memcpy(to->address, header + 24, 16);
+	return type == TYPE_ROCE_V1 || (header[6] == PROTOCOL_UDP && field_16(header + IPV6_BYTES + 2) == udp_port);
+}
+
+INLINE int steer(struct xdp_md *context, enum access access)
+{
+	_Alignas(8) u8 types[2 + TAG_BYTES] = {};
+	_Alignas(8) struct destination to = {};
+	u32 offset = ETHERNET_BYTES;
+
+	if (!load(context, access, MACS_BYTES, types, sizeof types))
+		return XDP_PASS;
+
+	u16 type = field_16(types);
+
+	if (type == TYPE_VLAN) {
+		to.vlan = field_16(types + 2) & VLAN_ID_BITS;
+		type = field_16(types + TAG_BYTES);
+		offset += TAG_BYTES;
+	}
+	if (!is_roce(context, access, offset, type, &to) || !bpf_map_lookup_elem(&destinations, &to))
 		return XDP_PASS;
 	return bpf_redirect_map(&sockets, context->rx_queue_index, XDP_PASS);
 }
 
-// Drivers take this one at any MTU. Linux knows such programs from 5.18.
+// Drivers take this one at any MTU. Such programs, and the helper, came with Linux 5.18.
 SECTION("xdp.frags") int xroce_frags(struct xdp_md *context)
 {
-	return steer(context);
+	return steer(context, BY_HELPER);
 }
 
 SECTION("xdp") int xroce(struct xdp_md *context)
 {
-	return steer(context);
+	return steer(context, BY_POINTER);
 }
 
 char _license[] SECTION("license") = "Dual MIT/GPL";

@@ -161,13 +161,15 @@ fn the_udp_port_can_be_set() {
 }
 
 #[test]
-fn the_verifier_takes_both_variants_without_cap_perfmon() {
+fn the_verifier_takes_the_frags_variant_without_cap_perfmon() {
     require!();
     let load = || {
         let mut capabilities = rustix::thread::capabilities(None).unwrap();
         capabilities.effective = CapabilitySet::BPF | CapabilitySet::NET_ADMIN;
         rustix::thread::set_capabilities(None, capabilities).unwrap();
-        ObjectBuilder::default().open_memory(OBJECT).unwrap().load().unwrap().progs().count()
+        let mut object = ObjectBuilder::default().open_memory(OBJECT).unwrap();
+        object.progs_mut().find(|program| program.name() == "xroce").unwrap().set_autoload(false);
+        object.load().map(drop)
     };
-    assert_eq!(std::thread::spawn(load).join().unwrap(), 2);
+    std::thread::spawn(load).join().unwrap().unwrap();
 }

@@ -35,8 +35,8 @@ fn a_small_mtu_does_without_multi_buffer() {
     let ((_a, mut from), (attachment, mut to)) = (a.run(open), b.run(open));
     attachment.add_address(b.ipv4.into(), None).unwrap();
     let report = attachment.report();
-    assert_eq!((report.multi_buffer, report.max_frame_bytes), (false, 3840));
-    assert_carried(&mut from[0], &mut to[0], &[frame(b.ipv4, 3836, 0)]);
+    assert_eq!((report.multi_buffer, report.max_frame_bytes), (false, 3072));
+    assert_carried(&mut from[0], &mut to[0], &[frame(b.ipv4, report.max_frame_bytes, 0)]);
 }
 
 #[test]
@@ -69,5 +69,5 @@ fn the_documented_capabilities_are_enough_even_to_busy_poll() {
     };
     let ((_a, mut from), (attachment, mut to)) = (a.run(open), b.run(open));
     attachment.add_address(b.ipv4.into(), None).unwrap();
-    assert_carried(&mut from[0], &mut to[0], &[frame(b.ipv4, 4170, 0)]);
+    assert_carried(&mut from[0], &mut to[0], &[frame(b.ipv4, 2122, 0)]);
 }

@@ -25,6 +25,10 @@ use crate::port::MAX_FRAME_BYTES;
 /// What a frame has besides its MTU: the Ethernet header and a VLAN tag.
 const LINK_HEADER_BYTES: usize = 18;
 
+/// The longest frame that is promised without multi-buffer. A chunk holds more, but a driver may split
+/// a longer frame among its own buffers, and before Linux 6.6 such a frame cannot be redirected.
+const SINGLE_BUFFER_FRAME_BYTES: usize = 3072;
+
 /// The XDP program on an open interface. Dropping this detaches it.
 pub struct Attachment {
     program: NotInherited<Mutex<Program>>,
@@ -183,7 +187,7 @@ impl<'a> Plan<'a> {
 
     fn report(&self, umem: &Umem, program: &Program, binding: Binding) -> XskReport {
         let (max_frame_bytes, frame_chunks) =
-            if binding.multi_buffer { (MAX_FRAME_BYTES, 2) } else { (SEGMENT_BYTES, 1) };
+            if binding.multi_buffer { (MAX_FRAME_BYTES, 2) } else { (SINGLE_BUFFER_FRAME_BYTES, 1) };
         XskReport {
             xdp_mode: program.mode().clone(),
             zero_copy: binding.copy_reason.is_none(),
