@@ -1,5 +1,29 @@
 //! Frames in, frames out: everything between a network interface and the verbs.
+//!
+//! This crate is the inside of [`xroce`](https://docs.rs/xroce), and promises nothing to other users.
+//! Imports run only downward:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`engine`] | Workers: the loop, doorbells, timers, scheduling |
+//! | [`transport`] | Requester and responder; no I/O, no clock, no threads |
+//! | [`queue`] | Work requests in, completions and events out |
+//! | [`memory`] | Regions, windows and keys: the only door to user memory |
+//! | [`wire`] | Headers, opcodes, ICRC |
+//! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
+//! | [`netdev`] | Addresses, routes, neighbours and link state, from netlink |
 
+pub mod counters;
+pub mod engine;
 pub mod fork;
+pub mod limits;
+pub mod memory;
 pub mod netdev;
+pub mod path;
 pub mod port;
+pub mod queue;
+pub mod sync;
+pub mod thread;
+pub mod time;
+pub mod transport;
+pub mod wire;

@@ -1,8 +1,8 @@
 //! Ports move batches of Ethernet frames, and know nothing of what the frames mean.
 
 mod frame;
-pub mod shm;
 mod loan;
+pub mod shm;
 pub mod xsk;
 
 use std::os::fd::BorrowedFd;

@@ -1,0 +1,175 @@
+//! The control path: running a command on a worker, between two of its steps, and waiting for it.
+//!
+//! When a command has returned, the worker has finished every step that began before it. So once a
+//! key is revoked or a queue pair destroyed, its memory is never touched again.
+
+use std::sync::Arc;
+
+use super::numbering::slot_of;
+use super::roster::Resident;
+use super::{Doorbell, Engine, Mode, Worker};
+use crate::counters::Counters;
+use crate::memory::{Region, Window};
+use crate::transport::{Parts, QueuePair};
+use crate::wire::{Gid, Qpn};
+
+impl Engine {
+    /// Runs `command` on a worker. It must not be called from one.
+    pub fn call<R: Send + 'static>(
+        &self,
+        worker: usize,
+        command: impl FnOnce(&mut Worker) -> R + Send + 'static,
+    ) -> R {
+        assert!(!self.is_inherited(), "a forked child cannot use its parent's device; open the device again");
+        let (lock, mailbox) = (&self.shared.workers[worker], &self.shared.board.mailboxes[worker]);
+        if let Some(mut guard) = if self.mode == Mode::Manual { Some(lock.lock()) } else { lock.try_lock() } {
+            let result = command(&mut guard);
+            if guard.core.roster.has_work() && self.mode == Mode::Inline {
+                self.step_for_caller(worker, &mut guard);
+            }
+            return result;
+        }
+        let (reply, result) = crossbeam_channel::bounded(1);
+        let command = Box::new(move |worker: &mut Worker| drop(reply.send(command(worker))));
+        mailbox.commands.0.send(command).expect("the mailbox holds the receiver");
+        mailbox.waker.wake();
+        result.recv().expect("a worker panicked")
+    }
+
+    /// Runs `command` on each worker in turn.
+    pub fn call_each<R: Send + 'static>(
+        &self,
+        command: impl Fn(&mut Worker) -> R + Clone + Send + 'static,
+    ) -> Vec<R> {
+        (0..self.workers()).map(|worker| self.call(worker, command.clone())).collect()
+    }
+
+    /// Makes a region reachable by its key.
+    pub fn add_region(&self, region: &Arc<Region>) {
+        let region = Arc::clone(region);
+        self.call_each(move |worker| worker.core.cx.keys.add_region(Arc::clone(&region)));
+    }
+
+    /// Makes a window reachable by its key.
+    pub fn add_window(&self, window: &Arc<Window>) {
+        let window = Arc::clone(window);
+        self.call_each(move |worker| worker.core.cx.keys.add_window(Arc::clone(&window)));
+    }
+
+    /// Revokes a region's key or a window's base key.
+    pub fn revoke(&self, key: u32) {
+        self.call_each(move |worker| worker.core.cx.keys.remove(key));
+    }
+
+    /// Creates a queue pair on the given worker, or on each in rotation. `None` if there are too many.
+    pub fn create_queue_pair(
+        &self,
+        parts: Parts,
+        doorbell: &Arc<Doorbell>,
+        worker: Option<usize>,
+    ) -> Option<Qpn> {
+        let (number, earlier) = self.numbers.lock().take()?;
+        self.install(number, parts, doorbell, worker.unwrap_or(earlier % self.workers()));
+        Some(number)
+    }
+
+    /// Creates QP 1, of which there must be one at most.
+    pub fn create_management_queue_pair(&self, parts: Parts, doorbell: &Arc<Doorbell>) -> Qpn {
+        self.install(Qpn::MANAGEMENT, parts, doorbell, 0);
+        Qpn::MANAGEMENT
+    }
+
+    fn install(&self, number: Qpn, parts: Parts, doorbell: &Arc<Doorbell>, worker: usize) {
+        let doorbell = Arc::clone(doorbell);
+        self.shared.board.set_home(number, worker);
+        self.call(worker, move |worker| {
+            worker.core.roster.admit(Resident::new(QueuePair::new(number, parts), doorbell))
+        });
+    }
+
+    /// Runs `command` on a queue pair that exists, wherever it lives. An ACK that it holds leaves
+    /// first, since the command may end the connection.
+    pub fn with_queue_pair<R: Send + 'static>(
+        &self,
+        number: Qpn,
+        command: impl FnOnce(&mut QueuePair) -> R + Send + 'static,
+    ) -> R {
+        self.at_home(number, |worker, number| worker.settle(number).map(command).expect("it is at home"))
+    }
+
+    /// Destroys a queue pair that exists. Its outstanding requests never complete.
+    pub fn destroy_queue_pair(&self, number: Qpn) {
+        let resident = self.at_home(number, |worker, number| {
+            worker.settle(number);
+            worker.core.roster.remove(number)
+        });
+        drop(resident);
+        self.numbers.lock().give_back(number);
+    }
+
+    /// The worker that a queue pair lives on at the moment.
+    pub fn home_of(&self, number: Qpn) -> usize {
+        self.shared.board.home(slot_of(number))
+    }
+
+    fn at_home<R, F>(&self, number: Qpn, mut command: F) -> R
+    where
+        R: Send + 'static,
+        F: FnOnce(&mut Worker, Qpn) -> R + Send + 'static,
+    {
+        loop {
+            let outcome = self.call(self.home_of(number), move |worker| {
+                if worker.core.roster.touch(number).is_some() {
+                    return Ok(command(worker, number));
+                }
+                // It is on its way here, and we may be the only thread that runs this worker.
+                worker.core.read_mail();
+                Err(command)
+            });
+            match outcome {
+                Ok(result) => return result,
+                Err(unused) => command = unused,
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// Runs `visit` on every queue pair but those that are just moving, and collects the results.
+    pub fn with_each_queue_pair<R: Send + 'static>(
+        &self,
+        visit: impl Fn(usize, &mut QueuePair) -> R + Clone + Send + 'static,
+    ) -> Vec<R> {
+        let each = self.call_each(move |worker| {
+            let (id, numbers) = (worker.core.id, worker.core.roster.numbers());
+            numbers
+                .into_iter()
+                .filter_map(|number| Some(visit(id, worker.settle(number)?)))
+                .collect::<Vec<_>>()
+        });
+        each.into_iter().flatten().collect()
+    }
+
+    /// Sets the queue pairs that get a multicast group's datagrams.
+    pub fn set_group(&self, group: Gid, members: &[Qpn]) {
+        let members: Arc<[Qpn]> = members.into();
+        self.call_each(move |worker| match members.is_empty() {
+            true => worker.core.groups.remove(&group),
+            false => worker.core.groups.insert(group, Arc::clone(&members)),
+        });
+    }
+
+    /// Each worker's counters.
+    pub fn counters(&self) -> Vec<Counters> {
+        self.call_each(|worker| worker.counters())
+    }
+}
+
+impl Worker {
+    /// Sends a queue pair's held ACK, and returns the queue pair.
+    fn settle(&mut self, number: Qpn) -> Option<&mut QueuePair> {
+        let queue_pair = &mut self.core.roster.touch(number)?.queue_pair;
+        queue_pair.flush_acknowledgement(&mut self.core.cx, &mut self.links);
+        self.links.flush();
+        Some(queue_pair)
+    }
+}

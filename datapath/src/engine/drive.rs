@@ -1,0 +1,138 @@
+//! The data path's entry points, and who runs a worker on their behalf.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::JoinHandle;
+
+use super::numbering::slot_of;
+use super::{Activity, Doorbell, Engine, Mode, Shared, Worker};
+use crate::thread;
+use crate::time::Instant;
+use crate::wire::Qpn;
+
+/// With this many requests ahead of a post, an ACK is on its way and will cause a step. Leaving the
+/// post for that step lets one system call carry many frames.
+const CORK_REQUESTS: u32 = 8;
+/// The most steps that one post runs, to get a long message going.
+const STEPS_PER_POST: usize = 4;
+
+impl Engine {
+    /// Tells a queue pair's worker that requests were posted behind `ahead` earlier ones.
+    #[inline]
+    pub fn ring(&self, number: Qpn, doorbell: &Doorbell, ahead: impl FnOnce() -> u32) {
+        let (board, slot) = (&self.shared.board, slot_of(number));
+        let inline = matches!(self.mode, Mode::Inline);
+        let corked = inline && ahead() >= CORK_REQUESTS;
+        let home = board.home(slot);
+        if inline
+            && !corked
+            && let Some(mut worker) = self.shared.workers[home].try_lock()
+            && worker.core.roster.touch(number).is_some()
+        {
+            board.mailboxes[home].presence.note_leaving();
+            for _ in 0..STEPS_PER_POST {
+                let activity = self.step_for_caller(home, &mut worker);
+                if activity.frames == 0 || !activity.pending {
+                    break;
+                }
+            }
+        } else if !doorbell.rung.swap(true, Ordering::AcqRel) {
+            let mailbox = board.ring(slot);
+            if corked {
+                mailbox.presence.keep_alert(&mailbox.waker);
+            } else if inline {
+                mailbox.alert();
+            }
+        }
+    }
+
+    /// In inline mode, runs a step of each worker that nobody else is running, for a caller that is
+    /// waiting for something.
+    #[inline]
+    pub fn poll(&self) {
+        if !matches!(self.mode, Mode::Inline) || self.is_inherited() {
+            return;
+        }
+        for (id, (worker, mailbox)) in
+            self.shared.workers.iter().zip(&self.shared.board.mailboxes).enumerate()
+        {
+            mailbox.presence.note_waiting();
+            if let Some(mut worker) = worker.try_lock() {
+                self.step_for_caller(id, &mut worker);
+            } else {
+                mailbox.presence.ask_for_worker();
+            }
+        }
+    }
+
+    /// Says that the caller has what it polled for, and may not poll again.
+    #[inline]
+    pub fn note_satisfied(&self) {
+        if matches!(self.mode, Mode::Inline) {
+            self.shared.board.mailboxes.iter().for_each(|mailbox| mailbox.presence.note_leaving());
+        }
+    }
+
+    /// Says that the caller is about to sleep, so the background threads must watch the ports.
+    pub fn hand_back(&self) {
+        if matches!(self.mode, Mode::Inline) && !self.is_inherited() {
+            self.shared.board.mailboxes.iter().for_each(|mailbox| mailbox.presence.hand_back(&mailbox.waker));
+        }
+    }
+
+    /// In manual mode, runs a step of each worker. Returns what they did, and their next deadline.
+    pub fn step_at(&self, now: Instant) -> (Activity, Instant) {
+        let (mut all, mut deadline) = (Activity::default(), Instant::NEVER);
+        for worker in &self.shared.workers {
+            let mut worker = worker.lock();
+            let activity = worker.step(now);
+            all = Activity { frames: all.frames + activity.frames, pending: all.pending || activity.pending };
+            deadline = deadline.min(worker.next_deadline());
+        }
+        all.pending |= self.shared.board.mailboxes.iter().any(|mailbox| !mailbox.is_empty());
+        (all, deadline)
+    }
+
+    #[inline]
+    pub(super) fn step_for_caller(&self, id: usize, worker: &mut Worker) -> Activity {
+        let mailbox = &self.shared.board.mailboxes[id];
+        let now = Instant::now();
+        mailbox.presence.note_inside();
+        let activity = worker.step(now);
+        // A few frames take so little time that the clock need not be read again.
+        mailbox.presence.note_call(if activity.frames > 4 { Instant::now() } else { now });
+        if activity.frames != 0 || activity.pending {
+            mailbox.presence.keep_alert(&mailbox.waker);
+        }
+        activity
+    }
+}
+
+/// Starts a thread that holds one worker for good, and spins on it.
+pub(super) fn spawn_pinned(
+    name: String,
+    shared: Arc<Shared>,
+    id: usize,
+    core: usize,
+) -> io::Result<JoinHandle<()>> {
+    let (report, pinned) = crossbeam_channel::bounded(1);
+    let thread = thread::spawn(name, move || {
+        let mut worker = shared.workers[id].lock();
+        let is_pinned = core < libc::CPU_SETSIZE as usize
+            && core_affinity::set_for_current(core_affinity::CoreId { id: core });
+        let _ = report.send(is_pinned);
+        while is_pinned && !shared.stopping.load(Ordering::Relaxed) {
+            if worker.step(Instant::now()).frames == 0 {
+                std::hint::spin_loop();
+            }
+        }
+    })?;
+    if pinned.recv() == Ok(true) {
+        return Ok(thread);
+    }
+    let message = format!(
+        "core {core} does not exist or is not allowed to this process; pick one that `taskset -cp $$` lists"
+    );
+    Err(io::Error::new(io::ErrorKind::InvalidInput, message))
+}

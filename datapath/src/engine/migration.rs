@@ -1,0 +1,102 @@
+//! Moving a connected queue pair to the worker where its data arrives, with nothing reordered.
+//!
+//! 1. Its home sees a long streak of packets handed over by one worker, and *offers* it.
+//! 2. That worker stops handing over, holds what arrives, and says that it is *ready*. This mail
+//!    queues behind every frame that it handed over before.
+//! 3. The home, having taken those frames, sends the queue pair, and the held frames follow them.
+
+use std::collections::VecDeque;
+
+use super::mailbox::{Mail, Parcel, Switchboard};
+use super::roster::Resident;
+use super::worker::Core;
+use crate::wire::Qpn;
+
+const FIRST_STREAK_PACKETS: u32 = 128;
+const HELD_FRAMES: usize = 1024;
+
+/// Where a queue pair's data has been arriving.
+#[derive(Default)]
+pub(super) struct Streak {
+    worker: u8,
+    packets: u32,
+    /// Each move doubles the streak that the next needs, so two ends that chase each other settle.
+    moves: u8,
+}
+
+impl Streak {
+    /// Returns whether it is time to offer the queue pair to `worker`.
+    #[inline]
+    pub fn note(&mut self, worker: u8, home: u8) -> bool {
+        let unbroken = std::mem::replace(&mut self.worker, worker) == worker;
+        self.packets = if unbroken && worker != home { self.packets + 1 } else { 0 };
+        let due = self.packets >= FIRST_STREAK_PACKETS << self.moves;
+        if due {
+            self.packets = 0;
+        }
+        due
+    }
+}
+
+/// The one queue pair that a worker is waiting for, and its frames meanwhile.
+pub(super) struct Adoption {
+    awaited: Option<Qpn>,
+    held: VecDeque<Parcel>,
+}
+
+impl Adoption {
+    pub fn new() -> Self {
+        Self { awaited: None, held: VecDeque::with_capacity(HELD_FRAMES) }
+    }
+
+    pub fn awaits(&self, number: Qpn) -> bool {
+        self.awaited == Some(number)
+    }
+
+    /// Returns whether there was room.
+    pub fn hold(&mut self, parcel: Parcel, board: &Switchboard) -> bool {
+        let fits = self.held.len() < HELD_FRAMES;
+        if fits {
+            self.held.push_back(parcel)
+        } else {
+            board.recycle(parcel)
+        }
+        fits
+    }
+}
+
+impl Core {
+    #[cold]
+    pub fn offer(&self, number: Qpn, worker: u8) {
+        self.board.send(worker.into(), Mail::Offer { number, from: self.id as u8 });
+    }
+
+    /// An offer that is passed over comes again after another streak.
+    pub fn consider_offer(&mut self, number: Qpn, home: u8) {
+        if self.adoption.awaited.is_none() && self.roster.touch(number).is_none() {
+            self.adoption.awaited = Some(number);
+            self.board.send(home.into(), Mail::Ready { number, from: self.id as u8 });
+        }
+    }
+
+    /// The queue pair may have been destroyed since the offer, and the other worker must hear that too.
+    pub fn release_to(&mut self, number: Qpn, worker: u8) {
+        let resident = self.roster.remove(number);
+        if resident.is_some() {
+            self.board.set_home(number, worker.into());
+        }
+        self.board.send(worker.into(), Mail::Arrival(resident));
+    }
+
+    pub fn welcome(&mut self, resident: Option<Box<Resident>>) {
+        if let Some(mut resident) = resident {
+            resident.streak.moves = (resident.streak.moves + 1).min(16);
+            self.roster.admit(resident);
+            self.cx.counters.moved_queue_pairs += 1;
+        }
+        let Some(number) = self.adoption.awaited.take() else { return };
+        while let Some(parcel) = self.adoption.held.pop_front() {
+            self.take_parcel(number, parcel, Some(self.id as u8));
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! The loop body: receive, read the mail, fire timers, transmit. It allocates nothing.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::mailbox::{Mail, Parcel, Switchboard};
+use super::migration::Adoption;
+use super::numbering::slot_of;
+use super::outlet::Links;
+use super::roster::Roster;
+use crate::counters::{Counters, DropReason};
+use crate::memory::Keys;
+use crate::port::{Frame, Port};
+use crate::time::Instant;
+use crate::transport::{Context, Keep};
+use crate::wire::{Gid, Kind, Packet, Qpn};
+
+/// The most frames that one step takes from a port or the inbox.
+const RECEIVE_BATCH: usize = 64;
+/// About the most frames that one step sends.
+const TRANSMIT_BATCH: u32 = 64;
+
+/// What a step did, and what it left.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Activity {
+    /// Frames received and sent.
+    pub frames: u32,
+    /// Whether another step has work even if nothing arrives.
+    pub pending: bool,
+}
+
+/// One core's share of a device.
+pub struct Worker {
+    pub(super) links: Links,
+    pub(super) core: Core,
+}
+
+/// A worker without its ports, so that it can work on a frame that one of them still holds.
+pub(super) struct Core {
+    pub id: usize,
+    pub board: Arc<Switchboard>,
+    pub cx: Context,
+    pub roster: Roster,
+    /// The queue pairs of all workers that are attached to each multicast group.
+    pub groups: FxHashMap<Gid, Arc<[Qpn]>>,
+    pub adoption: Adoption,
+}
+
+impl Worker {
+    pub(super) fn new(id: usize, ports: Vec<Box<dyn Port>>, board: &Arc<Switchboard>) -> Self {
+        let cx = Context {
+            now: Instant(0),
+            keys: Keys::default(),
+            counters: Counters::default(),
+            keep: Keep::default(),
+        };
+        let (roster, groups, adoption) = (Roster::new(), FxHashMap::default(), Adoption::new());
+        Self {
+            links: Links::new(ports, board),
+            core: Core { id, board: Arc::clone(board), cx, roster, groups, adoption },
+        }
+    }
+
+    /// Does a bounded amount of everything that is due.
+    pub fn step(&mut self, now: Instant) -> Activity {
+        self.core.cx.now = now;
+        self.run_commands();
+        let Self { links, core } = self;
+        // Frames come before timers, so that a worker that was descheduled sees its ACKs first.
+        let received =
+            links.ports.iter_mut().map(|port| core.receive(&mut **port)).sum::<usize>() + core.read_mail();
+        core.answer_doorbells();
+        core.roster.fire_timers(&mut core.cx);
+        let sent = core.roster.transmit(&mut core.cx, links, TRANSMIT_BATCH);
+        let pending =
+            links.flush() || core.roster.has_work() || !core.board.mailboxes[core.id].inbox.is_empty();
+        Activity { frames: received as u32 + sent, pending }
+    }
+
+    /// When a step is next needed if nothing arrives and nothing is pending.
+    pub fn next_deadline(&self) -> Instant {
+        self.core.roster.next_deadline()
+    }
+
+    /// Its counters, with what its ports dropped.
+    pub fn counters(&self) -> Counters {
+        let mut counters = Counters { drops: self.links.drops, ..Counters::default() };
+        counters += self.core.cx.counters;
+        self.links.ports.iter().for_each(|port| counters.drops.include(port.drops()));
+        counters
+    }
+
+    #[inline]
+    fn run_commands(&mut self) {
+        while let (_, commands) = &self.core.board.mailboxes[self.core.id].commands
+            && !commands.is_empty()
+            && let Ok(command) = commands.try_recv()
+        {
+            command(self);
+        }
+    }
+}
+
+impl Core {
+    #[inline]
+    fn receive(&mut self, port: &mut dyn Port) -> usize {
+        let count = port.receive(RECEIVE_BATCH);
+        for index in 0..count {
+            if let Some(to) = self.take_frame(port.frame(index), None, Some(self.id as u8)) {
+                self.cx.counters.handed_over_packets += 1;
+                let parcel =
+                    port.lend(index).map(Parcel::Lent).or_else(|| self.board.copy(port.frame(index)));
+                self.hand_over(to, parcel, Some(self.id as u8));
+            }
+        }
+        if count != 0 {
+            port.release();
+        }
+        count
+    }
+
+    #[inline]
+    pub fn read_mail(&mut self) -> usize {
+        let mut count = 0;
+        while count < RECEIVE_BATCH
+            && let inbox = &self.board.mailboxes[self.id].inbox
+            && !inbox.is_empty()
+            && let Some(mail) = inbox.pop()
+        {
+            match mail {
+                Mail::Frame { to, parcel, arrived_at } => self.take_parcel(to, parcel, arrived_at),
+                Mail::Offer { number, from } => self.consider_offer(number, from),
+                Mail::Ready { number, from } => self.release_to(number, from),
+                Mail::Arrival(resident) => self.welcome(resident),
+            }
+            count += 1;
+        }
+        count
+    }
+
+    #[inline]
+    fn answer_doorbells(&mut self) {
+        let doorbells = &self.board.mailboxes[self.id].doorbells;
+        for slot in (0..doorbells.len()).map_while(|_| doorbells.pop()) {
+            if !self.roster.answer_doorbell(slot) && self.board.home(slot) != self.id {
+                self.board.ring(slot).alert();
+            }
+        }
+    }
+
+    #[inline(never)]
+    pub fn take_parcel(&mut self, to: Qpn, parcel: Parcel, arrived_at: Option<u8>) {
+        match self.take_frame(parcel.frame(), Some(to), arrived_at) {
+            Some(to) => self.hand_over(to, Some(parcel), arrived_at),
+            None => self.board.recycle(parcel),
+        }
+    }
+
+    /// Gives a frame to its queue pair, which is the one that it names unless `to` says otherwise.
+    /// Returns that queue pair if it lives elsewhere.
+    #[inline]
+    fn take_frame(&mut self, frame: Frame<'_>, to: Option<Qpn>, arrived_at: Option<u8>) -> Option<Qpn> {
+        let packet =
+            Packet::parse(frame).map_err(|malformed| self.cx.counters.drops.count(malformed.into())).ok()?;
+        let to = to.unwrap_or(packet.header.destination);
+        let Some(resident) = self.roster.touch(to) else { return self.take_stranger(frame, &packet, to) };
+        let outcome = if packet.is_intact() {
+            self.cx.counters.received_packets += 1;
+            self.cx.counters.received_bytes += packet.payload.len() as u64;
+            resident.queue_pair.handle_packet(&mut self.cx, &packet)
+        } else {
+            Err(DropReason::BadIcrc)
+        };
+        match (outcome, arrived_at) {
+            (Err(reason), _) => self.cx.counters.drops.count(reason),
+            (Ok(()), Some(worker))
+                if !matches!(packet.header.opcode.kind, Kind::Acknowledge | Kind::Congestion) =>
+            {
+                if resident.streak.note(worker, self.id as u8)
+                    && resident.queue_pair.settings().path.is_some()
+                {
+                    self.offer(to, worker);
+                }
+            }
+            (Ok(()), _) => {}
+        }
+        None
+    }
+
+    /// Takes a frame for a queue pair that does not live here.
+    #[inline(never)]
+    fn take_stranger(&mut self, frame: Frame<'_>, packet: &Packet<'_>, to: Qpn) -> Option<Qpn> {
+        if to != Qpn::MULTICAST && (self.adoption.awaits(to) || self.board.home(slot_of(to)) != self.id) {
+            return Some(to);
+        }
+        match self.groups.get(&packet.network.destination).filter(|_| to == Qpn::MULTICAST).cloned() {
+            Some(members) => members.iter().for_each(|&member| {
+                if self.take_frame(frame, Some(member), None).is_some() {
+                    self.hand_over(member, self.board.copy(frame), None);
+                }
+            }),
+            None if packet.is_intact() => self.cx.counters.drops.count(DropReason::UnknownQueuePair),
+            None => self.cx.counters.drops.count(DropReason::BadIcrc),
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn hand_over(&mut self, to: Qpn, parcel: Option<Parcel>, arrived_at: Option<u8>) {
+        let handed = parcel.is_some_and(|parcel| match self.adoption.awaits(to) {
+            true => self.adoption.hold(parcel, &self.board),
+            false => self.board.forward(self.board.home(slot_of(to)), to, parcel, arrived_at),
+        });
+        if !handed {
+            self.cx.counters.drops.count(DropReason::HandOverFull);
+        }
+    }
+}

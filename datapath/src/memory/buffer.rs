@@ -1,0 +1,101 @@
+//! Heap memory that the application shares with workers and peers, reachable only by copying.
+#![allow(unsafe_code)]
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use super::Grant;
+
+/// The parts of a `Vec<u8>`, held so that no reference to its bytes exists.
+#[derive(Debug)]
+struct Allocation {
+    start: *mut u8,
+    bytes: usize,
+    capacity: usize,
+}
+
+// SAFETY: the bytes are reached only through grants, which tolerate concurrent use.
+unsafe impl Send for Allocation {}
+// SAFETY: as above.
+unsafe impl Sync for Allocation {}
+
+impl Allocation {
+    /// # Safety
+    /// `self` must not be used or dropped afterwards.
+    unsafe fn reassemble(&self) -> Vec<u8> {
+        // SAFETY: these are the parts of one vector, and the caller gives them up.
+        unsafe { Vec::from_raw_parts(self.start, self.bytes, self.capacity) }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: this is the last use.
+        drop(unsafe { self.reassemble() });
+    }
+}
+
+/// A vector's bytes, in place, under shared ownership.
+#[derive(Clone, Debug)]
+pub struct Buffer(Arc<Allocation>);
+
+impl From<Vec<u8>> for Buffer {
+    fn from(vector: Vec<u8>) -> Self {
+        let mut vector = ManuallyDrop::new(vector);
+        Self(Arc::new(Allocation {
+            start: vector.as_mut_ptr(),
+            bytes: vector.len(),
+            capacity: vector.capacity(),
+        }))
+    }
+}
+
+impl Buffer {
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.start
+    }
+
+    /// The size.
+    pub fn len(&self) -> usize {
+        self.0.bytes
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Copies out from `offset`. Whatever was placed before these bytes is visible afterwards.
+    /// Panics if the range reaches past the end.
+    #[inline]
+    pub fn read_at(&self, offset: usize, target: &mut [u8]) {
+        self.grant(offset, target.len()).read(target.into());
+        fence(Ordering::Acquire);
+    }
+
+    /// Copies in from `offset`. Panics if the range reaches past the end.
+    #[inline]
+    pub fn write_at(&self, offset: usize, source: &[u8]) {
+        self.grant(offset, source.len()).write(source.into());
+    }
+
+    /// The vector again, if this is its only owner.
+    pub fn into_vec(self) -> Option<Vec<u8>> {
+        let allocation = ManuallyDrop::new(Arc::into_inner(self.0)?);
+        // SAFETY: the allocation is never dropped or used again.
+        Some(unsafe { allocation.reassemble() })
+    }
+
+    #[inline]
+    fn grant(&self, offset: usize, bytes: usize) -> Grant<'_> {
+        let length = self.len();
+        assert!(
+            offset <= length && bytes <= length - offset,
+            "{bytes} bytes at {offset} reach past the region's {length}"
+        );
+        // SAFETY: the range lies inside the allocation, which `self` keeps alive.
+        unsafe { Grant::new(self.as_ptr().add(offset), bytes) }
+    }
+}

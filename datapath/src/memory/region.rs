@@ -1,0 +1,109 @@
+//! A registered range of the process's memory.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::{Access, AccessError, Buffer, Domain, Grant};
+
+/// Memory that workers may touch while its key is in their tables.
+#[derive(Debug)]
+pub struct Region {
+    /// The local and the remote key.
+    pub key: u32,
+    /// The domain that it belongs to.
+    pub domain: Domain,
+    /// What it allows.
+    pub access: Access,
+    /// The address by which work requests and peers name its first byte.
+    pub start: u64,
+    host_address: usize,
+    length: u64,
+    pub(super) bound_windows: AtomicU32,
+    /// Keeps the memory alive, where it is not the caller's.
+    _buffer: Option<Buffer>,
+}
+
+impl Region {
+    /// A region that keeps its buffer alive.
+    pub fn owning(buffer: Buffer, key: u32, domain: Domain, access: Access, start: u64) -> Self {
+        // SAFETY: the region holds the buffer, which never lends out a reference to its bytes.
+        let region = unsafe { Self::borrowing(buffer.as_ptr(), buffer.len(), key, domain, access, start) };
+        Self { _buffer: Some(buffer), ..region }
+    }
+
+    /// A region of the caller's memory.
+    ///
+    /// # Safety
+    /// Until the region is in no [`Keys`](super::Keys) table, the memory must stay mapped, writable
+    /// if `access` allows any write, and free of Rust references, since workers use it at any time.
+    pub unsafe fn borrowing(
+        memory: *mut u8,
+        bytes: usize,
+        key: u32,
+        domain: Domain,
+        access: Access,
+        start: u64,
+    ) -> Self {
+        Self {
+            key,
+            domain,
+            access,
+            start,
+            host_address: memory.expose_provenance(),
+            length: bytes as u64,
+            bound_windows: AtomicU32::new(0),
+            _buffer: None,
+        }
+    }
+
+    /// The size.
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    /// The first byte in this process.
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.host_address)
+    }
+
+    /// How many windows are bound to it.
+    pub fn bound_windows(&self) -> u32 {
+        self.bound_windows.load(Ordering::Relaxed)
+    }
+
+    /// Checks the domain, the rights and the range, in that order.
+    #[inline]
+    pub(super) fn authorize(
+        &self,
+        domain: Domain,
+        address: u64,
+        length: u64,
+        needed: Access,
+    ) -> Result<Grant<'_>, AccessError> {
+        let key = self.key;
+        if domain != self.domain {
+            return Err(AccessError::WrongDomain { key });
+        }
+        if !self.access.contains(needed) {
+            return Err(AccessError::MissingRight { key, needed: needed.difference(self.access) });
+        }
+        let offset = offset_within(key, address, length, self.start, self.length)?;
+        // SAFETY: the range lies inside the region, which the table that lent `self` still holds.
+        Ok(unsafe { Grant::new(self.as_ptr().add(offset as usize), length as usize) })
+    }
+}
+
+/// Where `length` bytes at `address` start inside the `covered` bytes at `start`.
+#[inline]
+pub(super) fn offset_within(
+    key: u32,
+    address: u64,
+    length: u64,
+    start: u64,
+    covered: u64,
+) -> Result<u64, AccessError> {
+    address
+        .checked_sub(start)
+        .filter(|&offset| offset <= covered && length <= covered - offset)
+        .ok_or(AccessError::OutOfRange { key, address, length, start, covered })
+}

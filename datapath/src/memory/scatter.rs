@@ -1,0 +1,84 @@
+//! Scatter and gather: a message as a list of pieces of registered memory.
+
+use std::ops::Range;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Access, AccessError, Domain, Grant, Keys};
+use crate::port::{Frame, FrameMut};
+
+/// A piece of a local region, laid out like `ibv_sge`. It is only a name: every use is checked
+/// against the key, so a slice that outlives its region fails its work request and harms nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Slice {
+    /// Where it starts, as its region counts addresses.
+    pub address: u64,
+    /// Its size in bytes.
+    pub length: u32,
+    /// The region's local key.
+    pub key: u32,
+}
+
+impl Keys {
+    /// Copies the message's bytes from `offset` on into `target`.
+    #[inline]
+    pub fn gather(
+        &self,
+        domain: Domain,
+        pieces: &[Slice],
+        offset: u32,
+        mut target: FrameMut<'_>,
+    ) -> Result<(), AccessError> {
+        self.walk(domain, pieces, offset, target.len(), Access::empty(), |grant, part| {
+            grant.read(target.slice(part))
+        })
+    }
+
+    /// Copies `source` into the message from `offset` on.
+    #[inline]
+    pub fn scatter(
+        &self,
+        domain: Domain,
+        pieces: &[Slice],
+        offset: u32,
+        source: Frame<'_>,
+    ) -> Result<(), AccessError> {
+        self.walk(domain, pieces, offset, source.len(), Access::LOCAL_WRITE, |grant, part| {
+            grant.write(source.slice(part))
+        })
+    }
+
+    /// Checks that the whole message may be written.
+    pub fn check_writable(&self, domain: Domain, pieces: &[Slice]) -> Result<(), AccessError> {
+        self.walk(domain, pieces, 0, usize::MAX, Access::LOCAL_WRITE, |_, _| {})
+    }
+
+    /// Visits the pieces that hold `bytes` from `offset` on, each with its range within those bytes.
+    #[inline(always)]
+    fn walk(
+        &self,
+        domain: Domain,
+        pieces: &[Slice],
+        mut offset: u32,
+        bytes: usize,
+        needed: Access,
+        mut visit: impl FnMut(Grant<'_>, Range<usize>),
+    ) -> Result<(), AccessError> {
+        let mut done = 0;
+        for piece in pieces {
+            if done == bytes {
+                break;
+            }
+            if offset >= piece.length {
+                offset -= piece.length;
+                continue;
+            }
+            let length = ((piece.length - offset) as usize).min(bytes - done);
+            let address = piece.address.saturating_add(offset.into());
+            visit(self.local(domain, piece.key, address, length as u64, needed)?, done..done + length);
+            (done, offset) = (done + length, 0);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! The way to one peer: the headers that go around every packet, and the neighbour to hand them to.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::netdev::NextHop;
+use crate::wire::{Addressing, Envelope};
+
+/// A resolved route. It is immutable, but for the next hop's MAC, which follows the kernel's table.
+pub struct Path {
+    /// The outer headers.
+    pub envelope: Envelope,
+    /// The peer, or the gateway to it.
+    pub next_hop: Arc<NextHop>,
+    /// Whether the destination is one of this host's addresses, so that frames stay off the wire.
+    pub local: bool,
+    /// The interface, for messages.
+    pub interface: String,
+}
+
+impl Path {
+    /// The same way, with a change to its headers.
+    pub fn with(&self, change: impl FnOnce(&mut Addressing)) -> Self {
+        let mut addressing = *self.envelope.addressing();
+        change(&mut addressing);
+        let (next_hop, interface) = (Arc::clone(&self.next_hop), self.interface.clone());
+        Self { envelope: Envelope::new(addressing), next_hop, local: self.local, interface }
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let addressing = self.envelope.addressing();
+        write!(f, "{} (on {}", addressing.destination, self.interface.escape_debug())?;
+        if let Some(vlan) = addressing.vlan {
+            write!(f, ", VLAN {}", vlan.id)?;
+        }
+        match self.next_hop.mac() {
+            _ if self.local => write!(f, ", this host)"),
+            Some(mac) => write!(
+                f,
+                ", next hop {} at {})",
+                self.next_hop.ip(),
+                mac.map(|byte| format!("{byte:02x}")).join(":")
+            ),
+            None => write!(f, ", next hop {} unresolved)", self.next_hop.ip()),
+        }
+    }
+}
+
+impl fmt::Debug for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,16 @@
+//! What passes between the application and the workers: work requests one way, completions and
+//! notices the other. The rings are sized when they are made, and a full one refuses.
+
+mod completion;
+mod completion_queue;
+mod notice;
+mod receive;
+pub(crate) mod ring;
+mod send;
+
+pub use completion::{Completion, CompletionKind, Status, WorkError};
+pub use completion_queue::{CompletionQueue, CompletionWriter, Overrun};
+pub use notice::{Cause, Event, Fault, Notice, Observer};
+pub use receive::{Receive, ReceiveQueue};
+pub use ring::{Consumer, Producer};
+pub use send::{Destination, Operation, Payload, SendEntry, send_queue};

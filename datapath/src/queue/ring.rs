@@ -1,0 +1,209 @@
+//! A single-producer, single-consumer ring whose entries stay in place until the consumer lets go.
+//!
+//! A work request is read again for every packet and retransmission, so the consumer sees any entry
+//! from its tail to the head. Each slot has a fixed number of spare bytes for pieces or inline data.
+//! Indices count up and wrap at 2^32; slots from tail to head are the consumer's, the rest the
+//! producer's.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crossbeam_utils::CachePadded;
+use zerocopy::{FromZeros, IntoBytes};
+
+struct Shared<T> {
+    head: CachePadded<AtomicU32>,
+    tail: CachePadded<AtomicU32>,
+    entries: Box<[UnsafeCell<T>]>,
+    spare: Box<[UnsafeCell<u64>]>,
+    spare_words: usize,
+}
+
+// SAFETY: the indices give each slot to one side at a time, and that side may be any thread.
+unsafe impl<T: Send + Sync> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    #[inline]
+    fn slot(&self, index: u32) -> (*mut T, *mut [u64]) {
+        let slot = index as usize & (self.entries.len() - 1);
+        let spare = &self.spare[slot * self.spare_words..][..self.spare_words];
+        (
+            self.entries[slot].get(),
+            std::ptr::slice_from_raw_parts_mut(UnsafeCell::raw_get(spare.as_ptr()), spare.len()),
+        )
+    }
+}
+
+/// A ring that holds exactly `capacity` entries, each with at least `spare_bytes` beside it.
+pub fn ring<T: Default>(capacity: u32, spare_bytes: usize) -> (Producer<T>, Consumer<T>) {
+    ring_from(0, capacity, spare_bytes)
+}
+
+fn ring_from<T: Default>(index: u32, capacity: u32, spare_bytes: usize) -> (Producer<T>, Consumer<T>) {
+    let (slots, spare_words) = (capacity.next_power_of_two() as usize, spare_bytes.div_ceil(8));
+    let shared = Arc::new(Shared {
+        head: AtomicU32::new(index).into(),
+        tail: AtomicU32::new(index).into(),
+        entries: (0..slots).map(|_| UnsafeCell::default()).collect(),
+        // Zeroed by the allocator, so that a large ring costs nothing until it is used.
+        spare: <[UnsafeCell<u64>]>::new_box_zeroed_with_elems(slots * spare_words).expect("out of memory"),
+        spare_words,
+    });
+    let producer =
+        Producer { shared: Arc::clone(&shared), capacity, staged: index, head: index, tail: index };
+    (producer, Consumer { shared, head: index, tail: index })
+}
+
+/// The posting side.
+pub struct Producer<T> {
+    shared: Arc<Shared<T>>,
+    capacity: u32,
+    staged: u32,
+    head: u32,
+    /// The consumer's tail when last looked at.
+    tail: u32,
+}
+
+impl<T> Producer<T> {
+    /// Adds an entry that the consumer will not see before [`publish`](Self::publish), and returns
+    /// its spare bytes to fill. `None` if the ring is full.
+    #[inline]
+    pub fn stage(&mut self, entry: T) -> Option<&mut [u8]> {
+        if self.staged.wrapping_sub(self.tail) == self.capacity {
+            self.tail = self.shared.tail.load(Ordering::Acquire);
+            if self.staged.wrapping_sub(self.tail) == self.capacity {
+                return None;
+            }
+        }
+        let (slot, spare) = self.shared.slot(self.staged);
+        self.staged = self.staged.wrapping_add(1);
+        // SAFETY: the slot lies at or past the head and less than a lap past the tail, so it is ours.
+        unsafe {
+            *slot = entry;
+            Some((*spare).as_mut_bytes())
+        }
+    }
+
+    /// Shows the staged entries to the consumer, and returns how many they were.
+    #[inline]
+    pub fn publish(&mut self) -> u32 {
+        let count = self.staged.wrapping_sub(self.head);
+        if count != 0 {
+            self.head = self.staged;
+            self.shared.head.store(self.head, Ordering::Release);
+        }
+        count
+    }
+
+    /// Forgets the staged entries.
+    pub fn discard(&mut self) {
+        self.staged = self.head;
+    }
+
+    /// How many published entries the consumer still holds.
+    #[inline]
+    pub fn outstanding(&self) -> u32 {
+        self.head.wrapping_sub(self.shared.tail.load(Ordering::Relaxed))
+    }
+
+    /// How many entries fit.
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+}
+
+/// The working side.
+pub struct Consumer<T> {
+    shared: Arc<Shared<T>>,
+    /// The producer's head when last looked at.
+    head: u32,
+    tail: u32,
+}
+
+impl<T> Consumer<T> {
+    /// The index of the oldest entry.
+    #[inline]
+    pub fn tail(&self) -> u32 {
+        self.tail
+    }
+
+    /// Looks for new entries, and returns how many there are in all.
+    #[inline]
+    pub fn refresh(&mut self) -> u32 {
+        self.head = self.shared.head.load(Ordering::Acquire);
+        self.head.wrapping_sub(self.tail)
+    }
+
+    /// Whether there is an entry at `index`, looking for new ones only if need be.
+    #[inline]
+    pub fn reaches(&mut self, index: u32) -> bool {
+        let offset = index.wrapping_sub(self.tail);
+        offset < self.head.wrapping_sub(self.tail) || offset < self.refresh()
+    }
+
+    /// The entry at `index` and its spare bytes, if it was there at the last look.
+    #[inline]
+    pub fn get(&self, index: u32) -> Option<(&T, &[u8])> {
+        (index.wrapping_sub(self.tail) < self.head.wrapping_sub(self.tail)).then(|| {
+            let (entry, spare) = self.shared.slot(index);
+            // SAFETY: the slot is published and not released, and releasing it needs `&mut self`.
+            unsafe { (&*entry, (*spare).as_bytes()) }
+        })
+    }
+
+    /// Gives the oldest entry's slot back to the producer.
+    #[inline]
+    pub fn release(&mut self) {
+        assert_ne!(self.tail, self.head, "released an entry that was never seen");
+        self.tail = self.tail.wrapping_add(1);
+        self.shared.tail.store(self.tail, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    #[test]
+    fn matches_a_model_across_the_index_wrap() {
+        for capacity in [0, 1, 5, 8] {
+            let mut random = fastrand::Rng::with_seed(capacity.into());
+            let (mut producer, mut consumer) = ring_from::<u64>(u32::MAX - 20, capacity, 8);
+            let (mut staged, mut published) = (Vec::new(), VecDeque::new());
+            for value in 0..2000u64 {
+                match random.u8(0..8) {
+                    0..3 => {
+                        let fits = staged.len() + published.len() < capacity as usize;
+                        let spare =
+                            producer.stage(value).map(|spare| spare.copy_from_slice(&(!value).to_ne_bytes()));
+                        assert_eq!(spare.is_some(), fits);
+                        staged.extend(fits.then_some(value));
+                    }
+                    3 | 4 => {
+                        assert_eq!(producer.publish() as usize, staged.len());
+                        published.extend(staged.drain(..));
+                    }
+                    5 => {
+                        producer.discard();
+                        staged.clear();
+                    }
+                    _ => {
+                        assert_eq!(consumer.refresh() as usize, published.len());
+                        if let Some(oldest) = published.pop_front() {
+                            assert_eq!(
+                                consumer.get(consumer.tail()),
+                                Some((&oldest, &(!oldest).to_ne_bytes()[..]))
+                            );
+                            consumer.release();
+                        }
+                        assert_eq!(consumer.get(consumer.tail().wrapping_add(published.len() as u32)), None);
+                    }
+                }
+            }
+        }
+    }
+}

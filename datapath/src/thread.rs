@@ -1,0 +1,122 @@
+//! The system calls behind xroce's own threads: starting, sleeping, waking and priority.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::thread::JoinHandle;
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::time::Nanos;
+
+/// Starts a thread that takes none of the application's signals.
+pub fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is written by one call before the next reads it.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let thread = std::thread::Builder::new().name(name).spawn(body);
+    // SAFETY: `before` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    thread
+}
+
+/// Ends another thread's [`Sleeper::sleep`], now or the next time that it sleeps.
+#[derive(Debug)]
+pub struct Waker(OwnedFd);
+
+impl Waker {
+    /// A waker that has not been rung.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    /// Rings it.
+    pub fn wake(&self) {
+        // This fails only if the counter is full, which wakes the sleeper just as well.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+}
+
+/// Why a sleep ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Wake {
+    Waker,
+    Descriptor,
+    Timeout,
+}
+
+/// Sleeps on descriptors without staying on their wait queues in between, as epoll would: a socket
+/// with a waiter makes its sender pay for a wake-up with every frame.
+#[derive(Default)]
+pub struct Sleeper(Vec<libc::pollfd>);
+
+impl Sleeper {
+    /// Has the next sleep end when `descriptor` is readable.
+    pub fn watch(&mut self, descriptor: RawFd) {
+        self.0.push(libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 });
+    }
+
+    /// Sleeps, and forgets the descriptors.
+    pub fn sleep(&mut self, waker: &Waker, timeout: Nanos) -> Wake {
+        self.watch(waker.0.as_raw_fd());
+        let timeout = std::time::Duration::from(timeout);
+        let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos() as _ };
+        // SAFETY: the pointers are to live values, and the count is the vector's.
+        let ready =
+            unsafe { libc::ppoll(self.0.as_mut_ptr(), self.0.len() as _, &timeout, std::ptr::null()) };
+        let woken = self.0.last().is_some_and(|waker| waker.revents != 0);
+        self.0.clear();
+        if woken && rustix::io::read(&waker.0, &mut [0; 8]).is_ok() {
+            Wake::Waker
+        } else if ready > 0 {
+            Wake::Descriptor
+        } else {
+            Wake::Timeout
+        }
+    }
+}
+
+/// The calling thread's scheduling class.
+#[derive(Default)]
+pub(crate) struct Priority {
+    urgent: bool,
+}
+
+impl Priority {
+    /// An urgent thread runs as soon as it wakes, even on a core where another spins. It gets the
+    /// lowest real-time priority, or without the right to that, the shortest time slice (Linux 6.12).
+    pub fn set_urgent(&mut self, urgent: bool) {
+        if std::mem::replace(&mut self.urgent, urgent) != urgent
+            && !(urgent && schedule(libc::SCHED_FIFO, 1, Nanos(0)))
+        {
+            schedule(libc::SCHED_OTHER, 0, if urgent { Nanos::micros(100) } else { Nanos(0) });
+        }
+    }
+}
+
+fn schedule(policy: i32, priority: u32, slice: Nanos) -> bool {
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: policy as u32,
+        sched_flags: 0,
+        sched_nice: rustix::process::getpriority_process(None).unwrap_or(0),
+        sched_priority: priority,
+        sched_runtime: slice.0,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the kernel reads `size` bytes of a live struct.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) == 0 }
+}
+
+/// The processor time that the calling thread has had.
+pub(crate) fn processor_time() -> Nanos {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    Nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}

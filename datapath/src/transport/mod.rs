@@ -1,0 +1,51 @@
+//! The InfiniBand transport (IBA chapter 9), with no I/O, no clock and no threads.
+//!
+//! A [`QueuePair`] is fed packets and the time, and asked to transmit into an [`Outlet`]. It builds
+//! each packet in a frame that is already reserved, so a full link leaves nothing to undo. Inside,
+//! packets are counted in 64 bits that never wrap; a PSN is only that count's low 24 bits.
+
+mod endpoint;
+mod keep;
+mod queue_pair;
+mod requester;
+mod responder;
+mod settings;
+
+pub use keep::Keep;
+pub use queue_pair::{Backlog, Parts, QueuePair};
+pub use settings::{Settings, SharedState, State};
+
+use crate::counters::Counters;
+use crate::memory::Keys;
+use crate::path::Path;
+use crate::port::FrameMut;
+use crate::time::Instant;
+use crate::wire::Qpn;
+
+/// What a worker lends to its queue pairs for one call.
+pub struct Context {
+    /// The time at the start of the step.
+    pub now: Instant,
+    /// The door to memory.
+    pub keys: Keys,
+    /// The worker's counters.
+    pub counters: Counters,
+    /// Room for packets that arrive after a gap.
+    pub keep: Keep,
+}
+
+/// Where packets go.
+pub trait Outlet {
+    /// Room for a frame of exactly `bytes` to this queue pair, or `None` while its link is full.
+    fn reserve(&mut self, path: &Path, destination: Qpn, bytes: usize) -> Option<FrameMut<'_>>;
+
+    /// Sends the frame last reserved.
+    fn commit(&mut self);
+}
+
+/// What came of asking a role for one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Turn {
+    Sent,
+    Waiting(Backlog),
+}

@@ -1,0 +1,347 @@
+//! A queue pair: its two roles, and the state that their failures and the user's transitions move.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use super::endpoint::Endpoint;
+use super::requester::{Requester, SendFailure};
+use super::responder::{Rejected, Responder};
+use super::{Context, Outlet, Settings, SharedState, State, Turn};
+use crate::counters::{DropReason, QueuePairCounters};
+use crate::memory::{Accessor, Domain};
+use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, ReceiveQueue, SendEntry};
+use crate::time::Instant;
+use crate::wire::{Kind, Packet, Psn, Qpn, Service};
+
+/// What a queue pair is made of.
+#[allow(missing_docs)]
+pub struct Parts {
+    pub service: Service,
+    pub domain: Domain,
+    pub sends: Consumer<SendEntry>,
+    pub receives: Arc<ReceiveQueue>,
+    pub send_completions: CompletionWriter,
+    pub receive_completions: CompletionWriter,
+    pub shared_state: Arc<SharedState>,
+    pub observer: Observer,
+}
+
+/// Why a queue pair stopped transmitting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backlog {
+    /// It has nothing to send until a request, a packet or its deadline comes.
+    None,
+    /// It needs room among the worker's packets in flight.
+    Room,
+    /// It should be asked again in the next step: its link is full, or an ACK is nearly due.
+    Soon,
+    /// It used up its turn.
+    More,
+}
+
+/// One queue pair, owned by one worker at a time.
+///
+/// After [`handle_packet`](Self::handle_packet), [`handle_timeout`](Self::handle_timeout),
+/// [`modify`](Self::modify) or a post, call [`transmit`](Self::transmit) until there is no
+/// [`Backlog`], and then heed [`next_deadline`](Self::next_deadline).
+pub struct QueuePair {
+    endpoint: Endpoint,
+    requester: Requester,
+    responder: Responder,
+    shared_state: Arc<SharedState>,
+    /// What put it in an error state, for the completions that are flushed.
+    fault: Option<Arc<Fault>>,
+    draining: bool,
+}
+
+impl QueuePair {
+    /// A queue pair in the reset state.
+    pub fn new(number: Qpn, parts: Parts) -> Self {
+        let endpoint = Endpoint {
+            identity: Accessor { domain: parts.domain, queue_pair: number },
+            service: parts.service,
+            state: State::Reset,
+            settings: Settings::default(),
+            heard: false,
+            counters: QueuePairCounters::default(),
+            observer: parts.observer,
+        };
+        Self {
+            endpoint,
+            requester: Requester::new(parts.sends, parts.send_completions),
+            responder: Responder::new(parts.service, parts.receives, parts.receive_completions),
+            shared_state: parts.shared_state,
+            fault: None,
+            draining: false,
+        }
+    }
+
+    /// Its number.
+    #[inline]
+    pub fn number(&self) -> Qpn {
+        self.endpoint.identity.queue_pair
+    }
+
+    /// Its transport service.
+    #[inline]
+    pub fn service(&self) -> Service {
+        self.endpoint.service
+    }
+
+    /// Its state.
+    pub fn state(&self) -> State {
+        self.endpoint.state
+    }
+
+    /// Its attributes.
+    pub fn settings(&self) -> &Settings {
+        &self.endpoint.settings
+    }
+
+    /// The next PSN that it will send, and the next that it expects.
+    pub fn next_psns(&self) -> (Psn, Psn) {
+        (self.requester.next_psn(), self.responder.expected_psn())
+    }
+
+    /// Whether it is in SQD with requests still under way.
+    pub fn is_draining(&self) -> bool {
+        self.draining
+    }
+
+    /// Its counters.
+    pub fn counters(&self) -> QueuePairCounters {
+        self.endpoint.counters
+    }
+
+    /// The packets that it has sent or asked for, and that may still be on their way.
+    #[inline]
+    pub fn packets_in_flight(&self) -> u32 {
+        self.requester.packets_in_flight()
+    }
+
+    /// When [`handle_timeout`](Self::handle_timeout) is next needed.
+    #[inline]
+    pub fn next_deadline(&self) -> Instant {
+        self.requester.next_deadline().min(self.responder.next_deadline())
+    }
+
+    /// Makes a transition that the caller has found legal.
+    pub fn modify(&mut self, state: State, settings: Settings) {
+        let from = self.endpoint.state;
+        self.endpoint.settings = settings;
+        match (from, state) {
+            (_, State::Error) => {
+                self.responder.abandon_replies();
+                return self.fail(None);
+            }
+            (_, State::Reset) => {
+                self.requester.reset();
+                self.responder.reset();
+                (self.endpoint.settings, self.endpoint.heard, self.fault) =
+                    (Settings::default(), false, None);
+            }
+            (State::Init, State::ReadyToReceive) => self.responder.start(self.endpoint.settings.receive_psn),
+            (State::ReadyToReceive, State::ReadyToSend) => {
+                self.requester.start(self.endpoint.settings.send_psn)
+            }
+            (State::SendQueueError, _) => self.requester.flush(&self.endpoint, &self.fault.take()),
+            _ => {}
+        }
+        self.draining = state == State::SendQueueDrained && (self.draining || from == State::ReadyToSend);
+        self.enter(state);
+        self.notice_drained();
+    }
+
+    /// Fails the queue pair for a reason outside the protocol.
+    pub fn abort(&mut self, cause: Cause) {
+        if self.endpoint.state.takes_packets() {
+            let fault = self.endpoint.report(cause);
+            self.endpoint.raise(Event::QueuePairFatal);
+            self.fail(Some(fault));
+        }
+    }
+
+    /// Takes a packet whose ICRC is right.
+    #[inline]
+    pub fn handle_packet(&mut self, cx: &mut Context, packet: &Packet<'_>) -> Result<(), DropReason> {
+        let counters = &mut self.endpoint.counters;
+        counters.received_packets += 1;
+        counters.received_bytes += packet.payload.len() as u64;
+        self.dispatch(cx, packet).inspect_err(|_| self.endpoint.counters.dropped_packets += 1)
+    }
+
+    #[inline]
+    fn dispatch(&mut self, cx: &mut Context, packet: &Packet<'_>) -> Result<(), DropReason> {
+        let (endpoint, opcode) = (&mut self.endpoint, packet.header.opcode);
+        if !endpoint.state.takes_packets() {
+            return Err(DropReason::WrongState);
+        }
+        if let Some(path) = &endpoint.settings.path {
+            let (ours, theirs) = (path.envelope.addressing(), &packet.network);
+            if theirs.source != ours.destination || theirs.destination != ours.source {
+                return Err(DropReason::WrongPeer);
+            }
+        }
+        if opcode.kind == Kind::Congestion {
+            return Ok(());
+        }
+        if !opcode.belongs_to(endpoint.service) {
+            return Err(DropReason::WrongService);
+        }
+        if !endpoint.heard {
+            endpoint.heard = true;
+            if endpoint.state == State::ReadyToReceive && endpoint.settings.path.is_some() {
+                endpoint.raise(Event::Established);
+            }
+        }
+        if opcode.is_response() {
+            let outcome = self.requester.handle_response(endpoint, cx, packet);
+            self.notice_drained();
+            return outcome.unwrap_or_else(|failure| {
+                self.fail_send(failure);
+                Ok(())
+            });
+        }
+        let awaited = self.requester.is_awaited();
+        self.responder.handle_request(endpoint, cx, packet, awaited).map_err(|rejected| self.reject(rejected))
+    }
+
+    /// Does what is due at `cx.now`; being early is harmless.
+    pub fn handle_timeout(&mut self, cx: &mut Context) {
+        self.responder.handle_timeout(cx.now);
+        if let Err(failure) = self.requester.handle_timeout(&self.endpoint, cx) {
+            self.fail_send(failure);
+        }
+    }
+
+    /// Sends up to `turn` packets, starting new ones only while fewer than `room` more are in
+    /// flight. Returns how many it sent, and what is left.
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        cx: &mut Context,
+        outlet: &mut impl Outlet,
+        turn: u32,
+        room: u32,
+    ) -> (u32, Backlog) {
+        let ceiling = self.packets_in_flight() + room;
+        let (mut sent, mut requests) = (0, Backlog::More);
+        // Requests go first, so that an ACK never delays the reply that it could follow.
+        while sent < turn {
+            match self.transmit_request(cx, outlet, ceiling) {
+                Turn::Sent => sent += 1,
+                Turn::Waiting(backlog) => {
+                    requests = backlog;
+                    break;
+                }
+            }
+        }
+        if sent != 0 {
+            self.responder.note_own_request();
+        }
+        if !self.responder.has_output() {
+            return (sent, requests);
+        }
+        for _ in 0..turn {
+            match self.responder.transmit(&mut self.endpoint, cx, outlet) {
+                Ok(Turn::Sent) => sent += 1,
+                Ok(Turn::Waiting(backlog)) => return (sent, backlog.max(requests)),
+                Err(rejected) => cx.counters.drops.count(self.reject(rejected)),
+            }
+        }
+        (sent, Backlog::More)
+    }
+
+    /// Sends an ACK that is being held back, as must happen before the queue pair goes away.
+    pub fn flush_acknowledgement(&mut self, cx: &mut Context, outlet: &mut impl Outlet) {
+        self.responder.flush_acknowledgement(&mut self.endpoint, cx, outlet);
+    }
+
+    #[inline]
+    fn transmit_request(&mut self, cx: &mut Context, outlet: &mut impl Outlet, ceiling: u32) -> Turn {
+        match self.endpoint.state {
+            State::ReadyToSend | State::SendQueueDrained => {
+                let outcome = self.requester.transmit(&mut self.endpoint, cx, outlet, ceiling);
+                self.notice_drained();
+                match outcome {
+                    Ok(turn) => return turn,
+                    Err(failure) => self.fail_send(failure),
+                }
+            }
+            State::SendQueueError | State::Error => self.flush(),
+            State::Reset | State::Init | State::ReadyToReceive => {}
+        }
+        Turn::Waiting(Backlog::None)
+    }
+
+    #[inline]
+    fn notice_drained(&mut self) {
+        if self.draining && self.requester.is_drained() {
+            self.draining = false;
+            if self.endpoint.settings.notify_drained {
+                self.endpoint.raise(Event::SendQueueDrained);
+            }
+        }
+    }
+
+    fn enter(&mut self, state: State) {
+        self.endpoint.state = state;
+        self.shared_state.set(state);
+    }
+
+    /// The state changes before the failed completion appears, so whoever sees one sees the other.
+    #[cold]
+    fn fail_send(&mut self, failure: SendFailure) {
+        let SendFailure::Request { status, cause, sequence } = failure else {
+            return self.abort(Cause::Overrun);
+        };
+        let fault = self.endpoint.report(*cause);
+        let reliable = self.endpoint.is_reliable();
+        self.shared_state.set(if reliable { State::Error } else { State::SendQueueError });
+        self.requester.fail(&self.endpoint, sequence, status, &fault);
+        if reliable {
+            return self.fail(Some(fault));
+        }
+        (self.fault, self.draining) = (Some(fault), false);
+        self.enter(State::SendQueueError);
+        self.flush();
+    }
+
+    #[cold]
+    fn reject(&mut self, rejected: Rejected) -> DropReason {
+        let refusal = match rejected {
+            Rejected::Dropped(reason) => return reason,
+            Rejected::Overrun => {
+                self.abort(Cause::Overrun);
+                return DropReason::NoReceive;
+            }
+            Rejected::Fatal(refusal) => refusal,
+        };
+        let reason = refusal.drop_reason();
+        self.shared_state.set(State::Error);
+        let fault = self.responder.refuse(&self.endpoint, *refusal);
+        self.fail(Some(fault));
+        reason
+    }
+
+    fn fail(&mut self, fault: Option<Arc<Fault>>) {
+        let first = self.endpoint.state != State::Error;
+        if first {
+            (self.fault, self.draining) = (fault, false);
+            self.enter(State::Error);
+        }
+        self.flush();
+        if first && self.responder.shares_receives() {
+            self.endpoint.raise(Event::LastReceiveReached);
+        }
+    }
+
+    fn flush(&mut self) {
+        // Pairs with the fence in posting a receive: either it sees the state, or this sees it.
+        fence(Ordering::SeqCst);
+        self.requester.flush(&self.endpoint, &self.fault);
+        if self.endpoint.state == State::Error {
+            self.responder.flush(&self.endpoint, &self.fault);
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The requester's receiving half: what each response means, and completing requests in order.
+
+use std::sync::Arc;
+
+use super::packetizer::{packets, read_request_end};
+use super::{Requester, SendFailure};
+use crate::counters::DropReason;
+use crate::queue::{Cause, Completion, Operation, Overrun, Payload, Status};
+use crate::transport::Context;
+use crate::transport::endpoint::Endpoint;
+use crate::transport::settings::rnr_delay;
+use crate::wire::{Kind, Nak, Packet, Syndrome};
+
+/// The packet was used or dropped, unless the requester failed.
+type Handled = Result<Result<(), DropReason>, SendFailure>;
+
+impl Requester {
+    #[inline]
+    pub fn handle_response(&mut self, endpoint: &Endpoint, cx: &mut Context, packet: &Packet<'_>) -> Handled {
+        let header = &packet.header;
+        let ahead = header.psn.ahead_of(self.acknowledged);
+        let Some(sequence) = u64::try_from(ahead).ok().map(|ahead| self.acknowledged + ahead) else {
+            return Ok(Err(DropReason::Stale));
+        };
+        let is_ack = header.opcode.kind == Kind::Acknowledge;
+        // A sequence NAK names the packet that is expected, which may be one not yet sent.
+        let names_next = is_ack && header.aeth.syndrome == Syndrome::Nak(Nak::Sequence);
+        if sequence >= self.sent + u64::from(names_next) || self.acknowledged == self.sent {
+            return Ok(Err(DropReason::Stale));
+        }
+
+        let before = self.acknowledged;
+        // Any response vouches for the packets before it, and an ACK for its own too (IBA 9.7.5.1).
+        let through = sequence + u64::from(is_ack && header.aeth.syndrome == Syndrome::Ack);
+        let reached = self.acknowledge(endpoint, through)?;
+        let placed = reached && !is_ack && header.aeth.syndrome == Syndrome::Ack;
+        if placed {
+            self.place(endpoint, cx, packet)?;
+        }
+        let progress = (self.acknowledged - before) as u32;
+        if progress != 0 {
+            self.recovery.note_progress(cx.now, &endpoint.settings, self.acknowledged, self.sent);
+            self.last_stray = 0;
+        }
+
+        match header.aeth.syndrome {
+            Syndrome::Ack if reached => self.window.note_progress(progress),
+            Syndrome::Nak(Nak::Sequence) => {
+                cx.counters.received_naks += 1;
+                if progress != 0 || !self.window.is_probing() {
+                    self.go_back(cx);
+                }
+            }
+            Syndrome::Nak(nak) => {
+                cx.counters.received_naks += 1;
+                return Err(refusal(endpoint, nak, sequence));
+            }
+            Syndrome::ReceiverNotReady(timer) if reached => self.wait_for_receiver(endpoint, cx, timer)?,
+            // A READ or atomic before this packet went unanswered: an implied NAK (IBA 9.7.6.1.2).
+            // The rest of that flight says the same, so only a step backwards is news.
+            Syndrome::Ack | Syndrome::ReceiverNotReady(_) => {
+                if self.last_stray == 0 || sequence + 1 < self.last_stray {
+                    self.go_back(cx);
+                }
+                self.last_stray = sequence + 1;
+                return Ok(Err(DropReason::OutOfSequence));
+            }
+            Syndrome::Reserved => return Ok(Err(DropReason::Invalid)),
+        }
+        Ok(Ok(()))
+    }
+
+    /// Answers evidence of a lost packet. Timeouts alone use up retries: a NAK shows a live peer.
+    #[cold]
+    fn go_back(&mut self, cx: &Context) {
+        if self.acknowledged < self.sent {
+            self.window.note_loss(self.acknowledged, self.sent);
+            self.recovery.note_loss(cx.now);
+            self.rewind();
+        }
+    }
+
+    #[cold]
+    fn wait_for_receiver(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &mut Context,
+        timer: u8,
+    ) -> Result<(), SendFailure> {
+        cx.counters.received_rnr_naks += 1;
+        if self.recovery.is_paused() {
+            return Ok(());
+        }
+        if !self.recovery.pause(cx.now + rnr_delay(timer), &endpoint.settings) {
+            let (peer, path, attempts) =
+                (endpoint.settings.peer, Arc::clone(endpoint.path()), endpoint.settings.rnr_retry + 1);
+            return Err(self.failure(Status::RnrRetryExceeded, Cause::NeverReady { peer, path, attempts }));
+        }
+        self.window.probe();
+        self.rewind();
+        Ok(())
+    }
+
+    /// Takes packets before `through` as delivered. Stops, and returns `false`, at a request that
+    /// only its own response can complete.
+    #[inline]
+    fn acknowledge(&mut self, endpoint: &Endpoint, through: u64) -> Result<bool, Overrun> {
+        while self.acknowledged < through {
+            let Some((entry, _)) =
+                self.queue.get(self.oldest.index).filter(|(entry, _)| !entry.operation.needs_response())
+            else {
+                return Ok(false);
+            };
+            self.acknowledged = through.min(self.oldest.first + u64::from(packets(endpoint, entry)));
+            self.retire(endpoint)?;
+        }
+        Ok(true)
+    }
+
+    /// Puts the response to packet `acknowledged` where its request says.
+    #[inline]
+    fn place(&mut self, endpoint: &Endpoint, cx: &Context, packet: &Packet<'_>) -> Result<(), SendFailure> {
+        let mismatch = || self.failure(Status::BadResponse, Cause::BadResponse);
+        let (entry, spare) = self.queue.get(self.oldest.index).ok_or_else(mismatch)?;
+        let (mtu, index) = (endpoint.settings.mtu, (self.acknowledged - self.oldest.first) as u32);
+        let (offset, original) = (index * mtu.bytes(), packet.header.operand.to_ne_bytes());
+        let data = match (entry.operation, packet.header.opcode.kind) {
+            (Operation::Read { .. }, Kind::ReadResponse) => {
+                if packet.payload.len() != (entry.bytes - offset).min(mtu.bytes()) as usize {
+                    return Err(self.failure(
+                        Status::BadResponse,
+                        Cause::UnequalMtu { bytes: packet.payload.len(), mtu },
+                    ));
+                }
+                packet.payload
+            }
+            (Operation::CompareSwap { .. } | Operation::FetchAdd { .. }, Kind::AtomicAcknowledge) => {
+                original[..].into()
+            }
+            (Operation::AtomicWrite { .. }, Kind::ReadResponse) if packet.payload.is_empty() => {
+                packet.payload
+            }
+            _ => return Err(mismatch()),
+        };
+        if let Payload::Pieces(pieces) = entry.payload(spare) {
+            cx.keys
+                .scatter(endpoint.identity.domain, pieces, offset, data)
+                .map_err(|error| self.failure(Status::LocalProtection, Cause::Local(error)))?;
+        }
+        if index + 1 == read_request_end(endpoint, entry, index) {
+            self.reads = self.reads.saturating_sub(1);
+        }
+        self.acknowledged += 1;
+        Ok(self.retire(endpoint)?)
+    }
+
+    /// Completes the requests whose packets are all acknowledged.
+    #[inline]
+    pub(super) fn retire(&mut self, endpoint: &Endpoint) -> Result<(), Overrun> {
+        while !self.is_drained()
+            && let Some((entry, _)) = self.queue.get(self.oldest.index)
+            && let following = self.oldest.after(packets(endpoint, entry))
+            && following.first <= self.acknowledged
+        {
+            let completion = entry.signaled.then(|| {
+                Completion::success(
+                    entry.id,
+                    entry.operation.kind(),
+                    endpoint.identity.queue_pair,
+                    entry.bytes,
+                )
+            });
+            // The slot is free before the completion shows, since the application may post at once.
+            self.queue.release();
+            self.oldest = following;
+            if let Some(completion) = completion {
+                self.completions.push(completion, false)?;
+            }
+        }
+        // After going back, a late response may show that more had arrived than was thought.
+        if self.next < self.acknowledged || (self.current.index.wrapping_sub(self.oldest.index) as i32) < 0 {
+            self.rewind();
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn refusal(endpoint: &Endpoint, nak: Nak, sequence: u64) -> SendFailure {
+    let (status, advice) = match nak {
+        Nak::RemoteAccess => (
+            Status::RemoteAccess,
+            "check the remote key, the range, and the rights of its region and queue pair",
+        ),
+        Nak::InvalidRequest => (
+            Status::RemoteInvalidRequest,
+            "check that both ends have the same path MTU, that its receives are large enough, and that atomics are aligned",
+        ),
+        Nak::RemoteOperation | Nak::Sequence => {
+            (Status::RemoteOperation, "check the keys of the receives posted there")
+        }
+    };
+    let cause = Cause::Refused { peer: endpoint.settings.peer, path: Arc::clone(endpoint.path()), advice };
+    SendFailure::Request { status, cause: Box::new(cause), sequence }
+}

@@ -1,0 +1,370 @@
+//! The requester: turns work requests into packets, and responses into completions.
+//!
+//! Packets are numbered so that `acknowledged <= next <= sent` always holds. `next` falls back to
+//! `acknowledged` when something is lost. No state is kept per request: its packets follow from its
+//! size, so two marks in the send queue are enough.
+
+mod completer;
+mod packetizer;
+mod recovery;
+mod window;
+
+use std::sync::Arc;
+
+use self::packetizer::Segment;
+use self::recovery::{Expiry, Recovery};
+use self::window::Window;
+use super::endpoint::{Endpoint, emit};
+use super::{Backlog, Context, Outlet, State, Turn};
+use crate::memory::AccessError;
+use crate::queue::{
+    Cause, Completion, CompletionWriter, Consumer, Fault, Operation, Overrun, Payload, SendEntry, Status,
+};
+use crate::time::Instant;
+use crate::wire::{Psn, Service};
+
+/// Why the requester cannot go on.
+pub(super) enum SendFailure {
+    /// The request that holds this packet failed.
+    Request { status: Status, cause: Box<Cause>, sequence: u64 },
+    /// A completion was lost.
+    Overrun,
+}
+
+impl From<Overrun> for SendFailure {
+    fn from(_: Overrun) -> Self {
+        Self::Overrun
+    }
+}
+
+/// A request in the send queue, and the number of its first packet.
+#[derive(Clone, Copy, Debug)]
+struct Mark {
+    index: u32,
+    first: u64,
+}
+
+impl Mark {
+    /// The next request, given this one's packets.
+    fn after(self, packets: u32) -> Self {
+        Self { index: self.index.wrapping_add(1), first: self.first + u64::from(packets) }
+    }
+}
+
+pub(super) struct Requester {
+    queue: Consumer<SendEntry>,
+    completions: CompletionWriter,
+    /// The request that holds packet `acknowledged`.
+    oldest: Mark,
+    /// The request that holds packet `next`.
+    current: Mark,
+    /// The index of the first request that has never been started.
+    unstarted: u32,
+    acknowledged: u64,
+    next: u64,
+    sent: u64,
+    /// READ and atomic requests before `next` that are not yet answered in full.
+    reads: u8,
+    /// Packets since the last one that asked for an acknowledgement.
+    unrequested: u32,
+    /// The end of the last signalled request that was sent.
+    signaled_until: u64,
+    /// The last response that came ahead of a missing one.
+    last_stray: u64,
+    window: Window,
+    recovery: Recovery,
+}
+
+const IDLE: Result<Turn, SendFailure> = Ok(Turn::Waiting(Backlog::None));
+
+impl Requester {
+    pub fn new(queue: Consumer<SendEntry>, completions: CompletionWriter) -> Self {
+        let mark = Mark { index: queue.tail(), first: 0 };
+        Self {
+            queue,
+            completions,
+            oldest: mark,
+            current: mark,
+            unstarted: mark.index,
+            acknowledged: 0,
+            next: 0,
+            sent: 0,
+            reads: 0,
+            unrequested: 0,
+            signaled_until: 0,
+            last_stray: 0,
+            window: Window::default(),
+            recovery: Recovery::default(),
+        }
+    }
+
+    /// Forgets everything in flight, and numbers the next packet `psn`.
+    pub fn start(&mut self, psn: Psn) {
+        let first = u64::from(psn.get());
+        self.oldest = Mark { index: self.queue.tail(), first };
+        (self.current, self.unstarted) = (self.oldest, self.oldest.index);
+        (self.acknowledged, self.next, self.sent) = (first, first, first);
+        (self.reads, self.unrequested, self.signaled_until, self.last_stray) = (0, 0, 0, 0);
+        (self.window, self.recovery) = Default::default();
+    }
+
+    /// Drops every request without a completion.
+    pub fn reset(&mut self) {
+        (0..self.queue.refresh()).for_each(|_| self.queue.release());
+        self.start(Psn::default());
+    }
+
+    pub fn next_psn(&self) -> Psn {
+        Psn::of(self.sent)
+    }
+
+    #[inline]
+    pub fn packets_in_flight(&self) -> u32 {
+        (self.next - self.acknowledged) as u32
+    }
+
+    #[inline]
+    pub fn next_deadline(&self) -> Instant {
+        self.recovery.deadline()
+    }
+
+    /// Whether every request that was started has completed.
+    #[inline]
+    pub fn is_drained(&self) -> bool {
+        self.oldest.index == self.unstarted
+    }
+
+    /// Whether the application has asked for a completion that is still to come.
+    #[inline]
+    pub fn is_awaited(&self) -> bool {
+        self.signaled_until > self.acknowledged
+    }
+
+    /// Sends the next packet, if the window, the fences and the worker's `ceiling` allow.
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+        outlet: &mut impl Outlet,
+        ceiling: u32,
+    ) -> Result<Turn, SendFailure> {
+        loop {
+            if self.recovery.is_paused() || !self.queue.reaches(self.current.index) {
+                return IDLE;
+            }
+            let followed = self.queue.reaches(self.current.index.wrapping_add(1));
+            let Some((entry, _)) = self.queue.get(self.current.index) else { return IDLE };
+            let unstarted = self.current.index == self.unstarted;
+            if unstarted && (endpoint.state == State::SendQueueDrained || entry.fenced && self.reads != 0) {
+                return IDLE;
+            }
+            if !entry.operation.is_local() {
+                return self.transmit_segment(endpoint, cx, outlet, ceiling, followed);
+            }
+            if unstarted {
+                let (status, outcome) = match entry.operation {
+                    Operation::Bind(bind) => (Status::WindowBind, cx.keys.bind(endpoint.identity, bind)),
+                    Operation::Invalidate { key } => {
+                        (Status::LocalOperation, cx.keys.invalidate(endpoint.identity, key))
+                    }
+                    _ => unreachable!("only binds and invalidations are local"),
+                };
+                if let Err(error) = outcome {
+                    return self.fail_in_turn(status, Cause::Local(error));
+                }
+                self.unstarted = self.unstarted.wrapping_add(1);
+            }
+            self.current = self.current.after(0);
+            self.retire(endpoint)?;
+        }
+    }
+
+    #[inline]
+    fn transmit_segment(
+        &mut self,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+        outlet: &mut impl Outlet,
+        ceiling: u32,
+        followed: bool,
+    ) -> Result<Turn, SendFailure> {
+        let Some((entry, spare)) = self.queue.get(self.current.index) else { return IDLE };
+        let (settings, payload) = (&endpoint.settings, entry.payload(spare));
+        if endpoint.service == Service::UnreliableDatagram && entry.bytes > settings.mtu.bytes() {
+            return self.fail_in_turn(
+                Status::LocalLength,
+                Cause::DatagramTooLong { bytes: entry.bytes, mtu: settings.mtu },
+            );
+        }
+        let mut segment =
+            Segment::new(endpoint, entry, (self.next - self.current.first) as u32, Psn::of(self.next));
+        let (again, needs_response) = (self.next < self.sent, entry.operation.needs_response());
+        if endpoint.is_reliable() {
+            let (flying, window) = (self.packets_in_flight(), self.window.limit());
+            if needs_response && self.reads >= settings.max_reads.max(1)
+                || flying != 0 && flying + segment.span > window
+            {
+                return IDLE;
+            }
+            // Stopping is safe only once an ACK has been asked for. A retry never waits for room,
+            // since its timer is running.
+            if flying >= ceiling && self.unrequested == 0 && !(again && flying == 0) {
+                return Ok(Turn::Waiting(Backlog::Room));
+            }
+            let carries_on = followed
+                && self
+                    .queue
+                    .get(self.current.index.wrapping_add(1))
+                    .is_some_and(|(next, _)| !next.operation.is_local());
+            segment.header.ack_request = needs_response
+                || flying + 1 >= window.min(ceiling)
+                || self.unrequested + 1 >= self.window.ack_interval()
+                || segment.ends
+                    && (entry.signaled || !carries_on || endpoint.state == State::SendQueueDrained);
+        }
+
+        let (domain, path) = (
+            endpoint.identity.domain,
+            entry.destination.as_ref().map_or_else(|| endpoint.path(), |to| &to.path),
+        );
+        let checked = match payload {
+            // The response must have somewhere to go before the request has any effect.
+            Payload::Pieces(pieces) if entry.operation.fetches() => cx.keys.check_writable(domain, pieces),
+            _ => Ok(()),
+        };
+        let emitted = checked.and_then(|()| {
+            emit(outlet, &cx.keys, path, &segment.header, segment.payload_bytes, |keys, mut room| {
+                match payload {
+                    Payload::Pieces(pieces) => keys.gather(domain, pieces, segment.offset, room),
+                    Payload::Inline(bytes) => {
+                        room.write(0, &bytes[segment.offset as usize..][..segment.payload_bytes]);
+                        Ok::<_, AccessError>(())
+                    }
+                }
+            })
+        });
+        match emitted {
+            Ok(true) => {}
+            Ok(false) => return Ok(Turn::Waiting(Backlog::Soon)),
+            Err(error) => return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)),
+        }
+        let signaled = entry.signaled;
+        endpoint.count_sent(cx, segment.payload_bytes, again);
+        self.advance(endpoint, cx.now, &segment, signaled, needs_response)?;
+        Ok(Turn::Sent)
+    }
+
+    /// Accounts for a segment that has left.
+    #[inline]
+    fn advance(
+        &mut self,
+        endpoint: &Endpoint,
+        now: Instant,
+        segment: &Segment,
+        signaled: bool,
+        needs_response: bool,
+    ) -> Result<(), Overrun> {
+        let (sequence, again) = (self.next, self.next < self.sent);
+        if self.current.index == self.unstarted {
+            self.unstarted = self.unstarted.wrapping_add(1);
+        }
+        self.next += u64::from(segment.span);
+        self.sent = self.sent.max(self.next);
+        if segment.ends {
+            self.current = self.current.after((self.next - self.current.first) as u32);
+        }
+        if !endpoint.is_reliable() {
+            self.acknowledged = self.next;
+            return self.retire(endpoint);
+        }
+        self.reads += u8::from(needs_response);
+        self.unrequested = if segment.header.ack_request { 0 } else { self.unrequested + 1 };
+        if signaled {
+            self.signaled_until = self.sent;
+        }
+        self.recovery.note_sent(
+            now,
+            &endpoint.settings,
+            (segment.header.ack_request && !again).then_some(sequence),
+        );
+        Ok(())
+    }
+
+    /// Fails the current request, but only once those before it have completed (IBA 10.7.3).
+    #[cold]
+    fn fail_in_turn(&self, status: Status, cause: Cause) -> Result<Turn, SendFailure> {
+        if self.current.index == self.oldest.index { Err(self.failure(status, cause)) } else { IDLE }
+    }
+
+    /// The failure of the oldest request.
+    #[cold]
+    fn failure(&self, status: Status, cause: Cause) -> SendFailure {
+        SendFailure::Request { status, cause: Box::new(cause), sequence: 0 }
+    }
+
+    /// Goes back to the first packet that is not acknowledged.
+    fn rewind(&mut self) {
+        (self.next, self.current, self.reads, self.unrequested) = (self.acknowledged, self.oldest, 0, 0);
+    }
+
+    pub fn handle_timeout(&mut self, endpoint: &Endpoint, cx: &mut Context) -> Result<(), SendFailure> {
+        match self.recovery.expire(cx.now, &endpoint.settings) {
+            Expiry::None => return Ok(()),
+            Expiry::Early => cx.counters.early_retransmissions += 1,
+            Expiry::Timeout => {
+                cx.counters.timeouts += 1;
+                endpoint.path().next_hop.suspect();
+            }
+            Expiry::Exhausted => {
+                cx.counters.timeouts += 1;
+                let (peer, path) = (endpoint.settings.peer, Arc::clone(endpoint.path()));
+                let (attempts, heard) = (endpoint.settings.retry_count + 1, endpoint.heard);
+                return Err(
+                    self.failure(Status::RetryExceeded, Cause::NoAnswer { peer, path, attempts, heard })
+                );
+            }
+        }
+        self.window.note_loss(self.acknowledged, self.sent);
+        self.rewind();
+        Ok(())
+    }
+
+    /// Completes the request that holds packet `sequence` with `status`, and flushes those before.
+    pub fn fail(&mut self, endpoint: &Endpoint, sequence: u64, status: Status, fault: &Arc<Fault>) {
+        while let Some((entry, _)) = self.queue.get(self.oldest.index) {
+            self.oldest = self.oldest.after(packetizer::packets(endpoint, entry));
+            let culprit = sequence == 0 || sequence < self.oldest.first;
+            self.abandon_oldest(
+                endpoint,
+                if culprit { status } else { Status::Flushed },
+                Some(Arc::clone(fault)),
+            );
+            if culprit {
+                break;
+            }
+        }
+    }
+
+    /// Completes every request as flushed.
+    pub fn flush(&mut self, endpoint: &Endpoint, fault: &Option<Arc<Fault>>) {
+        for _ in 0..self.queue.refresh() {
+            self.abandon_oldest(endpoint, Status::Flushed, fault.clone());
+        }
+        self.start(Psn::of(self.sent));
+    }
+
+    fn abandon_oldest(&mut self, endpoint: &Endpoint, status: Status, fault: Option<Arc<Fault>>) {
+        let Some((entry, _)) = self.queue.get(self.queue.tail()) else { return };
+        let completion = Completion::failure(
+            entry.id,
+            entry.operation.kind(),
+            endpoint.identity.queue_pair,
+            status,
+            fault,
+        );
+        self.queue.release();
+        // An overrun has raised its own event, and this queue pair is failing already.
+        let _ = self.completions.push(completion, false);
+    }
+}

@@ -1,0 +1,94 @@
+//! Which packet stands at a given place in a work request.
+
+use crate::queue::{Operation, SendEntry};
+use crate::transport::endpoint::Endpoint;
+use crate::wire::{Header, Kind, Opcode, Position, Psn, Remote, Trailer};
+
+/// A Q_Key with this bit set in a work request stands for the sender's own (IBA 10.2.5).
+const OWN_QUEUE_KEY: u32 = 1 << 31;
+
+/// The PSNs that a request takes.
+#[inline]
+pub(super) fn packets(endpoint: &Endpoint, entry: &SendEntry) -> u32 {
+    if entry.operation.is_local() { 0 } else { endpoint.settings.mtu.packets(entry.bytes) }
+}
+
+/// Where the READ request that covers packet `index` ends, in packets from the message's start.
+///
+/// A long READ goes as several, so that its responses obey the window. The cuts are at fixed places,
+/// because a retry must lie within one request that the responder has seen. With few requests
+/// allowed at once, each is longer.
+#[inline]
+pub(super) fn read_request_end(endpoint: &Endpoint, entry: &SendEntry, index: u32) -> u32 {
+    let stride = if endpoint.settings.max_reads >= 4 { 16 } else { 64 };
+    ((index | (stride - 1)) + 1).min(packets(endpoint, entry))
+}
+
+/// One request packet.
+pub(super) struct Segment {
+    pub header: Header,
+    /// Where its bytes lie in the message.
+    pub offset: u32,
+    pub payload_bytes: usize,
+    /// The PSNs that it takes: one, or for a READ one for each response.
+    pub span: u32,
+    /// Whether it is the work request's last.
+    pub ends: bool,
+}
+
+impl Segment {
+    #[inline(always)]
+    pub fn new(endpoint: &Endpoint, entry: &SendEntry, index: u32, psn: Psn) -> Self {
+        let (settings, total) = (&endpoint.settings, packets(endpoint, entry));
+        let offset = index * settings.mtu.bytes();
+        let with_immediate =
+            |immediate: Option<u32>| immediate.map_or((Trailer::None, 0), |data| (Trailer::Immediate, data));
+        let (plain, nowhere) = ((Trailer::None, 0), Remote::default());
+        let (kind, remote, trailer, operand, compare) = match entry.operation {
+            Operation::Send { immediate } => (Kind::Send, nowhere, with_immediate(immediate), 0, 0),
+            Operation::SendInvalidate { key } => (Kind::Send, nowhere, (Trailer::Invalidate, key), 0, 0),
+            Operation::Write { remote, immediate } => (Kind::Write, remote, with_immediate(immediate), 0, 0),
+            Operation::Read { remote } => (Kind::Read, remote.offset(offset.into()), plain, 0, 0),
+            Operation::CompareSwap { remote, compare, swap } => {
+                (Kind::CompareSwap, remote, plain, swap, compare)
+            }
+            Operation::FetchAdd { remote, add } => (Kind::FetchAdd, remote, plain, add, 0),
+            Operation::AtomicWrite { remote } => (Kind::AtomicWrite, remote, plain, 0, 0),
+            Operation::Invalidate { .. } | Operation::Bind(_) => {
+                unreachable!("local operations have no packets")
+            }
+        };
+        let span = if kind == Kind::Read { read_request_end(endpoint, entry, index) - index } else { 1 };
+        let bytes = (entry.bytes - offset).min(span * settings.mtu.bytes());
+        let ends = index + span == total;
+        let (position, message_bytes) = if kind == Kind::Read {
+            (Position::Only, bytes)
+        } else {
+            (Position::new(index == 0, ends), entry.bytes)
+        };
+        let (trailer, trailer_value) = if ends { trailer } else { plain };
+
+        let mut header = Header {
+            solicited: entry.solicited && ends && (kind == Kind::Send || trailer == Trailer::Immediate),
+            remote,
+            message_bytes,
+            operand,
+            compare,
+            trailer: trailer_value,
+            ..Header::new(Opcode::new(endpoint.service, kind, position, trailer), settings.peer, psn)
+        };
+        if let Some(to) = &entry.destination {
+            header.destination = to.queue_pair;
+            header.source = endpoint.identity.queue_pair;
+            let own = to.queue_key & OWN_QUEUE_KEY != 0;
+            header.queue_key = if own { settings.queue_key } else { to.queue_key };
+        }
+        Self {
+            header,
+            offset,
+            payload_bytes: if entry.operation.fetches() { 0 } else { bytes as usize },
+            span,
+            ends,
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! SENDs, WRITEs and datagrams: every check in order, then the one copy into place.
+
+use std::sync::Arc;
+
+use super::Rejected;
+use crate::counters::DropReason;
+use crate::limits::MAX_MESSAGE_BYTES;
+use crate::memory::{Access, AccessError, Grant, Keys};
+use crate::port::Frame;
+use crate::queue::{
+    Cause, Completion, CompletionKind, CompletionWriter, Fault, Receive, ReceiveQueue, Status,
+};
+use crate::transport::endpoint::Endpoint;
+use crate::wire::{GRH_BYTES, Header, Kind, Nak, Opcode, Packet, Remote, Trailer};
+
+/// The message whose first packet has come and whose last has not.
+#[derive(Clone, Copy)]
+struct Message {
+    kind: Kind,
+    placed_bytes: u32,
+    /// For a WRITE, its target and size.
+    remote: Remote,
+    total_bytes: u32,
+}
+
+pub(super) struct Executor {
+    receives: Arc<ReceiveQueue>,
+    completions: CompletionWriter,
+    receive: Receive,
+    /// Whether `receive` is a request that has yet to complete. On UC it outlives a lost message.
+    holds_receive: bool,
+    message: Option<Message>,
+}
+
+/// Checks the queue pair's own rights, and then the key's.
+#[inline]
+pub(super) fn authorize<'a>(
+    endpoint: &Endpoint,
+    keys: &'a Keys,
+    at: Remote,
+    bytes: u32,
+    right: Access,
+) -> Result<Option<Grant<'a>>, Rejected> {
+    if !endpoint.settings.access.contains(right) {
+        return Err(Rejected::fatal(Nak::RemoteAccess, Cause::NotEnabled(right), None));
+    }
+    // With no bytes there is nothing to protect, and the key is not looked at (IBA 9.3.3.1).
+    (bytes != 0)
+        .then(|| keys.remote(endpoint.identity, at, bytes.into(), right))
+        .transpose()
+        .map_err(|error| Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None))
+}
+
+impl Executor {
+    pub fn new(receives: Arc<ReceiveQueue>, completions: CompletionWriter) -> Self {
+        Self { receive: receives.empty_receive(), receives, completions, holds_receive: false, message: None }
+    }
+
+    pub fn shares_receives(&self) -> bool {
+        self.receives.is_shared()
+    }
+
+    pub fn reset(&mut self) {
+        (self.holds_receive, self.message) = (false, None);
+        while !self.shares_receives() && self.receives.take(&mut self.receive) {}
+    }
+
+    pub fn flush(&mut self, endpoint: &Endpoint, fault: &Option<Arc<Fault>>) {
+        while self.holds_receive || !self.shares_receives() && self.claim_receive().is_ok() {
+            self.fail_receive(endpoint, Status::Flushed, fault.clone());
+        }
+    }
+
+    pub fn abandon_message(&mut self) {
+        self.message = None;
+    }
+
+    pub fn fail_receive(&mut self, endpoint: &Endpoint, status: Status, fault: Option<Arc<Fault>>) {
+        (self.holds_receive, self.message) = (false, None);
+        let completion = Completion::failure(
+            self.receive.id,
+            CompletionKind::Receive,
+            endpoint.identity.queue_pair,
+            status,
+            fault,
+        );
+        // An overrun raises its own event, and this receive has failed either way.
+        let _ = self.completions.push(completion, false);
+    }
+
+    /// A message starts only between messages, and goes on only as what it began as (IBA 9.7.4.1.3).
+    #[inline]
+    pub fn is_in_order(&self, opcode: Opcode) -> bool {
+        self.message.map_or(opcode.position.starts(), |message| {
+            !opcode.position.starts() && opcode.kind == message.kind
+        })
+    }
+
+    #[inline]
+    pub fn check_order(&self, opcode: Opcode) -> Result<(), Rejected> {
+        if self.is_in_order(opcode) {
+            Ok(())
+        } else {
+            Err(Rejected::invalid("its opcode does not follow from the packet before"))
+        }
+    }
+
+    /// Takes one packet of a SEND or WRITE that is in order. After an error nothing has changed,
+    /// unless the error is fatal.
+    #[inline(always)]
+    pub fn place(
+        &mut self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        header: &Header,
+        payload: Frame<'_>,
+    ) -> Result<(), Rejected> {
+        let (opcode, mtu) = (header.opcode, endpoint.settings.mtu);
+        let ends = opcode.position.ends();
+        if payload.len() > mtu.bytes() as usize || !ends && payload.len() != mtu.bytes() as usize {
+            return Err(Rejected::fatal(
+                Nak::InvalidRequest,
+                Cause::UnequalMtu { bytes: payload.len(), mtu },
+                None,
+            ));
+        }
+        let mut message = self.message.unwrap_or(Message {
+            kind: opcode.kind,
+            placed_bytes: 0,
+            remote: header.remote,
+            total_bytes: header.message_bytes,
+        });
+        let offset = message.placed_bytes;
+        message.placed_bytes += payload.len() as u32;
+        if message.placed_bytes.max(message.total_bytes) > MAX_MESSAGE_BYTES {
+            return Err(Rejected::invalid("its message is longer than 2 GiB"));
+        }
+
+        let kind = if opcode.kind == Kind::Write {
+            self.write(endpoint, keys, opcode, &message, offset, payload)?;
+            CompletionKind::ReceiveWrite
+        } else {
+            self.send(endpoint, keys, header, offset, payload)?;
+            CompletionKind::Receive
+        };
+        self.message = (!ends).then_some(message);
+        if ends && (opcode.kind == Kind::Send || opcode.trailer == Trailer::Immediate) {
+            let completion = self.finish_receive(endpoint, header, kind, message.placed_bytes);
+            self.completions.push(completion, header.solicited)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn write(
+        &mut self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        opcode: Opcode,
+        message: &Message,
+        offset: u32,
+        payload: Frame<'_>,
+    ) -> Result<(), Rejected> {
+        let ends = opcode.position.ends();
+        if message.placed_bytes > message.total_bytes || ends != (message.placed_bytes == message.total_bytes)
+        {
+            return Err(Rejected::invalid(
+                "its packets do not add up to the length that the WRITE announced",
+            ));
+        }
+        if offset == 0 && !ends {
+            // A WRITE that would be refused at its end must not begin.
+            authorize(endpoint, keys, message.remote, message.total_bytes, Access::REMOTE_WRITE)?;
+        }
+        let at = message.remote.offset(offset.into());
+        let target = authorize(endpoint, keys, at, payload.len() as u32, Access::REMOTE_WRITE)?;
+        if opcode.trailer == Trailer::Immediate {
+            self.claim_receive()?;
+        }
+        if let Some(target) = target {
+            target.write(payload);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        header: &Header,
+        offset: u32,
+        payload: Frame<'_>,
+    ) -> Result<(), Rejected> {
+        self.claim_receive()?;
+        self.check_room(u64::from(offset) + payload.len() as u64)
+            .map_err(|cause| Rejected::fatal(Nak::InvalidRequest, cause, Some(Status::LocalLength)))?;
+        if header.opcode.trailer == Trailer::Invalidate {
+            keys.invalidate(endpoint.identity, header.trailer)
+                .map_err(|error| Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None))?;
+        }
+        keys.scatter(self.receives.domain, &self.receive.pieces, offset, payload).map_err(bad_receive)
+    }
+
+    /// A datagram goes behind 40 bytes that tell where it came from (IBA 11.4.1.2).
+    pub fn datagram(
+        &mut self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        packet: &Packet<'_>,
+    ) -> Result<(), Rejected> {
+        let (header, payload) = (&packet.header, packet.payload);
+        if header.opcode.kind != Kind::Send {
+            return Err(Rejected::Dropped(DropReason::Invalid));
+        }
+        if header.queue_key != endpoint.settings.queue_key {
+            return Err(Rejected::Dropped(DropReason::WrongQueueKey));
+        }
+        self.claim_receive()?;
+        let bytes = GRH_BYTES + payload.len();
+        if let Err(cause) = self.check_room(bytes as u64) {
+            // Anyone may send a datagram, so a long one costs its receive and not the queue pair.
+            self.fail_receive(endpoint, Status::LocalLength, Some(endpoint.report(cause)));
+            return Err(Rejected::Dropped(DropReason::Invalid));
+        }
+        let (domain, pieces) = (self.receives.domain, &self.receive.pieces);
+        keys.scatter(domain, pieces, 0, packet.network.grh()[..].into()).map_err(bad_receive)?;
+        keys.scatter(domain, pieces, GRH_BYTES as u32, payload).map_err(bad_receive)?;
+        let completion = Completion {
+            source: Some(header.source),
+            service_level: packet.network.vlan.map_or(0, |vlan| vlan.priority),
+            ..self.finish_receive(endpoint, header, CompletionKind::Receive, bytes as u32)
+        };
+        Ok(self.completions.push(completion, header.solicited)?)
+    }
+
+    #[inline]
+    fn claim_receive(&mut self) -> Result<(), Rejected> {
+        self.holds_receive = self.holds_receive || self.receives.take(&mut self.receive);
+        if self.holds_receive { Ok(()) } else { Err(Rejected::Dropped(DropReason::NoReceive)) }
+    }
+
+    #[inline]
+    fn check_room(&self, bytes: u64) -> Result<(), Cause> {
+        let capacity = self.receive.capacity_bytes;
+        if bytes <= capacity { Ok(()) } else { Err(Cause::ReceiveTooSmall { bytes, capacity }) }
+    }
+
+    #[inline]
+    fn finish_receive(
+        &mut self,
+        endpoint: &Endpoint,
+        header: &Header,
+        kind: CompletionKind,
+        bytes: u32,
+    ) -> Completion {
+        self.holds_receive = false;
+        Completion {
+            trailer: (header.opcode.trailer, header.trailer),
+            ..Completion::success(self.receive.id, kind, endpoint.identity.queue_pair, bytes)
+        }
+    }
+}
+
+#[cold]
+fn bad_receive(error: AccessError) -> Rejected {
+    Rejected::fatal(Nak::RemoteOperation, Cause::Local(error), Some(Status::LocalProtection))
+}

@@ -1,0 +1,360 @@
+//! The responder: puts a peer's requests in order, and owes it the right answers.
+//!
+//! Handling a request never transmits. It leaves a reply in the queue or an acknowledgement owed,
+//! so one ACK covers however many packets a batch brought, and no ACK passes an earlier reply.
+
+mod acknowledger;
+mod execute;
+mod replies;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use self::acknowledger::Acknowledger;
+use self::execute::Executor;
+use self::replies::Replies;
+use super::endpoint::{Endpoint, emit_bare};
+use super::keep::{Place, REACH_PACKETS};
+use super::{Backlog, Context, Outlet, Turn};
+use crate::counters::DropReason;
+use crate::memory::Keys;
+use crate::port::Frame;
+use crate::queue::{Cause, CompletionWriter, Event, Fault, Overrun, ReceiveQueue, Status};
+use crate::time::Instant;
+use crate::wire::{Aeth, Header, Kind, Nak, Opcode, Packet, Psn, Service, Syndrome};
+
+/// Why a request had no effect.
+pub(super) enum Rejected {
+    /// The connection goes on.
+    Dropped(DropReason),
+    /// The connection ends.
+    Fatal(Box<Refusal>),
+    /// A completion was lost.
+    Overrun,
+}
+
+impl From<Overrun> for Rejected {
+    fn from(_: Overrun) -> Self {
+        Self::Overrun
+    }
+}
+
+/// An error that ends the connection (IBA 9.9.3).
+pub(super) struct Refusal {
+    nak: Nak,
+    cause: Cause,
+    /// How the receive that was being filled ends. Without one, an event tells the application.
+    receive: Option<Status>,
+}
+
+impl Refusal {
+    pub fn drop_reason(&self) -> DropReason {
+        if self.nak == Nak::InvalidRequest { DropReason::Invalid } else { DropReason::AccessDenied }
+    }
+}
+
+impl Rejected {
+    #[cold]
+    fn fatal(nak: Nak, cause: Cause, receive: Option<Status>) -> Self {
+        Self::Fatal(Box::new(Refusal { nak, cause, receive }))
+    }
+
+    #[cold]
+    fn invalid(why: &'static str) -> Self {
+        Self::fatal(Nak::InvalidRequest, Cause::Invalid(why), None)
+    }
+}
+
+pub(super) struct Responder {
+    executor: Executor,
+    replies: Replies,
+    acknowledger: Acknowledger,
+    /// Tells this connection's kept packets from those of any other.
+    connection: u64,
+    expected: u64,
+    /// The end of the packets that were seen beyond a gap.
+    seen_until: u64,
+    /// Messages completed.
+    messages: u32,
+    /// Whether a NAK has named `expected`. Only one may (IBA 9.7.5.2.1).
+    complained: bool,
+}
+
+impl Responder {
+    pub fn new(service: Service, receives: Arc<ReceiveQueue>, completions: CompletionWriter) -> Self {
+        Self {
+            executor: Executor::new(receives, completions),
+            replies: Replies::new(service),
+            acknowledger: Acknowledger::default(),
+            connection: 0,
+            expected: 0,
+            seen_until: 0,
+            messages: 0,
+            complained: false,
+        }
+    }
+
+    pub fn start(&mut self, psn: Psn) {
+        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+        self.connection = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
+        // One lap in, so that a duplicate from before the start still has a number.
+        self.expected = (1 << 24) + u64::from(psn.get());
+        (self.seen_until, self.messages, self.complained) = (0, 0, false);
+    }
+
+    /// Drops everything, posted receives included, without a completion.
+    pub fn reset(&mut self) {
+        self.executor.reset();
+        self.replies.reset();
+        (self.acknowledger, self.expected) = Default::default();
+    }
+
+    /// Stops reading memory for the peer. An ACK behind an abandoned reply would mislead it.
+    pub fn abandon_replies(&mut self) {
+        if !self.replies.is_empty() {
+            self.replies.reset();
+            self.acknowledger.settle();
+        }
+    }
+
+    pub fn flush(&mut self, endpoint: &Endpoint, fault: &Option<Arc<Fault>>) {
+        self.executor.flush(endpoint, fault);
+    }
+
+    pub fn shares_receives(&self) -> bool {
+        self.executor.shares_receives()
+    }
+
+    pub fn expected_psn(&self) -> Psn {
+        Psn::of(self.expected)
+    }
+
+    #[inline]
+    pub fn next_deadline(&self) -> Instant {
+        self.replies.next_deadline()
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        self.replies.handle_timeout(now);
+    }
+
+    #[inline]
+    pub fn note_own_request(&mut self) {
+        self.acknowledger.note_own_request();
+    }
+
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        self.acknowledger.owed().is_some() || !self.replies.is_empty()
+    }
+
+    /// `awaited` says that the application waits for a completion of its own, and so will not reply.
+    #[inline]
+    pub fn handle_request(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &mut Context,
+        packet: &Packet<'_>,
+        awaited: bool,
+    ) -> Result<(), Rejected> {
+        let header = &packet.header;
+        match endpoint.service {
+            Service::ReliableConnected => {}
+            Service::UnreliableConnected => return self.handle_unreliable(endpoint, &cx.keys, packet),
+            Service::UnreliableDatagram => return self.executor.datagram(endpoint, &cx.keys, packet),
+        }
+        let ahead = header.psn.ahead_of(self.expected);
+        if ahead != 0 {
+            let sequence = self.expected.wrapping_add_signed(ahead.into());
+            return if ahead < 0 {
+                self.handle_duplicate(endpoint, cx, header, sequence)
+            } else {
+                self.handle_early(cx, packet, sequence)
+            };
+        }
+        self.accept(endpoint, &cx.keys, header, packet.payload, &mut cx.counters.sent_rnr_naks)?;
+        self.acknowledger.note_accepted(cx.now, header, awaited);
+        if self.expected < self.seen_until {
+            self.catch_up(endpoint, cx)?;
+        }
+        Ok(())
+    }
+
+    /// Carries out the request that is next in order.
+    #[inline(always)]
+    fn accept(
+        &mut self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        header: &Header,
+        payload: Frame<'_>,
+        rnr_naks: &mut u64,
+    ) -> Result<(), Rejected> {
+        let opcode = header.opcode;
+        let messages = self.messages.wrapping_add(opcode.position.ends().into());
+        self.executor.check_order(opcode)?;
+        let span = match opcode.kind {
+            Kind::Send | Kind::Write => {
+                let outcome = self.executor.place(endpoint, keys, header, payload);
+                if let Err(Rejected::Dropped(DropReason::NoReceive)) = outcome {
+                    *rnr_naks += 1;
+                    // What was seen beyond this packet will come again after the wait.
+                    (self.complained, self.seen_until) = (true, 0);
+                    self.acknowledger.owe(Syndrome::ReceiverNotReady(endpoint.settings.min_rnr_timer));
+                }
+                outcome.map(|()| 1)?
+            }
+            _ => self.replies.execute(endpoint, keys, header, payload, self.expected, messages)?,
+        };
+        (self.expected, self.messages, self.complained) = (self.expected + u64::from(span), messages, false);
+        Ok(())
+    }
+
+    /// Works through the packets kept beyond a gap that has just filled, and names the next gap.
+    #[cold]
+    fn catch_up(&mut self, endpoint: &Endpoint, cx: &mut Context) -> Result<(), Rejected> {
+        let gap = self.expected;
+        while let Some((header, payload)) =
+            cx.keep.find(Place { connection: self.connection, sequence: self.expected })
+        {
+            self.accept(endpoint, &cx.keys, header, payload, &mut cx.counters.sent_rnr_naks)?;
+        }
+        // While a gap is still being filled, another NAK would only send the requester back again.
+        if self.expected != gap {
+            self.complained = self.expected < self.seen_until;
+            self.acknowledger.owe(if self.complained { Syndrome::Nak(Nak::Sequence) } else { Syndrome::Ack });
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn handle_early(&mut self, cx: &mut Context, packet: &Packet<'_>, sequence: u64) -> Result<(), Rejected> {
+        if !std::mem::replace(&mut self.complained, true) {
+            self.acknowledger.owe(Syndrome::Nak(Nak::Sequence));
+        }
+        let place = Place { connection: self.connection, sequence };
+        if sequence - self.expected > REACH_PACKETS || !cx.keep.store(place, &packet.header, packet.payload) {
+            return Err(Rejected::Dropped(DropReason::OutOfSequence));
+        }
+        cx.counters.kept_packets += 1;
+        self.seen_until = self.seen_until.max(sequence + 1);
+        Ok(())
+    }
+
+    /// A duplicate has no effect again, but is answered again (IBA 9.7.5.1.4).
+    #[cold]
+    fn handle_duplicate(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &mut Context,
+        header: &Header,
+        sequence: u64,
+    ) -> Result<(), Rejected> {
+        cx.counters.duplicate_packets += 1;
+        if !header.opcode.kind.is_acknowledged() {
+            return self.replies.replay(endpoint, cx, header, sequence..self.expected, self.messages);
+        }
+        if header.ack_request && self.acknowledger.owed().is_none() {
+            self.acknowledger.owe(Syndrome::Ack);
+        }
+        Ok(())
+    }
+
+    /// UC answers nothing. A message that loses a packet or fails a check is dropped, and the next
+    /// one that starts sets the PSN (IBA 9.8.2).
+    fn handle_unreliable(
+        &mut self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        packet: &Packet<'_>,
+    ) -> Result<(), Rejected> {
+        let header = &packet.header;
+        if header.opcode.kind == Kind::Unsupported {
+            return Err(Rejected::Dropped(DropReason::Invalid));
+        }
+        if header.opcode.position.starts() || header.psn != self.expected_psn() {
+            self.executor.abandon_message();
+        }
+        self.expected = u64::from(header.psn.get()) + 1;
+        if !self.executor.is_in_order(header.opcode) {
+            self.executor.abandon_message();
+            return Err(Rejected::Dropped(DropReason::OutOfSequence));
+        }
+        self.executor.place(endpoint, keys, header, packet.payload).map_err(|rejected| {
+            self.executor.abandon_message();
+            match rejected {
+                Rejected::Fatal(refusal) if refusal.receive.is_none() => {
+                    let reason = refusal.drop_reason();
+                    endpoint.report(refusal.cause);
+                    Rejected::Dropped(reason)
+                }
+                rejected => rejected,
+            }
+        })
+    }
+
+    /// Tells both the peer and the application why the connection ends.
+    pub fn refuse(&mut self, endpoint: &Endpoint, refusal: Refusal) -> Arc<Fault> {
+        if endpoint.is_reliable() {
+            self.acknowledger.owe(Syndrome::Nak(refusal.nak));
+        }
+        let fault = endpoint.report(refusal.cause);
+        match (refusal.receive, refusal.nak) {
+            (Some(status), _) => self.executor.fail_receive(endpoint, status, Some(Arc::clone(&fault))),
+            (None, Nak::RemoteAccess) => endpoint.raise(Event::AccessViolation),
+            (None, _) => endpoint.raise(Event::InvalidRequest),
+        }
+        fault
+    }
+
+    /// Sends the next reply packet, or else the acknowledgement if it is due.
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+        outlet: &mut impl Outlet,
+    ) -> Result<Turn, Rejected> {
+        if !self.replies.is_empty() {
+            return self.replies.transmit(endpoint, cx, outlet).map_err(|(sequence, error)| {
+                // The memory went away in the middle of a READ, so the NAK names that packet.
+                self.expected = sequence;
+                Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None)
+            });
+        }
+        Ok(match self.acknowledger.owed() {
+            None => Turn::Waiting(Backlog::None),
+            Some(_)
+                if self.acknowledger.is_due(cx.now) && self.flush_acknowledgement(endpoint, cx, outlet) =>
+            {
+                Turn::Sent
+            }
+            Some(_) => Turn::Waiting(Backlog::Soon),
+        })
+    }
+
+    /// Sends what is owed, due or not. Returns whether it did.
+    pub fn flush_acknowledgement(
+        &mut self,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+        outlet: &mut impl Outlet,
+    ) -> bool {
+        let Some(syndrome) = self.acknowledger.owed().filter(|_| self.replies.is_empty()) else {
+            return false;
+        };
+        // An ACK names the last packet taken, and a NAK the one that was not.
+        let psn = Psn::of(self.expected - u64::from(syndrome == Syndrome::Ack));
+        let header = Header {
+            aeth: Aeth { syndrome, messages: self.messages },
+            ..Header::new(Opcode::reliable(Kind::Acknowledge), endpoint.settings.peer, psn)
+        };
+        let sent = emit_bare(outlet, &cx.keys, endpoint.path(), &header);
+        if sent {
+            cx.counters.sent_naks += u64::from(matches!(syndrome, Syndrome::Nak(_)));
+            endpoint.count_sent(cx, 0, false);
+            self.acknowledger.settle();
+        }
+        sent
+    }
+}

@@ -1,0 +1,279 @@
+//! READs and atomics: the requests that are answered with data, and answered again if asked again.
+//!
+//! An atomic runs once, on arrival, and its result is remembered. A READ runs as its packets leave,
+//! and a repeated one simply reads again (IBA 9.7.5.1.4).
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use super::Rejected;
+use super::execute::authorize;
+use crate::counters::DropReason;
+use crate::limits::{MAX_MESSAGE_BYTES, MAX_READS};
+use crate::memory::{Access, AccessError, Keys};
+use crate::port::Frame;
+use crate::queue::Cause;
+use crate::time::{Instant, Nanos};
+use crate::transport::endpoint::{Endpoint, emit};
+use crate::transport::{Backlog, Context, Outlet, Turn};
+use crate::wire::{Aeth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
+
+const WORD_BYTES: u32 = 8;
+
+/// A READ repeated from this far behind what was sent has overrun its requester, which keeps no
+/// window of ours.
+const OVERRUN_PACKETS: u64 = 256;
+/// Paced packets may catch up on this much lost time, since timers are coarser than the gaps.
+const PACING_SLACK: Nanos = Nanos::millis(2);
+
+#[derive(Clone, Copy)]
+enum Content {
+    /// What remains of a READ. An ATOMIC WRITE is answered like a READ of nothing.
+    Memory { at: Remote, bytes: u32 },
+    /// What an atomic found.
+    Word(u64),
+}
+
+#[derive(Clone, Copy)]
+struct Reply {
+    content: Content,
+    /// The number of its next packet.
+    sequence: u64,
+    messages: u32,
+    started: bool,
+    replayed: bool,
+}
+
+pub(super) struct Replies {
+    queue: VecDeque<Reply>,
+    /// The latest atomics' numbers and results.
+    results: VecDeque<(u64, u64)>,
+    /// The end of the reply packets sent so far.
+    sent_until: u64,
+    /// The first packet of the latest reply, and when it left.
+    began: (u64, Instant),
+    /// The pause after each packet: none, until a requester is overrun.
+    gap: Nanos,
+    next_at: Instant,
+    paused: bool,
+}
+
+impl Replies {
+    pub fn new(service: Service) -> Self {
+        let capacity = if service == Service::ReliableConnected { MAX_READS.into() } else { 0 };
+        Self {
+            queue: VecDeque::with_capacity(capacity),
+            results: VecDeque::with_capacity(capacity),
+            sent_until: 0,
+            began: (0, Instant(0)),
+            gap: Nanos(0),
+            next_at: Instant(0),
+            paused: false,
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.queue.clear();
+        self.results.clear();
+        (self.sent_until, self.gap, self.paused) = (0, Nanos(0), false);
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    #[inline]
+    pub fn next_deadline(&self) -> Instant {
+        if self.paused { self.next_at } else { Instant::NEVER }
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        self.paused &= now < self.next_at;
+    }
+
+    /// Takes a new request with the number `sequence`, and returns how many PSNs it spans.
+    pub fn execute(
+        &mut self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        header: &Header,
+        payload: Frame<'_>,
+        sequence: u64,
+        messages: u32,
+    ) -> Result<u32, Rejected> {
+        let kind = header.opcode.kind;
+        let well_formed = match kind {
+            Kind::Read => payload.is_empty() && header.message_bytes <= MAX_MESSAGE_BYTES,
+            Kind::CompareSwap | Kind::FetchAdd => payload.is_empty(),
+            Kind::AtomicWrite => payload.len() == WORD_BYTES as usize && header.message_bytes == WORD_BYTES,
+            _ => return Err(Rejected::invalid("its opcode is not supported")),
+        };
+        if !well_formed {
+            return Err(Rejected::invalid("its length is wrong for a READ or an atomic"));
+        }
+        // Stale replays may fill the queue through no fault of the requester, which will ask again.
+        if self.queue.len() == usize::from(MAX_READS) {
+            return Err(Rejected::Dropped(DropReason::TooManyReads));
+        }
+        let (content, span) = if kind == Kind::Read {
+            authorize(endpoint, keys, header.remote, header.message_bytes, Access::REMOTE_READ)?;
+            (
+                Content::Memory { at: header.remote, bytes: header.message_bytes },
+                endpoint.settings.mtu.packets(header.message_bytes),
+            )
+        } else {
+            (self.run_atomic(endpoint, keys, header, payload, sequence)?, 1)
+        };
+        self.queue.push_back(Reply { content, sequence, messages, started: false, replayed: false });
+        Ok(span)
+    }
+
+    fn run_atomic(
+        &mut self,
+        endpoint: &Endpoint,
+        keys: &Keys,
+        header: &Header,
+        payload: Frame<'_>,
+        sequence: u64,
+    ) -> Result<Content, Rejected> {
+        let kind = header.opcode.kind;
+        let address = header.remote.address;
+        let misaligned =
+            || Rejected::fatal(Nak::InvalidRequest, Cause::Denied(AccessError::Misaligned { address }), None);
+        if address % u64::from(WORD_BYTES) != 0 {
+            return Err(misaligned());
+        }
+        let right = if kind == Kind::AtomicWrite { Access::REMOTE_WRITE } else { Access::REMOTE_ATOMIC };
+        let target = authorize(endpoint, keys, header.remote, WORD_BYTES, right)?;
+        let word = target.as_ref().and_then(|target| target.word()).ok_or_else(misaligned)?;
+        let original = match kind {
+            Kind::FetchAdd => word.fetch_add(header.operand, Ordering::SeqCst),
+            Kind::CompareSwap => word
+                .compare_exchange(header.compare, header.operand, Ordering::SeqCst, Ordering::SeqCst)
+                .unwrap_or_else(|found| found),
+            _ => {
+                word.store(u64::from_ne_bytes(payload.array(0)), Ordering::Release);
+                return Ok(Content::Memory { at: header.remote, bytes: 0 });
+            }
+        };
+        if self.results.len() == usize::from(MAX_READS) {
+            self.results.pop_front();
+        }
+        self.results.push_back((sequence, original));
+        Ok(Content::Word(original))
+    }
+
+    /// Answers a duplicate again. `past` runs from its number to the next new request's.
+    pub fn replay(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &Context,
+        header: &Header,
+        past: Range<u64>,
+        messages: u32,
+    ) -> Result<(), Rejected> {
+        const STALE: Rejected = Rejected::Dropped(DropReason::Stale);
+        let (sequence, at, bytes) = (past.start, header.remote, header.message_bytes);
+        let content = match header.opcode.kind {
+            // A copy that the network delayed may name a key that has since gone. That is no fault.
+            Kind::Read
+                if sequence + u64::from(endpoint.settings.mtu.packets(bytes)) <= past.end
+                    && authorize(endpoint, &cx.keys, at, bytes, Access::REMOTE_READ).is_ok() =>
+            {
+                Content::Memory { at, bytes }
+            }
+            Kind::CompareSwap | Kind::FetchAdd => {
+                Content::Word(self.results.iter().find(|(done, _)| *done == sequence).ok_or(STALE)?.1)
+            }
+            Kind::AtomicWrite => Content::Memory { at, bytes: 0 },
+            _ => return Err(STALE),
+        };
+        let current = self.queue.front().map_or(self.sent_until, |reply| reply.sequence);
+        if current > sequence + OVERRUN_PACKETS && sequence > self.began.0 {
+            // Slow to the rate at which packets got through.
+            self.gap = Nanos((cx.now - self.began.1).0 / (sequence - self.began.0)).min(Nanos::micros(200));
+        }
+        // The requester has gone back, and will ask again for everything from here on.
+        let mtu = endpoint.settings.mtu;
+        self.queue.retain(|reply| match reply.content {
+            Content::Memory { bytes, .. } => reply.sequence + u64::from(mtu.packets(bytes)) <= sequence,
+            Content::Word(_) => reply.sequence < sequence,
+        });
+        if self.queue.len() == usize::from(MAX_READS) {
+            return Err(Rejected::Dropped(DropReason::TooManyReads));
+        }
+        self.queue.push_back(Reply { content, sequence, messages, started: false, replayed: true });
+        Ok(())
+    }
+
+    /// Sends the next packet of the oldest reply. Fails, with that packet's number, if its memory
+    /// has gone.
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+        outlet: &mut impl Outlet,
+    ) -> Result<Turn, (u64, AccessError)> {
+        self.paused = self.gap != Nanos(0) && cx.now < self.next_at;
+        let Some(reply) = self.queue.front_mut().filter(|_| !self.paused) else {
+            return Ok(Turn::Waiting(Backlog::None));
+        };
+        let (kind, at, left, operand) = match reply.content {
+            Content::Memory { at, bytes } => (Kind::ReadResponse, at, bytes, 0),
+            Content::Word(original) => (Kind::AtomicAcknowledge, Remote::default(), 0, original),
+        };
+        let bytes = left.min(endpoint.settings.mtu.bytes());
+        let opcode = Opcode::new(
+            Service::ReliableConnected,
+            kind,
+            Position::new(!reply.started, bytes == left),
+            Trailer::None,
+        );
+        let header = Header {
+            aeth: Aeth { syndrome: Syndrome::Ack, messages: reply.messages },
+            operand,
+            ..Header::new(opcode, endpoint.settings.peer, Psn::of(reply.sequence))
+        };
+        let emitted = emit(outlet, &cx.keys, endpoint.path(), &header, bytes as usize, |keys, room| {
+            keys.remote(endpoint.identity, at, bytes.into(), Access::REMOTE_READ)
+                .map(|source| source.read(room))
+        });
+        match emitted {
+            Ok(true) => {}
+            Ok(false) => return Ok(Turn::Waiting(Backlog::Soon)),
+            Err(_) if reply.replayed => {
+                self.queue.pop_front();
+                return Ok(Turn::Waiting(Backlog::More));
+            }
+            Err(error) => {
+                let sequence = reply.sequence;
+                self.queue.clear();
+                return Err((sequence, error));
+            }
+        }
+        endpoint.count_sent(cx, bytes as usize, reply.sequence < self.sent_until);
+        if !std::mem::replace(&mut reply.started, true) {
+            self.began = (reply.sequence, cx.now);
+        }
+        reply.sequence += 1;
+        self.sent_until = self.sent_until.max(reply.sequence);
+        reply.content = Content::Memory { at: at.offset(bytes.into()), bytes: left - bytes };
+        if bytes == left {
+            self.queue.pop_front();
+        }
+        self.pace(cx.now);
+        Ok(Turn::Sent)
+    }
+
+    /// The gap shrinks a little with each packet, so the rate creeps back up.
+    #[inline]
+    fn pace(&mut self, now: Instant) {
+        if self.gap != Nanos(0) {
+            self.next_at = self.next_at.max(Instant(now.0.saturating_sub(PACING_SLACK.0))) + self.gap;
+            self.gap.0 -= self.gap.0.div_ceil(4096);
+        }
+    }
+}

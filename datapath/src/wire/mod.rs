@@ -1,0 +1,28 @@
+//! RoCE as bytes: headers, opcodes and the invariant CRC. Nothing here keeps state.
+//!
+//! A frame is an [`Envelope`] (Ethernet, then IP and UDP or a GRH), a [`Header`] (the BTH and the
+//! extensions that its opcode calls for), a payload padded to four bytes, and the ICRC.
+
+mod envelope;
+mod header;
+mod icrc;
+mod numbers;
+mod opcode;
+mod packet;
+#[cfg(test)]
+mod tests;
+
+pub use envelope::{Addressing, Envelope, Framing, Network, Vlan};
+pub use header::{Aeth, Header, Nak, Remote, Syndrome};
+pub use numbers::{Gid, Mtu, Psn, Qpn};
+pub use opcode::{Kind, Opcode, Position, Service, Trailer};
+pub use packet::{Malformed, Packet};
+
+/// The UDP destination port of RoCEv2.
+pub const ROCE_UDP_PORT: u16 = 4791;
+
+/// The size of the invariant CRC that ends every packet.
+pub const ICRC_BYTES: usize = 4;
+
+/// The room for a global route header in front of every received datagram.
+pub const GRH_BYTES: usize = 40;

@@ -1,0 +1,257 @@
+//! One table says what every opcode means and which headers follow its BTH (IBA 9.2.1, 9.3).
+
+use std::fmt;
+
+/// The transport service of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Service {
+    /// RC: every operation, acknowledged and in order.
+    ReliableConnected = 0x00,
+    /// UC: sends and writes; a message that loses a packet is dropped.
+    UnreliableConnected = 0x20,
+    /// UD: sends of one packet, to any address.
+    UnreliableDatagram = 0x60,
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ReliableConnected => "RC",
+            Self::UnreliableConnected => "UC",
+            Self::UnreliableDatagram => "UD",
+        })
+    }
+}
+
+/// What a packet asks for or answers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Kind {
+    Send,
+    Write,
+    Read,
+    CompareSwap,
+    FetchAdd,
+    AtomicWrite,
+    ReadResponse,
+    Acknowledge,
+    AtomicAcknowledge,
+    /// A congestion notification packet (RoCEv2 annex A17.9.3).
+    Congestion,
+    /// A code that is reserved, or whose operation xroce lacks.
+    Unsupported,
+}
+
+impl Kind {
+    /// Whether a request of this kind is answered by an ACK, and not by a response of its own.
+    pub const fn is_acknowledged(self) -> bool {
+        matches!(self, Self::Send | Self::Write)
+    }
+}
+
+/// A packet's place in its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Position {
+    Middle,
+    First,
+    Last,
+    Only,
+}
+
+impl Position {
+    /// The place of a packet that starts or ends its message, or both, or neither.
+    pub const fn new(starts: bool, ends: bool) -> Self {
+        match (starts, ends) {
+            (false, false) => Self::Middle,
+            (true, false) => Self::First,
+            (false, true) => Self::Last,
+            (true, true) => Self::Only,
+        }
+    }
+
+    /// Whether a message begins here.
+    pub const fn starts(self) -> bool {
+        matches!(self, Self::First | Self::Only)
+    }
+
+    /// Whether a message ends here.
+    pub const fn ends(self) -> bool {
+        matches!(self, Self::Last | Self::Only)
+    }
+}
+
+/// The four bytes that a message's last packet may carry beside its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trailer {
+    /// Nothing.
+    None,
+    /// Immediate data, for the receive completion.
+    Immediate,
+    /// A key that the responder is to invalidate.
+    Invalidate,
+}
+
+/// The extension headers, as bits in the order that they take on the wire.
+pub(super) mod extension {
+    pub const DETH: u8 = 1 << 0;
+    pub const RETH: u8 = 1 << 1;
+    pub const ATOMIC: u8 = 1 << 2;
+    pub const AETH: u8 = 1 << 3;
+    pub const ATOMIC_ACK: u8 = 1 << 4;
+    pub const TRAILER: u8 = 1 << 5;
+    pub const RESERVED: u8 = 1 << 6;
+    pub const BYTES: [u8; 7] = [8, 16, 28, 4, 8, 4, 16];
+}
+
+pub(super) const BTH_BYTES: usize = 12;
+
+/// The first byte of the BTH, with its row of the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(align(8))]
+pub struct Opcode {
+    /// The byte on the wire.
+    pub code: u8,
+    /// What the packet asks for or answers.
+    pub kind: Kind,
+    /// Its place in the message.
+    pub position: Position,
+    /// What it carries beside the payload.
+    pub trailer: Trailer,
+    pub(super) extensions: u8,
+    header_bytes: u8,
+}
+
+/// The reliable service's rows. UC uses the sends and writes, and UD the sends of one packet.
+const OPERATIONS: [(u8, Kind, Position, Trailer, u8); 24] = {
+    use extension::{AETH, ATOMIC, ATOMIC_ACK, RETH};
+    use {Kind::*, Position::*, Trailer::*};
+    [
+        (0x00, Send, First, None, 0),
+        (0x01, Send, Middle, None, 0),
+        (0x02, Send, Last, None, 0),
+        (0x03, Send, Last, Immediate, 0),
+        (0x04, Send, Only, None, 0),
+        (0x05, Send, Only, Immediate, 0),
+        (0x06, Write, First, None, RETH),
+        (0x07, Write, Middle, None, 0),
+        (0x08, Write, Last, None, 0),
+        (0x09, Write, Last, Immediate, 0),
+        (0x0a, Write, Only, None, RETH),
+        (0x0b, Write, Only, Immediate, RETH),
+        (0x0c, Read, Only, None, RETH),
+        (0x0d, ReadResponse, First, None, AETH),
+        (0x0e, ReadResponse, Middle, None, 0),
+        (0x0f, ReadResponse, Last, None, AETH),
+        (0x10, ReadResponse, Only, None, AETH),
+        (0x11, Acknowledge, Only, None, AETH),
+        (0x12, AtomicAcknowledge, Only, None, AETH | ATOMIC_ACK),
+        (0x13, CompareSwap, Only, None, ATOMIC),
+        (0x14, FetchAdd, Only, None, ATOMIC),
+        (0x16, Send, Last, Invalidate, 0),
+        (0x17, Send, Only, Invalidate, 0),
+        (0x1d, AtomicWrite, Only, None, RETH),
+    ]
+};
+
+const CNP: u8 = 0x81;
+const SERVICE_BITS: u8 = 0xe0;
+
+static BY_CODE: [Opcode; 256] = {
+    let mut table = [Opcode::row(0, Kind::Unsupported, Position::Only, Trailer::None, 0); 256];
+    let mut code = 0;
+    while code < table.len() {
+        table[code].code = code as u8;
+        code += 1;
+    }
+    let mut row = 0;
+    while row < OPERATIONS.len() {
+        let (code, kind, position, trailer, extensions) = OPERATIONS[row];
+        table[code as usize] = Opcode::row(code, kind, position, trailer, extensions);
+        if code <= 0x0b {
+            let code = code | Service::UnreliableConnected as u8;
+            table[code as usize] = Opcode::row(code, kind, position, trailer, extensions);
+        }
+        if code == 0x04 || code == 0x05 {
+            let code = code | Service::UnreliableDatagram as u8;
+            table[code as usize] = Opcode::row(code, kind, position, trailer, extension::DETH);
+        }
+        row += 1;
+    }
+    table[CNP as usize] =
+        Opcode::row(CNP, Kind::Congestion, Position::Only, Trailer::None, extension::RESERVED);
+    table
+};
+
+/// The low five bits of each code, by kind, position and trailer.
+static BY_MEANING: [[[u8; 3]; 4]; Kind::Unsupported as usize + 1] = {
+    let mut table = [[[!SERVICE_BITS; 3]; 4]; Kind::Unsupported as usize + 1];
+    let mut row = 0;
+    while row < OPERATIONS.len() {
+        let (code, kind, position, trailer, _) = OPERATIONS[row];
+        table[kind as usize][position as usize][trailer as usize] = code;
+        row += 1;
+    }
+    table
+};
+
+impl Opcode {
+    const fn row(code: u8, kind: Kind, position: Position, trailer: Trailer, mut extensions: u8) -> Self {
+        if !matches!(trailer, Trailer::None) {
+            extensions |= extension::TRAILER;
+        }
+        let (mut header_bytes, mut bit) = (BTH_BYTES as u8, 0);
+        while bit < extension::BYTES.len() {
+            header_bytes += (extensions >> bit & 1) * extension::BYTES[bit];
+            bit += 1;
+        }
+        Self { code, kind, position, trailer, extensions, header_bytes }
+    }
+
+    /// The row of a byte from the wire.
+    #[inline]
+    pub fn from_code(code: u8) -> Self {
+        BY_CODE[usize::from(code)]
+    }
+
+    /// The opcode with this meaning; its kind is [`Kind::Unsupported`] if there is none.
+    #[inline]
+    pub fn new(service: Service, kind: Kind, position: Position, trailer: Trailer) -> Self {
+        Self::from_code(service as u8 | BY_MEANING[kind as usize][position as usize][trailer as usize])
+    }
+
+    /// The reliable service's opcode for a message of one packet and no trailer.
+    #[inline]
+    pub fn reliable(kind: Kind) -> Self {
+        Self::new(Service::ReliableConnected, kind, Position::Only, Trailer::None)
+    }
+
+    /// The opcode of a congestion notification.
+    pub fn congestion() -> Self {
+        Self::from_code(CNP)
+    }
+
+    /// Whether the opcode is in this service's range.
+    #[inline]
+    pub fn belongs_to(self, service: Service) -> bool {
+        self.code & SERVICE_BITS == service as u8
+    }
+
+    /// Whether the packet goes from a responder to a requester.
+    #[inline]
+    pub fn is_response(self) -> bool {
+        matches!(self.kind, Kind::ReadResponse | Kind::Acknowledge | Kind::AtomicAcknowledge)
+    }
+
+    /// The size of the BTH and its extensions.
+    #[inline]
+    pub fn header_bytes(self) -> usize {
+        usize::from(self.header_bytes)
+    }
+
+    #[inline]
+    pub(super) fn has(self, extension: u8) -> bool {
+        self.extensions & extension != 0
+    }
+}
