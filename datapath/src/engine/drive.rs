@@ -22,7 +22,7 @@ impl Engine {
     #[inline]
     pub fn ring(&self, number: Qpn, doorbell: &Doorbell, ahead: impl FnOnce() -> u32) {
         let (board, slot) = (&self.shared.board, slot_of(number));
-        let inline = matches!(self.mode, Mode::Inline);
+        let inline = matches!(self.mode, Mode::Inline) && !self.is_inherited();
         let corked = inline && ahead() >= CORK_REQUESTS;
         let home = board.home(slot);
         if inline

@@ -81,11 +81,17 @@ impl Buffer {
         self.grant(offset, source.len()).write(source.into());
     }
 
-    /// The vector again, if this is its only owner.
-    pub fn into_vec(self) -> Option<Vec<u8>> {
-        let allocation = ManuallyDrop::new(Arc::into_inner(self.0)?);
-        // SAFETY: the allocation is never dropped or used again.
-        Some(unsafe { allocation.reassemble() })
+    /// The vector again, or a copy of it if there is another owner, such as a window that is still bound.
+    pub fn into_vec(self) -> Vec<u8> {
+        match Arc::try_unwrap(self.0) {
+            // SAFETY: the allocation is never dropped or used again.
+            Ok(allocation) => unsafe { ManuallyDrop::new(allocation).reassemble() },
+            Err(shared) => {
+                let mut copy = vec![0; shared.bytes];
+                Self(shared).read_at(0, &mut copy);
+                copy
+            }
+        }
     }
 
     #[inline]

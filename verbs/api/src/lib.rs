@@ -1,1 +1,56 @@
 //! RDMA verbs over a kernel-bypass soft RoCE adapter.
+//!
+//! Open a [`Device`] on a network interface, make a [`ProtectionDomain`], register memory, connect
+//! a [`QueuePair`], post [`SendRequest`]s, and poll a [`CompletionQueue`]. This WRITE runs between
+//! two devices that are joined in memory, which needs no privileges:
+//!
+//! ```
+#![doc = include_str!("../examples/write.rs")]
+//! ```
+//!
+//! # Memory
+//!
+//! Workers and peers touch registered memory at any time, so a [`MemoryRegion`] takes its buffer
+//! and lends no reference to it: bytes are copied in and out, and the buffer comes back on
+//! [deregistering](MemoryRegion::deregister). A [`Slice`] only names memory, and is checked at every
+//! use. So nothing that safe code posts or drops, in any order, is unsound.
+//!
+//! # Lifetimes and threads
+//!
+//! Every object keeps alive what it was made from, and may be used from any thread. By default the
+//! threads that post and poll also move the packets, and a background thread takes over when none
+//! does; [`Config::cores`] gives that work to pinned threads.
+
+mod address;
+mod completion;
+mod config;
+mod device;
+pub mod diagnostics;
+mod domain;
+mod error;
+mod events;
+mod memory;
+pub mod parse;
+mod private_link;
+mod queue_pair;
+mod shared_receive;
+
+pub use address::{Address, AddressHandle};
+pub use completion::{CompletionChannel, CompletionQueue};
+pub use config::Config;
+pub use device::{Device, GidEntry, Limits, PathReport, PortStatus, RoceVersion};
+pub use domain::ProtectionDomain;
+pub use error::{Error, ErrorKind, Result};
+pub use events::{AsyncEvent, Source};
+pub use memory::{MemoryRegion, MemoryWindow, RawRegion};
+pub use private_link::PrivateLink;
+pub use queue_pair::{
+    Attributes, Capacities, ConnectOptions, Data, Endpoint, QueuePair, QueuePairOptions, SendBatch,
+    SendRequest,
+};
+pub use shared_receive::SharedReceiveQueue;
+pub use xroce_datapath::counters::{Counters, DropReason, Drops, QueuePairCounters};
+pub use xroce_datapath::memory::{Access, Slice, WindowType};
+pub use xroce_datapath::queue::{Completion, CompletionKind, Event, Status, WorkError};
+pub use xroce_datapath::transport::State;
+pub use xroce_datapath::wire::{GRH_BYTES, Gid, Mtu, Psn, Qpn, Remote, Service};

@@ -1,0 +1,212 @@
+//! Completion queues, and channels for sleeping until one has something.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use xroce_datapath::queue::{self, Completion, CompletionWriter, Event, Notice};
+
+use crate::device::{Resource, Ticket};
+use crate::events::EventQueue;
+use crate::{Device, Error, ErrorKind, Limits, Result, Source, diagnostics};
+
+const OVERRUN: &str =
+    "a completion queue overran and takes no more; poll more often, signal fewer requests or make it larger";
+
+/// Where armed completion queues announce an entry. Clones are the same channel.
+#[derive(Clone)]
+pub struct CompletionChannel {
+    events: Arc<EventQueue<u64>>,
+    /// Counts the handles and completion queues, which the queue above cannot.
+    users: Arc<()>,
+}
+
+impl CompletionChannel {
+    /// The tag of the next queue to announce an entry, waiting for up to `timeout`, or without end
+    /// if there is none. That queue must be [armed](CompletionQueue::arm) again.
+    pub fn next_event(&self, timeout: Option<Duration>) -> Option<u64> {
+        self.events.wait(timeout)
+    }
+
+    /// Whether another handle, or a completion queue that uses it, is alive.
+    pub fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.users) > 1
+    }
+}
+
+/// Readable while [`next_event`](Self::next_event) has something.
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+impl std::fmt::Debug for CompletionChannel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("CompletionChannel").field(&self.as_fd()).finish()
+    }
+}
+
+/// The outcomes of work requests, in order for each work queue. Clones are the same queue.
+#[derive(Clone)]
+pub struct CompletionQueue(Arc<Inner>);
+
+struct Inner {
+    queue: Arc<queue::CompletionQueue>,
+    device: Device,
+    channel: Option<CompletionChannel>,
+    ticket: Ticket,
+}
+
+fn check_capacity(entries: u32) -> Result<()> {
+    if entries == 0 {
+        return Err(Error::invalid("a completion queue needs at least one entry"));
+    }
+    Error::check_limit("completion queue entries", entries, Limits::DEVICE.completions)
+}
+
+impl Device {
+    /// Creates a completion channel.
+    pub fn create_completion_channel(&self) -> Result<CompletionChannel> {
+        Ok(CompletionChannel { events: EventQueue::new()?, users: Arc::default() })
+    }
+
+    /// Creates a completion queue, to be polled.
+    pub fn create_completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
+        self.create_completion_queue_with(entries, None, 0)
+    }
+
+    /// Creates a completion queue that can announce entries on `channel`. Events name it by `tag`.
+    pub fn create_completion_queue_with(
+        &self,
+        entries: u32,
+        channel: Option<&CompletionChannel>,
+        tag: u64,
+    ) -> Result<CompletionQueue> {
+        self.create_completion_queue_as(Resource::CompletionQueue, entries, channel, tag)
+    }
+
+    pub(crate) fn create_completion_queue_as(
+        &self,
+        resource: Resource,
+        entries: u32,
+        channel: Option<&CompletionChannel>,
+        tag: u64,
+    ) -> Result<CompletionQueue> {
+        check_capacity(entries)?;
+        let ticket = self.adapter.quotas.take(resource)?;
+        let (events, owner) = (channel.map(|channel| Arc::clone(&channel.events)), ticket.serial);
+        let observer =
+            self.observer(&ticket, Source::CompletionQueue(tag), move |notice| match (notice, &events) {
+                (Notice::Completion, Some(events)) => events.push(owner, tag),
+                (Notice::Event(Event::CompletionOverrun), _) => diagnostics::say(OVERRUN),
+                _ => {}
+            });
+        let queue = Arc::new(queue::CompletionQueue::new(entries, observer));
+        Ok(CompletionQueue(Arc::new(Inner {
+            queue,
+            device: self.clone(),
+            channel: channel.cloned(),
+            ticket,
+        })))
+    }
+}
+
+impl CompletionQueue {
+    /// Hands up to `limit` completions to `each`, which must not use this queue, and returns how
+    /// many. With inline workers, finding none moves packets and looks again. Fails only once the
+    /// queue has overrun and is empty.
+    #[inline]
+    pub fn poll_each(&self, limit: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
+        let (queue, engine) = (&self.0.queue, self.0.device.engine());
+        let mut count = queue.drain(limit, &mut each);
+        if count == 0 {
+            engine.poll();
+            count = queue.drain(limit, &mut each);
+        }
+        if count != 0 {
+            engine.note_satisfied();
+        } else if queue.has_overrun() && limit != 0 {
+            return Err(Error::new(ErrorKind::WorkFailed, OVERRUN));
+        }
+        Ok(count)
+    }
+
+    /// The next completion, if there is one.
+    #[inline]
+    pub fn poll(&self) -> Result<Option<Completion>> {
+        let mut next = None;
+        self.poll_each(1, |completion| next = Some(completion))?;
+        Ok(next)
+    }
+
+    /// Spins until the next completion. One that failed becomes an error that says why.
+    pub fn wait(&self, timeout: Duration) -> Result<Completion> {
+        let start = Instant::now();
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(completion.ok()?);
+            }
+            if start.elapsed() >= timeout {
+                let message = format!(
+                    "nothing completed in {timeout:?}; check that a request was posted, and signalled"
+                );
+                return Err(Error::new(ErrorKind::TimedOut, message));
+            }
+        }
+    }
+
+    /// Has the channel announce the next entry, once. With `solicited_only`, that is the next
+    /// failure, or the next receive whose sender asked for it. Entries already there do not count,
+    /// so poll after arming.
+    pub fn arm(&self, solicited_only: bool) {
+        self.0.queue.arm(solicited_only);
+        if self.0.channel.is_some() {
+            self.0.device.engine().hand_back();
+        }
+    }
+
+    /// How many entries fit.
+    pub fn capacity(&self) -> u32 {
+        self.0.queue.capacity()
+    }
+
+    /// Changes how many entries fit, keeping those that are there, while traffic goes on.
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        check_capacity(entries)?;
+        self.0.queue.resize(entries, || drop(self.0.device.engine().call_each(|_| ()))).map_err(|waiting| {
+            Error::invalid(format!(
+                "{waiting} completions are waiting, which {entries} entries cannot hold; poll first"
+            ))
+        })
+    }
+
+    /// Whether another handle, or a queue pair that uses it, is alive.
+    pub fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    pub(crate) fn writer(&self, device: &Device) -> Result<CompletionWriter> {
+        if !Arc::ptr_eq(&self.0.device.adapter, &device.adapter) {
+            return Err(Error::invalid(
+                "the completion queue belongs to another device; create it on the queue pair's own",
+            ));
+        }
+        Ok(self.0.queue.writer())
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if !self.device.is_inherited() {
+            self.device.events.forget(self.ticket.serial);
+            self.channel.iter().for_each(|channel| channel.events.forget(self.ticket.serial));
+        }
+    }
+}
+
+impl std::fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("CompletionQueue").field(&self.0.ticket.serial).finish()
+    }
+}

@@ -1,0 +1,127 @@
+//! How a device is opened.
+
+use std::str::FromStr;
+
+use xroce_datapath::engine::Mode;
+use xroce_datapath::limits::MAX_WORKERS;
+use xroce_datapath::port::xsk::{BusyPoll, XskConfig, ZeroCopy};
+
+use crate::{Error, Result, parse};
+
+/// The most frames that one busy poll takes from the driver.
+const BUSY_POLL_BUDGET: u16 = 64;
+
+/// The settings of a device. Each names the variable that [`from_env`](Self::from_env) reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// `XROCE_CPUS`: a worker spins on each of these cores. With none, the default, workers are inline.
+    pub cores: Vec<u32>,
+    /// `XROCE_WORKERS`: the number of inline workers, 1 by default. There must be a queue for each.
+    pub workers: u32,
+    /// `XROCE_QUEUES`: the receive queues to take. By default all of them.
+    pub queues: Option<Vec<u32>>,
+    /// `XROCE_UDP_PORT`: the UDP port of RoCEv2, 4791 by default. Both ends must agree.
+    pub udp_port: u16,
+    /// `XROCE_MEMORY_BUDGET`: the most memory to lock for frames, 64 MiB by default.
+    pub memory_budget_bytes: u64,
+    /// `XROCE_BUSY_POLL`: run the NIC's driver from the polling thread, for this many microseconds
+    /// at a time. Zero, the default, leaves it to interrupts.
+    pub busy_poll_micros: u32,
+    /// `XROCE_HUGE_PAGES`: put frames on huge pages if enough are free. On by default.
+    pub huge_pages: bool,
+    /// `XROCE_COPY_MODE`: use AF_XDP's copy mode even where the driver has zero-copy.
+    pub copy_mode: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let port = XskConfig::default();
+        Self {
+            cores: Vec::new(),
+            workers: 1,
+            queues: None,
+            udp_port: port.udp_port,
+            memory_budget_bytes: port.memory_budget_bytes as u64,
+            busy_poll_micros: 0,
+            huge_pages: true,
+            copy_mode: false,
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, changed by whichever `XROCE_*` variables are set and not empty.
+    pub fn from_env() -> Result<Self> {
+        let defaults = Self::default();
+        Ok(Self {
+            cores: variable("XROCE_CPUS", parse::list)?.unwrap_or(defaults.cores),
+            workers: variable("XROCE_WORKERS", number)?.unwrap_or(defaults.workers),
+            queues: variable("XROCE_QUEUES", parse::list)?,
+            udp_port: variable("XROCE_UDP_PORT", number)?.unwrap_or(defaults.udp_port),
+            memory_budget_bytes: variable("XROCE_MEMORY_BUDGET", parse::size)?
+                .unwrap_or(defaults.memory_budget_bytes),
+            busy_poll_micros: variable("XROCE_BUSY_POLL", number)?.unwrap_or(defaults.busy_poll_micros),
+            huge_pages: variable("XROCE_HUGE_PAGES", switch)?.unwrap_or(defaults.huge_pages),
+            copy_mode: variable("XROCE_COPY_MODE", switch)?.unwrap_or(defaults.copy_mode),
+        })
+    }
+
+    /// Who runs the workers, and how many they are.
+    pub(crate) fn mode(&self) -> Result<(Mode, usize)> {
+        let (mode, workers) = match self.cores.len() {
+            0 => (Mode::Inline, self.workers as usize),
+            cores => (Mode::Pinned(self.cores.iter().map(|&core| core as usize).collect()), cores),
+        };
+        if !(1..=MAX_WORKERS).contains(&workers) {
+            return Err(Error::invalid(format!(
+                "a device cannot have {workers} workers; use 1 to {MAX_WORKERS}"
+            )));
+        }
+        if self.workers != 1 && self.workers as usize != workers {
+            return Err(Error::invalid(format!(
+                "{} workers do not match {workers} cores; name the cores alone",
+                self.workers
+            )));
+        }
+        if self.udp_port == 0 {
+            return Err(Error::invalid("UDP port 0 cannot carry RoCE; use 1 to 65535"));
+        }
+        Ok((mode, workers))
+    }
+
+    pub(crate) fn port(&self) -> XskConfig {
+        XskConfig {
+            queues: self.queues.clone(),
+            udp_port: self.udp_port,
+            memory_budget_bytes: self.memory_budget_bytes.try_into().unwrap_or(usize::MAX),
+            busy_poll: (self.busy_poll_micros != 0)
+                .then_some(BusyPoll { microseconds: self.busy_poll_micros, budget: BUSY_POLL_BUDGET }),
+            huge_pages: self.huge_pages,
+            zero_copy: if self.copy_mode { ZeroCopy::Never } else { ZeroCopy::Prefer },
+        }
+    }
+}
+
+fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty());
+    value
+        .map(|value| {
+            parse(&value.to_string_lossy()).map_err(|error| Error::invalid(format!("{name}: {error}")))
+        })
+        .transpose()
+}
+
+fn number<T: FromStr<Err = std::num::ParseIntError>>(text: &str) -> Result<T> {
+    text.trim()
+        .parse()
+        .map_err(|error| Error::invalid(format!("{text:?} is not a usable whole number: {error}")))
+}
+
+fn switch(text: &str) -> Result<bool> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "on" | "yes" | "true" => Ok(true),
+        "0" | "off" | "no" | "false" => Ok(false),
+        _ => Err(Error::invalid(format!("{text:?} is neither on nor off; use 1 or 0"))),
+    }
+}

@@ -1,0 +1,59 @@
+//! What all handles of a device share.
+
+use std::sync::Arc;
+
+use xroce_datapath::engine::{Engine, Mode};
+use xroce_datapath::memory::KeySource;
+use xroce_datapath::port::Port;
+use xroce_datapath::sync::Mutex;
+
+use super::limits::Quotas;
+use super::link::Link;
+use super::multicast::Groups;
+use super::port::PortState;
+use crate::error::Explain;
+use crate::{Config, Result};
+
+pub(crate) struct Adapter {
+    /// First, so that its monitor thread has ended before the rest goes.
+    pub link: Link,
+    pub port: Arc<PortState>,
+    pub engine: Arc<Engine>,
+    pub keys: Mutex<KeySource>,
+    pub quotas: Arc<Quotas>,
+    pub groups: Groups,
+    pub config: Config,
+}
+
+impl Adapter {
+    pub fn start(
+        link: Link,
+        ports: Vec<Vec<Box<dyn Port>>>,
+        mode: Mode,
+        config: &Config,
+    ) -> Result<Arc<Self>> {
+        // A random block keeps a restarted process from reusing the numbers that peers remember.
+        let engine =
+            Arc::new(Engine::start(mode, ports, fastrand::u8(1..u8::MAX)).map_err(Explain::explain)?);
+        let port = PortState::follow(&link, &engine)?;
+        let (keys, quotas, groups) = Default::default();
+        Ok(Arc::new(Self { link, port, engine, keys, quotas, groups, config: config.clone() }))
+    }
+
+    /// Ends a key: when this returns, no worker is using its memory or ever will.
+    pub fn revoke(&self, key: u32) {
+        if !self.engine.is_inherited() {
+            self.engine.revoke(key);
+            self.keys.lock().retire(key);
+        }
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        if self.engine.is_inherited() {
+            // The threads that these would join exist only in the parent.
+            std::mem::forget((std::mem::replace(&mut self.link, Link::memory(1)), Arc::clone(&self.port)));
+        }
+    }
+}

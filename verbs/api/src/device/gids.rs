@@ -1,0 +1,117 @@
+//! The GID table, which follows the interface's addresses.
+//!
+//! Indexes 0 and 1 are both the primary address over RoCEv2, since programs default to 0 and scripts
+//! written for rxe say 1. Every other entry keeps its index while its address is away, as IPv6 ones
+//! are during a link flap, unless the table runs out of room.
+
+use std::fmt;
+
+use xroce_datapath::netdev::LocalAddress;
+use xroce_datapath::wire::Gid;
+
+use super::Limits;
+
+const PRIMARY_ENTRIES: usize = 2;
+
+/// How a GID's packets are carried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RoceVersion {
+    /// Straight over Ethernet, for older adapters. It crosses no router.
+    V1,
+    /// Over UDP.
+    V2,
+}
+
+/// A source address that the device can use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GidEntry {
+    /// Its place in the table.
+    pub index: u32,
+    /// The address.
+    pub gid: Gid,
+    /// How its packets are carried.
+    pub version: RoceVersion,
+    pub(crate) address: LocalAddress,
+}
+
+impl GidEntry {
+    /// The VLAN that its frames are tagged for.
+    pub fn vlan(&self) -> Option<u16> {
+        self.address.vlan
+    }
+
+    /// The interface that holds the address: the device's own, or a VLAN above it.
+    pub fn interface(&self) -> &str {
+        &self.address.interface
+    }
+
+    /// That interface's index.
+    pub fn interface_index(&self) -> u32 {
+        self.address.ifindex
+    }
+
+    fn is(&self, address: &LocalAddress, version: RoceVersion) -> bool {
+        (self.address.ip, self.address.vlan, self.version) == (address.ip, address.vlan, version)
+    }
+}
+
+impl fmt::Display for GidEntry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}", self.index, self.gid)?;
+        if let Some(vlan) = self.vlan() {
+            write!(f, ", VLAN {vlan}")?;
+        }
+        f.write_str(if self.version == RoceVersion::V1 { ", RoCEv1)" } else { ")" })
+    }
+}
+
+/// Each index that was ever filled, and whether its address is there now.
+#[derive(Default)]
+pub(super) struct GidTable(Vec<(GidEntry, bool)>);
+
+impl GidTable {
+    pub fn entries(&self) -> impl Iterator<Item = &GidEntry> {
+        self.0.iter().filter_map(|(entry, present)| present.then_some(entry))
+    }
+
+    /// Takes the interface's addresses, primary first. Returns whether the table changed.
+    pub fn update(&mut self, addresses: &[LocalAddress]) -> bool {
+        let before: Vec<_> = self.entries().cloned().collect();
+        for (entry, present) in &mut self.0 {
+            let current = addresses.iter().find(|address| entry.is(address, entry.version));
+            *present = current.is_some();
+            entry.address = current.unwrap_or(&entry.address).clone();
+        }
+        if let Some(primary) = addresses.first() {
+            (0..PRIMARY_ENTRIES).for_each(|index| self.put(index, primary, RoceVersion::V2));
+        }
+        // RoCEv2 first, so that a scan for a usable entry meets no RoCEv1 before it.
+        for version in [RoceVersion::V2, RoceVersion::V1] {
+            for address in addresses {
+                if !self.entries().any(|entry| entry.is(address, version))
+                    && let Some(index) = self.vacancy()
+                {
+                    self.put(index, address, version);
+                }
+            }
+        }
+        !self.entries().eq(&before)
+    }
+
+    fn vacancy(&self) -> Option<usize> {
+        let unused = (self.0.len() < Limits::DEVICE.gid_entries as usize).then_some(self.0.len());
+        unused.or_else(|| self.0.iter().rposition(|(_, present)| !present))
+    }
+
+    fn put(&mut self, index: usize, address: &LocalAddress, version: RoceVersion) {
+        let entry = (
+            GidEntry { index: index as u32, gid: address.ip.into(), version, address: address.clone() },
+            true,
+        );
+        match self.0.get_mut(index) {
+            Some(place) => *place = entry,
+            None => self.0.push(entry),
+        }
+    }
+}

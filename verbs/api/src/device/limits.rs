@@ -1,0 +1,136 @@
+//! What a device supports, and the count of its objects against that.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use xroce_datapath::limits;
+
+use crate::{Error, ErrorKind, Result};
+
+/// The sizes that a device supports. Each works at its value and is refused beyond it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The longest message.
+    pub message_bytes: u32,
+    /// Queue pairs.
+    pub queue_pairs: u32,
+    /// Work requests in one send, receive or shared receive queue.
+    pub work_requests: u32,
+    /// Pieces of one work request.
+    pub pieces: u32,
+    /// Inline data of one work request.
+    pub inline_bytes: u32,
+    /// READs and atomics outstanding on one queue pair, in either role.
+    pub reads: u8,
+    /// Completion queues.
+    pub completion_queues: u32,
+    /// Entries of one completion queue.
+    pub completions: u32,
+    /// Protection domains.
+    pub domains: u32,
+    /// Memory regions.
+    pub regions: u32,
+    /// Memory windows.
+    pub windows: u32,
+    /// Address handles.
+    pub address_handles: u32,
+    /// Shared receive queues.
+    pub shared_receive_queues: u32,
+    /// Multicast groups.
+    pub multicast_groups: u32,
+    /// Queue pairs attached to one group.
+    pub multicast_members: u32,
+    /// The length of the GID table.
+    pub gid_entries: u32,
+}
+
+impl Limits {
+    pub(crate) const DEVICE: Self = Self {
+        message_bytes: limits::MAX_MESSAGE_BYTES,
+        queue_pairs: limits::MAX_QUEUE_PAIRS,
+        work_requests: limits::MAX_WORK_REQUESTS,
+        pieces: limits::MAX_PIECES,
+        inline_bytes: limits::MAX_INLINE_BYTES,
+        reads: limits::MAX_READS,
+        completion_queues: 1 << 17,
+        completions: limits::MAX_COMPLETIONS,
+        domains: 1 << 16,
+        regions: 1 << 18,
+        windows: 1 << 16,
+        address_handles: 1 << 16,
+        shared_receive_queues: 1 << 16,
+        multicast_groups: 128,
+        multicast_members: 64,
+        gid_entries: 128,
+    };
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Resource {
+    Domain,
+    Region,
+    Window,
+    CompletionQueue,
+    QueuePair,
+    SharedReceiveQueue,
+    AddressHandle,
+    /// The device's own objects, which count against nothing.
+    Internal,
+}
+
+impl Resource {
+    fn limit(self) -> (u32, &'static str) {
+        let limits = Limits::DEVICE;
+        match self {
+            Self::Domain => (limits.domains, "protection domains"),
+            Self::Region => (limits.regions, "memory regions"),
+            Self::Window => (limits.windows, "memory windows"),
+            Self::CompletionQueue => (limits.completion_queues, "completion queues"),
+            Self::QueuePair => (limits.queue_pairs, "queue pairs"),
+            Self::SharedReceiveQueue => (limits.shared_receive_queues, "shared receive queues"),
+            Self::AddressHandle => (limits.address_handles, "address handles"),
+            Self::Internal => (u32::MAX, "objects"),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Quotas {
+    live: [AtomicU32; Resource::Internal as usize + 1],
+    issued: AtomicU64,
+}
+
+impl Quotas {
+    pub fn take(self: &Arc<Self>, resource: Resource) -> Result<Ticket> {
+        let (limit, name) = resource.limit();
+        self.live[resource as usize]
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |live| (live < limit).then(|| live + 1))
+            .map_err(|_| {
+                Error::new(
+                    ErrorKind::Exhausted,
+                    format!("the device has its limit of {limit} {name}; destroy some first"),
+                )
+            })?;
+        Ok(Ticket {
+            serial: self.issued.fetch_add(1, Ordering::Relaxed) + 1,
+            resource,
+            quotas: Arc::clone(self),
+        })
+    }
+}
+
+/// One object's place in the count.
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    /// Different for every object of the device, and never zero.
+    pub serial: u64,
+    resource: Resource,
+    quotas: Arc<Quotas>,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.quotas.live[self.resource as usize].fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,184 @@
+//! A device: one network interface, its workers, and the objects made on it.
+
+mod adapter;
+mod gids;
+mod limits;
+mod link;
+mod multicast;
+mod port;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use xroce_datapath::counters::Counters;
+use xroce_datapath::engine::Engine;
+use xroce_datapath::port::Port;
+use xroce_datapath::port::shm::ShmPort;
+use xroce_datapath::queue::{Notice, Observer};
+
+pub(crate) use self::adapter::Adapter;
+pub use self::gids::{GidEntry, RoceVersion};
+pub use self::limits::Limits;
+pub(crate) use self::limits::{Resource, Ticket};
+pub(crate) use self::link::Link;
+pub use self::link::PathReport;
+pub use self::port::PortStatus;
+use crate::error::Explain;
+use crate::events::EventQueue;
+use crate::{AsyncEvent, Config, Result, Source, diagnostics};
+
+/// A soft RoCE adapter with one port. Clones are the same device, which closes when they and
+/// everything made on it are gone.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) adapter: Arc<Adapter>,
+    pub(crate) events: Arc<EventQueue<AsyncEvent>>,
+}
+
+impl Device {
+    /// Takes the RoCE traffic of a network interface; everything else still reaches the kernel.
+    /// This needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF.
+    pub fn open(interface: &str, config: &Config) -> Result<Self> {
+        let (mode, workers) = config.mode()?;
+        let (link, ports) = Link::open(interface, config, workers)?;
+        Self::start(Adapter::start(link, ports, mode, config)?)
+    }
+
+    /// Two devices joined by rings in memory, with addresses 198.18.0.1 and 198.18.0.2. Packets are
+    /// complete, with the ICRC made and checked. This needs no privileges.
+    pub fn memory_pair(first: &Config, second: &Config) -> Result<[Self; 2]> {
+        let ((first_mode, first_workers), (second_mode, second_workers)) = (first.mode()?, second.mode()?);
+        let (mut first_ports, mut second_ports) = (Vec::<Box<dyn Port>>::new(), Vec::<Box<dyn Port>>::new());
+        for _ in 0..first_workers.max(second_workers) {
+            let (near, far) = ShmPort::pair().map_err(Explain::explain)?;
+            first_ports.push(Box::new(near));
+            second_ports.push(Box::new(far));
+        }
+        Ok([
+            Self::start(Adapter::start(
+                Link::memory(1),
+                link::deal(first_ports, first_workers),
+                first_mode,
+                first,
+            )?)?,
+            Self::start(Adapter::start(
+                Link::memory(2),
+                link::deal(second_ports, second_workers),
+                second_mode,
+                second,
+            )?)?,
+        ])
+    }
+
+    pub(crate) fn start(adapter: Arc<Adapter>) -> Result<Self> {
+        let events = EventQueue::new()?;
+        adapter.port.subscribe(&events);
+        Ok(Self { adapter, events })
+    }
+
+    /// The same device with an event queue of its own, which gets the port's events and those of
+    /// objects made through the new handle.
+    pub fn with_own_events(&self) -> Result<Self> {
+        Self::start(Arc::clone(&self.adapter))
+    }
+
+    /// The sizes that it supports.
+    pub fn limits(&self) -> Limits {
+        Limits::DEVICE
+    }
+
+    /// The state of its port now.
+    pub fn port(&self) -> PortStatus {
+        self.adapter.port.status()
+    }
+
+    /// The filled entries of its GID table. Indexes 0 and 1 are both the primary address.
+    pub fn gids(&self) -> Vec<GidEntry> {
+        self.adapter.port.gids()
+    }
+
+    /// One entry of the GID table, or an error that lists those that exist.
+    pub fn gid(&self, index: u32) -> Result<GidEntry> {
+        self.adapter.port.gid(index)
+    }
+
+    /// The path that its frames really take.
+    pub fn path_report(&self) -> PathReport {
+        self.adapter.link.report(self.engine())
+    }
+
+    /// Its counters, summed over the workers.
+    pub fn counters(&self) -> Counters {
+        self.worker_counters().into_iter().fold(Counters::default(), |mut sum, counters| {
+            sum += counters;
+            sum
+        })
+    }
+
+    /// Each worker's counters.
+    pub fn worker_counters(&self) -> Vec<Counters> {
+        self.engine().counters()
+    }
+
+    /// Moves packets on this thread, as polling an empty completion queue does. It is never needed,
+    /// but a thread that waits by watching memory gets its data sooner if it calls this meanwhile.
+    #[inline]
+    pub fn progress(&self) {
+        self.engine().poll();
+    }
+
+    /// Sends every acknowledgement that is owed. Dropping a queue pair does that for it, so this is
+    /// for a process that exits without dropping them.
+    pub fn flush(&self) {
+        if !self.is_inherited() {
+            self.engine().with_each_queue_pair(|_, _| ());
+        }
+    }
+
+    /// Whether this is a forked child's copy of the device. It and its objects may only be dropped.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.engine().is_inherited()
+    }
+
+    /// The next asynchronous event, waiting for up to `timeout`, or without end if there is none.
+    pub fn next_event(&self, timeout: Option<Duration>) -> Option<AsyncEvent> {
+        self.events.wait(timeout)
+    }
+
+    /// A descriptor that is readable while [`next_event`](Self::next_event) has something.
+    pub fn event_descriptor(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    #[inline]
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.adapter.engine
+    }
+
+    /// An observer that queues the events of the object with this ticket, reports its faults, and
+    /// shows every notice to `also`.
+    pub(crate) fn observer(
+        &self,
+        ticket: &Ticket,
+        source: Source,
+        also: impl Fn(&Notice) + Send + Sync + 'static,
+    ) -> Observer {
+        let (events, owner) = (Arc::clone(&self.events), ticket.serial);
+        Arc::new(move |notice| {
+            also(&notice);
+            match notice {
+                Notice::Event(event) => events.push(owner, AsyncEvent { event, source }),
+                Notice::Fault(fault) => diagnostics::say(fault),
+                Notice::Completion => {}
+            }
+        })
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Device").field(&self.port().interface).finish()
+    }
+}

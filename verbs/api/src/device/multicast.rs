@@ -1,0 +1,88 @@
+//! Multicast groups: which queue pairs are attached, and the IP membership behind each group.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use xroce_datapath::netdev::Membership;
+use xroce_datapath::sync::Mutex;
+use xroce_datapath::wire::{Gid, Qpn};
+
+use super::{Adapter, Limits, Link};
+use crate::error::Explain;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Default)]
+pub(crate) struct Groups(Mutex<HashMap<Gid, Group>>);
+
+struct Group {
+    members: Vec<Qpn>,
+    /// The kernel's memberships, one for each VLAN, with that VLAN.
+    joined: Vec<(Membership, Option<u16>)>,
+}
+
+impl Adapter {
+    /// Attaching twice is the same as once.
+    pub fn attach(&self, gid: Gid, queue_pair: Qpn) -> Result<()> {
+        let full = |what: &str, limit: u32| {
+            Err(Error::new(
+                ErrorKind::Exhausted,
+                format!("the limit of {limit} {what} is reached; detach some first"),
+            ))
+        };
+        let (mut groups, limits) = (self.groups.0.lock(), Limits::DEVICE);
+        let room = groups.len() < limits.multicast_groups as usize;
+        let group = match groups.entry(gid) {
+            Entry::Occupied(group) => group.into_mut(),
+            Entry::Vacant(place) if room => place.insert(self.join(gid)?),
+            Entry::Vacant(_) => return full("multicast groups", limits.multicast_groups),
+        };
+        if !group.members.contains(&queue_pair) {
+            if group.members.len() == limits.multicast_members as usize {
+                return full("queue pairs in one group", limits.multicast_members);
+            }
+            group.members.push(queue_pair);
+            self.engine.set_group(gid, &group.members);
+        }
+        Ok(())
+    }
+
+    pub fn detach(&self, gid: Gid, queue_pair: Qpn) -> Result<()> {
+        let mut groups = self.groups.0.lock();
+        let Some(group) = groups.get_mut(&gid).filter(|group| group.members.contains(&queue_pair)) else {
+            return Err(Error::invalid(format!("QP {queue_pair} is not attached to {gid}")));
+        };
+        group.members.retain(|&member| member != queue_pair);
+        self.engine.set_group(gid, &group.members);
+        if group.members.is_empty()
+            && let (Some(group), Some(attachment)) = (groups.remove(&gid), self.link.attachment())
+        {
+            for (_, vlan) in group.joined {
+                attachment.remove_address(gid.ip(), vlan).map_err(Explain::explain)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Joins on every interface of the device that has an address of the group's family, since an
+    /// attach does not say which it means.
+    fn join(&self, gid: Gid) -> Result<Group> {
+        let (ip, mut joined) = (gid.ip(), Vec::new());
+        if !ip.is_multicast() {
+            return Err(Error::invalid(format!(
+                "{gid} is not a multicast GID; use one in ff00::/8, or 224.0.0.0/4 mapped into IPv6"
+            )));
+        }
+        if let Link::Network { interface, attachment } = &self.link {
+            for source in
+                interface.state().addresses.iter().filter(|source| source.ip.is_ipv4() == ip.is_ipv4())
+            {
+                if !joined.iter().any(|(_, vlan)| *vlan == source.vlan) {
+                    joined
+                        .push((interface.join_multicast(ip, source).map_err(Explain::explain)?, source.vlan));
+                    attachment.add_address(ip, source.vlan).map_err(Explain::explain)?;
+                }
+            }
+        }
+        Ok(Group { members: Vec::new(), joined })
+    }
+}

@@ -1,0 +1,191 @@
+//! The device's one port, kept in step with the kernel's view of the interface.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+
+use xroce_datapath::engine::Engine;
+use xroce_datapath::netdev::{LinkState, LocalAddress};
+use xroce_datapath::port::xsk::Attachment;
+use xroce_datapath::queue::{Cause, Event};
+use xroce_datapath::sync::Mutex;
+use xroce_datapath::wire::Mtu;
+
+use super::gids::{GidEntry, GidTable};
+use super::link::Link;
+use crate::error::Explain;
+use crate::events::EventQueue;
+use crate::{AsyncEvent, Error, ErrorKind, Result, Source, diagnostics};
+
+/// The state of a device's port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortStatus {
+    /// The interface that frames pass through.
+    pub interface: String,
+    /// Its index.
+    pub interface_index: u32,
+    /// Its MAC.
+    pub mac: [u8; 6],
+    /// Whether it is up and has carrier.
+    pub up: bool,
+    /// The largest path MTU that it carries.
+    pub mtu: Mtu,
+    /// Its IP MTU.
+    pub link_mtu_bytes: u32,
+    /// Its speed, when the driver knows it.
+    pub speed_mbps: Option<u32>,
+}
+
+pub(crate) struct PortState {
+    engine: Arc<Engine>,
+    attachment: Option<Arc<Attachment>>,
+    max_packet_bytes: u32,
+    known: Mutex<Known>,
+    subscribers: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
+}
+
+struct Known {
+    link: LinkState,
+    gids: GidTable,
+    /// The addresses that the XDP program redirects.
+    steered: HashSet<(IpAddr, Option<u16>)>,
+}
+
+impl PortState {
+    pub(super) fn follow(link: &Link, engine: &Arc<Engine>) -> Result<Arc<Self>> {
+        let port = Arc::new(Self {
+            engine: Arc::clone(engine),
+            attachment: link.attachment().cloned(),
+            max_packet_bytes: link.max_packet_bytes(),
+            known: Mutex::new(Known {
+                link: link.state(),
+                gids: GidTable::default(),
+                steered: HashSet::new(),
+            }),
+            subscribers: Mutex::default(),
+        });
+        // Holding the lock makes a change that comes meanwhile wait its turn.
+        let mut known = port.known.lock();
+        if let Link::Network { interface, .. } = link {
+            let port = Arc::clone(&port);
+            interface.watch(Box::new(move |state| {
+                port.update(&mut port.known.lock(), state).unwrap_or_else(diagnostics::say)
+            }));
+        }
+        port.update(&mut known, &link.state())?;
+        drop(known);
+        port.check_mtu(Mtu::Bytes256, None)?;
+        Ok(port)
+    }
+
+    pub(super) fn subscribe(&self, events: &Arc<EventQueue<AsyncEvent>>) {
+        let mut subscribers = self.subscribers.lock();
+        subscribers.retain(|subscriber| subscriber.strong_count() != 0);
+        subscribers.push(Arc::downgrade(events));
+    }
+
+    fn update(&self, known: &mut Known, link: &LinkState) -> Result<()> {
+        let before = std::mem::replace(&mut known.link, link.clone());
+        let is_up = |link: &LinkState| link.up && link.exists;
+        self.engine.set_link_up(is_up(link));
+        let changed = known.gids.update(&link.addresses);
+        let steered = self.steer(known);
+        if is_up(link) != is_up(&before) {
+            self.raise(if is_up(link) { Event::PortActive } else { Event::PortDown });
+        }
+        if changed {
+            self.raise(Event::GidChange);
+        }
+        if before.exists && !link.exists {
+            self.engine.with_each_queue_pair(|_, queue_pair| queue_pair.abort(Cause::InterfaceGone));
+            self.raise(Event::DeviceFatal);
+        }
+        steered
+    }
+
+    fn steer(&self, known: &mut Known) -> Result<()> {
+        let Some(attachment) = &self.attachment else { return Ok(()) };
+        let wanted: HashSet<_> =
+            known.gids.entries().map(|entry| (entry.address.ip, entry.address.vlan)).collect();
+        for &(ip, vlan) in known.steered.difference(&wanted) {
+            attachment.remove_address(ip, vlan).map_err(Explain::explain)?;
+        }
+        for &(ip, vlan) in wanted.difference(&known.steered) {
+            attachment.add_address(ip, vlan).map_err(Explain::explain)?;
+        }
+        known.steered = wanted;
+        Ok(())
+    }
+
+    fn raise(&self, event: Event) {
+        for events in self.subscribers.lock().iter().filter_map(Weak::upgrade) {
+            events.push(0, AsyncEvent { event, source: Source::Device });
+        }
+    }
+
+    pub fn status(&self) -> PortStatus {
+        let link = &self.known.lock().link;
+        PortStatus {
+            interface: link.name.clone(),
+            interface_index: link.ifindex,
+            mac: link.mac,
+            up: link.up && link.exists,
+            mtu: Mtu::largest_for_link(link.mtu.min(self.max_packet_bytes)).unwrap_or(Mtu::Bytes256),
+            link_mtu_bytes: link.mtu,
+            speed_mbps: link.speed_mbps,
+        }
+    }
+
+    pub fn gids(&self) -> Vec<GidEntry> {
+        self.known.lock().gids.entries().cloned().collect()
+    }
+
+    pub fn gid(&self, index: u32) -> Result<GidEntry> {
+        let known = self.known.lock();
+        if let Some(entry) = known.gids.entries().find(|entry| entry.index == index) {
+            return Ok(entry.clone());
+        }
+        let existing: Vec<_> = known.gids.entries().map(GidEntry::to_string).collect();
+        if existing.is_empty() {
+            known.link.check_usable().map_err(Explain::explain)?;
+        }
+        Err(Error::invalid(format!("GID index {index} does not exist; use one of {}", existing.join(", "))))
+    }
+
+    /// The largest path MTU for frames from `source`, or from the interface itself.
+    pub fn largest_mtu(&self, source: Option<&LocalAddress>) -> Option<Mtu> {
+        Mtu::largest_for_link(self.link_mtu(source).1.min(self.max_packet_bytes))
+    }
+
+    pub fn check_mtu(&self, mtu: Mtu, source: Option<&LocalAddress>) -> Result<()> {
+        let largest = self.largest_mtu(source);
+        if largest >= Some(mtu) {
+            return Ok(());
+        }
+        let ((name, link_mtu), needed) = (self.link_mtu(source), mtu.link_mtu_bytes());
+        let (name, fits) =
+            (name.escape_debug(), largest.map_or("none".to_owned(), |largest| largest.to_string()));
+        Err(match link_mtu < needed {
+            true => Error::invalid(format!(
+                "path MTU {mtu} does not fit {name}, whose MTU is {link_mtu}; the largest that fits is {fits}, \
+                 and {mtu} needs a link MTU of {needed} (`ip link set {name} mtu {needed}` on both ends)"
+            )),
+            false => Error::new(
+                ErrorKind::InvalidInput,
+                format!(
+                    "path MTU {mtu} needs multi-buffer AF_XDP, which {name} was opened without; the largest that fits is {fits}, \
+                 and {mtu} needs Linux 6.6 and a link MTU of {needed} from the start"
+                ),
+            ),
+        })
+    }
+
+    fn link_mtu(&self, source: Option<&LocalAddress>) -> (String, u32) {
+        let link = &self.known.lock().link;
+        match source {
+            Some(source) if source.mtu < link.mtu => (source.interface.clone(), source.mtu),
+            _ => (link.name.clone(), link.mtu),
+        }
+    }
+}

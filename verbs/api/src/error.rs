@@ -1,0 +1,173 @@
+//! The one error type: a kind for programs, and a line with cause and remedy for people.
+
+use std::borrow::Cow;
+use std::{fmt, io};
+
+use xroce_datapath::netdev::NetdevError;
+use xroce_datapath::port::xsk::XskError;
+use xroce_datapath::queue::WorkError;
+
+/// The result of a verb.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What sort of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is wrong, or wrong for the object's state.
+    InvalidInput,
+    /// A size is beyond the device's [`Limits`](crate::Limits). Programs find limits this way.
+    TooLarge,
+    /// The work queue has no room until something completes.
+    QueueFull,
+    /// The device has as many objects of this kind as it supports, or memory ran out.
+    Exhausted,
+    /// A privilege is missing.
+    PermissionDenied,
+    /// The interface does not exist, or no longer does.
+    NoDevice,
+    /// The link is down or has no address.
+    LinkDown,
+    /// Something else is using it.
+    Busy,
+    /// There is no route to the peer.
+    Unreachable,
+    /// Nothing answered in time.
+    TimedOut,
+    /// Memory is not mapped, or not with the protection needed.
+    BadMemory,
+    /// A work request completed with an error, or a completion queue overran.
+    WorkFailed,
+    /// xroce or this kernel cannot do that.
+    Unsupported,
+    /// A system call failed.
+    System,
+}
+
+/// Why a verb failed.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Cow<'static, str>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    #[cold]
+    pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// Refuses `wanted` of `what` if it is more than `limit`.
+    pub(crate) fn check_limit(what: &str, wanted: u32, limit: u32) -> Result<()> {
+        if wanted <= limit {
+            return Ok(());
+        }
+        Err(Self::new(
+            ErrorKind::TooLarge,
+            format!("{wanted} {what} are more than the limit of {limit}; ask for fewer"),
+        ))
+    }
+
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The code that libibverbs gives for the same failure.
+    pub fn errno(&self) -> i32 {
+        match self.kind {
+            ErrorKind::InvalidInput | ErrorKind::TooLarge => libc::EINVAL,
+            ErrorKind::QueueFull | ErrorKind::Exhausted => libc::ENOMEM,
+            ErrorKind::PermissionDenied => libc::EPERM,
+            ErrorKind::NoDevice => libc::ENODEV,
+            ErrorKind::LinkDown => libc::ENETDOWN,
+            ErrorKind::Busy => libc::EBUSY,
+            ErrorKind::Unreachable => libc::ENETUNREACH,
+            ErrorKind::TimedOut => libc::ETIMEDOUT,
+            ErrorKind::BadMemory => libc::EFAULT,
+            ErrorKind::Unsupported => libc::EOPNOTSUPP,
+            ErrorKind::WorkFailed | ErrorKind::System => libc::EIO,
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// Readable, since this is what `main` prints when it returns an error.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({:?})", self.message, self.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(Self::from_raw_os_error(error.errno()).kind(), error)
+    }
+}
+
+impl From<WorkError> for Error {
+    fn from(error: WorkError) -> Self {
+        Self::new(ErrorKind::WorkFailed, error.to_string())
+    }
+}
+
+/// Turns the errors of the layers below into ours, without making them part of the interface.
+pub(crate) trait Explain {
+    fn explain(self) -> Error;
+}
+
+impl Explain for io::Error {
+    fn explain(self) -> Error {
+        match (self.raw_os_error(), self.kind()) {
+            (Some(libc::EMFILE), _) => {
+                Error::new(ErrorKind::Exhausted, "out of file descriptors; raise `ulimit -n`")
+            }
+            (_, io::ErrorKind::InvalidInput) => Error::invalid(self.to_string()),
+            _ => Error::new(ErrorKind::System, self.to_string()),
+        }
+    }
+}
+
+impl Explain for NetdevError {
+    fn explain(self) -> Error {
+        let kind = match self {
+            Self::NoSuchInterface { .. } | Self::Removed { .. } => ErrorKind::NoDevice,
+            Self::LinkDown { .. } | Self::NoAddress { .. } => ErrorKind::LinkDown,
+            Self::NoAddressOfFamily { .. }
+            | Self::NoRoute { .. }
+            | Self::OtherInterface { .. }
+            | Self::OtherLocalAddress { .. } => ErrorKind::Unreachable,
+            Self::NoNeighbour { .. } => ErrorKind::TimedOut,
+            Self::NotPermitted { .. } => ErrorKind::PermissionDenied,
+            Self::System { .. } => ErrorKind::System,
+            _ => ErrorKind::InvalidInput,
+        };
+        Error::new(kind, self.to_string())
+    }
+}
+
+impl Explain for XskError {
+    fn explain(self) -> Error {
+        let kind = match self {
+            Self::MissingCapability { .. } => ErrorKind::PermissionDenied,
+            Self::LockedMemoryLimit { .. } => ErrorKind::Exhausted,
+            Self::NoSuchInterface { .. } => ErrorKind::NoDevice,
+            Self::InterfaceHeld { .. } | Self::QueueInUse { .. } => ErrorKind::Busy,
+            Self::Unsupported | Self::ZeroCopyUnavailable { .. } => ErrorKind::Unsupported,
+            Self::Program { .. } | Self::System { .. } => ErrorKind::System,
+            _ => ErrorKind::InvalidInput,
+        };
+        Error::new(kind, self.to_string())
+    }
+}

@@ -1,0 +1,10 @@
+//! Registered memory: regions that own their buffer, regions of the caller's, and windows.
+
+mod mappings;
+mod raw;
+mod region;
+mod window;
+
+pub use raw::RawRegion;
+pub use region::MemoryRegion;
+pub use window::MemoryWindow;

@@ -1,0 +1,178 @@
+//! A key for a range of memory, whoever owns it.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use xroce_datapath::memory::{Access, Buffer, Region};
+
+use super::mappings;
+use crate::device::{Resource, Ticket};
+use crate::{Error, ErrorKind, ProtectionDomain, Result};
+
+/// The caller's own memory, registered in place. Once it is dropped, that memory is never touched.
+#[derive(Debug)]
+pub struct RawRegion {
+    region: Arc<Region>,
+    domain: ProtectionDomain,
+    _ticket: Ticket,
+}
+
+impl ProtectionDomain {
+    /// Registers memory that the caller keeps. Work requests and peers name its first byte `start`,
+    /// which is usually its address.
+    ///
+    /// # Safety
+    /// Until the region is dropped the memory must stay mapped, with its protection. Workers may read
+    /// it at any time, and write it if `access` has `LOCAL_WRITE`, so no Rust reference to it may
+    /// exist that such an access would break.
+    pub unsafe fn register_raw(
+        &self,
+        memory: *mut u8,
+        bytes: usize,
+        start: u64,
+        access: Access,
+    ) -> Result<RawRegion> {
+        let ticket = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
+        // SAFETY: passed on to the caller.
+        let region = unsafe { self.add_borrowed(memory, bytes, start, access) }?;
+        Ok(RawRegion { region, domain: self.clone(), _ticket: ticket })
+    }
+
+    /// # Safety
+    /// As for [`register_raw`](Self::register_raw).
+    unsafe fn add_borrowed(
+        &self,
+        memory: *mut u8,
+        bytes: usize,
+        start: u64,
+        access: Access,
+    ) -> Result<Arc<Region>> {
+        check(bytes, start, access)?;
+        let end = memory.addr().checked_add(bytes).ok_or_else(|| {
+            Error::new(
+                ErrorKind::BadMemory,
+                format!("cannot register {bytes} bytes at {memory:p}: they run past the end of memory"),
+            )
+        })?;
+        mappings::check(memory.addr()..end, access.contains(Access::LOCAL_WRITE))?;
+        // SAFETY: the caller keeps the memory valid until its `RawRegion` has revoked the key.
+        Ok(self.add(start, access, |key, start| unsafe {
+            Region::borrowing(memory, bytes, key, self.id(), access, start)
+        }))
+    }
+
+    pub(super) fn register_buffer(&self, buffer: &Buffer, start: u64, access: Access) -> Result<RawRegion> {
+        check(buffer.len(), start, access)?;
+        let ticket = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
+        let region = self.add_owned(buffer, start, access);
+        Ok(RawRegion { region, domain: self.clone(), _ticket: ticket })
+    }
+
+    fn add_owned(&self, buffer: &Buffer, start: u64, access: Access) -> Arc<Region> {
+        self.add(start, access, |key, start| Region::owning(buffer.clone(), key, self.id(), access, start))
+    }
+
+    fn add(&self, start: u64, access: Access, region: impl FnOnce(u32, u64) -> Region) -> Arc<Region> {
+        let adapter = &self.device().adapter;
+        let key = adapter.keys.lock().region_key();
+        let region = Arc::new(region(key, if access.contains(Access::ZERO_BASED) { 0 } else { start }));
+        adapter.engine.add_region(&region);
+        region
+    }
+}
+
+fn check(bytes: usize, start: u64, access: Access) -> Result<()> {
+    if access.lets_peers_write() && !access.contains(Access::LOCAL_WRITE) {
+        return Err(Error::invalid(
+            "remote write or atomic access needs local write access too; add LOCAL_WRITE",
+        ));
+    }
+    if start.checked_add(bytes as u64).is_none() {
+        return Err(Error::invalid(format!(
+            "{bytes} bytes from address {start:#x} wrap around; choose a lower base address"
+        )));
+    }
+    Ok(())
+}
+
+impl RawRegion {
+    /// Its key, for local and remote use alike.
+    #[inline]
+    pub fn key(&self) -> u32 {
+        self.region.key
+    }
+
+    /// The address by which work requests and peers name its first byte.
+    #[inline]
+    pub fn start(&self) -> u64 {
+        self.region.start
+    }
+
+    /// What it allows.
+    pub fn access(&self) -> Access {
+        self.region.access
+    }
+
+    /// The domain that it belongs to.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    /// Whether a window is bound to it. Dropping it then leaves that window useless.
+    pub fn is_in_use(&self) -> bool {
+        self.region.bound_windows() != 0
+    }
+
+    /// Replaces the registration, with a new key. If this fails, the old one stands.
+    ///
+    /// # Safety
+    /// As for [`ProtectionDomain::register_raw`].
+    pub unsafe fn reregister(
+        &mut self,
+        domain: &ProtectionDomain,
+        memory: *mut u8,
+        bytes: usize,
+        start: u64,
+        access: Access,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.replace(domain, || unsafe { domain.add_borrowed(memory, bytes, start, access) })
+    }
+
+    pub(super) fn reregister_buffer(
+        &mut self,
+        domain: &ProtectionDomain,
+        buffer: &Buffer,
+        start: u64,
+        access: Access,
+    ) -> Result<()> {
+        self.replace(domain, || {
+            check(buffer.len(), start, access).map(|()| domain.add_owned(buffer, start, access))
+        })
+    }
+
+    fn replace(
+        &mut self,
+        domain: &ProtectionDomain,
+        add: impl FnOnce() -> Result<Arc<Region>>,
+    ) -> Result<()> {
+        let adapter = &self.domain.device().adapter;
+        if !Arc::ptr_eq(adapter, &domain.device().adapter) {
+            return Err(Error::invalid(
+                "the new protection domain belongs to another device; register the memory there anew",
+            ));
+        }
+        if self.is_in_use() {
+            return Err(Error::new(ErrorKind::Busy, "a window is bound to the region; invalidate it first"));
+        }
+        adapter.revoke(std::mem::replace(&mut self.region, add()?).key);
+        self.domain = domain.clone();
+        Ok(())
+    }
+}
+
+impl Drop for RawRegion {
+    fn drop(&mut self) {
+        self.domain.device().adapter.revoke(self.region.key);
+    }
+}

@@ -1,0 +1,125 @@
+//! From reset to ready in one call, for programs that trade their endpoints by their own means.
+
+use xroce_datapath::memory::Access;
+use xroce_datapath::transport::State;
+use xroce_datapath::wire::{Gid, Mtu, Psn, Qpn, Service};
+
+use super::{Attributes, QueuePair};
+use crate::{Address, Limits, Result};
+
+/// What a peer must know to connect to a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// Its host's address.
+    pub gid: Gid,
+    /// Its number.
+    pub number: Qpn,
+    /// The PSN of its first request.
+    pub psn: Psn,
+}
+
+/// The choices in connecting a queue pair. See [`Attributes`] and [`Address`] for their meanings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ConnectOptions {
+    /// The path MTU, which both ends must share. By default the largest that this end's link carries.
+    pub mtu: Option<Mtu>,
+    /// The GID to send from, which the peer must expect. By default the kernel's route chooses.
+    pub source_index: Option<u32>,
+    /// Everything by default; each region's own rights still hold.
+    pub access: Access,
+    /// 14 by default, which is 67 ms.
+    pub timeout: u8,
+    /// 7 by default.
+    pub retry_count: u8,
+    /// 7 by default, which is without end.
+    pub rnr_retry: u8,
+    /// 12 by default, which is 0.64 ms.
+    pub min_rnr_timer: u8,
+    /// The device's limit by default. It must be no more than the peer accepts.
+    pub max_reads: u8,
+    /// 0 by default.
+    pub traffic_class: u8,
+    /// 0 by default.
+    pub service_level: u8,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self {
+            mtu: None,
+            source_index: None,
+            access: Access::REMOTE,
+            timeout: 14,
+            retry_count: 7,
+            rnr_retry: 7,
+            min_rnr_timer: 12,
+            max_reads: Limits::DEVICE.reads,
+            traffic_class: 0,
+            service_level: 0,
+        }
+    }
+}
+
+impl QueuePair {
+    /// What to tell the peer, with the device's primary address as the GID.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        Ok(Endpoint { gid: self.device().gid(0)?.gid, number: self.number(), psn: self.0.first_psn })
+    }
+
+    /// Goes from reset to INIT, so that receives can be posted before [`connect`](Self::connect).
+    pub fn initialize(&self) -> Result<()> {
+        let datagram = self.0.options.service == Service::UnreliableDatagram;
+        self.modify(&Attributes {
+            access: (!datagram).then_some(Access::empty()),
+            queue_key: datagram.then_some(0),
+            partition_index: Some(0),
+            port: Some(1),
+            ..Attributes::to(State::Init)
+        })
+    }
+
+    /// Takes an RC or UC queue pair from reset or INIT to RTS.
+    pub fn connect(&self, peer: Endpoint, options: &ConnectOptions) -> Result<()> {
+        if self.state() == State::Reset {
+            self.initialize()?;
+        }
+        let ConnectOptions { source_index, traffic_class, service_level, .. } = *options;
+        let address = Address { source_index, traffic_class, service_level, ..Address::new(peer.gid) };
+        let adapter = &self.device().adapter;
+        let mtu = match options.mtu {
+            Some(mtu) => mtu,
+            None => {
+                adapter.port.largest_mtu(Some(&adapter.resolve(&address, 0)?.source)).unwrap_or(Mtu::Bytes256)
+            }
+        };
+        let if_reliable = |value: u8| (self.0.options.service == Service::ReliableConnected).then_some(value);
+        self.modify(&Attributes {
+            access: Some(options.access),
+            address: Some(address),
+            mtu: Some(mtu),
+            peer: Some(peer.number),
+            receive_psn: Some(peer.psn),
+            max_peer_reads: if_reliable(Limits::DEVICE.reads),
+            min_rnr_timer: if_reliable(options.min_rnr_timer),
+            ..Attributes::to(State::ReadyToReceive)
+        })?;
+        self.modify(&Attributes {
+            send_psn: Some(self.0.first_psn),
+            timeout: if_reliable(options.timeout),
+            retry_count: if_reliable(options.retry_count),
+            rnr_retry: if_reliable(options.rnr_retry),
+            max_reads: if_reliable(options.max_reads),
+            ..Attributes::to(State::ReadyToSend)
+        })
+    }
+
+    /// Takes a UD queue pair from reset or INIT to RTS, accepting datagrams that carry `queue_key`.
+    pub fn activate(&self, queue_key: u32) -> Result<()> {
+        if self.state() == State::Reset {
+            self.initialize()?;
+        }
+        self.modify(&Attributes { queue_key: Some(queue_key), ..Attributes::to(State::ReadyToReceive) })?;
+        self.modify(&Attributes { send_psn: Some(self.0.first_psn), ..Attributes::to(State::ReadyToSend) })
+    }
+}

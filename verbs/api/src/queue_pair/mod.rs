@@ -1,0 +1,286 @@
+//! Queue pairs: creating and destroying them. Their transitions, connecting and posting have a
+//! module each.
+
+mod attributes;
+mod connect;
+mod modify;
+mod post;
+mod request;
+
+use std::sync::Arc;
+
+use xroce_datapath::counters::QueuePairCounters;
+use xroce_datapath::engine::Doorbell;
+use xroce_datapath::queue::{Fault, Notice, Producer, ReceiveQueue, SendEntry, send_queue};
+use xroce_datapath::sync::Mutex;
+use xroce_datapath::transport::{Parts, SharedState, State};
+use xroce_datapath::wire::{Gid, Psn, Qpn, Service};
+
+pub use self::attributes::Attributes;
+pub use self::connect::{ConnectOptions, Endpoint};
+pub use self::post::SendBatch;
+pub use self::request::{Data, SendRequest};
+use crate::device::{Resource, Ticket};
+use crate::{
+    Address, CompletionQueue, Device, Error, ErrorKind, Limits, ProtectionDomain, Result, SharedReceiveQueue,
+    Source,
+};
+
+/// The sizes of a queue pair's work queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capacities {
+    /// Requests on the send queue, 128 by default. Each holds its place until it has completed.
+    pub send_depth: u32,
+    /// Posted receives, 128 by default.
+    pub receive_depth: u32,
+    /// Pieces of one request on the send queue, 1 by default.
+    pub send_pieces: u32,
+    /// Pieces of one receive, 1 by default.
+    pub receive_pieces: u32,
+    /// Inline data of one request, 64 bytes by default.
+    pub inline_bytes: u32,
+}
+
+impl Default for Capacities {
+    fn default() -> Self {
+        Self { send_depth: 128, receive_depth: 128, send_pieces: 1, receive_pieces: 1, inline_bytes: 64 }
+    }
+}
+
+/// What a queue pair is created with.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QueuePairOptions {
+    /// Its transport service.
+    pub service: Service,
+    /// Where its send queue's completions go.
+    pub send_completions: CompletionQueue,
+    /// Where its receives' completions go.
+    pub receive_completions: CompletionQueue,
+    /// Take receives from here, and have no receive queue of its own.
+    pub shared_receives: Option<SharedReceiveQueue>,
+    /// The sizes of its queues.
+    pub capacities: Capacities,
+    /// Whether every request is signalled, whatever it says itself.
+    pub signal_all: bool,
+    /// Its first worker. By default queue pairs go to each worker in turn.
+    pub worker: Option<usize>,
+    /// The name that events give it.
+    pub tag: u64,
+}
+
+impl QueuePairOptions {
+    /// The defaults, with one completion queue for both directions.
+    pub fn new(service: Service, completions: &CompletionQueue) -> Self {
+        Self {
+            service,
+            send_completions: completions.clone(),
+            receive_completions: completions.clone(),
+            shared_receives: None,
+            capacities: Capacities::default(),
+            signal_all: false,
+            worker: None,
+            tag: 0,
+        }
+    }
+
+    /// The defaults for a reliable connection.
+    pub fn reliable(completions: &CompletionQueue) -> Self {
+        Self::new(Service::ReliableConnected, completions)
+    }
+
+    fn check(&self, device: &Device) -> Result<()> {
+        let (wanted, limits) = (self.capacities, Limits::DEVICE);
+        Error::check_limit("work requests on a send queue", wanted.send_depth, limits.work_requests)?;
+        Error::check_limit("work requests on a receive queue", wanted.receive_depth, limits.work_requests)?;
+        Error::check_limit("pieces in a send", wanted.send_pieces, limits.pieces)?;
+        Error::check_limit("pieces in a receive", wanted.receive_pieces, limits.pieces)?;
+        Error::check_limit("inline bytes", wanted.inline_bytes, limits.inline_bytes)?;
+        match (self.worker, device.engine().workers()) {
+            (Some(worker), workers) if worker >= workers => {
+                Err(Error::invalid(format!("worker {worker} does not exist; use 0 to {}", workers - 1)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A send queue and a receive queue, and the transport between them and a peer's. Clones are the
+/// same queue pair. When the last is dropped, outstanding requests end without completions.
+#[derive(Clone)]
+pub struct QueuePair(Arc<Inner>);
+
+struct Inner {
+    number: Qpn,
+    options: QueuePairOptions,
+    domain: ProtectionDomain,
+    sends: Mutex<Producer<SendEntry>>,
+    receives: Arc<ReceiveQueue>,
+    state: Arc<SharedState>,
+    doorbell: Arc<Doorbell>,
+    first_psn: Psn,
+    last_fault: Arc<Mutex<Option<Arc<Fault>>>>,
+    /// Held throughout a transition.
+    address: Mutex<Option<Address>>,
+    groups: Mutex<Vec<Gid>>,
+    ticket: Ticket,
+}
+
+impl ProtectionDomain {
+    /// Creates a queue pair in the reset state.
+    pub fn create_queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
+        self.create_numbered(options, |parts, doorbell| {
+            self.device().engine().create_queue_pair(parts, doorbell, options.worker)
+        })
+    }
+
+    /// Creates QP 1, of which a device has one at most.
+    pub(crate) fn create_management_queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
+        self.create_numbered(options, |parts, doorbell| {
+            Some(self.device().engine().create_management_queue_pair(parts, doorbell))
+        })
+    }
+
+    fn create_numbered(
+        &self,
+        options: &QueuePairOptions,
+        install: impl FnOnce(Parts, &Arc<Doorbell>) -> Option<Qpn>,
+    ) -> Result<QueuePair> {
+        let (device, mut options) = (self.device(), options.clone());
+        if options.shared_receives.is_some() {
+            (options.capacities.receive_depth, options.capacities.receive_pieces) = (0, 0);
+        }
+        options.check(device)?;
+        let (sizes, ticket) =
+            (options.capacities, device.adapter.quotas.take(self.charge(Resource::QueuePair))?);
+        let receives = match &options.shared_receives {
+            Some(shared) => shared.queue(self)?,
+            None => Arc::new(ReceiveQueue::new(self.id(), sizes.receive_depth, sizes.receive_pieces, None)),
+        };
+        let (producer, consumer) = send_queue(sizes.send_depth, sizes.send_pieces, sizes.inline_bytes);
+        let (state, doorbell, last_fault): (Arc<SharedState>, Arc<Doorbell>, Arc<Mutex<_>>) =
+            Default::default();
+        let remembered = Arc::clone(&last_fault);
+        let parts = Parts {
+            service: options.service,
+            domain: self.id(),
+            sends: consumer,
+            receives: Arc::clone(&receives),
+            send_completions: options.send_completions.writer(device)?,
+            receive_completions: options.receive_completions.writer(device)?,
+            shared_state: Arc::clone(&state),
+            observer: device.observer(&ticket, Source::QueuePair(options.tag), move |notice| {
+                if let Notice::Fault(fault) = notice {
+                    *remembered.lock() = Some(Arc::clone(fault));
+                }
+            }),
+        };
+        let number = install(parts, &doorbell).ok_or_else(|| {
+            Error::new(ErrorKind::Exhausted, "no queue pair number is free; destroy some first")
+        })?;
+        Ok(QueuePair(Arc::new(Inner {
+            number,
+            options,
+            domain: self.clone(),
+            sends: Mutex::new(producer),
+            receives,
+            state,
+            doorbell,
+            first_psn: Psn::new(fastrand::u32(..)),
+            last_fault,
+            address: Mutex::default(),
+            groups: Mutex::default(),
+            ticket,
+        })))
+    }
+}
+
+impl QueuePair {
+    /// Its number.
+    #[inline]
+    pub fn number(&self) -> Qpn {
+        self.0.number
+    }
+
+    /// What it was created with.
+    pub fn options(&self) -> &QueuePairOptions {
+        &self.0.options
+    }
+
+    /// The domain that it belongs to.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.0.domain
+    }
+
+    /// Its state.
+    #[inline]
+    pub fn state(&self) -> State {
+        self.0.state.get()
+    }
+
+    /// Why a request last failed on it, its own or a peer's.
+    pub fn last_fault(&self) -> Option<Error> {
+        self.0.last_fault.lock().as_ref().map(|fault| Error::new(ErrorKind::WorkFailed, fault.to_string()))
+    }
+
+    /// Its counters.
+    pub fn counters(&self) -> QueuePairCounters {
+        self.device().engine().with_queue_pair(self.number(), |queue_pair| queue_pair.counters())
+    }
+
+    /// The worker that runs it now. A connected queue pair moves to the one where its data arrives.
+    pub fn worker(&self) -> usize {
+        self.device().engine().home_of(self.number())
+    }
+
+    /// Has a datagram queue pair get one copy of everything sent to a group, and joins the IP group.
+    pub fn attach(&self, group: Gid) -> Result<()> {
+        if self.0.options.service != Service::UnreliableDatagram {
+            return Err(Error::invalid("only a UD queue pair can be attached to a multicast group"));
+        }
+        let mut groups = self.0.groups.lock();
+        self.device().adapter.attach(group, self.number())?;
+        if !groups.contains(&group) {
+            groups.push(group);
+        }
+        Ok(())
+    }
+
+    /// Undoes [`attach`](Self::attach), as dropping the queue pair also does.
+    pub fn detach(&self, group: Gid) -> Result<()> {
+        let mut groups = self.0.groups.lock();
+        groups.retain(|&attached| attached != group);
+        self.device().adapter.detach(group, self.number())
+    }
+
+    /// Whether it is attached to any multicast group.
+    pub fn is_attached(&self) -> bool {
+        !self.0.groups.lock().is_empty()
+    }
+
+    #[inline]
+    fn device(&self) -> &Device {
+        self.0.domain.device()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let device = self.domain.device();
+        if device.is_inherited() {
+            return;
+        }
+        for &group in self.groups.lock().iter() {
+            device.adapter.detach(group, self.number).unwrap_or_else(crate::diagnostics::say);
+        }
+        device.engine().destroy_queue_pair(self.number);
+        device.events.forget(self.ticket.serial);
+    }
+}
+
+impl std::fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "QueuePair({} {} in {})", self.0.options.service, self.number(), self.state())
+    }
+}

@@ -1,0 +1,110 @@
+//! Making a transition, and reading the attributes back.
+
+use std::sync::Arc;
+
+use xroce_datapath::transport::{self, Settings, State};
+use xroce_datapath::wire::Service;
+
+use super::{Attributes, QueuePair};
+use crate::{Error, ErrorKind, Result};
+
+impl QueuePair {
+    /// Makes one transition, as `ibv_modify_qp` does; [`connect`](Self::connect) makes them all. A
+    /// new address is resolved first, which waits for the next hop. On an error nothing changes.
+    pub fn modify(&self, attributes: &Attributes) -> Result<()> {
+        let mut address = self.0.address.lock();
+        loop {
+            let (from, settings, draining) =
+                self.inspect(|it| (it.state(), it.settings().clone(), it.is_draining()));
+            attributes.check(self.0.options.service, from)?;
+            let to = attributes.state.unwrap_or(from);
+            if draining && to == from {
+                return Err(Error::new(
+                    ErrorKind::Busy,
+                    "the send queue is still draining; wait for its event before changing attributes",
+                ));
+            }
+            let settings = self.apply(attributes, settings)?;
+            // A worker may have failed the queue pair meanwhile, and then the rules are others.
+            if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
+                *address = attributes.address.or(*address).filter(|_| to != State::Reset);
+                return Ok(());
+            }
+        }
+    }
+
+    fn apply(&self, given: &Attributes, old: Settings) -> Result<Settings> {
+        let adapter = &self.device().adapter;
+        let datagram_mtu =
+            (self.0.options.service == Service::UnreliableDatagram).then(|| adapter.port.status().mtu);
+        let (mtu, peer) = (datagram_mtu.or(given.mtu).unwrap_or(old.mtu), given.peer.unwrap_or(old.peer));
+        let path = match &given.address {
+            Some(address) if address.destination.ip().is_multicast() => {
+                return Err(Error::invalid(
+                    "a connected queue pair's peer cannot be a multicast group; use a UD queue pair",
+                ));
+            }
+            Some(address) => {
+                let resolved = adapter.resolve(address, self.number().get().wrapping_add(peer.get()))?;
+                adapter.port.check_mtu(mtu, Some(&resolved.source))?;
+                Some(Arc::new(resolved.wait()?.path))
+            }
+            None => old.path,
+        };
+        Ok(Settings {
+            access: given.access.unwrap_or(old.access),
+            queue_key: given.queue_key.unwrap_or(old.queue_key),
+            path,
+            peer,
+            mtu,
+            receive_psn: given.receive_psn.unwrap_or(old.receive_psn),
+            send_psn: given.send_psn.unwrap_or(old.send_psn),
+            timeout: given.timeout.unwrap_or(old.timeout),
+            retry_count: given.retry_count.unwrap_or(old.retry_count),
+            rnr_retry: given.rnr_retry.unwrap_or(old.rnr_retry),
+            min_rnr_timer: given.min_rnr_timer.unwrap_or(old.min_rnr_timer),
+            max_reads: given.max_reads.unwrap_or(old.max_reads),
+            max_peer_reads: given.max_peer_reads.unwrap_or(old.max_peer_reads),
+            notify_drained: given.notify_drained.unwrap_or(false),
+        })
+    }
+
+    /// Every attribute as it is now. The PSNs are the next to be sent and expected.
+    pub fn attributes(&self) -> Attributes {
+        let address = *self.0.address.lock();
+        let (state, settings, (send_psn, receive_psn)) =
+            self.inspect(|it| (it.state(), it.settings().clone(), it.next_psns()));
+        Attributes {
+            state: Some(state),
+            current_state: Some(state),
+            notify_drained: Some(settings.notify_drained),
+            access: Some(settings.access),
+            partition_index: Some(0),
+            port: Some(1),
+            queue_key: Some(settings.queue_key),
+            address,
+            mtu: Some(settings.mtu),
+            timeout: Some(settings.timeout),
+            retry_count: Some(settings.retry_count),
+            rnr_retry: Some(settings.rnr_retry),
+            receive_psn: Some(receive_psn),
+            max_reads: Some(settings.max_reads),
+            min_rnr_timer: Some(settings.min_rnr_timer),
+            send_psn: Some(send_psn),
+            max_peer_reads: Some(settings.max_peer_reads),
+            peer: Some(settings.peer),
+        }
+    }
+
+    /// Whether it is in SQD with requests still under way.
+    pub fn is_draining(&self) -> bool {
+        self.inspect(|it| it.is_draining())
+    }
+
+    fn inspect<R: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut transport::QueuePair) -> R + Send + 'static,
+    ) -> R {
+        self.device().engine().with_queue_pair(self.number(), command)
+    }
+}

@@ -1,0 +1,172 @@
+//! Work requests for the send queue.
+
+use std::ops::RangeBounds;
+
+use xroce_datapath::memory::{Access, Bind, Slice};
+use xroce_datapath::queue::Operation;
+use xroce_datapath::wire::{Qpn, Remote};
+
+use crate::{AddressHandle, MemoryRegion};
+
+/// The local side of a request.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Data<'a> {
+    /// One piece of registered memory.
+    Piece(Slice),
+    /// Several, gathered or scattered in order.
+    Pieces(&'a [Slice]),
+    /// Any bytes, copied during the post, up to the queue pair's inline capacity.
+    Inline(&'a [u8]),
+    /// Eight bytes in the host's order, copied during the post.
+    Word(u64),
+}
+
+impl From<Slice> for Data<'_> {
+    #[inline]
+    fn from(piece: Slice) -> Self {
+        Self::Piece(piece)
+    }
+}
+
+impl<'a> From<&'a [Slice]> for Data<'a> {
+    #[inline]
+    fn from(pieces: &'a [Slice]) -> Self {
+        Self::Pieces(pieces)
+    }
+}
+
+impl<'a, const N: usize> From<&'a [Slice; N]> for Data<'a> {
+    #[inline]
+    fn from(pieces: &'a [Slice; N]) -> Self {
+        Self::Pieces(pieces)
+    }
+}
+
+/// One operation to [post](crate::QueuePair::post_send). It has id 0 and completes silently unless
+/// told otherwise; a failure always completes.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct SendRequest<'a> {
+    pub(super) id: u64,
+    pub(super) operation: Operation,
+    pub(super) data: Data<'a>,
+    pub(super) destination: Option<(&'a AddressHandle, Qpn, u32)>,
+    pub(super) signaled: bool,
+    pub(super) solicited: bool,
+    pub(super) fenced: bool,
+}
+
+impl<'a> SendRequest<'a> {
+    #[inline]
+    fn new(operation: Operation, data: impl Into<Data<'a>>) -> Self {
+        Self {
+            id: 0,
+            operation,
+            data: data.into(),
+            destination: None,
+            signaled: false,
+            solicited: false,
+            fenced: false,
+        }
+    }
+
+    /// A SEND, into the peer's next receive.
+    #[inline]
+    pub fn send(data: impl Into<Data<'a>>) -> Self {
+        Self::new(Operation::Send { immediate: None }, data)
+    }
+
+    /// A SEND with four more bytes, which show in the peer's completion.
+    #[inline]
+    pub fn send_with_immediate(data: impl Into<Data<'a>>, immediate: u32) -> Self {
+        Self::new(Operation::Send { immediate: Some(immediate) }, data)
+    }
+
+    /// A SEND that also invalidates one of the peer's type 2 windows.
+    pub fn send_with_invalidate(data: impl Into<Data<'a>>, key: u32) -> Self {
+        Self::new(Operation::SendInvalidate { key }, data)
+    }
+
+    /// A WRITE into the peer's memory, of which the peer is not told.
+    #[inline]
+    pub fn write(data: impl Into<Data<'a>>, remote: Remote) -> Self {
+        Self::new(Operation::Write { remote, immediate: None }, data)
+    }
+
+    /// A WRITE that also completes the peer's next receive, with four bytes.
+    #[inline]
+    pub fn write_with_immediate(data: impl Into<Data<'a>>, remote: Remote, immediate: u32) -> Self {
+        Self::new(Operation::Write { remote, immediate: Some(immediate) }, data)
+    }
+
+    /// A READ from the peer's memory into `target`.
+    #[inline]
+    pub fn read(target: impl Into<Data<'a>>, remote: Remote) -> Self {
+        Self::new(Operation::Read { remote }, target)
+    }
+
+    /// Sets the peer's aligned word to `swap` if it is `compare`. `target` gets its former value.
+    #[inline]
+    pub fn compare_swap(target: impl Into<Data<'a>>, remote: Remote, compare: u64, swap: u64) -> Self {
+        Self::new(Operation::CompareSwap { remote, compare, swap }, target)
+    }
+
+    /// Adds to the peer's aligned word. `target` gets its former value.
+    #[inline]
+    pub fn fetch_add(target: impl Into<Data<'a>>, remote: Remote, add: u64) -> Self {
+        Self::new(Operation::FetchAdd { remote, add }, target)
+    }
+
+    /// Writes the peer's aligned word in one indivisible store.
+    pub fn atomic_write(value: u64, remote: Remote) -> Self {
+        Self::new(Operation::AtomicWrite { remote }, Data::Word(value))
+    }
+
+    /// Opens the window with this [key](crate::MemoryWindow::key) onto a range of a region that has
+    /// `BIND_WINDOW`. Panics if the range reaches outside the region.
+    pub fn bind(key: u32, region: &MemoryRegion, range: impl RangeBounds<usize>, access: Access) -> Self {
+        let (address, bytes) = region.locate(range);
+        Self::bind_raw(key, region.key(), address, bytes as u64, access)
+    }
+
+    /// The same, with the region named by key. A type 1 window is revoked by a bind of no bytes.
+    pub fn bind_raw(key: u32, region_key: u32, address: u64, length: u64, access: Access) -> Self {
+        Self::new(Operation::Bind(Bind { key, region_key, address, length, access }), &[])
+    }
+
+    /// Revokes a local type 2 window.
+    pub fn invalidate(key: u32) -> Self {
+        Self::new(Operation::Invalidate { key }, &[])
+    }
+
+    /// Sets the id that its completion carries.
+    #[inline]
+    pub fn id(self, id: u64) -> Self {
+        Self { id, ..self }
+    }
+
+    /// Asks for a completion on success too. It vouches for every request before it.
+    #[inline]
+    pub fn signaled(self) -> Self {
+        Self { signaled: true, ..self }
+    }
+
+    /// Wakes a peer that waits for solicited completions only.
+    #[inline]
+    pub fn solicited(self) -> Self {
+        Self { solicited: true, ..self }
+    }
+
+    /// Holds it back until earlier READs and atomics have completed.
+    #[inline]
+    pub fn fenced(self) -> Self {
+        Self { fenced: true, ..self }
+    }
+
+    /// Addresses a datagram. For a multicast group the queue pair is [`Qpn::MULTICAST`].
+    #[inline]
+    pub fn to(self, address: &'a AddressHandle, queue_pair: Qpn, queue_key: u32) -> Self {
+        Self { destination: Some((address, queue_pair, queue_key)), ..self }
+    }
+}
