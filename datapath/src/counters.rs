@@ -179,6 +179,12 @@ counters! {
         sent_rnr_naks,
         /// RNR NAKs received.
         received_rnr_naks,
+        /// Packets that arrived with ECN's mark of congestion.
+        marked_packets,
+        /// Congestion notifications sent, for marked packets or a filling ring.
+        sent_cnps,
+        /// Congestion notifications received.
+        received_cnps,
         /// Frames that arrived at one worker for a queue pair of another.
         handed_over_packets,
         /// Queue pairs that moved to the worker where their packets arrive.

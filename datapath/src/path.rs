@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::netdev::NextHop;
-use crate::wire::{Addressing, Envelope};
+use crate::wire::Envelope;
 
 /// A resolved route. It is immutable, but for the next hop's MAC, which follows the kernel's table.
 pub struct Path {
@@ -16,16 +16,6 @@ pub struct Path {
     pub local: bool,
     /// The interface, for messages.
     pub interface: String,
-}
-
-impl Path {
-    /// The same way, with a change to its headers.
-    pub fn with(&self, change: impl FnOnce(&mut Addressing)) -> Self {
-        let mut addressing = *self.envelope.addressing();
-        change(&mut addressing);
-        let (next_hop, interface) = (Arc::clone(&self.next_hop), self.interface.clone());
-        Self { envelope: Envelope::new(addressing), next_hop, local: self.local, interface }
-    }
 }
 
 impl fmt::Display for Path {

@@ -10,7 +10,7 @@ use super::roster::Resident;
 use super::{Doorbell, Engine, Mode, Worker};
 use crate::counters::Counters;
 use crate::memory::{Region, Window};
-use crate::transport::{Parts, QueuePair};
+use crate::transport::{Dcqcn, Parts, QueuePair};
 use crate::wire::{Gid, Qpn};
 
 impl Engine {
@@ -156,6 +156,11 @@ impl Engine {
             true => worker.core.groups.remove(&group),
             false => worker.core.groups.insert(group, Arc::clone(&members)),
         });
+    }
+
+    /// Turns congestion control on with these parameters, or off.
+    pub fn set_dcqcn(&self, dcqcn: Option<Dcqcn>) {
+        self.call_each(move |worker| worker.core.cx.dcqcn = dcqcn);
     }
 
     /// Each worker's counters.

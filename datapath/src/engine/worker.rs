@@ -54,6 +54,8 @@ impl Worker {
             keys: Keys::default(),
             counters: Counters::default(),
             keep: Keep::default(),
+            dcqcn: None,
+            crowded: false,
         };
         let (roster, groups, adoption) = (Roster::new(), FxHashMap::default(), Adoption::new());
         Self {
@@ -106,6 +108,8 @@ impl Core {
     #[inline]
     fn receive(&mut self, port: &mut dyn Port) -> usize {
         let count = port.receive(RECEIVE_BATCH);
+        // A full ring raises no pause frame, so senders are told to slow down well before that.
+        self.cx.crowded = count == RECEIVE_BATCH && port.is_crowded();
         for index in 0..count {
             if let Some(to) = self.take_frame(port.frame(index), None, Some(self.id as u8)) {
                 self.cx.counters.handed_over_packets += 1;
@@ -116,6 +120,7 @@ impl Core {
         }
         if count != 0 {
             port.release();
+            self.cx.crowded = false;
         }
         count
     }

@@ -35,6 +35,11 @@ pub trait Port: Send {
         None
     }
 
+    /// Whether more than half of the receive ring is still waiting, on a link that drops when it is full.
+    fn is_crowded(&mut self) -> bool {
+        false
+    }
+
     /// Gives the batch's buffers back to the link.
     fn release(&mut self);
 

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use super::congestion::{Notifier, Pacer};
 use super::{Context, Outlet, Settings, State};
 use crate::counters::QueuePairCounters;
 use crate::memory::{AccessError, Accessor, Keys};
 use crate::path::Path;
 use crate::port::FrameMut;
 use crate::queue::{Cause, Event, Fault, Notice, Observer};
-use crate::wire::{Header, Service};
+use crate::wire::{Header, Opcode, Psn, Service};
 
 pub(super) struct Endpoint {
     pub identity: Accessor,
@@ -19,6 +20,8 @@ pub(super) struct Endpoint {
     pub heard: bool,
     pub counters: QueuePairCounters,
     pub observer: Observer,
+    pub pacer: Pacer,
+    pub notifier: Notifier,
 }
 
 impl Endpoint {
@@ -43,6 +46,22 @@ impl Endpoint {
         let fault = Arc::new(Fault { queue_pair: self.identity.queue_pair, cause });
         (self.observer)(Notice::Fault(Arc::clone(&fault)));
         fault
+    }
+
+    /// Sends the CNP that is owed, in its own traffic class so that it passes the queue it reports.
+    /// If the link is full it is left out: the next marked packet brings another.
+    #[cold]
+    pub fn notify_congestion(&mut self, cx: &mut Context, outlet: &mut impl Outlet) {
+        self.notifier.owed = false;
+        let (Some(dcqcn), Some(path)) = (&cx.dcqcn, &self.settings.path) else { return };
+        let envelope = path.envelope.with_traffic_class(dcqcn.notify_dscp << 2);
+        let header = Header::new(Opcode::congestion(), self.settings.peer, Psn::default());
+        if let Some(mut frame) = outlet.reserve(path, header.destination, envelope.frame_bytes(&header, 0)) {
+            envelope.seal(&mut frame, path.next_hop.mac().unwrap_or_default(), &header, 0);
+            outlet.commit();
+            cx.counters.sent_cnps += 1;
+            self.count_sent(cx, 0, false);
+        }
     }
 
     #[inline]

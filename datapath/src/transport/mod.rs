@@ -4,6 +4,7 @@
 //! each packet in a frame that is already reserved, so a full link leaves nothing to undo. Inside,
 //! packets are counted in 64 bits that never wrap; a PSN is only that count's low 24 bits.
 
+mod congestion;
 mod endpoint;
 mod keep;
 mod queue_pair;
@@ -11,6 +12,7 @@ mod requester;
 mod responder;
 mod settings;
 
+pub use congestion::Dcqcn;
 pub use keep::Keep;
 pub use queue_pair::{Backlog, Parts, QueuePair};
 pub use settings::{Settings, SharedState, State};
@@ -32,6 +34,10 @@ pub struct Context {
     pub counters: Counters,
     /// Room for packets that arrive after a gap.
     pub keep: Keep,
+    /// Congestion control, unless it is off.
+    pub dcqcn: Option<Dcqcn>,
+    /// Whether the ring that the present packet came from is filling up.
+    pub crowded: bool,
 }
 
 /// Where packets go.

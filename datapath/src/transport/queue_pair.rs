@@ -65,6 +65,8 @@ impl QueuePair {
             heard: false,
             counters: QueuePairCounters::default(),
             observer: parts.observer,
+            pacer: Default::default(),
+            notifier: Default::default(),
         };
         Self {
             endpoint,
@@ -122,12 +124,13 @@ impl QueuePair {
     /// When [`handle_timeout`](Self::handle_timeout) is next needed.
     #[inline]
     pub fn next_deadline(&self) -> Instant {
-        self.requester.next_deadline().min(self.responder.next_deadline())
+        self.requester.next_deadline().min(self.responder.next_deadline()).min(self.endpoint.pacer.deadline())
     }
 
     /// Makes a transition that the caller has found legal.
     pub fn modify(&mut self, state: State, settings: Settings) {
         let from = self.endpoint.state;
+        self.endpoint.pacer.set_limit(settings.rate_limit_kbps);
         self.endpoint.settings = settings;
         match (from, state) {
             (_, State::Error) => {
@@ -137,6 +140,7 @@ impl QueuePair {
             (_, State::Reset) => {
                 self.requester.reset();
                 self.responder.reset();
+                (self.endpoint.pacer, self.endpoint.notifier) = Default::default();
                 (self.endpoint.settings, self.endpoint.heard, self.fault) =
                     (Settings::default(), false, None);
             }
@@ -183,7 +187,19 @@ impl QueuePair {
             }
         }
         if opcode.kind == Kind::Congestion {
+            cx.counters.received_cnps += 1;
+            // A datagram queue pair has no peer to trust, so anyone could slow it down.
+            if let (Some(dcqcn), Some(_)) = (&cx.dcqcn, &endpoint.settings.path) {
+                endpoint.pacer.slow_down(cx.now, dcqcn);
+            }
             return Ok(());
+        }
+        let marked = packet.network.met_congestion();
+        if (marked || cx.crowded) && opcode.kind != Kind::Acknowledge {
+            cx.counters.marked_packets += u64::from(marked);
+            if let Some(dcqcn) = &cx.dcqcn {
+                endpoint.notifier.note_congestion(cx.now, dcqcn);
+            }
         }
         if !opcode.belongs_to(endpoint.service) {
             return Err(DropReason::WrongService);
@@ -209,6 +225,7 @@ impl QueuePair {
     /// Does what is due at `cx.now`; being early is harmless.
     pub fn handle_timeout(&mut self, cx: &mut Context) {
         self.responder.handle_timeout(cx.now);
+        self.endpoint.pacer.handle_timeout(cx.now);
         if let Err(failure) = self.requester.handle_timeout(&self.endpoint, cx) {
             self.fail_send(failure);
         }
@@ -226,6 +243,9 @@ impl QueuePair {
     ) -> (u32, Backlog) {
         let ceiling = self.packets_in_flight() + room;
         let (mut sent, mut requests) = (0, Backlog::More);
+        if self.endpoint.notifier.owed {
+            self.endpoint.notify_congestion(cx, outlet);
+        }
         // Requests go first, so that an ACK never delays the reply that it could follow.
         while sent < turn {
             match self.transmit_request(cx, outlet, ceiling) {

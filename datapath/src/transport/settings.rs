@@ -104,6 +104,8 @@ pub struct Settings {
     pub max_peer_reads: u8,
     /// Whether draining the send queue ends with an event.
     pub notify_drained: bool,
+    /// The most that it sends, in kb/s of whole frames; zero is no limit.
+    pub rate_limit_kbps: u32,
 }
 
 impl Default for Settings {
@@ -123,6 +125,7 @@ impl Default for Settings {
             max_reads: 0,
             max_peer_reads: 0,
             notify_drained: false,
+            rate_limit_kbps: 0,
         }
     }
 }

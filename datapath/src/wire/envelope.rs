@@ -120,55 +120,62 @@ impl Envelope {
     /// Lays out the template.
     pub fn new(addressing: Addressing) -> Self {
         let Addressing { framing, source, destination, traffic_class, hop_limit, .. } = addressing;
-        let mut link = addressing.source_mac.to_vec();
-        if let Some(Vlan { id, priority }) = addressing.vlan {
-            link.extend(ETHERTYPE_VLAN.to_be_bytes());
-            link.extend((u16::from(priority) << 13 | id).to_be_bytes());
-        }
-        link.extend((framing as u16).to_be_bytes());
-
-        let ipv4 = |gid: Gid| std::array::from_fn(|index| gid.octets()[12 + index]);
-        let mut network = match framing {
-            Framing::Ipv4 => Ipv4 {
-                version: IPV4_NO_OPTIONS,
-                traffic_class,
-                length: U16::ZERO,
-                identification: U16::ZERO,
-                fragment: DONT_FRAGMENT.into(),
-                hop_limit,
-                protocol: PROTOCOL_UDP,
-                checksum: U16::ZERO,
-                source: ipv4(source),
-                destination: ipv4(destination),
+        let ethertype = (framing as u16).to_be_bytes();
+        let (link, link_bytes) = match addressing.vlan {
+            Some(Vlan { id, priority }) => {
+                let tag = (u16::from(priority) << 13 | id).to_be_bytes();
+                (
+                    joined(&[&addressing.source_mac, &ETHERTYPE_VLAN.to_be_bytes(), &tag, &ethertype]),
+                    ETHERNET_BYTES + TAG_BYTES,
+                )
             }
-            .as_bytes()
-            .to_vec(),
-            Framing::Ipv6 | Framing::Grh => Ipv6 {
-                version_class_flow: (6 << 28
-                    | u32::from(traffic_class) << 20
-                    | addressing.flow_label & 0xf_ffff)
-                    .into(),
-                payload_length: U16::ZERO,
-                next_header: if framing == Framing::Grh { NEXT_HEADER_BTH } else { PROTOCOL_UDP },
-                hop_limit,
-                source: source.octets(),
-                destination: destination.octets(),
-            }
-            .as_bytes()
-            .to_vec(),
+            None => (joined(&[&addressing.source_mac, &ethertype]), ETHERNET_BYTES),
         };
-        let partial_sum = network.chunks(2).map(|word| u32::from(word[0]) << 8 | u32::from(word[1])).sum();
-        // The UDP checksum stays zero, over IPv6 too: the ICRC covers the same bytes (A17.3.2.4).
-        network.extend(addressing.source_port.to_be_bytes());
-        network.extend(addressing.destination_port.to_be_bytes());
 
-        Self {
-            addressing,
-            link: padded(&link),
-            link_bytes: 6 + link.len(),
-            network: padded(&network),
-            partial_sum,
-        }
+        // The UDP checksum stays zero, over IPv6 too: the ICRC covers the same bytes (A17.3.2.4).
+        let ports = [U16::new(addressing.source_port), U16::new(addressing.destination_port)];
+        let ipv4 = |gid: Gid| std::array::from_fn(|index| gid.octets()[12 + index]);
+        let network: [u8; _] = match framing {
+            Framing::Ipv4 => joined(&[
+                Ipv4 {
+                    version: IPV4_NO_OPTIONS,
+                    traffic_class,
+                    length: U16::ZERO,
+                    identification: U16::ZERO,
+                    fragment: DONT_FRAGMENT.into(),
+                    hop_limit,
+                    protocol: PROTOCOL_UDP,
+                    checksum: U16::ZERO,
+                    source: ipv4(source),
+                    destination: ipv4(destination),
+                }
+                .as_bytes(),
+                ports.as_bytes(),
+            ]),
+            Framing::Ipv6 | Framing::Grh => joined(&[
+                Ipv6 {
+                    version_class_flow: (6 << 28
+                        | u32::from(traffic_class) << 20
+                        | addressing.flow_label & 0xf_ffff)
+                        .into(),
+                    payload_length: U16::ZERO,
+                    next_header: if framing == Framing::Grh { NEXT_HEADER_BTH } else { PROTOCOL_UDP },
+                    hop_limit,
+                    source: source.octets(),
+                    destination: destination.octets(),
+                }
+                .as_bytes(),
+                ports.as_bytes(),
+            ]),
+        };
+        let words = network[..size_of::<Ipv4>()].chunks(2);
+        let partial_sum = words.map(|word| u32::from(word[0]) << 8 | u32::from(word[1])).sum();
+        Self { addressing, link, link_bytes, network, partial_sum }
+    }
+
+    /// The same flow in another traffic class.
+    pub fn with_traffic_class(&self, traffic_class: u8) -> Self {
+        Self::new(Addressing { traffic_class, ..self.addressing })
     }
 
     /// What the template was made from.
@@ -234,8 +241,10 @@ impl Envelope {
     }
 }
 
-fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
-    std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
+/// The parts one after another, and then zeros.
+fn joined<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
+    let mut bytes = parts.iter().copied().flatten();
+    std::array::from_fn(|_| bytes.next().copied().unwrap_or(0))
 }
 
 /// The outer headers of a received frame.

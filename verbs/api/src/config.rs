@@ -6,7 +6,7 @@ use xroce_datapath::engine::Mode;
 use xroce_datapath::limits::MAX_WORKERS;
 use xroce_datapath::port::xsk::{BusyPoll, XskConfig, ZeroCopy};
 
-use crate::{Error, Result, parse};
+use crate::{Dcqcn, Error, Result, parse};
 
 /// The most frames that one busy poll takes from the driver.
 const BUSY_POLL_BUDGET: u16 = 64;
@@ -32,6 +32,8 @@ pub struct Config {
     pub huge_pages: bool,
     /// `XROCE_COPY_MODE`: use AF_XDP's copy mode even where the driver has zero-copy.
     pub copy_mode: bool,
+    /// `XROCE_DCQCN`: congestion control, on by default. See [`parse::dcqcn`] for the spelling.
+    pub dcqcn: Option<Dcqcn>,
 }
 
 impl Default for Config {
@@ -46,6 +48,7 @@ impl Default for Config {
             busy_poll_micros: 0,
             huge_pages: true,
             copy_mode: false,
+            dcqcn: Some(Dcqcn::default()),
         }
     }
 }
@@ -64,6 +67,7 @@ impl Config {
             busy_poll_micros: variable("XROCE_BUSY_POLL", number)?.unwrap_or(defaults.busy_poll_micros),
             huge_pages: variable("XROCE_HUGE_PAGES", switch)?.unwrap_or(defaults.huge_pages),
             copy_mode: variable("XROCE_COPY_MODE", switch)?.unwrap_or(defaults.copy_mode),
+            dcqcn: variable("XROCE_DCQCN", parse::dcqcn)?.unwrap_or(defaults.dcqcn),
         })
     }
 

@@ -52,5 +52,5 @@ pub use shared_receive::SharedReceiveQueue;
 pub use xroce_datapath::counters::{Counters, DropReason, Drops, QueuePairCounters};
 pub use xroce_datapath::memory::{Access, Slice, WindowType};
 pub use xroce_datapath::queue::{Completion, CompletionKind, Event, Status, WorkError};
-pub use xroce_datapath::transport::State;
+pub use xroce_datapath::transport::{Dcqcn, State};
 pub use xroce_datapath::wire::{GRH_BYTES, Gid, Mtu, Psn, Qpn, Remote, Service};

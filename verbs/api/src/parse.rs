@@ -1,6 +1,8 @@
 //! Settings as people type them, shared by the `XROCE_*` variables and the commands' options.
 
-use crate::{Error, Result};
+use std::time::Duration;
+
+use crate::{Dcqcn, Error, Result};
 
 /// More entries than any machine has cores or queues.
 const MAX_LIST_VALUE: u32 = 4095;
@@ -52,6 +54,50 @@ pub fn list(text: &str) -> Result<Vec<u32>> {
     Ok(values)
 }
 
+/// Congestion control: `off`, `on`, or changes to the defaults such as `min_mbps=100,gain_divisor=16`.
+/// The names are the fields of [`Dcqcn`], and times are in microseconds.
+pub fn dcqcn(text: &str) -> Result<Option<Dcqcn>> {
+    type Set = fn(&mut Dcqcn, u32);
+    const MANY: u32 = 1_000_000;
+    const PARAMETERS: [(&str, u32, u32, Set); 9] = [
+        ("notify_interval", 0, MANY, |it, value| it.notify_interval = Duration::from_micros(value.into())),
+        ("notify_dscp", 0, 63, |it, value| it.notify_dscp = value as u8),
+        ("decay_period", 1, MANY, |it, value| it.decay_period = Duration::from_micros(value.into())),
+        ("gain_divisor", 1, MANY, |it, value| it.gain_divisor = value),
+        ("increase_period", 1, MANY, |it, value| it.increase_period = Duration::from_micros(value.into())),
+        ("recovery_steps", 0, MANY, |it, value| it.recovery_steps = value),
+        ("additive_mbps", 1, MANY, |it, value| it.additive_mbps = value),
+        ("hyper_mbps", 1, MANY, |it, value| it.hyper_mbps = value),
+        ("min_mbps", 1, MANY, |it, value| it.min_mbps = value),
+    ];
+    let mut dcqcn = Dcqcn::default();
+    match text.trim().to_ascii_lowercase().as_str() {
+        "off" | "0" => return Ok(None),
+        "on" | "1" => {}
+        settings => {
+            for setting in settings.split(',') {
+                let (name, value) = setting.split_once('=').unwrap_or((setting, ""));
+                let Some(&(name, least, most, set)) =
+                    PARAMETERS.iter().find(|(known, ..)| *known == name.trim())
+                else {
+                    let known = PARAMETERS.map(|(known, ..)| known).join(", ");
+                    return Err(Error::invalid(format!(
+                        "{name:?} is no DCQCN parameter; use off, or NAME=NUMBER with one of {known}"
+                    )));
+                };
+                let number = value.trim().parse().ok().filter(|number| (least..=most).contains(number));
+                set(
+                    &mut dcqcn,
+                    number.ok_or_else(|| {
+                        Error::invalid(format!("{name} cannot be {value:?}; use {least} to {most}"))
+                    })?,
+                );
+            }
+        }
+    }
+    Ok(Some(dcqcn))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -64,6 +110,18 @@ mod tests {
         for text in ["", "K", "-1", "64X", "1.5", "65.000", "1e3", "0.1K", "99999999999G", "1,024"] {
             assert!(size(text).unwrap_err().to_string().starts_with(&format!("{text:?} is")), "{text}");
         }
+    }
+
+    #[test]
+    fn dcqcn_parameters_are_set_by_name() {
+        let set = dcqcn("min_mbps=100, Increase_Period = 55").unwrap().unwrap();
+        assert_eq!(
+            (set.min_mbps, set.increase_period, set.notify_dscp),
+            (100, Duration::from_micros(55), 48)
+        );
+        assert_eq!(dcqcn("off"), Ok(None));
+        assert!(dcqcn("speed=1").unwrap_err().to_string().contains("one of notify_interval"));
+        assert!(dcqcn("notify_dscp=64").unwrap_err().to_string().contains("0 to 63"));
     }
 
     #[test]

@@ -147,6 +147,10 @@ impl Model {
 
 // SAFETY: `Driver::bytes` and `Driver::pass` check ownership.
 unsafe impl Rings for Model {
+    fn waiting(&mut self) -> usize {
+        self.driver().receive.len()
+    }
+
     fn receive(&mut self, segments: &mut [Segment]) -> usize {
         let mut driver = self.driver();
         let taken = segments.len().min(driver.receive.len());

@@ -68,6 +68,10 @@ impl<R: Rings> Port for RingPort<R> {
         self.receiver.frame(index)
     }
 
+    fn is_crowded(&mut self) -> bool {
+        2 * self.rings.waiting() > self.receiver.chunks
+    }
+
     #[inline]
     fn lend(&mut self, index: usize) -> Option<Loan> {
         self.receiver.lend(index)

@@ -55,6 +55,7 @@ pub(super) struct Receiver {
     spent: Vec<u32>,
     lender: Lender,
     busy_poll: bool,
+    pub(super) chunks: usize,
     pub(super) oversize_frames: u64,
 }
 
@@ -70,6 +71,7 @@ impl Receiver {
             batch: Vec::with_capacity(chunks.len()),
             // A loan holds up to two chunks, so half of them are always left for the driver.
             lender: Lender::new(chunks.len() / 4, arena.owner()),
+            chunks: chunks.len(),
             spent: chunks.collect(),
             arena,
             busy_poll,

@@ -51,6 +51,9 @@ pub unsafe trait Rings: Send {
     /// Takes segments from the receive ring, and returns how many.
     fn receive(&mut self, segments: &mut [Segment]) -> usize;
 
+    /// The segments that wait on the receive ring.
+    fn waiting(&mut self) -> usize;
+
     /// Puts the first of `chunks` on the fill ring, and returns how many.
     ///
     /// # Safety

@@ -159,6 +159,10 @@ unsafe impl Rings for Socket {
         taken
     }
 
+    fn waiting(&mut self) -> usize {
+        self.rings.receive.nb_avail_exact() as usize
+    }
+
     #[inline]
     unsafe fn fill(&mut self, chunks: &[u32]) -> usize {
         let scratch = &mut self.scratch[..chunks.len()];

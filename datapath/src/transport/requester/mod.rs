@@ -20,7 +20,7 @@ use crate::memory::AccessError;
 use crate::queue::{
     Cause, Completion, CompletionWriter, Consumer, Fault, Operation, Overrun, Payload, SendEntry, Status,
 };
-use crate::time::Instant;
+use crate::time::{Instant, Nanos};
 use crate::wire::{Psn, Service};
 
 /// Why the requester cannot go on.
@@ -74,6 +74,9 @@ pub(super) struct Requester {
     window: Window,
     recovery: Recovery,
 }
+
+/// A paced sender asks for an ACK this often, so that its pauses are not taken for loss.
+const PACED_ACK_INTERVAL: Nanos = Nanos::micros(50);
 
 const IDLE: Result<Turn, SendFailure> = Ok(Turn::Waiting(Backlog::None));
 
@@ -200,6 +203,11 @@ impl Requester {
         let mut segment =
             Segment::new(endpoint, entry, (self.next - self.current.first) as u32, Psn::of(self.next));
         let (again, needs_response) = (self.next < self.sent, entry.operation.needs_response());
+        // A retry waits for neither pace nor room, since its timer is running.
+        let is_retry = again && self.packets_in_flight() == 0;
+        if !endpoint.pacer.admits(cx.now) && !is_retry {
+            return IDLE;
+        }
         if endpoint.is_reliable() {
             let (flying, window) = (self.packets_in_flight(), self.window.limit());
             if needs_response && self.reads >= settings.max_reads.max(1)
@@ -207,9 +215,8 @@ impl Requester {
             {
                 return IDLE;
             }
-            // Stopping is safe only once an ACK has been asked for. A retry never waits for room,
-            // since its timer is running.
-            if flying >= ceiling && self.unrequested == 0 && !(again && flying == 0) {
+            // Stopping is safe only once an ACK has been asked for.
+            if flying >= ceiling && self.unrequested == 0 && !is_retry {
                 return Ok(Turn::Waiting(Backlog::Room));
             }
             let carries_on = followed
@@ -220,6 +227,7 @@ impl Requester {
             segment.header.ack_request = needs_response
                 || flying + 1 >= window.min(ceiling)
                 || self.unrequested + 1 >= self.window.ack_interval()
+                || endpoint.pacer.gap().times((self.unrequested + 1).into()) >= PACED_ACK_INTERVAL
                 || segment.ends
                     && (entry.signaled || !carries_on || endpoint.state == State::SendQueueDrained);
         }
@@ -250,6 +258,7 @@ impl Requester {
             Err(error) => return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)),
         }
         let signaled = entry.signaled;
+        endpoint.pacer.charge(cx.now, segment.payload_bytes, &cx.dcqcn);
         endpoint.count_sent(cx, segment.payload_bytes, again);
         self.advance(endpoint, cx.now, &segment, signaled, needs_response)?;
         Ok(Turn::Sent)

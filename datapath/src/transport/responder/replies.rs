@@ -218,7 +218,8 @@ impl Replies {
         outlet: &mut impl Outlet,
     ) -> Result<Turn, (u64, AccessError)> {
         self.paused = self.gap != Nanos(0) && cx.now < self.next_at;
-        let Some(reply) = self.queue.front_mut().filter(|_| !self.paused) else {
+        let Some(reply) = self.queue.front_mut().filter(|_| !self.paused && endpoint.pacer.admits(cx.now))
+        else {
             return Ok(Turn::Waiting(Backlog::None));
         };
         let (kind, at, left, operand) = match reply.content {
@@ -254,6 +255,7 @@ impl Replies {
                 return Err((sequence, error));
             }
         }
+        endpoint.pacer.charge(cx.now, bytes as usize, &cx.dcqcn);
         endpoint.count_sent(cx, bytes as usize, reply.sequence < self.sent_until);
         if !std::mem::replace(&mut reply.started, true) {
             self.began = (reply.sequence, cx.now);

@@ -35,6 +35,7 @@ impl Adapter {
         // A random block keeps a restarted process from reusing the numbers that peers remember.
         let engine =
             Arc::new(Engine::start(mode, ports, fastrand::u8(1..u8::MAX)).map_err(Explain::explain)?);
+        engine.set_dcqcn(config.dcqcn);
         let port = PortState::follow(&link, &engine)?;
         let (keys, quotas, groups) = Default::default();
         Ok(Arc::new(Self { link, port, engine, keys, quotas, groups, config: config.clone() }))

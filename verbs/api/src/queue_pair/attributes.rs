@@ -47,6 +47,8 @@ pub struct Attributes {
     pub max_peer_reads: Option<u8>,
     /// `IBV_QP_DEST_QPN`: the peer's queue pair.
     pub peer: Option<Qpn>,
+    /// `IBV_QP_RATE_LIMIT`: the most that it sends, in kb/s of whole frames; 0 is no limit.
+    pub rate_limit_kbps: Option<u32>,
 }
 
 bitflags::bitflags! {
@@ -69,14 +71,19 @@ bitflags::bitflags! {
         const SQ_PSN = 1 << 14;
         const MAX_DEST_RD_ATOMIC = 1 << 15;
         const DEST_QPN = 1 << 16;
+        const RATE_LIMIT = 1 << 17;
     }
 }
 
 impl Mask {
     /// The attributes that a service has at all.
     fn of(service: Service) -> Self {
-        let common =
-            Self::CUR_STATE | Self::EN_SQD_ASYNC_NOTIFY | Self::PKEY_INDEX | Self::PORT | Self::SQ_PSN;
+        let common = Self::CUR_STATE
+            | Self::EN_SQD_ASYNC_NOTIFY
+            | Self::PKEY_INDEX
+            | Self::PORT
+            | Self::SQ_PSN
+            | Self::RATE_LIMIT;
         match service {
             Service::ReliableConnected => !Self::QKEY,
             Service::UnreliableConnected => {
@@ -92,7 +99,7 @@ impl Mask {
         let (none, rights) = (Self::empty(), Self::ACCESS_FLAGS | Self::QKEY);
         let requester = Self::TIMEOUT | Self::RETRY_CNT | Self::RNR_RETRY | Self::MAX_QP_RD_ATOMIC;
         let responder = Self::AV | Self::MAX_DEST_RD_ATOMIC | Self::MIN_RNR_TIMER;
-        let while_ready = rights | Self::CUR_STATE | Self::MIN_RNR_TIMER;
+        let while_ready = rights | Self::CUR_STATE | Self::MIN_RNR_TIMER | Self::RATE_LIMIT;
         Some(match (from, to) {
             (_, Reset | Error) => (none, none),
             (Reset, Init) => (rights | Self::PKEY_INDEX | Self::PORT, none),
@@ -140,6 +147,7 @@ impl Attributes {
             (self.send_psn.is_some(), Mask::SQ_PSN),
             (self.max_peer_reads.is_some(), Mask::MAX_DEST_RD_ATOMIC),
             (self.peer.is_some(), Mask::DEST_QPN),
+            (self.rate_limit_kbps.is_some(), Mask::RATE_LIMIT),
         ]
         .into_iter()
         .filter_map(|(given, flag)| given.then_some(flag))

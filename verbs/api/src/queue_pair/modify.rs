@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use xroce_datapath::transport::{self, Settings, State};
-use xroce_datapath::wire::Service;
+use xroce_datapath::wire::{Framing, Service};
 
 use super::{Attributes, QueuePair};
 use crate::{Error, ErrorKind, Result};
+
+/// ECT(0), which asks switches to mark a packet where they would have dropped it.
+const ECN_CAPABLE: u8 = 0b10;
 
 impl QueuePair {
     /// Makes one transition, as `ibv_modify_qp` does; [`connect`](Self::connect) makes them all. A
@@ -47,7 +50,12 @@ impl QueuePair {
             Some(address) => {
                 let resolved = adapter.resolve(address, self.number().get().wrapping_add(peer.get()))?;
                 adapter.port.check_mtu(mtu, Some(&resolved.source))?;
-                Some(Arc::new(resolved.wait()?.path))
+                let mut path = resolved.wait()?.path;
+                let addressing = *path.envelope.addressing();
+                if adapter.config.dcqcn.is_some() && addressing.framing != Framing::Grh {
+                    path.envelope = path.envelope.with_traffic_class(addressing.traffic_class | ECN_CAPABLE);
+                }
+                Some(Arc::new(path))
             }
             None => old.path,
         };
@@ -66,6 +74,7 @@ impl QueuePair {
             max_reads: given.max_reads.unwrap_or(old.max_reads),
             max_peer_reads: given.max_peer_reads.unwrap_or(old.max_peer_reads),
             notify_drained: given.notify_drained.unwrap_or(false),
+            rate_limit_kbps: given.rate_limit_kbps.unwrap_or(old.rate_limit_kbps),
         })
     }
 
@@ -93,6 +102,7 @@ impl QueuePair {
             send_psn: Some(send_psn),
             max_peer_reads: Some(settings.max_peer_reads),
             peer: Some(settings.peer),
+            rate_limit_kbps: Some(settings.rate_limit_kbps),
         }
     }
 
