@@ -3,6 +3,7 @@
 mod frame;
 mod loan;
 pub mod shm;
+pub mod sim;
 pub mod xsk;
 
 use std::os::fd::BorrowedFd;

@@ -34,6 +34,8 @@ pub mod parse;
 mod private_link;
 mod queue_pair;
 mod shared_receive;
+#[cfg(test)]
+mod tests;
 
 pub use address::{Address, AddressHandle};
 pub use completion::{CompletionChannel, CompletionQueue};

@@ -1,0 +1,4 @@
+//! The whole stack on a simulated network: no privileges, no threads and no real time.
+
+mod harness;
+mod recovery;

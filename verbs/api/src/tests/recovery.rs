@@ -1,0 +1,149 @@
+//! Chosen packets are lost, and the connection recovers or gives up as IBA 9.7 says.
+
+use xroce_datapath::port::sim::Conditions;
+use xroce_datapath::time::Nanos;
+use xroce_datapath::wire::{Kind, Nak, Syndrome};
+
+use super::harness::*;
+use crate::*;
+
+const ALWAYS: std::ops::Range<usize> = 0..usize::MAX;
+
+#[test]
+fn a_lost_packet_is_resent_across_the_psn_wrap() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    let (source, target) = (a.host.register(pattern(1, 8192)), b.host.register(vec![0; 8192]));
+    sim.lose(3..4, |header| header.opcode.kind == Kind::Write);
+    a.post(SendRequest::write(source.slice(..), target.remote(0)));
+    sim.settle();
+
+    assert_eq!(a.statuses(), [Status::Success]);
+    assert_eq!(contents(&target), contents(&source));
+    let (_, nak) = sim.sent_by(1)[0];
+    assert_eq!((nak.aeth.syndrome, nak.psn), (Syndrome::Nak(Nak::Sequence), Psn::new(0)));
+    assert_eq!(a.queue_pair.counters().retransmitted_packets, 1);
+}
+
+#[test]
+fn a_lost_atomic_reply_adds_once() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    let (results, counter) = (a.host.register(vec![0; 16]), b.host.register(40u64.to_ne_bytes().into()));
+    sim.lose(0..3, |header| header.opcode.kind == Kind::AtomicAcknowledge);
+    a.post(SendRequest::fetch_add(results.slice(..8), counter.remote(0), 2));
+    a.post(SendRequest::compare_swap(results.slice(8..), counter.remote(0), 42, 7));
+    sim.settle();
+
+    assert_eq!(a.statuses(), [Status::Success; 2]);
+    assert_eq!([word(&results, 0), word(&results, 8), word(&counter, 0)], [40, 42, 7]);
+    assert!(b.host.device.counters().duplicate_packets >= 2);
+}
+
+#[test]
+fn a_later_ack_does_not_complete_an_unanswered_read() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    let (local, remote) = (a.host.register(vec![0; 64]), b.host.register(pattern(1, 128)));
+    sim.lose(ALWAYS, |header| header.opcode.kind == Kind::ReadResponse);
+    a.post(SendRequest::write(Data::Word(1), remote.remote(64)).id(1));
+    a.post(SendRequest::read(local.slice(..), remote.remote(0)).id(2));
+    a.post(SendRequest::write(Data::Word(2), remote.remote(72)).id(3));
+    sim.run_for(Nanos::millis(5));
+
+    let completed = || a.completions().into_iter().map(|it| it.ok().unwrap().id).collect::<Vec<_>>();
+    let last_write = Psn::new(0xff_ffff);
+    assert!(sim.sent_by(1).iter().any(|(_, it)| it.opcode.kind == Kind::Acknowledge && it.psn == last_write));
+    assert_eq!(completed(), [1]);
+
+    sim.lose(0..0, |_| true);
+    sim.settle();
+    assert_eq!(completed(), [2, 3]);
+    assert_eq!(contents(&local), pattern(1, 64));
+}
+
+#[test]
+fn a_read_resumes_from_a_lost_middle_reply() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    let (local, remote) = (a.host.register(vec![0; 6000]), b.host.register(pattern(1, 6000)));
+    sim.lose(2..3, |header| header.opcode.kind == Kind::ReadResponse);
+    a.post(SendRequest::read(local.slice(..), remote.remote(0)));
+    sim.settle();
+
+    assert_eq!(a.statuses(), [Status::Success]);
+    assert_eq!(contents(&local), contents(&remote));
+    let requests: Vec<_> =
+        sim.sent_by(0).iter().map(|(_, it)| (it.psn.get(), it.remote, it.message_bytes)).collect();
+    assert_eq!(requests, [(0xff_fffd, remote.remote(0), 6000), (0xff_ffff, remote.remote(2048), 3952)]);
+}
+
+#[test]
+fn rnr_retries_wait_out_their_timer() {
+    for (code, wait) in [(12, Nanos::micros(640)), (26, Nanos::micros(81_920))] {
+        let (sim, a, b) = Sim::connected(&Terms::with(|it| it.min_rnr_timer = code));
+        let target = b.host.register(vec![0; 8]);
+        a.post(SendRequest::send(Data::Word(9)));
+        sim.run_until(|| a.host.device.counters().received_rnr_naks == 20);
+        b.queue_pair.post_receive(0, &[target.slice(..)]).unwrap();
+        sim.settle();
+
+        assert_eq!((a.statuses(), b.statuses()), (vec![Status::Success], vec![Status::Success]));
+        assert_eq!(word(&target, 0), 9);
+        let attempts = sim.sent_by(0);
+        assert_eq!(attempts.len(), 21);
+        for pair in attempts.windows(2) {
+            assert!((wait..Nanos(wait.0 + 50_000)).contains(&(pair[1].0 - pair[0].0)), "{pair:?}");
+        }
+    }
+}
+
+#[test]
+fn rnr_retries_run_out() {
+    for retries in [0, 3] {
+        let (sim, a, _b) = Sim::connected(&Terms::with(|it| it.rnr_retry = retries));
+        a.post(SendRequest::send(Data::Word(1)));
+        a.post(SendRequest::send(Data::Word(2)));
+        sim.settle();
+
+        assert_eq!(a.statuses(), [Status::RnrRetryExceeded, Status::Flushed]);
+        assert_eq!(a.host.device.counters().received_rnr_naks, u64::from(retries) + 1);
+        assert_eq!(a.queue_pair.state(), State::Error);
+    }
+}
+
+#[test]
+fn retries_run_out_after_their_timeouts_and_no_sooner() {
+    for retries in [0, 7] {
+        let (sim, a, _b) = Sim::connected(&Terms::with(|it| it.retry_count = retries));
+        sim.network.set_conditions(Conditions { loss: 1.0, ..Conditions::default() });
+        a.post(SendRequest::send(Data::Word(1)));
+        a.post(SendRequest::send(Data::Word(2)));
+        sim.run_for(Nanos((4096 << 14) * (u64::from(retries) + 1) - 10_000));
+        assert_eq!(a.statuses(), []);
+
+        sim.run_for(Nanos::micros(20));
+        assert_eq!(a.statuses(), [Status::RetryExceeded, Status::Flushed]);
+        assert_eq!(a.host.device.counters().timeouts, u64::from(retries) + 1);
+    }
+}
+
+#[test]
+fn a_timeout_of_zero_never_gives_up() {
+    let (sim, a, b) = Sim::connected(&Terms::with(|it| (it.timeout, it.retry_count) = (0, 0)));
+    let target = b.host.register(vec![0; 8]);
+    sim.lose(0..40, |_| true);
+    a.post(SendRequest::write(Data::Word(1), target.remote(0)));
+    sim.settle();
+    assert_eq!((a.statuses(), word(&target, 0)), (vec![Status::Success], 1));
+}
+
+#[test]
+fn a_lost_ack_does_not_deliver_a_send_twice() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    let target = b.host.register(vec![0; 8]);
+    (0..2).for_each(|id| b.queue_pair.post_receive(id, &[target.slice(..)]).unwrap());
+    sim.lose(0..2, |header| header.opcode.kind == Kind::Acknowledge);
+    a.post(SendRequest::send(Data::Word(1)));
+    sim.settle();
+
+    assert_eq!((a.statuses(), b.statuses()), (vec![Status::Success], vec![Status::Success]));
+    assert_eq!(b.host.drops(DropReason::NoReceive), 0);
+    assert_eq!(b.host.device.counters().duplicate_packets, 2);
+}
