@@ -1,0 +1,88 @@
+//! Who listens where, and how many requests each has yet to look at.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use super::message::PortSpace;
+
+/// The most requests that wait for one listener.
+pub const MAX_BACKLOG: usize = 1024;
+
+/// The local addresses that a binding covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Scope {
+    Address(IpAddr),
+    AnyIpv4,
+    AnyIpv6,
+    Any,
+}
+
+impl Scope {
+    /// The scopes that cover `ip`, narrowest first.
+    fn covering(ip: IpAddr) -> [Self; 3] {
+        [Self::Address(ip), if ip.is_ipv4() { Self::AnyIpv4 } else { Self::AnyIpv6 }, Self::Any]
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Address(ip), scope) | (scope, Self::Address(ip)) => Self::covering(ip).contains(&scope),
+            _ => self == other || self == Self::Any || other == Self::Any,
+        }
+    }
+}
+
+/// A port on some local addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Binding {
+    pub space: PortSpace,
+    pub scope: Scope,
+    pub port: u16,
+}
+
+/// What became of a request for a port.
+pub(super) enum Admission {
+    Queued(Binding),
+    BacklogFull,
+    NoListener,
+}
+
+#[derive(Debug)]
+struct Backlog {
+    waiting: usize,
+    limit: usize,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Listeners(HashMap<Binding, Backlog>);
+
+impl Listeners {
+    /// Listening again only changes the limit. Zero asks for the largest.
+    pub fn insert(&mut self, binding: Binding, backlog: usize) {
+        let limit = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
+        self.0.entry(binding).or_insert(Backlog { waiting: 0, limit }).limit = limit;
+    }
+
+    pub fn remove(&mut self, binding: Binding) {
+        self.0.remove(&binding);
+    }
+
+    pub fn admit(&mut self, space: PortSpace, ip: IpAddr, port: u16) -> Admission {
+        for binding in Scope::covering(ip).map(|scope| Binding { space, scope, port }) {
+            match self.0.get_mut(&binding) {
+                Some(backlog) if backlog.waiting >= backlog.limit => return Admission::BacklogFull,
+                Some(backlog) => {
+                    backlog.waiting += 1;
+                    return Admission::Queued(binding);
+                }
+                None => {}
+            }
+        }
+        Admission::NoListener
+    }
+
+    pub fn make_room(&mut self, binding: Binding) {
+        if let Some(backlog) = self.0.get_mut(&binding) {
+            backlog.waiting = backlog.waiting.saturating_sub(1);
+        }
+    }
+}

@@ -1,0 +1,322 @@
+//! What each arriving message does, in each state (InfiniBand 12.9.7).
+//!
+//! One departure: a request from a queue pair that is already connected here proves that its old
+//! connection is dead. The specification ends the old one and rejects the new; xroce ends the old one
+//! and admits the new, so a peer that was killed is welcome again at once.
+
+use std::time::Instant;
+
+use xroce_datapath::wire::{Psn, Qpn};
+
+use super::connection::{Connection, Origin, Path, State, Terms};
+use super::context::Context;
+use super::listeners::Admission;
+use super::message::{
+    Addressing, Body, CommunicationId, Detail, Ids, Lookup, LookupReply, LookupStatus, Message, Offer,
+    PortSpace, Reject, RejectReason, Reply, Request, Subject, Timeout,
+};
+use super::retry::{Retry, SERVICE_TIMEOUT};
+use super::{Binding, Manager, Notice};
+
+/// Linux rejects a queue pair that it still has a connection to, and drops that connection as it does
+/// so. The next repetition then succeeds, so this many such rejections are waited out.
+const STALE_REJECTIONS_IGNORED: u8 = 4;
+
+/// The circumstances of a message.
+#[derive(Clone, Copy)]
+struct Arrival {
+    now: Instant,
+    path: Path,
+    transaction: u64,
+}
+
+impl Manager {
+    /// Takes whatever arrived on queue pair 1. `path` leads back to its sender.
+    pub fn handle_datagram(&mut self, now: Instant, path: Path, bytes: &[u8]) {
+        self.context.counters.received += 1;
+        let Some(Message { transaction, body }) = Message::decode(bytes) else {
+            self.context.counters.malformed += 1;
+            return;
+        };
+        let arrival = Arrival { now, path, transaction };
+        let ids = match body {
+            Body::Request(request) => return self.handle_request(arrival, request),
+            Body::Lookup(lookup) => return self.handle_lookup(arrival, lookup),
+            Body::LookupReply(LookupReply { receiver, .. }) => {
+                Ids { sender: CommunicationId::UNKNOWN, receiver }
+            }
+            // A peer that gives up before it has heard from us can name only its own end.
+            Body::Reject(Reject { ids, .. }) if ids.receiver == CommunicationId::UNKNOWN => {
+                let known = self.context.by_remote_id.get(&(path.remote, ids.sender));
+                Ids { receiver: known.copied().unwrap_or(ids.receiver), ..ids }
+            }
+            Body::Reject(Reject { ids, .. })
+            | Body::Reply(Reply { ids, .. })
+            | Body::Wait { ids, .. }
+            | Body::Ready { ids }
+            | Body::Disconnect { ids, .. }
+            | Body::Disconnected { ids } => ids,
+        };
+        let connection = self.connections.get_mut(&ids.receiver).filter(|it| it.is_from_peer(path, ids));
+        let Some(connection) = connection else { return self.context.handle_unmatched(arrival, &body) };
+        let context = &mut self.context;
+        match (body, connection.state) {
+            (Body::Reply(reply), State::RequestSent) => self.handle_reply(now, reply),
+            (Body::Reply(_), State::ReplyReceived) => context.ask_to_wait(connection, Subject::Reply),
+            (Body::Reply(_), State::Established) => {
+                context.send_once(connection, Body::Ready { ids: connection.ids });
+            }
+            (body @ Body::Reply(_), State::Draining | State::Closed) => {
+                context.handle_unmatched(arrival, &body)
+            }
+            (Body::Wait { subject: Subject::Request, service_timeout, .. }, State::RequestSent)
+            | (Body::Wait { subject: Subject::Reply, service_timeout, .. }, State::ReplySent) => {
+                context.handle_wait(now, connection, service_timeout);
+            }
+            (Body::Ready { .. }, _) => context.confirm(connection),
+            (Body::Reject(reject), _) => context.handle_reject(now, connection, reject),
+            (Body::Disconnect { receiver_queue_pair, .. }, _) => {
+                context.handle_disconnect(now, connection, receiver_queue_pair);
+                context.answer(arrival, Body::Disconnected { ids: ids.reversed() });
+            }
+            (Body::Disconnected { .. }, State::DisconnectSent) => context.drain(now, connection),
+            (Body::LookupReply(reply), State::LookupSent) => {
+                context.handle_lookup_reply(now, connection, reply)
+            }
+            // What is left is a duplicate that a later message has overtaken.
+            _ => {}
+        }
+        self.forget_if_over(ids.receiver);
+    }
+
+    fn handle_request(&mut self, arrival: Arrival, request: Request) {
+        let Request { sender, offer, psn, route, .. } = request;
+        let fingerprint = u64::from(offer.queue_pair.get()) << 24 | u64::from(psn.get());
+        let origin = Origin { peer: arrival.path.remote, id: sender, fingerprint };
+        if self.handle_duplicate(arrival, origin) {
+            return;
+        }
+        let refusal = |reason| {
+            Reject::new(Ids { sender: CommunicationId::UNKNOWN, receiver: sender }, Subject::Request, reason)
+        };
+        // Otherwise a request could aim this side's queue pair at a third host.
+        let honest = (request.sender_gid, request.receiver_gid) == (arrival.path.remote, arrival.path.local);
+        let objection = if !honest {
+            Some(refusal(RejectReason::INVALID_GID))
+        } else if !request.reliable {
+            Some(refusal(RejectReason::INVALID_TRANSPORT))
+        } else if route.mtu > self.largest_mtu {
+            Some(Reject {
+                detail: Detail::LargestMtu(self.largest_mtu),
+                ..refusal(RejectReason::INVALID_MTU)
+            })
+        } else {
+            None
+        };
+        if let Some(reject) = objection {
+            return self.context.answer(arrival, Body::Reject(reject));
+        }
+        let no_listener = Body::Reject(refusal(RejectReason::NO_LISTENER));
+        let Some(admitted) = self.admit(arrival, PortSpace::Tcp, request.addressing, no_listener) else {
+            return;
+        };
+        self.take_remote_queue_pair(arrival.now, (arrival.path, offer.queue_pair), admitted.id);
+        let terms = Terms::answering(&offer, route, psn, Psn::new(self.random.u32(..)));
+        let state = State::RequestReceived { peer_timeout: request.sender_timeout };
+        self.open(arrival, origin, admitted, (state, Some(terms)), offer);
+    }
+
+    fn handle_lookup(&mut self, arrival: Arrival, Lookup { sender, addressing, private_data }: Lookup) {
+        let origin = Origin { peer: arrival.path.remote, id: sender, fingerprint: arrival.transaction };
+        if self.handle_duplicate(arrival, origin) {
+            return;
+        }
+        let port = addressing.map_or(0, |it| it.destination.port());
+        let no_listener = Body::LookupReply(LookupReply::refusal(sender, LookupStatus::NO_LISTENER, port));
+        if let Some(admitted) = self.admit(arrival, PortSpace::Udp, addressing, no_listener) {
+            let offer = Offer { private_data, ..Offer::new(Qpn::default()) };
+            self.open(arrival, origin, admitted, (State::LookupReceived { port }, None), offer);
+        }
+    }
+
+    /// Answers a request that has been seen before, and returns whether it had.
+    fn handle_duplicate(&mut self, arrival: Arrival, origin: Origin) -> bool {
+        if let Some(answer) = self.context.timewait.answer(arrival.now, &origin).cloned() {
+            self.context.send(arrival.path, &answer);
+            return true;
+        }
+        let Some(&id) = self.context.by_remote_id.get(&(origin.peer, origin.id)) else { return false };
+        let Some(connection) = self.connections.get(&id).filter(|it| it.origin == Some(origin)) else {
+            self.end_stale(arrival.now, id);
+            return false;
+        };
+        match (connection.state, &connection.unanswered) {
+            (State::RequestReceived { .. }, _) => self.context.ask_to_wait(connection, Subject::Request),
+            (State::ReplySent, Some((reply, _))) => self.context.send(connection.path, reply),
+            _ => {}
+        }
+        true
+    }
+
+    /// Finds a request its listener and an id. With no room it is dropped, and its sender tries again.
+    fn admit(
+        &mut self,
+        arrival: Arrival,
+        space: PortSpace,
+        addressing: Option<Addressing>,
+        no_listener: Body,
+    ) -> Option<Admitted> {
+        let addressing = addressing.filter(|it| it.space == space);
+        let id = self.new_id();
+        let admission = match (addressing, id) {
+            (None, _) => Admission::NoListener,
+            (_, None) => Admission::BacklogFull,
+            (Some(it), _) => self.context.listeners.admit(space, arrival.path.local, it.destination.port()),
+        };
+        match admission {
+            Admission::Queued(listener) => {
+                return Some(Admitted { id: id?, listener, remote_port: addressing?.source.port() });
+            }
+            Admission::BacklogFull => self.context.counters.backlog_full += 1,
+            Admission::NoListener => {
+                self.context.counters.no_listener += 1;
+                self.context.answer(arrival, no_listener);
+            }
+        }
+        None
+    }
+
+    fn open(
+        &mut self,
+        Arrival { path, transaction, .. }: Arrival,
+        origin: Origin,
+        Admitted { id, listener, remote_port }: Admitted,
+        (state, terms): (State, Option<Terms>),
+        offer: Offer,
+    ) {
+        let connection = Connection {
+            terms,
+            origin: Some(origin),
+            waiting_at: Some(listener),
+            ..Connection::new(state, path, Ids { sender: id, receiver: origin.id }, transaction)
+        };
+        self.context.by_remote_id.insert((origin.peer, origin.id), id);
+        self.context.notify(&connection, Notice::Requested { listener, path, remote_port, offer });
+        self.connections.insert(id, connection);
+    }
+
+    fn handle_reply(&mut self, now: Instant, Reply { ids, offer, psn, .. }: Reply) {
+        let Some(connection) = self.connections.get_mut(&ids.receiver) else { return };
+        let Some((Message { body: Body::Request(request), .. }, _)) = &connection.unanswered else { return };
+        let terms = Terms::answering(&offer, request.route, psn, request.psn);
+        connection.terms = Some(Terms { retry_count: request.offer.retry_count.min(7), ..terms });
+        connection.ids = ids.reversed();
+        self.context.settle(connection, State::ReplyReceived);
+        let remote = (connection.path, offer.queue_pair);
+        self.take_remote_queue_pair(now, remote, ids.receiver);
+        self.context.notices.push_back((ids.receiver, Notice::Replied(offer)));
+    }
+
+    /// Records that the peer's queue pair is now in connection `id`, and so in no other.
+    fn take_remote_queue_pair(&mut self, now: Instant, (path, qpn): (Path, Qpn), id: CommunicationId) {
+        if let Some(old) = self.context.by_remote_queue_pair.insert((path.remote, qpn), id) {
+            // Should the peer still believe in the old connection, this puts it right.
+            if let Some(old) = self.connections.get(&old).filter(|it| it.state == State::Established) {
+                self.context.send_once(old, Body::Disconnect { ids: old.ids, receiver_queue_pair: qpn });
+            }
+            self.end_stale(now, old);
+        }
+    }
+
+    fn end_stale(&mut self, now: Instant, id: CommunicationId) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        self.context.counters.stale += 1;
+        self.context.abort(now, connection, RejectReason::STALE_CONNECTION, Vec::new());
+        self.forget_if_over(id);
+    }
+}
+
+/// A request that has a place in a backlog.
+struct Admitted {
+    id: CommunicationId,
+    listener: Binding,
+    remote_port: u16,
+}
+
+impl Context {
+    fn answer(&mut self, arrival: Arrival, body: Body) {
+        self.send(arrival.path, &Message { transaction: arrival.transaction, body });
+    }
+
+    /// Spares the sender its retries when it waits for an answer about a connection that is gone.
+    fn handle_unmatched(&mut self, arrival: Arrival, body: &Body) {
+        self.counters.unmatched += 1;
+        match *body {
+            Body::Disconnect { ids, .. } => self.answer(arrival, Body::Disconnected { ids: ids.reversed() }),
+            Body::Reply(Reply { ids, .. }) => {
+                let reject = Reject::new(ids.reversed(), Subject::Reply, RejectReason::UNKNOWN_CONNECTION);
+                self.answer(arrival, Body::Reject(reject));
+            }
+            _ => {}
+        }
+    }
+
+    fn ask_to_wait(&mut self, connection: &Connection, subject: Subject) {
+        self.send_once(
+            connection,
+            Body::Wait { ids: connection.ids, subject, service_timeout: SERVICE_TIMEOUT },
+        );
+    }
+
+    fn handle_wait(&mut self, now: Instant, connection: &mut Connection, service_timeout: Timeout) {
+        let patient = Retry::patient(service_timeout);
+        if let Some((_, retry)) = &mut connection.unanswered {
+            *retry = patient;
+            self.set_deadline(connection, Some(now + patient.interval));
+        }
+    }
+
+    fn handle_reject(&mut self, now: Instant, connection: &mut Connection, reject: Reject) {
+        let unanswered = connection.unanswered.as_mut().map(|(message, _)| &mut message.body);
+        match (reject.reason, reject.detail, unanswered) {
+            (_, Detail::LargestMtu(mtu), Some(Body::Request(request))) => {
+                // No queue pair has been told the MTU yet, so the request can simply ask for less.
+                if mtu < request.route.mtu {
+                    request.route.mtu = mtu;
+                    self.set_deadline(connection, Some(now));
+                }
+            }
+            (RejectReason::STALE_CONNECTION, ..)
+                if connection.stale_rejections < STALE_REJECTIONS_IGNORED =>
+            {
+                connection.stale_rejections += 1;
+            }
+            (_, _, Some(Body::Lookup(_))) => {}
+            _ => self.abort(now, connection, reject.reason, reject.private_data),
+        }
+    }
+
+    fn handle_disconnect(&mut self, now: Instant, connection: &mut Connection, queue_pair: Qpn) {
+        match connection.state {
+            _ if queue_pair != connection.queue_pair => self.counters.unmatched += 1,
+            // The peer accepted and left again, and its REP was lost.
+            State::RequestSent => self.abort(now, connection, RejectReason::REFUSED, Vec::new()),
+            State::ReplySent | State::ReplyReceived | State::Established | State::DisconnectSent => {
+                // A DREQ proves that the REP arrived, even if the RTU did not.
+                self.confirm(connection);
+                self.drain(now, connection);
+            }
+            _ => {}
+        }
+    }
+
+    fn handle_lookup_reply(&mut self, now: Instant, connection: &mut Connection, reply: LookupReply) {
+        let LookupReply { status, queue_pair, qkey, private_data, .. } = reply;
+        self.close(now, connection);
+        let notice = match status {
+            LookupStatus::FOUND => Notice::Found { queue_pair, qkey, private_data },
+            _ => Notice::NotFound { status, private_data },
+        };
+        self.notify(connection, notice);
+    }
+}
