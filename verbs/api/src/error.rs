@@ -32,6 +32,12 @@ pub enum ErrorKind {
     Busy,
     /// There is no route to the peer.
     Unreachable,
+    /// The port is already bound.
+    AddressInUse,
+    /// The address is not the device's, or no port is free.
+    AddressNotAvailable,
+    /// The peer refused the connection.
+    Refused,
     /// Nothing answered in time.
     TimedOut,
     /// Memory is not mapped, or not with the protection needed.
@@ -87,6 +93,9 @@ impl Error {
             ErrorKind::LinkDown => libc::ENETDOWN,
             ErrorKind::Busy => libc::EBUSY,
             ErrorKind::Unreachable => libc::ENETUNREACH,
+            ErrorKind::AddressInUse => libc::EADDRINUSE,
+            ErrorKind::AddressNotAvailable => libc::EADDRNOTAVAIL,
+            ErrorKind::Refused => libc::ECONNREFUSED,
             ErrorKind::TimedOut => libc::ETIMEDOUT,
             ErrorKind::BadMemory => libc::EFAULT,
             ErrorKind::Unsupported => libc::EOPNOTSUPP,

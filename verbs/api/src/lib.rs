@@ -22,6 +22,7 @@
 //! does; [`Config::cores`] gives that work to pinned threads.
 
 mod address;
+pub mod cm;
 mod completion;
 mod config;
 mod device;

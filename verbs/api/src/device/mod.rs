@@ -26,7 +26,7 @@ pub use self::link::PathReport;
 pub use self::port::PortStatus;
 use crate::error::Explain;
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Config, Result, Source, diagnostics};
+use crate::{AsyncEvent, Config, Result, Source, cm, diagnostics};
 
 /// A soft RoCE adapter with one port. Clones are the same device, which closes when they and
 /// everything made on it are gone.
@@ -34,6 +34,8 @@ use crate::{AsyncEvent, Config, Result, Source, diagnostics};
 pub struct Device {
     pub(crate) adapter: Arc<Adapter>,
     pub(crate) events: Arc<EventQueue<AsyncEvent>>,
+    /// `None` only in the handle that the connection manager itself holds, which would be a cycle.
+    connection_manager: Option<Arc<cm::Service>>,
 }
 
 impl Device {
@@ -71,16 +73,22 @@ impl Device {
         ])
     }
 
+    /// The connection manager always runs, so that a peer that asks for a port gets a prompt refusal.
     pub(crate) fn start(adapter: Arc<Adapter>) -> Result<Self> {
+        let connection_manager = cm::Service::start(Self::handle(&adapter, None)?)?;
+        Self::handle(&adapter, Some(Arc::new(connection_manager)))
+    }
+
+    fn handle(adapter: &Arc<Adapter>, connection_manager: Option<Arc<cm::Service>>) -> Result<Self> {
         let events = EventQueue::new()?;
         adapter.port.subscribe(&events);
-        Ok(Self { adapter, events })
+        Ok(Self { adapter: Arc::clone(adapter), events, connection_manager })
     }
 
     /// The same device with an event queue of its own, which gets the port's events and those of
     /// objects made through the new handle.
     pub fn with_own_events(&self) -> Result<Self> {
-        Self::start(Arc::clone(&self.adapter))
+        Self::handle(&self.adapter, self.connection_manager.clone())
     }
 
     /// The sizes that it supports.
@@ -152,6 +160,10 @@ impl Device {
         self.events.as_fd()
     }
 
+    pub(crate) fn connection_manager(&self) -> &cm::Service {
+        self.connection_manager.as_ref().expect("the connection manager keeps its own handle to itself")
+    }
+
     #[inline]
     pub(crate) fn engine(&self) -> &Engine {
         &self.adapter.engine
@@ -176,6 +188,15 @@ impl Device {
         })
     }
 }
+
+/// Whether two handles are to one device.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.adapter, &other.adapter)
+    }
+}
+
+impl Eq for Device {}
 
 impl std::fmt::Debug for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -1,0 +1,48 @@
+//! The connection manager: reliable connections by IP address and port, to xroce or any other RoCE host.
+//!
+//! [`Listener`] and [`connect`] take a queue pair from reset or INIT to connected, and block until then:
+//!
+//! ```
+#![doc = include_str!("../../examples/connect.rs")]
+//! ```
+//!
+//! They are built on [`Id`] and [`Channel`], which have the event-driven semantics of rdma_cm, for
+//! programs that handle many connections on one thread or look up datagram services.
+//!
+//! Ports are the connection manager's own: they have nothing to do with the kernel's TCP and UDP ports.
+
+mod blocking;
+mod channel;
+mod failure;
+mod id;
+mod mailbox;
+mod network;
+mod ports;
+mod protocol;
+mod service;
+#[cfg(test)]
+mod tests;
+
+pub use blocking::{Connection, Listener, Request, connect, connect_with};
+pub use channel::{Channel, Event, Key};
+pub use failure::Failure;
+pub use id::{Id, Options};
+pub use protocol::{
+    Counters, DATAGRAM_QKEY, LookupStatus, MAX_BACKLOG, Offer, PortSpace, RejectReason, Route, Terms,
+};
+pub(crate) use service::Service;
+
+use crate::Device;
+
+/// What the device's connection manager has seen.
+pub fn counters(device: &Device) -> Counters {
+    device.connection_manager().with(|core, _| core.manager.counters())
+}
+
+/// Ends all of the device's connections and listeners, and waits up to 300 ms for the peers to confirm.
+/// Closing the device does this, so it is for a process that exits without closing it.
+pub fn hang_up(device: &Device) {
+    if !device.is_inherited() {
+        device.connection_manager().hang_up();
+    }
+}

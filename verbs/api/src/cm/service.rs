@@ -1,0 +1,244 @@
+//! A device's connection manager at work: the protocol, queue pair 1, and a thread that sleeps until
+//! a datagram or a deadline needs it.
+//!
+//! Callers drive the protocol themselves under the one lock, so their messages leave at once. Nothing
+//! done under that lock waits for the network or for the application.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use xroce_datapath::netdev::NextHop;
+use xroce_datapath::sync::Mutex;
+
+use super::channel::{Inbox, lower, new_signal, raise, sleep_until};
+use super::mailbox::Mailbox;
+use super::ports::Ports;
+use super::protocol::{Binding, CommunicationId, Manager, Notice};
+use super::{Event, Failure, Id};
+use crate::error::Explain;
+use crate::{AsyncEvent, CompletionChannel, Device, Result};
+
+/// How often a neighbour that is being resolved is looked at.
+const NEIGHBOUR_INTERVAL: Duration = Duration::from_millis(2);
+/// How long a device that is closing waits for its peers to confirm: enough to repeat a DREQ once.
+const LINGER: Duration = Duration::from_millis(300);
+
+pub(crate) struct Service {
+    shared: Arc<Shared>,
+    pub(super) ports: Ports,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    core: Mutex<Core>,
+    /// A handle that does not keep this service alive, and whose events are ours alone.
+    device: Device,
+    doorbell: CompletionChannel,
+    alarm: OwnedFd,
+}
+
+pub(super) struct Core {
+    pub manager: Manager,
+    pub owners: HashMap<CommunicationId, Owner>,
+    pub listeners: HashMap<Binding, Listener>,
+    pub resolutions: Vec<Resolution>,
+    mailbox: Mailbox,
+    /// When the thread will wake by itself.
+    alarm_at: Option<Instant>,
+    stopping: bool,
+}
+
+pub(super) struct Owner {
+    pub inbox: Arc<Inbox>,
+    pub peer: SocketAddr,
+    /// Runs when the connection ends, before the owner hears of it.
+    pub on_end: Option<Box<dyn FnOnce() + Send>>,
+}
+
+pub(super) struct Listener {
+    pub inbox: Arc<Inbox>,
+    pub device: Device,
+}
+
+/// An id that waits for a neighbour.
+pub(super) struct Resolution {
+    pub inbox: Arc<Inbox>,
+    pub next_hop: Arc<NextHop>,
+    pub deadline: Instant,
+}
+
+impl Service {
+    /// Opens queue pair 1 of `device`, and answers on it until dropped.
+    pub(crate) fn start(device: Device) -> Result<Self> {
+        let (port, doorbell) = (device.port(), device.create_completion_channel()?);
+        let [a, b, c, d, e, f] = port.mac;
+        let guid = u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+        let core = Mutex::new(Core {
+            manager: Manager::new(guid, device.engine().block(), port.mtu, unpredictable()),
+            owners: HashMap::new(),
+            listeners: HashMap::new(),
+            resolutions: Vec::new(),
+            mailbox: Mailbox::open(&device, &doorbell)?,
+            alarm_at: None,
+            stopping: false,
+        });
+        let shared = Arc::new(Shared { core, device, doorbell, alarm: new_signal()? });
+        let theirs = Arc::clone(&shared);
+        let thread = xroce_datapath::thread::spawn("xroce-cm".into(), move || theirs.run())
+            .map_err(Explain::explain)?;
+        Ok(Self { shared, ports: Ports::default(), thread: Some(thread) })
+    }
+
+    /// Runs `change`, then sends what it made the protocol say and reports what it made happen.
+    pub(super) fn with<T>(&self, change: impl FnOnce(&mut Core, Instant) -> T) -> T {
+        let (mut core, now) = (self.shared.core.lock(), Instant::now());
+        let outcome = change(&mut core, now);
+        core.flush(now);
+        let deadline = core.next_deadline(now);
+        if deadline.is_some_and(|deadline| core.alarm_at.is_none_or(|alarm| deadline < alarm)) {
+            core.alarm_at = deadline;
+            raise(&self.shared.alarm);
+        }
+        outcome
+    }
+
+    /// Ends every connection, and waits a little for the peers to hear of it.
+    pub(super) fn hang_up(&self) {
+        let deadline = Instant::now() + LINGER;
+        self.with(|core, now| core.manager.hang_up_all(now));
+        while self
+            .with(|core, now| now < deadline && (core.manager.awaits_answers() || core.mailbox.is_busy()))
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// A number that differs between processes, even between a parent and its forked child.
+fn unpredictable() -> u64 {
+    RandomState::new().hash_one((std::process::id(), Instant::now()))
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        if self.shared.device.is_inherited() {
+            // The thread exists only in the parent, and may have held the lock at the fork.
+            return std::mem::forget((self.thread.take(), Arc::clone(&self.shared)));
+        }
+        self.hang_up();
+        self.shared.core.lock().stopping = true;
+        raise(&self.shared.alarm);
+        // A thread that panicked has said so itself.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn run(&self) {
+        loop {
+            // Raised first, so that lowering it cannot block.
+            raise(&self.alarm);
+            lower(&self.alarm);
+            while self.doorbell.next_event(Some(Duration::ZERO)).is_some() {}
+            let (mut core, now) = (self.core.lock(), Instant::now());
+            if core.stopping {
+                return;
+            }
+            while let Some(AsyncEvent { event, .. }) = self.device.next_event(Some(Duration::ZERO)) {
+                if event == crate::Event::DeviceFatal {
+                    core.report_removal();
+                }
+            }
+            core.step(now);
+            let deadline = core.next_deadline(now);
+            core.alarm_at = deadline;
+            drop(core);
+            sleep_until(
+                [self.alarm.as_fd(), self.doorbell.as_fd(), self.device.event_descriptor()],
+                deadline,
+            );
+        }
+    }
+}
+
+impl Core {
+    fn step(&mut self, now: Instant) {
+        self.mailbox.receive(|path, mtu, bytes| {
+            self.manager.set_largest_mtu(mtu);
+            self.manager.handle_datagram(now, path, bytes);
+        });
+        self.manager.handle_timeout(now);
+        self.resolutions.retain(|resolution| !resolution.conclude(now));
+        self.flush(now);
+    }
+
+    fn report_removal(&self) {
+        let listeners = self.listeners.values().map(|listener| &listener.inbox);
+        for inbox in self.owners.values().map(|owner| &owner.inbox).chain(listeners) {
+            inbox.post(Event::DeviceRemoved);
+        }
+    }
+
+    fn flush(&mut self, now: Instant) {
+        // Messages go first: an application that hears of the end may exit at once.
+        self.mailbox.send(now, std::iter::from_fn(|| self.manager.poll_transmit()));
+        while let Some((id, notice)) = self.manager.poll_notice() {
+            self.report(id, notice);
+        }
+    }
+
+    fn next_deadline(&self, now: Instant) -> Option<Instant> {
+        let watching = !self.resolutions.is_empty() || self.mailbox.is_holding();
+        self.manager.next_deadline().into_iter().chain(watching.then(|| now + NEIGHBOUR_INTERVAL)).min()
+    }
+
+    fn report(&mut self, id: CommunicationId, notice: Notice) {
+        if let Notice::Requested { listener, path, remote_port, offer } = notice {
+            let Listener { inbox, device } = &self.listeners[&listener];
+            let (requested, owner) = Id::requested(device, listener, path, remote_port, id);
+            self.owners.insert(id, owner);
+            return inbox.post(Event::Requested(requested, offer));
+        }
+        let Some(Owner { inbox, peer, on_end }) = self.owners.get_mut(&id) else { return };
+        let peer = *peer;
+        let event = match notice {
+            Notice::Requested { .. } => return,
+            Notice::Replied(offer) => Event::Accepted(offer),
+            Notice::Established => Event::Established,
+            Notice::Rejected { reason, private_data } => {
+                Event::Failed(Failure::Rejected { peer, reason, private_data })
+            }
+            Notice::TimedOut => Event::Failed(Failure::NoAnswer { peer }),
+            Notice::Disconnected => Event::Disconnected,
+            Notice::Drained => Event::TimewaitOver,
+            Notice::Found { queue_pair, qkey, private_data } => {
+                Event::Found { queue_pair, qkey, private_data }
+            }
+            Notice::NotFound { status, private_data } => {
+                Event::Failed(Failure::NotFound { peer, status, private_data })
+            }
+        };
+        if let Some(on_end) = on_end.take_if(|_| matches!(event, Event::Disconnected | Event::Failed(_))) {
+            on_end();
+        }
+        inbox.post(event);
+    }
+}
+
+impl Resolution {
+    /// Reports the outcome if there is one yet, and returns whether there was.
+    pub fn conclude(&self, now: Instant) -> bool {
+        let event = match self.next_hop.mac() {
+            Some(_) => Event::AddressResolved,
+            None if now < self.deadline && !self.next_hop.failed() => return false,
+            None => Event::AddressFailed(self.next_hop.absent().explain()),
+        };
+        self.inbox.post(event);
+        true
+    }
+}
