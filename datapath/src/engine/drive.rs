@@ -48,22 +48,24 @@ impl Engine {
     }
 
     /// In inline mode, runs a step of each worker that nobody else is running, for a caller that is
-    /// waiting for something.
+    /// waiting for something. Returns whether any frame moved.
     #[inline]
-    pub fn poll(&self) {
+    pub fn poll(&self) -> bool {
         if !matches!(self.mode, Mode::Inline) || self.is_inherited() {
-            return;
+            return false;
         }
+        let mut moved = false;
         for (id, (worker, mailbox)) in
             self.shared.workers.iter().zip(&self.shared.board.mailboxes).enumerate()
         {
             mailbox.presence.note_waiting();
             if let Some(mut worker) = worker.try_lock() {
-                self.step_for_caller(id, &mut worker);
+                moved |= self.step_for_caller(id, &mut worker).frames != 0;
             } else {
                 mailbox.presence.ask_for_worker();
             }
         }
+        moved
     }
 
     /// Says that the caller has what it polled for, and may not poll again.

@@ -46,7 +46,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub(crate) const DEVICE: Self = Self {
+    /// Those of every device, for checking settings before one is opened.
+    pub const DEVICE: Self = Self {
         message_bytes: limits::MAX_MESSAGE_BYTES,
         queue_pairs: limits::MAX_QUEUE_PAIRS,
         work_requests: limits::MAX_WORK_REQUESTS,

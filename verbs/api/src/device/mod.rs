@@ -131,9 +131,10 @@ impl Device {
 
     /// Moves packets on this thread, as polling an empty completion queue does. It is never needed,
     /// but a thread that waits by watching memory gets its data sooner if it calls this meanwhile.
+    /// Returns whether any packet moved.
     #[inline]
-    pub fn progress(&self) {
-        self.engine().poll();
+    pub fn progress(&self) -> bool {
+        self.engine().poll()
     }
 
     /// Sends every acknowledgement that is owed. Dropping a queue pair does that for it, so this is
