@@ -1,0 +1,333 @@
+//! One end's verbs objects: a region, a completion queue, and a queue pair for each lane.
+//!
+//! The rounds speak of lanes, slots and offsets. This is where those become work requests, and where
+//! completions are turned back.
+
+use std::net::IpAddr;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use xroce::{
+    Access, Address, AddressHandle, Completion, CompletionChannel, CompletionKind, CompletionQueue,
+    ConnectOptions, Data, Device, Gid, GidEntry, MemoryRegion, Mtu, ProtectionDomain, Psn, Qpn, QueuePair,
+    QueuePairOptions, Remote, RoceVersion, SendRequest, Service, Status,
+};
+
+use crate::error::{Error, Result, ensure};
+use crate::exchange::{Channel, KeyRecord, Peer};
+use crate::layout::Layout;
+use crate::plan::Tuning;
+use crate::session::{NAP, Session};
+use crate::workload::{Atomic, Connection, Verb, Workload};
+
+/// perftest's, for UD.
+const QUEUE_KEY: u32 = 0x1111_1111;
+
+/// One message of the test's verb.
+#[derive(Clone, Copy, Default)]
+pub struct Request {
+    pub bytes: usize,
+    pub local_offset: usize,
+    /// From the address that the peer gave for the lane.
+    pub remote_offset: usize,
+    /// How many requests its completion stands for, or zero if it is to have none.
+    pub completes: u32,
+    pub immediate: Option<u32>,
+    /// The addend of an atomic, or what it compares and swaps.
+    pub operands: [u64; 2],
+}
+
+pub enum Event {
+    Sent { lane: usize, count: u32 },
+    Received(Arrival),
+}
+
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub lane: usize,
+    pub slot: u64,
+    pub bytes: usize,
+    pub immediate: Option<u32>,
+}
+
+struct Lane {
+    queue_pair: QueuePair,
+    first_psn: Psn,
+    remote: Remote,
+    peer: Qpn,
+}
+
+pub struct Endpoint {
+    lanes: Vec<Lane>,
+    region: MemoryRegion,
+    completions: CompletionQueue,
+    /// Under `-e`, with whether the queue is armed.
+    events: Option<(CompletionChannel, bool)>,
+    /// The peer, for datagrams.
+    address: Option<AddressHandle>,
+    domain: ProtectionDomain,
+    source: GidEntry,
+    workload: Workload,
+    tuning: Tuning,
+    layout: Layout,
+    /// Receives kept posted on each lane.
+    receive_depth: u64,
+    inline: Vec<u8>,
+}
+
+impl Endpoint {
+    pub const POLL_BATCH: usize = 64;
+
+    /// `source` is the address to prefer when the user named no GID.
+    pub fn new(
+        session: &Session,
+        workload: Workload,
+        tuning: Tuning,
+        layout: Layout,
+        source: Option<IpAddr>,
+    ) -> Result<Self> {
+        let device = session.device;
+        // Between xroce ends, a UC WRITE in a stream carries immediate data, so that it can be counted.
+        let labelled =
+            !workload.is_reliable() && session.peer == Peer::Xroce && !workload.test.is_ping_pong();
+        let receives = workload.serves(session.role) && (workload.test.verb == Verb::Send || labelled);
+        let receive_depth = match (receives, workload.verify) {
+            (false, _) => 0,
+            (true, false) => tuning.receive_depth,
+            (true, true) => layout.slots,
+        };
+        let send_depth = if workload.requests(session.role) { tuning.send_depth } else { 1 };
+        let (entries, most) =
+            ((send_depth + receive_depth) * workload.queue_pairs as u64, device.limits().completions);
+        ensure!(
+            entries <= most.into(),
+            "{entries} requests in flight are more than the limit of {most}; lower -q, -t or -r"
+        );
+        let events = tuning.events.then(|| device.create_completion_channel()).transpose()?;
+        let completions = device.create_completion_queue_with(entries as u32, events.as_ref(), 0)?;
+
+        let mut options = QueuePairOptions::new(service(workload.connection), &completions);
+        options.capacities.send_depth = send_depth as u32;
+        options.capacities.receive_depth = receive_depth as u32;
+        options.capacities.inline_bytes = tuning.inline_bytes as u32;
+        let domain = device.create_domain()?;
+        let lane = |_| {
+            let queue_pair = domain.create_queue_pair(&options)?;
+            let first_psn = queue_pair.endpoint()?.psn;
+            Ok(Lane { queue_pair, first_psn, remote: Remote { address: 0, key: 0 }, peer: Qpn::default() })
+        };
+        let buffer = buffer(layout.region_bytes())?;
+        let layout = layout.aligned(buffer.as_ptr().addr());
+        Ok(Self {
+            lanes: (0..workload.queue_pairs).map(lane).collect::<Result<_>>()?,
+            region: domain.register(buffer, Access::FULL)?,
+            completions,
+            events: events.map(|channel| (channel, false)),
+            address: None,
+            source: source_gid(device, tuning.gid_index, source)?,
+            domain,
+            workload,
+            tuning,
+            layout,
+            receive_depth,
+            inline: vec![0; tuning.inline_bytes as usize],
+        })
+    }
+
+    pub fn key_record(&self, lane: usize) -> KeyRecord {
+        let Remote { address, key } = self.region.remote(self.layout.served(lane, 0));
+        KeyRecord {
+            outstanding_reads: self.tuning.outstanding_reads.into(),
+            queue_pair: self.lanes[lane].queue_pair.number().get(),
+            first_psn: self.lanes[lane].first_psn.get(),
+            remote_key: key,
+            address,
+            gid: self.source.gid.octets(),
+        }
+    }
+
+    /// The READs and atomics that may be in flight towards this peer.
+    pub fn outstanding_reads(&self, peer: &KeyRecord) -> u8 {
+        peer.outstanding_reads.clamp(1, self.tuning.outstanding_reads.into()) as u8
+    }
+
+    /// Readies each lane for its counterpart in `peers`, with its receives posted.
+    pub fn connect(&mut self, peers: &[KeyRecord], mtu_bytes: usize) -> Result<()> {
+        let mut options = ConnectOptions::default();
+        options.mtu = Mtu::from_bytes(mtu_bytes as u32);
+        options.source_index = Some(self.source.index);
+        options.timeout = self.tuning.timeout_exponent;
+        options.retry_count = Tuning::RETRIES;
+        options.max_reads = self.outstanding_reads(&peers[0]);
+        if self.workload.connection == Connection::Ud {
+            let mut address = Address::new(Gid::new(peers[0].gid));
+            address.source_index = options.source_index;
+            self.address = Some(self.domain.create_address_handle(&address)?);
+        }
+        for (index, peer) in peers.iter().enumerate() {
+            let lane = &mut self.lanes[index];
+            (lane.remote, lane.peer) =
+                (Remote { address: peer.address, key: peer.remote_key }, Qpn::new(peer.queue_pair));
+            let far =
+                xroce::Endpoint { gid: Gid::new(peer.gid), number: lane.peer, psn: Psn::new(peer.first_psn) };
+            match self.address {
+                Some(_) => lane.queue_pair.activate(QUEUE_KEY)?,
+                None => lane.queue_pair.connect(far, &options)?,
+            }
+            (0..self.receive_depth).try_for_each(|slot| self.post_receive(index, slot))?;
+        }
+        Ok(())
+    }
+
+    /// Posts the requests with one doorbell.
+    #[inline]
+    pub fn post(&mut self, index: usize, requests: impl Iterator<Item = Request>) -> Result<()> {
+        let (lane, verb) = (&self.lanes[index], self.workload.test.verb);
+        let mut batch = lane.queue_pair.send_batch();
+        for Request { bytes, local_offset, remote_offset, completes, immediate, operands } in requests {
+            let data = match self.inline.get_mut(..bytes) {
+                Some(inline) if matches!(verb, Verb::Write | Verb::Send) => {
+                    self.region.read_at(local_offset, inline);
+                    Data::Inline(inline)
+                }
+                _ => self.region.slice(local_offset..local_offset + bytes).into(),
+            };
+            let remote = lane.remote.offset(remote_offset as u64);
+            let mut request = match (verb, immediate) {
+                (Verb::Write, None) => SendRequest::write(data, remote),
+                (Verb::Write, Some(immediate)) => SendRequest::write_with_immediate(data, remote, immediate),
+                (Verb::Send, None) => SendRequest::send(data),
+                (Verb::Send, Some(immediate)) => SendRequest::send_with_immediate(data, immediate),
+                (Verb::Read, _) => SendRequest::read(data, remote),
+                (Verb::Atomic, _) => match self.workload.atomic {
+                    Atomic::FetchAndAdd => SendRequest::fetch_add(data, remote, operands[0]),
+                    Atomic::CmpAndSwap => SendRequest::compare_swap(data, remote, operands[0], operands[1]),
+                },
+            };
+            if completes > 0 {
+                request = request.id(id(index, completes)).signaled();
+            }
+            if let Some(address) = &self.address {
+                request = request.to(address, lane.peer, QUEUE_KEY);
+            }
+            batch.push(request)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post_receive(&self, lane: usize, slot: u64) -> Result<()> {
+        let start = self.layout.served(lane, slot);
+        let piece = self.region.slice(start..start + self.layout.slot_bytes);
+        Ok(self.lanes[lane].queue_pair.post_receive(id(lane, slot as u32), &[piece])?)
+    }
+
+    /// Adds up to [`POLL_BATCH`](Self::POLL_BATCH) completions to `events`. A failed one ends the run.
+    #[inline]
+    pub fn poll(&self, events: &mut Vec<Event>) -> Result<()> {
+        let mut failure = None;
+        self.completions.poll_each(Self::POLL_BATCH, |completion| match completion.status {
+            Status::Success => events.push(self.event(&completion)),
+            _ => failure = failure.take().or(completion.ok().err()),
+        })?;
+        failure.map_or(Ok(()), |failure| Err(failure.into()))
+    }
+
+    #[inline]
+    fn event(&self, completion: &Completion) -> Event {
+        let (lane, low) = ((completion.id >> 32) as usize, completion.id as u32);
+        match completion.kind {
+            CompletionKind::Receive | CompletionKind::ReceiveWrite => Event::Received(Arrival {
+                lane,
+                slot: low.into(),
+                bytes: (completion.bytes as usize).saturating_sub(self.layout.headroom_bytes),
+                immediate: completion.immediate(),
+            }),
+            _ => Event::Sent { lane, count: low },
+        }
+    }
+
+    /// Sleeps until there is a completion or the peer writes, for one [`NAP`] at most. If the queue has
+    /// to be armed first it returns at once, because what came before that raises no event.
+    pub fn await_completion(&mut self, peer: &Channel) {
+        let Some((channel, armed)) = &mut self.events else { return };
+        if std::mem::replace(armed, true) {
+            // Any way of waking early will do.
+            let _ = poll(
+                &mut [PollFd::new(channel, PollFlags::IN), PollFd::new(peer, PollFlags::IN)],
+                Some(&NAP),
+            );
+            *armed = channel.next_event(Some(std::time::Duration::ZERO)).is_none();
+        } else {
+            self.completions.arm(false);
+        }
+    }
+
+    /// Whether the peer's requests raise completions here.
+    pub fn receives(&self) -> bool {
+        self.receive_depth > 0
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    #[inline]
+    pub fn read(&self, offset: usize, target: &mut [u8]) {
+        self.region.read_at(offset, target);
+    }
+
+    #[inline]
+    pub fn write(&self, offset: usize, source: &[u8]) {
+        self.region.write_at(offset, source);
+    }
+}
+
+/// A work request's id: its lane, and a count of requests or the slot of a receive.
+fn id(lane: usize, low: u32) -> u64 {
+    (lane as u64) << 32 | u64::from(low)
+}
+
+fn service(connection: Connection) -> Service {
+    match connection {
+        Connection::Rc => Service::ReliableConnected,
+        Connection::Uc => Service::UnreliableConnected,
+        Connection::Ud => Service::UnreliableDatagram,
+    }
+}
+
+/// Zeros with a page of their own behind every byte: untouched memory would fault during the run, or be
+/// read from the one page of zeros, which is always in the cache.
+fn buffer(bytes: usize) -> Result<Vec<u8>> {
+    let mut buffer = Vec::new();
+    buffer
+        .try_reserve_exact(bytes)
+        .map_err(|_| Error::new(format!("cannot allocate {bytes} bytes for the messages; lower -s or -q")))?;
+    // Hidden from the compiler, which would otherwise ask the kernel for zeroed pages and touch none.
+    buffer.resize(bytes, std::hint::black_box(0));
+    Ok(buffer)
+}
+
+fn source_gid(device: &Device, index: Option<u8>, preferred: Option<IpAddr>) -> Result<GidEntry> {
+    let is_preferred =
+        |entry: &GidEntry| entry.version == RoceVersion::V2 && Some(entry.gid.ip()) == preferred;
+    let deduced = || device.gids().into_iter().find(is_preferred).map_or(0, |entry| entry.index);
+    Ok(device.gid(index.map_or_else(deduced, u32::from))?)
+}
+
+/// The path MTU that this end offers.
+pub fn offered_mtu_bytes(device: &Device, tuning: &Tuning) -> Result<usize> {
+    let port = device.port();
+    let Some(wanted) = tuning.mtu else { return Ok(port.mtu.bytes() as usize) };
+    let (name, needed) = (port.interface.escape_debug(), wanted.link_mtu_bytes());
+    let remedy = match port.link_mtu_bytes < needed {
+        true => format!("run `ip link set {name} mtu {needed}` on both ends"),
+        false => "a kernel with multi-buffer AF_XDP (6.6 or later)".to_owned(),
+    };
+    ensure!(
+        wanted <= port.mtu,
+        "{name}, with MTU {}, cannot carry path MTU {wanted}; use -m {}, or {remedy}",
+        port.link_mtu_bytes,
+        port.mtu
+    );
+    Ok(wanted.bytes() as usize)
+}

@@ -1,0 +1,47 @@
+//! Why a run ended early, as the one line that the user reads.
+
+use std::fmt::{self, Write};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A cause and its remedy. It always prints as a single line, whatever text a user or peer put in it.
+#[derive(Debug)]
+pub struct Error {
+    message: String,
+    /// The other end went first, and knows the cause better.
+    pub secondhand: bool,
+}
+
+impl Error {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), secondhand: false }
+    }
+
+    pub fn secondhand(message: impl Into<String>) -> Self {
+        Self { message: message.into(), secondhand: true }
+    }
+}
+
+impl<E: std::error::Error> From<E> for Error {
+    fn from(error: E) -> Self {
+        Self::new(error.to_string())
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.message.chars().try_for_each(|c| {
+            if c.is_control() { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }
+        })
+    }
+}
+
+/// Returns a formatted [`Error`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::error::Error::new(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;

@@ -1,0 +1,48 @@
+//! `xroce-bench`: perftest's eight tests, on the public API of `xroce`.
+//!
+//! `cli` makes a `Plan`, and `launch` opens the devices and drives one `End` or two. An end meets its
+//! peer through `exchange`, keeps its verbs objects in an `Endpoint`, and has `run` do the timed part.
+
+mod cli;
+mod end;
+mod endpoint;
+mod error;
+mod exchange;
+mod launch;
+mod layout;
+mod measure;
+mod output;
+mod pattern;
+mod plan;
+mod run;
+mod session;
+mod task;
+mod units;
+mod workload;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use clap::error::ErrorKind;
+
+/// The status for a command line that cannot work, as against a run that failed.
+const USAGE: u8 = 2;
+
+fn main() -> ExitCode {
+    let plan = match cli::Command::try_parse() {
+        Ok(command) => command.plan(),
+        Err(help)
+            if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            help.exit()
+        }
+        Err(error) => Err(cli::one_line(&error)),
+    };
+    let (error, status) = match plan.map(|plan| launch::run(&plan)) {
+        Ok(Ok(())) => return ExitCode::SUCCESS,
+        Ok(Err(error)) => (error, ExitCode::FAILURE),
+        Err(error) => (error, ExitCode::from(USAGE)),
+    };
+    output::remark(error);
+    status
+}

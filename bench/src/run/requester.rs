@@ -1,0 +1,241 @@
+//! Keeps every queue pair's send queue full.
+//!
+//! Under `--verify` a lane also stays below the credit that the target has granted, and tells the
+//! target what has completed, so that no slot at either end is reused before it has been checked.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use super::Round;
+use super::checker::{Checker, Message};
+use crate::endpoint::{Endpoint, Request};
+use crate::error::{Error, Result};
+use crate::exchange::{Channel, Note, Peer};
+use crate::measure::{Findings, Meter, RoundTrips};
+use crate::workload::{Atomic, Metric, Verb};
+
+#[derive(Clone, Copy, Default)]
+struct Lane {
+    total: u64,
+    credit: u64,
+    posted: u64,
+    /// Requests up to and including the last signalled one.
+    signalled: u64,
+    completed: u64,
+    /// Completions that the target has been told of.
+    announced: u64,
+    is_ready: bool,
+}
+
+pub struct Requester {
+    round: Round,
+    signal_interval: u64,
+    lanes: Vec<Lane>,
+    /// Lanes that may have room, so that idle ones cost nothing.
+    ready: VecDeque<usize>,
+    unfinished_lanes: usize,
+    completed: u64,
+    deadline: Option<Instant>,
+    meter: Meter,
+    /// In a latency test, with the time of the latest post.
+    round_trips: Option<(RoundTrips, Instant)>,
+    checker: Option<Checker>,
+    findings: Option<Findings>,
+}
+
+impl Requester {
+    pub fn new(round: Round) -> Self {
+        let Round { workload, tuning, layout, message_bytes, .. } = round;
+        let signal_interval = if workload.verify { 1 } else { tuning.signal_interval(message_bytes) };
+        let credit = if workload.verify { 0 } else { u64::MAX };
+        let lane = Lane { total: workload.length.most_messages(), credit, is_ready: true, ..Lane::default() };
+        let (lanes, ready) = (vec![lane; workload.queue_pairs], (0..workload.queue_pairs).collect());
+        let round_trips =
+            (workload.test.metric == Metric::Latency).then(|| (RoundTrips::new(), Instant::now()));
+        let checker = Checker::new(&round, round.role, layout.slots, message_bytes);
+        let now = Instant::now();
+        Self {
+            round,
+            signal_interval,
+            lanes,
+            ready,
+            unfinished_lanes: workload.queue_pairs,
+            completed: 0,
+            deadline: round.deadline(now),
+            meter: Meter::start(now, signal_interval),
+            round_trips,
+            checker,
+            findings: None,
+        }
+    }
+
+    /// Fills the send queue of the next lane with room, and says whether there was one.
+    pub fn advance(&mut self, endpoint: &mut Endpoint) -> Result<bool> {
+        let Some(index) = self.ready.pop_front() else { return Ok(false) };
+        self.lanes[index].is_ready = false;
+        loop {
+            let Lane { total, credit, posted, completed, .. } = self.lanes[index];
+            let count = self.round.tuning.batch.min(total.min(credit) - posted);
+            if count == 0 || posted + count - completed > self.round.tuning.send_depth {
+                return Ok(true);
+            }
+            self.post(endpoint, index, posted + count)?;
+        }
+    }
+
+    /// Posts the lane's messages below `end` with one doorbell.
+    fn post(&mut self, endpoint: &mut Endpoint, index: usize, end: u64) -> Result<()> {
+        let Self { round, signal_interval, lanes, checker, round_trips, .. } = self;
+        let (lane, layout, verb) = (&mut lanes[index], &round.layout, round.workload.test.verb);
+        let sequences = std::mem::replace(&mut lane.posted, end)..end;
+        if let Some(checker) = checker
+            && matches!(verb, Verb::Write | Verb::Send)
+        {
+            for sequence in sequences.clone() {
+                checker.fill(endpoint, layout.own(index, sequence), Message { lane: index, sequence });
+            }
+        }
+        if let Some((_, posted_at)) = round_trips {
+            *posted_at = Instant::now();
+        }
+        let requests = sequences.map(|sequence| {
+            let unsignalled = sequence + 1 - lane.signalled;
+            let signals = unsignalled == *signal_interval || sequence + 1 == lane.total;
+            if signals {
+                lane.signalled = sequence + 1;
+            }
+            let atomic = verb == Verb::Atomic;
+            Request {
+                bytes: round.message_bytes,
+                local_offset: layout.own(index, sequence),
+                remote_offset: if atomic { 0 } else { layout.in_ring(sequence) },
+                completes: if signals { unsignalled as u32 } else { 0 },
+                immediate: round.label(sequence),
+                operands: if atomic { operands(round, checker.as_ref(), index, sequence) } else { [0; 2] },
+            }
+        });
+        endpoint.post(index, requests)
+    }
+
+    pub fn handle_completion(
+        &mut self,
+        index: usize,
+        count: u32,
+        endpoint: &Endpoint,
+        channel: &mut Channel,
+    ) -> Result<()> {
+        if let Some((round_trips, posted_at)) = &mut self.round_trips {
+            round_trips.record(posted_at.elapsed());
+        }
+        let lane = &mut self.lanes[index];
+        let message = Message { lane: index, sequence: lane.completed };
+        lane.completed += u64::from(count);
+        self.completed += u64::from(count);
+        if let Some(checker) = &mut self.checker {
+            let offset = self.round.layout.own(index, message.sequence);
+            match self.round.workload.test.verb {
+                Verb::Read => checker.check(endpoint, offset, message)?,
+                Verb::Atomic => {
+                    checker.check_atomic(endpoint, offset, message, "the returned value")?;
+                    checker.verified_messages += 1;
+                }
+                Verb::Write | Verb::Send => {}
+            }
+            if 2 * (lane.completed - lane.announced) >= self.round.layout.slots {
+                lane.announced = lane.completed;
+                channel.send_note(&Note::Completed { lane: index, count: lane.completed });
+            }
+        }
+        if lane.completed == lane.total {
+            self.finish_lane(channel);
+        } else {
+            self.wake(index);
+        }
+        Ok(())
+    }
+
+    pub fn handle_credit(&mut self, index: usize, limit: u64) -> Result<()> {
+        let slots = self.round.layout.slots;
+        let lane =
+            self.lanes.get_mut(index).filter(|lane| (lane.credit..=lane.announced + slots).contains(&limit));
+        lane.ok_or_else(|| Error::new(Note::UNEXPECTED))?.credit = limit;
+        self.wake(index);
+        Ok(())
+    }
+
+    pub fn handle_tick(&mut self, now: Instant, channel: &mut Channel) {
+        self.meter.sample(now, self.completed);
+        if self.deadline.take_if(|deadline| now >= *deadline).is_none() {
+            return;
+        }
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            // An unsignalled tail needs one more request to complete it.
+            lane.total = lane.posted + u64::from(lane.signalled < lane.posted);
+            // perftest stops receiving by its own clock, so what is in flight may never complete.
+            if lane.completed == lane.total || self.round.peer == Peer::Perftest {
+                lane.total = lane.posted;
+                self.finish_lane(channel);
+            } else {
+                self.wake(index);
+            }
+        }
+    }
+
+    fn wake(&mut self, index: usize) {
+        if !std::mem::replace(&mut self.lanes[index].is_ready, true) {
+            self.ready.push_back(index);
+        }
+    }
+
+    fn finish_lane(&mut self, channel: &mut Channel) {
+        // After a timed run against perftest, lanes that were abandoned may yet complete.
+        if self.findings.is_some() {
+            return;
+        }
+        self.unfinished_lanes -= 1;
+        if self.unfinished_lanes > 0 {
+            return;
+        }
+        let rate = self.meter.finish(Instant::now(), self.completed);
+        self.findings = Some(Findings {
+            rate: self.round_trips.is_none().then_some(rate),
+            latency: self
+                .round_trips
+                .as_ref()
+                .and_then(|(round_trips, _)| round_trips.finish(self.completed, 1)),
+            lost_messages: 0,
+            verified_messages: self.checker.as_ref().map_or(0, |checker| checker.verified_messages),
+        });
+        if self.round.workload.verify {
+            for (index, lane) in
+                self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.announced < lane.completed)
+            {
+                lane.announced = lane.completed;
+                channel.send_note(&Note::Completed { lane: index, count: lane.completed });
+            }
+        }
+        if self.round.peer == Peer::Xroce {
+            channel.send_note(&Note::Finished { messages: self.completed });
+        }
+    }
+
+    pub fn completed(&self) -> u64 {
+        self.completed
+    }
+
+    pub fn findings(&self) -> Option<Findings> {
+        self.findings
+    }
+}
+
+/// Operands that take the lane's word from the value before this operation to the value after it.
+fn operands(round: &Round, checker: Option<&Checker>, lane: usize, sequence: u64) -> [u64; 2] {
+    let value =
+        |operations| checker.map_or(operations, |checker| checker.patterns.atomic_value(lane, operations));
+    let (before, after) = (value(sequence), value(sequence + 1));
+    match round.workload.atomic {
+        Atomic::FetchAndAdd => [after.wrapping_sub(before), 0],
+        Atomic::CmpAndSwap => [before, after],
+    }
+}

@@ -1,0 +1,196 @@
+//! The end at which a stream of requests arrives.
+//!
+//! It replaces receives and counts what they bring. Under `--verify` it also owns the slots that
+//! requests reach: it checks what was written, refills what was read, and only then grants credit.
+
+use std::time::{Duration, Instant};
+
+use super::Round;
+use super::checker::{Checker, Message};
+use crate::endpoint::{Arrival, Endpoint};
+use crate::error::{Error, Result, ensure};
+use crate::exchange::{Channel, Note, Peer};
+use crate::measure::{Findings, Meter};
+use crate::workload::{Length, Verb};
+
+/// perftest does not say when it has sent its last message, so silence has to.
+const PERFTEST_SILENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Default)]
+struct Lane {
+    /// Every earlier message has been dealt with, or given up.
+    next: u64,
+    /// What the requester says has completed.
+    announced: u64,
+    credit: u64,
+}
+
+pub struct Target {
+    round: Round,
+    /// Whether each message raises a completion here.
+    counts: bool,
+    lanes: Vec<Lane>,
+    /// Lanes that are owed credit.
+    unsettled: Vec<usize>,
+    received: u64,
+    /// The requester's total, once it has finished.
+    sent: Option<u64>,
+    /// Whether anything has come since the last tick, and when something last did.
+    heard: (bool, Instant),
+    meter: Meter,
+    checker: Option<Checker>,
+    findings: Option<Findings>,
+}
+
+impl Target {
+    pub fn new(round: Round) -> Self {
+        let Round { workload, layout, message_bytes, role, peer, .. } = round;
+        let counts = workload.test.verb == Verb::Send || round.label(0).is_some();
+        let now = Instant::now();
+        Self {
+            round,
+            counts,
+            lanes: vec![Lane::default(); workload.queue_pairs],
+            unsettled: if workload.verify { (0..workload.queue_pairs).collect() } else { Vec::new() },
+            received: 0,
+            sent: None,
+            heard: (false, now),
+            meter: Meter::start(now, 1),
+            checker: Checker::new(&round, role.other(), layout.slots, message_bytes),
+            // perftest's one-sided requests are served while this end waits at the next barrier.
+            findings: (peer == Peer::Perftest && !counts).then(Findings::default),
+        }
+    }
+
+    pub fn handle_arrival(&mut self, arrival: Arrival, endpoint: &mut Endpoint) -> Result<()> {
+        let Round { layout, workload, .. } = &self.round;
+        let lane = &mut self.lanes[arrival.lane];
+        if let Some(sequence) = self.round.sequence(arrival.immediate, lane.next) {
+            lane.next = sequence + 1;
+            self.received += 1;
+            self.heard.0 = true;
+            if let Some(checker) = &mut self.checker {
+                let message = Message { lane: arrival.lane, sequence };
+                let slot = if workload.test.verb == Verb::Send { arrival.slot } else { sequence };
+                checker.check_length(arrival.bytes, message)?;
+                checker.check(
+                    endpoint,
+                    layout.served(arrival.lane, slot) + layout.headroom_bytes,
+                    message,
+                )?;
+            }
+        }
+        if self.round.peer == Peer::Perftest && Some(self.received) == self.planned() {
+            self.finish(Instant::now(), endpoint)?;
+        }
+        endpoint.post_receive(arrival.lane, arrival.slot)
+    }
+
+    pub fn handle_completed(&mut self, index: usize, count: u64) -> Result<()> {
+        let lane = self.lanes.get_mut(index).filter(|lane| (lane.announced..=lane.credit).contains(&count));
+        lane.ok_or_else(|| Error::new(Note::UNEXPECTED))?.announced = count;
+        self.unsettled.push(index);
+        self.heard.0 = true;
+        Ok(())
+    }
+
+    pub fn handle_finished(&mut self, messages: u64) {
+        self.sent = Some(messages);
+        self.heard.0 = true;
+    }
+
+    /// `peer_is_through` tells, as well as can be known, that a perftest peer has stopped sending.
+    pub fn handle_tick(
+        &mut self,
+        now: Instant,
+        peer_is_through: bool,
+        endpoint: &Endpoint,
+        channel: &mut Channel,
+    ) -> Result<()> {
+        if self.findings.is_some() {
+            return Ok(());
+        }
+        if std::mem::take(&mut self.heard.0) {
+            self.heard.1 = now;
+        }
+        self.meter.sample(now, self.received);
+        let silence = now - self.heard.1;
+        let gives_up = !self.round.workload.is_reliable() && silence > self.round.grace();
+        for index in std::mem::take(&mut self.unsettled) {
+            let lane = self.lanes[index];
+            if self.counts && lane.next < lane.announced && !gives_up {
+                self.unsettled.push(index);
+            } else {
+                self.settle(index, endpoint, channel)?;
+            }
+        }
+        let is_over = match self.sent {
+            Some(sent) => !self.counts || self.received >= sent || gives_up,
+            None => self.round.peer == Peer::Perftest && peer_is_through && silence > PERFTEST_SILENCE,
+        };
+        if is_over { self.finish(self.heard.1, endpoint) } else { Ok(()) }
+    }
+
+    /// Deals with a lane's completed messages, and grants their slots again.
+    fn settle(&mut self, index: usize, endpoint: &Endpoint, channel: &mut Channel) -> Result<()> {
+        let Round { layout, workload, .. } = &self.round;
+        let (lane, Some(checker)) = (&mut self.lanes[index], &mut self.checker) else { return Ok(()) };
+        let limit = (lane.announced + layout.slots).min(workload.length.most_messages());
+        let place = |sequence| (layout.served(index, sequence), Message { lane: index, sequence });
+        match workload.test.verb {
+            Verb::Write if !self.counts => {
+                (lane.next..lane.announced)
+                    .map(place)
+                    .try_for_each(|(at, message)| checker.check(endpoint, at, message))?;
+            }
+            Verb::Read => {
+                (lane.credit..limit).map(place).for_each(|(at, message)| checker.fill(endpoint, at, message))
+            }
+            _ => {}
+        }
+        lane.next = lane.next.max(lane.announced);
+        if std::mem::replace(&mut lane.credit, limit) < limit {
+            channel.send_note(&Note::Credit { lane: index, limit });
+        }
+        Ok(())
+    }
+
+    fn planned(&self) -> Option<u64> {
+        let Length::Iterations(each) = self.round.workload.length else { return None };
+        Some(each * self.lanes.len() as u64)
+    }
+
+    fn finish(&mut self, last_arrival: Instant, endpoint: &Endpoint) -> Result<()> {
+        let Round { workload, layout, peer, .. } = &self.round;
+        if let Some(checker) = &self.checker
+            && workload.test.verb == Verb::Atomic
+        {
+            for (index, lane) in self.lanes.iter().enumerate() {
+                let message = Message { lane: index, sequence: lane.announced };
+                checker.check_atomic(endpoint, layout.served(index, 0), message, "the final value")?;
+            }
+        }
+        let sent = if self.counts { self.sent.or(self.planned()).unwrap_or(0) } else { 0 };
+        ensure!(
+            self.received > 0 || sent == 0,
+            "all {sent} messages were lost; check that the path carries RoCE at this MTU, or use -c RC, which resends"
+        );
+        // Only perftest's senders keep their rate to themselves.
+        let measures = *peer == Peer::Perftest && (!workload.bidirectional || self.planned().is_none());
+        self.findings = Some(Findings {
+            rate: measures.then(|| self.meter.finish(last_arrival, self.received)),
+            latency: None,
+            lost_messages: sent.saturating_sub(self.received),
+            verified_messages: self.checker.as_ref().map_or(0, |checker| checker.verified_messages),
+        });
+        Ok(())
+    }
+
+    pub fn received(&self) -> Option<u64> {
+        self.counts.then_some(self.received)
+    }
+
+    pub fn findings(&self) -> Option<Findings> {
+        self.findings
+    }
+}

@@ -1,0 +1,182 @@
+//! One end's hold on its peer: the side channel, and the watch that makes every wait finite.
+//!
+//! Whatever an end waits for, its device keeps answering, because the peer may still be retransmitting.
+
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use xroce::Device;
+
+use crate::error::{Error, Result, ensure};
+use crate::exchange::{Channel, Note, Peer};
+use crate::plan::Tuning;
+use crate::task::pause;
+use crate::workload::Role;
+
+/// A spinning loop reads the clock only this often.
+const STEPS_PER_CLOCK_READING: u32 = 32;
+/// ...and the side channel only this often, which keeps the system call out of the 99th percentile.
+const TICK: Duration = Duration::from_millis(1);
+/// A loop with nothing to do for this long offers its core to others, such as the other end.
+const IDLE_BEFORE_YIELD: Duration = Duration::from_micros(100);
+/// The longest that an end sleeps before it looks at its timers.
+pub const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+/// How long the peer may be silent beyond the queue pairs' own retries.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Before traffic starts, the peer may be filling gigabytes.
+const SET_UP_PATIENCE: Duration = Duration::from_secs(30);
+/// A peer's last packets may arrive after the end of its stream.
+const LAST_PACKETS: Duration = Duration::from_millis(200);
+
+pub struct Session<'a> {
+    pub device: &'a Device,
+    pub channel: Channel,
+    pub role: Role,
+    /// Taken for perftest until the versions have been swapped.
+    pub peer: Peer,
+    /// Whether waits sleep instead of driving the device.
+    sleeps: bool,
+    patience: Duration,
+    steps_to_clock: u32,
+    worked: bool,
+    last_work: Instant,
+    last_tick: Instant,
+    /// A count that grows with every sign of life, and when it last did.
+    activity: (u64, Instant),
+    last_activity_check: Instant,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(device: &'a Device, channel: Channel, role: Role, sleeps: bool) -> Self {
+        let now = Instant::now();
+        Self {
+            device,
+            channel,
+            role,
+            peer: Peer::Perftest,
+            sleeps,
+            patience: SET_UP_PATIENCE,
+            steps_to_clock: 0,
+            worked: false,
+            last_work: now,
+            last_tick: now,
+            activity: (0, now),
+            last_activity_check: now,
+        }
+    }
+
+    pub fn expect_traffic(&mut self, tuning: &Tuning) {
+        self.patience = PATIENCE + tuning.retry_budget();
+        self.activity.1 = Instant::now();
+    }
+
+    /// Call on every step of a loop. Now and then, or at once if `eager`, it reads the side channel and
+    /// returns the time.
+    #[inline]
+    pub fn tick(&mut self, worked: bool, eager: bool) -> Result<Option<Instant>> {
+        self.worked |= worked;
+        if !eager && self.steps_to_clock > 0 {
+            self.steps_to_clock -= 1;
+            return Ok(None);
+        }
+        self.look(eager)
+    }
+
+    fn look(&mut self, eager: bool) -> Result<Option<Instant>> {
+        self.steps_to_clock = STEPS_PER_CLOCK_READING;
+        let now = Instant::now();
+        if std::mem::take(&mut self.worked) {
+            self.last_work = now;
+        } else if now - self.last_work > IDLE_BEFORE_YIELD {
+            std::thread::yield_now();
+        }
+        if !eager && now - self.last_tick < TICK {
+            return Ok(None);
+        }
+        self.last_tick = now;
+        // Judged before reading on, so that what came with the end of the stream gets its turn.
+        if self.channel.closed_for().is_some_and(|time| time > LAST_PACKETS) {
+            return Err(Error::secondhand(
+                "the peer went away before the end of the test; see what it printed, and give both ends the same test and options",
+            ));
+        }
+        self.channel.pump()?;
+        if now - self.last_activity_check > Duration::from_secs(1) {
+            self.check_activity(now)?;
+        }
+        Ok(Some(now))
+    }
+
+    /// Catches what closes no socket: a frozen process, a dead host, a cut cable.
+    fn check_activity(&mut self, now: Instant) -> Result<()> {
+        self.last_activity_check = now;
+        let counters = self.device.counters();
+        let activity = counters.sent_packets + counters.received_packets + self.channel.heard_bytes();
+        if activity != self.activity.0 {
+            self.activity = (activity, now);
+        }
+        ensure!(
+            now - self.activity.1 < self.patience,
+            "the peer has been silent for {} s; check that it still runs, with the same test and options, and that the link is up and loses no UC or UD messages",
+            self.patience.as_secs()
+        );
+        Ok(())
+    }
+
+    /// Sleeps until the peer writes, or for one [`NAP`].
+    pub fn nap(&self) {
+        // Any way of waking early will do.
+        let _ = poll(&mut [PollFd::new(&self.channel, PollFlags::IN)], Some(&NAP));
+    }
+
+    pub fn sleeps(&self) -> bool {
+        self.sleeps
+    }
+
+    async fn wait<T>(&mut self, mut take: impl FnMut(&mut Channel) -> Result<Option<T>>) -> Result<T> {
+        let start = Instant::now();
+        // A short wait is a barrier, and both ends should leave it together. A long one is the test.
+        let mut eager = true;
+        loop {
+            if let Some(item) = take(&mut self.channel)? {
+                return Ok(item);
+            }
+            let worked = if self.sleeps {
+                self.nap();
+                true
+            } else {
+                self.device.progress()
+            };
+            if let Some(now) = self.tick(worked, eager || self.sleeps)? {
+                eager = now - start < 10 * TICK;
+            }
+            pause().await;
+        }
+    }
+
+    /// One step of perftest's exchange: the client writes, then the server answers in kind.
+    pub async fn swap<const N: usize>(&mut self, ours: [u8; N]) -> Result<[u8; N]> {
+        if self.role == Role::Client {
+            self.channel.send(&ours);
+        }
+        let theirs = self.wait(|channel| Ok(channel.take())).await?;
+        if self.role == Role::Server {
+            self.channel.send(&ours);
+        }
+        Ok(theirs)
+    }
+
+    pub async fn next_note(&mut self) -> Result<Note> {
+        self.wait(Channel::take_note).await
+    }
+
+    /// Stays for a moment, or until the peer leaves: an acknowledgement that it needs may have been lost.
+    pub async fn linger(&mut self) {
+        let start = Instant::now();
+        let over = |channel: &mut Channel| {
+            channel.closed_for().is_some() || start.elapsed() > Duration::from_secs(1)
+        };
+        // The test is complete, whatever becomes of the peer now.
+        let _ = self.wait(|channel| Ok(over(channel).then_some(()))).await;
+    }
+}
