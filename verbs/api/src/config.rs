@@ -107,7 +107,7 @@ impl Config {
     }
 }
 
-fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+pub(crate) fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
     let value = std::env::var_os(name).filter(|value| !value.is_empty());
     value
         .map(|value| {
@@ -122,7 +122,7 @@ fn number<T: FromStr<Err = std::num::ParseIntError>>(text: &str) -> Result<T> {
         .map_err(|error| Error::invalid(format!("{text:?} is not a usable whole number: {error}")))
 }
 
-fn switch(text: &str) -> Result<bool> {
+pub(crate) fn switch(text: &str) -> Result<bool> {
     match text.trim().to_ascii_lowercase().as_str() {
         "1" | "on" | "yes" | "true" => Ok(true),
         "0" | "off" | "no" | "false" => Ok(false),

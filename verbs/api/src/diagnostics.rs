@@ -21,6 +21,11 @@ pub fn enable(enabled: bool) {
     ENABLED.store(enabled, Ordering::Relaxed);
 }
 
+/// Whether the user has asked for no lines, with `XROCE_QUIET=1`.
+pub fn is_silenced() -> bool {
+    crate::config::variable("XROCE_QUIET", crate::config::switch) == Ok(Some(true))
+}
+
 /// Writes `xroce: LINE`, unless the lines are off or coming too fast.
 pub fn say(line: impl Display) {
     if ENABLED.load(Ordering::Relaxed)

@@ -1,11 +1,13 @@
 //! Queues of events behind a descriptor that is readable exactly while they hold any.
 
 use std::collections::VecDeque;
+use std::io::IoSliceMut;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::{ReadWriteFlags, preadv2};
 use xroce_datapath::queue::Event;
 use xroce_datapath::sync::Mutex;
 
@@ -46,7 +48,7 @@ pub(crate) struct EventQueue<T> {
 }
 
 impl<T> EventQueue<T> {
-    /// The descriptor blocks, as C programs expect. It is read only when known to be readable.
+    /// The descriptor blocks, as C programs expect. A thread may wait by reading it, if it pops afterwards.
     pub fn new() -> Result<Arc<Self>> {
         let ready =
             eventfd(0, EventfdFlags::CLOEXEC).map_err(|error| std::io::Error::from(error).explain())?;
@@ -95,10 +97,14 @@ impl<T> EventQueue<T> {
         }
     }
 
+    /// Sets the descriptor right whatever it counts, since a waiter's `read` may have emptied it.
     fn settle(&self, events: &VecDeque<(u64, T)>) {
-        if events.is_empty() {
-            let _ = rustix::io::read(&self.ready, &mut [0; 8]);
-        }
+        let _ = match events.is_empty() {
+            true => {
+                preadv2(&self.ready, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT)
+            }
+            false => rustix::io::write(&self.ready, &1u64.to_ne_bytes()),
+        };
     }
 }
 

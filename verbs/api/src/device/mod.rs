@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use xroce_datapath::counters::Counters;
 use xroce_datapath::engine::Engine;
+use xroce_datapath::netdev::Interface;
 use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::queue::{Notice, Observer};
@@ -45,6 +46,11 @@ impl Device {
         let (mode, workers) = config.mode()?;
         let (link, ports) = Link::open(interface, config, workers)?;
         Self::start(Adapter::start(link, ports, mode, config)?)
+    }
+
+    /// The port that a device on this interface would have. It needs no privileges and changes nothing.
+    pub fn inspect(interface: &str) -> Result<PortStatus> {
+        Ok(PortStatus::of(&Interface::open(interface).map_err(Explain::explain)?.state(), u32::MAX))
     }
 
     /// Two devices joined by rings in memory, with addresses 198.18.0.1 and 198.18.0.2. Packets are

@@ -37,6 +37,20 @@ pub struct PortStatus {
     pub speed_mbps: Option<u32>,
 }
 
+impl PortStatus {
+    pub(super) fn of(link: &LinkState, max_packet_bytes: u32) -> Self {
+        Self {
+            interface: link.name.clone(),
+            interface_index: link.ifindex,
+            mac: link.mac,
+            up: link.up && link.exists,
+            mtu: Mtu::largest_for_link(link.mtu.min(max_packet_bytes)).unwrap_or(Mtu::Bytes256),
+            link_mtu_bytes: link.mtu,
+            speed_mbps: link.speed_mbps,
+        }
+    }
+}
+
 pub(crate) struct PortState {
     engine: Arc<Engine>,
     attachment: Option<Arc<Attachment>>,
@@ -125,16 +139,7 @@ impl PortState {
     }
 
     pub fn status(&self) -> PortStatus {
-        let link = &self.known.lock().link;
-        PortStatus {
-            interface: link.name.clone(),
-            interface_index: link.ifindex,
-            mac: link.mac,
-            up: link.up && link.exists,
-            mtu: Mtu::largest_for_link(link.mtu.min(self.max_packet_bytes)).unwrap_or(Mtu::Bytes256),
-            link_mtu_bytes: link.mtu,
-            speed_mbps: link.speed_mbps,
-        }
+        PortStatus::of(&self.known.lock().link, self.max_packet_bytes)
     }
 
     pub fn gids(&self) -> Vec<GidEntry> {
