@@ -8,5 +8,7 @@
 
 #[macro_use]
 mod abi;
+mod files;
 mod ibverbs;
+mod process;
 mod rdmacm;

@@ -3,13 +3,17 @@
 //! Everything that the library needs travels in the environment, so the program's children have it too.
 
 mod library;
+mod settings;
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use xroce::{Config, Device, diagnostics};
 
 /// Run a libibverbs or librdmacm program on xroce
 #[derive(clap::Args)]
@@ -19,6 +23,9 @@ pub struct Arguments {
     #[arg(short = 'd', long = "device", value_name = "IFACE", env = "XROCE_DEVICES")]
     #[arg(required = true, value_delimiter = ',')]
     interfaces: Vec<String>,
+
+    #[command(flatten)]
+    settings: settings::Settings,
 
     /// The drop-in library [default: libxroce_dropin.so beside this command, or in ../lib/xroce]
     #[arg(long, value_name = "FILE", env = "XROCE_LIBRARY")]
@@ -31,8 +38,10 @@ pub struct Arguments {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0:?} is named twice; give each interface once")]
-    Repeated(String),
+    #[error("{0:?} and {1:?} are the same port; give it once")]
+    Repeated(String, String),
+    #[error(transparent)]
+    Device(#[from] xroce::Error),
     #[error(transparent)]
     Library(#[from] library::Error),
     #[error("cannot run {0:?}: {1}")]
@@ -53,13 +62,17 @@ impl Error {
 /// Returns only if the program could not be started.
 pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     check_interfaces(&arguments.interfaces)?;
+    Config::from_env()?;
     let links = library::link_directory(&library::find(arguments.library.as_deref())?)?;
-    mention_hidden_devices();
+    if !arguments.settings.quiet && !diagnostics::is_silenced() {
+        mention_hidden_devices();
+    }
 
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
     let error = Command::new(program)
         .args(rest)
         .env("XROCE_DEVICES", arguments.interfaces.join(","))
+        .envs(arguments.settings.variables())
         .envs([prepend("LD_LIBRARY_PATH", &links)])
         // A program's own RPATH would win over the search path, and the library must also come before libc.
         .envs([prepend("LD_PRELOAD", &links.join(library::SONAME))])
@@ -67,10 +80,12 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     Err(Error::Program(program.clone(), error))
 }
 
+/// A link that is down may yet come up, so that is left for the library to report.
 fn check_interfaces(interfaces: &[String]) -> Result<(), Error> {
-    for (index, interface) in interfaces.iter().enumerate() {
-        if interfaces[..index].contains(interface) {
-            return Err(Error::Repeated(interface.clone()));
+    let mut named = HashMap::new();
+    for interface in interfaces {
+        if let Some(earlier) = named.insert(Device::inspect(interface)?.interface_index, interface) {
+            return Err(Error::Repeated(earlier.clone(), interface.clone()));
         }
     }
     Ok(())

@@ -111,8 +111,8 @@ macro_rules! plain_structs {
 }
 
 plain_structs! {
-    ibv_ah_attr ibv_async_event ibv_cq_init_attr_ex ibv_gid ibv_grh ibv_mw_bind ibv_poll_cq_attr ibv_qp_attr
-    ibv_recv_wr ibv_send_wr ibv_srq_attr ibv_wc
+    ibv_ah_attr ibv_async_event ibv_cq_init_attr_ex ibv_gid ibv_mw_bind ibv_qp_attr ibv_srq_attr
+    ibv_wc
 }
 
 /// A C array. Programs pass null for an empty one.

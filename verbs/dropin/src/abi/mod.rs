@@ -6,7 +6,7 @@ mod argument;
 mod outcome;
 
 pub(crate) use argument::{Argument, Pointee, copy_prefix, copy_text, slice};
-pub(crate) use export::{Cancellation, guard};
+pub(crate) use export::{Attempt, Cancellation, block_on, guard};
 pub(crate) use outcome::{
     Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne,
 };

@@ -2,6 +2,7 @@
 //! its own as its return type, and its body is an ordinary `Result`.
 
 use std::ffi::c_int;
+use std::fmt::Display;
 use std::marker::PhantomData;
 
 /// Why a call failed, as C sees it.
@@ -11,13 +12,33 @@ pub(crate) struct Errno(pub c_int);
 pub(crate) type Result<T> = std::result::Result<T, Errno>;
 
 impl Errno {
+    pub const BUSY: Self = Self(libc::EBUSY);
     pub const INVALID: Self = Self(libc::EINVAL);
     pub const UNSUPPORTED: Self = Self(libc::EOPNOTSUPP);
+
+    /// The code, once a line on standard error has given the cause and the remedy.
+    #[cold]
+    pub fn because(self, explanation: impl Display) -> Self {
+        crate::process::enable_diagnostics();
+        xroce::diagnostics::say(explanation);
+        self
+    }
 
     /// Stores the code in the calling thread's `errno`.
     pub fn set(self) {
         // SAFETY: the location is this thread's own and lives as long as the thread.
         unsafe { *libc::__errno_location() = self.0 };
+    }
+}
+
+impl From<xroce::Error> for Errno {
+    #[cold]
+    fn from(error: xroce::Error) -> Self {
+        match error.kind() {
+            // Programs post until they are refused, and then poll.
+            xroce::ErrorKind::QueueFull => Self(error.errno()),
+            _ => Self(error.errno()).because(error),
+        }
     }
 }
 

@@ -1,5 +1,18 @@
 //! libibverbs, with a module for each kind of object.
 
+pub(crate) mod address;
+pub(crate) mod attributes;
+mod builder;
+pub(crate) mod completion;
+pub(crate) mod context;
+pub(crate) mod device;
+mod events;
+pub(crate) mod memory;
 mod names;
+pub(crate) mod object;
+mod post;
+mod query;
+pub(crate) mod queue_pair;
 mod rates;
+pub(crate) mod shared_receive;
 mod unsupported;

@@ -6,7 +6,7 @@ export! {
     "RDMACM_1.0":
 
     fn rsocket() -> MinusOne {
-        Err(Errno::UNSUPPORTED)
+        Err(Errno::UNSUPPORTED.because("rsocket is not supported; use rdma_cm and verbs, or plain sockets"))
     }
 }
 

@@ -1,0 +1,62 @@
+//! The device's settings as flags. Each only sets the variable that the library reads, once it is checked.
+
+use xroce::parse;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Settings {
+    /// Pin a spinning worker to each of these cores, such as 2-5,8 [env: XROCE_CPUS]
+    #[arg(long, visible_alias = "cores", value_name = "LIST", value_parser = list)]
+    cpus: Option<String>,
+
+    /// The number of workers when none is pinned [default: 1] [env: XROCE_WORKERS]
+    #[arg(long, value_name = "N", conflicts_with = "cpus", value_parser = clap::value_parser!(u32).range(1..))]
+    workers: Option<u32>,
+
+    /// The receive queues to take [default: all] [env: XROCE_QUEUES]
+    #[arg(long, value_name = "LIST", value_parser = list)]
+    queues: Option<String>,
+
+    /// The UDP port of RoCEv2, the same on both ends [default: 4791] [env: XROCE_UDP_PORT]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    udp_port: Option<u16>,
+
+    /// Run the NIC's driver from the polling thread, for this long at a time [env: XROCE_BUSY_POLL]
+    #[arg(long, value_name = "MICROSECONDS")]
+    busy_poll: Option<u32>,
+
+    /// The most memory to lock for frames [default: 64M] [env: XROCE_MEMORY_BUDGET]
+    #[arg(long, value_name = "SIZE", value_parser = parse::size)]
+    memory_budget: Option<u64>,
+
+    /// Use AF_XDP's copy mode even where the driver has zero-copy [env: XROCE_COPY_MODE]
+    #[arg(long)]
+    copy_mode: bool,
+
+    /// Write no lines that explain failures [env: XROCE_QUIET]
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+fn list(text: &str) -> xroce::Result<String> {
+    parse::list(text).map(|_| text.to_owned())
+}
+
+impl Settings {
+    /// A variable for each flag that was given.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let switch = |on: bool| on.then(|| "1".to_owned());
+        [
+            ("XROCE_CPUS", self.cpus.clone()),
+            ("XROCE_WORKERS", self.workers.map(|count| count.to_string())),
+            ("XROCE_QUEUES", self.queues.clone()),
+            ("XROCE_UDP_PORT", self.udp_port.map(|port| port.to_string())),
+            ("XROCE_BUSY_POLL", self.busy_poll.map(|micros| micros.to_string())),
+            ("XROCE_MEMORY_BUDGET", self.memory_budget.map(|bytes| bytes.to_string())),
+            ("XROCE_COPY_MODE", switch(self.copy_mode)),
+            ("XROCE_QUIET", switch(self.quiet)),
+        ]
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+    }
+}

@@ -1,0 +1,101 @@
+//! A queue pair's attributes: a struct and a mask in C, an `Option` for each in Rust.
+
+use xroce::{Access, Attributes, Device, Mtu, Psn, Qpn, State};
+
+use super::address;
+use crate::abi::sys::*;
+use crate::abi::{Errno, Result};
+
+const STATES: [State; 7] = [
+    State::Reset,
+    State::Init,
+    State::ReadyToReceive,
+    State::ReadyToSend,
+    State::SendQueueDrained,
+    State::SendQueueError,
+    State::Error,
+];
+
+/// Attributes of features that the device does not advertise.
+const UNSUPPORTED: [(ibv_qp_attr_mask, &str); 3] = [
+    (IBV_QP_ALT_PATH, "IBV_QP_ALT_PATH"),
+    (IBV_QP_CAP, "IBV_QP_CAP"),
+    (IBV_QP_RATE_LIMIT, "IBV_QP_RATE_LIMIT"),
+];
+
+fn state(code: ibv_qp_state) -> Result<State> {
+    let found = STATES.into_iter().find(|&state| state as ibv_qp_state == code);
+    found.ok_or_else(|| {
+        Errno::INVALID.because(format_args!("{code} is no queue pair state; use an IBV_QPS_* value"))
+    })
+}
+
+fn mtu(code: ibv_mtu) -> Result<Mtu> {
+    Mtu::from_code(code).ok_or_else(|| {
+        Errno::INVALID.because(format_args!("{code} is no path MTU; use IBV_MTU_256 to IBV_MTU_4096"))
+    })
+}
+
+pub(crate) fn from_c(c: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<Attributes> {
+    let has = |flag| mask & flag != 0;
+    let migrates = has(IBV_QP_PATH_MIG_STATE) && c.path_mig_state != IBV_MIG_MIGRATED;
+    let refused = UNSUPPORTED.iter().find(|(flag, _)| has(*flag)).map(|(_, name)| *name);
+    if let Some(name) = refused.or(migrates.then_some("IBV_QP_PATH_MIG_STATE")) {
+        return Err(Errno::UNSUPPORTED
+            .because(format_args!("{name} is not supported; leave it out of the transition")));
+    }
+    let mut attributes = Attributes::default();
+    attributes.state = has(IBV_QP_STATE).then(|| state(c.qp_state)).transpose()?;
+    attributes.current_state = has(IBV_QP_CUR_STATE).then(|| state(c.cur_qp_state)).transpose()?;
+    attributes.notify_drained = has(IBV_QP_EN_SQD_ASYNC_NOTIFY).then_some(c.en_sqd_async_notify != 0);
+    attributes.access = has(IBV_QP_ACCESS_FLAGS).then(|| Access::from_bits_truncate(c.qp_access_flags));
+    attributes.partition_index = has(IBV_QP_PKEY_INDEX).then_some(c.pkey_index);
+    attributes.port = has(IBV_QP_PORT).then_some(c.port_num);
+    attributes.queue_key = has(IBV_QP_QKEY).then_some(c.qkey);
+    attributes.address = has(IBV_QP_AV).then(|| address::from_vector(&c.ah_attr)).transpose()?;
+    attributes.mtu = has(IBV_QP_PATH_MTU).then(|| mtu(c.path_mtu)).transpose()?;
+    attributes.timeout = has(IBV_QP_TIMEOUT).then_some(c.timeout);
+    attributes.retry_count = has(IBV_QP_RETRY_CNT).then_some(c.retry_cnt);
+    attributes.rnr_retry = has(IBV_QP_RNR_RETRY).then_some(c.rnr_retry);
+    attributes.receive_psn = has(IBV_QP_RQ_PSN).then(|| Psn::new(c.rq_psn));
+    attributes.max_reads = has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(c.max_rd_atomic);
+    attributes.min_rnr_timer = has(IBV_QP_MIN_RNR_TIMER).then_some(c.min_rnr_timer);
+    attributes.send_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(c.sq_psn));
+    attributes.max_peer_reads = has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(c.max_dest_rd_atomic);
+    attributes.peer = has(IBV_QP_DEST_QPN).then(|| Qpn::new(c.dest_qp_num));
+    Ok(attributes)
+}
+
+/// The struct, and the mask of those attributes that are set.
+pub(crate) fn to_c(device: &Device, attributes: &Attributes) -> (ibv_qp_attr, ibv_qp_attr_mask) {
+    let (mut c, mut mask) = (ibv_qp_attr::default(), 0);
+    macro_rules! set {
+        ($($flag:ident $field:ident = $value:expr;)*) => {$(
+            if let Some(value) = $value {
+                c.$field = value;
+                mask |= $flag;
+            }
+        )*};
+    }
+    set! {
+        IBV_QP_STATE qp_state = attributes.state.map(|state| state as ibv_qp_state);
+        IBV_QP_CUR_STATE cur_qp_state = attributes.current_state.map(|state| state as ibv_qp_state);
+        IBV_QP_EN_SQD_ASYNC_NOTIFY en_sqd_async_notify = attributes.notify_drained.map(u8::from);
+        IBV_QP_ACCESS_FLAGS qp_access_flags = attributes.access.map(|access| access.bits());
+        IBV_QP_PKEY_INDEX pkey_index = attributes.partition_index;
+        IBV_QP_PORT port_num = attributes.port;
+        IBV_QP_QKEY qkey = attributes.queue_key;
+        IBV_QP_AV ah_attr = attributes.address.map(|address| address::to_vector(device, &address));
+        IBV_QP_PATH_MTU path_mtu = attributes.mtu.map(|mtu| mtu as ibv_mtu);
+        IBV_QP_TIMEOUT timeout = attributes.timeout;
+        IBV_QP_RETRY_CNT retry_cnt = attributes.retry_count;
+        IBV_QP_RNR_RETRY rnr_retry = attributes.rnr_retry;
+        IBV_QP_RQ_PSN rq_psn = attributes.receive_psn.map(Psn::get);
+        IBV_QP_MAX_QP_RD_ATOMIC max_rd_atomic = attributes.max_reads;
+        IBV_QP_MIN_RNR_TIMER min_rnr_timer = attributes.min_rnr_timer;
+        IBV_QP_SQ_PSN sq_psn = attributes.send_psn.map(Psn::get);
+        IBV_QP_MAX_DEST_RD_ATOMIC max_dest_rd_atomic = attributes.max_peer_reads;
+        IBV_QP_DEST_QPN dest_qp_num = attributes.peer.map(Qpn::get);
+    }
+    (c, mask)
+}

@@ -1,0 +1,240 @@
+//! Completion queues, polled in the classic way or through `ibv_cq_ex`, and completion channels.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+
+use xroce::{Completion, CompletionChannel, CompletionQueue};
+use xroce_datapath::sync::{Mutex, MutexGuard};
+
+use super::context::Context;
+use super::object::{Doomed, Object};
+use crate::abi::sys::*;
+use crate::abi::{Argument, Code, Errno, OrMinusOne, OrZero, Pointee, Result};
+
+pub(crate) type Channel = Object<ibv_comp_channel, CompletionChannel>;
+/// Every queue is an `ibv_cq_ex`, which begins as an `ibv_cq` does.
+pub(crate) type Cq = Object<ibv_cq_ex, Queue>;
+
+pub(crate) struct Queue {
+    pub completions: CompletionQueue,
+    /// Held from `ibv_start_poll` to `ibv_end_poll`, by way of `cursor`.
+    turn: Mutex<()>,
+    cursor: UnsafeCell<Cursor>,
+}
+
+#[derive(Default)]
+struct Cursor {
+    turn: Option<MutexGuard<'static, ()>>,
+    current: ibv_wc,
+}
+
+// SAFETY: only the thread that holds `turn` touches the cursor, and it is the one that lets go.
+unsafe impl Send for Queue {}
+// SAFETY: as above.
+unsafe impl Sync for Queue {}
+
+impl Cq {
+    /// The queue behind an `ibv_cq` pointer.
+    ///
+    /// # Safety
+    ///
+    /// The pointer must be null or to a queue that lives for `'a`.
+    #[inline]
+    pub unsafe fn from_classic<'a>(cq: *mut ibv_cq) -> Result<&'a Self> {
+        // SAFETY: as the caller promises.
+        unsafe { <&Self>::from_c(cq.cast()) }
+    }
+
+    /// # Safety
+    ///
+    /// This thread must hold `turn`.
+    #[inline]
+    unsafe fn with_cursor<R>(&self, body: impl FnOnce(&mut Cursor) -> R) -> R {
+        // SAFETY: the turn makes the access exclusive.
+        body(unsafe { &mut *self.cursor.get() })
+    }
+
+    /// Makes the next completion the current one.
+    #[inline]
+    fn advance(&self, cursor: &mut Cursor) -> Result<()> {
+        cursor.current = work_completion(&self.completions.poll()?.ok_or(Errno(libc::ENOENT))?);
+        self.write(|c| (c.wr_id, c.status) = (cursor.current.wr_id, cursor.current.status));
+        Ok(())
+    }
+}
+
+#[inline]
+fn work_completion(completion: &Completion) -> ibv_wc {
+    let (trailer_flag, trailer) = match (completion.immediate(), completion.invalidated_key()) {
+        (Some(immediate), _) => (IBV_WC_WITH_IMM, immediate.to_be()),
+        (_, Some(key)) => (IBV_WC_WITH_INV, key),
+        _ => (0, 0),
+    };
+    ibv_wc {
+        wr_id: completion.id,
+        status: completion.status as ibv_wc_status,
+        opcode: completion.kind as ibv_wc_opcode,
+        byte_len: completion.bytes,
+        __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: trailer },
+        qp_num: completion.queue_pair.get(),
+        src_qp: completion.source().map_or(0, |source| source.get()),
+        wc_flags: trailer_flag | completion.source().map_or(0, |_| IBV_WC_GRH),
+        sl: completion.service_level(),
+        ..Default::default()
+    }
+}
+
+fn create(
+    context: &Context,
+    entries: u32,
+    cq_context: *mut c_void,
+    channel: Option<&Channel>,
+    vector: u32,
+) -> Result<*mut ibv_cq_ex> {
+    if vector != 0 {
+        return Err(Errno::INVALID.because(format_args!("completion vector {vector} does not exist; use 0")));
+    }
+    if channel.is_some_and(|channel| channel.context.as_c() != context.as_c()) {
+        return Err(
+            Errno::INVALID.because("the completion channel belongs to another context; create one in this")
+        );
+    }
+    context.create(|tag| {
+        let completions =
+            context.device.create_completion_queue_with(entries, channel.map(|it| &**it), tag)?;
+        let c = ibv_cq_ex {
+            context: context.as_c(),
+            channel: channel.map_or(std::ptr::null_mut(), Pointee::as_c),
+            cq_context,
+            handle: tag as u32,
+            cqe: completions.capacity() as c_int,
+            ..polling_table()
+        };
+        Ok((c, Queue { completions, turn: Mutex::default(), cursor: UnsafeCell::default() }))
+    })
+}
+
+export! {
+    "IBVERBS_1.0":
+
+    fn ibv_create_comp_channel(context: &Context) -> *mut ibv_comp_channel {
+        context.create(|_| {
+            let channel = context.device.create_completion_channel()?;
+            Ok((ibv_comp_channel { context: context.as_c(), fd: channel.as_fd().as_raw_fd(), refcnt: 0 }, channel))
+        })
+    }
+
+    fn ibv_destroy_comp_channel(channel: Doomed<Channel>) -> Code {
+        channel.destroy(|channel| channel.is_in_use().then_some("the channel is in use; destroy its completion queues first"))
+    }
+}
+
+export! {
+    "IBVERBS_1.1":
+
+    fn ibv_create_cq(context: &Context, entries: c_int, cq_context: *mut c_void, channel: Option<&Channel>, vector: c_int) -> *mut ibv_cq {
+        Ok(create(context, entries.max(0) as u32, cq_context, channel, vector as u32)?.cast())
+    }
+
+    fn ibv_resize_cq(cq: &Cq, entries: c_int) -> Code {
+        cq.completions.resize(entries.max(0) as u32)?;
+        cq.write(|c| c.cqe = cq.completions.capacity() as c_int);
+        Ok(())
+    }
+
+    fn ibv_destroy_cq(cq: Doomed<Cq>) -> Code {
+        cq.destroy(|queue| queue.completions.is_in_use().then_some("the completion queue is in use; destroy its queue pairs first"))
+    }
+}
+
+callback! {
+    pub(super) fn create_cq_ex(context: &Context, wanted: &ibv_cq_init_attr_ex) -> *mut ibv_cq_ex {
+        let flags = if wanted.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { wanted.flags } else { 0 };
+        // Programs ask for timestamps and the like, and then again without.
+        if wanted.wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS) != 0
+            || wanted.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS != 0
+            || flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
+        {
+            return Err(Errno::UNSUPPORTED);
+        }
+        // SAFETY: the channel is null or the program's live one.
+        let channel = unsafe { Option::from_c(wanted.channel) }?;
+        create(context, wanted.cqe, wanted.cq_context, channel, wanted.comp_vector)
+    }
+
+    pub(super) fn poll_cq(cq: *mut ibv_cq, room: c_int, target: *mut ibv_wc) -> OrMinusOne {
+        let mut next = target;
+        // SAFETY: the queue is alive, and no more than `room` completions are written to the program's array.
+        let count = unsafe {
+            Cq::from_classic(cq)?.completions.poll_each(room.max(0) as usize, |completion| {
+                next.write(work_completion(&completion));
+                next = next.add(1);
+            })
+        };
+        Ok(count? as c_int)
+    }
+
+    pub(super) fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> Code {
+        // SAFETY: the queue is alive.
+        unsafe { Cq::from_classic(cq) }?.completions.arm(solicited_only != 0);
+        Ok(())
+    }
+
+    /// If it fails, the program does not call `ibv_end_poll`.
+    fn start_poll(cq: &'static Cq, _attributes: *mut ibv_poll_cq_attr) -> Code {
+        let turn = cq.turn.lock();
+        // SAFETY: the turn was just taken.
+        unsafe {
+            cq.with_cursor(|cursor| cq.advance(cursor))?;
+            cq.with_cursor(|cursor| cursor.turn = Some(turn));
+        }
+        Ok(())
+    }
+
+    fn next_poll(cq: &Cq) -> Code {
+        // SAFETY: the program is between `ibv_start_poll` and `ibv_end_poll`.
+        unsafe { cq.with_cursor(|cursor| cq.advance(cursor)) }
+    }
+
+    fn end_poll(cq: &Cq) -> () {
+        // SAFETY: the program has the turn, which ends only after the cursor is let go.
+        drop(unsafe { cq.with_cursor(|cursor| cursor.turn.take()) });
+        Ok(())
+    }
+}
+
+/// Defines a reader for each field of the current completion, and the table that holds them all.
+macro_rules! readers {
+    ($($name:ident: $type:ty = $($field:ident).+;)*) => {
+        callback! {$(
+            fn $name(cq: &Cq) -> OrZero<$type> {
+                // SAFETY: the program has the turn, and the union's fields are both integers.
+                Ok(unsafe { cq.with_cursor(|cursor| cursor.current.$($field).+) }.into())
+            }
+        )*}
+
+        fn polling_table() -> ibv_cq_ex {
+            ibv_cq_ex {
+                start_poll: Some(start_poll),
+                next_poll: Some(next_poll),
+                end_poll: Some(end_poll),
+                $($name: Some($name),)*
+                ..Default::default()
+            }
+        }
+    };
+}
+
+readers! {
+    read_opcode: u32 = opcode;
+    read_vendor_err: u32 = vendor_err;
+    read_byte_len: u32 = byte_len;
+    read_imm_data: u32 = __bindgen_anon_1.imm_data;
+    read_qp_num: u32 = qp_num;
+    read_src_qp: u32 = src_qp;
+    read_wc_flags: u32 = wc_flags;
+    read_slid: u32 = slid;
+    read_sl: u8 = sl;
+    read_dlid_path_bits: u8 = dlid_path_bits;
+}

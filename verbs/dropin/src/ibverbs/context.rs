@@ -1,0 +1,111 @@
+//! Contexts: a program's handle on a device, with the tables through which the header's inline functions
+//! call. A null slot makes the header answer `EOPNOTSUPP`.
+
+use std::cell::UnsafeCell;
+use std::mem::offset_of;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Weak};
+
+use xroce::Device;
+
+use super::device::Listing;
+use super::object::Objects;
+use super::{completion, memory, post, query, queue_pair};
+use crate::abi::sys::*;
+use crate::abi::{Errno, MinusOne, Pointee, Result};
+use crate::process;
+
+#[repr(C)]
+pub(crate) struct Context {
+    c: UnsafeCell<verbs_context>,
+    /// The process's one device for the interface, with an event queue for this context alone.
+    pub device: Device,
+    pub(super) objects: Objects,
+    this: Weak<Self>,
+}
+
+// SAFETY: the C struct is plain data that nothing writes once it is made.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Pointee for Context {
+    type C = ibv_context;
+    const OFFSET: usize = offset_of!(verbs_context, context);
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        if self.device.is_inherited() {
+            let advice =
+                "a forked child cannot use its parent's verbs objects; open the device again in the child";
+            return Err(Errno(libc::EIO).because(advice));
+        }
+        Ok(())
+    }
+}
+
+impl Context {
+    pub fn open(listing: &Listing) -> Result<Arc<Self>> {
+        let device = process::open(listing.index)?.with_own_events()?;
+        let context = ibv_context {
+            device: listing.as_c(),
+            ops: operations(),
+            cmd_fd: -1,
+            async_fd: device.event_descriptor().as_raw_fd(),
+            num_comp_vectors: 1,
+            // All ones says that a `verbs_context` comes before.
+            abi_compat: std::ptr::without_provenance_mut(usize::MAX),
+            ..Default::default()
+        };
+        let c = UnsafeCell::new(verbs_context {
+            query_port: Some(query::query_port),
+            query_device_ex: Some(query::query_device_ex),
+            create_cq_ex: Some(completion::create_cq_ex),
+            create_qp_ex: Some(queue_pair::create_qp_ex),
+            sz: size_of::<verbs_context>(),
+            context,
+            ..Default::default()
+        });
+        Ok(Arc::new_cyclic(|this| Self { c, device, objects: Objects::default(), this: this.clone() }))
+    }
+
+    pub fn share(&self) -> Arc<Self> {
+        self.this.upgrade().expect("a context is only ever in an Arc")
+    }
+}
+
+fn operations() -> ibv_context_ops {
+    ibv_context_ops {
+        alloc_mw: Some(memory::alloc_mw),
+        bind_mw: Some(post::bind_mw),
+        dealloc_mw: Some(memory::dealloc_mw),
+        poll_cq: Some(completion::poll_cq),
+        req_notify_cq: Some(completion::req_notify_cq),
+        post_send: Some(post::post_send),
+        post_recv: Some(post::post_recv),
+        post_srq_recv: Some(post::post_srq_recv),
+        ..Default::default()
+    }
+}
+
+export! {
+    "IBVERBS_1.1":
+
+    fn ibv_open_device(listing: &Listing) -> *mut ibv_context {
+        Ok(Arc::into_raw(Context::open(listing)?).wrapping_byte_add(Context::OFFSET).cast_mut().cast())
+    }
+
+    fn ibv_close_device(context: *mut ibv_context) -> MinusOne {
+        if context.is_null() {
+            return Err(Errno::INVALID);
+        }
+        // SAFETY: this takes back the reference that `ibv_open_device` gave the program.
+        let context = unsafe { Arc::from_raw(context.byte_sub(Context::OFFSET).cast::<Context>()) };
+        if context.device.is_inherited() {
+            std::mem::forget(context);
+        } else {
+            context.objects.clear();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! Protection domains, memory regions and memory windows.
+
+use std::ffi::{c_int, c_void};
+
+use xroce::{Access, MemoryWindow, ProtectionDomain, RawRegion, WindowType};
+use xroce_datapath::sync::Mutex;
+
+use super::context::Context;
+use super::object::{Doomed, Object};
+use crate::abi::sys::*;
+use crate::abi::{Argument, Code, Errno, MinusOne, Pointee, Result};
+
+pub(crate) type Pd = Object<ibv_pd, ProtectionDomain>;
+pub(crate) type Mr = Object<ibv_mr, Mutex<RawRegion>>;
+pub(crate) type Mw = Object<ibv_mw, MemoryWindow>;
+
+/// Flags that only advise a device, such as relaxed ordering.
+const HINTS: u32 = IB_UVERBS_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB;
+
+const _: () = assert!(
+    Access::LOCAL_WRITE.bits() == IBV_ACCESS_LOCAL_WRITE
+        && Access::REMOTE_WRITE.bits() == IBV_ACCESS_REMOTE_WRITE
+        && Access::REMOTE_READ.bits() == IBV_ACCESS_REMOTE_READ
+        && Access::REMOTE_ATOMIC.bits() == IBV_ACCESS_REMOTE_ATOMIC
+        && Access::BIND_WINDOW.bits() == IBV_ACCESS_MW_BIND
+        && Access::ZERO_BASED.bits() == IBV_ACCESS_ZERO_BASED
+);
+
+pub(super) fn access(flags: u32) -> Result<Access> {
+    if flags & IBV_ACCESS_ON_DEMAND != 0 {
+        // Programs try it, and then register in the ordinary way.
+        return Err(Errno::UNSUPPORTED);
+    }
+    Access::from_bits(flags & !HINTS).ok_or_else(|| {
+        let unknown = flags & !HINTS & !Access::all().bits();
+        Errno::UNSUPPORTED
+            .because(format_args!("access flags {unknown:#x} are not supported; leave them out"))
+    })
+}
+
+fn register(pd: &Pd, addr: *mut c_void, length: usize, start: u64, flags: u32) -> Result<*mut ibv_mr> {
+    pd.context.create(|tag| {
+        // SAFETY: a program keeps memory mapped while it is registered, and expects the device to touch it.
+        let region = unsafe { pd.register_raw(addr.cast(), length, start, access(flags)?) }?;
+        let (context, handle, key) = (pd.context.as_c(), tag as u32, region.key());
+        Ok((
+            ibv_mr { context, pd: pd.as_c(), addr, length, handle, lkey: key, rkey: key },
+            Mutex::new(region),
+        ))
+    })
+}
+
+export! {
+    "IBVERBS_1.1":
+
+    fn ibv_alloc_pd(context: &Context) -> *mut ibv_pd {
+        context.create(|tag| {
+            Ok((ibv_pd { context: context.as_c(), handle: tag as u32 }, context.device.create_domain()?))
+        })
+    }
+
+    fn ibv_dealloc_pd(pd: Doomed<Pd>) -> Code {
+        pd.destroy(|domain| domain.is_in_use().then_some("the protection domain is in use; destroy what was made in it first"))
+    }
+
+    fn ibv_reg_mr(pd: &Pd, address: *mut c_void, length: usize, flags: u32) -> *mut ibv_mr {
+        register(pd, address, length, address.addr() as u64, flags)
+    }
+
+    /// Every failure leaves the old registration standing, which is what -1 means here.
+    fn ibv_rereg_mr(mr: &Mr, changes: c_int, pd: *mut ibv_pd, address: *mut c_void, length: usize, flags: u32) -> MinusOne {
+        let changes = changes as ibv_rereg_mr_flags;
+        if changes == 0 || changes & !IBV_REREG_MR_FLAGS_SUPPORTED != 0 {
+            return Err(Errno::INVALID.because(format_args!("{changes:#x} is no set of IBV_REREG_MR_CHANGE_* flags")));
+        }
+        let (mut region, old) = (mr.lock(), mr.read(|c| *c));
+        let pd = if changes & IBV_REREG_MR_CHANGE_PD != 0 { pd } else { old.pd };
+        let access = if changes & IBV_REREG_MR_CHANGE_ACCESS != 0 { access(flags)? } else { region.access() };
+        let (addr, length, start) = match changes & IBV_REREG_MR_CHANGE_TRANSLATION {
+            0 if !region.access().contains(Access::ZERO_BASED) => (old.addr, old.length, region.start()),
+            0 => (old.addr, old.length, old.addr.addr() as u64),
+            _ => (address, length, address.addr() as u64),
+        };
+        // SAFETY: the domain is the program's live one, and the memory is as for `register`.
+        unsafe { region.reregister(<&Pd>::from_c(pd)?, addr.cast(), length, start, access) }?;
+        mr.write(|c| *c = ibv_mr { pd, addr, length, lkey: region.key(), rkey: region.key(), ..old });
+        Ok(())
+    }
+
+    fn ibv_dereg_mr(mr: Doomed<Mr>) -> Code {
+        mr.destroy(|region| region.lock().is_in_use().then_some("a window is bound to the region; invalidate it first"))
+    }
+}
+
+export! {
+    "IBVERBS_1.7":
+
+    fn ibv_reg_mr_iova(pd: &Pd, address: *mut c_void, length: usize, start: u64, flags: u32) -> *mut ibv_mr {
+        register(pd, address, length, start, flags)
+    }
+}
+
+export! {
+    "IBVERBS_1.8":
+
+    fn ibv_reg_mr_iova2(pd: &Pd, address: *mut c_void, length: usize, start: u64, flags: u32) -> *mut ibv_mr {
+        register(pd, address, length, start, flags)
+    }
+}
+
+callback! {
+    pub(super) fn alloc_mw(pd: &Pd, type_: ibv_mw_type) -> *mut ibv_mw {
+        let kind = match type_ {
+            IBV_MW_TYPE_1 => WindowType::One,
+            IBV_MW_TYPE_2 => WindowType::Two,
+            _ => return Err(Errno::INVALID.because(format_args!("there is no window type {type_}; use 1 or 2"))),
+        };
+        pd.context.create(|tag| {
+            let window = pd.create_window(kind)?;
+            let (context, rkey) = (pd.context.as_c(), window.key(0));
+            Ok((ibv_mw { context, pd: pd.as_c(), rkey, handle: tag as u32, type_ }, window))
+        })
+    }
+
+    pub(super) fn dealloc_mw(mw: Doomed<Mw>) -> Code {
+        mw.destroy(|_| None)
+    }
+}

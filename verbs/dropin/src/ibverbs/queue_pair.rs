@@ -1,0 +1,200 @@
+//! Creating, changing and destroying queue pairs. Posting to them is in `post` and `builder`.
+
+use std::ffi::c_int;
+
+use xroce::{QueuePair, QueuePairOptions, Service};
+use xroce_datapath::sync::Mutex;
+
+use super::builder::{self, Builder};
+use super::completion::Cq;
+use super::context::Context;
+use super::memory::Pd;
+use super::object::{Doomed, Object};
+use super::shared_receive::Srq;
+use super::{address, attributes};
+use crate::abi::sys::*;
+use crate::abi::{Argument, Code, Errno, OrZero, Pointee, Result};
+
+/// Every queue pair is an `ibv_qp_ex`, which begins with an `ibv_qp`.
+pub(crate) type Qp = Object<ibv_qp_ex, Queues>;
+
+/// Programs that ask for no inline data get this much, as adapters give them, and some rely on it.
+const MIN_INLINE_BYTES: u32 = 64;
+
+pub(crate) struct Queues {
+    /// Only if it was created for the `ibv_wr_*` calls. First, since it may borrow from `pair`.
+    pub(super) builder: Option<Builder>,
+    pub pair: QueuePair,
+    /// Room to join inline data that comes in several pieces.
+    pub(super) joined: Mutex<Vec<u8>>,
+}
+
+impl Qp {
+    /// The queue pair behind an `ibv_qp` pointer.
+    ///
+    /// # Safety
+    ///
+    /// The pointer must be null or to a queue pair that lives for `'a`.
+    #[inline]
+    pub unsafe fn from_classic<'a>(qp: *mut ibv_qp) -> Result<&'a Self> {
+        // SAFETY: as the caller promises.
+        unsafe { <&Self>::from_c(qp.cast()) }
+    }
+
+    /// Brings `ibv_qp.state`, which programs read, up to date.
+    pub fn refresh_state(&self) {
+        self.write(|c| c.qp_base.state = self.pair.state() as ibv_qp_state);
+    }
+}
+
+fn service(qp_type: ibv_qp_type) -> Result<Service> {
+    match qp_type {
+        IBV_QPT_RC => Ok(Service::ReliableConnected),
+        IBV_QPT_UC => Ok(Service::UnreliableConnected),
+        IBV_QPT_UD => Ok(Service::UnreliableDatagram),
+        // Libraries try XRC and vendors' types to see whether they are there.
+        _ => Err(Errno::UNSUPPORTED),
+    }
+}
+
+fn capacities(pair: &QueuePair) -> ibv_qp_cap {
+    let sizes = pair.options().capacities;
+    ibv_qp_cap {
+        max_send_wr: sizes.send_depth,
+        max_recv_wr: sizes.receive_depth,
+        max_send_sge: sizes.send_pieces,
+        max_recv_sge: sizes.receive_pieces,
+        max_inline_data: sizes.inline_bytes,
+    }
+}
+
+fn options(pd: &Pd, wanted: &ibv_qp_init_attr) -> Result<QueuePairOptions> {
+    let service = service(wanted.qp_type)?;
+    if wanted.cap.max_inline_data > pd.device().limits().inline_bytes {
+        // No query gives this limit, so programs find it by being refused.
+        return Err(Errno::INVALID);
+    }
+    if wanted.send_cq.is_null() || wanted.recv_cq.is_null() {
+        return Err(
+            Errno::INVALID.because("a queue pair needs both send_cq and recv_cq; they may be the same")
+        );
+    }
+    // SAFETY: these are the program's live objects, or null.
+    let (sends, receives, shared) = unsafe {
+        (
+            Cq::from_classic(wanted.send_cq)?,
+            Cq::from_classic(wanted.recv_cq)?,
+            Option::<&Srq>::from_c(wanted.srq)?,
+        )
+    };
+    let mut options = QueuePairOptions::new(service, &sends.completions);
+    options.receive_completions = receives.completions.clone();
+    options.shared_receives = shared.map(|srq| (**srq).clone());
+    options.signal_all = wanted.sq_sig_all != 0;
+    options.capacities.send_depth = wanted.cap.max_send_wr;
+    options.capacities.receive_depth = wanted.cap.max_recv_wr;
+    options.capacities.send_pieces = wanted.cap.max_send_sge.max(1);
+    options.capacities.receive_pieces = wanted.cap.max_recv_sge.max(1);
+    options.capacities.inline_bytes = wanted.cap.max_inline_data.max(MIN_INLINE_BYTES);
+    Ok(options)
+}
+
+/// Writes the real capacities back into `wanted`.
+fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool) -> Result<*mut ibv_qp> {
+    let mut options = options(pd, wanted)?;
+    let created = pd.context.create(|tag| {
+        options.tag = tag;
+        let pair = pd.create_queue_pair(&options)?;
+        wanted.cap = capacities(&pair);
+        let qp_base = ibv_qp {
+            context: pd.context.as_c(),
+            qp_context: wanted.qp_context,
+            pd: pd.as_c(),
+            send_cq: wanted.send_cq,
+            recv_cq: wanted.recv_cq,
+            srq: wanted.srq,
+            handle: tag as u32,
+            qp_num: pair.number().get(),
+            state: IBV_QPS_RESET,
+            qp_type: wanted.qp_type,
+            ..Default::default()
+        };
+        let builder = with_builder.then(|| Builder::new(&wanted.cap));
+        let joined = Mutex::new(Vec::with_capacity(wanted.cap.max_inline_data as usize));
+        Ok((ibv_qp_ex { qp_base, ..builder::table() }, Queues { builder, pair, joined }))
+    });
+    Ok(created?.cast())
+}
+
+callback! {
+    pub(crate) fn create_qp_ex(_context: &Context, wanted: &mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
+        const KNOWN: u32 = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let has = |flag| wanted.comp_mask & flag != 0;
+        let with_builder = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+        if has(!KNOWN)
+            || has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && wanted.create_flags != 0
+            || with_builder && wanted.send_ops_flags & !builder::operations(service(wanted.qp_type)?) != 0
+        {
+            return Err(Errno::UNSUPPORTED);
+        }
+        if !has(IBV_QP_INIT_ATTR_PD) {
+            return Err(Errno::INVALID.because("a queue pair needs a protection domain; set IBV_QP_INIT_ATTR_PD"));
+        }
+        // SAFETY: the domain is the program's live one, and the extended struct begins as the classic one.
+        let (pd, classic) = unsafe { (<&Pd>::from_c(wanted.pd)?, &mut *std::ptr::from_mut(wanted).cast()) };
+        create(pd, classic, with_builder)
+    }
+}
+
+export! {
+    "IBVERBS_1.1":
+
+    fn ibv_create_qp(pd: &Pd, wanted: &mut ibv_qp_init_attr) -> *mut ibv_qp {
+        create(pd, wanted, false)
+    }
+
+    fn ibv_modify_qp(qp: &Qp, wanted: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Code {
+        qp.pair.modify(&attributes::from_c(wanted, mask)?)?;
+        qp.refresh_state();
+        Ok(())
+    }
+
+    fn ibv_query_qp(qp: &Qp, target: &mut ibv_qp_attr, _mask: c_int, creation: &mut ibv_qp_init_attr) -> Code {
+        let (current, _) = attributes::to_c(&qp.context.device, &qp.pair.attributes());
+        let (cap, sq_sig_all) = (capacities(&qp.pair), qp.pair.options().signal_all.into());
+        *target = ibv_qp_attr { cap, sq_draining: qp.pair.is_draining().into(), ..current };
+        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = qp.read(|c| c.qp_base);
+        *creation = ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
+        qp.refresh_state();
+        Ok(())
+    }
+
+    fn ibv_destroy_qp(qp: Doomed<Qp>) -> Code {
+        qp.destroy(|queues| queues.pair.is_attached().then_some("the queue pair is in a multicast group; detach it first"))
+    }
+
+    fn ibv_attach_mcast(qp: &Qp, group: &ibv_gid, _lid: u16) -> Code {
+        Ok(qp.pair.attach(address::gid(group))?)
+    }
+
+    fn ibv_detach_mcast(qp: &Qp, group: &ibv_gid, _lid: u16) -> Code {
+        Ok(qp.pair.detach(address::gid(group))?)
+    }
+}
+
+export! {
+    "IBVERBS_1.6":
+
+    fn ibv_qp_to_qp_ex(qp: &Qp) -> *mut ibv_qp_ex {
+        qp.builder.as_ref().map(|_| qp.as_c()).ok_or(Errno::UNSUPPORTED)
+    }
+}
+
+export! {
+    "IBVERBS_1.14":
+
+    /// Only a message's last byte is sure to be written last, which is less than this call asks.
+    fn ibv_query_qp_data_in_order() -> OrZero<c_int> {
+        Ok(0)
+    }
+}

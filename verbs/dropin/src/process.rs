@@ -1,0 +1,102 @@
+//! What belongs to the process as a whole: its settings, and the devices that it has opened.
+//!
+//! A device opens with its first context and stays open until the process ends. Programs open and close
+//! contexts many times as they start, and attaching XDP anew restarts some NICs.
+
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Once, OnceLock};
+use std::time::{Duration, Instant};
+
+use xroce::{Config, Device};
+use xroce_datapath::sync::Mutex;
+
+use crate::abi::Result;
+
+/// How long an exiting process waits for its last acknowledgements to be sent.
+const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+
+/// A value of which a forked child gets a new one, since the parent's may be locked by a thread that the
+/// child does not have. The parent's is left as it is, never dropped.
+pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn get(&self) -> &T {
+        let process = std::process::id();
+        loop {
+            let current = self.0.load(Ordering::Acquire);
+            // SAFETY: the pointer is null or from a box that is never freed.
+            if let Some((_, value)) = unsafe { current.as_ref() }.filter(|(owner, _)| *owner == process) {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((process, T::default())));
+            // The loser of a race leaks one empty value.
+            let _ = self.0.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
+        }
+    }
+}
+
+/// Each open device, with its place in [`interfaces`].
+static OPEN: PerProcess<Mutex<Vec<(usize, Device)>>> = PerProcess::new();
+
+/// The interfaces of xroce0, xroce1 and so on.
+pub(crate) fn interfaces() -> &'static [String] {
+    static INTERFACES: OnceLock<Vec<String>> = OnceLock::new();
+    INTERFACES.get_or_init(|| {
+        let list = std::env::var("XROCE_DEVICES").unwrap_or_default();
+        list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect()
+    })
+}
+
+/// The name by which programs know a device.
+pub(crate) fn device_name(index: usize) -> String {
+    format!("xroce{index}")
+}
+
+/// Turns on the lines that explain failures, unless `XROCE_QUIET` says not to.
+pub(crate) fn enable_diagnostics() {
+    static DECIDED: Once = Once::new();
+    DECIDED.call_once(|| xroce::diagnostics::enable(!xroce::diagnostics::is_silenced()));
+}
+
+/// The device, which is opened if this process has not yet done so.
+pub(crate) fn open(index: usize) -> Result<Device> {
+    static AT_EXIT: Once = Once::new();
+    enable_diagnostics();
+    let mut open = OPEN.get().lock();
+    if let Some(device) = find(&open, index) {
+        return Ok(device);
+    }
+    let device = Device::open(&interfaces()[index], &Config::from_env()?)?;
+    open.push((index, device.clone()));
+    // SAFETY: the library is never unloaded, so the handler stays valid.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush) });
+    Ok(device)
+}
+
+/// The device, only if it is open already.
+pub(crate) fn opened(index: usize) -> Option<Device> {
+    find(&OPEN.get().lock(), index)
+}
+
+fn find(open: &[(usize, Device)], wanted: usize) -> Option<Device> {
+    open.iter().find(|(index, _)| *index == wanted).map(|(_, device)| device.clone())
+}
+
+/// Acknowledges what has arrived, as an adapter would have done before the program saw it. Another thread
+/// does it, since `exit` may come from a signal handler that interrupted this one inside a worker.
+extern "C" fn flush() {
+    let devices = OPEN.get().try_lock().map(|open| open.clone()).unwrap_or_default();
+    if !devices.is_empty()
+        && let Ok(thread) =
+            std::thread::Builder::new().spawn(move || devices.iter().for_each(|(_, device)| device.flush()))
+    {
+        let start = Instant::now();
+        while !thread.is_finished() && start.elapsed() < FLUSH_LIMIT {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
