@@ -63,6 +63,10 @@ drop_reasons! {
     AccessDenied = "access_denied",
     /// The worker that it had to be handed to was too far behind.
     HandOverFull = "hand_over_full",
+    /// The process on this host that it was for was too far behind.
+    ProcessBehind = "process_behind",
+    /// Another process had no right to send it through this one.
+    Forbidden = "forbidden",
     /// To be sent while the link was down.
     LinkDown = "link_down",
     /// The kernel found the receive ring full.
@@ -187,6 +191,8 @@ counters! {
         received_cnps,
         /// Frames that arrived at one worker for a queue pair of another.
         handed_over_packets,
+        /// Frames passed on for other processes, by the owner of their interface.
+        relayed_packets,
         /// Queue pairs that moved to the worker where their packets arrive.
         moved_queue_pairs,
     }

@@ -11,9 +11,11 @@
 //! | [`memory`] | Regions, windows and keys: the only door to user memory |
 //! | [`wire`] | Headers, opcodes, ICRC |
 //! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
+//! | [`directory`] | Which process on an interface has which port and multicast group |
 //! | [`netdev`] | Addresses, routes, neighbours and link state, from netlink |
 
 pub mod counters;
+pub mod directory;
 pub mod engine;
 pub mod fork;
 pub mod limits;

@@ -62,6 +62,12 @@ impl Destinations {
         Self { map, added: BTreeSet::new() }
     }
 
+    /// Removes what an earlier holder of the map left in it.
+    pub(crate) fn clear(&mut self) -> Result<(), Error> {
+        let entries: Vec<_> = self.map.keys().collect::<Result<_, _>>().map_err(Error::update)?;
+        entries.iter().try_for_each(|entry| self.map.remove(entry).map_err(Error::update))
+    }
+
     pub(crate) fn add(&mut self, key: Key) -> Result<(), Error> {
         if key.vlan > MAX_VLAN {
             return Err(Error::InvalidVlan(key.vlan));

@@ -12,7 +12,7 @@ use crate::address::{Destinations, MAP_ENTRIES};
 use crate::{Error, Key, OBJECT, attached_program_id, link};
 
 /// Where the program runs.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub enum Mode {
     /// In the driver.
     Native,
@@ -64,6 +64,20 @@ impl Program {
         let destinations = Destinations::new(take_map("destinations")?.try_into().map_err(Error::load)?);
         let (link, mode) = attach_in_best_mode(program.as_fd(), ifindex)?;
         Ok(Self { link, sockets, destinations, mode, takes_fragments })
+    }
+
+    /// Takes over a program that another process attached, from copies of its
+    /// [`descriptors`](Self::descriptors), and empties its table of addresses.
+    pub fn adopt(
+        [link, destinations, sockets]: [OwnedFd; 3],
+        mode: Mode,
+        takes_fragments: bool,
+    ) -> Result<Self, Error> {
+        let map = |descriptor| MapData::from_fd(descriptor).map_err(Error::update);
+        let mut destinations =
+            Destinations::new(Map::HashMap(map(destinations)?).try_into().map_err(Error::update)?);
+        destinations.clear()?;
+        Ok(Self { link, sockets: Map::XskMap(map(sockets)?), destinations, mode, takes_fragments })
     }
 
     /// Where the program runs, and why.

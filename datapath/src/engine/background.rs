@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
 
 use super::mailbox::Mailbox;
 use super::{Shared, Worker};
+use crate::port::Port;
 use crate::sync::{Mutex, MutexGuard};
 use crate::thread::{Priority, Sleeper, Wake, Waker, processor_time};
 use crate::time::{Instant, Nanos};
@@ -173,7 +174,7 @@ pub(super) fn run(shared: &Shared, id: usize) {
 }
 
 fn watch_ports(worker: &mut Worker, watched: bool) {
-    worker.links.ports.iter_mut().for_each(|port| port.watch(watched));
+    worker.links.all_ports().for_each(|port| port.watch(watched));
 }
 
 impl Background<'_> {
@@ -229,9 +230,8 @@ impl Background<'_> {
         watch_ports(&mut worker, true);
         worker
             .links
-            .ports
-            .iter()
-            .filter_map(|port| port.descriptor())
+            .all_ports()
+            .filter_map(|port| Port::descriptor(port))
             .for_each(|port| self.sleeper.watch(port.as_raw_fd()));
         presence.posture.store(if resting { RESTING } else { WATCHING }, SeqCst);
         drop(worker);

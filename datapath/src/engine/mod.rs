@@ -12,6 +12,7 @@ mod migration;
 mod numbering;
 mod outlet;
 mod roster;
+mod switch;
 mod timers;
 mod worker;
 
@@ -23,6 +24,8 @@ use std::thread::JoinHandle;
 pub use self::mailbox::Doorbell;
 use self::mailbox::Switchboard;
 use self::numbering::Numbers;
+pub use self::numbering::block_of;
+pub use self::switch::{Exchange, GROUP_DELAY, Policy, Route, Target};
 pub use self::worker::{Activity, Worker};
 use crate::port::Port;
 use crate::sync::Mutex;

@@ -1,10 +1,13 @@
-//! Where a worker's frames go: onto the link, straight to a queue pair of this device, or both.
+//! Where a worker's frames go: onto the link, to another process on this host, or straight to a queue
+//! pair of this device. A multicast datagram may go all three ways.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::mailbox::{Buffer, Parcel, Switchboard};
 use super::numbering::slot_of;
+use super::switch::{Switch, Way, send};
+use super::worker::Core;
 use crate::counters::{DropReason, Drops};
 use crate::path::Path;
 use crate::port::{FrameMut, Port};
@@ -15,19 +18,21 @@ use crate::wire::Qpn;
 #[derive(Clone, Copy)]
 enum Reserved {
     Link,
-    /// In the buffer, for a queue pair of this device, or for the link and the device's own members
-    /// of a multicast group.
-    Device {
+    /// In this lane to another process.
+    Lane(usize),
+    /// In the buffer, for a queue pair of this device, or for whomever the datagram itself names.
+    Buffer {
         to: Qpn,
         bytes: usize,
     },
-    /// In the buffer, to be dropped because the link is down.
-    Nowhere,
+    /// In the buffer, to be dropped.
+    Nowhere(DropReason),
 }
 
-/// A worker's ports. It sends on the first.
+/// A worker's ports, on the first of which it sends, and its lanes to other processes.
 pub(super) struct Links {
     pub ports: Vec<Box<dyn Port>>,
+    pub switch: Switch,
     pub drops: Drops,
     board: Arc<Switchboard>,
     buffer: Option<Buffer>,
@@ -38,6 +43,7 @@ impl Links {
     pub fn new(ports: Vec<Box<dyn Port>>, board: &Arc<Switchboard>) -> Self {
         Self {
             ports,
+            switch: Switch::new(board.block),
             drops: Drops::default(),
             board: Arc::clone(board),
             buffer: None,
@@ -45,41 +51,91 @@ impl Links {
         }
     }
 
-    /// Returns whether a port needs flushing again.
+    /// Ports and lanes alike.
+    pub fn all_ports(&mut self) -> impl Iterator<Item = &mut (dyn Port + 'static)> {
+        self.ports.iter_mut().map(|port| &mut **port).chain(self.switch.ports().map(|port| port as _))
+    }
+
+    /// Takes a batch from every port and lane. Returns how many frames that was.
+    #[inline]
+    pub fn receive(&mut self, core: &mut Core) -> usize {
+        let (is_up, Self { ports, switch, drops, .. }) = (self.is_up(), self);
+        let mut frames = 0;
+        for port in ports.iter_mut() {
+            frames += core.receive(&mut **port, |frame| switch.keeps(frame, drops));
+        }
+        for lane in switch.lanes() {
+            frames += core.receive(lane, |_| true);
+        }
+        if switch.members.has_company {
+            frames += switch.relay(is_up.then(|| &mut *ports[0]), drops);
+        }
+        frames
+    }
+
+    /// Returns whether anything needs flushing again.
     #[inline]
     pub fn flush(&mut self) -> bool {
-        self.ports.iter_mut().fold(false, |pending, port| port.flush() | pending)
+        if self.switch.is_holding() {
+            self.send_held();
+        }
+        self.switch.ports().for_each(|lane| _ = lane.flush());
+        let waiting = self.switch.is_holding() | self.switch.members.is_backed_up;
+        self.ports.iter_mut().fold(waiting, |pending, port| port.flush() | pending)
     }
 
     #[inline]
     fn is_up(&self) -> bool {
-        self.board.link_up.load(Ordering::Relaxed)
+        self.board.link_up.load(Ordering::Relaxed) && !self.ports.is_empty()
     }
 
     #[inline(never)]
     fn reserve_off_link(&mut self, local: bool, to: Qpn, bytes: usize) -> Option<FrameMut<'_>> {
-        let multicast = to == Qpn::MULTICAST;
-        if multicast && self.is_up() {
-            self.ports[0].reserve(bytes)?;
+        let way = match to {
+            Qpn::MULTICAST | Qpn::MANAGEMENT if self.switch.is_holding() => Way::Wait,
+            Qpn::MULTICAST if self.is_up() && self.ports[0].reserve(bytes).is_none() => Way::Wait,
+            Qpn::MULTICAST => Way::Here,
+            _ if local => self.switch.way_to(to, bytes),
+            _ => Way::Drop(DropReason::LinkDown),
+        };
+        self.reserved = match way {
+            Way::Wait => return None,
+            Way::Lane(index) => Reserved::Lane(index),
+            Way::Owner if self.is_up() => Reserved::Link,
+            Way::Owner => Reserved::Nowhere(DropReason::LinkDown),
+            Way::Here => Reserved::Buffer { to, bytes },
+            Way::Drop(reason) => Reserved::Nowhere(reason),
+        };
+        match self.reserved {
+            Reserved::Link => self.ports[0].reserve(bytes),
+            Reserved::Lane(index) => self.switch.lane(index).reserve(bytes),
+            Reserved::Buffer { .. } | Reserved::Nowhere(_) => {
+                self.buffer = self.buffer.take().or_else(|| self.board.spare());
+                Some(self.buffer.as_mut()?[..bytes].as_mut().into())
+            }
         }
-        self.reserved = if local || multicast { Reserved::Device { to, bytes } } else { Reserved::Nowhere };
-        self.buffer = self.buffer.take().or_else(|| self.board.spare());
-        Some(self.buffer.as_mut()?[..bytes].as_mut().into())
     }
 
     #[inline(never)]
     fn deliver(&mut self, to: Qpn, bytes: usize) {
         let Some(buffer) = self.buffer.take() else { return };
-        if to == Qpn::MULTICAST
-            && self.is_up()
-            && let Some(mut frame) = self.ports[0].reserve(bytes)
-        {
-            frame.write(0, &buffer[..bytes]);
-            self.ports[0].commit();
+        let (frame, multicast) = (&buffer[..bytes], to == Qpn::MULTICAST);
+        if multicast && self.is_up() {
+            send(&mut *self.ports[0], frame.into());
         }
-        if !self.board.forward(self.board.home(slot_of(to)), to, Parcel::Copied(buffer, bytes), None) {
+        let is_ours = !(multicast || to == Qpn::MANAGEMENT) || self.switch.hold(frame, multicast);
+        self.send_held();
+        if !is_ours {
+            self.buffer = Some(buffer);
+        } else if !self.board.forward(self.board.home(slot_of(to)), to, Parcel::Copied(buffer, bytes), None) {
             self.drops.count(DropReason::HandOverFull);
         }
+    }
+
+    #[inline(never)]
+    fn send_held(&mut self) {
+        let owner = self.is_up().then(|| &mut *self.ports[0]);
+        self.switch.send_held(owner, &mut self.drops);
     }
 }
 
@@ -97,8 +153,9 @@ impl Outlet for Links {
     fn commit(&mut self) {
         match self.reserved {
             Reserved::Link => self.ports[0].commit(),
-            Reserved::Device { to, bytes } => self.deliver(to, bytes),
-            Reserved::Nowhere => self.drops.count(DropReason::LinkDown),
+            Reserved::Lane(index) => self.switch.lane(index).commit(),
+            Reserved::Buffer { to, bytes } => self.deliver(to, bytes),
+            Reserved::Nowhere(reason) => self.drops.count(reason),
         }
     }
 }

@@ -70,8 +70,7 @@ impl Worker {
         self.run_commands();
         let Self { links, core } = self;
         // Frames come before timers, so that a worker that was descheduled sees its ACKs first.
-        let received =
-            links.ports.iter_mut().map(|port| core.receive(&mut **port)).sum::<usize>() + core.read_mail();
+        let received = links.receive(core) + core.read_mail();
         core.answer_doorbells();
         core.roster.fire_timers(&mut core.cx);
         let sent = core.roster.transmit(&mut core.cx, links, TRANSMIT_BATCH);
@@ -86,10 +85,11 @@ impl Worker {
     }
 
     /// Its counters, with what its ports dropped.
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&mut self) -> Counters {
         let mut counters = Counters { drops: self.links.drops, ..Counters::default() };
         counters += self.core.cx.counters;
-        self.links.ports.iter().for_each(|port| counters.drops.include(port.drops()));
+        counters.relayed_packets = self.links.switch.members.relayed_packets;
+        self.links.all_ports().for_each(|port| counters.drops.include(port.drops()));
         counters
     }
 
@@ -105,13 +105,17 @@ impl Worker {
 }
 
 impl Core {
+    /// Takes a batch from `port`, and leaves alone the frames that are not `ours`.
     #[inline]
-    fn receive(&mut self, port: &mut dyn Port) -> usize {
+    pub fn receive(&mut self, port: &mut dyn Port, mut ours: impl FnMut(Frame<'_>) -> bool) -> usize {
         let count = port.receive(RECEIVE_BATCH);
         // A full ring raises no pause frame, so senders are told to slow down well before that.
         self.cx.crowded = count == RECEIVE_BATCH && port.is_crowded();
         for index in 0..count {
-            if let Some(to) = self.take_frame(port.frame(index), None, Some(self.id as u8)) {
+            let frame = port.frame(index);
+            if ours(frame)
+                && let Some(to) = self.take_frame(frame, None, Some(self.id as u8))
+            {
                 self.cx.counters.handed_over_packets += 1;
                 let parcel =
                     port.lend(index).map(Parcel::Lent).or_else(|| self.board.copy(port.frame(index)));

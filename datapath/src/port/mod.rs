@@ -55,7 +55,8 @@ pub trait Port: Send {
     /// With nothing to do it makes no system call.
     fn flush(&mut self) -> bool;
 
-    /// Becomes readable when a frame arrives while the port is [watched](Self::watch).
+    /// Becomes readable when a frame arrives while the port is [watched](Self::watch). It may be
+    /// another for each sleep.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
     /// Says whether a thread is about to sleep on the [descriptor](Self::descriptor). Once watched,

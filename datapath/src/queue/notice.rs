@@ -99,6 +99,8 @@ pub enum Cause {
     BadResponse,
     #[error("its completion queue overran; poll more often, signal fewer requests or make the queue larger")]
     Overrun,
+    #[error("the process on this host that had its peer, QP {peer}, has died")]
+    PeerDied { peer: Qpn },
     #[error("its interface is gone")]
     InterfaceGone,
 }

@@ -3,6 +3,9 @@
 //! The receiver raises a shared flag and then looks at the ring; the sender publishes and then looks
 //! at the flag. With a full fence in the middle of each, at least one sees the other. Whoever lowers
 //! the flag rings, so a sleep costs one ring however many batches arrive.
+//!
+//! The bell is a socket pair, and every call on it says that it must not wait. Whether an eventfd
+//! waits is a flag that the other process could clear.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,97 +13,91 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-/// An eventfd that does not block.
-pub(super) struct Doorbell(OwnedFd);
+use crate::fork::{self, NotInherited};
+
+/// The two ends of a new bell.
+pub(super) fn sockets() -> io::Result<[NotInherited<OwnedFd>; 2]> {
+    let _forks = fork::postpone();
+    let ends = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    Ok(<[OwnedFd; 2]>::from(ends).map(NotInherited::new))
+}
+
+/// One end: it rings the other, and is rung by it.
+pub(super) struct Doorbell {
+    socket: NotInherited<OwnedFd>,
+    /// Always readable. It stands in for the socket while frames that nobody will ring for wait.
+    ready: NotInherited<OwnedFd>,
+    frames_wait: bool,
+    armed: bool,
+    /// The other end is closed, which would keep the socket readable for good.
+    hung_up: bool,
+    /// Times that the flag was lowered by a ringer whose ring has not been answered. A ring can land
+    /// long after the flag fell, and left unanswered would keep the socket readable too.
+    rings_due: usize,
+}
 
 impl Doorbell {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    pub fn new(socket: NotInherited<OwnedFd>) -> io::Result<Self> {
+        let ready = NotInherited::new(eventfd(1, EventfdFlags::CLOEXEC)?);
+        Ok(Self { socket, ready, frames_wait: false, armed: false, hung_up: false, rings_due: 0 })
     }
 
-    pub fn try_clone(&self) -> io::Result<Self> {
-        self.0.try_clone().map(Self)
-    }
-
-    /// Call after publishing frames.
+    /// Call after publishing frames, with the other end's flag.
     #[inline]
     pub fn ring_if_watched(&self, watched: &AtomicU32) {
         fence(SeqCst);
         if watched.load(Relaxed) != 0 && watched.swap(0, Relaxed) != 0 {
-            // It fails only when the counter is full, and then the bell is ringing already.
-            let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+            // It fails only when the bell is ringing already, or nobody is left to hear it.
+            let _ = rustix::net::send(&self.socket, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
-    }
-
-    /// Silences the bell, and returns how often it had rung.
-    fn answer(&self) -> u64 {
-        let mut count = [0; 8];
-        rustix::io::read(&self.0, &mut count).map_or(0, |_| u64::from_ne_bytes(count))
-    }
-}
-
-impl From<OwnedFd> for Doorbell {
-    fn from(descriptor: OwnedFd) -> Self {
-        Self(descriptor)
-    }
-}
-
-impl From<Doorbell> for OwnedFd {
-    fn from(doorbell: Doorbell) -> Self {
-        doorbell.0
-    }
-}
-
-/// The receiver's side of its own doorbell.
-pub(super) struct Listener {
-    doorbell: Doorbell,
-    armed: bool,
-    /// Times that the flag was lowered by a ringer whose ring has not been answered. A ring can land
-    /// long after the flag fell, and left unanswered would keep the descriptor readable for good.
-    rings_due: u64,
-}
-
-impl Listener {
-    pub fn new(doorbell: Doorbell) -> Self {
-        Self { doorbell, armed: false, rings_due: 0 }
     }
 
     /// Silences the bell and raises the flag. The caller then looks for frames that came before.
     pub fn arm(&mut self, watched: &AtomicU32) {
-        // Answering comes first, or it could swallow a ring for frames that the caller has not seen.
-        let rings = self.doorbell.answer();
+        // Answering comes first, or it could swallow a ring for frames that we have not seen.
+        let rings = self.answer();
         self.set(watched, true);
         self.rings_due = self.rings_due.saturating_sub(rings);
         fence(SeqCst);
     }
 
+    /// Says whether there were any, since nobody will ring for those.
+    pub fn set_frames_wait(&mut self, frames_wait: bool) {
+        self.frames_wait = frames_wait;
+    }
+
     pub fn disarm(&mut self, watched: &AtomicU32) {
+        self.frames_wait = false;
         if self.armed {
             self.set(watched, false);
         }
     }
 
-    /// Makes the descriptor readable for frames that were waiting when it was armed.
-    pub fn ring_self(&self, watched: &AtomicU32) {
-        self.doorbell.ring_if_watched(watched);
-    }
-
-    /// Whether a listener that is still armed needs [arming](Self::arm) again.
+    /// Whether a bell that is still armed needs [arming](Self::arm) again.
     #[inline]
     pub fn has_fired(&self, watched: &AtomicU32) -> bool {
-        self.armed && (self.rings_due > 0 || watched.load(Relaxed) == 0)
+        self.armed && (self.frames_wait || self.rings_due > 0 || watched.load(Relaxed) == 0)
+    }
+
+    /// What to sleep on.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        if self.frames_wait { Some(self.ready.as_fd()) } else { (!self.hung_up).then(|| self.socket.as_fd()) }
+    }
+
+    /// Returns how often it had rung.
+    fn answer(&mut self) -> usize {
+        let rings =
+            rustix::net::recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT).map(|(rings, _)| rings);
+        self.hung_up |= !matches!(rings, Ok(1..) | Err(Errno::AGAIN));
+        rings.unwrap_or(0)
     }
 
     fn set(&mut self, watched: &AtomicU32, armed: bool) {
         let was_lowered = watched.swap(armed.into(), Relaxed) == 0;
-        self.rings_due += u64::from(self.armed && was_lowered);
+        self.rings_due += usize::from(self.armed && was_lowered);
         self.armed = armed;
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.doorbell.0.as_fd()
     }
 }

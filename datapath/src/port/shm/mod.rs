@@ -11,58 +11,54 @@ mod segment;
 mod tests;
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use doorbell::{Doorbell, Listener};
+use doorbell::Doorbell;
 use ring::{Consumer, Producer};
+pub use segment::Depth;
 use segment::{Segment, Side};
 
 use super::{Frame, FrameMut, Port, PortDrops};
+use crate::fork::NotInherited;
 
-/// What the other end needs, in the order to pass it over a Unix socket: the memory, the creator's
-/// doorbell and the adopter's.
-pub type ShmDescriptors = [OwnedFd; 3];
+/// What the other end needs, in the order to pass it over a Unix socket: the memory, and its end of the
+/// doorbell.
+pub type ShmDescriptors = [NotInherited<OwnedFd>; 2];
 
 /// One end of a shared-memory link. It loses nothing: a full ring refuses further frames.
 pub struct ShmPort {
     incoming: Consumer,
     outgoing: Producer,
-    listener: Listener,
-    peer_doorbell: Doorbell,
+    doorbell: Doorbell,
 }
 
 impl ShmPort {
     /// Both ends of a new link, for one process.
     pub fn pair() -> io::Result<(Self, Self)> {
-        let (segment, _) = Segment::create()?;
-        let (first, second) = (Doorbell::new()?, Doorbell::new()?);
-        let creator = Self::new(&segment, Side::Creator, first.try_clone()?, second.try_clone()?);
-        Ok((creator, Self::new(&segment, Side::Adopter, second, first)))
+        let ((segment, _), [first, second]) = (Segment::create(Depth::Shallow)?, doorbell::sockets()?);
+        Ok((Self::new(&segment, Side::Creator, first)?, Self::new(&segment, Side::Adopter, second)?))
     }
 
     /// One end of a new link, and the descriptors from which another process [adopts](Self::adopt) the
     /// other. Frames may be sent before it does.
-    pub fn create() -> io::Result<(Self, ShmDescriptors)> {
-        let (segment, memory) = Segment::create()?;
-        let (own, peer) = (Doorbell::new()?, Doorbell::new()?);
-        let descriptors = [memory, own.try_clone()?.into(), peer.try_clone()?.into()];
-        Ok((Self::new(&segment, Side::Creator, own, peer), descriptors))
+    pub fn create(depth: Depth) -> io::Result<(Self, ShmDescriptors)> {
+        let ((segment, memory), [own, theirs]) = (Segment::create(depth)?, doorbell::sockets()?);
+        Ok((Self::new(&segment, Side::Creator, own)?, [memory, theirs]))
     }
 
     /// The other end of a link that [`create`](Self::create) made. It refuses memory that could
     /// shrink, or that has another layout.
-    pub fn adopt([memory, peer, own]: ShmDescriptors) -> io::Result<Self> {
-        Ok(Self::new(&Segment::adopt(&memory)?, Side::Adopter, own.into(), peer.into()))
+    pub fn adopt([memory, doorbell]: ShmDescriptors) -> io::Result<Self> {
+        Self::new(&Segment::adopt(&memory)?, Side::Adopter, doorbell)
     }
 
-    fn new(segment: &Arc<Segment>, side: Side, own: Doorbell, peer: Doorbell) -> Self {
-        Self {
+    fn new(segment: &Arc<Segment>, side: Side, doorbell: NotInherited<OwnedFd>) -> io::Result<Self> {
+        Ok(Self {
             incoming: Consumer::new(segment.ring_from(side.other())),
             outgoing: Producer::new(segment.ring_from(side)),
-            listener: Listener::new(own),
-            peer_doorbell: peer,
-        }
+            doorbell: Doorbell::new(doorbell)?,
+        })
     }
 
     /// Whether the other end has written nonsense. A broken port neither sends nor receives.
@@ -72,10 +68,8 @@ impl ShmPort {
     }
 
     fn listen(&mut self) {
-        self.listener.arm(self.incoming.watched_flag());
-        if !self.is_broken() && self.incoming.has_frames() {
-            self.listener.ring_self(self.incoming.watched_flag());
-        }
+        self.doorbell.arm(self.incoming.watched_flag());
+        self.doorbell.set_frames_wait(!self.is_broken() && self.incoming.has_frames());
     }
 }
 
@@ -83,7 +77,7 @@ impl Port for ShmPort {
     #[inline]
     fn receive(&mut self, limit: usize) -> usize {
         let frames = if self.is_broken() { 0 } else { self.incoming.take(limit) };
-        if frames == 0 && self.listener.has_fired(self.incoming.watched_flag()) {
+        if frames == 0 && self.doorbell.has_fired(self.incoming.watched_flag()) {
             self.listen();
         }
         frames
@@ -92,6 +86,10 @@ impl Port for ShmPort {
     #[inline]
     fn frame(&self, index: usize) -> Frame<'_> {
         self.incoming.frame(index).into()
+    }
+
+    fn is_crowded(&mut self) -> bool {
+        self.incoming.is_crowded()
     }
 
     #[inline]
@@ -112,17 +110,17 @@ impl Port for ShmPort {
     #[inline]
     fn flush(&mut self) -> bool {
         if self.outgoing.publish() {
-            self.peer_doorbell.ring_if_watched(self.outgoing.watched_flag());
+            self.doorbell.ring_if_watched(self.outgoing.watched_flag());
         }
         false
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.listener.as_fd())
+        self.doorbell.descriptor()
     }
 
     fn watch(&mut self, watched: bool) {
-        if watched { self.listen() } else { self.listener.disarm(self.incoming.watched_flag()) }
+        if watched { self.listen() } else { self.doorbell.disarm(self.incoming.watched_flag()) }
     }
 
     fn drops(&self) -> PortDrops {

@@ -7,7 +7,7 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::segment::{FIRST_CURSOR, LINE_BYTES, RING_BYTES, Ring, record_bytes};
+use super::segment::{Depth, FIRST_CURSOR, LINE_BYTES, Ring, record_bytes};
 use crate::port::MAX_FRAME_BYTES;
 
 /// The most frames in one batch.
@@ -29,10 +29,10 @@ pub(super) struct Producer {
 impl Producer {
     pub fn new(ring: Ring) -> Self {
         Self {
+            free_bytes: ring.bytes(),
             ring,
             cursor: FIRST_CURSOR,
             published: FIRST_CURSOR,
-            free_bytes: RING_BYTES,
             reserved: None,
             broken: false,
         }
@@ -54,8 +54,8 @@ impl Producer {
     fn reclaim(&mut self) -> u32 {
         let used_bytes = self.cursor.wrapping_sub(self.ring.control().consumed.0.load(Acquire));
         let unpublished_bytes = self.cursor.wrapping_sub(self.published);
-        self.broken |= !(unpublished_bytes..=RING_BYTES).contains(&used_bytes);
-        self.free_bytes = if self.broken { 0 } else { RING_BYTES - used_bytes };
+        self.broken |= !(unpublished_bytes..=self.ring.bytes()).contains(&used_bytes);
+        self.free_bytes = if self.broken { 0 } else { self.ring.bytes() - used_bytes };
         self.free_bytes
     }
 
@@ -146,11 +146,17 @@ impl Consumer {
     pub fn has_frames(&mut self) -> bool {
         if self.ready_bytes == 0 && !self.broken {
             let ready_bytes = self.ring.control().produced.0.load(Acquire).wrapping_sub(self.cursor);
-            self.broken = ready_bytes > RING_BYTES;
+            self.broken = ready_bytes > self.ring.bytes();
             self.ready_bytes = if self.broken { 0 } else { ready_bytes };
             self.prefetch(0, 2 * PREFETCH_RECORDS);
         }
         self.ready_bytes > 0
+    }
+
+    /// Whether this is a ring that frames are dropped at, and more than half of it waits.
+    pub fn is_crowded(&self) -> bool {
+        let waiting_bytes = self.ring.control().produced.0.load(Relaxed).wrapping_sub(self.cursor);
+        self.ring.bytes() == Depth::Deep as u32 && waiting_bytes > self.ring.bytes() / 2
     }
 
     /// Fetches only published lines, since the producer is still writing the others.

@@ -14,10 +14,28 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
+use crate::fork::{self, NotInherited};
 use crate::port::MAX_FRAME_BYTES;
 
 /// The bytes that one direction holds, counting each record's header and padding.
-pub(super) const RING_BYTES: u32 = 512 * 1024;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Depth {
+    /// For senders that wait when it is full. It stays in the processors' caches.
+    Shallow = 512 << 10,
+    /// For frames from the network, which cannot wait: about a worker's packets in flight.
+    Deep = 2 << 20,
+}
+
+impl Depth {
+    const fn area_bytes(self) -> usize {
+        self as usize + OVERHANG_BYTES
+    }
+
+    pub(super) const fn segment_bytes(self) -> usize {
+        size_of::<Header>() + 2 * self.area_bytes()
+    }
+}
 
 /// Records start on cache lines, so that the two ends never write and read the same one at once.
 pub(super) const LINE_BYTES: u32 = 64;
@@ -27,7 +45,7 @@ pub(super) const LINE_BYTES: u32 = 64;
 const HEADER_BYTES: u32 = 10;
 
 /// Cursors count bytes and wrap. They start just short of doing so, so that every run crosses the wrap.
-pub(super) const FIRST_CURSOR: u32 = 0u32.wrapping_sub(RING_BYTES / 8);
+pub(super) const FIRST_CURSOR: u32 = 0u32.wrapping_sub(Depth::Shallow as u32 / 8);
 
 /// Changes whenever the layout does.
 const MAGIC: u64 = u64::from_le_bytes(*b"xroceSM1");
@@ -36,8 +54,8 @@ const MAGIC: u64 = u64::from_le_bytes(*b"xroceSM1");
 /// advances by the record's size, which leaves as much unused at the ring's start.
 const OVERHANG_BYTES: usize = 8192;
 
-const _: () =
-    assert!(RING_BYTES.is_power_of_two() && record_bytes(MAX_FRAME_BYTES as u32) as usize <= OVERHANG_BYTES);
+const _: () = assert!((Depth::Shallow as u32).is_power_of_two() && (Depth::Deep as u32).is_power_of_two());
+const _: () = assert!(record_bytes(MAX_FRAME_BYTES as u32) as usize <= OVERHANG_BYTES);
 
 /// How far a frame of `frame_bytes` advances a cursor.
 #[inline]
@@ -64,9 +82,6 @@ struct Header {
     controls: [Control; 2],
 }
 
-const AREA_BYTES: usize = RING_BYTES as usize + OVERHANG_BYTES;
-pub(super) const SEGMENT_BYTES: usize = size_of::<Header>() + 2 * AREA_BYTES;
-
 #[derive(Clone, Copy)]
 pub(super) enum Side {
     Creator,
@@ -85,6 +100,7 @@ impl Side {
 /// A mapping of a [`Header`] and two areas of records.
 pub(super) struct Segment {
     base: NonNull<u8>,
+    depth: Depth,
     process: u32,
 }
 
@@ -94,24 +110,27 @@ unsafe impl Send for Segment {}
 unsafe impl Sync for Segment {}
 
 impl Segment {
-    pub fn create() -> io::Result<(Arc<Self>, OwnedFd)> {
+    pub fn create(depth: Depth) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
+        let _forks = fork::postpone();
         let memory = memfd_create("xroce-link", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&memory, SEGMENT_BYTES as u64)?;
+        ftruncate(&memory, depth.segment_bytes() as u64)?;
         fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let segment = Self::map(&memory)?;
+        let segment = Self::map(&memory, depth)?;
         segment.header().magic.store(MAGIC, Relaxed);
         for control in &segment.header().controls {
             control.produced.0.store(FIRST_CURSOR, Relaxed);
             control.consumed.0.store(FIRST_CURSOR, Relaxed);
         }
-        Ok((segment, memory))
+        Ok((segment, NotInherited::new(memory)))
     }
 
     pub fn adopt(memory: &OwnedFd) -> io::Result<Arc<Self>> {
         // The seal is checked first: without it the size could change after its own check.
         let sealed = fcntl_get_seals(memory).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if sealed && fstat(memory)?.st_size as u64 == SEGMENT_BYTES as u64 {
-            let segment = Self::map(memory)?;
+        let bytes = fstat(memory)?.st_size as usize;
+        let depth = [Depth::Shallow, Depth::Deep].into_iter().find(|depth| depth.segment_bytes() == bytes);
+        if let Some(depth) = depth.filter(|_| sealed) {
+            let segment = Self::map(memory, depth)?;
             if segment.header().magic.load(Relaxed) == MAGIC {
                 return Ok(segment);
             }
@@ -121,14 +140,15 @@ impl Segment {
         Err(io::Error::new(io::ErrorKind::InvalidData, message))
     }
 
-    fn map(memory: &OwnedFd) -> io::Result<Arc<Self>> {
+    fn map(memory: &OwnedFd, depth: Depth) -> io::Result<Arc<Self>> {
+        let (_forks, bytes) = (fork::postpone(), depth.segment_bytes());
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let base = unsafe { mmap(std::ptr::null_mut(), SEGMENT_BYTES, access, flags, memory, 0) }?;
+        let base = unsafe { mmap(std::ptr::null_mut(), bytes, access, flags, memory, 0) }?;
         let base = NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?;
-        let segment = Self { base: base.cast(), process: std::process::id() };
+        let segment = Self { base: base.cast(), depth, process: std::process::id() };
         // SAFETY: this is the range just mapped, and the advice changes nothing in this process.
-        unsafe { madvise(base.as_ptr(), SEGMENT_BYTES, Advice::LinuxDontFork) }?;
+        unsafe { madvise(base.as_ptr(), bytes, Advice::LinuxDontFork) }?;
         Ok(Arc::new(segment))
     }
 
@@ -140,9 +160,9 @@ impl Segment {
     /// The direction in which `sender` sends.
     pub fn ring_from(self: &Arc<Self>, sender: Side) -> Ring {
         let control = NonNull::from(&self.header().controls[sender as usize]);
-        // SAFETY: both areas lie within SEGMENT_BYTES.
-        let area = unsafe { self.base.add(size_of::<Header>() + sender as usize * AREA_BYTES) };
-        Ring { control, area, _segment: Arc::clone(self) }
+        // SAFETY: both areas lie within the segment.
+        let area = unsafe { self.base.add(size_of::<Header>() + sender as usize * self.depth.area_bytes()) };
+        Ring { control, area, bytes: self.depth as u32, _segment: Arc::clone(self) }
     }
 }
 
@@ -151,7 +171,7 @@ impl Drop for Segment {
         // A forked child has no such mapping, and may have put another in its place.
         if self.process == std::process::id() {
             // SAFETY: every pointer into the mapping is in a `Ring`, which would keep `self` alive.
-            let _ = unsafe { munmap(self.base.as_ptr().cast(), SEGMENT_BYTES) };
+            let _ = unsafe { munmap(self.base.as_ptr().cast(), self.depth.segment_bytes()) };
         }
     }
 }
@@ -160,6 +180,7 @@ impl Drop for Segment {
 pub(super) struct Ring {
     control: NonNull<Control>,
     area: NonNull<u8>,
+    bytes: u32,
     _segment: Arc<Segment>,
 }
 
@@ -167,6 +188,11 @@ pub(super) struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
+    #[inline]
+    pub fn bytes(&self) -> u32 {
+        self.bytes
+    }
+
     #[inline]
     pub fn control(&self) -> &Control {
         // SAFETY: it points into the header, which is all atomics.
@@ -176,8 +202,8 @@ impl Ring {
     /// The start of a record: aligned to a line, with at least OVERHANG_BYTES of the area behind it.
     #[inline]
     fn record(&self, cursor: u32) -> NonNull<u8> {
-        // SAFETY: the offset is below RING_BYTES.
-        unsafe { self.area.add((cursor & (RING_BYTES - LINE_BYTES)) as usize) }
+        // SAFETY: the offset is below the ring's size.
+        unsafe { self.area.add((cursor & (self.bytes - LINE_BYTES)) as usize) }
     }
 
     /// The length of the frame at `cursor`. It is atomic so that what was checked is what is used.

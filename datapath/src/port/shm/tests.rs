@@ -6,9 +6,12 @@ use fastrand::Rng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
-use super::segment::{FIRST_CURSOR, RING_BYTES, Ring, SEGMENT_BYTES, record_bytes};
+use super::segment::{FIRST_CURSOR, Ring, record_bytes};
 use super::*;
 use crate::port::MAX_FRAME_BYTES;
+
+const RING_BYTES: u32 = Depth::Shallow as u32;
+const SEGMENT_BYTES: usize = Depth::Shallow.segment_bytes();
 
 fn send(port: &mut ShmPort, frame: &[u8]) -> bool {
     let sent = port.reserve(frame.len()).map(|room| room.head.copy_from_slice(frame)).is_some();
@@ -24,13 +27,14 @@ fn random_frame(rng: &mut Rng) -> Vec<u8> {
 }
 
 fn readable(port: &ShmPort, within: Duration) -> bool {
-    let mut descriptors = [PollFd::from_borrowed_fd(port.descriptor().unwrap(), PollFlags::IN)];
+    let Some(descriptor) = port.descriptor() else { return false };
+    let mut descriptors = [PollFd::from_borrowed_fd(descriptor, PollFlags::IN)];
     poll(&mut descriptors, Some(&Timespec::try_from(within).unwrap())).unwrap() == 1
 }
 
 /// A port, with the other end's raw view of the rings into it and out of it.
 fn exposed() -> (ShmPort, Ring, Ring) {
-    let (port, [memory, ..]) = ShmPort::create().unwrap();
+    let (port, [memory, ..]) = ShmPort::create(Depth::Shallow).unwrap();
     let segment = Segment::adopt(&memory).unwrap();
     (port, segment.ring_from(Side::Adopter), segment.ring_from(Side::Creator))
 }
@@ -83,7 +87,7 @@ fn the_ring_behaves_as_a_bounded_queue_across_the_cursor_wrap() {
 #[test]
 fn a_sleeping_thread_gets_every_frame_in_order() {
     const FRAMES: u32 = 20_000;
-    let (mut sender, descriptors) = ShmPort::create().unwrap();
+    let (mut sender, descriptors) = ShmPort::create(Depth::Deep).unwrap();
     let mut receiver = ShmPort::adopt(descriptors).unwrap();
     // Every so often the sender waits for an answer, so that a lost wake-up stops both.
     let is_last_of_burst = |number: u32| number % 100 == 99;
@@ -197,13 +201,29 @@ fn random_scribbling_yields_only_frames_of_legal_size() {
 
 #[test]
 fn memory_cannot_shrink_and_memory_that_could_is_refused() {
-    let (_port, [memory, first, second]) = ShmPort::create().unwrap();
+    let (_port, [memory, doorbell]) = ShmPort::create(Depth::Shallow).unwrap();
     assert!(ftruncate(&memory, 0).is_err());
 
     let unsealed = memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
     let mut copy = vec![0; SEGMENT_BYTES];
     rustix::io::pread(&memory, &mut copy[..], 0).unwrap();
     assert_eq!(rustix::io::write(&unsealed, &copy), Ok(SEGMENT_BYTES));
-    let error = ShmPort::adopt([unsealed, first, second]).err().unwrap();
+    let error = ShmPort::adopt([NotInherited::new(unsealed), doorbell]).err().unwrap();
     assert_eq!(error.kind(), io::ErrorKind::InvalidData);
+}
+
+#[test]
+fn a_doorbell_that_is_never_answered_or_is_closed_blocks_and_wakes_nobody() {
+    let (mut port, [memory, doorbell]) = ShmPort::create(Depth::Shallow).unwrap();
+    rustix::fs::fcntl_setfl(&doorbell, rustix::fs::OFlags::empty()).unwrap();
+    let outward = Segment::adopt(&memory).unwrap().ring_from(Side::Creator);
+    // Far more rings than the socket holds.
+    for _ in 0..4000 {
+        outward.control().watched.0.store(1, Relaxed);
+        assert!(send(&mut port, b"frame") && !port.flush());
+    }
+    port.watch(true);
+    drop(doorbell);
+    port.watch(true);
+    assert!(!readable(&port, Duration::ZERO));
 }

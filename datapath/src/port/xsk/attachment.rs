@@ -5,7 +5,7 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::thread::CapabilitySet;
@@ -29,7 +29,10 @@ const LINK_HEADER_BYTES: usize = 18;
 /// a longer frame among its own buffers, and before Linux 6.6 such a frame cannot be redirected.
 const SINGLE_BUFFER_FRAME_BYTES: usize = 3072;
 
-/// The XDP program on an open interface. Dropping this detaches it.
+/// Copies of an XDP program's descriptors. They keep it attached, for their holder to [`take_over`].
+pub type ProgramDescriptors = [NotInherited<OwnedFd>; 3];
+
+/// The XDP program on an open interface. Dropping this detaches it, unless it was [shared](Self::share).
 pub struct Attachment {
     program: NotInherited<Mutex<Program>>,
     report: XskReport,
@@ -53,6 +56,12 @@ impl Attachment {
         self.report.clone()
     }
 
+    /// Copies the program's descriptors for another process.
+    pub fn share(&self) -> io::Result<Vec<NotInherited<OwnedFd>>> {
+        let _forks = fork::postpone();
+        self.program().descriptors().map(|it| it.try_clone_to_owned().map(NotInherited::new)).collect()
+    }
+
     fn program(&self) -> MutexGuard<'_, Program> {
         self.program.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -72,13 +81,42 @@ pub fn open(
     link_mtu: u32,
     config: &XskConfig,
 ) -> Result<(Attachment, Vec<XskPort>), XskError> {
+    let attach = |plan: &Plan<'_>| {
+        Program::attach(ifindex, plan.nic.receive_queues, config.udp_port)
+            .map_err(|error| plan.blame.program(error))
+    };
+    open_with(interface_name, link_mtu, config, attach)
+}
+
+/// The same as [`open`], with the program of an earlier owner, whose report says how it is attached.
+/// Attaching another would restart some NICs.
+pub fn take_over(
+    interface_name: &str,
+    link_mtu: u32,
+    config: &XskConfig,
+    (program, earlier): (&ProgramDescriptors, &XskReport),
+) -> Result<(Attachment, Vec<XskPort>), XskError> {
+    open_with(interface_name, link_mtu, config, |Plan { blame, .. }| {
+        let copy = |index: usize| {
+            program[index].try_clone().map_err(|cause| blame.system("copy a descriptor", cause, "close some"))
+        };
+        Program::adopt([copy(0)?, copy(1)?, copy(2)?], earlier.xdp_mode.clone(), earlier.xdp_fragments)
+            .map_err(|error| blame.program(error))
+    })
+}
+
+fn open_with(
+    interface_name: &str,
+    link_mtu: u32,
+    config: &XskConfig,
+    program: impl FnOnce(&Plan<'_>) -> Result<Program, XskError>,
+) -> Result<(Attachment, Vec<XskPort>), XskError> {
     let plan = Plan::new(interface_name, config)?;
     check_capabilities()?;
     let blame = &plan.blame;
 
     let _forks = fork::postpone();
-    let mut program = Program::attach(ifindex, plan.nic.receive_queues, config.udp_port)
-        .map_err(|error| blame.program(error))?;
+    let mut program = program(&plan)?;
     let umem = Umem::new(plan.layout, plan.queues.len(), plan.nic.numa_node, config, blame)?;
     let (ports, report) = plan.bind(umem, &mut program, link_mtu)?;
 
@@ -190,6 +228,7 @@ impl<'a> Plan<'a> {
             if binding.multi_buffer { (MAX_FRAME_BYTES, 2) } else { (SINGLE_BUFFER_FRAME_BYTES, 1) };
         XskReport {
             xdp_mode: program.mode().clone(),
+            xdp_fragments: program.takes_fragments(),
             zero_copy: binding.copy_reason.is_none(),
             copy_reason: binding.copy_reason,
             multi_buffer: binding.multi_buffer,
@@ -224,7 +263,7 @@ fn check_queues(queues: &[u32], nic: &Nic, blame: &Blame) -> Result<(), XskError
 }
 
 /// Names everything that is missing at once, where the kernel would give one bare EPERM at a time.
-fn check_capabilities() -> Result<(), XskError> {
+pub fn check_capabilities() -> Result<(), XskError> {
     let Ok(held) = rustix::thread::capabilities(None) else { return Ok(()) };
     let needed = [
         ("CAP_NET_RAW", CapabilitySet::NET_RAW),

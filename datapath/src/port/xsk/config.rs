@@ -54,10 +54,12 @@ pub enum ZeroCopy {
 }
 
 /// The path that frames really take.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub struct XskReport {
     /// Native or generic XDP, with the reason for generic.
     pub xdp_mode: XdpMode,
+    /// Whether the XDP program takes frames that lie in several buffers.
+    pub xdp_fragments: bool,
     /// Whether the NIC uses the UMEM directly.
     pub zero_copy: bool,
     /// Why not, in copy mode.

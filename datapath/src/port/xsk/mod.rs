@@ -20,7 +20,7 @@ mod tests;
 mod transmit;
 mod umem;
 
-pub use attachment::{Attachment, open};
+pub use attachment::{Attachment, ProgramDescriptors, check_capabilities, open, take_over};
 pub use config::{BusyPoll, XskConfig, XskReport, ZeroCopy};
 pub use error::XskError;
 pub use port::RingPort;

@@ -1,0 +1,384 @@
+//! Who holds what on an interface: which blocks are alive, and their ports and multicast groups.
+//!
+//! The kernel keeps the table. A claim is a read lock on one byte of the network namespace's own file,
+//! which every process in the namespace can open and none has to create. The byte's offset spells out
+//! the claim, so one descriptor holds any number of them, and all vanish when their process dies.
+//!
+//! Anyone can claim anything. So a claim may keep others from a port, but where two blocks claim to
+//! listen on one, neither is believed.
+
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::net::IpAddr;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::fork::{self, NotInherited};
+use crate::sync::Mutex;
+use crate::wire::Gid;
+
+// An offset is, from the top: interface, kind, subject, block.
+const INTERFACE_BITS: u32 = 20;
+const KIND_BITS: u32 = 2;
+const SUBJECT_BITS: u32 = 33;
+const _: () = assert!(INTERFACE_BITS + KIND_BITS + SUBJECT_BITS + u8::BITS < i64::BITS);
+
+// A port's subject is: number, cover, tenure.
+const COVER_BITS: u32 = 15;
+const TENURE_BITS: u32 = 2;
+const _: () = assert!(u16::BITS + COVER_BITS + TENURE_BITS == SUBJECT_BITS);
+
+/// The most questions that one look-up puts to the kernel: enough for a claim by every block.
+const MAX_QUESTIONS: u32 = 1024;
+
+/// The top bytes that a process's queue pair numbers may have.
+pub const BLOCKS: Range<u8> = 1..u8::MAX;
+
+/// A set of blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Blocks(pub(crate) [u64; 4]);
+
+impl Blocks {
+    /// The set of one block.
+    pub fn only(block: u8) -> Self {
+        let mut blocks = Self::default();
+        blocks.insert(block);
+        blocks
+    }
+
+    /// Adds a block.
+    pub fn insert(&mut self, block: u8) {
+        self.0[usize::from(block / 64)] |= 1 << (block % 64);
+    }
+
+    /// Takes a block out, and returns whether it was in.
+    pub fn remove(&mut self, block: u8) -> bool {
+        let (word, bit) = (&mut self.0[usize::from(block / 64)], 1 << (block % 64));
+        std::mem::replace(word, *word & !bit) & bit != 0
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0 == [0; 4]
+    }
+}
+
+impl Iterator for Blocks {
+    type Item = u8;
+
+    fn next(&mut self) -> Option<u8> {
+        let word = self.0.iter().position(|&word| word != 0)?;
+        let block = word as u8 * 64 + self.0[word].trailing_zeros() as u8;
+        self.remove(block).then_some(block)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Device,
+    Group,
+    ConnectedPort,
+    DatagramPort,
+}
+
+/// A port of the connection manager.
+#[derive(Clone, Copy, Debug)]
+pub struct ServicePort {
+    /// Whether it is in the UDP port space, and not the TCP one.
+    pub datagram: bool,
+    /// Its number.
+    pub number: u16,
+    /// The addresses that it is on.
+    pub cover: Cover,
+}
+
+/// Some local addresses: a bit for the family, and a digest of the address or a wildcard. Two
+/// addresses with one digest merely cannot have the same port in different processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cover(u16);
+
+impl Cover {
+    const IPV6: u16 = 1 << (COVER_BITS - 1);
+    /// Every address.
+    pub const ANY: Self = Self(0);
+    /// Every IPv4 address.
+    pub const ANY_IPV4: Self = Self(1);
+    /// Every IPv6 address.
+    pub const ANY_IPV6: Self = Self(Self::IPV6 | 1);
+
+    /// One address.
+    pub fn address(ip: IpAddr) -> Self {
+        let digest = u128::from_be_bytes(Gid::from(ip).octets()) % u128::from(Self::IPV6 - 2);
+        Self(if ip.is_ipv6() { Self::IPV6 } else { 0 } | (digest as u16 + 2))
+    }
+
+    fn overlaps(self, other: Self) -> bool {
+        let includes =
+            |wide: Self, narrow: Self| [Self::ANY, Self(narrow.0 & Self::IPV6 | 1), narrow].contains(&wide);
+        includes(self, other) || includes(other, self)
+    }
+}
+
+/// How a port is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tenure {
+    /// Together with any others who share it.
+    Shared,
+    /// Alone.
+    Exclusive,
+    /// Alone, and requests for it come here.
+    Listening,
+}
+
+/// One device's access to an interface's table.
+#[derive(Debug)]
+pub struct Directory {
+    holder: NotInherited<File>,
+    /// The kernel hides a descriptor's own locks from it, so this one, which has none, sees them all.
+    reader: NotInherited<File>,
+    interface: u64,
+    block: u8,
+    /// How many claims stand behind each locked byte.
+    held: Mutex<HashMap<u64, usize>>,
+}
+
+/// An entry of the table, which is withdrawn on drop.
+#[derive(Debug)]
+pub struct Claim {
+    directory: Arc<Directory>,
+    offset: u64,
+}
+
+impl Directory {
+    /// Opens the table of an interface in the calling thread's namespace, and enters `block` as alive.
+    pub fn open(ifindex: u32, block: u8) -> io::Result<Arc<Self>> {
+        let _forks = fork::postpone();
+        let open = || File::open("/proc/thread-self/ns/net").map(NotInherited::new);
+        let interface = u64::from(ifindex) % (1 << INTERFACE_BITS);
+        let directory = Self { holder: open()?, reader: open()?, interface, block, held: Mutex::default() };
+        directory.set(directory.offset(Kind::Device, 0) | u64::from(block), libc::F_RDLCK)?;
+        Ok(Arc::new(directory))
+    }
+
+    /// The blocks of the other devices that have the interface open.
+    pub fn others(&self) -> Blocks {
+        let mut blocks = self.holders(self.offset(Kind::Device, 0));
+        blocks.remove(self.block);
+        blocks
+    }
+
+    /// Whether a device has this block.
+    pub fn is_alive(&self, block: u8) -> bool {
+        let offset = self.offset(Kind::Device, 0) | u64::from(block);
+        BLOCKS.contains(&block) && self.find(&(offset..offset + 1)).is_some()
+    }
+
+    /// Enters this device as wanting a multicast group's datagrams.
+    pub fn claim_group(self: &Arc<Self>, group: Gid) -> io::Result<Claim> {
+        self.claim(self.group_offset(group))
+    }
+
+    /// The blocks that want a group's datagrams.
+    pub fn group(&self, group: Gid) -> Blocks {
+        self.holders(self.group_offset(group))
+    }
+
+    /// Takes a port, unless another device holds it on any of the same addresses.
+    pub fn claim_port(self: &Arc<Self>, port: ServicePort, tenure: Tenure) -> io::Result<Option<Claim>> {
+        let offset = |tenure: Tenure| {
+            self.port_range(port).start | (u64::from(port.cover.0) << TENURE_BITS | tenure as u64) << u8::BITS
+        };
+        let has_rival = || {
+            let mut found = false;
+            self.visit_port(port, |block, theirs| {
+                found |= block != self.block && (tenure, theirs) != (Tenure::Shared, Tenure::Shared);
+            });
+            found
+        };
+        // Each claims and then looks, so of two at once at most one wins. If neither does, both go again.
+        for _ in 0..8 {
+            if has_rival() {
+                break;
+            }
+            let attempt =
+                self.claim(offset(if tenure == Tenure::Shared { tenure } else { Tenure::Exclusive }))?;
+            if !has_rival() {
+                return self.claim(offset(tenure)).map(Some);
+            }
+            drop(attempt);
+            std::thread::sleep(Duration::from_micros(fastrand::u64(100..1000)));
+        }
+        Ok(None)
+    }
+
+    /// The blocks that claim to listen on a port.
+    pub fn listeners(&self, port: ServicePort) -> Blocks {
+        let mut blocks = Blocks::default();
+        self.visit_port(port, |block, tenure| {
+            if tenure == Tenure::Listening {
+                blocks.insert(block);
+            }
+        });
+        blocks
+    }
+
+    fn offset(&self, kind: Kind, subject: u64) -> u64 {
+        ((self.interface << KIND_BITS | kind as u64) << SUBJECT_BITS | subject) << u8::BITS
+    }
+
+    /// Two groups with one digest merely get each other's datagrams, and drop them.
+    fn group_offset(&self, group: Gid) -> u64 {
+        self.offset(Kind::Group, digest(group) % (1 << SUBJECT_BITS))
+    }
+
+    fn port_range(&self, port: ServicePort) -> Range<u64> {
+        let kind = if port.datagram { Kind::DatagramPort } else { Kind::ConnectedPort };
+        let start = self.offset(kind, u64::from(port.number) << (COVER_BITS + TENURE_BITS));
+        start..start + (1 << (COVER_BITS + TENURE_BITS + u8::BITS))
+    }
+
+    fn visit_port(&self, port: ServicePort, mut visit: impl FnMut(u8, Tenure)) {
+        self.visit(self.port_range(port), &mut { MAX_QUESTIONS }, &mut |offset| {
+            let subject = offset >> u8::BITS;
+            let tenures = [Tenure::Shared, Tenure::Exclusive, Tenure::Listening, Tenure::Exclusive];
+            if Cover((subject >> TENURE_BITS) as u16 % (1 << COVER_BITS)).overlaps(port.cover) {
+                visit(offset as u8, tenures[subject as usize % tenures.len()]);
+            }
+        });
+    }
+
+    fn holders(&self, start: u64) -> Blocks {
+        let mut blocks = Blocks::default();
+        self.visit(start..start + 256, &mut { MAX_QUESTIONS }, &mut |offset| blocks.insert(offset as u8));
+        blocks
+    }
+
+    /// Shows `visit` every locked byte in `range`. The kernel names one lock at a time, in no order.
+    /// Once the questions run out, what is left counts as claimed in every way by no real block, so that
+    /// a flood of claims cannot hide one.
+    fn visit(&self, mut range: Range<u64>, questions: &mut u32, visit: &mut impl FnMut(u64)) {
+        while !range.is_empty() {
+            let Some(left) = questions.checked_sub(1) else {
+                return visit((Tenure::Listening as u64) << u8::BITS);
+            };
+            *questions = left;
+            let Some(found) = self.find(&range) else { return };
+            visit(found);
+            self.visit(range.start..found, questions, visit);
+            range.start = found + 1;
+        }
+    }
+
+    fn find(&self, range: &Range<u64>) -> Option<u64> {
+        let lock = control(&self.reader, libc::F_OFD_GETLK, libc::F_WRLCK, range).ok()?;
+        (i32::from(lock.l_type) != libc::F_UNLCK).then(|| range.start.max(lock.l_start as u64))
+    }
+
+    fn claim(self: &Arc<Self>, offset: u64) -> io::Result<Claim> {
+        let (offset, mut held) = (offset | u64::from(self.block), self.held.lock());
+        if !held.contains_key(&offset) {
+            self.set(offset, libc::F_RDLCK)?;
+        }
+        *held.entry(offset).or_default() += 1;
+        Ok(Claim { directory: Arc::clone(self), offset })
+    }
+
+    fn set(&self, offset: u64, kind: i32) -> io::Result<()> {
+        control(&self.holder, libc::F_OFD_SETLK, kind, &(offset..offset + 1)).map(drop)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.directory.holder.is_in_child() {
+            return;
+        }
+        let mut held = self.directory.held.lock();
+        let count = held.entry(self.offset).or_insert(1);
+        *count -= 1;
+        if *count == 0 {
+            held.remove(&self.offset);
+            // Unlocking a lock of one byte needs no memory, and so cannot fail.
+            let _ = self.directory.set(self.offset, libc::F_UNLCK);
+        }
+    }
+}
+
+/// FNV-1a, spelled out because every build must agree on it.
+fn digest(group: Gid) -> u64 {
+    let mix = |digest: u64, &byte: &u8| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    group.octets().iter().fold(0xcbf2_9ce4_8422_2325, mix)
+}
+
+/// None of the commands used here waits.
+fn control(file: &File, command: i32, kind: i32, range: &Range<u64>) -> io::Result<libc::flock> {
+    let (l_start, l_len) = (range.start as _, (range.end - range.start) as _);
+    let mut lock = libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 };
+    // SAFETY: the kernel reads and writes only `lock`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
+        0 => Ok(lock),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Three devices on an interface that no other test uses.
+    fn devices() -> [Arc<Directory>; 3] {
+        let ifindex = fastrand::u32(1 << 16..1 << INTERFACE_BITS);
+        [1, 77, 254].map(|block| Directory::open(ifindex, block).unwrap())
+    }
+
+    fn port(cover: Cover) -> ServicePort {
+        ServicePort { datagram: false, number: u16::MAX, cover }
+    }
+
+    fn host(number: u8) -> Cover {
+        Cover::address([198, 18, 0, number].into())
+    }
+
+    #[test]
+    fn a_port_is_taken_only_where_addresses_overlap_and_only_until_drop() {
+        let [first, second, _] = devices();
+        let held = first.claim_port(port(host(1)), Tenure::Exclusive).unwrap().unwrap();
+        let is_free = |port| second.claim_port(port, Tenure::Shared).unwrap().is_some();
+        let covers = [host(1), Cover::ANY_IPV4, Cover::ANY, host(2), Cover::ANY_IPV6];
+        assert_eq!(covers.map(|cover| is_free(port(cover))), [false, false, false, true, true]);
+        assert!(is_free(ServicePort { datagram: true, ..port(host(1)) }));
+        drop(held);
+        assert!(is_free(port(Cover::ANY)));
+    }
+
+    #[test]
+    fn a_shared_port_can_be_listened_on_once_the_others_leave() {
+        let [first, second, third] = devices();
+        let share =
+            |device: &Arc<Directory>| device.claim_port(port(Cover::ANY), Tenure::Shared).unwrap().unwrap();
+        let (_ours, theirs, theirs_again) = (share(&first), share(&second), share(&second));
+        let listen = || first.claim_port(port(Cover::ANY), Tenure::Listening).unwrap();
+        drop(theirs);
+        assert!(listen().is_none() && third.listeners(port(host(1))).is_empty());
+        drop(theirs_again);
+        let _listening = listen().unwrap();
+        assert_eq!(third.listeners(port(host(1))), Blocks::only(1));
+    }
+
+    #[test]
+    fn devices_and_groups_are_listed_until_they_go() {
+        let [first, second, third] = devices();
+        let [group, other] = [1, 2].map(|last| Gid::from(IpAddr::from([239, 0, 0, last])));
+        let claims = [&third, &first].map(|device| device.claim_group(group).unwrap());
+        assert_eq!((Vec::from_iter(second.group(group)), second.group(other).count()), (vec![1, 254], 0));
+        assert_eq!(Vec::from_iter(second.others()), [1, 254]);
+        drop((claims, first));
+        assert_eq!((second.group(group).count(), second.others()), (0, Blocks::only(254)));
+    }
+}

@@ -1,0 +1,176 @@
+//! Changing a running engine's ports and lanes.
+//!
+//! A link between two processes has a lane for each worker of the one that has more, and lane `n` is
+//! worker `n`'s, counting round. Nothing is taken away before the frames in it have been dealt with, so a
+//! process's last words are heard.
+
+use std::sync::Arc;
+
+use super::relay::Member;
+use super::{Exchange, Lane, Policy, Route, Target};
+use crate::engine::numbering::block_of;
+use crate::engine::{Engine, Worker};
+use crate::port::Port;
+use crate::port::shm::ShmPort;
+use crate::queue::Cause;
+use crate::time::Instant;
+
+/// The most batches that are taken from a lane that is being closed, whose other end may still be sending.
+const DRAIN_BATCHES: usize = 256;
+
+impl Engine {
+    /// From now on, frames for other blocks on this host go to other processes.
+    pub fn share(&self, exchange: &Arc<Exchange>) {
+        let exchange = Arc::clone(exchange);
+        self.call_each(move |worker| worker.links.switch.sorter.exchange = Some(Arc::clone(&exchange)));
+    }
+
+    /// Adds the port with this number: a queue of the interface, or a lane to its owner.
+    pub fn add_port(&self, number: usize, port: Box<dyn Port>) {
+        self.rewire(number, move |worker| worker.links.ports.push(port));
+    }
+
+    /// Closes every port. Frames for the network are counted and dropped until there are new ones.
+    pub fn remove_ports(&self) {
+        for id in 0..self.workers() {
+            // A queue takes milliseconds to close, so the worker is not the one to do it.
+            drop(self.rewire(id, |worker| {
+                let mut ports = std::mem::take(&mut worker.links.ports);
+                ports.iter_mut().for_each(|port| worker.close(&mut **port));
+                ports
+            }));
+        }
+    }
+
+    /// Adds a lane to the peer that has `block`.
+    pub fn add_lane(&self, number: usize, block: u8, port: ShmPort) {
+        self.rewire(number, move |worker| {
+            let switch = &mut worker.links.switch;
+            let way = &mut switch.ways[usize::from(block)];
+            *way = way.or(Ok(switch.lanes.len() as u16));
+            switch.lanes.push(Lane { port, block, full_since: None });
+        });
+    }
+
+    /// Closes any lanes to the peer that has `block`, and says what is known of it instead.
+    pub fn set_route(&self, block: u8, route: Route) {
+        for id in 0..self.workers() {
+            drop(self.rewire(id, move |worker| {
+                let switch = &mut worker.links.switch;
+                let mut closed: Vec<_> = switch.lanes.extract_if(.., |lane| lane.block == block).collect();
+                switch.ways[usize::from(block)] = Err(route);
+                for (index, lane) in switch.lanes.iter().enumerate().rev() {
+                    switch.ways[usize::from(lane.block)] = Ok(index as u16);
+                }
+                closed.iter_mut().for_each(|lane| worker.close(&mut lane.port));
+                closed
+            }));
+        }
+    }
+
+    /// Fails the queue pairs that are connected to `block` on this host, whose process has died.
+    pub fn abort_connections_to(&self, block: u8) {
+        self.call_each(|worker| (0..DRAIN_BATCHES).all(|_| worker.core.read_mail() != 0));
+        self.with_each_queue_pair(move |_, queue_pair| {
+            let (peer, path) = (queue_pair.settings().peer, &queue_pair.settings().path);
+            if block_of(peer) == block && path.as_ref().is_some_and(|path| path.local) {
+                queue_pair.abort(Cause::PeerDied { peer });
+            }
+        });
+    }
+
+    /// Sets what members may send.
+    pub fn set_policy(&self, policy: Policy) {
+        self.call_each(move |worker| worker.links.switch.members.policy = policy.clone());
+    }
+
+    /// Says whether other processes depend on this one for the network, as members or soon to be.
+    pub fn set_company(&self, has_company: bool) {
+        self.call_each(move |worker| worker.links.switch.members.has_company = has_company);
+    }
+
+    /// Adds a lane to the member that has `block` and runs as `user`.
+    pub fn add_member(&self, number: usize, block: u8, user: u32, port: ShmPort) {
+        self.rewire(number, move |worker| {
+            let members = &mut worker.links.switch.members;
+            members.blocks.resize_with(256, Default::default);
+            members.blocks[usize::from(block)].0.get_or_insert(members.lanes.len() as u16);
+            members.lanes.push(Some(Box::new(Member { port, block, user, batch: 0..0 })));
+        });
+    }
+
+    /// Closes a member's lanes, and forgets its targets.
+    pub fn remove_member(&self, block: u8) {
+        for id in 0..self.workers() {
+            drop(self.rewire(id, move |worker| {
+                worker.drain_member(block);
+                let (members, drops) = (&mut worker.links.switch.members, &mut worker.links.drops);
+                let is_its =
+                    |lane: &mut Option<Box<Member>>| lane.as_ref().is_some_and(|it| it.block == block);
+                let closed: Vec<_> = members.lanes.extract_if(.., is_its).flatten().collect();
+                closed.iter().for_each(|member| drops.include(member.port.drops()));
+                if let Some(entry) = members.blocks.get_mut(usize::from(block)) {
+                    *entry = Default::default();
+                }
+                for (index, member) in members.lanes.iter().enumerate().rev() {
+                    member.iter().for_each(|it| members.blocks[usize::from(it.block)].0 = Some(index as u16));
+                }
+                members.is_backed_up = false;
+                closed
+            }));
+        }
+    }
+
+    /// Lets a member send to `target`, or stops that once what it has already sent has left.
+    pub fn set_target(&self, block: u8, target: Target, allowed: bool) {
+        self.call_each(move |worker| {
+            if !allowed {
+                worker.drain_member(block);
+            }
+            let (_, targets) = worker.links.switch.members.blocks.get_mut(usize::from(block))?;
+            Some(if allowed { targets.insert(target) } else { targets.remove(&target) })
+        });
+    }
+
+    /// Whether a datagram that counts as sent still waits for a lane.
+    pub fn is_holding_datagrams(&self) -> bool {
+        self.call_each(|worker| worker.links.switch.is_holding()).contains(&true)
+    }
+
+    /// Runs `change` on the worker of a lane or port, whose thread may be asleep on the old descriptors.
+    fn rewire<R: Send + 'static>(
+        &self,
+        number: usize,
+        change: impl FnOnce(&mut Worker) -> R + Send + 'static,
+    ) -> R {
+        let id = number % self.workers();
+        let result = self.call(id, change);
+        self.shared.board.mailboxes[id].waker.wake();
+        result
+    }
+}
+
+impl Worker {
+    fn close(&mut self, port: &mut dyn Port) {
+        self.core.cx.now = Instant::now();
+        let _ = (0..DRAIN_BATCHES).all(|_| self.core.receive(port, |_| true) != 0);
+        port.flush();
+        self.links.drops.include(port.drops());
+    }
+
+    fn drain_member(&mut self, block: u8) {
+        let links = &mut self.links;
+        for index in 0..links.switch.members.lanes.len() {
+            let Some(mut member) = links.switch.members.lanes[index].take_if(|it| it.block == block) else {
+                continue;
+            };
+            let _ = (0..DRAIN_BATCHES).all(|_| {
+                let network = links.ports.first_mut().map(|port| &mut **port);
+                let frames = links.switch.give_turn(&mut member, network, &mut links.drops);
+                links.flush();
+                frames != 0 || !member.batch.is_empty()
+            });
+            links.switch.members.lanes[index] = Some(member);
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! A worker's links to the other processes on its interface, and which frame takes which.
+//!
+//! There are two kinds. A *peer* is a process of the same user, and frames between the two go straight
+//! over a lane of shared memory. A *member* reaches the network through us, the interface's owner; see
+//! [`relay`]. A member's own lanes to the owner are simply its ports.
+//!
+//! A worker never waits for another process. It asks the [`Exchange`] for a missing lane and tries
+//! again, and drops what it has for a process that has stopped reading.
+
+mod control;
+mod police;
+mod relay;
+mod sorting;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use self::police::{Policy, Target};
+use self::relay::Members;
+pub use self::sorting::GROUP_DELAY;
+use self::sorting::Sorter;
+use super::numbering::block_of;
+use crate::counters::{DropReason, Drops};
+use crate::directory::{BLOCKS, Blocks, Directory};
+use crate::port::shm::ShmPort;
+use crate::port::{Frame, MAX_FRAME_BYTES, Port};
+use crate::thread::Waker;
+use crate::time::{Instant, Nanos};
+use crate::wire::{Packet, Qpn};
+
+/// How long senders wait for a full lane. After that its reader counts as stopped, until it reads.
+const PATIENCE: Nanos = Nanos::millis(100);
+
+/// Where workers ask for lanes, and wake the thread that makes them.
+#[derive(Debug)]
+pub struct Exchange {
+    /// The interface's table of claims.
+    pub directory: Arc<Directory>,
+    /// Rung for each request.
+    pub waker: Waker,
+    requests: [AtomicU64; 4],
+}
+
+impl Exchange {
+    /// An exchange with no requests.
+    pub fn new(directory: Arc<Directory>) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { directory, waker: Waker::new()?, requests: Default::default() }))
+    }
+
+    /// Asks for a way to `block`.
+    pub fn request(&self, block: u8) {
+        for (requests, bit) in self.requests.iter().zip(Blocks::only(block).0) {
+            requests.fetch_or(bit, Ordering::SeqCst);
+        }
+        self.waker.wake();
+    }
+
+    /// The blocks that were asked for since the last call. Each must be given a lane or a [`Route`].
+    pub fn take_requests(&self) -> Blocks {
+        Blocks(self.requests.each_ref().map(|requests| requests.swap(0, Ordering::SeqCst)))
+    }
+}
+
+/// What is known of the way to a block that has no lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Nothing, so the first frame for it asks.
+    Unknown,
+    /// That it has been asked for.
+    Requested,
+    /// That nobody who will talk to us has it. Frames for it are dropped until then.
+    Absent(Instant),
+    /// That it is another user's, whom only the owner can reach.
+    ThroughOwner,
+}
+
+/// What to do with a frame for this host.
+pub(super) enum Way {
+    Here,
+    /// This lane has room.
+    Lane(usize),
+    Owner,
+    Wait,
+    Drop(DropReason),
+}
+
+struct Lane {
+    port: ShmPort,
+    block: u8,
+    full_since: Option<Instant>,
+}
+
+/// A frame whose recipients only its contents told, until the last of them has it.
+struct Held {
+    frame: Box<[u8]>,
+    bytes: usize,
+    multicast: bool,
+    recipients: Blocks,
+}
+
+pub(super) struct Switch {
+    sorter: Sorter,
+    lanes: Vec<Lane>,
+    /// For each block, the lane that we send on or why there is none.
+    ways: Box<[Result<u16, Route>; 256]>,
+    held: Held,
+    pub members: Members,
+}
+
+impl Switch {
+    pub fn new(block: u8) -> Self {
+        let frame = vec![0; MAX_FRAME_BYTES].into();
+        Self {
+            sorter: Sorter::new(block),
+            lanes: Vec::new(),
+            ways: Box::new([Err(Route::Unknown); 256]),
+            held: Held { frame, bytes: 0, multicast: false, recipients: Blocks::default() },
+            members: Members::default(),
+        }
+    }
+
+    /// The lanes to peers.
+    #[inline]
+    pub fn lanes(&mut self) -> impl Iterator<Item = &mut ShmPort> {
+        self.lanes.iter_mut().map(|lane| &mut lane.port)
+    }
+
+    #[inline]
+    pub fn lane(&mut self, index: usize) -> &mut ShmPort {
+        &mut self.lanes[index].port
+    }
+
+    /// The lanes to peers and to members.
+    #[inline]
+    pub fn ports(&mut self) -> impl Iterator<Item = &mut ShmPort> {
+        self.lanes.iter_mut().map(|lane| &mut lane.port).chain(self.members.ports())
+    }
+
+    /// The way for a frame of `bytes` to a queue pair on this host.
+    #[inline]
+    pub fn way_to(&mut self, to: Qpn, bytes: usize) -> Way {
+        self.way_to_block(block_of(to), bytes)
+    }
+
+    #[inline]
+    fn way_to_block(&mut self, block: u8, bytes: usize) -> Way {
+        let index = match self.ways[usize::from(block)] {
+            Ok(index) => usize::from(index),
+            Err(route) => return self.way_without_lane(block, route),
+        };
+        let lane = &mut self.lanes[index];
+        if lane.port.reserve(bytes).is_some() {
+            lane.full_since = None;
+            return Way::Lane(index);
+        }
+        let now = Instant::now();
+        if now - *lane.full_since.get_or_insert(now) < PATIENCE {
+            Way::Wait
+        } else {
+            Way::Drop(DropReason::ProcessBehind)
+        }
+    }
+
+    fn way_without_lane(&mut self, block: u8, route: Route) -> Way {
+        let is_another = block != self.sorter.block && BLOCKS.contains(&block);
+        let Some(exchange) = self.sorter.exchange.as_ref().filter(|_| is_another) else { return Way::Here };
+        match route {
+            Route::ThroughOwner => Way::Owner,
+            Route::Requested => Way::Wait,
+            Route::Absent(until) if Instant::now() < until => Way::Drop(DropReason::UnknownQueuePair),
+            Route::Absent(_) | Route::Unknown => {
+                self.ways[usize::from(block)] = Err(Route::Requested);
+                exchange.request(block);
+                Way::Wait
+            }
+        }
+    }
+
+    /// Whether a datagram still waits for one of its recipients, so that no other can be [held](Self::hold).
+    #[inline]
+    pub fn is_holding(&self) -> bool {
+        !self.held.recipients.is_empty()
+    }
+
+    /// Keeps a copy of our own multicast or management datagram for the other processes that it is for.
+    /// Returns whether it is for this device too.
+    pub fn hold(&mut self, frame: &[u8], multicast: bool) -> bool {
+        let Ok(packet) = Packet::parse(frame.into()) else { return true };
+        let mut recipients = self.sorter.recipients(&packet);
+        let is_ours = recipients.remove(self.sorter.block);
+        self.held.frame[..frame.len()].copy_from_slice(frame);
+        (self.held.bytes, self.held.multicast, self.held.recipients) = (frame.len(), multicast, recipients);
+        is_ours
+    }
+
+    /// Gives the held datagram to every recipient that can take it now.
+    pub fn send_held(&mut self, mut owner: Option<&mut (dyn Port + 'static)>, drops: &mut Drops) {
+        for block in self.held.recipients {
+            let way = self.way_to_block(block, self.held.bytes);
+            let frame = self.held.frame[..self.held.bytes].into();
+            let done = match (way, owner.as_deref_mut()) {
+                (Way::Wait, _) => false,
+                (Way::Lane(index), _) => send(&mut self.lanes[index].port, frame),
+                // The owner hands out the copy that it got for the network.
+                (Way::Owner, _) if self.held.multicast => true,
+                (Way::Owner, Some(owner)) => send(owner, frame),
+                (way, _) => {
+                    drops.count(if let Way::Drop(reason) = way { reason } else { DropReason::LinkDown });
+                    true
+                }
+            };
+            if done {
+                self.held.recipients.remove(block);
+            }
+        }
+    }
+}
+
+/// Queues a copy of `frame`, and returns whether there was room.
+#[inline]
+pub(super) fn send(port: &mut (impl Port + ?Sized), frame: Frame<'_>) -> bool {
+    let Some(mut room) = port.reserve(frame.len()) else { return false };
+    room.copy_from(frame);
+    port.commit();
+    true
+}

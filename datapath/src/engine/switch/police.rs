@@ -1,0 +1,66 @@
+//! What a member may send. It has no right to raw frames, so it gets none through the owner.
+
+use rustc_hash::FxHashSet;
+
+use super::sorting::Message;
+use crate::engine::numbering::block_of;
+use crate::netdev::LocalAddress;
+use crate::port::Frame;
+use crate::wire::{Gid, Packet, Qpn, Service};
+
+/// An Ethernet header with a VLAN tag.
+const LINK_HEADER_BYTES: usize = 18;
+const SOURCE_MAC: usize = 6;
+
+/// The rules that hold for all members.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    /// The addresses that frames may come from.
+    pub addresses: Vec<LocalAddress>,
+    /// The UDP port that they may go to.
+    pub udp_port: u16,
+    /// The longest that the interface's ports carry.
+    pub max_frame_bytes: usize,
+    /// Whether a member's connected packets may go only to its [`Target`]s.
+    pub isolated: bool,
+}
+
+/// A queue pair that a member is connected to, and its host.
+///
+/// A connected packet does not say which queue pair it comes from. Its receiver takes it to be from the
+/// one that it is connected to, so to send from a queue pair is to send to its target.
+pub type Target = (Gid, Qpn);
+
+impl Policy {
+    /// Whether `ip` is this host's.
+    #[inline]
+    pub(super) fn is_local(&self, ip: Gid) -> bool {
+        self.addresses.iter().any(|own| Gid::from(own.ip) == ip)
+    }
+
+    /// Parses a member's frame if it may be sent. The member must be unable to change its head.
+    #[inline]
+    pub(super) fn admit<'a>(
+        &self,
+        frame: Frame<'a>,
+        block: u8,
+        targets: &FxHashSet<Target>,
+    ) -> Option<Packet<'a>> {
+        let packet = Packet::parse(frame).ok()?;
+        let (network, header) = (&packet.network, &packet.header);
+        let source = (network.source, network.vlan.map(|vlan| vlan.id), frame.array(SOURCE_MAC));
+        let own = self.addresses.iter().find(|own| (own.ip.into(), own.vlan, own.mac) == source)?;
+        let is_roce = network.destination_port().is_none_or(|port| port == self.udp_port);
+        let fits = frame.len() <= self.max_frame_bytes.min(own.mtu as usize + LINK_HEADER_BYTES);
+        let is_its_own = if header.opcode.belongs_to(Service::UnreliableDatagram) {
+            // A refusal has no ID of its sender's, and says 0.
+            let sender =
+                Message::of(&packet).and_then(|message| message.sender()).filter(|&sender| sender != 0);
+            let management = (header.source, header.destination) == (Qpn::MANAGEMENT, Qpn::MANAGEMENT);
+            (management || block_of(header.source) == block) && sender.is_none_or(|sender| sender == block)
+        } else {
+            !self.isolated || targets.contains(&(network.destination, header.destination))
+        };
+        (is_roce && fits && is_its_own).then_some(packet)
+    }
+}

@@ -1,0 +1,158 @@
+//! The owner's part: frames from the network to members, and from members to the network.
+//!
+//! A member can rewrite a frame at any time. So its headers are copied out once, and that copy is both
+//! what is checked and what is sent. A member that is behind loses its own frames, and delays nobody.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+
+use super::police::{Policy, Target};
+use super::{Switch, send};
+use crate::counters::{DropReason, Drops};
+use crate::port::shm::ShmPort;
+use crate::port::{Frame, Port};
+use crate::wire::{Packet, Qpn};
+
+/// The most frames that one step takes from a member.
+const TURN_FRAMES: usize = 32;
+/// Holds all headers, and what is read of a connection manager's message.
+const CHECKED_BYTES: usize = 192;
+
+pub(super) struct Member {
+    pub port: ShmPort,
+    pub block: u8,
+    pub user: u32,
+    /// What is left of its batch, while the network has no room.
+    pub batch: Range<usize>,
+}
+
+#[derive(Default)]
+pub(in crate::engine) struct Members {
+    /// A lane is out of its place only during its own turn.
+    pub(super) lanes: Vec<Option<Box<Member>>>,
+    /// For each block, the lane that we send on and what it may send to.
+    pub(super) blocks: Vec<(Option<u16>, FxHashSet<Target>)>,
+    pub(super) policy: Policy,
+    /// Whose turn comes first, so that a full network starves nobody.
+    first: usize,
+    /// Whether frames from the network may be another process's. A lone owner looks at none.
+    pub has_company: bool,
+    /// Whether a member's frames wait for room.
+    pub is_backed_up: bool,
+    pub relayed_packets: u64,
+}
+
+impl Members {
+    #[inline]
+    pub(super) fn ports(&mut self) -> impl Iterator<Item = &mut ShmPort> {
+        self.lanes.iter_mut().flatten().map(|member| &mut member.port)
+    }
+
+    #[inline]
+    fn get(&mut self, block: u8) -> Option<&mut Member> {
+        let index = self.blocks.get(usize::from(block))?.0?;
+        self.lanes[usize::from(index)].as_deref_mut()
+    }
+
+    #[inline]
+    fn deliver(&mut self, block: u8, frame: Frame<'_>, drops: &mut Drops) {
+        match self.get(block).map(|member| send(&mut member.port, frame)) {
+            Some(true) => self.relayed_packets += 1,
+            Some(false) => drops.count(DropReason::ProcessBehind),
+            None => drops.count(DropReason::UnknownQueuePair),
+        }
+    }
+}
+
+impl Switch {
+    /// Gives a frame from the network to the members that it is for. Returns whether it is ours too.
+    #[inline]
+    pub fn keeps(&mut self, frame: Frame<'_>, drops: &mut Drops) -> bool {
+        !self.members.has_company || self.divert(frame, drops)
+    }
+
+    #[inline(never)]
+    fn divert(&mut self, frame: Frame<'_>, drops: &mut Drops) -> bool {
+        let Ok(packet) = Packet::parse(frame) else { return true };
+        let mut recipients = self.sorter.recipients(&packet);
+        let is_ours = recipients.remove(self.sorter.block);
+        recipients.for_each(|block| self.members.deliver(block, frame, drops));
+        is_ours
+    }
+
+    /// Gives every member a turn at the network, if there is one. Returns how many frames moved.
+    #[inline(never)]
+    pub fn relay(&mut self, mut network: Option<&mut (dyn Port + 'static)>, drops: &mut Drops) -> usize {
+        let (count, mut frames) = (self.members.lanes.len(), 0);
+        self.members.first = if self.members.first + 1 < count { self.members.first + 1 } else { 0 };
+        self.members.is_backed_up = false;
+        for index in (self.members.first..count).chain(0..self.members.first) {
+            let Some(mut member) = self.members.lanes[index].take() else { continue };
+            frames += self.give_turn(&mut member, network.as_deref_mut(), drops);
+            self.members.is_backed_up |= !member.batch.is_empty();
+            self.members.lanes[index] = Some(member);
+        }
+        frames
+    }
+
+    #[inline]
+    pub(super) fn give_turn(
+        &mut self,
+        member: &mut Member,
+        mut network: Option<&mut (dyn Port + 'static)>,
+        drops: &mut Drops,
+    ) -> usize {
+        if member.batch.is_empty() {
+            member.batch = 0..member.port.receive(TURN_FRAMES);
+        }
+        let batch = member.batch.clone();
+        let frames =
+            batch.take_while(|&index| self.pass_on(member, index, network.as_deref_mut(), drops)).count();
+        member.batch.start += frames;
+        if frames != 0 && member.batch.is_empty() {
+            member.port.release();
+        }
+        frames
+    }
+
+    /// Returns false if the frame must wait for room.
+    #[inline]
+    fn pass_on(
+        &mut self,
+        member: &Member,
+        index: usize,
+        network: Option<&mut (dyn Port + 'static)>,
+        drops: &mut Drops,
+    ) -> bool {
+        let shared = member.port.frame(index).head;
+        let (head, tail) = shared.split_at(shared.len().min(CHECKED_BYTES));
+        let private = &mut [0; CHECKED_BYTES][..head.len()];
+        private.copy_from_slice(head);
+        let (frame, members) = (Frame { head: private, tail }, &mut self.members);
+        let Some(packet) =
+            members.policy.admit(frame, member.block, &members.blocks[usize::from(member.block)].1)
+        else {
+            drops.count(DropReason::Forbidden);
+            return true;
+        };
+        let multicast = packet.header.destination == Qpn::MULTICAST;
+        let is_local = members.policy.is_local(packet.network.destination);
+        if !is_local {
+            match network.map(|network| send(network, frame)) {
+                Some(true) => members.relayed_packets += 1,
+                Some(false) => return false,
+                None => drops.count(DropReason::LinkDown),
+            }
+        }
+        if is_local || multicast {
+            for block in self.sorter.recipients(&packet) {
+                // The sender has given its own user's processes their copies.
+                if !multicast || members.get(block).is_some_and(|other| other.user != member.user) {
+                    members.deliver(block, frame, drops);
+                }
+            }
+        }
+        true
+    }
+}
