@@ -30,6 +30,8 @@ const AWAY: Nanos = Nanos::millis(2);
 /// Frames that make traffic worth spinning for, and the silence that ends it.
 const SPIN_AFTER_FRAMES: u32 = 64;
 const SPIN_SILENCE: Nanos = Nanos::micros(500);
+/// How long it tries a full link before it sleeps.
+const FULL_LINK_SPIN: Nanos = Nanos::micros(10);
 /// How often a spinning thread checks that it has the core to itself, and how long it gives way if not.
 const SHARE_CHECK: Nanos = Nanos::millis(10);
 const GIVE_WAY: Nanos = Nanos::millis(100);
@@ -191,6 +193,10 @@ impl Background<'_> {
         loop {
             let activity = worker.step(now);
             now = Instant::now();
+            // A full link drains only when its reader runs, and that may need this very core.
+            if activity.frames == 0 && activity.pending && now - last_frame > FULL_LINK_SPIN {
+                return true;
+            }
             if activity.frames != 0 {
                 last_frame = now;
             }
