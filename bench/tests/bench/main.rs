@@ -1,0 +1,8 @@
+//! xroce-bench as its users run it: the built binary, on real links.
+
+mod bad_input;
+mod local;
+mod perftest;
+mod support;
+mod verify;
+mod wire;
