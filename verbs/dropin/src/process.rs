@@ -86,17 +86,23 @@ fn find(open: &[(usize, Device)], wanted: usize) -> Option<Device> {
     open.iter().find(|(index, _)| *index == wanted).map(|(_, device)| device.clone())
 }
 
-/// Acknowledges what has arrived, as an adapter would have done before the program saw it. Another thread
-/// does it, since `exit` may come from a signal handler that interrupted this one inside a worker.
+/// Acknowledges what has arrived, as an adapter would have done before the program saw it, and disconnects,
+/// as the kernel would. Another thread does it, since `exit` may come from a signal handler that
+/// interrupted this one inside a worker.
 extern "C" fn flush() {
     let devices = OPEN.get().try_lock().map(|open| open.clone()).unwrap_or_default();
     if !devices.is_empty()
         && let Ok(thread) =
-            std::thread::Builder::new().spawn(move || devices.iter().for_each(|(_, device)| device.flush()))
+            std::thread::Builder::new().spawn(move || devices.iter().for_each(|(_, device)| leave(device)))
     {
         let start = Instant::now();
         while !thread.is_finished() && start.elapsed() < FLUSH_LIMIT {
             std::thread::sleep(Duration::from_micros(100));
         }
     }
+}
+
+fn leave(device: &Device) {
+    device.flush();
+    xroce::cm::hang_up(device);
 }

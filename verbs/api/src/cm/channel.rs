@@ -4,6 +4,7 @@
 //! wherever it reports to, and dropping or moving them costs only as much as there are of them.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::io::IoSliceMut;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::io::{ReadWriteFlags, preadv2};
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::Qpn;
 
@@ -128,20 +130,19 @@ impl Channel {
 
     fn change<T>(&self, change: impl FnOnce(&mut Queue) -> T) -> T {
         let mut queue = self.0.queue.lock();
-        let (was_empty, pushed) = (queue.in_order.is_empty(), queue.pushed);
         let outcome = change(&mut queue);
-        if queue.pushed != pushed {
-            // Raised for every event, for those who wait on edges.
-            raise(self);
-        } else if !was_empty && queue.in_order.is_empty() {
-            lower(self);
+        // Set anew each time, since a waiter's `read` may have lowered it, and some wait on edges.
+        if queue.in_order.is_empty() {
+            lower(self)
+        } else {
+            raise(self)
         }
         outcome
     }
 }
 
 impl AsFd for Channel {
-    /// Readable while there is an event. Wait on it, and leave reading it to the channel.
+    /// Readable while there is an event. A thread may wait by reading it, if it calls [`take`](Self::take) next.
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.ready.as_fd()
     }
@@ -157,9 +158,8 @@ pub(super) fn raise(signal: impl AsFd) {
     let _ = rustix::io::write(signal, &1u64.to_ne_bytes());
 }
 
-/// Blocks unless the signal is raised.
 pub(super) fn lower(signal: impl AsFd) {
-    let _ = rustix::io::read(signal, &mut [0; 8]);
+    let _ = preadv2(signal, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
 }
 
 /// Sleeps until a descriptor is readable or `deadline` has come, or less if a signal arrives.

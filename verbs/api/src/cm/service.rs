@@ -141,8 +141,6 @@ impl Drop for Service {
 impl Shared {
     fn run(&self) {
         loop {
-            // Raised first, so that lowering it cannot block.
-            raise(&self.alarm);
             lower(&self.alarm);
             while self.doorbell.next_event(Some(Duration::ZERO)).is_some() {}
             let (mut core, now) = (self.core.lock(), Instant::now());

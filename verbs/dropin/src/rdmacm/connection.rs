@@ -1,0 +1,137 @@
+//! Connecting, accepting and disconnecting, with the id's queue pair kept in step.
+
+use std::ffi::{c_int, c_void};
+
+use xroce::Qpn;
+use xroce::cm::Offer;
+use xroce_datapath::limits::MAX_READS;
+
+use super::id::CmId;
+use crate::abi::{Errno, MinusOne, Pointee, Result, slice, sys};
+
+impl Pointee for sys::rdma_conn_param {
+    type C = Self;
+}
+
+impl CmId {
+    /// The program's parameters as an offer. Where it leaves a depth open, `default_depths` gives the
+    /// responder resources and the initiator depth.
+    fn offer(&self, given: Option<&sys::rdma_conn_param>, default_depths: (u8, u8)) -> Result<Offer> {
+        // SAFETY: a queue pair on the id is alive.
+        let own = unsafe { self.qp.get().as_ref() }.map(|qp| (qp.qp_num, !qp.srq.is_null()));
+        let named = given.map(|given| (given.qp_num, given.srq != 0));
+        let (number, shared) =
+            own.or(named).or(self.is_datagram().then_some((0, false))).ok_or_else(|| {
+                Errno::INVALID
+                    .because("the id has no queue pair; call rdma_create_qp, or name one in rdma_conn_param")
+            })?;
+        let mut offer = Offer::new(Qpn::new(number));
+        offer.shared_receive_queue = shared;
+        (offer.responder_resources, offer.initiator_depth) = default_depths;
+        if let Some(given) = given {
+            // SAFETY: the program says how long its private data is.
+            offer.private_data = unsafe { private_data(given.private_data, given.private_data_len) }.to_vec();
+            if !self.is_datagram() {
+                offer.responder_resources = depth(given.responder_resources, default_depths.0)?;
+                offer.initiator_depth = depth(given.initiator_depth, default_depths.1)?;
+                offer.flow_control = given.flow_control != 0;
+                (offer.retry_count, offer.rnr_retry_count) = (given.retry_count, given.rnr_retry_count);
+            }
+        }
+        self.hidden().offered_rnr_retries = Some(offer.rnr_retry_count);
+        Ok(offer)
+    }
+
+    /// The peer accepted. A program that keeps its queue pair to itself must take the next steps itself.
+    pub(super) fn handle_acceptance(&self) -> (sys::rdma_cm_event_type, c_int) {
+        if self.qp.get().is_null() {
+            return (sys::RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
+        }
+        match self.start_queue_pair(None).and_then(|()| Ok(self.id.establish()?)) {
+            Ok(()) => (sys::RDMA_CM_EVENT_ESTABLISHED, 0),
+            Err(error) => {
+                let _ = (self.flush_queue_pair(), self.id.reject(&[]));
+                (sys::RDMA_CM_EVENT_CONNECT_ERROR, -error.0)
+            }
+        }
+    }
+}
+
+fn depth(given: u8, default: u8) -> Result<u8> {
+    match given {
+        u8::MAX => Ok(default),
+        ..=MAX_READS => Ok(given),
+        _ => Err(Errno::INVALID.because(format_args!(
+            "{given} outstanding reads are too many; ask for at most {MAX_READS} as responder_resources and initiator_depth"
+        ))),
+    }
+}
+
+/// # Safety
+///
+/// Unless `start` is null, `length` bytes must be readable there for `'a`.
+unsafe fn private_data<'a>(start: *const c_void, length: u8) -> &'a [u8] {
+    // SAFETY: as the caller promises.
+    unsafe { slice(start.cast(), length) }.unwrap_or_default()
+}
+
+export! {
+    "RDMACM_1.0":
+
+    fn rdma_connect(id: &CmId, parameters: Option<&sys::rdma_conn_param>) -> MinusOne {
+        id.id.connect(id.offer(parameters, (MAX_READS, MAX_READS))?)?;
+        id.complete()
+    }
+
+    fn rdma_accept(id: &CmId, parameters: Option<&sys::rdma_conn_param>) -> MinusOne {
+        let asked = id.id.terms().map_or((0, 0), |terms| (terms.responder_resources, terms.initiator_depth));
+        let offer = id.offer(parameters, (asked.0.min(MAX_READS), asked.1.min(MAX_READS)))?;
+        if id.is_datagram() {
+            id.id.accept(offer)?;
+            id.acknowledge_own_event();
+            return Ok(());
+        }
+        id.start_queue_pair(Some(&offer))?;
+        if let Err(error) = id.id.accept(offer) {
+            let _ = id.flush_queue_pair();
+            return Err(error.into());
+        }
+        id.complete()
+    }
+
+    fn rdma_reject(id: &CmId, data: *const c_void, data_bytes: u8) -> MinusOne {
+        // SAFETY: the program says how long its private data is.
+        Ok(id.id.reject(unsafe { private_data(data, data_bytes) })?)
+    }
+
+    fn rdma_notify(id: &CmId, event: u32) -> MinusOne {
+        match event {
+            sys::IBV_EVENT_COMM_EST => id.id.notify_first_packet()?.then_some(()).ok_or(Errno(libc::EISCONN)),
+            _ => Err(Errno::INVALID),
+        }
+    }
+
+    fn rdma_disconnect(id: &CmId) -> MinusOne {
+        id.flush_queue_pair()?;
+        // Programs call this on any id as they clean up, so an id that never connected gets no line.
+        id.id.disconnect().map_err(|_| Errno::INVALID)?;
+        // SAFETY: an event that the id holds is alive.
+        let last = unsafe { id.event.get().as_ref() }.map(|event| event.event);
+        let connected = matches!(last, Some(sys::RDMA_CM_EVENT_ESTABLISHED));
+        if connected && !id.is_datagram() { id.complete() } else { Ok(()) }
+    }
+}
+
+export! {
+    "RDMACM_1.2":
+
+    fn rdma_establish(id: &CmId) -> MinusOne {
+        if !id.qp.get().is_null() {
+            return Err(Errno::INVALID);
+        }
+        Ok(id.id.establish()?)
+    }
+}
+
+// Enhanced connection establishment negotiates vendors' options, of which xroce has none.
+unsupported!("RDMACM_1.3" -> MinusOne: rdma_get_remote_ece rdma_reject_ece rdma_set_local_ece);

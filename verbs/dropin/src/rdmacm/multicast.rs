@@ -1,0 +1,98 @@
+//! Joining and leaving multicast groups.
+
+use std::ffi::c_void;
+use std::net::{IpAddr, SocketAddr};
+
+use xroce::Qpn;
+use xroce::cm::DATAGRAM_QKEY;
+
+use super::address;
+use super::id::CmId;
+use super::queue_pair::check;
+use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, sys};
+use crate::ibverbs::queue_pair::{ibv_attach_mcast, ibv_detach_mcast};
+
+#[derive(Clone, Copy)]
+pub(super) struct Group {
+    address: IpAddr,
+    context: *mut c_void,
+    send_only: bool,
+    attached: bool,
+}
+
+impl Pointee for sys::rdma_cm_join_mc_attr_ex {
+    type C = Self;
+}
+
+impl CmId {
+    fn join(&self, group: SocketAddr, send_only: bool, context: *mut c_void) -> Result<()> {
+        let address = group.ip().to_canonical();
+        // Held across the join, so that whoever takes the event finds the group.
+        let mut hidden = self.hidden();
+        if hidden.groups.iter().any(|joined| joined.address == address) {
+            return Err(Errno(libc::EADDRINUSE));
+        }
+        self.id.join_multicast(address)?;
+        hidden.groups.push(Group { address, context, send_only, attached: false });
+        drop(hidden);
+        self.complete()
+    }
+
+    /// Attaches the id's queue pair and describes the group. Returns false if it has been left already.
+    pub(super) fn handle_join(&self, address: IpAddr, event: &mut sys::rdma_cm_event) -> Result<bool> {
+        let ah_attr = self.address_attributes(address)?;
+        let mut hidden = self.hidden();
+        let Some(group) = hidden.groups.iter_mut().find(|group| group.address == address) else {
+            return Ok(false);
+        };
+        let (private_data, qp_num) = (group.context.cast_const(), Qpn::MULTICAST.get());
+        event.param.ud =
+            sys::rdma_ud_param { private_data, private_data_len: 0, ah_attr, qp_num, qkey: DATAGRAM_QKEY };
+        if !group.send_only && !self.qp.get().is_null() {
+            // SAFETY: a queue pair on the id is alive.
+            check(unsafe { ibv_attach_mcast(self.qp.get().cast(), &mut address::gid(address), 0) })?;
+            group.attached = true;
+        }
+        Ok(true)
+    }
+
+    /// Detaches the id's queue pair from `only` that group, or from all.
+    pub(super) fn detach(&self, only: Option<IpAddr>) {
+        for group in self.hidden().groups.iter_mut().filter(|group| only.is_none_or(|it| it == group.address))
+        {
+            if std::mem::take(&mut group.attached) {
+                // SAFETY: the id's queue pair is alive, or null, which is refused.
+                unsafe { ibv_detach_mcast(self.qp.get().cast(), &mut address::gid(group.address), 0) };
+            }
+        }
+    }
+}
+
+export! {
+    "RDMACM_1.0":
+
+    fn rdma_join_multicast(id: &CmId, group: SocketAddr, context: *mut c_void) -> MinusOne {
+        id.join(group, false, context)
+    }
+
+    fn rdma_leave_multicast(id: &CmId, group: SocketAddr) -> MinusOne {
+        let address = group.ip().to_canonical();
+        id.detach(Some(address));
+        let left = id.hidden().groups.extract_if(.., |group| group.address == address).count();
+        if left == 0 { Err(Errno(libc::EADDRNOTAVAIL)) } else { Ok(()) }
+    }
+}
+
+export! {
+    "RDMACM_1.1":
+
+    fn rdma_join_multicast_ex(id: &CmId, wanted: &sys::rdma_cm_join_mc_attr_ex, context: *mut c_void) -> MinusOne {
+        let complete = sys::RDMA_CM_JOIN_MC_ATTR_ADDRESS | sys::RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
+        if wanted.comp_mask != complete || wanted.join_flags >= sys::RDMA_MC_JOIN_FLAG_RESERVED {
+            return Err(Errno::INVALID);
+        }
+        // SAFETY: the mask says that there is an address.
+        let group = unsafe { SocketAddr::from_c(wanted.addr) }?;
+        id.join(group, wanted.join_flags == sys::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context)
+    }
+}
