@@ -161,6 +161,8 @@ counters! {
         sent_packets,
         /// The payload of those packets.
         sent_bytes,
+        /// The part of that payload that was copied into its frame: all but what lay in lent frames.
+        copied_bytes,
         /// Intact packets that reached a queue pair.
         received_packets,
         /// The payload of those packets.

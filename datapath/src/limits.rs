@@ -14,5 +14,7 @@ pub const MAX_INLINE_BYTES: u32 = 1024;
 pub const MAX_COMPLETIONS: u32 = 1 << 22;
 /// READs and atomics outstanding on a queue pair, in either role.
 pub const MAX_READS: u8 = 16;
+/// The frames that a device can lend, 4 GiB.
+pub const MAX_FRAME_POOL_BYTES: u64 = 1 << 32;
 /// Workers of a device.
 pub const MAX_WORKERS: usize = 64;

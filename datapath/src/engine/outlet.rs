@@ -10,7 +10,7 @@ use super::switch::{Switch, Way, send};
 use super::worker::Core;
 use crate::counters::{DropReason, Drops};
 use crate::path::Path;
-use crate::port::{FrameMut, Port};
+use crate::port::{FrameMut, Handover, LentFrame, Port};
 use crate::transport::Outlet;
 use crate::wire::Qpn;
 
@@ -147,6 +147,14 @@ impl Outlet for Links {
         }
         self.reserved = Reserved::Link;
         self.ports[0].reserve(bytes)
+    }
+
+    #[inline]
+    fn send_lent(&mut self, path: &Path, destination: Qpn, frame: LentFrame<'_>) -> Handover {
+        if path.local || destination == Qpn::MULTICAST || !self.is_up() {
+            return self.copy_lent(path, destination, &frame);
+        }
+        self.ports[0].send_lent(frame)
     }
 
     #[inline]

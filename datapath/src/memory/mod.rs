@@ -5,6 +5,7 @@
 //! between steps, so a lookup takes no lock and a key removed from every table is out of use.
 
 mod buffer;
+mod frames;
 mod grant;
 mod key_source;
 mod keys;
@@ -13,6 +14,7 @@ mod scatter;
 mod window;
 
 pub use buffer::Buffer;
+pub use frames::{FrameLayout, FrameRegion, PostedFrames};
 pub use grant::Grant;
 pub use key_source::KeySource;
 pub use keys::{Accessor, Keys};

@@ -10,6 +10,7 @@ use std::os::fd::BorrowedFd;
 
 pub use frame::{Frame, FrameMut};
 pub use loan::Loan;
+pub use xsk::{FramePool, Handover, Lease, LentFrame, Posted};
 
 /// The longest frame that any port carries: RoCE MTU 4096 behind a VLAN tag, IPv6 and the
 /// longest transport headers, rounded up to whole cache lines.
@@ -51,6 +52,11 @@ pub trait Port: Send {
     /// Queues the frame last reserved.
     fn commit(&mut self);
 
+    /// Queues a frame that is complete in lent chunks, and ends any reservation.
+    fn send_lent(&mut self, frame: LentFrame<'_>) -> Handover {
+        copy_lent(self, &frame)
+    }
+
     /// Sends what was committed. Returns whether the port needs another call to finish the job.
     /// With nothing to do it makes no system call.
     fn flush(&mut self) -> bool;
@@ -67,6 +73,14 @@ pub trait Port: Send {
     fn drops(&self) -> PortDrops {
         PortDrops::default()
     }
+}
+
+/// Sends a lent frame on a port that cannot reach its pool.
+fn copy_lent(port: &mut (impl Port + ?Sized), frame: &LentFrame<'_>) -> Handover {
+    let Some(mut room) = port.reserve(frame.frame().len()) else { return Handover::Full };
+    room.copy_from(frame.frame());
+    port.commit();
+    Handover::Copied
 }
 
 /// Frames lost below the transport, by reason.

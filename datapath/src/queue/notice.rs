@@ -95,6 +95,10 @@ pub enum Cause {
     NeverReady { peer: Qpn, path: Arc<Path>, attempts: u8 },
     #[error("QP {peer} at {path} refused the request; {advice}")]
     Refused { peer: Qpn, path: Arc<Path>, advice: &'static str },
+    #[error(
+        "a frame buffer was lent for another path MTU, IP version or VLAN tagging than the connection has; lend one from this queue pair"
+    )]
+    FramesMisfit,
     #[error("the peer's response does not match the request that it answers")]
     BadResponse,
     #[error("its completion queue overran; poll more often, signal fewer requests or make the queue larger")]

@@ -97,9 +97,16 @@ impl<T> Producer<T> {
         count
     }
 
-    /// Forgets the staged entries.
-    pub fn discard(&mut self) {
-        self.staged = self.head;
+    /// Drops the staged entries.
+    pub fn discard(&mut self)
+    where
+        T: Default,
+    {
+        while self.staged != self.head {
+            self.staged = self.staged.wrapping_sub(1);
+            // SAFETY: the slot was staged and never published, so it is ours.
+            unsafe { *self.shared.slot(self.staged).0 = T::default() };
+        }
     }
 
     /// How many published entries the consumer still holds.
@@ -153,7 +160,18 @@ impl<T> Consumer<T> {
         })
     }
 
-    /// Gives the oldest entry's slot back to the producer.
+    /// Drops the oldest entry, and [releases](Self::release) its slot.
+    pub fn discard_oldest(&mut self)
+    where
+        T: Default,
+    {
+        assert_ne!(self.tail, self.head, "discarded an entry that was never seen");
+        // SAFETY: the slot is published and not released, and `&mut self` ends every borrow of it.
+        unsafe { *self.shared.slot(self.tail).0 = T::default() };
+        self.release();
+    }
+
+    /// Gives the oldest entry's slot back to the producer. The entry lives until it is overwritten.
     #[inline]
     pub fn release(&mut self) {
         assert_ne!(self.tail, self.head, "released an entry that was never seen");

@@ -6,7 +6,7 @@ use zerocopy::FromBytes;
 
 use super::CompletionKind;
 use super::ring::{Consumer, Producer, ring};
-use crate::memory::{Bind, Slice};
+use crate::memory::{Bind, PostedFrames, Slice};
 use crate::path::Path;
 use crate::wire::{Qpn, Remote, Service};
 
@@ -90,7 +90,7 @@ pub struct Destination {
 }
 
 /// One work request. Its pieces or inline data lie in the slot's spare bytes.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct SendEntry {
     /// The application's name for it.
     pub id: u64,
@@ -98,6 +98,8 @@ pub struct SendEntry {
     pub operation: Operation,
     /// For datagrams.
     pub destination: Option<Destination>,
+    /// The lent frames that hold the message, in place of any pieces.
+    pub frames: Option<PostedFrames>,
     /// The size of the message.
     pub bytes: u32,
     /// How many pieces it has, or `None` for inline data.

@@ -20,7 +20,7 @@ pub use settings::{Settings, SharedState, State};
 use crate::counters::Counters;
 use crate::memory::Keys;
 use crate::path::Path;
-use crate::port::FrameMut;
+use crate::port::{FrameMut, Handover, LentFrame};
 use crate::time::Instant;
 use crate::wire::Qpn;
 
@@ -47,6 +47,21 @@ pub trait Outlet {
 
     /// Sends the frame last reserved.
     fn commit(&mut self);
+
+    /// Sends a frame that is complete in lent chunks, in place if its link can reach them.
+    fn send_lent(&mut self, path: &Path, destination: Qpn, frame: LentFrame<'_>) -> Handover {
+        self.copy_lent(path, destination, &frame)
+    }
+
+    /// Sends a copy of such a frame.
+    fn copy_lent(&mut self, path: &Path, destination: Qpn, frame: &LentFrame<'_>) -> Handover {
+        let Some(mut room) = self.reserve(path, destination, frame.frame().len()) else {
+            return Handover::Full;
+        };
+        room.copy_from(frame.frame());
+        self.commit();
+        Handover::Copied
+    }
 }
 
 /// What came of asking a role for one packet.

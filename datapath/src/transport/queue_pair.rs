@@ -281,7 +281,12 @@ impl QueuePair {
     fn transmit_request(&mut self, cx: &mut Context, outlet: &mut impl Outlet, ceiling: u32) -> Turn {
         match self.endpoint.state {
             State::ReadyToSend | State::SendQueueDrained => {
-                let outcome = self.requester.transmit(&mut self.endpoint, cx, outlet, ceiling);
+                let outcome = match self.requester.transmit(&mut self.endpoint, cx, outlet, ceiling) {
+                    Ok(Turn::Waiting(backlog)) if self.requester.is_lingering() => {
+                        self.requester.linger(&self.endpoint, backlog)
+                    }
+                    outcome => outcome,
+                };
                 self.notice_drained();
                 match outcome {
                     Ok(turn) => return turn,

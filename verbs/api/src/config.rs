@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 use xroce_datapath::engine::Mode;
-use xroce_datapath::limits::MAX_WORKERS;
+use xroce_datapath::limits::{MAX_FRAME_POOL_BYTES, MAX_WORKERS};
+use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{BusyPoll, XskConfig, ZeroCopy};
 
 use crate::{Dcqcn, Error, Result, parse};
@@ -25,6 +26,9 @@ pub struct Config {
     pub udp_port: u16,
     /// `XROCE_MEMORY_BUDGET`: the most memory to lock for frames, 64 MiB by default.
     pub memory_budget_bytes: u64,
+    /// `XROCE_FRAME_POOL`: further memory, to be lent as [`FrameBuffer`](crate::FrameBuffer)s. None by
+    /// default. A packet takes 4 KiB of it, or 8 KiB at path MTU 4096.
+    pub frame_pool_bytes: u64,
     /// `XROCE_BUSY_POLL`: run the NIC's driver from the polling thread, for this many microseconds
     /// at a time. Zero, the default, leaves it to interrupts.
     pub busy_poll_micros: u32,
@@ -45,6 +49,7 @@ impl Default for Config {
             queues: None,
             udp_port: port.udp_port,
             memory_budget_bytes: port.memory_budget_bytes as u64,
+            frame_pool_bytes: 0,
             busy_poll_micros: 0,
             huge_pages: true,
             copy_mode: false,
@@ -64,6 +69,7 @@ impl Config {
             udp_port: variable("XROCE_UDP_PORT", number)?.unwrap_or(defaults.udp_port),
             memory_budget_bytes: variable("XROCE_MEMORY_BUDGET", parse::size)?
                 .unwrap_or(defaults.memory_budget_bytes),
+            frame_pool_bytes: variable("XROCE_FRAME_POOL", parse::size)?.unwrap_or(defaults.frame_pool_bytes),
             busy_poll_micros: variable("XROCE_BUSY_POLL", number)?.unwrap_or(defaults.busy_poll_micros),
             huge_pages: variable("XROCE_HUGE_PAGES", switch)?.unwrap_or(defaults.huge_pages),
             copy_mode: variable("XROCE_COPY_MODE", switch)?.unwrap_or(defaults.copy_mode),
@@ -91,7 +97,17 @@ impl Config {
         if self.udp_port == 0 {
             return Err(Error::invalid("UDP port 0 cannot carry RoCE; use 1 to 65535"));
         }
+        if self.frame_pool_bytes > MAX_FRAME_POOL_BYTES {
+            let (bytes, limit_gib) = (self.frame_pool_bytes, MAX_FRAME_POOL_BYTES >> 30);
+            return Err(Error::invalid(format!(
+                "a frame pool of {bytes} bytes is too large; use {limit_gib}G or less"
+            )));
+        }
         Ok((mode, workers))
+    }
+
+    pub(crate) fn pool_chunks(&self) -> u32 {
+        self.frame_pool_bytes.div_ceil(FramePool::CHUNK_BYTES as u64) as u32
     }
 
     pub(crate) fn port(&self) -> XskConfig {
@@ -99,6 +115,7 @@ impl Config {
             queues: self.queues.clone(),
             udp_port: self.udp_port,
             memory_budget_bytes: self.memory_budget_bytes.try_into().unwrap_or(usize::MAX),
+            pool_chunks: self.pool_chunks(),
             busy_poll: (self.busy_poll_micros != 0)
                 .then_some(BusyPoll { microseconds: self.busy_poll_micros, budget: BUSY_POLL_BUDGET }),
             huge_pages: self.huge_pages,

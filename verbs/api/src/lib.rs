@@ -15,6 +15,8 @@
 //! [deregistering](MemoryRegion::deregister). A [`Slice`] only names memory, and is checked at every
 //! use. So nothing that safe code posts or drops, in any order, is unsound.
 //!
+//! Sending from a region copies each byte once. A [`FrameBuffer`] is sent with no copy.
+//!
 //! # Lifetimes and threads
 //!
 //! Every object keeps alive what it was made from, and may be used from any thread. By default the
@@ -45,7 +47,7 @@ pub use device::{Device, GidEntry, Limits, PathReport, PortStatus, RoceVersion};
 pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{AsyncEvent, Source};
-pub use memory::{MemoryRegion, MemoryWindow, RawRegion};
+pub use memory::{FrameBuffer, FrameUse, MemoryRegion, MemoryWindow, RawRegion};
 pub use private_link::PrivateLink;
 pub use queue_pair::{
     Attributes, Capacities, ConnectOptions, Data, Endpoint, QueuePair, QueuePairOptions, SendBatch,

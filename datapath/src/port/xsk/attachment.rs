@@ -6,7 +6,7 @@
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::thread::CapabilitySet;
 use xroce_xdp::Program;
@@ -18,7 +18,7 @@ use super::nic::Nic;
 use super::port::Share;
 use super::socket::{Bound, Socket};
 use super::umem::Umem;
-use super::{XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
+use super::{FramePool, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
 use crate::fork::{self, NotInherited};
 use crate::port::MAX_FRAME_BYTES;
 
@@ -36,6 +36,7 @@ pub type ProgramDescriptors = [NotInherited<OwnedFd>; 3];
 pub struct Attachment {
     program: NotInherited<Mutex<Program>>,
     report: XskReport,
+    pool: Arc<FramePool>,
     blame: Blame,
 }
 
@@ -60,6 +61,11 @@ impl Attachment {
     pub fn share(&self) -> io::Result<Vec<NotInherited<OwnedFd>>> {
         let _forks = fork::postpone();
         self.program().descriptors().map(|it| it.try_clone_to_owned().map(NotInherited::new)).collect()
+    }
+
+    /// The chunks that the ports can send from where the application filled them.
+    pub fn frame_pool(&self) -> &Arc<FramePool> {
+        &self.pool
     }
 
     fn program(&self) -> MutexGuard<'_, Program> {
@@ -118,11 +124,11 @@ fn open_with(
     let _forks = fork::postpone();
     let mut program = program(&plan)?;
     let umem = Umem::new(plan.layout, plan.queues.len(), plan.nic.numa_node, config, blame)?;
-    let (ports, report) = plan.bind(umem, &mut program, link_mtu)?;
+    let (ports, report, pool) = plan.bind(umem, &mut program, link_mtu)?;
 
     let descriptors = program.descriptors().map(|descriptor| descriptor.as_raw_fd()).collect();
     let program = NotInherited::with_descriptors(Mutex::new(program), descriptors);
-    Ok((Attachment { program, report, blame: plan.blame }, ports))
+    Ok((Attachment { program, report, pool, blame: plan.blame }, ports))
 }
 
 /// A configuration that has been checked against the interface.
@@ -151,7 +157,7 @@ impl<'a> Plan<'a> {
         umem: Umem,
         program: &mut Program,
         link_mtu: u32,
-    ) -> Result<(Vec<XskPort>, XskReport), XskError> {
+    ) -> Result<(Vec<XskPort>, XskReport, Arc<FramePool>), XskError> {
         let (first, binding) = self.bind_first(&umem, program, link_mtu)?;
         let zero_copy = binding.copy_reason.is_none();
         let (umem, arena) = umem.share(first.raw_descriptor());
@@ -165,6 +171,10 @@ impl<'a> Plan<'a> {
             .map_err(|cause| self.blame.system("find the rings' mappings", cause, "mount /proc"))?;
 
         let report = self.report(&umem, program, binding);
+        let first_lent = self.layout.chunks() * self.queues.len() as u32;
+        #[allow(unsafe_code)]
+        // SAFETY: the UMEM has these chunks behind those of the last queue.
+        let pool = unsafe { FramePool::new(arena.clone(), first_lent..first_lent + self.config.pool_chunks) };
         let mut ports = Vec::new();
         for (position, (socket, &queue)) in sockets.into_iter().zip(&self.queues).enumerate() {
             self.connect(&socket, queue, program)?;
@@ -174,6 +184,7 @@ impl<'a> Plan<'a> {
                 arena: arena.clone(),
                 receive_chunks,
                 transmit_chunks,
+                pool: pool.clone(),
                 max_frame_bytes: report.max_frame_bytes,
                 busy_poll: self.config.busy_poll.is_some(),
             };
@@ -181,7 +192,7 @@ impl<'a> Plan<'a> {
             // SAFETY: the socket is new and on the arena's UMEM, and each position has its own chunks.
             ports.push(unsafe { XskPort::new(socket, share) });
         }
-        Ok((ports, report))
+        Ok((ports, report, pool))
     }
 
     /// Binds the first queue, which settles the mode for all.

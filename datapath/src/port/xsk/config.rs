@@ -11,6 +11,8 @@ pub struct XskConfig {
     pub udp_port: u16,
     /// The most memory to lock for frames, over all queues. A queue takes from 1 to 10 MiB.
     pub memory_budget_bytes: usize,
+    /// Chunks to lend to the application, beside the budget.
+    pub pool_chunks: u32,
     /// Run the driver from the polling thread instead of from interrupts.
     pub busy_poll: Option<BusyPoll>,
     /// Use huge pages if enough are free.
@@ -25,6 +27,7 @@ impl Default for XskConfig {
             queues: None,
             udp_port: 4791,
             memory_budget_bytes: 64 << 20,
+            pool_chunks: 0,
             busy_poll: None,
             huge_pages: true,
             zero_copy: ZeroCopy::Prefer,

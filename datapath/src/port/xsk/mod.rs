@@ -9,8 +9,11 @@ mod config;
 mod error;
 mod layout;
 #[cfg(test)]
+mod lent_tests;
+#[cfg(test)]
 mod model;
 mod nic;
+mod pool;
 mod port;
 mod receive;
 mod rings;
@@ -23,6 +26,7 @@ mod umem;
 pub use attachment::{Attachment, ProgramDescriptors, check_capabilities, open, take_over};
 pub use config::{BusyPoll, XskConfig, XskReport, ZeroCopy};
 pub use error::XskError;
+pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};
 pub use port::RingPort;
 pub use rings::Rings;
 pub use xroce_xdp::Mode as XdpMode;

@@ -14,13 +14,16 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::layout::{CHUNK_BYTES, Layout};
 use super::port::{RingPort, Share};
 use super::rings::{Arena, Kick, Rings, Segment};
-use crate::port::{MAX_FRAME_BYTES, PortDrops};
+use crate::port::{FramePool, MAX_FRAME_BYTES, PortDrops};
 
 pub(super) const LAYOUT: Layout = Layout { receive_chunks: 32, transmit_chunks: 16 };
 /// Fewer than the chunks, so that either can run out first.
 pub(super) const TRANSMIT_SLOTS: usize = 8;
 
+pub(super) const POOL_CHUNKS: u32 = 24;
+
 pub(super) struct Driver {
+    pub(super) pool: Arc<FramePool>,
     arena: Arena,
     owned: Vec<bool>,
     pub(super) fill: VecDeque<u32>,
@@ -114,13 +117,17 @@ impl Model {
     }
 
     pub(super) fn with_options(max_frame_bytes: usize, busy_poll: bool) -> (Self, RingPort<Self>) {
-        let bytes = LAYOUT.chunks() as usize * CHUNK_BYTES;
+        let chunks = LAYOUT.chunks() + POOL_CHUNKS;
+        let bytes = chunks as usize * CHUNK_BYTES;
         let memory: Arc<Vec<AtomicU8>> = Arc::new((0..bytes).map(|_| AtomicU8::new(0)).collect());
         // SAFETY: atomics may be written through a shared pointer, and the vector never moves them.
-        let arena = unsafe { Arena::new(memory.as_ptr().cast_mut().cast(), LAYOUT.chunks(), memory) };
+        let arena = unsafe { Arena::new(memory.as_ptr().cast_mut().cast(), chunks, memory) };
+        // SAFETY: these chunks are in no share.
+        let pool = unsafe { FramePool::new(arena.clone(), LAYOUT.chunks()..chunks) };
         let model = Self(Arc::new(Mutex::new(Driver {
+            pool: pool.clone(),
             arena: arena.clone(),
-            owned: vec![false; LAYOUT.chunks() as usize],
+            owned: vec![false; chunks as usize],
             fill: VecDeque::new(),
             fill_slots: LAYOUT.fill_ring_slots() as usize,
             arriving: VecDeque::new(),
@@ -135,7 +142,8 @@ impl Model {
             sent: Vec::new(),
         })));
         let (receive_chunks, transmit_chunks) = LAYOUT.share(0);
-        let share = Share { queue: 0, arena, receive_chunks, transmit_chunks, max_frame_bytes, busy_poll };
+        let share =
+            Share { queue: 0, arena, receive_chunks, transmit_chunks, pool, max_frame_bytes, busy_poll };
         // SAFETY: the rings and the arena were just made, for this port alone.
         (model.clone(), unsafe { RingPort::new(model, share) })
     }

@@ -4,11 +4,12 @@
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use super::receive::Receiver;
 use super::rings::{Arena, Rings};
 use super::transmit::Transmitter;
-use crate::port::{Frame, FrameMut, Loan, Port, PortDrops};
+use crate::port::{Frame, FrameMut, FramePool, Handover, LentFrame, Loan, Port, PortDrops, copy_lent};
 
 /// What a port is given besides its rings.
 pub(super) struct Share {
@@ -16,6 +17,8 @@ pub(super) struct Share {
     pub(super) arena: Arena,
     pub(super) receive_chunks: Range<u32>,
     pub(super) transmit_chunks: Range<u32>,
+    /// The arena's chunks that are lent out, which every port may send.
+    pub(super) pool: Arc<FramePool>,
     pub(super) max_frame_bytes: usize,
     pub(super) busy_poll: bool,
 }
@@ -31,14 +34,14 @@ pub struct RingPort<R> {
 impl<R: Rings> RingPort<R> {
     /// # Safety
     ///
-    /// The rings are new and on the share's arena, and nothing else uses the share's chunks.
+    /// The rings are new, they and the pool are on the share's arena, and nothing else uses the share's chunks.
     pub(super) unsafe fn new(mut rings: R, share: Share) -> Self {
-        let Share { queue, arena, receive_chunks, transmit_chunks, max_frame_bytes, busy_poll } = share;
+        let Share { queue, arena, receive_chunks, transmit_chunks, pool, max_frame_bytes, busy_poll } = share;
         // SAFETY: by the caller's promise, and since the three stay together from here on.
         let (mut receiver, transmitter) = unsafe {
             (
                 Receiver::new(arena.clone(), receive_chunks, busy_poll),
-                Transmitter::new(&mut rings, arena, transmit_chunks, max_frame_bytes, busy_poll),
+                Transmitter::new(&mut rings, arena, transmit_chunks, pool, max_frame_bytes, busy_poll),
             )
         };
         receiver.release(&mut rings);
@@ -90,6 +93,11 @@ impl<R: Rings> Port for RingPort<R> {
     #[inline]
     fn commit(&mut self) {
         self.transmitter.commit();
+    }
+
+    #[inline]
+    fn send_lent(&mut self, frame: LentFrame<'_>) -> Handover {
+        self.transmitter.send_lent(&mut self.rings, frame).unwrap_or_else(|frame| copy_lent(self, &frame))
     }
 
     #[inline]

@@ -103,6 +103,8 @@ pub(super) struct Arena {
 
 // SAFETY: `owner` keeps the memory alive on any thread, and every access is `unsafe`.
 unsafe impl Send for Arena {}
+// SAFETY: as above.
+unsafe impl Sync for Arena {}
 
 impl Arena {
     /// # Safety

@@ -1,15 +1,17 @@
 //! The sending half of a port: chunks for new frames, and one call to the driver for a batch.
 //!
 //! Each transmit chunk is in exactly one place: in `free`, in `staged`, or with the driver. `staged`
-//! never holds more than the ring has room for, so a frame is never put on it in part.
+//! never holds more than the ring has room for, so a frame is never put on it in part. Lent chunks
+//! pass through `staged` and the driver too, and then go back to their pool.
 
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::layout::SEGMENT_BYTES;
 use super::rings::{Arena, Kick, Rings, Segment};
-use crate::port::{FrameMut, MAX_FRAME_BYTES};
+use crate::port::{FrameMut, FramePool, Handover, LentFrame, MAX_FRAME_BYTES};
 
 pub(super) struct Transmitter {
     arena: Arena,
@@ -23,6 +25,9 @@ pub(super) struct Transmitter {
     room: usize,
     /// The chunks that a refused reservation is waiting for.
     wanted_chunks: usize,
+    pool: Arc<FramePool>,
+    /// The pool's chunks that are staged or with the driver.
+    lent_chunks: usize,
     max_frame_bytes: usize,
     busy_poll: bool,
     pub(super) failed_frames: u64,
@@ -32,23 +37,29 @@ impl Transmitter {
     /// # Safety
     ///
     /// `chunks` of `arena` are this transmitter's alone, and it is always used with these `rings`,
-    /// which are on that arena and still empty.
+    /// which are on that arena and still empty. `pool` is on that arena too.
     pub(super) unsafe fn new(
         rings: &mut impl Rings,
         arena: Arena,
         chunks: Range<u32>,
+        pool: Arc<FramePool>,
         max_frame_bytes: usize,
         busy_poll: bool,
     ) -> Self {
         let ring_slots = rings.transmit_room();
+        // A whole completion ring of lent chunks may pass through it.
+        let mut free = Vec::with_capacity(chunks.len() + ring_slots);
+        free.extend(chunks.rev());
         Self {
             arena,
-            staged: Vec::with_capacity(chunks.len()),
-            free: chunks.rev().collect(),
+            staged: Vec::with_capacity(ring_slots),
+            free,
             reserved_bytes: None,
             ring_slots,
             room: ring_slots,
             wanted_chunks: 0,
+            pool,
+            lent_chunks: 0,
             max_frame_bytes,
             busy_poll,
             failed_frames: 0,
@@ -91,6 +102,36 @@ impl Transmitter {
         }
     }
 
+    /// Stages a frame where it lies, or gives it back if it is from another pool.
+    #[inline]
+    pub(super) fn send_lent<'a>(
+        &mut self,
+        rings: &mut impl Rings,
+        frame: LentFrame<'a>,
+    ) -> Result<Handover, LentFrame<'a>> {
+        if !frame.is_from(&self.pool) {
+            return Err(frame);
+        }
+        self.reserved_bytes = None;
+        if !(1..=self.max_frame_bytes).contains(&frame.frame().len()) {
+            self.failed_frames += 1;
+            return Ok(Handover::InPlace);
+        }
+        let (head, tail) = frame.segments();
+        let chunks = 1 + usize::from(tail.is_some());
+        if self.staged.len() + chunks > self.room {
+            self.catch_up(rings);
+            if self.staged.len() + chunks > self.room {
+                return Ok(Handover::Full);
+            }
+        }
+        frame.surrender();
+        self.staged.push(head);
+        self.staged.extend(tail);
+        self.lent_chunks += chunks;
+        Ok(Handover::InPlace)
+    }
+
     #[inline]
     pub(super) fn flush(&mut self, rings: &mut impl Rings) -> bool {
         if !self.staged.is_empty() {
@@ -124,10 +165,11 @@ impl Transmitter {
         }
     }
 
-    /// Nothing wakes a sleeping worker for a completion, so one that waits for space must keep calling.
+    /// Nothing wakes a sleeping worker for a completion, so one that waits for space, or for lent chunks,
+    /// must keep calling.
     #[inline]
     fn is_unfinished(&self) -> bool {
-        self.room < self.ring_slots || self.wanted_chunks > 0
+        self.room < self.ring_slots || self.wanted_chunks + self.lent_chunks > 0
     }
 
     #[inline]
@@ -137,8 +179,21 @@ impl Transmitter {
 
     #[inline]
     fn catch_up(&mut self, rings: &mut impl Rings) {
+        let known = self.free.len();
         rings.complete(&mut self.free);
+        if self.lent_chunks != 0 {
+            self.return_lent(known);
+        }
         self.room = rings.transmit_room();
+    }
+
+    /// Takes the pool's chunks out of those just completed, which lie in `free` from `first` on.
+    fn return_lent(&mut self, first: usize) {
+        for chunk in self.free.extract_if(first.., |chunk| self.pool.contains(*chunk)) {
+            // SAFETY: `send_lent` took the claim over, and the driver has given the chunk back.
+            unsafe { self.pool.release(chunk) };
+            self.lent_chunks -= 1;
+        }
     }
 
     /// Where a frame of `bytes` goes: in the top one or two of `free`.

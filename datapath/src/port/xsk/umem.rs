@@ -35,10 +35,11 @@ impl Umem {
         config: &XskConfig,
         blame: &Blame,
     ) -> Result<Self, XskError> {
-        let bytes = layout.chunks() as usize * queues * CHUNK_BYTES;
+        let pool_bytes = config.pool_chunks as usize * CHUNK_BYTES;
+        let bytes = layout.chunks() as usize * queues * CHUNK_BYTES + pool_bytes;
         let huge_bytes = huge_page_bytes()
             .map(|page_bytes| bytes.next_multiple_of(page_bytes))
-            .filter(|&rounded| config.huge_pages && rounded <= config.memory_budget_bytes);
+            .filter(|&rounded| config.huge_pages && rounded - pool_bytes <= config.memory_budget_bytes);
         let allocate = || match huge_bytes.and_then(|bytes| Self::register(layout, bytes, true).ok()) {
             Some(umem) => Ok(umem),
             None => Self::register(layout, bytes, false),

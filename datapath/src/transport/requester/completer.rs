@@ -157,11 +157,16 @@ impl Requester {
     /// Completes the requests whose packets are all acknowledged.
     #[inline]
     pub(super) fn retire(&mut self, endpoint: &Endpoint) -> Result<(), Overrun> {
-        while !self.is_drained()
+        while self.oldest.index != self.unstarted
             && let Some((entry, _)) = self.queue.get(self.oldest.index)
             && let following = self.oldest.after(packets(endpoint, entry))
             && following.first <= self.acknowledged
         {
+            if entry.frames.is_some() | self.is_lingering() {
+                self.oldest = following;
+                self.complete_lingering(endpoint)?;
+                continue;
+            }
             let completion = entry.signaled.then(|| {
                 Completion::success(
                     entry.id,

@@ -5,12 +5,14 @@
 //! size, so two marks in the send queue are enough.
 
 mod completer;
+mod lent;
 mod packetizer;
 mod recovery;
 mod window;
 
 use std::sync::Arc;
 
+use self::lent::Misfit;
 use self::packetizer::Segment;
 use self::recovery::{Expiry, Recovery};
 use self::window::Window;
@@ -113,7 +115,7 @@ impl Requester {
 
     /// Drops every request without a completion.
     pub fn reset(&mut self) {
-        (0..self.queue.refresh()).for_each(|_| self.queue.release());
+        (0..self.queue.refresh()).for_each(|_| self.queue.discard_oldest());
         self.start(Psn::default());
     }
 
@@ -134,7 +136,7 @@ impl Requester {
     /// Whether every request that was started has completed.
     #[inline]
     pub fn is_drained(&self) -> bool {
-        self.oldest.index == self.unstarted
+        self.queue.tail() == self.unstarted
     }
 
     /// Whether the application has asked for a completion that is still to come.
@@ -193,7 +195,7 @@ impl Requester {
         followed: bool,
     ) -> Result<Turn, SendFailure> {
         let Some((entry, spare)) = self.queue.get(self.current.index) else { return IDLE };
-        let (settings, payload) = (&endpoint.settings, entry.payload(spare));
+        let settings = &endpoint.settings;
         if endpoint.service == Service::UnreliableDatagram && entry.bytes > settings.mtu.bytes() {
             return self.fail_in_turn(
                 Status::LocalLength,
@@ -232,30 +234,16 @@ impl Requester {
                     && (entry.signaled || !carries_on || endpoint.state == State::SendQueueDrained);
         }
 
-        let (domain, path) = (
-            endpoint.identity.domain,
-            entry.destination.as_ref().map_or_else(|| endpoint.path(), |to| &to.path),
-        );
-        let checked = match payload {
-            // The response must have somewhere to go before the request has any effect.
-            Payload::Pieces(pieces) if entry.operation.fetches() => cx.keys.check_writable(domain, pieces),
-            _ => Ok(()),
+        let emitted = match &entry.frames {
+            None => emit_copy(outlet, cx, endpoint, entry, spare, &segment).map_err(Some),
+            Some(frames) => lent::emit(outlet, &mut cx.counters, endpoint, frames, entry.bytes, &segment)
+                .map_err(|Misfit| None),
         };
-        let emitted = checked.and_then(|()| {
-            emit(outlet, &cx.keys, path, &segment.header, segment.payload_bytes, |keys, mut room| {
-                match payload {
-                    Payload::Pieces(pieces) => keys.gather(domain, pieces, segment.offset, room),
-                    Payload::Inline(bytes) => {
-                        room.write(0, &bytes[segment.offset as usize..][..segment.payload_bytes]);
-                        Ok::<_, AccessError>(())
-                    }
-                }
-            })
-        });
         match emitted {
             Ok(true) => {}
             Ok(false) => return Ok(Turn::Waiting(Backlog::Soon)),
-            Err(error) => return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)),
+            Err(Some(error)) => return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)),
+            Err(None) => return self.fail_in_turn(Status::LocalOperation, Cause::FramesMisfit),
         }
         let signaled = entry.signaled;
         endpoint.pacer.charge(cx.now, segment.payload_bytes, &cx.dcqcn);
@@ -303,7 +291,7 @@ impl Requester {
     /// Fails the current request, but only once those before it have completed (IBA 10.7.3).
     #[cold]
     fn fail_in_turn(&self, status: Status, cause: Cause) -> Result<Turn, SendFailure> {
-        if self.current.index == self.oldest.index { Err(self.failure(status, cause)) } else { IDLE }
+        if self.current.index == self.queue.tail() { Err(self.failure(status, cause)) } else { IDLE }
     }
 
     /// The failure of the oldest request.
@@ -341,6 +329,11 @@ impl Requester {
 
     /// Completes the request that holds packet `sequence` with `status`, and flushes those before.
     pub fn fail(&mut self, endpoint: &Endpoint, sequence: u64, status: Status, fault: &Arc<Fault>) {
+        let _ = self.complete_lingering(endpoint);
+        // Success would promise that their frames are back.
+        while self.is_lingering() {
+            self.abandon_oldest(endpoint, Status::Flushed, Some(Arc::clone(fault)));
+        }
         while let Some((entry, _)) = self.queue.get(self.oldest.index) {
             self.oldest = self.oldest.after(packetizer::packets(endpoint, entry));
             let culprit = sequence == 0 || sequence < self.oldest.first;
@@ -372,8 +365,38 @@ impl Requester {
             status,
             fault,
         );
-        self.queue.release();
+        self.queue.discard_oldest();
         // An overrun has raised its own event, and this queue pair is failing already.
         let _ = self.completions.push(completion, false);
     }
+}
+
+/// Builds a segment's packet in a frame of the link's, and sends it. Returns whether there was room.
+#[inline(always)]
+fn emit_copy(
+    outlet: &mut impl Outlet,
+    cx: &mut Context,
+    endpoint: &Endpoint,
+    entry: &SendEntry,
+    spare: &[u8],
+    segment: &Segment,
+) -> Result<bool, AccessError> {
+    let (domain, payload) = (endpoint.identity.domain, entry.payload(spare));
+    let path = entry.destination.as_ref().map_or_else(|| endpoint.path(), |to| &to.path);
+    // The response must have somewhere to go before the request has any effect.
+    if let Payload::Pieces(pieces) = payload
+        && entry.operation.fetches()
+    {
+        cx.keys.check_writable(domain, pieces)?;
+    }
+    emit(outlet, &cx.keys, path, &segment.header, segment.payload_bytes, |keys, mut room| {
+        cx.counters.copied_bytes += segment.payload_bytes as u64;
+        match payload {
+            Payload::Pieces(pieces) => keys.gather(domain, pieces, segment.offset, room),
+            Payload::Inline(bytes) => {
+                room.write(0, &bytes[segment.offset as usize..][..segment.payload_bytes]);
+                Ok(())
+            }
+        }
+    })
 }

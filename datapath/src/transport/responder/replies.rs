@@ -239,6 +239,7 @@ impl Replies {
             ..Header::new(opcode, endpoint.settings.peer, Psn::of(reply.sequence))
         };
         let emitted = emit(outlet, &cx.keys, endpoint.path(), &header, bytes as usize, |keys, room| {
+            cx.counters.copied_bytes += u64::from(bytes);
             keys.remote(endpoint.identity, at, bytes.into(), Access::REMOTE_READ)
                 .map(|source| source.read(room))
         });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use xroce_datapath::engine::{Engine, Mode};
 use xroce_datapath::memory::KeySource;
-use xroce_datapath::port::Port;
+use xroce_datapath::port::{FramePool, Port};
 use xroce_datapath::sync::Mutex;
 
 use super::limits::Quotas;
@@ -19,6 +19,7 @@ pub(crate) struct Adapter {
     pub link: Link,
     pub port: Arc<PortState>,
     pub engine: Arc<Engine>,
+    pub frames: Arc<FramePool>,
     pub keys: Mutex<KeySource>,
     pub quotas: Arc<Quotas>,
     pub groups: Groups,
@@ -37,8 +38,9 @@ impl Adapter {
             Arc::new(Engine::start(mode, ports, fastrand::u8(1..u8::MAX)).map_err(Explain::explain)?);
         engine.set_dcqcn(config.dcqcn);
         let port = PortState::follow(&link, &engine)?;
+        let frames = link.frame_pool().unwrap_or_else(|| FramePool::on_heap(config.pool_chunks()));
         let (keys, quotas, groups) = Default::default();
-        Ok(Arc::new(Self { link, port, engine, keys, quotas, groups, config: config.clone() }))
+        Ok(Arc::new(Self { link, port, engine, frames, keys, quotas, groups, config: config.clone() }))
     }
 
     /// Ends a key: when this returns, no worker is using its memory or ever will.

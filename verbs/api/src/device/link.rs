@@ -7,7 +7,7 @@ use std::sync::Arc;
 use xroce_datapath::engine::{Engine, Mode};
 use xroce_datapath::netdev::{Interface, LinkState, LocalAddress, Mac, NextHop, Route};
 use xroce_datapath::port::xsk::{self, Attachment, XdpMode};
-use xroce_datapath::port::{MAX_FRAME_BYTES, Port};
+use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES, Port};
 
 use crate::error::Explain;
 use crate::{Config, Error, ErrorKind, Result};
@@ -144,6 +144,11 @@ impl Link {
             Self::Network { attachment, .. } => Some(attachment),
             Self::Memory(_) => None,
         }
+    }
+
+    /// The frames that the ports can send in place, if they are this process's own sockets.
+    pub fn frame_pool(&self) -> Option<Arc<FramePool>> {
+        self.attachment().map(|attachment| Arc::clone(attachment.frame_pool()))
     }
 
     /// The largest IP packet that the ports carry, whatever the interface's MTU.

@@ -12,7 +12,7 @@ use xroce_datapath::wire::Service;
 use zerocopy::IntoBytes;
 
 use super::{Data, Inner, QueuePair, SendRequest};
-use crate::{Error, ErrorKind, Result, shared_receive};
+use crate::{Error, ErrorKind, FrameBuffer, Result, shared_receive};
 
 const WORD_BYTES: u64 = 8;
 
@@ -74,6 +74,7 @@ impl SendBatch<'_> {
             Data::Pieces(pieces) => (Some(pieces), pieces.as_bytes()),
             Data::Inline(bytes) => (None, bytes),
             Data::Word(word) => (None, word.as_bytes()),
+            Data::Frames(buffer) => return self.push_frames(&request, buffer),
         };
         let bytes = pieces
             .map_or(contents.len() as u64, |pieces| pieces.iter().map(|piece| u64::from(piece.length)).sum());
@@ -101,20 +102,38 @@ impl SendBatch<'_> {
             } else {
                 None
             },
+            frames: None,
             bytes: bytes as u32,
             pieces: pieces.map(|pieces| pieces.len() as u8),
             signaled: request.signaled || options.signal_all,
             solicited: request.solicited,
             fenced: request.fenced,
         };
-        let Some(spare) = self.queue.stage(entry) else {
-            return Err(Error::new(
-                ErrorKind::QueueFull,
-                "the send queue is full; wait for a completion, or make it deeper",
-            ));
-        };
+        let spare = self.queue.stage(entry).ok_or_else(queue_full)?;
         spare[..contents.len()].copy_from_slice(contents);
         Ok(())
+    }
+
+    #[inline]
+    fn push_frames(&mut self, request: &SendRequest<'_>, buffer: &FrameBuffer) -> Result<()> {
+        let options = &self.owner.options;
+        if options.service == Service::UnreliableDatagram {
+            return Err(Error::invalid(
+                "a datagram cannot be sent from a frame buffer; use registered memory",
+            ));
+        }
+        let entry = SendEntry {
+            id: request.id,
+            operation: request.operation,
+            destination: None,
+            frames: Some(buffer.post(&request.operation)?),
+            bytes: buffer.len() as u32,
+            pieces: Some(0),
+            signaled: request.signaled || options.signal_all,
+            solicited: request.solicited,
+            fenced: request.fenced,
+        };
+        self.queue.stage(entry).map(drop).ok_or_else(queue_full)
     }
 
     /// Forgets every request that was added.
@@ -168,6 +187,10 @@ impl SendBatch<'_> {
             Some(_) => format!("an atomic needs exactly 8 bytes for its result, not {bytes}"),
         })
     }
+}
+
+fn queue_full() -> Error {
+    Error::new(ErrorKind::QueueFull, "the send queue is full; wait for a completion, or make it deeper")
 }
 
 impl Drop for SendBatch<'_> {

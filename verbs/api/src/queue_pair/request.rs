@@ -6,7 +6,7 @@ use xroce_datapath::memory::{Access, Bind, Slice};
 use xroce_datapath::queue::Operation;
 use xroce_datapath::wire::{Qpn, Remote};
 
-use crate::{AddressHandle, MemoryRegion};
+use crate::{AddressHandle, FrameBuffer, MemoryRegion};
 
 /// The local side of a request.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +20,15 @@ pub enum Data<'a> {
     Inline(&'a [u8]),
     /// Eight bytes in the host's order, copied during the post.
     Word(u64),
+    /// Lent frames, which are out of reach until the request completes.
+    Frames(&'a FrameBuffer),
+}
+
+impl<'a> From<&'a FrameBuffer> for Data<'a> {
+    #[inline]
+    fn from(buffer: &'a FrameBuffer) -> Self {
+        Self::Frames(buffer)
+    }
 }
 
 impl From<Slice> for Data<'_> {

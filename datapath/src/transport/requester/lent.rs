@@ -1,0 +1,77 @@
+//! Requests whose payload lies in lent frames: sending them in place, and completing them late.
+//!
+//! An ACK can overtake the driver's word that it is done with a frame. The protocol goes on
+//! regardless, and the request *lingers* between the send queue's tail and `oldest`, with all that
+//! are acknowledged behind it, until its frames are back.
+
+use super::packetizer::Segment;
+use super::{Requester, SendFailure};
+use crate::counters::Counters;
+use crate::memory::PostedFrames;
+use crate::port::Handover;
+use crate::queue::{Completion, Overrun};
+use crate::transport::endpoint::Endpoint;
+use crate::transport::{Backlog, Outlet, Turn};
+
+/// The frames were cut for another MTU or other headers than the connection has.
+pub(super) struct Misfit;
+
+/// Writes one packet's headers and ICRC around its payload, and sends it. Returns `false` if the
+/// link is full, or the driver still has the frame from an earlier attempt.
+#[inline(never)]
+pub(super) fn emit(
+    outlet: &mut impl Outlet,
+    counters: &mut Counters,
+    endpoint: &Endpoint,
+    frames: &PostedFrames,
+    message_bytes: u32,
+    segment: &Segment,
+) -> Result<bool, Misfit> {
+    let (path, mtu, header) = (endpoint.path(), endpoint.settings.mtu, &segment.header);
+    let (envelope, packet) = (&path.envelope, segment.offset / mtu.bytes());
+    if !frames.suits(mtu, packet, message_bytes, envelope.payload_offset(header)) {
+        return Err(Misfit);
+    }
+    let Some(mut frame) = frames.claim(packet, envelope.frame_bytes(header, segment.payload_bytes)) else {
+        return Ok(false);
+    };
+    let next_hop = path.next_hop.mac().unwrap_or_default();
+    envelope.seal(&mut frame.frame_mut(), next_hop, header, segment.payload_bytes);
+    let handover = outlet.send_lent(path, header.destination, frame);
+    if handover == Handover::Copied {
+        counters.copied_bytes += segment.payload_bytes as u64;
+    }
+    Ok(handover != Handover::Full)
+}
+
+impl Requester {
+    #[inline]
+    pub fn is_lingering(&self) -> bool {
+        self.queue.tail() != self.oldest.index
+    }
+
+    /// Ends a turn of a queue pair that lingers. Nothing announces a frame's return, so it asks for
+    /// another turn, in which a request that waited to fail also can.
+    #[inline(never)]
+    pub fn linger(&mut self, endpoint: &Endpoint, backlog: Backlog) -> Result<Turn, SendFailure> {
+        self.complete_lingering(endpoint)?;
+        Ok(Turn::Waiting(backlog.max(Backlog::Soon)))
+    }
+
+    /// Completes acknowledged requests, up to the first whose frames are not back.
+    #[inline(never)]
+    pub(super) fn complete_lingering(&mut self, endpoint: &Endpoint) -> Result<(), Overrun> {
+        while self.is_lingering()
+            && let Some((entry, _)) = self.queue.get(self.queue.tail())
+            && !entry.frames.as_ref().is_some_and(PostedFrames::is_with_driver)
+        {
+            let (kind, number) = (entry.operation.kind(), endpoint.identity.queue_pair);
+            let completion = entry.signaled.then(|| Completion::success(entry.id, kind, number, entry.bytes));
+            self.queue.discard_oldest();
+            if let Some(completion) = completion {
+                self.completions.push(completion, false)?;
+            }
+        }
+        Ok(())
+    }
+}
