@@ -38,10 +38,11 @@ impl fmt::Display for Error {
 
 /// Returns a formatted [`Error`] unless the condition holds.
 macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
+    ($condition:expr, $($message:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
             return Err($crate::error::Error::new(format!($($message)+)));
         }
-    };
+    }};
 }
 pub(crate) use ensure;
