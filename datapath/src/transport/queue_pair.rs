@@ -115,10 +115,11 @@ impl QueuePair {
         self.endpoint.counters
     }
 
-    /// The packets that it has sent or asked for, and that may still be on their way.
+    /// The packets that it has sent or asked for, and that may still be on their way. Probes of a
+    /// silent peer do not count, or enough dead connections would take all of a worker's room.
     #[inline]
     pub fn packets_in_flight(&self) -> u32 {
-        self.requester.packets_in_flight()
+        if self.requester.is_unanswered() { 0 } else { self.requester.packets_in_flight() }
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is next needed.

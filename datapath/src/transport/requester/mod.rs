@@ -128,6 +128,12 @@ impl Requester {
         (self.next - self.acknowledged) as u32
     }
 
+    /// Whether a timer has run out since the peer last made progress.
+    #[inline]
+    pub fn is_unanswered(&self) -> bool {
+        self.recovery.is_silent()
+    }
+
     #[inline]
     pub fn next_deadline(&self) -> Instant {
         self.recovery.deadline()
@@ -161,7 +167,10 @@ impl Requester {
             let followed = self.queue.reaches(self.current.index.wrapping_add(1));
             let Some((entry, _)) = self.queue.get(self.current.index) else { return IDLE };
             let unstarted = self.current.index == self.unstarted;
-            if unstarted && (endpoint.state == State::SendQueueDrained || entry.fenced && self.reads != 0) {
+            if unstarted && endpoint.state == State::SendQueueDrained {
+                return Ok(self.wait_for_earlier());
+            }
+            if unstarted && entry.fenced && self.reads != 0 {
                 return IDLE;
             }
             if !entry.operation.is_local() {
@@ -221,11 +230,11 @@ impl Requester {
             if flying >= ceiling && self.unrequested == 0 && !is_retry {
                 return Ok(Turn::Waiting(Backlog::Room));
             }
+            // A READ may not fit the window until everything before it is acknowledged.
             let carries_on = followed
-                && self
-                    .queue
-                    .get(self.current.index.wrapping_add(1))
-                    .is_some_and(|(next, _)| !next.operation.is_local());
+                && self.queue.get(self.current.index.wrapping_add(1)).is_some_and(|(next, _)| {
+                    !next.operation.is_local() && !matches!(next.operation, Operation::Read { .. })
+                });
             segment.header.ack_request = needs_response
                 || flying + 1 >= window.min(ceiling)
                 || self.unrequested + 1 >= self.window.ack_interval()
@@ -290,8 +299,23 @@ impl Requester {
 
     /// Fails the current request, but only once those before it have completed (IBA 10.7.3).
     #[cold]
-    fn fail_in_turn(&self, status: Status, cause: Cause) -> Result<Turn, SendFailure> {
-        if self.current.index == self.queue.tail() { Err(self.failure(status, cause)) } else { IDLE }
+    fn fail_in_turn(&mut self, status: Status, cause: Cause) -> Result<Turn, SendFailure> {
+        if self.current.index == self.queue.tail() {
+            return Err(self.failure(status, cause));
+        }
+        Ok(self.wait_for_earlier())
+    }
+
+    /// Stops short of the current request. If the packets before it left it to ask for their ACK,
+    /// a probe asks instead.
+    #[cold]
+    fn wait_for_earlier(&mut self) -> Turn {
+        if self.unrequested == 0 || self.packets_in_flight() == 0 {
+            return Turn::Waiting(Backlog::None);
+        }
+        self.window.probe();
+        self.rewind();
+        Turn::Waiting(Backlog::More)
     }
 
     /// The failure of the oldest request.

@@ -69,6 +69,11 @@ impl Recovery {
         self.resume_at != Instant::NEVER
     }
 
+    #[inline]
+    pub fn is_silent(&self) -> bool {
+        self.silences != 0
+    }
+
     /// A packet left. `measurable` names it if it is new and will be answered at once.
     #[inline]
     pub fn note_sent(&mut self, now: Instant, settings: &Settings, measurable: Option<u64>) {
@@ -99,7 +104,8 @@ impl Recovery {
 
     pub fn note_loss(&mut self, now: Instant) {
         (self.sample, self.lossy_until) = (None, now + LOSS_MEMORY);
-        if !self.is_paused() {
+        // Timers that an RNR NAK stopped start together, with the next packet.
+        if self.early_at != Instant::NEVER {
             self.early_at = now + self.patience(now);
         }
     }
