@@ -1,6 +1,7 @@
 //! Devices on a simulated network, and a clock that jumps to whatever happens next.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use xroce_datapath::engine::Mode;
 use xroce_datapath::port::Port;
@@ -35,6 +36,15 @@ impl Host {
         let mut options = QueuePairOptions::new(service, &completions);
         change(&mut options);
         End { host: self.clone(), queue_pair: self.domain.create_queue_pair(&options).unwrap() }
+    }
+
+    /// Takes every asynchronous event that is waiting.
+    pub fn events(&self) -> Vec<Event> {
+        std::iter::from_fn(|| self.device.next_event(Some(Duration::ZERO))).map(|it| it.event).collect()
+    }
+
+    pub fn gid(&self) -> Gid {
+        self.device.gid(0).unwrap().gid
     }
 
     pub fn drops(&self, reason: DropReason) -> u64 {
@@ -79,7 +89,7 @@ impl End {
     /// Connects both ends to each other.
     pub fn join(&self, other: &Self, terms: &Terms) {
         for (near, far) in [(self, other), (other, self)] {
-            near.connect_to(far.host.device.gid(0).unwrap().gid, far.queue_pair.number(), terms);
+            near.connect_to(far.host.gid(), far.queue_pair.number(), terms);
         }
     }
 
@@ -87,6 +97,18 @@ impl End {
     #[track_caller]
     pub fn post(&self, request: SendRequest<'_>) {
         self.queue_pair.post_send(request.signaled()).unwrap();
+    }
+
+    /// Posts a receive into the whole of a new region.
+    pub fn expect(&self, bytes: usize) -> MemoryRegion {
+        let region = self.host.register(vec![0; bytes]);
+        self.queue_pair.post_receive(0, &[region.slice(..)]).unwrap();
+        region
+    }
+
+    /// Why a request last failed here.
+    pub fn fault(&self) -> String {
+        self.queue_pair.last_fault().map_or("no fault".to_owned(), |fault| fault.to_string())
     }
 
     /// Takes every completion that is waiting.
@@ -256,4 +278,11 @@ pub fn word(region: &MemoryRegion, offset: usize) -> u64 {
     let mut bytes = [0; 8];
     region.read_at(offset, &mut bytes);
     u64::from_ne_bytes(bytes)
+}
+
+/// Checks that a message is one line with all of `parts` in it.
+#[track_caller]
+pub fn assert_says(message: impl ToString, parts: &[&str]) {
+    let message = message.to_string();
+    assert!(!message.contains('\n') && parts.iter().all(|part| message.contains(part)), "{message}");
 }

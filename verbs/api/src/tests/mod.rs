@@ -1,5 +1,18 @@
 //! The whole stack on a simulated network: no privileges, no threads and no real time.
 
+mod explanations;
+mod flow;
+mod forge;
 mod frames;
+mod garbage;
 mod harness;
+mod keys;
+mod limits;
+mod mixes;
+mod queues;
 mod recovery;
+mod refusals;
+mod rxe;
+mod states;
+mod unreliable;
+mod windows;

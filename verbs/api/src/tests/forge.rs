@@ -1,0 +1,69 @@
+//! A peer played by the test, which sends whatever it likes.
+
+use xroce_datapath::wire::{
+    Addressing, Aeth, Envelope, Framing, Header, Kind, Opcode, ROCE_UDP_PORT, Syndrome,
+};
+
+use super::harness::*;
+use crate::*;
+
+/// Where the IPv4 header and the BTH lie in an untagged frame.
+pub const IP: usize = 14;
+pub const BTH: usize = 42;
+
+/// A number that no real queue pair has.
+pub const PUPPET: Qpn = Qpn::new(0x22);
+
+/// Host 1 has a real queue pair, connected to one on host 0 that does not exist.
+pub fn facing_puppet(terms: &Terms) -> (Sim, End) {
+    let sim = Sim::new(1, 2, 1);
+    sim.network.record();
+    let end = sim.hosts[1].end(terms.service, |it| it.capacities = terms.capacities);
+    end.connect_to(sim.hosts[0].gid(), PUPPET, terms);
+    (sim, end)
+}
+
+/// A header for `end`, this many packets after the default first PSN.
+pub fn header_for(end: &End, code: u8, packets: u32) -> Header {
+    let psn = Psn::new(Terms::default().psn.get().wrapping_add(packets));
+    Header::new(Opcode::from_code(code), end.queue_pair.number(), psn)
+}
+
+pub fn acknowledgement(end: &End, packets: u32, syndrome: Syndrome) -> Header {
+    let code = Opcode::reliable(Kind::Acknowledge).code;
+    Header { aeth: Aeth { syndrome, messages: 0 }, ..header_for(end, code, packets) }
+}
+
+pub fn forge(source: Gid, destination: Gid, header: &Header, payload: &[u8]) -> Vec<u8> {
+    let envelope = Envelope::new(Addressing {
+        framing: Framing::Ipv4,
+        source_mac: [2; 6],
+        vlan: None,
+        source,
+        destination,
+        traffic_class: 0,
+        flow_label: 0,
+        hop_limit: 64,
+        source_port: 0xc000,
+        destination_port: ROCE_UDP_PORT,
+    });
+    let mut frame = vec![0; envelope.frame_bytes(header, payload.len())];
+    frame[envelope.payload_offset(header)..][..payload.len()].copy_from_slice(payload);
+    envelope.seal(&mut frame.as_mut_slice().into(), [2; 6], header, payload.len());
+    frame
+}
+
+/// Makes the ICRC of an untagged IPv4 frame right again, without the code under test.
+pub fn mend(frame: &mut [u8]) {
+    let (covered, icrc) = frame[IP..].split_last_chunk_mut().unwrap();
+    let mut masked = [&[0xff; 8][..], covered].concat();
+    [1, 8, 10, 11, 26, 27, 32].into_iter().for_each(|at| masked[8 + at] = 0xff);
+    *icrc = crc32fast::hash(&masked).to_le_bytes();
+}
+
+impl Sim {
+    /// Hands host 1 a packet from host 0's address.
+    pub fn puppet_sends(&self, header: &Header, payload: &[u8]) {
+        self.network.inject(1, &forge(self.hosts[0].gid(), self.hosts[1].gid(), header, payload));
+    }
+}

@@ -1,0 +1,153 @@
+//! Shared receive queues, completion queues and channels.
+
+use std::time::Duration;
+
+use xroce_datapath::port::sim::Conditions;
+
+use super::harness::*;
+use crate::*;
+
+const NOW: Option<Duration> = Some(Duration::ZERO);
+
+/// A connection from host 0 to an end on host 1 that has these options.
+fn connect(sim: &Sim, change: impl FnOnce(&mut QueuePairOptions)) -> (End, End) {
+    let a = sim.hosts[0].end(Service::ReliableConnected, |_| {});
+    let b = sim.hosts[1].end(Service::ReliableConnected, change);
+    a.join(&b, &Terms::default());
+    (a, b)
+}
+
+fn send_empty(sim: &Sim, from: &End, count: usize) {
+    (0..count).for_each(|_| from.post(SendRequest::send(&[])));
+    sim.settle();
+}
+
+fn ids(queue: &CompletionQueue) -> Vec<u64> {
+    std::iter::from_fn(|| queue.poll().ok()?).map(|completion| completion.id).collect()
+}
+
+#[test]
+fn interleaved_messages_on_several_workers_each_get_their_own_shared_receive() {
+    let sim = Sim::new(1, 2, 2);
+    sim.network.set_conditions(Conditions { loss: 0.05, ..Conditions::default() });
+    let shared = sim.hosts[1].domain.create_shared_receive_queue(4, 1, 0).unwrap();
+    let targets = [(); 4].map(|()| sim.hosts[1].register(vec![0; 100_000]));
+    (0..).zip(&targets).for_each(|(id, target)| shared.post_receive(id, &[target.slice(..)]).unwrap());
+    let sources = [1, 2, 3, 4].map(|seed| sim.hosts[0].register(pattern(seed, 100_000)));
+    let ends = [(); 4].map(|()| connect(&sim, |it| it.shared_receives = Some(shared.clone())));
+    ends.iter().zip(&sources).for_each(|((a, _), source)| a.post(SendRequest::send(source.slice(..))));
+    sim.settle();
+    for ((_, b), source) in ends.iter().zip(&sources) {
+        assert!(contents(&targets[b.completions()[0].id as usize]) == contents(source));
+    }
+    assert_says(ends[0].1.queue_pair.post_receive(0, &[]).unwrap_err(), &["shared receive queue"]);
+}
+
+#[test]
+fn a_shared_queue_warns_once_keeps_its_receives_when_resized_and_outlives_a_failure() {
+    let sim = Sim::new(1, 2, 1);
+    let host = &sim.hosts[1];
+    let shared = host.domain.create_shared_receive_queue(4, 1, 77).unwrap();
+    let (a, b) = connect(&sim, |it| it.shared_receives = Some(shared.clone()));
+    (0..4).for_each(|id| shared.post_receive(id, &[]).unwrap());
+    assert_eq!(shared.post_receive(4, &[]).unwrap_err().kind(), ErrorKind::QueueFull);
+    assert!(shared.resize(3).is_err() && shared.set_limit(5).is_err());
+    shared.resize(6).unwrap();
+    (4..6).for_each(|id| shared.post_receive(id, &[]).unwrap());
+    shared.set_limit(4).unwrap();
+
+    send_empty(&sim, &a, 2);
+    assert_eq!((host.events(), shared.limit(), shared.depth()), (vec![], 4, 6));
+    send_empty(&sim, &a, 3);
+    let warning = AsyncEvent { event: Event::SharedReceiveLimit, source: Source::SharedReceiveQueue(77) };
+    assert_eq!((host.device.next_event(NOW), host.events(), shared.limit()), (Some(warning), vec![], 0));
+
+    b.queue_pair.modify(&Attributes::to(State::Error)).unwrap();
+    assert_eq!(host.events(), [Event::LastReceiveReached]);
+    assert_eq!(ids(&b.queue_pair.options().receive_completions), [0, 1, 2, 3, 4]);
+    let (a, b) = connect(&sim, |it| it.shared_receives = Some(shared.clone()));
+    send_empty(&sim, &a, 1);
+    assert_eq!(b.completions()[0].id, 5);
+}
+
+#[test]
+fn an_armed_queue_announces_one_entry_and_if_asked_only_a_solicited_or_failed_one() {
+    let sim = Sim::new(1, 2, 1);
+    let channel = sim.hosts[1].device.create_completion_channel().unwrap();
+    let queue = sim.hosts[1].device.create_completion_queue_with(16, Some(&channel), 42).unwrap();
+    let (a, b) = connect(&sim, |it| it.receive_completions = queue.clone());
+    (0..10).for_each(|id| b.queue_pair.post_receive(id, &[]).unwrap());
+    let events_after = |count| {
+        send_empty(&sim, &a, count);
+        std::iter::from_fn(|| channel.next_event(NOW)).collect::<Vec<_>>()
+    };
+    assert_eq!(events_after(1), []);
+    queue.arm(false);
+    assert_eq!((events_after(0), events_after(2)), (vec![], vec![42]));
+    queue.arm(true);
+    assert_eq!(events_after(1), []);
+    a.post(SendRequest::send(&[]).solicited());
+    assert_eq!(events_after(0), [42]);
+    queue.arm(true);
+    b.queue_pair.modify(&Attributes::to(State::Error)).unwrap();
+    assert_eq!(events_after(0), [42]);
+}
+
+#[test]
+fn a_resized_completion_queue_keeps_its_entries_in_order() {
+    let sim = Sim::new(1, 2, 1);
+    let queue = sim.hosts[1].device.create_completion_queue(3).unwrap();
+    let (a, b) = connect(&sim, |it| it.receive_completions = queue.clone());
+    (0..8).for_each(|id| b.queue_pair.post_receive(id, &[]).unwrap());
+    send_empty(&sim, &a, 3);
+    assert_says(queue.resize(2).unwrap_err(), &["3 completions are waiting"]);
+    queue.resize(5).unwrap();
+    queue.resize(8).unwrap();
+    send_empty(&sim, &a, 5);
+    assert_eq!((queue.capacity(), ids(&queue)), (8, (0..8).collect()));
+}
+
+#[test]
+fn an_overrun_is_announced_fails_the_queue_pair_and_spares_earlier_entries() {
+    for sending in [false, true] {
+        let sim = Sim::new(1, 2, 1);
+        let queue = sim.hosts[1].device.create_completion_queue(2).unwrap();
+        let (a, b) = connect(&sim, |it| {
+            (it.send_completions, it.receive_completions) = (queue.clone(), queue.clone())
+        });
+        let (from, to) = if sending { (&b, &a) } else { (&a, &b) };
+        for id in 0..4 {
+            to.queue_pair.post_receive(id, &[]).unwrap();
+            from.post(SendRequest::send(&[]).id(id));
+        }
+        sim.settle();
+        assert_eq!(b.host.events(), [Event::CompletionOverrun, Event::QueuePairFatal]);
+        assert_eq!((b.queue_pair.state(), ids(&queue)), (State::Error, vec![0, 1]));
+        assert_says(queue.poll().unwrap_err(), &["overran"]);
+    }
+}
+
+#[test]
+fn events_go_with_their_object() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    a.post(SendRequest::write(Data::Word(1), Remote::default()));
+    sim.settle();
+    assert_eq!(b.queue_pair.state(), State::Error);
+    drop(b);
+    assert_eq!(sim.hosts[1].events(), []);
+}
+
+#[test]
+fn a_batch_keeps_what_came_before_a_refusal_unless_it_is_aborted() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    let target = b.host.register(vec![0; 16]);
+    let mut batch = a.queue_pair.send_batch();
+    batch.push(SendRequest::write(Data::Word(1), target.remote(0))).unwrap();
+    batch.abort();
+    let mut batch = a.queue_pair.send_batch();
+    batch.push(SendRequest::write(Data::Word(2), target.remote(8))).unwrap();
+    assert!(batch.push(SendRequest::read(Data::Word(0), target.remote(0))).is_err());
+    drop(batch);
+    sim.settle();
+    assert_eq!(([word(&target, 0), word(&target, 8)], a.statuses()), ([0, 2], vec![]));
+}
