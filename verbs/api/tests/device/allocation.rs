@@ -1,0 +1,72 @@
+//! In steady state no thread of the process allocates.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use xroce::*;
+use xroce_lab::{Wire, require};
+
+use crate::support::*;
+
+struct Counting(AtomicU64);
+
+// SAFETY: everything is passed on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the memory came from `System`.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting(AtomicU64::new(0));
+
+/// The test harness and the kernel's news allocate now and then, so one clean round is the proof:
+/// an allocation per packet or per request would spoil them all.
+fn assert_steady(pair: &Pair, workers: [usize; 2]) {
+    let queues = pair.queues();
+    let [a, b] = pair.connect(&queues, workers);
+    let [local, remote] = [0, 1].map(|side| pair.register(side, vec![0; 1 << 15]));
+    let (all, there) = (local.slice(..), remote.remote(0));
+    let requests = [
+        SendRequest::send(all),
+        SendRequest::write_with_immediate(Data::Word(1), there, 1),
+        SendRequest::write(all, there),
+        SendRequest::read(all, there),
+        SendRequest::fetch_add(local.slice(..8), there, 1),
+    ];
+    let round = || {
+        let before = ALLOCATOR.0.load(Ordering::Relaxed);
+        for _ in 0..3 {
+            (0..32).for_each(|id| b.post_receive(id, &[remote.slice(..)]).unwrap());
+            requests.iter().cycle().take(80).for_each(|request| a.post_send(request.signaled()).unwrap());
+            (0..80).for_each(|_| drop(succeed(&queues[0])));
+            (0..32).for_each(|_| drop(succeed(&queues[1])));
+        }
+        ALLOCATOR.0.load(Ordering::Relaxed) - before
+    };
+    assert!(ALLOCATOR.0.load(Ordering::Relaxed) != 0, "the allocator does not count");
+    let spoiled: Vec<_> = std::iter::repeat_with(round).take(10).take_while(|&count| count != 0).collect();
+    assert!(spoiled.len() < 10, "allocations in each round: {spoiled:?}");
+    assert!(pair.device(0).counters().sent_packets > 800);
+}
+
+#[test]
+fn nothing_is_allocated_on_the_memory_link() {
+    assert_steady(&Pair::in_memory([&inline(1), &inline(1)]), [0, 0]);
+    assert_steady(&Pair::in_memory([&inline(2), &pinned(1)]), [1, 0]);
+}
+
+#[test]
+fn nothing_is_allocated_over_af_xdp() {
+    require!();
+    assert_steady(&Pair::on_veth(Wire::default(), [&inline(1), &inline(1)]), [0, 0]);
+    assert_steady(&Pair::on_veth(Wire { queues: 2, ..Wire::default() }, [&inline(2), &inline(2)]), [1, 0]);
+}
