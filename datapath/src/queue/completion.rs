@@ -97,6 +97,7 @@ pub struct Completion {
     pub(crate) trailer: (Trailer, u32),
     pub(crate) source: Option<Qpn>,
     pub(crate) service_level: u8,
+    pub(crate) over_ipv4: bool,
     pub(crate) fault: Option<Arc<Fault>>,
 }
 
@@ -113,6 +114,7 @@ impl Completion {
             trailer,
             source: None,
             service_level: 0,
+            over_ipv4: false,
             fault: None,
         }
     }
@@ -149,6 +151,12 @@ impl Completion {
     #[inline]
     pub fn service_level(&self) -> u8 {
         self.service_level
+    }
+
+    /// Whether it is a datagram whose GRH ends in an IPv4 header.
+    #[inline]
+    pub fn is_over_ipv4(&self) -> bool {
+        self.over_ipv4
     }
 
     /// The completion if it is a success, and otherwise an error that says why not.

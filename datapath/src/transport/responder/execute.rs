@@ -11,7 +11,7 @@ use crate::queue::{
     Cause, Completion, CompletionKind, CompletionWriter, Fault, Receive, ReceiveQueue, Status,
 };
 use crate::transport::endpoint::Endpoint;
-use crate::wire::{GRH_BYTES, Header, Kind, Nak, Opcode, Packet, Remote, Trailer};
+use crate::wire::{Framing, GRH_BYTES, Header, Kind, Nak, Opcode, Packet, Remote, Trailer};
 
 /// The message whose first packet has come and whose last has not.
 #[derive(Clone, Copy)]
@@ -229,6 +229,7 @@ impl Executor {
         let completion = Completion {
             source: Some(header.source),
             service_level: packet.network.vlan.map_or(0, |vlan| vlan.priority),
+            over_ipv4: packet.network.framing == Framing::Ipv4,
             ..self.finish_receive(endpoint, header, CompletionKind::Receive, bytes as u32)
         };
         Ok(self.completions.push(completion, header.solicited)?)

@@ -2,6 +2,7 @@
 
 use xroce::{Address, AddressHandle, Device, GRH_BYTES, Gid};
 
+use super::completion::SL_UDP_OVER_IPV4;
 use super::context::Context;
 use super::memory::Pd;
 use super::object::{Doomed, Object};
@@ -63,7 +64,7 @@ fn reply_address(device: &Device, port: u8, completion: &ibv_wc, grh: &Grh) -> R
         );
     }
     let mut address = device.reply_address(grh)?;
-    address.service_level = completion.sl;
+    address.service_level = if completion.sl == SL_UDP_OVER_IPV4 { 0 } else { completion.sl };
     Ok(address)
 }
 

@@ -16,6 +16,10 @@ pub(crate) type Channel = Object<ibv_comp_channel, CompletionChannel>;
 /// Every queue is an `ibv_cq_ex`, which begins as an `ibv_cq` does.
 pub(crate) type Cq = Object<ibv_cq_ex, Queue>;
 
+/// What a ConnectX reports as the service level of such a datagram. UCX 1.13 takes any datagram without it
+/// for IPv6, and drops it. No priority is this high, so it can stand for priority 0.
+pub(super) const SL_UDP_OVER_IPV4: u8 = 0b1010;
+
 pub(crate) struct Queue {
     pub completions: CompletionQueue,
     /// Held from `ibv_start_poll` to `ibv_end_poll`, by way of `cursor`.
@@ -80,7 +84,10 @@ fn work_completion(completion: &Completion) -> ibv_wc {
         qp_num: completion.queue_pair.get(),
         src_qp: completion.source().map_or(0, |source| source.get()),
         wc_flags: trailer_flag | completion.source().map_or(0, |_| IBV_WC_GRH),
-        sl: completion.service_level(),
+        sl: match completion.service_level() {
+            0 if completion.is_over_ipv4() => SL_UDP_OVER_IPV4,
+            priority => priority,
+        },
         ..Default::default()
     }
 }
