@@ -11,6 +11,7 @@ use crossbeam_queue::ArrayQueue;
 
 use super::{Completion, Event, Notice, Observer, Status};
 use crate::sync::Mutex;
+use crate::wire::Qpn;
 
 const UNARMED: u8 = 0;
 const ARMED_SOLICITED: u8 = 1;
@@ -28,7 +29,7 @@ impl Segment {
 }
 
 struct Reader {
-    /// What earlier segments still held.
+    /// What a resize or a purge took out of the segments, which comes first.
     carried: VecDeque<Completion>,
     segment: Arc<Segment>,
 }
@@ -69,6 +70,13 @@ impl CompletionQueue {
             count += 1;
         }
         count
+    }
+
+    /// Drops the waiting completions of one queue pair.
+    pub fn purge(&self, queue_pair: Qpn) {
+        let Reader { carried, segment } = &mut *self.reader.lock();
+        carried.extend(std::iter::from_fn(|| segment.entries.pop()).take(segment.entries.len()));
+        carried.retain(|completion| completion.queue_pair != queue_pair);
     }
 
     /// Asks for one [`Notice::Completion`], at the next entry or the next solicited or failed one.

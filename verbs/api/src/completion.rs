@@ -186,6 +186,10 @@ impl CompletionQueue {
         Arc::strong_count(&self.0) > 1
     }
 
+    pub(crate) fn purge(&self, queue_pair: crate::Qpn) {
+        self.0.queue.purge(queue_pair);
+    }
+
     pub(crate) fn writer(&self, device: &Device) -> Result<CompletionWriter> {
         if !Arc::ptr_eq(&self.0.device.adapter, &device.adapter) {
             return Err(Error::invalid(

@@ -34,7 +34,7 @@ impl ProtectionDomain {
     ) -> Result<RawRegion> {
         let ticket = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
         // SAFETY: passed on to the caller.
-        let region = unsafe { self.add_borrowed(memory, bytes, start, access) }?;
+        let region = unsafe { self.add_borrowed(None, memory, bytes, start, access) }?;
         Ok(RawRegion { region, domain: self.clone(), _ticket: ticket })
     }
 
@@ -42,6 +42,7 @@ impl ProtectionDomain {
     /// As for [`register_raw`](Self::register_raw).
     unsafe fn add_borrowed(
         &self,
+        key: Option<u32>,
         memory: *mut u8,
         bytes: usize,
         start: u64,
@@ -56,7 +57,7 @@ impl ProtectionDomain {
         })?;
         mappings::check(memory.addr()..end, access.contains(Access::LOCAL_WRITE))?;
         // SAFETY: the caller keeps the memory valid until its `RawRegion` has revoked the key.
-        Ok(self.add(start, access, |key, start| unsafe {
+        Ok(self.add(key, start, access, |key, start| unsafe {
             Region::borrowing(memory, bytes, key, self.id(), access, start)
         }))
     }
@@ -64,17 +65,26 @@ impl ProtectionDomain {
     pub(super) fn register_buffer(&self, buffer: &Buffer, start: u64, access: Access) -> Result<RawRegion> {
         check(buffer.len(), start, access)?;
         let ticket = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
-        let region = self.add_owned(buffer, start, access);
+        let region = self.add_owned(None, buffer, start, access);
         Ok(RawRegion { region, domain: self.clone(), _ticket: ticket })
     }
 
-    fn add_owned(&self, buffer: &Buffer, start: u64, access: Access) -> Arc<Region> {
-        self.add(start, access, |key, start| Region::owning(buffer.clone(), key, self.id(), access, start))
+    fn add_owned(&self, key: Option<u32>, buffer: &Buffer, start: u64, access: Access) -> Arc<Region> {
+        self.add(key, start, access, |key, start| {
+            Region::owning(buffer.clone(), key, self.id(), access, start)
+        })
     }
 
-    fn add(&self, start: u64, access: Access, region: impl FnOnce(u32, u64) -> Region) -> Arc<Region> {
+    /// Installs a region under a new key, or in place of the one that has `key`.
+    fn add(
+        &self,
+        key: Option<u32>,
+        start: u64,
+        access: Access,
+        region: impl FnOnce(u32, u64) -> Region,
+    ) -> Arc<Region> {
         let adapter = &self.device().adapter;
-        let key = adapter.keys.lock().region_key();
+        let key = key.unwrap_or_else(|| adapter.keys.lock().region_key());
         let region = Arc::new(region(key, if access.contains(Access::ZERO_BASED) { 0 } else { start }));
         adapter.engine.add_region(&region);
         region
@@ -123,7 +133,7 @@ impl RawRegion {
         self.region.bound_windows() != 0
     }
 
-    /// Replaces the registration, with a new key. If this fails, the old one stands.
+    /// Replaces the registration and keeps the key, as adapters do. If this fails, the old one stands.
     ///
     /// # Safety
     /// As for [`ProtectionDomain::register_raw`].
@@ -136,7 +146,7 @@ impl RawRegion {
         access: Access,
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
-        self.replace(domain, || unsafe { domain.add_borrowed(memory, bytes, start, access) })
+        self.replace(domain, |key| unsafe { domain.add_borrowed(Some(key), memory, bytes, start, access) })
     }
 
     pub(super) fn reregister_buffer(
@@ -146,15 +156,15 @@ impl RawRegion {
         start: u64,
         access: Access,
     ) -> Result<()> {
-        self.replace(domain, || {
-            check(buffer.len(), start, access).map(|()| domain.add_owned(buffer, start, access))
+        self.replace(domain, |key| {
+            check(buffer.len(), start, access).map(|()| domain.add_owned(Some(key), buffer, start, access))
         })
     }
 
     fn replace(
         &mut self,
         domain: &ProtectionDomain,
-        add: impl FnOnce() -> Result<Arc<Region>>,
+        add: impl FnOnce(u32) -> Result<Arc<Region>>,
     ) -> Result<()> {
         let adapter = &self.domain.device().adapter;
         if !Arc::ptr_eq(adapter, &domain.device().adapter) {
@@ -165,7 +175,7 @@ impl RawRegion {
         if self.is_in_use() {
             return Err(Error::new(ErrorKind::Busy, "a window is bound to the region; invalidate it first"));
         }
-        adapter.revoke(std::mem::replace(&mut self.region, add()?).key);
+        self.region = add(self.key())?;
         self.domain = domain.clone();
         Ok(())
     }

@@ -116,7 +116,7 @@ impl MemoryRegion {
         self.buffer.as_ptr()
     }
 
-    /// Changes its domain and rights, with a new key. If this fails, the old ones stand.
+    /// Changes its domain and rights, and keeps its key. If this fails, the old ones stand.
     pub fn reregister(&mut self, domain: &ProtectionDomain, access: Access) -> Result<()> {
         self.raw.reregister_buffer(domain, &self.buffer, self.raw.start(), access)
     }

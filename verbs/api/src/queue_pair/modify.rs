@@ -14,6 +14,7 @@ const ECN_CAPABLE: u8 = 0b10;
 impl QueuePair {
     /// Makes one transition, as `ibv_modify_qp` does; [`connect`](Self::connect) makes them all. A
     /// new address is resolved first, which waits for the next hop. On an error nothing changes.
+    /// A reset also removes the queue pair's completions that are not yet polled, as adapters do.
     pub fn modify(&self, attributes: &Attributes) -> Result<()> {
         let mut address = self.0.address.lock();
         loop {
@@ -31,6 +32,10 @@ impl QueuePair {
             // A worker may have failed the queue pair meanwhile, and then the rules are others.
             if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
                 *address = attributes.address.or(*address).filter(|_| to != State::Reset);
+                if to == State::Reset {
+                    self.0.options.send_completions.purge(self.number());
+                    self.0.options.receive_completions.purge(self.number());
+                }
                 return Ok(());
             }
         }
