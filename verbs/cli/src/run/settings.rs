@@ -10,7 +10,8 @@ pub struct Settings {
     cpus: Option<String>,
 
     /// The number of workers when none is pinned [default: 1] [env: XROCE_WORKERS]
-    #[arg(long, value_name = "N", conflicts_with = "cpus", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", conflicts_with = "cpus")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     workers: Option<u32>,
 
     /// The receive queues to take [default: all] [env: XROCE_QUEUES]

@@ -18,8 +18,8 @@ use super::{Convention, Errno, MinusOne, Result};
 
 /// Defines functions for the tables of pointers in contexts, queue pairs and completion queues.
 macro_rules! callback {
-    ($($(#[$meta:meta])* $visibility:vis fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $convention:ty
-        $body:block)*) => {$(
+    ($($(#[$meta:meta])* $visibility:vis fn $name:ident($($argument:ident: $type:ty),* $(,)?)
+        -> $convention:ty $body:block)*) => {$(
         $(#[$meta])*
         $visibility unsafe extern "C" fn $name(
             $($argument: <$type as $crate::abi::Argument>::Raw),*
@@ -37,8 +37,8 @@ macro_rules! callback {
 
 /// Defines functions that the library exports under one symbol version.
 macro_rules! export {
-    ($version:literal: $($(#[$meta:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $convention:ty
-        $body:block)*) => {$(
+    ($version:literal: $($(#[$meta:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?)
+        -> $convention:ty $body:block)*) => {$(
         callback! {
             $(#[$meta])*
             #[unsafe(no_mangle)]
@@ -54,7 +54,8 @@ macro_rules! export {
 /// Like `export!`, for a function that waits for an event and returns 0 or -1. Its body gives an
 /// [`Attempt`], and runs again after each wait. See [`block_on`].
 macro_rules! export_blocking {
-    ($version:literal: $(#[$meta:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block) => {
+    ($version:literal: $(#[$meta:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?)
+        $body:block) => {
         $(#[$meta])*
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C-unwind" fn $name(

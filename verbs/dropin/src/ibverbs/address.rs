@@ -86,7 +86,13 @@ export! {
         create(pd, &reply_address(pd.device(), port, completion, grh)?)
     }
 
-    fn ibv_init_ah_from_wc(context: &Context, port: u8, completion: &ibv_wc, grh: &Grh, target: &mut ibv_ah_attr) -> MinusOne {
+    fn ibv_init_ah_from_wc(
+        context: &Context,
+        port: u8,
+        completion: &ibv_wc,
+        grh: &Grh,
+        target: &mut ibv_ah_attr,
+    ) -> MinusOne {
         *target = to_vector(&context.device, &reply_address(&context.device, port, completion, grh)?);
         Ok(())
     }

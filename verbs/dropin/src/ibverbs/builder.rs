@@ -239,7 +239,8 @@ calls! {
         // SAFETY: the pointer is null or to a struct.
         let bind_info = unsafe { range.as_ref() }.copied().unwrap_or_default();
         begin(qp, IBV_WR_BIND_MW, |request| {
-            request.__bindgen_anon_2.bind_mw = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info };
+            request.__bindgen_anon_2.bind_mw =
+                ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info };
         })
     }
 

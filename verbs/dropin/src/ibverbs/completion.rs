@@ -128,19 +128,30 @@ export! {
     fn ibv_create_comp_channel(context: &Context) -> *mut ibv_comp_channel {
         context.create(|_| {
             let channel = context.device.create_completion_channel()?;
-            Ok((ibv_comp_channel { context: context.as_c(), fd: channel.as_fd().as_raw_fd(), refcnt: 0 }, channel))
+            Ok((
+                ibv_comp_channel { context: context.as_c(), fd: channel.as_fd().as_raw_fd(), refcnt: 0 },
+                channel,
+            ))
         })
     }
 
     fn ibv_destroy_comp_channel(channel: Doomed<Channel>) -> Code {
-        channel.destroy(|channel| channel.is_in_use().then_some("the channel is in use; destroy its completion queues first"))
+        channel.destroy(|channel| {
+            channel.is_in_use().then_some("the channel is in use; destroy its completion queues first")
+        })
     }
 }
 
 export! {
     "IBVERBS_1.1":
 
-    fn ibv_create_cq(context: &Context, entries: c_int, cq_context: *mut c_void, channel: Option<&Channel>, vector: c_int) -> *mut ibv_cq {
+    fn ibv_create_cq(
+        context: &Context,
+        entries: c_int,
+        cq_context: *mut c_void,
+        channel: Option<&Channel>,
+        vector: c_int,
+    ) -> *mut ibv_cq {
         Ok(create(context, entries.max(0) as u32, cq_context, channel, vector as u32)?.cast())
     }
 
@@ -151,7 +162,12 @@ export! {
     }
 
     fn ibv_destroy_cq(cq: Doomed<Cq>) -> Code {
-        cq.destroy(|queue| queue.completions.is_in_use().then_some("the completion queue is in use; destroy its queue pairs first"))
+        cq.destroy(|queue| {
+            queue
+                .completions
+                .is_in_use()
+                .then_some("the completion queue is in use; destroy its queue pairs first")
+        })
     }
 }
 

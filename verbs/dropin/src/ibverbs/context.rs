@@ -3,9 +3,10 @@
 
 use std::cell::UnsafeCell;
 use std::mem::offset_of;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
+use rustix::event::{EventfdFlags, eventfd};
 use xroce::Device;
 
 use super::device::Listing;
@@ -21,6 +22,8 @@ pub(crate) struct Context {
     /// The process's one device for the interface, with an event queue for this context alone.
     pub device: Device,
     pub(super) objects: Objects,
+    /// Stands for the kernel's command channel, which programs duplicate before they try to import from it.
+    _command: OwnedFd,
     this: Weak<Self>,
 }
 
@@ -47,10 +50,11 @@ impl Pointee for Context {
 impl Context {
     pub fn open(listing: &Listing) -> Result<Arc<Self>> {
         let device = process::open(listing.index)?.with_own_events()?;
+        let command = eventfd(0, EventfdFlags::CLOEXEC)?;
         let context = ibv_context {
             device: listing.as_c(),
             ops: operations(),
-            cmd_fd: -1,
+            cmd_fd: command.as_raw_fd(),
             async_fd: device.event_descriptor().as_raw_fd(),
             num_comp_vectors: 1,
             // All ones says that a `verbs_context` comes before.
@@ -66,7 +70,13 @@ impl Context {
             context,
             ..Default::default()
         });
-        Ok(Arc::new_cyclic(|this| Self { c, device, objects: Objects::default(), this: this.clone() }))
+        Ok(Arc::new_cyclic(|this| Self {
+            c,
+            device,
+            objects: Objects::default(),
+            _command: command,
+            this: this.clone(),
+        }))
     }
 
     pub fn share(&self) -> Arc<Self> {

@@ -53,14 +53,16 @@ export! {
     fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
         let listings = Listing::all();
         if listings.is_empty() {
-            Errno(libc::ENODEV).because("XROCE_DEVICES names no interface; start the program with `xroce run -d IFACE`");
+            Errno(libc::ENODEV)
+                .because("XROCE_DEVICES names no interface; start the program with `xroce run -d IFACE`");
         }
         if let Some(count) = count {
             *count = listings.len() as c_int;
         }
         // SAFETY: the zeroed allocation has room for each device and the null that ends them.
         unsafe {
-            let list = libc::calloc(listings.len() + 1, size_of::<*mut ibv_device>()).cast::<*mut ibv_device>();
+            let list =
+                libc::calloc(listings.len() + 1, size_of::<*mut ibv_device>()).cast::<*mut ibv_device>();
             if list.is_null() {
                 return Err(Errno(libc::ENOMEM));
             }

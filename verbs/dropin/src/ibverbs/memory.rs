@@ -60,7 +60,9 @@ export! {
     }
 
     fn ibv_dealloc_pd(pd: Doomed<Pd>) -> Code {
-        pd.destroy(|domain| domain.is_in_use().then_some("the protection domain is in use; destroy what was made in it first"))
+        pd.destroy(|domain| {
+            domain.is_in_use().then_some("the protection domain is in use; destroy what was made in it first")
+        })
     }
 
     fn ibv_reg_mr(pd: &Pd, address: *mut c_void, length: usize, flags: u32) -> *mut ibv_mr {
@@ -68,10 +70,19 @@ export! {
     }
 
     /// Every failure leaves the old registration standing, which is what -1 means here.
-    fn ibv_rereg_mr(mr: &Mr, changes: c_int, pd: *mut ibv_pd, address: *mut c_void, length: usize, flags: u32) -> MinusOne {
+    fn ibv_rereg_mr(
+        mr: &Mr,
+        changes: c_int,
+        pd: *mut ibv_pd,
+        address: *mut c_void,
+        length: usize,
+        flags: u32,
+    ) -> MinusOne {
         let changes = changes as ibv_rereg_mr_flags;
         if changes == 0 || changes & !IBV_REREG_MR_FLAGS_SUPPORTED != 0 {
-            return Err(Errno::INVALID.because(format_args!("{changes:#x} is no set of IBV_REREG_MR_CHANGE_* flags")));
+            return Err(
+                Errno::INVALID.because(format_args!("{changes:#x} is no set of IBV_REREG_MR_CHANGE_* flags"))
+            );
         }
         let (mut region, old) = (mr.lock(), mr.read(|c| *c));
         let pd = if changes & IBV_REREG_MR_CHANGE_PD != 0 { pd } else { old.pd };
@@ -83,12 +94,14 @@ export! {
         };
         // SAFETY: the domain is the program's live one, and the memory is as for `register`.
         unsafe { region.reregister(<&Pd>::from_c(pd)?, addr.cast(), length, start, access) }?;
-        mr.write(|c| *c = ibv_mr { pd, addr, length, lkey: region.key(), rkey: region.key(), ..old });
+        mr.write(|c| *c = ibv_mr { pd, addr, length, ..old });
         Ok(())
     }
 
     fn ibv_dereg_mr(mr: Doomed<Mr>) -> Code {
-        mr.destroy(|region| region.lock().is_in_use().then_some("a window is bound to the region; invalidate it first"))
+        mr.destroy(|region| {
+            region.lock().is_in_use().then_some("a window is bound to the region; invalidate it first")
+        })
     }
 }
 
@@ -113,7 +126,11 @@ callback! {
         let kind = match type_ {
             IBV_MW_TYPE_1 => WindowType::One,
             IBV_MW_TYPE_2 => WindowType::Two,
-            _ => return Err(Errno::INVALID.because(format_args!("there is no window type {type_}; use 1 or 2"))),
+            _ => {
+                return Err(
+                    Errno::INVALID.because(format_args!("there is no window type {type_}; use 1 or 2"))
+                );
+            }
         };
         pd.context.create(|tag| {
             let window = pd.create_window(kind)?;

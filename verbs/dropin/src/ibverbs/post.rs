@@ -35,7 +35,8 @@ pub(super) fn join(qp: &Qp, joined: &mut Vec<u8>, bytes: &[u8]) -> Result<()> {
     let limit = qp.pair.options().capacities.inline_bytes;
     if joined.len().saturating_add(bytes.len()) > limit as usize {
         return Err(Errno::INVALID.because(format_args!(
-            "the inline data is more than the queue pair's {limit} bytes; create it with more, or use registered memory"
+            "the inline data is more than the queue pair's {limit} bytes; \
+             create it with more, or use registered memory"
         )));
     }
     joined.extend_from_slice(bytes);
@@ -214,7 +215,11 @@ unsafe fn post_receives(
 }
 
 callback! {
-    pub(super) fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, refused: Option<&mut *mut ibv_send_wr>) -> Code {
+    pub(super) fn post_send(
+        qp: *mut ibv_qp,
+        first: *mut ibv_send_wr,
+        refused: Option<&mut *mut ibv_send_wr>,
+    ) -> Code {
         // SAFETY: the queue pair is alive and the list well-formed.
         unsafe {
             let qp = Qp::from_classic(qp)?;
@@ -223,7 +228,11 @@ callback! {
         }
     }
 
-    pub(super) fn post_recv(qp: *mut ibv_qp, first: *mut ibv_recv_wr, refused: Option<&mut *mut ibv_recv_wr>) -> Code {
+    pub(super) fn post_recv(
+        qp: *mut ibv_qp,
+        first: *mut ibv_recv_wr,
+        refused: Option<&mut *mut ibv_recv_wr>,
+    ) -> Code {
         // SAFETY: the queue pair is alive and the list well-formed.
         unsafe {
             let qp = Qp::from_classic(qp)?;
@@ -231,7 +240,11 @@ callback! {
         }
     }
 
-    pub(super) fn post_srq_recv(srq: &Srq, first: *mut ibv_recv_wr, refused: Option<&mut *mut ibv_recv_wr>) -> Code {
+    pub(super) fn post_srq_recv(
+        srq: &Srq,
+        first: *mut ibv_recv_wr,
+        refused: Option<&mut *mut ibv_recv_wr>,
+    ) -> Code {
         // SAFETY: the list is well-formed.
         unsafe { post_receives(first, refused, |id, pieces| srq.post_receive(id, pieces)) }
     }
@@ -240,7 +253,8 @@ callback! {
     pub(super) fn bind_mw(qp: *mut ibv_qp, mw: &Mw, wanted: &ibv_mw_bind) -> Code {
         let key = mw.key((mw.read(|c| c.rkey) as u8).wrapping_add(1));
         // SAFETY: the queue pair is alive, and the region too unless it is null.
-        let (qp, request) = unsafe { (Qp::from_classic(qp)?, bind(mw, WindowType::One, key, &wanted.bind_info)?) };
+        let (qp, request) =
+            unsafe { (Qp::from_classic(qp)?, bind(mw, WindowType::One, key, &wanted.bind_info)?) };
         qp.pair.post_send(with_flags(request.id(wanted.wr_id), wanted.send_flags))?;
         mw.write(|c| c.rkey = key);
         Ok(())

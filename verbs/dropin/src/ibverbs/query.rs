@@ -148,7 +148,12 @@ callback! {
         unsafe { copy_prefix(&attributes, target, target_bytes) }
     }
 
-    pub(super) fn query_port(context: &Context, port: u8, target: *mut ibv_port_attr, target_bytes: usize) -> Code {
+    pub(super) fn query_port(
+        context: &Context,
+        port: u8,
+        target: *mut ibv_port_attr,
+        target_bytes: usize,
+    ) -> Code {
         check_port(port)?;
         // SAFETY: the header passes the size of the program's struct.
         unsafe { copy_prefix(&port_attributes(&context.device), target, target_bytes) }
@@ -166,18 +171,22 @@ export! {
     fn ibv_query_port(context: &Context, port: u8, target: *mut ibv_port_attr) -> Code {
         check_port(port)?;
         // SAFETY: the oldest form of the struct, which callers of this symbol may have, ends there.
-        unsafe { copy_prefix(&port_attributes(&context.device), target, offset_of!(ibv_port_attr, port_cap_flags2)) }
+        unsafe {
+            copy_prefix(&port_attributes(&context.device), target, offset_of!(ibv_port_attr, port_cap_flags2))
+        }
     }
 
     fn ibv_query_gid(context: &Context, port: u8, index: u32, target: &mut ibv_gid) -> MinusOne {
-        target.raw = gid_slot(&context.device, port.into(), index)?.map_or([0; 16], |entry| entry.gid.octets());
+        target.raw =
+            gid_slot(&context.device, port.into(), index)?.map_or([0; 16], |entry| entry.gid.octets());
         Ok(())
     }
 
     fn ibv_query_pkey(_context: &Context, port: u8, index: c_int, target: &mut u16) -> MinusOne {
         check_port(port)?;
         if index != 0 {
-            return Err(Errno::INVALID.because(format_args!("P_Key index {index} does not exist; the only index is 0")));
+            return Err(Errno::INVALID
+                .because(format_args!("P_Key index {index} does not exist; the only index is 0")));
         }
         *target = PARTITION_KEY;
         Ok(())
@@ -224,7 +233,9 @@ export! {
         }
         for (place, entry) in entries.iter().enumerate() {
             // SAFETY: the program's array has `room` structs of that size.
-            unsafe { copy_prefix(&gid_entry(entry), target.wrapping_byte_add(place * entry_bytes), entry_bytes) }?;
+            unsafe {
+                copy_prefix(&gid_entry(entry), target.wrapping_byte_add(place * entry_bytes), entry_bytes)
+            }?;
         }
         Ok(entries.len())
     }

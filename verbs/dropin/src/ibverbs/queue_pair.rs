@@ -128,7 +128,8 @@ fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool) -> Result<
 
 callback! {
     pub(crate) fn create_qp_ex(_context: &Context, wanted: &mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
-        const KNOWN: u32 = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        const KNOWN: u32 =
+            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         let has = |flag| wanted.comp_mask & flag != 0;
         let with_builder = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
         if has(!KNOWN)
@@ -138,7 +139,9 @@ callback! {
             return Err(Errno::UNSUPPORTED);
         }
         if !has(IBV_QP_INIT_ATTR_PD) {
-            return Err(Errno::INVALID.because("a queue pair needs a protection domain; set IBV_QP_INIT_ATTR_PD"));
+            return Err(
+                Errno::INVALID.because("a queue pair needs a protection domain; set IBV_QP_INIT_ATTR_PD")
+            );
         }
         // SAFETY: the domain is the program's live one, and the extended struct begins as the classic one.
         let (pd, classic) = unsafe { (<&Pd>::from_c(wanted.pd)?, &mut *std::ptr::from_mut(wanted).cast()) };
@@ -159,7 +162,12 @@ export! {
         Ok(())
     }
 
-    fn ibv_query_qp(qp: &Qp, target: &mut ibv_qp_attr, _mask: c_int, creation: &mut ibv_qp_init_attr) -> Code {
+    fn ibv_query_qp(
+        qp: &Qp,
+        target: &mut ibv_qp_attr,
+        _mask: c_int,
+        creation: &mut ibv_qp_init_attr,
+    ) -> Code {
         let (current, _) = attributes::to_c(&qp.context.device, &qp.pair.attributes());
         let (cap, sq_sig_all) = (capacities(&qp.pair), qp.pair.options().signal_all.into());
         *target = ibv_qp_attr { cap, sq_draining: qp.pair.is_draining().into(), ..current };
@@ -170,7 +178,9 @@ export! {
     }
 
     fn ibv_destroy_qp(qp: Doomed<Qp>) -> Code {
-        qp.destroy(|queues| queues.pair.is_attached().then_some("the queue pair is in a multicast group; detach it first"))
+        qp.destroy(|queues| {
+            queues.pair.is_attached().then_some("the queue pair is in a multicast group; detach it first")
+        })
     }
 
     fn ibv_attach_mcast(qp: &Qp, group: &ibv_gid, _lid: u16) -> Code {

@@ -14,10 +14,14 @@ export! {
 
     fn ibv_create_srq(pd: &Pd, wanted: &mut ibv_srq_init_attr) -> *mut ibv_srq {
         pd.context.create(|tag| {
-            let queue = pd.create_shared_receive_queue(wanted.attr.max_wr, wanted.attr.max_sge.max(1), tag)?;
+            let queue =
+                pd.create_shared_receive_queue(wanted.attr.max_wr, wanted.attr.max_sge.max(1), tag)?;
             (wanted.attr.max_wr, wanted.attr.max_sge) = (queue.depth(), queue.pieces());
             let (context, srq_context) = (pd.context.as_c(), wanted.srq_context);
-            Ok((ibv_srq { context, srq_context, pd: pd.as_c(), handle: tag as u32, ..Default::default() }, queue))
+            Ok((
+                ibv_srq { context, srq_context, pd: pd.as_c(), handle: tag as u32, ..Default::default() },
+                queue,
+            ))
         })
     }
 
@@ -26,7 +30,8 @@ export! {
         let limit = (mask & IBV_SRQ_LIMIT != 0).then_some(wanted.srq_limit);
         // Checked before the resize, so that a failure changes nothing.
         if let Some((depth, limit)) = depth.zip(limit).filter(|(depth, limit)| limit > depth) {
-            return Err(Errno::INVALID.because(format_args!("a limit of {limit} is above the new depth of {depth}; lower it")));
+            return Err(Errno::INVALID
+                .because(format_args!("a limit of {limit} is above the new depth of {depth}; lower it")));
         }
         depth.map_or(Ok(()), |depth| srq.resize(depth))?;
         Ok(limit.map_or(Ok(()), |limit| srq.set_limit(limit))?)
@@ -38,6 +43,8 @@ export! {
     }
 
     fn ibv_destroy_srq(srq: Doomed<Srq>) -> Code {
-        srq.destroy(|queue| queue.is_in_use().then_some("the shared receive queue is in use; destroy its queue pairs first"))
+        srq.destroy(|queue| {
+            queue.is_in_use().then_some("the shared receive queue is in use; destroy its queue pairs first")
+        })
     }
 }

@@ -17,7 +17,10 @@ unsupported!("IBVERBS_1.13" -> (): ibv_unimport_dm);
 unsupported!("IBVERBS_1.10" -> Code: ibv_query_ece ibv_set_ece);
 
 // Helpers for code that talks to the kernel's RDMA subsystem.
-unsupported!("IBVERBS_1.0" -> (): ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern);
+unsupported! {
+    "IBVERBS_1.0" -> ():
+    ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern
+}
 unsupported!("IBVERBS_1.1" -> (): ibv_copy_ah_attr_from_kern);
 unsupported!("IBVERBS_1.1" -> Code: ibv_resolve_eth_l2_from_gid);
 
