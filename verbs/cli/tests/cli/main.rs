@@ -2,5 +2,9 @@
 //! and with the small C programs in `c/`. Run `cargo build --workspace` first.
 
 mod abi;
+mod explanations;
+mod frameworks;
 mod run;
+mod semantics;
+mod stock;
 mod support;

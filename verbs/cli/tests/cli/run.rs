@@ -107,3 +107,38 @@ fn a_link_directory_that_others_can_write_to_is_refused() {
     fs::set_permissions(made, Permissions::from_mode(0o777)).unwrap();
     assert_explains(&attempt(), &["only you can write to", "TMPDIR"]);
 }
+
+#[test]
+fn a_wrong_interface_or_setting_stops_the_run_before_the_program() {
+    let refusal = |flags: &str, (variable, value): (&str, &str)| {
+        let mut command = Command::new(XROCE);
+        command.arg("run").args(flags.split(' ')).args(["echo", "ran"]).env(variable, value);
+        let output = finish(&mut command);
+        assert_eq!((output.status.code(), &*output.stdout), (Some(125), ""), "{output}");
+        output
+    };
+    assert_explains(&refusal("-d nonesuch0", ("XROCE_CPUS", "")), &["nonesuch0"]);
+    assert_explains(&refusal("-d lo -d lo", ("XROCE_CPUS", "")), &["give it once"]);
+    assert_explains(&refusal("-d lo", ("XROCE_CPUS", "5-2")), &["XROCE_CPUS", "backwards"]);
+}
+
+#[test]
+fn flags_override_variables() {
+    let mut command = Command::new(XROCE);
+    command.args(["run", "--cpus", "2-3", "--udp-port", "5000", "--memory-budget", "8M", "sh", "-c"]);
+    command.arg("echo $XROCE_DEVICES $XROCE_CPUS $XROCE_UDP_PORT $XROCE_MEMORY_BUDGET $XROCE_QUEUES");
+    command.envs([("XROCE_DEVICES", "lo"), ("XROCE_CPUS", "7"), ("XROCE_QUEUES", "1")]);
+    assert_eq!(finish(&mut command).succeeded().stdout, "lo 2-3 5000 8388608 1\n");
+}
+
+#[test]
+fn a_host_with_other_rdma_devices_gets_one_line() {
+    require!("unshare");
+    let script = r#"mount -t tmpfs none /sys/class
+        mkdir -p /sys/class/infiniband/mlx5_0 /sys/class/infiniband/rxe0
+        "$0" run -d lo true
+        "$0" run --quiet -d lo true"#;
+    let output = finish(Command::new("unshare").args(["--mount", "sh", "-ec", script, XROCE])).succeeded();
+    assert_explains(&output, &["only xroce devices", "mlx5_0, rxe0"]);
+    assert_eq!(output.stderr.lines().count(), 1, "{output}");
+}

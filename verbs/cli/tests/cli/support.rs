@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 
-use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process};
+use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, veth_pair};
 
 pub const XROCE: &str = env!("CARGO_BIN_EXE_xroce");
 
@@ -25,6 +25,37 @@ pub fn xroce_run(host: &Host, program: impl AsRef<OsStr>) -> Command {
 #[track_caller]
 pub fn finish(command: &mut Command) -> Output {
     Process::spawn(command).wait(LIMIT)
+}
+
+/// The TCP port on which the pingpongs, perftest and the programs in `c/` meet.
+pub const MEETING_PORT: u16 = 18515;
+
+/// Runs `program` as a server on the second host and then, with that host's address as its last argument,
+/// as a client on the first. Both must succeed. Returns the client's output and the server's.
+#[track_caller]
+pub fn converse(hosts: &[Host; 2], program: impl AsRef<OsStr>, arguments: &str, port: u16) -> [Output; 2] {
+    let command = |host| {
+        let mut command = xroce_run(host, &program);
+        command.args(arguments.split_whitespace());
+        command
+    };
+    let mut server = Process::spawn(&mut command(&hosts[1]));
+    server.wait_for_listener(port, LIMIT);
+    let client = finish(command(&hosts[0]).arg(hosts[1].ipv4.to_string())).succeeded();
+    [client, server.succeed(LIMIT)]
+}
+
+/// Runs a case of `c/PROGRAM.c` that has two ends. Returns the client's output and the server's.
+#[track_caller]
+pub fn two_ended_case(program: &str, case: &str) -> [Output; 2] {
+    converse(&veth_pair(Wire::default()), compile(program), case, MEETING_PORT)
+}
+
+/// Runs a case of `c/PROGRAM.c` that needs no second process.
+#[track_caller]
+pub fn lone_case(program: &str, case: &str) -> Output {
+    let [host, _peer] = &veth_pair(Wire::default());
+    finish(xroce_run(host, compile(program)).arg(case)).succeeded()
 }
 
 /// Compiles `c/NAME.c` against the system's libraries, once, and returns the program.

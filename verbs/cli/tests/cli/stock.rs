@@ -1,0 +1,142 @@
+//! Debian's ibverbs-utils and perftest, and rdma-core's own test suite.
+
+use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, exclusive, require, tool, veth_pair};
+
+use crate::support::{MEETING_PORT, XROCE, assert_explains, converse, finish, xroce_run};
+
+#[test]
+fn the_device_is_listed_and_described() {
+    require!("ibv_devices", "ibv_devinfo");
+    let [host, _peer] = &veth_pair(Wire::default());
+    let list = finish(&mut xroce_run(host, "ibv_devices")).succeeded();
+    assert!(list.stdout.contains("xroce0") && list.stdout.contains("000000fffe000001"), "{list}");
+
+    let details = finish(xroce_run(host, "ibv_devinfo").arg("-v")).succeeded();
+    let text = details.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    for fact in [
+        "hca_id: xroce0",
+        "state: PORT_ACTIVE",
+        "active_mtu: 4096",
+        "link_layer: Ethernet",
+        "MEM_WINDOW_TYPE_2B",
+        "GID[ 0]: ::ffff:198.18.0.1, RoCE v2",
+        "GID[ 1]: ::ffff:198.18.0.1, RoCE v2",
+        "2001:db8::1, RoCE v2",
+    ] {
+        assert!(text.contains(fact), "no {fact:?}: {details}");
+    }
+    assert_eq!(details.stderr, "");
+}
+
+#[test]
+fn an_interface_that_cannot_be_opened_is_explained_and_the_others_work() {
+    require!("ibv_devinfo");
+    let [host, _peer] = &veth_pair(Wire::default());
+    host.ip("link add spare type veth peer name far");
+    let describe = |device| {
+        finish(host.command(XROCE).args(["run", "-d", "spare", "-d", INTERFACE, "ibv_devinfo", "-d", device]))
+    };
+    assert_explains(&describe("xroce0"), &["spare", "down"]);
+    let details = describe("xroce1").succeeded();
+    assert!(details.stdout.contains("PORT_ACTIVE"), "{details}");
+}
+
+/// Runs a program at both ends, with no line from xroce at either, and returns the client's output.
+#[track_caller]
+fn quietly(hosts: &[Host; 2], program: &str, arguments: &str) -> Output {
+    let [client, server] = converse(hosts, program, arguments, MEETING_PORT);
+    assert!(!client.stderr.contains("xroce") && !server.stderr.contains("xroce"), "{client}\n{server}");
+    client
+}
+
+#[test]
+fn the_pingpongs_run_polling_and_with_events() {
+    require!("ibv_rc_pingpong");
+    let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
+    let common = ["rc", "uc", "ud", "srq"].into_iter().flat_map(|kind| [(kind, ""), (kind, "-e")]);
+    for (kind, flags) in common.chain([("rc", "-c"), ("rc", "-N")]) {
+        let client = quietly(&hosts, &format!("ibv_{kind}_pingpong"), &format!("-g 0 -n 200 {flags}"));
+        assert!(
+            client.stdout.contains("200 iters in") && !client.stdout.contains("invalid data"),
+            "{client}"
+        );
+    }
+}
+
+/// The message sizes for which perftest printed a row of results.
+fn measured_sizes(output: &Output) -> Vec<u64> {
+    let rows = output.stdout.lines().skip_while(|line| !line.contains("#bytes"));
+    rows.filter_map(|row| row.split_whitespace().next()?.parse().ok()).collect()
+}
+
+/// Runs `program` with its defaults and then with each of `variants`.
+fn perftest(program: &str, variants: &[&str]) {
+    require!(program);
+    let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
+    for flags in [""].iter().chain(variants) {
+        let (iterations, sizes) = if *flags == "-a" { (5, 23) } else { (100, 1) };
+        let client = quietly(&hosts, program, &format!("-n {iterations} {flags}"));
+        assert_eq!(measured_sizes(&client).len(), sizes, "{client}");
+    }
+}
+
+#[test]
+fn ib_write_bw_runs() {
+    perftest("ib_write_bw", &["-a", "-b", "-q 8", "-c UC"]);
+}
+
+#[test]
+fn ib_read_bw_runs() {
+    perftest("ib_read_bw", &["-a", "-b", "-q 8"]);
+}
+
+#[test]
+fn ib_send_bw_runs() {
+    perftest("ib_send_bw", &["-a", "-b", "-q 8", "-c UC", "-c UD", "-e", "--use-srq"]);
+}
+
+#[test]
+fn ib_atomic_bw_runs() {
+    perftest("ib_atomic_bw", &["-b", "-q 8", "-A CMP_AND_SWAP"]);
+}
+
+#[test]
+fn ib_write_lat_runs() {
+    perftest("ib_write_lat", &["-a", "-c UC"]);
+}
+
+#[test]
+fn ib_read_lat_runs() {
+    perftest("ib_read_lat", &["-a"]);
+}
+
+#[test]
+fn ib_send_lat_runs() {
+    perftest("ib_send_lat", &["-a", "-c UC", "-c UD", "-e"]);
+}
+
+#[test]
+fn ib_atomic_lat_runs() {
+    perftest("ib_atomic_lat", &["-A CMP_AND_SWAP"]);
+}
+
+/// Each end watches the last byte of its buffer and calls nothing meanwhile.
+#[test]
+fn ib_write_lat_sees_the_last_byte_at_sizes_around_the_mtu() {
+    require!("ib_write_lat");
+    let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
+    for size in [4095, 4096, 4097, 8192] {
+        let client = quietly(&hosts, "ib_write_lat", &format!("-m 4096 -n 100 -s {size}"));
+        assert_eq!(measured_sizes(&client), [size], "{client}");
+    }
+}
+
+#[test]
+fn pyverbs_passes_all_that_rxe_does_outside_the_connection_manager() {
+    require!("/usr/share/doc/rdma-core/tests/run_tests.py");
+    let (_alone, [host, _peer]) = (exclusive(), &veth_pair(Wire::default()));
+    let mut suite = xroce_run(host, tool("pyverbs-suite"));
+    suite.args([INTERFACE, "^(?!.*rdmacm)", "--dev", "xroce0", "--gid", "1"]);
+    let report = Process::spawn(&mut suite).succeed(3 * LIMIT);
+    assert!(report.stdout.contains("87 of the 87 tests") && report.stdout.contains(" 0 failing"), "{report}");
+}
