@@ -125,8 +125,11 @@ fn frames_of_hardware_pass_the_icrc_and_are_rebuilt_byte_for_byte() {
     check_reading_and_writing(&frames);
 }
 
+/// Offsets from the IP header or GRH, each with a mask.
+type Bits = &'static [(usize, u8)];
+
 /// A padded WRITE of rxe's, in each framing, with the bits of its outer headers that may change on the way.
-fn each_framing() -> [(Vec<u8>, &'static [(usize, u8)]); 3] {
+fn each_framing() -> [(Vec<u8>, Bits); 3] {
     let is_padded_write =
         |packet: Packet<'_>| packet.header.opcode.code == 0x0a && packet.payload.len() == 63;
     let (_, frame) = rxe().into_iter().find(|(_, frame)| is_padded_write(parse(frame).unwrap())).unwrap();

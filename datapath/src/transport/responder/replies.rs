@@ -142,7 +142,7 @@ impl Replies {
         let address = header.remote.address;
         let misaligned =
             || Rejected::fatal(Nak::InvalidRequest, Cause::Denied(AccessError::Misaligned { address }), None);
-        if address % u64::from(WORD_BYTES) != 0 {
+        if !address.is_multiple_of(WORD_BYTES.into()) {
             return Err(misaligned());
         }
         let right = if kind == Kind::AtomicWrite { Access::REMOTE_WRITE } else { Access::REMOTE_ATOMIC };
