@@ -148,8 +148,8 @@ impl Id {
             _ => Binding { space: self.space, scope: state.scope(address.ip()), port: address.port() },
         };
         for device in &state.devices {
-            device.connection_manager().with(|core, _| {
-                core.manager.listen(binding, backlog);
+            device.connection_manager().with(|core, now| {
+                core.manager.listen(now, binding, backlog);
                 core.listeners
                     .insert(binding, Listener { inbox: Arc::clone(&self.inbox), device: device.clone() });
             });
@@ -335,8 +335,8 @@ impl Drop for Id {
         }
         for service in state.devices.iter().map(Device::connection_manager) {
             match state.role {
-                Role::Listening(binding) => drop(service.with(|core, _| {
-                    core.manager.stop_listening(binding);
+                Role::Listening(binding) => drop(service.with(|core, now| {
+                    core.manager.stop_listening(now, binding);
                     core.listeners.remove(&binding)
                 })),
                 Role::Connection(id) => drop(service.with(|core, now| {

@@ -121,7 +121,11 @@ impl CmId {
         let space = match ps {
             sys::RDMA_PS_TCP => PortSpace::Tcp,
             sys::RDMA_PS_UDP => PortSpace::Udp,
-            _ => return Err(Errno::UNSUPPORTED.because("use the port space RDMA_PS_TCP or RDMA_PS_UDP")),
+            _ => {
+                return Err(Errno::UNSUPPORTED.because(format_args!(
+                    "port space {ps:#x} is not supported; use RDMA_PS_TCP or RDMA_PS_UDP"
+                )));
+            }
         };
         let devices = devices::all()?.iter().map(|opened| opened.context.device.clone()).collect();
         Self::publish(cm::Id::new(devices, space), ps, channel, context)

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use xroce_datapath::wire::Qpn;
 
 use super::connection::{Connection, Path, State};
+use super::grace::Grace;
 use super::listeners::Listeners;
 use super::message::{Body, CommunicationId, Message, Reject, RejectReason, Subject};
 use super::retry::Retry;
@@ -20,6 +21,7 @@ const DRAIN_TIME: Duration = Duration::from_secs(1);
 #[derive(Debug, Default)]
 pub(super) struct Context {
     pub listeners: Listeners,
+    pub grace: Grace,
     pub timewait: Timewait,
     /// Live connections of the listening side, by the peer's name for them.
     pub by_remote_id: HashMap<(IpAddr, CommunicationId), CommunicationId>,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use super::message::PortSpace;
+use super::message::{Addressing, PortSpace};
 
 /// The most requests that wait for one listener.
 pub const MAX_BACKLOG: usize = 1024;
@@ -64,6 +64,12 @@ impl Listeners {
 
     pub fn remove(&mut self, binding: Binding) {
         self.0.remove(&binding);
+    }
+
+    /// Whether anyone listens for a request that arrived at `ip`.
+    pub fn hears(&self, ip: IpAddr, Addressing { space, destination, .. }: Addressing) -> bool {
+        let port = destination.port();
+        Scope::covering(ip).into_iter().any(|scope| self.0.contains_key(&Binding { space, scope, port }))
     }
 
     pub fn admit(&mut self, space: PortSpace, ip: IpAddr, port: u16) -> Admission {

@@ -189,6 +189,16 @@ pub(super) struct Message {
     pub body: Body,
 }
 
+impl Message {
+    /// The service that a REQ or a SIDR_REQ asks for.
+    pub fn addressing(&self) -> Option<Addressing> {
+        match self.body {
+            Body::Request(Request { addressing, .. }) | Body::Lookup(Lookup { addressing, .. }) => addressing,
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Body {
     /// REQ.

@@ -5,12 +5,13 @@
 //! and [`poll_notice`](Manager::poll_notice), and sleep until [`next_deadline`](Manager::next_deadline).
 //!
 //! Whoever is given a [`CommunicationId`] owns it until [`release`](Manager::release). A peer can make
-//! the manager remember only what fits in the listeners' backlogs and in timewait, both bounded.
+//! the manager remember only what fits in the listeners' backlogs, in grace and in timewait, all bounded.
 //! No step looks at any connection but those that it concerns.
 
 mod codec;
 mod connection;
 mod context;
+mod grace;
 mod layout;
 mod listeners;
 mod message;
@@ -147,11 +148,13 @@ impl Manager {
     }
 
     /// Admits requests for `binding`, of which up to `backlog` may be unclaimed.
-    pub fn listen(&mut self, binding: Binding, backlog: usize) {
+    pub fn listen(&mut self, now: Instant, binding: Binding, backlog: usize) {
         self.context.listeners.insert(binding, backlog);
+        self.review_kept_requests(now);
     }
 
-    pub fn stop_listening(&mut self, binding: Binding) {
+    pub fn stop_listening(&mut self, now: Instant, binding: Binding) {
+        self.context.grace.note_closed(now, binding);
         self.context.listeners.remove(binding);
     }
 
@@ -330,6 +333,9 @@ impl Manager {
 
     /// Repeats or gives up whatever is due.
     pub fn handle_timeout(&mut self, now: Instant) {
+        if self.context.grace.next_deadline().is_some_and(|deadline| deadline <= now) {
+            self.review_kept_requests(now);
+        }
         while let Some(&(deadline, id)) = self.context.deadlines.first()
             && deadline <= now
         {
@@ -366,7 +372,8 @@ impl Manager {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.context.deadlines.first().map(|&(deadline, _)| deadline)
+        let retry = self.context.deadlines.first().map(|&(deadline, _)| deadline);
+        retry.into_iter().chain(self.context.grace.next_deadline()).min()
     }
 
     pub fn poll_transmit(&mut self) -> Option<Transmit> {

@@ -34,10 +34,30 @@ impl Manager {
     /// Takes whatever arrived on queue pair 1. `path` leads back to its sender.
     pub fn handle_datagram(&mut self, now: Instant, path: Path, bytes: &[u8]) {
         self.context.counters.received += 1;
-        let Some(Message { transaction, body }) = Message::decode(bytes) else {
-            self.context.counters.malformed += 1;
-            return;
+        let Context { listeners, grace, counters, .. } = &mut self.context;
+        let Some(message) = Message::decode(bytes) else { return counters.malformed += 1 };
+        if message
+            .addressing()
+            .is_some_and(|it| grace.expects_back(now, it) && !listeners.hears(path.local, it))
+        {
+            counters.backlog_full += u64::from(!grace.keep(now, path, message));
+        } else {
+            self.handle_message(now, path, message);
+        }
+    }
+
+    /// Takes up the kept requests that have a listener now, or have waited long enough for one.
+    pub(super) fn review_kept_requests(&mut self, now: Instant) {
+        let Context { listeners, grace, .. } = &mut self.context;
+        let is_due = |deadline, path: Path, request: &Message| {
+            deadline <= now || request.addressing().is_some_and(|it| listeners.hears(path.local, it))
         };
+        for (path, request) in grace.take(is_due) {
+            self.handle_message(now, path, request);
+        }
+    }
+
+    fn handle_message(&mut self, now: Instant, path: Path, Message { transaction, body }: Message) {
         let arrival = Arrival { now, path, transaction };
         let ids = match body {
             Body::Request(request) => return self.handle_request(arrival, request),

@@ -77,7 +77,7 @@ fn server_of_rping_answers_as_linux_did() {
     let now = Instant::now();
     let mut server = Manager::new(0x5054_c0ff_feaf_de86, 0x07, Mtu::Bytes1024, 1);
     server.last_id = 0x35_16d2;
-    server.listen(binding(PortSpace::Tcp), 3);
+    server.listen(now, binding(PortSpace::Tcp), 3);
 
     server.handle_datagram(now, path(SERVER), req);
     let (id, Notice::Requested { remote_port: 0xd803, .. }) = server.poll_notice().unwrap() else { panic!() };
@@ -128,7 +128,7 @@ fn port_without_a_listener_is_rejected_as_linux_did() {
 fn lookup_of_udaddy_is_answered_as_linux_did() {
     let [req, rep] = &datagrams(UDADDY)[..] else { panic!("two messages") };
     let (now, mut server) = (Instant::now(), manager(1));
-    server.listen(binding(PortSpace::Udp), 0);
+    server.listen(now, binding(PortSpace::Udp), 0);
     server.handle_datagram(now, path(SERVER), req);
     let (id, _) = server.poll_notice().unwrap();
     server.accept(now, id, offer(0x2e)).unwrap();
@@ -140,7 +140,7 @@ fn request_from_a_hardware_adapter_is_admitted() {
     let Some(file) = xroce_lab::shared("captures/hardware/liteeth.pcap") else { return };
     let req = &datagrams(&std::fs::read(file).unwrap())[0];
     let (now, mut server) = (Instant::now(), manager(1));
-    server.listen(Binding { port: 0x6b13, ..binding(PortSpace::Tcp) }, 0);
+    server.listen(now, Binding { port: 0x6b13, ..binding(PortSpace::Tcp) }, 0);
     let (local, remote) = ([192, 170, 1, 50].into(), [192, 170, 1, 2].into());
     server.handle_datagram(now, Path { local, remote, gid_index: 0 }, req);
 

@@ -71,10 +71,32 @@ fn listener_hears_only_its_address_family_and_port_space() {
     {
         let mut link = Link::new();
         link.sides[SERVER] = manager(2);
-        link.sides[SERVER].listen(Binding { space, scope, port: PORT }, 0);
+        link.sides[SERVER].listen(link.now, Binding { space, scope, port: PORT }, 0);
         let client = link.connect(PortSpace::Tcp, offer(5));
         link.deliver();
         assert_eq!(link.last_notice(CLIENT), (client, rejection(RejectReason::NO_LISTENER, &[])));
+    }
+}
+
+#[test]
+fn request_for_a_port_that_just_closed_waits_half_a_second_for_it_to_reopen() {
+    for reopens in [true, false] {
+        let mut link = Link::new();
+        let start = link.now;
+        link.sides[SERVER].stop_listening(start, binding(PortSpace::Tcp));
+        let client = link.connect(PortSpace::Tcp, offer(5));
+        link.deliver();
+        link.advance(None);
+        assert_eq!(link.notices, [[], []]);
+        if reopens {
+            link.sides[SERVER].listen(link.now, binding(PortSpace::Tcp), 0);
+            link.deliver();
+            assert!(matches!(link.notices[SERVER][..], [(_, Notice::Requested { .. })]));
+        } else {
+            assert!((0..9).any(|_| link.advance(None) && !link.notices[CLIENT].is_empty()));
+            assert_eq!(link.notices[CLIENT], [(client, rejection(RejectReason::NO_LISTENER, &[]))]);
+            assert_eq!(link.now - start, Duration::from_millis(500));
+        }
     }
 }
 
@@ -169,7 +191,7 @@ fn killed_peer_that_restarts_with_the_same_numbers_is_accepted_at_once() {
         let mut link = Link::new();
         let old = link.establish(10, 20);
         link.sides[killed] = manager(3);
-        link.sides[killed].listen(binding(PortSpace::Tcp), 0);
+        link.sides[killed].listen(link.now, binding(PortSpace::Tcp), 0);
         if same_id {
             link.sides[killed].last_id = old[killed].0 - 1;
         }
@@ -194,7 +216,7 @@ fn stale_rejection_by_linux_is_waited_out() {
 #[test]
 fn flood_fills_the_backlog_and_nothing_else() {
     let mut link = Link::new();
-    link.sides[SERVER].listen(binding(PortSpace::Tcp), 8);
+    link.sides[SERVER].listen(link.now, binding(PortSpace::Tcp), 8);
     for queue_pair in 0..5000 {
         // Giving up does not free a place: the application has still to see the request.
         let client = link.connect(PortSpace::Tcp, offer(queue_pair));

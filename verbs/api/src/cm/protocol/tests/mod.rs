@@ -72,18 +72,11 @@ struct Link {
 impl Link {
     /// A link whose server listens in both port spaces.
     fn new() -> Self {
-        let mut sides = [manager(1), manager(2)];
-        sides[SERVER].listen(binding(PortSpace::Tcp), 0);
-        sides[SERVER].listen(binding(PortSpace::Udp), 0);
+        let (now, mut sides) = (Instant::now(), [manager(1), manager(2)]);
+        sides[SERVER].listen(now, binding(PortSpace::Tcp), 0);
+        sides[SERVER].listen(now, binding(PortSpace::Udp), 0);
         let (notices, in_flight) = Default::default();
-        Self {
-            now: Instant::now(),
-            sides,
-            notices,
-            fates: Box::new(std::iter::empty()),
-            in_flight,
-            messages: 0,
-        }
+        Self { now, sides, notices, fates: Box::new(std::iter::empty()), in_flight, messages: 0 }
     }
 
     fn connect(&mut self, space: PortSpace, offer: Offer) -> CommunicationId {

@@ -1,0 +1,54 @@
+//! Requests for a port whose listener has just closed, kept briefly in case it opens again.
+//!
+//! perftest's server listens twice on one port, and tells its client to connect before the second time.
+//! It counts on the client being the slower, and its client crashes on a rejection.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::connection::Path;
+use super::listeners::Binding;
+use super::message::{Addressing, Message, PortSpace};
+
+/// How long a request is kept before it is rejected after all.
+const GRACE: Duration = Duration::from_millis(500);
+/// For how long after its listener closed a port is expected back.
+const MEMORY: Duration = Duration::from_secs(60);
+const MAX_PORTS: usize = 16;
+const MAX_REQUESTS: usize = 256;
+
+#[derive(Debug, Default)]
+pub(super) struct Grace {
+    closed: VecDeque<(PortSpace, u16, Instant)>,
+    kept: VecDeque<(Instant, Path, Message)>,
+}
+
+impl Grace {
+    pub fn note_closed(&mut self, now: Instant, Binding { space, port, .. }: Binding) {
+        self.closed.truncate(MAX_PORTS - 1);
+        self.closed.push_front((space, port, now + MEMORY));
+    }
+
+    pub fn expects_back(&self, now: Instant, wanted: Addressing) -> bool {
+        let wanted = (wanted.space, wanted.destination.port());
+        self.closed.iter().any(|&(space, port, until)| (space, port) == wanted && now < until)
+    }
+
+    /// Returns false if there is no room. The sender then repeats its request.
+    pub fn keep(&mut self, now: Instant, path: Path, request: Message) -> bool {
+        let room = self.kept.len() < MAX_REQUESTS;
+        self.kept.extend(room.then_some((now + GRACE, path, request)));
+        room
+    }
+
+    /// Gives up the requests that `is_due` picks by their deadline, path and contents, oldest first.
+    pub fn take(&mut self, is_due: impl Fn(Instant, Path, &Message) -> bool) -> Vec<(Path, Message)> {
+        let (due, kept): (VecDeque<_>, _) = self.kept.drain(..).partition(|it| is_due(it.0, it.1, &it.2));
+        self.kept = kept;
+        due.into_iter().map(|(_, path, request)| (path, request)).collect()
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.kept.front().map(|&(deadline, ..)| deadline)
+    }
+}
