@@ -21,6 +21,7 @@ pub mod fork;
 pub mod limits;
 pub mod memory;
 pub mod netdev;
+pub mod pages;
 pub mod path;
 pub mod port;
 pub mod queue;

@@ -123,6 +123,7 @@ pub(super) fn spawn_pinned(
         let mut worker = shared.workers[id].lock();
         let is_pinned = core < libc::CPU_SETSIZE as usize
             && core_affinity::set_for_current(core_affinity::CoreId { id: core });
+        worker.move_in();
         let _ = report.send(is_pinned);
         while is_pinned && !shared.stopping.load(Ordering::Relaxed) {
             if worker.step(Instant::now()).frames == 0 {

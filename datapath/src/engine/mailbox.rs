@@ -12,6 +12,7 @@ use super::background::Presence;
 use super::numbering::{SLOTS, Slot, slot_of};
 use super::roster::Resident;
 use crate::limits::MAX_WORKERS;
+use crate::pages::{LockError, PageLock};
 use crate::port::{Frame, Loan, MAX_FRAME_BYTES};
 use crate::thread::Waker;
 use crate::wire::Qpn;
@@ -122,6 +123,17 @@ impl Switchboard {
         };
         (0..SPARE_BUFFERS).for_each(|_| board.recycle(Parcel::Copied(vec![0; MAX_FRAME_BYTES].into(), 0)));
         Ok(board)
+    }
+
+    /// The queues do not tell where they lie, but were written when they were made.
+    pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
+        lock.add(&self.mailboxes)?;
+        lock.add(&self.homes)?;
+        (0..self.spares.len()).map_while(|_| self.spare()).try_for_each(|buffer| {
+            let locked = lock.add(&buffer);
+            self.recycle(Parcel::Copied(buffer, 0));
+            locked
+        })
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use super::mailbox::{Mail, Parcel, Switchboard};
 use super::roster::Resident;
 use super::worker::Core;
+use crate::pages::{LockError, PageLock};
 use crate::wire::Qpn;
 
 const FIRST_STREAK_PACKETS: u32 = 128;
@@ -47,6 +48,10 @@ pub(super) struct Adoption {
 impl Adoption {
     pub fn new() -> Self {
         Self { awaited: None, held: VecDeque::with_capacity(HELD_FRAMES) }
+    }
+
+    pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
+        lock.add_deque(&self.held)
     }
 
     pub fn awaits(&self, number: Qpn) -> bool {

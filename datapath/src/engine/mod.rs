@@ -11,6 +11,7 @@ mod mailbox;
 mod migration;
 mod numbering;
 mod outlet;
+mod residence;
 mod roster;
 mod switch;
 mod timers;
@@ -27,6 +28,7 @@ use self::numbering::Numbers;
 pub use self::numbering::block_of;
 pub use self::switch::{Exchange, GROUP_DELAY, Policy, Route, Target};
 pub use self::worker::{Activity, Worker};
+use crate::pages::PageLock;
 use crate::port::Port;
 use crate::sync::Mutex;
 use crate::{fork, thread};
@@ -48,6 +50,7 @@ pub struct Engine {
     shared: Arc<Shared>,
     numbers: Mutex<Numbers>,
     threads: Vec<JoinHandle<()>>,
+    locks: Mutex<Vec<PageLock>>,
     generation: u64,
 }
 
@@ -72,6 +75,7 @@ impl Engine {
             shared,
             numbers: Mutex::new(Numbers::new(block)),
             threads: Vec::new(),
+            locks: Mutex::default(),
             generation: fork::generation(),
         };
         for id in 0..engine.workers() {
@@ -114,6 +118,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
+        self.locks.lock().clear();
         if self.is_inherited() {
             return std::mem::forget((std::mem::take(&mut self.threads), Arc::clone(&self.shared)));
         }

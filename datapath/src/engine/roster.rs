@@ -12,6 +12,7 @@ use super::Doorbell;
 use super::migration::Streak;
 use super::numbering::{SLOTS, Slot, slot_of};
 use super::timers::Timers;
+use crate::pages::{LockError, PageLock};
 use crate::time::Instant;
 use crate::transport::{Backlog, Context, Outlet, QueuePair};
 use crate::wire::Qpn;
@@ -82,6 +83,15 @@ impl Roster {
             timers: Timers::new(),
             in_flight: 0,
         }
+    }
+
+    pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
+        for line in [&self.ready, &self.waiting_for_room] {
+            lock.add_deque(&line.slots)?;
+            lock.add(&line.present)?;
+        }
+        lock.add(&self.residents)?;
+        self.timers.lock_pages(lock)
     }
 
     pub fn admit(&mut self, mut resident: Box<Resident>) {

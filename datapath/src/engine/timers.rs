@@ -4,6 +4,7 @@
 //! deadline that moves earlier costs any work.
 
 use super::numbering::{SLOTS, Slot};
+use crate::pages::{LockError, PageLock};
 use crate::time::Instant;
 
 pub(super) struct Timers {
@@ -15,6 +16,11 @@ pub(super) struct Timers {
 impl Timers {
     pub fn new() -> Self {
         Self { heap: Vec::with_capacity(SLOTS), places: vec![0; SLOTS].into() }
+    }
+
+    pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
+        lock.add_vec(&self.heap)?;
+        lock.add(&self.places)
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use super::ring::{Consumer, Producer, ring};
 use super::send::pieces;
 use super::{Event, Notice, Observer};
 use crate::memory::{Domain, Slice};
+use crate::pages::LockError;
 use crate::sync::Mutex;
 
 #[derive(Clone, Copy, Default)]
@@ -93,6 +94,11 @@ impl ReceiveQueue {
             observer(Notice::Event(Event::SharedReceiveLimit));
         }
         true
+    }
+
+    /// Faults in and locks its ring, until it is resized.
+    pub fn lock_memory(&self) -> Result<(), LockError> {
+        self.producer.lock().lock_memory()
     }
 
     /// How many requests fit.

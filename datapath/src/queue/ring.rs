@@ -13,7 +13,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crossbeam_utils::CachePadded;
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::pages::{LockError, PageLock};
+use crate::sync::Mutex;
+
 struct Shared<T> {
+    /// First, so that the slots are unlocked before they are freed.
+    pages: Mutex<PageLock>,
     head: CachePadded<AtomicU32>,
     tail: CachePadded<AtomicU32>,
     entries: Box<[UnsafeCell<T>]>,
@@ -44,6 +49,7 @@ pub fn ring<T: Default>(capacity: u32, spare_bytes: usize) -> (Producer<T>, Cons
 fn ring_from<T: Default>(index: u32, capacity: u32, spare_bytes: usize) -> (Producer<T>, Consumer<T>) {
     let (slots, spare_words) = (capacity.next_power_of_two() as usize, spare_bytes.div_ceil(8));
     let shared = Arc::new(Shared {
+        pages: Mutex::default(),
         head: AtomicU32::new(index).into(),
         tail: AtomicU32::new(index).into(),
         entries: (0..slots).map(|_| UnsafeCell::default()).collect(),
@@ -113,6 +119,15 @@ impl<T> Producer<T> {
     #[inline]
     pub fn outstanding(&self) -> u32 {
         self.head.wrapping_sub(self.shared.tail.load(Ordering::Relaxed))
+    }
+
+    /// Faults in and locks the slots for as long as the ring lives.
+    pub fn lock_memory(&self) -> Result<(), LockError> {
+        let mut lock = PageLock::default();
+        lock.add(&self.shared.entries)?;
+        lock.add(&self.shared.spare)?;
+        *self.shared.pages.lock() = lock;
+        Ok(())
     }
 
     /// How many entries fit.

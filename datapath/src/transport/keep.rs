@@ -3,6 +3,7 @@
 //! This is a direct-mapped cache shared by a worker's queue pairs. A packet that is overwritten is
 //! simply asked for again, so nothing needs evicting or cleaning up when a connection ends.
 
+use crate::pages::{LockError, PageLock};
 use crate::port::Frame;
 use crate::wire::{Header, Mtu};
 
@@ -39,6 +40,11 @@ impl Default for Keep {
 }
 
 impl Keep {
+    pub(crate) fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
+        lock.add(&self.headers)?;
+        lock.add(&self.payloads)
+    }
+
     /// Returns whether the packet fitted.
     pub(super) fn store(&mut self, place: Place, header: &Header, payload: Frame<'_>) -> bool {
         let fits = payload.len() <= SLOT_BYTES;

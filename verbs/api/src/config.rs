@@ -34,6 +34,9 @@ pub struct Config {
     pub busy_poll_micros: u32,
     /// `XROCE_HUGE_PAGES`: put frames on huge pages if enough are free. On by default.
     pub huge_pages: bool,
+    /// `XROCE_LOCK_MEMORY`: fault in and lock regions, work queues and the workers' own memory, so
+    /// that no worker waits for a page. It needs CAP_IPC_LOCK or a `ulimit -l` that covers them.
+    pub lock_memory: bool,
     /// `XROCE_COPY_MODE`: use AF_XDP's copy mode even where the driver has zero-copy.
     pub copy_mode: bool,
     /// `XROCE_DCQCN`: congestion control, on by default. See [`parse::dcqcn`] for the spelling.
@@ -52,6 +55,7 @@ impl Default for Config {
             frame_pool_bytes: 0,
             busy_poll_micros: 0,
             huge_pages: true,
+            lock_memory: false,
             copy_mode: false,
             dcqcn: Some(Dcqcn::default()),
         }
@@ -72,6 +76,7 @@ impl Config {
             frame_pool_bytes: variable("XROCE_FRAME_POOL", parse::size)?.unwrap_or(defaults.frame_pool_bytes),
             busy_poll_micros: variable("XROCE_BUSY_POLL", number)?.unwrap_or(defaults.busy_poll_micros),
             huge_pages: variable("XROCE_HUGE_PAGES", switch)?.unwrap_or(defaults.huge_pages),
+            lock_memory: variable("XROCE_LOCK_MEMORY", switch)?.unwrap_or(defaults.lock_memory),
             copy_mode: variable("XROCE_COPY_MODE", switch)?.unwrap_or(defaults.copy_mode),
             dcqcn: variable("XROCE_DCQCN", parse::dcqcn)?.unwrap_or(defaults.dcqcn),
         })

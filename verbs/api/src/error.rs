@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::{fmt, io};
 
 use xroce_datapath::netdev::NetdevError;
+use xroce_datapath::pages::LockError;
 use xroce_datapath::port::xsk::XskError;
 use xroce_datapath::queue::WorkError;
 
@@ -145,6 +146,12 @@ impl Explain for io::Error {
             (_, io::ErrorKind::InvalidInput) => Error::invalid(self.to_string()),
             _ => Error::new(ErrorKind::System, self.to_string()),
         }
+    }
+}
+
+impl Explain for LockError {
+    fn explain(self) -> Error {
+        Error::new(ErrorKind::Exhausted, self.to_string())
     }
 }
 

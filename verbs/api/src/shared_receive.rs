@@ -56,6 +56,7 @@ impl ProtectionDomain {
         let ticket = self.device().adapter.quotas.take(Resource::SharedReceiveQueue)?;
         let observer = self.device().observer(&ticket, Source::SharedReceiveQueue(tag), |_| {});
         let queue = Arc::new(ReceiveQueue::new(self.id(), depth, pieces, Some(observer)));
+        self.device().adapter.if_locking(|| queue.lock_memory())?;
         Ok(SharedReceiveQueue(Arc::new(Inner { queue, domain: self.clone(), ticket })))
     }
 }
@@ -99,7 +100,8 @@ impl SharedReceiveQueue {
         check_depth(depth)?;
         self.0.queue.resize(depth).map_err(|posted| {
             Error::invalid(format!("{posted} receives are posted, which a depth of {depth} cannot hold"))
-        })
+        })?;
+        self.0.domain.device().adapter.if_locking(|| self.0.queue.lock_memory())
     }
 
     /// Whether another handle, or a queue pair that uses it, is alive.

@@ -8,6 +8,7 @@
 use std::ops::Range;
 
 use super::rings::{Arena, Rings, Segment};
+use crate::pages::touched_vec;
 use crate::port::loan::{Lender, Ticket};
 use crate::port::{Frame, Loan, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
 
@@ -68,7 +69,7 @@ impl Receiver {
         Self {
             burst: [Segment::default(); BURST_SEGMENTS],
             assembly: Assembly::Idle,
-            batch: Vec::with_capacity(chunks.len()),
+            batch: touched_vec(chunks.len()),
             // A loan holds up to two chunks, so half of them are always left for the driver.
             lender: Lender::new(chunks.len() / 4, arena.owner()),
             chunks: chunks.len(),

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use super::layout::SEGMENT_BYTES;
 use super::rings::{Arena, Kick, Rings, Segment};
+use crate::pages::touched_vec;
 use crate::port::{FrameMut, FramePool, Handover, LentFrame, MAX_FRAME_BYTES};
 
 pub(super) struct Transmitter {
@@ -48,11 +49,11 @@ impl Transmitter {
     ) -> Self {
         let ring_slots = rings.transmit_room();
         // A whole completion ring of lent chunks may pass through it.
-        let mut free = Vec::with_capacity(chunks.len() + ring_slots);
+        let mut free = touched_vec(chunks.len() + ring_slots);
         free.extend(chunks.rev());
         Self {
             arena,
-            staged: Vec::with_capacity(ring_slots),
+            staged: touched_vec(ring_slots),
             free,
             reserved_bytes: None,
             ring_slots,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use xroce_datapath::engine::{Engine, Mode};
 use xroce_datapath::memory::KeySource;
+use xroce_datapath::pages::LockError;
 use xroce_datapath::port::{FramePool, Port};
 use xroce_datapath::sync::Mutex;
 
@@ -37,10 +38,18 @@ impl Adapter {
         let engine =
             Arc::new(Engine::start(mode, ports, fastrand::u8(1..u8::MAX)).map_err(Explain::explain)?);
         engine.set_dcqcn(config.dcqcn);
+        if config.lock_memory {
+            engine.lock_memory().map_err(Explain::explain)?;
+        }
         let port = PortState::follow(&link, &engine)?;
         let frames = link.frame_pool().unwrap_or_else(|| FramePool::on_heap(config.pool_chunks()));
         let (keys, quotas, groups) = Default::default();
         Ok(Arc::new(Self { link, port, engine, frames, keys, quotas, groups, config: config.clone() }))
+    }
+
+    /// Runs `lock` if the device keeps its memory locked.
+    pub fn if_locking(&self, lock: impl FnOnce() -> Result<(), LockError>) -> Result<()> {
+        if self.config.lock_memory { lock().map_err(Explain::explain) } else { Ok(()) }
     }
 
     /// Ends a key: when this returns, no worker is using its memory or ever will.

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use xroce_datapath::memory::{Access, Buffer, Region};
+use xroce_datapath::pages::PageLock;
 
 use super::mappings;
 use crate::device::{Resource, Ticket};
@@ -13,9 +14,13 @@ use crate::{Error, ErrorKind, ProtectionDomain, Result};
 #[derive(Debug)]
 pub struct RawRegion {
     region: Arc<Region>,
+    pages: PageLock,
     domain: ProtectionDomain,
     _ticket: Ticket,
 }
+
+/// A region that the workers know, and its pages if the device locks them.
+type Registration = (Arc<Region>, PageLock);
 
 impl ProtectionDomain {
     /// Registers memory that the caller keeps. Work requests and peers name its first byte `start`,
@@ -34,8 +39,8 @@ impl ProtectionDomain {
     ) -> Result<RawRegion> {
         let ticket = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
         // SAFETY: passed on to the caller.
-        let region = unsafe { self.add_borrowed(None, memory, bytes, start, access) }?;
-        Ok(RawRegion { region, domain: self.clone(), _ticket: ticket })
+        let (region, pages) = unsafe { self.add_borrowed(None, memory, bytes, start, access) }?;
+        Ok(RawRegion { region, pages, domain: self.clone(), _ticket: ticket })
     }
 
     /// # Safety
@@ -47,7 +52,7 @@ impl ProtectionDomain {
         bytes: usize,
         start: u64,
         access: Access,
-    ) -> Result<Arc<Region>> {
+    ) -> Result<Registration> {
         check(bytes, start, access)?;
         let end = memory.addr().checked_add(bytes).ok_or_else(|| {
             Error::new(
@@ -56,23 +61,35 @@ impl ProtectionDomain {
             )
         })?;
         mappings::check(memory.addr()..end, access.contains(Access::LOCAL_WRITE))?;
+        let pages = self.lock_pages(memory, bytes)?;
         // SAFETY: the caller keeps the memory valid until its `RawRegion` has revoked the key.
-        Ok(self.add(key, start, access, |key, start| unsafe {
-            Region::borrowing(memory, bytes, key, self.id(), access, start)
-        }))
+        let region = |key, start| unsafe { Region::borrowing(memory, bytes, key, self.id(), access, start) };
+        Ok((self.add(key, start, access, region), pages))
     }
 
     pub(super) fn register_buffer(&self, buffer: &Buffer, start: u64, access: Access) -> Result<RawRegion> {
         check(buffer.len(), start, access)?;
         let ticket = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
-        let region = self.add_owned(None, buffer, start, access);
-        Ok(RawRegion { region, domain: self.clone(), _ticket: ticket })
+        let (region, pages) = self.add_owned(None, buffer, start, access)?;
+        Ok(RawRegion { region, pages, domain: self.clone(), _ticket: ticket })
     }
 
-    fn add_owned(&self, key: Option<u32>, buffer: &Buffer, start: u64, access: Access) -> Arc<Region> {
-        self.add(key, start, access, |key, start| {
-            Region::owning(buffer.clone(), key, self.id(), access, start)
-        })
+    fn add_owned(
+        &self,
+        key: Option<u32>,
+        buffer: &Buffer,
+        start: u64,
+        access: Access,
+    ) -> Result<Registration> {
+        let pages = self.lock_pages(buffer.as_ptr(), buffer.len())?;
+        let region = |key, start| Region::owning(buffer.clone(), key, self.id(), access, start);
+        Ok((self.add(key, start, access, region), pages))
+    }
+
+    fn lock_pages(&self, memory: *mut u8, bytes: usize) -> Result<PageLock> {
+        let mut pages = PageLock::default();
+        self.device().adapter.if_locking(|| pages.add_range(memory.addr(), bytes))?;
+        Ok(pages)
     }
 
     /// Installs a region under a new key, or in place of the one that has `key`.
@@ -157,14 +174,15 @@ impl RawRegion {
         access: Access,
     ) -> Result<()> {
         self.replace(domain, |key| {
-            check(buffer.len(), start, access).map(|()| domain.add_owned(Some(key), buffer, start, access))
+            check(buffer.len(), start, access)
+                .and_then(|()| domain.add_owned(Some(key), buffer, start, access))
         })
     }
 
     fn replace(
         &mut self,
         domain: &ProtectionDomain,
-        add: impl FnOnce(u32) -> Result<Arc<Region>>,
+        add: impl FnOnce(u32) -> Result<Registration>,
     ) -> Result<()> {
         let adapter = &self.domain.device().adapter;
         if !Arc::ptr_eq(adapter, &domain.device().adapter) {
@@ -175,7 +193,7 @@ impl RawRegion {
         if self.is_in_use() {
             return Err(Error::new(ErrorKind::Busy, "a window is bound to the region; invalidate it first"));
         }
-        self.region = add(self.key())?;
+        (self.region, self.pages) = add(self.key())?;
         self.domain = domain.clone();
         Ok(())
     }

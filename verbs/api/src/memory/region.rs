@@ -43,7 +43,8 @@ pub struct MemoryRegion {
 }
 
 impl ProtectionDomain {
-    /// Registers a buffer where it lies, without copying or touching it.
+    /// Registers a buffer where it lies, without copying it. Its pages are touched only under
+    /// [`Config::lock_memory`](crate::Config::lock_memory).
     pub fn register(&self, buffer: Vec<u8>, access: Access) -> Result<MemoryRegion> {
         let start = buffer.as_ptr().addr() as u64;
         self.register_at(buffer, start, access)

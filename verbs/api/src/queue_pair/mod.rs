@@ -159,6 +159,7 @@ impl ProtectionDomain {
             None => Arc::new(ReceiveQueue::new(self.id(), sizes.receive_depth, sizes.receive_pieces, None)),
         };
         let (producer, consumer) = send_queue(sizes.send_depth, sizes.send_pieces, sizes.inline_bytes);
+        device.adapter.if_locking(|| producer.lock_memory().and_then(|()| receives.lock_memory()))?;
         let (state, doorbell, last_fault): (Arc<SharedState>, Arc<Doorbell>, Arc<Mutex<_>>) =
             Default::default();
         let remembered = Arc::clone(&last_fault);

@@ -3,7 +3,6 @@
 mod explanations;
 mod flow;
 mod forge;
-mod frames;
 mod garbage;
 mod harness;
 mod keys;

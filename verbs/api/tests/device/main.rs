@@ -1,7 +1,9 @@
 //! Devices with real threads and real time, joined in memory or by a veth pair.
 
 mod allocation;
+mod frames;
 mod interface;
+mod locking;
 mod support;
 mod teardown;
 mod workers;

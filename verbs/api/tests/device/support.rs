@@ -20,7 +20,10 @@ impl Pair {
 
     /// Frames that worker N sends arrive on the peer's queue N.
     pub fn on_veth(wire: Wire, configs: [&Config; 2]) -> Self {
-        let (_processors, hosts) = (exclusive(), veth_pair(wire));
+        Self::on_hosts(exclusive(), veth_pair(wire), configs)
+    }
+
+    pub fn on_hosts(_processors: Exclusive, hosts: [Host; 2], configs: [&Config; 2]) -> Self {
         let open = |side: usize| hosts[side].run(|| Device::open(INTERFACE, configs[side])).unwrap();
         let domains = [0, 1].map(|side| open(side).create_domain().unwrap());
         Self { domains, hosts: Some(hosts), _processors }

@@ -30,6 +30,10 @@ pub struct Settings {
     #[arg(long, value_name = "SIZE", value_parser = parse::size)]
     memory_budget: Option<u64>,
 
+    /// Fault in and lock registered memory and the workers' own [env: XROCE_LOCK_MEMORY]
+    #[arg(long)]
+    lock_memory: bool,
+
     /// Use AF_XDP's copy mode even where the driver has zero-copy [env: XROCE_COPY_MODE]
     #[arg(long)]
     copy_mode: bool,
@@ -54,6 +58,7 @@ impl Settings {
             ("XROCE_UDP_PORT", self.udp_port.map(|port| port.to_string())),
             ("XROCE_BUSY_POLL", self.busy_poll.map(|micros| micros.to_string())),
             ("XROCE_MEMORY_BUDGET", self.memory_budget.map(|bytes| bytes.to_string())),
+            ("XROCE_LOCK_MEMORY", switch(self.lock_memory)),
             ("XROCE_COPY_MODE", switch(self.copy_mode)),
             ("XROCE_QUIET", switch(self.quiet)),
         ]

@@ -1,0 +1,254 @@
+//! Keeping memory resident, so that a worker never waits for a page.
+//!
+//! The kernel's locks do not nest: one `munlock` undoes every `mlock` of a page. So the process
+//! keeps one ledger of how many [`PageLock`]s hold each page, and unlocks a page only when the last
+//! lets go, and only if the application had not locked it first.
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::unix::thread::JoinHandleExt;
+use std::thread::JoinHandle;
+use std::{io, ptr};
+
+use rustix::io::Errno;
+use rustix::mm::{MsyncFlags, mlock, msync, munlock};
+use rustix::process::{Resource, getrlimit};
+
+use crate::fork;
+use crate::sync::Mutex;
+
+/// Far more stack than a step uses.
+const STACK_BYTES: usize = 256 << 10;
+/// Of an object's zeroed statics, which in an executable may be the application's vast arrays.
+const STATIC_BYTES: usize = 1 << 20;
+
+/// Only touched while forks are postponed, so a child finds it unlocked.
+static LEDGER: Mutex<Ledger> = Mutex::new(Ledger(BTreeMap::new()));
+
+/// Why memory could not be locked.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum LockError {
+    #[error(
+        "locking {needed_kib} KiB more would pass the locked-memory limit of {limit_kib} KiB; raise `ulimit -l`, grant CAP_IPC_LOCK, or leave out --lock-memory (XROCE_LOCK_MEMORY)"
+    )]
+    Limit { needed_kib: usize, limit_kib: u64 },
+    #[error(
+        "cannot lock {needed_kib} KiB of memory: {cause}; free some, or leave out --lock-memory (XROCE_LOCK_MEMORY)"
+    )]
+    System { needed_kib: usize, cause: io::Error },
+}
+
+/// Pages that have the same holders.
+#[derive(Clone, Copy)]
+struct Run {
+    end: usize,
+    holders: usize,
+    /// Whether the application had locked any of them.
+    foreign: bool,
+}
+
+/// Disjoint runs, by where they start.
+struct Ledger(BTreeMap<usize, Run>);
+
+impl Ledger {
+    /// Makes sure that no run straddles either end of `pages`.
+    fn cut(&mut self, pages: &Range<usize>) {
+        for at in [pages.start, pages.end] {
+            if let Some((_, run)) = self.0.range_mut(..at).next_back().filter(|(_, run)| run.end > at) {
+                let rest = *run;
+                run.end = at;
+                self.0.insert(at, rest);
+            }
+        }
+    }
+
+    fn hold(&mut self, pages: &Range<usize>) {
+        self.cut(pages);
+        let mut at = pages.start;
+        while at < pages.end {
+            let end = self.0.range(at..pages.end).next().map_or(pages.end, |(&start, _)| start);
+            let run =
+                self.0.entry(at).or_insert_with(|| Run { end, holders: 0, foreign: is_locked(at..end) });
+            run.holders += 1;
+            at = run.end;
+        }
+    }
+
+    fn release(&mut self, pages: &Range<usize>) {
+        let mut at = pages.start;
+        while at < pages.end {
+            let run = self.0.get_mut(&at).expect("runs cover whatever is held, and are never joined");
+            run.holders -= 1;
+            let Run { end, holders, foreign } = *run;
+            if holders == 0 {
+                self.0.remove(&at);
+            }
+            if holders == 0 && !foreign {
+                // SAFETY: unlocking changes no byte. It fails only where nothing is mapped any more.
+                let _ = unsafe { munlock(ptr::without_provenance_mut(at), end - at) };
+            }
+            at = end;
+        }
+    }
+}
+
+/// Whether any of these whole pages is locked.
+pub fn is_locked(pages: Range<usize>) -> bool {
+    // SAFETY: on Linux this call does nothing but refuse locked pages.
+    let outcome =
+        unsafe { msync(ptr::without_provenance_mut(pages.start), pages.len(), MsyncFlags::INVALIDATE) };
+    outcome == Err(Errno::BUSY)
+}
+
+/// Memory that stays resident until this is dropped. Adding to it never changes a byte.
+#[derive(Debug, Default)]
+pub struct PageLock(Vec<Range<usize>>);
+
+impl PageLock {
+    /// Faults in and locks the pages of a mapped range. New pages come from the caller's NUMA node.
+    pub fn add_range(&mut self, address: usize, bytes: usize) -> Result<(), LockError> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let page_bytes = rustix::param::page_size();
+        let pages = address / page_bytes * page_bytes..(address + bytes).next_multiple_of(page_bytes);
+        {
+            let _forks = fork::postpone();
+            LEDGER.lock().hold(&pages);
+        }
+        // Held first, since a failure may leave some of them locked.
+        self.0.push(pages.clone());
+        let needed_kib = pages.len() / 1024;
+        // SAFETY: locking changes no byte.
+        unsafe { mlock(ptr::without_provenance_mut(pages.start), pages.len()) }.map_err(|errno| {
+            match (errno, getrlimit(Resource::Memlock).current) {
+                (Errno::NOMEM | Errno::PERM, Some(limit)) => {
+                    LockError::Limit { needed_kib, limit_kib: limit / 1024 }
+                }
+                _ => LockError::System { needed_kib, cause: errno.into() },
+            }
+        })
+    }
+
+    pub(crate) fn add<T>(&mut self, table: &[T]) -> Result<(), LockError> {
+        self.add_range(table.as_ptr().addr(), size_of_val(table))
+    }
+
+    /// Adds all the room of a vector that never grows.
+    pub(crate) fn add_vec<T>(&mut self, vector: &Vec<T>) -> Result<(), LockError> {
+        self.add_range(vector.as_ptr().addr(), vector.capacity() * size_of::<T>())
+    }
+
+    /// The same for a queue that has not been used, and so starts where its room does.
+    pub(crate) fn add_deque<T>(&mut self, queue: &VecDeque<T>) -> Result<(), LockError> {
+        self.add_range(queue.as_slices().0.as_ptr().addr(), queue.capacity() * size_of::<T>())
+    }
+
+    /// Adds the part of a thread's stack that it will use.
+    pub(crate) fn add_stack(&mut self, thread: &JoinHandle<()>) -> Result<(), LockError> {
+        let (mut attributes, mut lowest, mut bytes) = (MaybeUninit::uninit(), ptr::null_mut(), 0);
+        // SAFETY: the thread has not been joined, and the attributes are read only once filled.
+        unsafe {
+            let status = libc::pthread_getattr_np(thread.as_pthread_t(), attributes.as_mut_ptr());
+            if status != 0 {
+                let cause = io::Error::from_raw_os_error(status);
+                return Err(LockError::System { needed_kib: STACK_BYTES / 1024, cause });
+            }
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut lowest, &mut bytes);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
+        self.add_range(lowest.addr() + bytes.saturating_sub(STACK_BYTES), bytes.min(STACK_BYTES))
+    }
+
+    /// Adds the code and statics of the object that xroce is linked into, and of the C library.
+    pub(crate) fn add_code(&mut self) -> Result<(), LockError> {
+        let needed = [is_locked as *const (), libc::memmove as *const ()].map(<*const ()>::addr);
+        let is_needed =
+            |object: &Object| object.iter().any(|segment| needed.iter().any(|at| segment.contains(at)));
+        loaded_objects()
+            .into_iter()
+            .filter(is_needed)
+            .flatten()
+            .try_for_each(|it| self.add_range(it.start, it.len()))
+    }
+}
+
+impl Drop for PageLock {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            let (_forks, mut ledger) = (fork::postpone(), LEDGER.lock());
+            self.0.iter().for_each(|pages| ledger.release(pages));
+        }
+    }
+}
+
+/// The segments of an executable or shared library.
+type Object = Vec<Range<usize>>;
+
+fn loaded_objects() -> Vec<Object> {
+    unsafe extern "C" fn collect(object: *mut libc::dl_phdr_info, _: usize, objects: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, and the pointer that it was given below.
+        let (object, objects) = unsafe { (&*object, &mut *objects.cast::<Vec<Object>>()) };
+        // SAFETY: the description holds that many program headers.
+        let headers = unsafe { std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()) };
+        let segments = headers.iter().filter(|header| header.p_type == libc::PT_LOAD).map(|header| {
+            let start = object.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+            start..start + (header.p_memsz as usize).min(header.p_filesz as usize + STATIC_BYTES)
+        });
+        objects.push(segments.collect());
+        0
+    }
+    let mut objects = Vec::<Object>::new();
+    // SAFETY: `collect` runs only during this call.
+    unsafe { libc::dl_iterate_phdr(Some(collect), (&raw mut objects).cast()) };
+    objects
+}
+
+/// An empty vector whose room has been written, so that filling it takes no fault.
+pub(crate) fn touched_vec<T>(capacity: usize) -> Vec<T> {
+    let mut vector = Vec::with_capacity(capacity);
+    // Hidden from the compiler, which would otherwise ask for zeroed pages and touch none.
+    std::hint::black_box(vector.spare_capacity_mut()).fill_with(MaybeUninit::zeroed);
+    std::hint::black_box(vector)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_stays_locked_for_as_long_as_anyone_holds_it_and_keeps_its_bytes() {
+        const PAGES: usize = 12;
+        let (page_bytes, mut random) = (rustix::param::page_size(), fastrand::Rng::with_seed(1));
+        let memory: Vec<u8> = (0..(PAGES + 1) * page_bytes).map(|at| at as u8).collect();
+        let base = memory.as_ptr().addr().next_multiple_of(page_bytes);
+        let page = |number: usize| base + number * page_bytes..base + (number + 1) * page_bytes;
+        let mut locks: Vec<(PageLock, Range<usize>)> = Vec::new();
+        for _ in 0..300 {
+            if random.usize(..4) < locks.len() {
+                locks.swap_remove(random.usize(..locks.len()));
+            } else {
+                let start = random.usize(page(0).start..page(PAGES).start);
+                let (mut lock, range) =
+                    (PageLock::default(), start..random.usize(start..page(PAGES).start) + 1);
+                lock.add_range(range.start, range.len()).unwrap();
+                locks.push((lock, range));
+            }
+            for page in (0..PAGES).map(page) {
+                let held = locks.iter().any(|(_, range)| range.start < page.end && page.start < range.end);
+                assert_eq!(is_locked(page), held);
+            }
+        }
+        locks.clear();
+
+        // SAFETY: locking changes no byte.
+        unsafe { mlock(ptr::without_provenance_mut(base), page_bytes) }.unwrap();
+        PageLock::default().add_range(base, page_bytes).unwrap();
+        assert!(is_locked(page(0)), "the application's own lock was undone");
+        assert!(memory.iter().enumerate().all(|(at, &byte)| byte == at as u8));
+    }
+}
