@@ -188,6 +188,12 @@ struct DeviceOptions {
     /// The most memory to lock for frames [default: 64M]
     #[arg(long, value_name = "SIZE", value_parser = parse::size)]
     memory_budget: Option<u64>,
+    /// Send and write from lent frames, out of a pool of this size, with no copy of the payload
+    #[arg(long, value_name = "SIZE", value_parser = parse::size, num_args = 0..=1, require_equals = true, default_missing_value = "64M")]
+    zero_copy: Option<u64>,
+    /// Fault in and lock the messages' memory and the workers' own
+    #[arg(long)]
+    lock_memory: bool,
     /// Use AF_XDP's copy mode even where the driver has zero-copy
     #[arg(long)]
     copy_mode: bool,
@@ -221,6 +227,14 @@ impl Command {
         };
         let test = Test { verb, metric };
         let Options { mut place, workload, tuning, device, output } = options;
+        if let Some(pool_bytes) = device.zero_copy {
+            ensure!(pool_bytes != 0, "--zero-copy=0 has no frames to lend; give it a size such as 64M");
+            ensure!(
+                matches!(verb, Verb::Write | Verb::Send),
+                "{test} sends no payload of its own; --zero-copy is for the write and send tests"
+            );
+            ensure!(tuning.inline_size == 0, "inline data is copied; leave out -I or --zero-copy");
+        }
         Ok(Plan {
             workload: workload.check(test)?,
             tuning: tuning.check(test)?,
@@ -290,6 +304,8 @@ impl DeviceOptions {
         config.workers = self.workers;
         config.cores = self.worker_cpus.unwrap_or_default();
         config.memory_budget_bytes = self.memory_budget.unwrap_or(config.memory_budget_bytes);
+        config.frame_pool_bytes = self.zero_copy.unwrap_or(0);
+        config.lock_memory = self.lock_memory;
         config.copy_mode = self.copy_mode;
         config
     }

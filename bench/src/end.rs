@@ -166,7 +166,7 @@ impl Stage<'_, '_> {
 
     async fn round(&mut self, number: u8, message_bytes: usize) -> Result<(Findings, Findings)> {
         self.session.expect_traffic(&self.plan.tuning);
-        let round = Round {
+        let mut round = Round {
             number,
             message_bytes,
             workload: self.workload,
@@ -175,6 +175,9 @@ impl Stage<'_, '_> {
             role: self.session.role,
             peer: self.session.peer,
         };
+        if self.plan.device.frame_pool_bytes != 0 && self.workload.requests(round.role) {
+            round.tuning.send_depth = self.endpoint.lend_frames(&round)?;
+        }
         let progress = self.printer.progress(&self.workload);
         run::round(round, self.session, &mut self.endpoint, progress).await
     }

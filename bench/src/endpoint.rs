@@ -15,7 +15,9 @@ use xroce::{
 use crate::error::{Error, Result, ensure};
 use crate::exchange::{Channel, KeyRecord, Peer};
 use crate::layout::Layout;
+use crate::lent::Rotation;
 use crate::plan::Tuning;
+use crate::run::Round;
 use crate::session::{NAP, Session};
 use crate::workload::{Atomic, Connection, Verb, Workload};
 
@@ -72,6 +74,8 @@ pub struct Endpoint {
     /// Receives kept posted on each lane.
     receive_depth: u64,
     inline: Vec<u8>,
+    /// Under `--zero-copy`, each lane's frame buffers.
+    lent: Vec<Rotation>,
 }
 
 impl Endpoint {
@@ -130,6 +134,7 @@ impl Endpoint {
             layout,
             receive_depth,
             inline: vec![0; tuning.inline_bytes as usize],
+            lent: Vec::new(),
         })
     }
 
@@ -178,14 +183,24 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Has a round's messages leave from lent frames. Returns how many each lane can have in flight.
+    pub fn lend_frames(&mut self, round: &Round) -> Result<u64> {
+        ensure!(self.address.is_none(), "frames are lent to connections; use --zero-copy with RC or UC");
+        self.lent.clear();
+        self.lent =
+            Rotation::lend(round, &self.lanes.iter().map(|lane| &lane.queue_pair).collect::<Vec<_>>())?;
+        Ok(self.lent[0].depth())
+    }
+
     /// Posts the requests with one doorbell.
     #[inline]
     pub fn post(&mut self, index: usize, requests: impl Iterator<Item = Request>) -> Result<()> {
         let (lane, verb) = (&self.lanes[index], self.workload.test.verb);
         let mut batch = lane.queue_pair.send_batch();
         for Request { bytes, local_offset, remote_offset, completes, immediate, operands } in requests {
-            let data = match self.inline.get_mut(..bytes) {
-                Some(inline) if matches!(verb, Verb::Write | Verb::Send) => {
+            let data = match (self.lent.get_mut(index), self.inline.get_mut(..bytes)) {
+                (Some(lent), _) => lent.take(&self.region, local_offset)?.into(),
+                (_, Some(inline)) if matches!(verb, Verb::Write | Verb::Send) => {
                     self.region.read_at(local_offset, inline);
                     Data::Inline(inline)
                 }

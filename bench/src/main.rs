@@ -10,6 +10,7 @@ mod error;
 mod exchange;
 mod launch;
 mod layout;
+mod lent;
 mod measure;
 mod output;
 mod pattern;

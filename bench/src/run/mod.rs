@@ -38,7 +38,7 @@ impl Round {
     const LABEL_SEQUENCE_MASK: u32 = (1 << 24) - 1;
 
     /// Where messages may be lost, they name their round and number in their immediate data.
-    fn label(&self, sequence: u64) -> Option<u32> {
+    pub fn label(&self, sequence: u64) -> Option<u32> {
         (!self.workload.is_reliable() && self.peer == Peer::Xroce)
             .then_some(u32::from(self.number) << 24 | sequence as u32 & Self::LABEL_SEQUENCE_MASK)
     }

@@ -6,3 +6,4 @@ mod perftest;
 mod support;
 mod verify;
 mod wire;
+mod zero_copy;
