@@ -20,8 +20,10 @@ struct Holder {
     shared: bool,
 }
 
+type Table = HashMap<(PortSpace, u16), Vec<Holder>>;
+
 #[derive(Clone, Debug, Default)]
-pub(super) struct Ports(Arc<Mutex<HashMap<(PortSpace, u16), Vec<Holder>>>>);
+pub(super) struct Ports(Arc<Mutex<Table>>);
 
 /// A port, held until drop.
 #[derive(Debug)]

@@ -85,9 +85,10 @@ impl sys::rdma_addrinfo {
 
     /// The source and the destination.
     pub(super) fn addresses(&self) -> Result<(Option<SocketAddr>, Option<SocketAddr>)> {
-        // SAFETY: the only such structs are the program's, in which a length promises an address.
-        let read = |address: *mut sys::sockaddr, length| {
-            if length == 0 { Ok(None) } else { unsafe { Argument::from_c(address.cast_const()) } }
+        let read = |address: *mut sys::sockaddr, length| match length {
+            0 => Ok(None),
+            // SAFETY: the only such structs are the program's, in which a length promises an address.
+            _ => unsafe { Argument::from_c(address.cast_const()) },
         };
         Ok((read(self.ai_src_addr, self.ai_src_len)?, read(self.ai_dst_addr, self.ai_dst_len)?))
     }
