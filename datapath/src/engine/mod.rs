@@ -14,6 +14,7 @@ mod outlet;
 mod residence;
 mod roster;
 mod switch;
+mod tap;
 mod timers;
 mod worker;
 
@@ -27,6 +28,7 @@ use self::mailbox::Switchboard;
 use self::numbering::Numbers;
 pub use self::numbering::block_of;
 pub use self::switch::{Exchange, GROUP_DELAY, Policy, Route, Target};
+pub use self::tap::{Direction, Tap, Tapped};
 pub use self::worker::{Activity, Worker};
 use crate::pages::PageLock;
 use crate::port::Port;

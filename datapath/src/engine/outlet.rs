@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering;
 use super::mailbox::{Buffer, Parcel, Switchboard};
 use super::numbering::slot_of;
 use super::switch::{Switch, Way, send};
+use super::tap::{Direction, Tap};
 use super::worker::Core;
 use crate::counters::{DropReason, Drops};
 use crate::path::Path;
-use crate::port::{FrameMut, Handover, LentFrame, Port};
+use crate::port::{Frame, FrameMut, Handover, LentFrame, Port};
 use crate::transport::Outlet;
 use crate::wire::Qpn;
 
@@ -34,9 +35,11 @@ pub(super) struct Links {
     pub ports: Vec<Box<dyn Port>>,
     pub switch: Switch,
     pub drops: Drops,
+    pub tap: Option<Arc<Tap>>,
     board: Arc<Switchboard>,
     buffer: Option<Buffer>,
     reserved: Reserved,
+    reserved_bytes: usize,
 }
 
 impl Links {
@@ -45,9 +48,11 @@ impl Links {
             ports,
             switch: Switch::new(board.block),
             drops: Drops::default(),
+            tap: None,
             board: Arc::clone(board),
             buffer: None,
             reserved: Reserved::Link,
+            reserved_bytes: 0,
         }
     }
 
@@ -59,13 +64,20 @@ impl Links {
     /// Takes a batch from every port and lane. Returns how many frames that was.
     #[inline]
     pub fn receive(&mut self, core: &mut Core) -> usize {
-        let (is_up, Self { ports, switch, drops, .. }) = (self.is_up(), self);
+        let (is_up, Self { ports, switch, drops, tap, .. }) = (self.is_up(), self);
+        let tap = tap.as_deref();
+        let take = |frame: Frame<'_>| {
+            if let Some(tap) = tap {
+                tap.record(Direction::Received, frame);
+            }
+            true
+        };
         let mut frames = 0;
         for port in ports.iter_mut() {
-            frames += core.receive(&mut **port, |frame| switch.keeps(frame, drops));
+            frames += core.receive(&mut **port, |frame| switch.keeps(frame, drops) && take(frame));
         }
         for lane in switch.lanes() {
-            frames += core.receive(lane, |_| true);
+            frames += core.receive(lane, take);
         }
         if switch.members.has_company {
             frames += switch.relay(is_up.then(|| &mut *ports[0]), drops);
@@ -106,6 +118,11 @@ impl Links {
             Way::Here => Reserved::Buffer { to, bytes },
             Way::Drop(reason) => Reserved::Nowhere(reason),
         };
+        self.room(bytes)
+    }
+
+    /// The room that `reserved` names. Asking again gives the same.
+    fn room(&mut self, bytes: usize) -> Option<FrameMut<'_>> {
         match self.reserved {
             Reserved::Link => self.ports[0].reserve(bytes),
             Reserved::Lane(index) => self.switch.lane(index).reserve(bytes),
@@ -113,6 +130,16 @@ impl Links {
                 self.buffer = self.buffer.take().or_else(|| self.board.spare());
                 Some(self.buffer.as_mut()?[..bytes].as_mut().into())
             }
+        }
+    }
+
+    #[cold]
+    fn tap_reserved(&mut self) {
+        if !matches!(self.reserved, Reserved::Nowhere(_))
+            && let Some(tap) = self.tap.clone()
+            && let Some(frame) = self.room(self.reserved_bytes)
+        {
+            tap.record(Direction::Sent, frame.as_frame());
         }
     }
 
@@ -142,6 +169,7 @@ impl Links {
 impl Outlet for Links {
     #[inline]
     fn reserve(&mut self, path: &Path, destination: Qpn, bytes: usize) -> Option<FrameMut<'_>> {
+        self.reserved_bytes = bytes;
         if path.local || destination == Qpn::MULTICAST || !self.is_up() {
             return self.reserve_off_link(path.local, destination, bytes);
         }
@@ -151,7 +179,7 @@ impl Outlet for Links {
 
     #[inline]
     fn send_lent(&mut self, path: &Path, destination: Qpn, frame: LentFrame<'_>) -> Handover {
-        if path.local || destination == Qpn::MULTICAST || !self.is_up() {
+        if path.local || destination == Qpn::MULTICAST || !self.is_up() || self.tap.is_some() {
             return self.copy_lent(path, destination, &frame);
         }
         self.ports[0].send_lent(frame)
@@ -159,6 +187,9 @@ impl Outlet for Links {
 
     #[inline]
     fn commit(&mut self) {
+        if self.tap.is_some() {
+            self.tap_reserved();
+        }
         match self.reserved {
             Reserved::Link => self.ports[0].commit(),
             Reserved::Lane(index) => self.switch.lane(index).commit(),

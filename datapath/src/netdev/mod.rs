@@ -1,8 +1,9 @@
 //! Addresses, routes, neighbours and link state: the kernel's, read over netlink and kept current.
 //!
 //! An [`Interface`] belongs to the network namespace of the thread that opened it, whichever thread
-//! uses it later. Nothing here reads `/sys`, which shows the namespace of whoever mounted it.
+//! uses it later. Nothing here reads `/sys/class/net`, which shows the namespace of whoever mounted it.
 
+pub mod echo;
 mod error;
 mod link;
 mod monitor;
@@ -11,10 +12,12 @@ mod namespace;
 mod neighbour;
 mod netlink;
 mod next_hop;
+mod nic;
 mod route;
 mod sys;
 mod topology;
 pub mod veth;
+mod xdp_support;
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -25,8 +28,10 @@ pub use multicast::Membership;
 pub use namespace::Namespace;
 use netlink::Netlink;
 pub use next_hop::NextHop;
+pub use nic::Nic;
 pub use route::Route;
 use topology::Topology;
+pub use xdp_support::XdpSupport;
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];
@@ -151,7 +156,7 @@ pub fn interfaces() -> Result<Vec<LinkState>, NetdevError> {
     let mut netlink = Netlink::open()?;
     let topology = Topology::read(&mut netlink)?;
     let with_speed =
-        |state: LinkState| LinkState { speed_mbps: sys::speed_mbps(&netlink, &state.name), ..state };
+        |state: LinkState| LinkState { speed_mbps: nic::speed_mbps(&netlink, &state.name), ..state };
     Ok(topology.devices().filter_map(|device| topology.state(device)).map(with_speed).collect())
 }
 

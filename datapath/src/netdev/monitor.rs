@@ -16,7 +16,7 @@ use super::link::{Address, Link};
 use super::neighbour::{Entry, Neighbours};
 use super::netlink::Netlink;
 use super::topology::{Device, Topology};
-use super::{LinkState, NetdevError, lock, sys};
+use super::{LinkState, NetdevError, lock, nic, sys};
 
 /// The pause before reading the tables again after a failure.
 const RETRY: Duration = Duration::from_millis(100);
@@ -111,7 +111,7 @@ impl Drop for Monitor {
 
 fn state_of(topology: &Topology, device: Device, netlink: &Netlink) -> Option<LinkState> {
     let state = topology.state(device)?;
-    Some(LinkState { speed_mbps: sys::speed_mbps(netlink, &state.name), ..state })
+    Some(LinkState { speed_mbps: nic::speed_mbps(netlink, &state.name), ..state })
 }
 
 /// The thread's own half.

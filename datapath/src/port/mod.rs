@@ -46,7 +46,7 @@ pub trait Port: Send {
     fn release(&mut self);
 
     /// Room for a frame of exactly `bytes`, or `None` while the link is full. The room holds stale
-    /// bytes. A reservation that is not committed costs nothing.
+    /// bytes. A reservation that is not committed costs nothing, and repeating it gives the same room.
     fn reserve(&mut self, bytes: usize) -> Option<FrameMut<'_>>;
 
     /// Queues the frame last reserved.

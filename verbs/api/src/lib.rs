@@ -32,6 +32,7 @@ pub mod diagnostics;
 mod domain;
 mod error;
 mod events;
+pub mod inspect;
 mod memory;
 pub mod parse;
 mod private_link;

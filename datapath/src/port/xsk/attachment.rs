@@ -13,13 +13,13 @@ use xroce_xdp::Program;
 
 use super::binding::Binding;
 use super::error::Blame;
-use super::layout::{Layout, SEGMENT_BYTES};
-use super::nic::Nic;
+use super::layout::{CHUNK_BYTES, Layout, SEGMENT_BYTES};
 use super::port::Share;
 use super::socket::{Bound, Socket};
 use super::umem::Umem;
 use super::{FramePool, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
 use crate::fork::{self, NotInherited};
+use crate::netdev::Nic;
 use crate::port::MAX_FRAME_BYTES;
 
 /// What a frame has besides its MTU: the Ethernet header and a VLAN tag.
@@ -129,6 +129,22 @@ fn open_with(
     let descriptors = program.descriptors().map(|descriptor| descriptor.as_raw_fd()).collect();
     let program = NotInherited::with_descriptors(Mutex::new(program), descriptors);
     Ok((Attachment { program, report, pool, blame: plan.blame }, ports))
+}
+
+/// What [`open`] would take.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Needs {
+    /// The receive queues.
+    pub queues: Vec<u32>,
+    /// The locked memory.
+    pub locked_bytes: usize,
+}
+
+/// Checks a configuration against an interface as [`open`] does, and touches nothing.
+pub fn needs(interface_name: &str, config: &XskConfig) -> Result<Needs, XskError> {
+    let Plan { queues, layout, .. } = Plan::new(interface_name, config)?;
+    let chunks = queues.len() * layout.chunks() as usize + config.pool_chunks as usize;
+    Ok(Needs { locked_bytes: chunks * CHUNK_BYTES, queues })
 }
 
 /// A configuration that has been checked against the interface.

@@ -12,7 +12,6 @@ mod layout;
 mod lent_tests;
 #[cfg(test)]
 mod model;
-mod nic;
 mod pool;
 mod port;
 mod receive;
@@ -23,13 +22,13 @@ mod tests;
 mod transmit;
 mod umem;
 
-pub use attachment::{Attachment, ProgramDescriptors, check_capabilities, open, take_over};
+pub use attachment::{Attachment, Needs, ProgramDescriptors, check_capabilities, needs, open, take_over};
 pub use config::{BusyPoll, XskConfig, XskReport, ZeroCopy};
 pub use error::XskError;
 pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};
 pub use port::RingPort;
 pub use rings::Rings;
-pub use xroce_xdp::Mode as XdpMode;
+pub use xroce_xdp::{Mode as XdpMode, attached_program_id};
 
 /// One queue of a network interface. A forked child may drop its copy, and must not use it.
 pub type XskPort = RingPort<socket::Socket>;

@@ -13,11 +13,13 @@ use super::link::Link;
 use super::multicast::Groups;
 use super::port::PortState;
 use crate::error::Explain;
-use crate::{Config, Result};
+use crate::{Config, Result, inspect};
 
 pub(crate) struct Adapter {
     /// First, so that its monitor thread has ended before the rest goes.
     pub link: Link,
+    /// Only a device on a network interface has one.
+    _inspection: Option<inspect::Server>,
     pub port: Arc<PortState>,
     pub engine: Arc<Engine>,
     pub frames: Arc<FramePool>,
@@ -43,8 +45,21 @@ impl Adapter {
         }
         let port = PortState::follow(&link, &engine)?;
         let frames = link.frame_pool().unwrap_or_else(|| FramePool::on_heap(config.pool_chunks()));
+        let _inspection = (!matches!(link, Link::Memory(_)))
+            .then(|| inspect::Server::start(link.state().ifindex, &engine).map_err(Explain::explain))
+            .transpose()?;
         let (keys, quotas, groups) = Default::default();
-        Ok(Arc::new(Self { link, port, engine, frames, keys, quotas, groups, config: config.clone() }))
+        Ok(Arc::new(Self {
+            link,
+            _inspection,
+            port,
+            engine,
+            frames,
+            keys,
+            quotas,
+            groups,
+            config: config.clone(),
+        }))
     }
 
     /// Runs `lock` if the device keeps its memory locked.

@@ -68,7 +68,7 @@ impl fmt::Display for GidEntry {
 
 /// Each index that was ever filled, and whether its address is there now.
 #[derive(Default)]
-pub(super) struct GidTable(Vec<(GidEntry, bool)>);
+pub(crate) struct GidTable(Vec<(GidEntry, bool)>);
 
 impl GidTable {
     pub fn entries(&self) -> impl Iterator<Item = &GidEntry> {

@@ -19,6 +19,7 @@ use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::queue::{Notice, Observer};
 
 pub(crate) use self::adapter::Adapter;
+pub(crate) use self::gids::GidTable;
 pub use self::gids::{GidEntry, RoceVersion};
 pub use self::limits::Limits;
 pub(crate) use self::limits::{Resource, Ticket};

@@ -105,7 +105,8 @@ impl PortState {
         self.engine.set_link_up(is_up(link));
         let changed = known.gids.update(&link.addresses);
         let steered = self.steer(known);
-        if is_up(link) != is_up(&before) {
+        // No event is defined for a new MTU, and this is the one that makes programs query the port.
+        if is_up(link) != is_up(&before) || is_up(link) && link.mtu != before.mtu {
             self.raise(if is_up(link) { Event::PortActive } else { Event::PortDown });
         }
         if changed {

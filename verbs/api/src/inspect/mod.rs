@@ -1,0 +1,30 @@
+//! Looking into running devices from another process, as `xroce stats` and `xroce capture` do.
+//!
+//! Every device on a network interface listens on a Unix socket in the abstract namespace, so it is
+//! seen only within its network namespace, and is gone with its process. The socket's name says who
+//! holds which interface, and anyone may read that. All else is for the process's own user and root,
+//! which both ends check.
+
+mod client;
+mod name;
+mod protocol;
+mod server;
+mod snapshot;
+
+use xroce_datapath::netdev::LinkState;
+
+pub use self::client::{Capture, CaptureStop};
+pub use self::name::{RunningDevice, running_devices};
+pub use self::protocol::CapturedFrame;
+pub(crate) use self::server::Server;
+pub use self::snapshot::{Counts, QueuePairSnapshot, Snapshot, WorkerSnapshot};
+use crate::GidEntry;
+use crate::device::GidTable;
+
+/// The GID table of a device that was opened on this link now.
+#[doc(hidden)]
+pub fn gid_table(link: &LinkState) -> Vec<GidEntry> {
+    let mut table = GidTable::default();
+    table.update(&link.addresses);
+    table.entries().cloned().collect()
+}
