@@ -115,7 +115,9 @@ impl Config {
         self.frame_pool_bytes.div_ceil(FramePool::CHUNK_BYTES as u64) as u32
     }
 
-    pub(crate) fn port(&self) -> XskConfig {
+    /// What these settings ask of the AF_XDP port, for `xroce doctor`.
+    #[doc(hidden)]
+    pub fn port(&self) -> XskConfig {
         XskConfig {
             queues: self.queues.clone(),
             udp_port: self.udp_port,

@@ -1,6 +1,11 @@
 //! The `xroce` command. Each subcommand is a module with its arguments and an `execute` function.
 
+mod capture;
+mod doctor;
 mod run;
+mod stats;
+mod status;
+mod tool;
 
 use std::process::ExitCode;
 
@@ -17,6 +22,10 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Arguments),
+    Status(status::Arguments),
+    Doctor(doctor::Arguments),
+    Stats(stats::Arguments),
+    Capture(capture::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -25,6 +34,10 @@ fn main() -> ExitCode {
             let Err(error) = run::execute(&arguments);
             fail(&error, error.exit_status())
         }
+        Command::Status(arguments) => tool::finish(status::execute(&arguments)),
+        Command::Doctor(arguments) => tool::finish(doctor::execute(&arguments)),
+        Command::Stats(arguments) => tool::finish(stats::execute(&arguments)),
+        Command::Capture(arguments) => tool::finish(capture::execute(&arguments)),
     }
 }
 

@@ -1,0 +1,119 @@
+//! `xroce doctor`: why RDMA would fail or be slow on an interface, and the command that mends it.
+//!
+//! [`facts`] reads the machine once, and [`checks`] judges that reading, so a NIC that is not here can
+//! still be tested. Only [`peer`] sends anything: neighbour solicitations and pings.
+
+mod checks;
+mod facts;
+mod peer;
+#[cfg(test)]
+mod tests;
+
+use std::process::ExitCode;
+
+use serde::Serialize;
+use xroce::Config;
+use xroce_datapath::netdev::Interface;
+
+use self::facts::Facts;
+use crate::tool::{self, Result};
+
+/// Check that an interface is fit for RoCE, and say how to mend it
+#[derive(clap::Args)]
+#[command(after_help = "It judges the XROCE_* settings and the privileges that it is run with.")]
+pub struct Arguments {
+    /// The interface to check
+    #[arg(value_name = "IFACE")]
+    interface: String,
+
+    /// Check the way to this host too
+    peer: Option<String>,
+
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Verdict {
+    Ok,
+    /// It works, but not as well as it could, or it could not be checked.
+    Warning,
+    Failure,
+}
+
+/// The outcome of one check. Names in its text are already escaped.
+#[derive(Debug, Serialize)]
+struct Finding {
+    verdict: Verdict,
+    detail: String,
+    remedy: Option<String>,
+}
+
+impl Finding {
+    fn ok(detail: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Ok, detail: detail.into(), remedy: None }
+    }
+
+    fn warning(detail: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Warning, detail: detail.into(), remedy: Some(remedy.into()) }
+    }
+
+    fn failure(detail: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Failure, ..Self::warning(detail, remedy) }
+    }
+
+    /// xroce's errors give a cause, a semicolon and a remedy.
+    fn from_error(error: impl ToString) -> Self {
+        let line = error.to_string();
+        let (cause, remedy) = line.split_once("; ").unwrap_or((&line, "see `dmesg`"));
+        Self::failure(cause, remedy)
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    healthy: bool,
+    findings: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    check: &'static str,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
+    let config = Config::from_env()?;
+    let findings = match Interface::open(&arguments.interface) {
+        Ok(interface) => {
+            let mut findings = checks::all(&Facts::read(interface.state(), config)?);
+            findings.extend(arguments.peer.iter().flat_map(|name| peer::check(&interface, name)));
+            findings
+        }
+        Err(error) => vec![("interface", Finding::from_error(error))],
+    };
+    let healthy = findings.iter().all(|(_, finding)| finding.verdict != Verdict::Failure);
+    let findings = findings.into_iter().map(|(check, finding)| Row { check, finding }).collect();
+    let report = Report { healthy, findings };
+    match arguments.json {
+        true => tool::print_json(&report)?,
+        false => tool::print(&report.findings.iter().map(Row::lines).collect::<String>())?,
+    }
+    Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Row {
+    fn lines(&self) -> String {
+        let Self { check, finding: Finding { verdict, detail, remedy } } = self;
+        let verdict = match verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warning => "WARN",
+            Verdict::Failure => "FAIL",
+        };
+        let remedy = remedy.as_ref().map_or(String::new(), |remedy| format!("{:21}fix: {remedy}\n", ""));
+        format!("{verdict:6}{check:15}{detail}\n{remedy}")
+    }
+}

@@ -1,0 +1,108 @@
+//! `xroce stats`: the counters of running devices, as tables, JSON or Prometheus text.
+
+mod prometheus;
+mod text;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use xroce::ErrorKind;
+use xroce::inspect::{Snapshot, WorkerSnapshot};
+
+use crate::tool::{self, Holder, Result, Selection};
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+/// Show the counters of running devices
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    selection: Selection,
+
+    /// Show counters that are zero, and every queue pair
+    #[arg(short, long)]
+    all: bool,
+
+    /// Show them again and again, with rates
+    #[arg(short, long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "1", value_parser = interval)]
+    watch: Option<Duration>,
+
+    /// Stop watching after this many readings
+    #[arg(short, long, requires = "watch", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+
+    /// Print one JSON document, or with --watch one on each line
+    #[arg(long)]
+    json: bool,
+
+    /// Print Prometheus text
+    #[arg(long, conflicts_with_all = ["json", "watch"])]
+    prometheus: bool,
+}
+
+fn interval(text: &str) -> std::result::Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0.1 to 3600")
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    devices: Vec<Reading>,
+}
+
+#[derive(Serialize)]
+struct Reading {
+    #[serde(flatten)]
+    holder: Holder,
+    #[serde(flatten)]
+    total: WorkerSnapshot,
+    #[serde(flatten)]
+    snapshot: Snapshot,
+    #[serde(skip)]
+    taken: Instant,
+}
+
+pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
+    let (mut earlier, mut status) = (Report::default(), ExitCode::SUCCESS);
+    let readings = arguments.watch.map_or(1, |_| arguments.count.unwrap_or(u64::MAX));
+    for reading in 0..readings {
+        if let (Some(interval), 1..) = (arguments.watch, reading) {
+            std::thread::sleep(interval);
+        }
+        let (report, failures) = Report::take(&arguments.selection)?;
+        if arguments.json {
+            tool::print_json(&report)?;
+        } else if arguments.prometheus {
+            tool::print(&prometheus::render(&report))?;
+        } else {
+            let clear = arguments.watch.is_some() && std::io::stdout().is_terminal();
+            let text = match report.devices.is_empty() && failures.is_empty() {
+                true => arguments.selection.absence() + "\n",
+                false => text::render(&report, &earlier, arguments.all),
+            };
+            tool::print(&format!("{}{text}", if clear { CLEAR_SCREEN } else { "" }))?;
+        }
+        failures.iter().for_each(|failure| status = crate::fail(failure, 1));
+        earlier = report;
+    }
+    Ok(status)
+}
+
+impl Report {
+    /// A device that cannot be read does not keep the others from being shown.
+    fn take(selection: &Selection) -> Result<(Self, Vec<xroce::Error>)> {
+        let (mut devices, mut failures) = (Vec::new(), Vec::new());
+        for holder in selection.holders()? {
+            match holder.running.snapshot() {
+                Ok(snapshot) => {
+                    devices.push(Reading { holder, total: snapshot.total(), snapshot, taken: Instant::now() })
+                }
+                Err(error) if error.kind() == ErrorKind::NoDevice => {}
+                Err(error) => failures.push(error),
+            }
+        }
+        Ok((Self { devices }, failures))
+    }
+}
