@@ -31,6 +31,16 @@ fn a_path_mtu_that_does_not_fit_names_the_largest_and_the_link_mtu_needed() {
 }
 
 #[test]
+fn a_new_mtu_raises_an_event_and_shows_in_the_port() {
+    xroce_lab::require!();
+    let [host, _peer] = &xroce_lab::veth_pair(xroce_lab::Wire::default());
+    let device = host.run(|| Device::open(xroce_lab::INTERFACE, &xroce::Config::default())).unwrap();
+    host.ip("link set eth0 mtu 1500");
+    await_event(&device, Event::PortActive);
+    assert_eq!(device.port().mtu, xroce::Mtu::Bytes1024);
+}
+
+#[test]
 fn a_connection_outlives_a_flap_but_not_its_interface() {
     require!();
     let pair = open(4200);

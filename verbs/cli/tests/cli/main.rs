@@ -3,8 +3,11 @@
 
 mod abi;
 mod connections;
+mod doctor;
 mod explanations;
 mod frameworks;
+mod inspection;
+mod networks;
 mod run;
 mod semantics;
 mod stock;
