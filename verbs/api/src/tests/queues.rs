@@ -81,11 +81,11 @@ fn an_armed_queue_announces_one_entry_and_if_asked_only_a_solicited_or_failed_on
         send_empty(&sim, &a, count);
         std::iter::from_fn(|| channel.next_event(NOW)).collect::<Vec<_>>()
     };
-    assert_eq!(events_after(1), []);
+    assert!(events_after(1).is_empty());
     queue.arm(false);
     assert_eq!((events_after(0), events_after(2)), (vec![], vec![42]));
     queue.arm(true);
-    assert_eq!(events_after(1), []);
+    assert!(events_after(1).is_empty());
     a.post(SendRequest::send(&[]).solicited());
     assert_eq!(events_after(0), [42]);
     queue.arm(true);
