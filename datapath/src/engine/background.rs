@@ -4,8 +4,9 @@
 //!
 //! - **Dozing** while the application polls. It stays off the sockets, where each frame would wake it
 //!   for nothing, and looks in once a millisecond.
-//! - **Watching** the sockets, at urgent priority, when the application calls only now and then. It
-//!   goes back to dozing after a run of wake-ups that found the application polling.
+//! - **Watching** the sockets, at urgent priority, when the application calls only now and then.
+//!   Serving each frame first, it cannot tell whether the application would have, so after a run of
+//!   wake-ups with the application active it tries dozing, and tries more rarely if that was wrong.
 //! - **Resting**: the same without the millisecond, when nothing has happened lately.
 //! - **Awake**, running steps. It spins between frames only while traffic flows, the application
 //!   is away and the core is free, and then never at urgent priority.
@@ -23,8 +24,10 @@ use crate::time::{Instant, Nanos};
 
 /// The longest that anything waits when the application leaves without a word.
 const NAP: Nanos = Nanos::millis(1);
-/// An application whose last call is older than this is not polling.
-const POLL_GAP: Nanos = Nanos::micros(100);
+/// An application whose last step is older than this is not polling.
+const POLL_GAP: Nanos = Nanos::micros(500);
+/// The sleep while a link is full, which nothing announces the end of.
+const RETRY: Nanos = Nanos::micros(100);
 /// One whose last call is older than this is away.
 const AWAY: Nanos = Nanos::millis(2);
 /// Frames that make traffic worth spinning for, and the silence that ends it.
@@ -35,8 +38,8 @@ const FULL_LINK_SPIN: Nanos = Nanos::micros(10);
 /// How often a spinning thread checks that it has the core to itself, and how long it gives way if not.
 const SHARE_CHECK: Nanos = Nanos::millis(10);
 const GIVE_WAY: Nanos = Nanos::millis(100);
-/// Needless wake-ups in a row before dozing: at first, and after it has proved wrong many times.
-const PATIENCE: std::ops::RangeInclusive<u32> = 8..=1024;
+/// Wake-ups before it tries dozing: at first, and after that has proved wrong.
+const PATIENCE: std::ops::RangeInclusive<u32> = 32..=8192;
 
 const AWAKE: u8 = 0;
 const DOZING: u8 = 1;
@@ -49,8 +52,8 @@ pub(super) struct Presence {
     posture: AtomicU8,
     /// When the application last ran a step or tried to; `NEVER` while it is inside one.
     last_call: AtomicU64,
-    /// Whether its last call was a poll that found nothing, so that another will follow.
-    waiting: AtomicBool,
+    /// Whether it has posted or polled without needing a step. Cheaper to note than the time.
+    stirred: AtomicBool,
     /// Whether it has said that it will sleep.
     handed_back: AtomicBool,
 }
@@ -67,13 +70,8 @@ impl Presence {
     }
 
     #[inline]
-    pub fn note_waiting(&self) {
-        self.waiting.store(true, Relaxed);
-    }
-
-    #[inline]
-    pub fn note_leaving(&self) {
-        self.waiting.store(false, Relaxed);
+    pub fn note_stirring(&self) {
+        self.stirred.store(true, Relaxed);
     }
 
     /// A poller found the worker taken. If the background thread has it, they may share a core.
@@ -108,10 +106,6 @@ impl Presence {
     fn absence(&self, now: Instant) -> Nanos {
         now - Instant(self.last_call.load(Relaxed))
     }
-
-    fn is_polling(&self, now: Instant) -> bool {
-        self.waiting.load(Relaxed) && self.absence(now) < POLL_GAP
-    }
 }
 
 /// Tells whether a spinning thread has its core to itself.
@@ -144,10 +138,12 @@ struct Background<'a> {
     sleeper: Sleeper,
     priority: Priority,
     share: CoreShare,
-    needless_wakes: u32,
+    /// Wake-ups in a row with the application active.
+    wakes: u32,
     patience: u32,
-    /// Frames handled since the application's last call, and when that was.
-    unattended: (u32, u64),
+    /// When the application was last seen to call, and the frames handled since.
+    active_at: Instant,
+    unattended_frames: u32,
 }
 
 pub(super) fn run(shared: &Shared, id: usize) {
@@ -158,15 +154,16 @@ pub(super) fn run(shared: &Shared, id: usize) {
         sleeper: Sleeper::default(),
         priority: Priority::default(),
         share: CoreShare::default(),
-        needless_wakes: 0,
+        wakes: 0,
         patience: *PATIENCE.start(),
-        unattended: (0, 0),
+        active_at: Instant(0),
+        unattended_frames: 0,
     };
     while !thread.is_stopping() {
         let mut worker = thread.worker.lock();
         watch_ports(&mut worker, false);
         let pending = thread.serve(&mut worker);
-        if thread.needless_wakes >= thread.patience {
+        if thread.wakes >= thread.patience {
             drop(worker);
             thread.doze();
         } else {
@@ -184,10 +181,21 @@ impl Background<'_> {
         self.shared.stopping.load(Relaxed)
     }
 
+    /// Whether the application has made no call lately.
+    fn finds_away(&mut self, now: Instant) -> bool {
+        let presence = &self.mailbox.presence;
+        let stirred = presence.stirred.load(Relaxed) && presence.stirred.swap(false, Relaxed);
+        let called_at = if stirred { now } else { Instant(presence.last_call.load(Relaxed)).min(now) };
+        if called_at > self.active_at {
+            (self.active_at, self.unattended_frames) = (called_at, 0);
+        }
+        now - self.active_at > AWAY
+    }
+
     /// Runs steps until the work runs out or the application wants to. Returns whether work is left.
     fn serve(&mut self, worker: &mut Worker) -> bool {
-        let presence = &self.mailbox.presence;
-        let woke = Instant::now();
+        let last_call = &self.mailbox.presence.last_call;
+        let (woke, called_at) = (Instant::now(), last_call.load(Relaxed));
         let (mut now, mut last_frame) = (woke, woke);
         self.share.since = None;
         loop {
@@ -200,35 +208,28 @@ impl Background<'_> {
             if activity.frames != 0 {
                 last_frame = now;
             }
-            let (last_call, (frames, seen_call)) = (presence.last_call.load(Relaxed), self.unattended);
-            self.unattended =
-                (if last_call == seen_call { frames.saturating_add(activity.frames) } else { 0 }, last_call);
-            let spin = self.unattended.0 >= SPIN_AFTER_FRAMES
-                && presence.absence(now) > AWAY
+            let silent = now - last_frame > SPIN_SILENCE;
+            self.unattended_frames =
+                if silent { 0 } else { self.unattended_frames.saturating_add(activity.frames) };
+            let spin = self.finds_away(now)
+                && self.unattended_frames >= SPIN_AFTER_FRAMES
                 && self.share.is_free(now);
             if spin || now - woke > NAP {
                 self.priority.set_urgent(false);
             }
-            let silent = now - last_frame > SPIN_SILENCE;
-            if silent {
-                self.unattended.0 = 0;
-            }
-            if silent
-                || activity.frames == 0 && !activity.pending && !spin
-                || presence.is_polling(now)
-                || self.is_stopping()
-            {
+            let idle = activity.frames == 0 && !activity.pending;
+            if silent || idle && !spin || last_call.load(Relaxed) != called_at || self.is_stopping() {
                 return activity.pending;
             }
         }
     }
 
-    /// Sleeps until a frame, a deadline or mail comes, and notes whether that was needed.
+    /// Sleeps until a frame, a deadline or mail comes.
     fn watch(&mut self, mut worker: MutexGuard<'_, Worker>, pending: bool) {
         let (presence, now) = (&self.mailbox.presence, Instant::now());
-        let resting = presence.absence(now) > AWAY;
+        let resting = self.finds_away(now);
         let limit = match (pending, resting) {
-            (true, _) => POLL_GAP,
+            (true, _) => RETRY,
             (false, false) => NAP,
             (false, true) => Nanos::FOREVER,
         };
@@ -248,31 +249,32 @@ impl Background<'_> {
             self.sleeper.sleep(&self.mailbox.waker, if self.mailbox.is_empty() { timeout } else { Nanos(0) });
         presence.posture.store(AWAKE, SeqCst);
 
-        if presence.handed_back.swap(false, SeqCst) {
-            self.needless_wakes = 0;
-        } else if presence.is_polling(Instant::now()) {
-            self.needless_wakes += 1;
-        } else if wake == Wake::Descriptor && presence.absence(Instant::now()) != Nanos(0) {
-            self.needless_wakes = 0;
-        }
+        self.wakes = match wake {
+            _ if presence.handed_back.swap(false, SeqCst) || resting => 0,
+            // A poller on another core takes each frame first, so the sleep runs its length.
+            Wake::Timeout if presence.absence(Instant::now()) < RETRY => self.wakes + PATIENCE.start(),
+            _ => self.wakes + 1,
+        };
     }
 
-    /// Keeps out of the way for as long as the application keeps calling.
+    /// Keeps out of the way for as long as the application keeps running steps.
     fn doze(&mut self) {
         let presence = &self.mailbox.presence;
-        let mut naps = 0;
         self.priority.set_urgent(true);
         presence.posture.store(DOZING, SeqCst);
+        let mut naps = 0u32;
         while !presence.handed_back.load(SeqCst)
             && self.sleeper.sleep(&self.mailbox.waker, NAP) == Wake::Timeout
-            && presence.absence(Instant::now()) < POLL_GAP
         {
-            naps += 1;
+            if presence.absence(Instant::now()) >= POLL_GAP {
+                // Ending this soon, the doze has only kept something waiting.
+                self.patience =
+                    if naps < 4 { (self.patience * 16).min(*PATIENCE.end()) } else { *PATIENCE.start() };
+                break;
+            }
+            naps = naps.saturating_add(1);
         }
         presence.posture.store(AWAKE, SeqCst);
-        // A doze that ends this soon has left something waiting for a whole nap.
-        self.patience = if naps < 16 { self.patience * 2 } else { self.patience / 2 }
-            .clamp(*PATIENCE.start(), *PATIENCE.end());
-        self.needless_wakes = 0;
+        self.wakes = 0;
     }
 }

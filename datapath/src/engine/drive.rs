@@ -30,7 +30,6 @@ impl Engine {
             && let Some(mut worker) = self.shared.workers[home].try_lock()
             && worker.core.roster.touch(number).is_some()
         {
-            board.mailboxes[home].presence.note_leaving();
             for _ in 0..STEPS_PER_POST {
                 let activity = self.step_for_caller(home, &mut worker);
                 if activity.frames == 0 || !activity.pending {
@@ -58,7 +57,6 @@ impl Engine {
         for (id, (worker, mailbox)) in
             self.shared.workers.iter().zip(&self.shared.board.mailboxes).enumerate()
         {
-            mailbox.presence.note_waiting();
             if let Some(mut worker) = worker.try_lock() {
                 moved |= self.step_for_caller(id, &mut worker).frames != 0;
             } else {
@@ -68,11 +66,11 @@ impl Engine {
         moved
     }
 
-    /// Says that the caller has what it polled for, and may not poll again.
+    /// Says that the caller has polled and found something, so that no step was needed.
     #[inline]
     pub fn note_satisfied(&self) {
         if matches!(self.mode, Mode::Inline) {
-            self.shared.board.mailboxes.iter().for_each(|mailbox| mailbox.presence.note_leaving());
+            self.shared.board.mailboxes.iter().for_each(|mailbox| mailbox.presence.note_stirring());
         }
     }
 

@@ -71,7 +71,7 @@ impl Buffer {
     /// Panics if the range reaches past the end.
     #[inline]
     pub fn read_at(&self, offset: usize, target: &mut [u8]) {
-        self.grant(offset, target.len()).read(target.into());
+        self.grant(offset, target.len()).read(target.into(), None);
         fence(Ordering::Acquire);
     }
 

@@ -11,6 +11,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
 
 use crate::port::{Frame, FrameMut};
+use crate::wire::Icrc;
 
 static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
 
@@ -41,14 +42,19 @@ impl Grant<'_> {
         Self { start, bytes, owner: PhantomData }
     }
 
-    /// Copies the range into `target`, which must be as long.
-    #[inline]
-    pub(crate) fn read(self, target: FrameMut<'_>) {
+    /// Copies the range into `target`, which must be as long, and has `icrc` take it in.
+    #[inline(always)]
+    pub(crate) fn read(self, target: FrameMut<'_>, mut icrc: Option<&mut Icrc>) {
         assert_eq!(target.len(), self.bytes);
-        // SAFETY: the two segments together are exactly as long as the range.
-        unsafe {
-            copy(self.start, target.head.as_mut_ptr(), target.head.len());
-            copy(self.start.add(target.head.len()), target.tail.as_mut_ptr(), target.tail.len());
+        let tail_at = target.head.len();
+        for (at, part) in [(0, target.head), (tail_at, target.tail)] {
+            // SAFETY: the two segments together are exactly as long as the range.
+            unsafe {
+                let source = self.start.add(at);
+                let done = icrc.as_mut().map_or(0, |icrc| icrc.copy_front(source, part));
+                copy(source.add(done), part.as_mut_ptr().add(done), part.len() - done);
+                icrc.iter_mut().for_each(|icrc| icrc.update(part[done..].into()));
+            }
         }
     }
 

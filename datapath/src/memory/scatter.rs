@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Access, AccessError, Domain, Grant, Keys};
 use crate::port::{Frame, FrameMut};
+use crate::wire::Icrc;
 
 /// A piece of a local region, laid out like `ibv_sge`. It is only a name: every use is checked
 /// against the key, so a slice that outlives its region fails its work request and harms nothing.
@@ -21,7 +22,7 @@ pub struct Slice {
 }
 
 impl Keys {
-    /// Copies the message's bytes from `offset` on into `target`.
+    /// Copies the message's bytes from `offset` on into `target`, and has `icrc` take them in.
     #[inline]
     pub fn gather(
         &self,
@@ -29,9 +30,10 @@ impl Keys {
         pieces: &[Slice],
         offset: u32,
         mut target: FrameMut<'_>,
+        mut icrc: Option<&mut Icrc>,
     ) -> Result<(), AccessError> {
         self.walk(domain, pieces, offset, target.len(), Access::empty(), |grant, part| {
-            grant.read(target.slice(part))
+            grant.read(target.slice(part), icrc.as_deref_mut())
         })
     }
 

@@ -9,7 +9,7 @@ use crate::memory::{AccessError, Accessor, Keys};
 use crate::path::Path;
 use crate::port::FrameMut;
 use crate::queue::{Cause, Event, Fault, Notice, Observer};
-use crate::wire::{Header, Opcode, Psn, Service};
+use crate::wire::{Header, Icrc, Opcode, Psn, Service};
 
 pub(super) struct Endpoint {
     pub identity: Accessor,
@@ -83,7 +83,7 @@ pub(super) fn emit(
     path: &Path,
     header: &Header,
     payload_bytes: usize,
-    fill: impl FnOnce(&Keys, FrameMut<'_>) -> Result<(), AccessError>,
+    fill: impl FnOnce(&Keys, FrameMut<'_>, Option<&mut Icrc>) -> Result<(), AccessError>,
 ) -> Result<bool, AccessError> {
     let envelope = &path.envelope;
     let Some(mut frame) =
@@ -91,16 +91,17 @@ pub(super) fn emit(
     else {
         return Ok(false);
     };
+    let mut icrc = envelope.open(&mut frame, path.next_hop.mac().unwrap_or_default(), header, payload_bytes);
     if payload_bytes != 0 {
         let at = envelope.payload_offset(header);
-        fill(keys, frame.slice(at..at + payload_bytes))?;
+        fill(keys, frame.slice(at..at + payload_bytes), icrc.as_mut())?;
     }
-    envelope.seal(&mut frame, path.next_hop.mac().unwrap_or_default(), header, payload_bytes);
+    envelope.close(&mut frame, payload_bytes, icrc);
     outlet.commit();
     Ok(true)
 }
 
 /// Sends one packet with no payload. Returns whether the link had room.
 pub(super) fn emit_bare(outlet: &mut impl Outlet, keys: &Keys, path: &Path, header: &Header) -> bool {
-    emit(outlet, keys, path, header, 0, |_, _| Ok(())) == Ok(true)
+    emit(outlet, keys, path, header, 0, |_, _, _| Ok(())) == Ok(true)
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use zerocopy::byteorder::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{GRH_BYTES, Gid, Header, ICRC_BYTES, Malformed, icrc};
+use super::{GRH_BYTES, Gid, Header, ICRC_BYTES, Icrc, Malformed};
 use crate::port::FrameMut;
 
 const ETHERNET_BYTES: usize = 14;
@@ -197,23 +197,59 @@ impl Envelope {
     }
 
     /// Completes a frame of [`frame_bytes`](Self::frame_bytes) whose payload is already in place.
-    #[inline]
     pub fn seal(&self, frame: &mut FrameMut<'_>, next_hop: [u8; 6], header: &Header, payload_bytes: usize) {
-        let framing = self.addressing.framing;
-        let icrc_at = frame.len() - ICRC_BYTES;
-        let pad_bytes = payload_bytes.wrapping_neg() % 4;
-        let length = (frame.len() - self.link_bytes) as u16;
+        self.write_headers(frame, next_hop, header, payload_bytes);
+        self.close(frame, payload_bytes, None);
+    }
 
+    /// Starts a frame of [`frame_bytes`](Self::frame_bytes) with its headers. If it returns an ICRC,
+    /// that is to take in the payload as it is copied.
+    #[inline(always)]
+    pub fn open(
+        &self,
+        frame: &mut FrameMut<'_>,
+        next_hop: [u8; 6],
+        header: &Header,
+        payload_bytes: usize,
+    ) -> Option<Icrc> {
+        self.write_headers(frame, next_hop, header, payload_bytes);
+        let headers = || frame.as_frame().slice(self.link_bytes..self.payload_offset(header));
+        Icrc::fuses(payload_bytes).then(|| Icrc::of(self.addressing.framing, headers()))
+    }
+
+    /// Ends a frame with its padding and ICRC, given what [`open`](Self::open) returned.
+    #[inline(always)]
+    pub fn close(&self, frame: &mut FrameMut<'_>, payload_bytes: usize, so_far: Option<Icrc>) {
+        let icrc_at = frame.len() - ICRC_BYTES;
+        let pad_at = icrc_at - pad_bytes(payload_bytes);
+        if pad_at != icrc_at {
+            frame.write(pad_at, &[0; 3]);
+        }
+        let icrc = match so_far {
+            Some(mut icrc) => {
+                icrc.update(frame.as_frame().slice(pad_at..icrc_at));
+                icrc
+            }
+            None => Icrc::of(self.addressing.framing, frame.as_frame().slice(self.link_bytes..icrc_at)),
+        };
+        frame.write(icrc_at, &icrc.to_bytes());
+    }
+
+    #[inline(always)]
+    fn write_headers(
+        &self,
+        frame: &mut FrameMut<'_>,
+        next_hop: [u8; 6],
+        header: &Header,
+        payload_bytes: usize,
+    ) {
+        let length = (frame.len() - self.link_bytes) as u16;
         frame.head[..6].copy_from_slice(&next_hop);
         frame.head[6..ETHERNET_BYTES + TAG_BYTES].copy_from_slice(&self.link);
-        let (network, transport) = frame.head[self.link_bytes..].split_at_mut(framing.header_bytes());
+        let (network, transport) =
+            frame.head[self.link_bytes..].split_at_mut(self.addressing.framing.header_bytes());
         self.write_network(network, length);
-        header.write(transport, pad_bytes);
-        if pad_bytes != 0 {
-            frame.write(icrc_at - pad_bytes, &[0; 3]);
-        }
-        let icrc = icrc::compute(framing, frame.as_frame().slice(self.link_bytes..icrc_at));
-        frame.write(icrc_at, &icrc.to_le_bytes());
+        header.write(transport, pad_bytes(payload_bytes));
     }
 
     #[inline(always)]
@@ -239,6 +275,11 @@ impl Envelope {
             }
         }
     }
+}
+
+#[inline]
+fn pad_bytes(payload_bytes: usize) -> usize {
+    payload_bytes.wrapping_neg() % 4
 }
 
 /// The parts one after another, and then zeros.

@@ -14,6 +14,7 @@ mod tests;
 
 pub use envelope::{Addressing, Envelope, Framing, Network, Vlan};
 pub use header::{Aeth, Header, Nak, Remote, Syndrome};
+pub use icrc::Icrc;
 pub use numbers::{Gid, Mtu, Psn, Qpn};
 pub use opcode::{Kind, Opcode, Position, Service, Trailer};
 pub use packet::{Malformed, Packet};

@@ -1,6 +1,6 @@
 //! A received frame, parsed once into a view whose lengths are all checked.
 
-use super::{Header, ICRC_BYTES, Network, icrc};
+use super::{Header, ICRC_BYTES, Icrc, Network};
 use crate::port::Frame;
 
 /// Why a frame is no packet.
@@ -64,7 +64,7 @@ impl<'a> Packet<'a> {
     #[inline]
     pub fn is_intact(&self) -> bool {
         let icrc_at = self.protected.len() - ICRC_BYTES;
-        icrc::compute(self.network.framing, self.protected.slice(0..icrc_at))
-            == u32::from_le_bytes(self.protected.array(icrc_at))
+        Icrc::of(self.network.framing, self.protected.slice(0..icrc_at)).to_bytes()
+            == self.protected.array(icrc_at)
     }
 }

@@ -413,12 +413,13 @@ fn emit_copy(
     {
         cx.keys.check_writable(domain, pieces)?;
     }
-    emit(outlet, &cx.keys, path, &segment.header, segment.payload_bytes, |keys, mut room| {
+    emit(outlet, &cx.keys, path, &segment.header, segment.payload_bytes, |keys, mut room, icrc| {
         cx.counters.copied_bytes += segment.payload_bytes as u64;
         match payload {
-            Payload::Pieces(pieces) => keys.gather(domain, pieces, segment.offset, room),
+            Payload::Pieces(pieces) => keys.gather(domain, pieces, segment.offset, room, icrc),
             Payload::Inline(bytes) => {
                 room.write(0, &bytes[segment.offset as usize..][..segment.payload_bytes]);
+icrc.into_iter().for_each(|icrc| icrc.update(room.as_frame()));
                 Ok(())
             }
         }

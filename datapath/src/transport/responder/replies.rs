@@ -238,10 +238,10 @@ impl Replies {
             operand,
             ..Header::new(opcode, endpoint.settings.peer, Psn::of(reply.sequence))
         };
-        let emitted = emit(outlet, &cx.keys, endpoint.path(), &header, bytes as usize, |keys, room| {
+        let emitted = emit(outlet, &cx.keys, endpoint.path(), &header, bytes as usize, |keys, room, icrc| {
             cx.counters.copied_bytes += u64::from(bytes);
             keys.remote(endpoint.identity, at, bytes.into(), Access::REMOTE_READ)
-                .map(|source| source.read(room))
+                .map(|source| source.read(room, icrc))
         });
         match emitted {
             Ok(true) => {}
