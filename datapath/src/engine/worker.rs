@@ -21,6 +21,9 @@ const RECEIVE_BATCH: usize = 64;
 /// About the most frames that one step sends.
 const TRANSMIT_BATCH: u32 = 64;
 
+/// The share of a receive ring beyond which senders are told to slow down.
+const CROWDED: f32 = 0.5;
+
 /// What a step did, and what it left.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Activity {
@@ -45,6 +48,8 @@ pub(super) struct Core {
     /// The queue pairs of all workers that are attached to each multicast group.
     pub groups: FxHashMap<Gid, Arc<[Qpn]>>,
     pub adoption: Adoption,
+    /// How full the last ring that gave a whole batch was.
+    occupancy: f32,
 }
 
 impl Worker {
@@ -60,7 +65,7 @@ impl Worker {
         let (roster, groups, adoption) = (Roster::new(), FxHashMap::default(), Adoption::new());
         Self {
             links: Links::new(ports, board),
-            core: Core { id, board: Arc::clone(board), cx, roster, groups, adoption },
+            core: Core { id, board: Arc::clone(board), cx, roster, groups, adoption, occupancy: 0.0 },
         }
     }
 
@@ -108,9 +113,10 @@ impl Core {
     /// Takes a batch from `port`, and leaves alone the frames that are not `ours`.
     #[inline]
     pub fn receive(&mut self, port: &mut dyn Port, mut ours: impl FnMut(Frame<'_>) -> bool) -> usize {
-        let count = port.receive(RECEIVE_BATCH);
-        // A full ring raises no pause frame, so senders are told to slow down well before that.
-        self.cx.crowded = count == RECEIVE_BATCH && port.is_crowded();
+        // Short steps, so that CNPs can follow each other closely enough to have an effect.
+        let limit = if self.occupancy > CROWDED { RECEIVE_BATCH / 4 } else { RECEIVE_BATCH };
+        let count = port.receive(limit);
+        self.cx.crowded = count == limit && self.is_falling_behind(port);
         for index in 0..count {
             let frame = port.frame(index);
             if ours(frame)
@@ -127,6 +133,13 @@ impl Core {
             self.cx.crowded = false;
         }
         count
+    }
+
+    /// A full ring raises no pause frame, so senders are told to slow down well before that, but
+    /// only while it is still filling: they would otherwise be cut again and again as it drains.
+    fn is_falling_behind(&mut self, port: &mut dyn Port) -> bool {
+        let occupancy = port.occupancy();
+        std::mem::replace(&mut self.occupancy, occupancy) <= occupancy && occupancy > CROWDED
     }
 
     #[inline]

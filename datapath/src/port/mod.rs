@@ -37,9 +37,9 @@ pub trait Port: Send {
         None
     }
 
-    /// Whether more than half of the receive ring is still waiting, on a link that drops when it is full.
-    fn is_crowded(&mut self) -> bool {
-        false
+    /// How much of the receive ring is still waiting, from 0 to 1, on a link that drops when it is full.
+    fn occupancy(&mut self) -> f32 {
+        0.0
     }
 
     /// Gives the batch's buffers back to the link.

@@ -31,6 +31,34 @@ pub struct Conditions {
     pub backpressure: f64,
     /// The frames that may wait on one receive queue; more are dropped and counted.
     pub ring_frames: usize,
+    /// How fast the links are. Without this they take any number of frames at once.
+    pub links: Option<Links>,
+}
+
+/// The rates of the links, and the switch's queue in front of each host.
+#[derive(Clone, Copy, Debug)]
+pub struct Links {
+    /// The rate from a host to the switch.
+    pub host_gbps: u64,
+    /// The rate from the switch to a host.
+    pub gbps: u64,
+    /// A frame that finds more than this in the queue is dropped.
+    pub queue_bytes: u64,
+    /// Between these depths, the chance that an ECN-capable IPv4 frame is marked rises from 0 to
+    /// `marking`. Beyond them it is 1.
+    pub marking_bytes: (u64, u64),
+    /// See above.
+    pub marking: f64,
+}
+
+impl Links {
+    /// A host's transmit ring is full when it holds this much.
+    const RING_TIME: Nanos = Nanos::micros(4);
+
+    /// The time that a frame takes, with its preamble, checksum and gap.
+    fn time(&self, direction: usize, frame_bytes: usize) -> Nanos {
+        Nanos((8 * (frame_bytes as u64 + 24)).div_ceil([self.host_gbps, self.gbps][direction]))
+    }
 }
 
 impl Default for Conditions {
@@ -45,6 +73,7 @@ impl Default for Conditions {
             corruption: 0.0,
             backpressure: 0.0,
             ring_frames: 1024,
+            links: None,
         }
     }
 }
@@ -71,6 +100,9 @@ pub enum Verdict {
     Delay(Nanos),
 }
 
+/// The byte of an untagged IPv4 frame that holds the ECN bits.
+const ECN_AT: usize = 15;
+
 type Filter = Box<dyn FnMut(&mut Sent) -> Verdict + Send>;
 
 struct Host {
@@ -78,6 +110,8 @@ struct Host {
     queues: Vec<Queue>,
     /// The queue where its frames arrive.
     steering: usize,
+    /// When its link is next free, towards the switch and from it.
+    free_at: [Instant; 2],
 }
 
 #[derive(Default)]
@@ -117,6 +151,7 @@ impl Switch {
             Verdict::Delay(delay) => self.now + delay,
             Verdict::Drop => return,
         };
+        let leaves = self.occupy(from, 0, leaves, frame.bytes.len());
         match self.hosts.iter().position(|host| frame.bytes.starts_with(&host.mac)) {
             Some(to) => self.carry(to, leaves, frame.bytes),
             None => (0..self.hosts.len())
@@ -125,10 +160,30 @@ impl Switch {
         }
     }
 
+    /// Puts a frame on one direction of a host's link, and returns when it has passed.
+    fn occupy(&mut self, host: usize, direction: usize, ready: Instant, frame_bytes: usize) -> Instant {
+        let Some(links) = self.conditions.links else { return ready };
+        let free_at = &mut self.hosts[host].free_at[direction];
+        *free_at = ready.max(*free_at) + links.time(direction, frame_bytes);
+        *free_at
+    }
+
     /// Takes a frame over the link from the switch to one host.
     fn carry(&mut self, to: usize, leaves: Instant, mut bytes: Vec<u8>) {
         let conditions = self.conditions;
-        let mut arrives = leaves + conditions.delay;
+        if let Some(links) = conditions.links {
+            let queued_bytes = (self.hosts[to].free_at[1] - self.now).0 * links.gbps / 8;
+            if queued_bytes > links.queue_bytes {
+                return;
+            }
+            let (low, high) = links.marking_bytes;
+            let share = queued_bytes.saturating_sub(low) as f64 / (high - low) as f64;
+            if self.happens(if share > 1.0 { 1.0 } else { share * links.marking }) && bytes[ECN_AT] & 3 != 0 {
+                bytes[ECN_AT] |= 3;
+            }
+        }
+        // The queue is taken in the order of sending, and the time on the first link is added after.
+        let mut arrives = self.occupy(to, 1, self.now, bytes.len()) + (leaves - self.now) + conditions.delay;
         if self.happens(conditions.loss) {
             return;
         }
@@ -185,7 +240,12 @@ impl Network {
     pub fn attach(&self, mac: [u8; 6], queues: usize) -> Vec<SimPort> {
         let mut switch = self.0.lock();
         let host = switch.hosts.len();
-        switch.hosts.push(Host { mac, queues: (0..queues).map(|_| Queue::default()).collect(), steering: 0 });
+        switch.hosts.push(Host {
+            mac,
+            queues: (0..queues).map(|_| Queue::default()).collect(),
+            steering: 0,
+            free_at: [Instant(0); 2],
+        });
         let port = |queue| SimPort {
             network: self.clone(),
             host,
@@ -288,13 +348,20 @@ impl Port for SimPort {
         Frame { head, tail }
     }
 
+    fn occupancy(&mut self) -> f32 {
+        let switch = self.network.0.lock();
+        switch.hosts[self.host].queues[self.queue].frames.len() as f32 / switch.conditions.ring_frames as f32
+    }
+
     fn release(&mut self) {
         self.received.clear();
     }
 
     fn reserve(&mut self, bytes: usize) -> Option<FrameMut<'_>> {
         assert!(bytes <= MAX_FRAME_BYTES, "no port carries {bytes} bytes");
-        if self.random.f64() < self.network.0.lock().conditions.backpressure {
+        let switch = self.network.0.lock();
+        let backlog = switch.hosts[self.host].free_at[0] - switch.now;
+        if self.random.f64() < switch.conditions.backpressure || backlog > Links::RING_TIME {
             return None;
         }
         self.reserved = vec![self.random.u8(1..); bytes];

@@ -88,8 +88,8 @@ impl Port for ShmPort {
         self.incoming.frame(index).into()
     }
 
-    fn is_crowded(&mut self) -> bool {
-        self.incoming.is_crowded()
+    fn occupancy(&mut self) -> f32 {
+        self.incoming.occupancy()
     }
 
     #[inline]

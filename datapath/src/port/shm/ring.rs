@@ -153,10 +153,14 @@ impl Consumer {
         self.ready_bytes > 0
     }
 
-    /// Whether this is a ring that frames are dropped at, and more than half of it waits.
-    pub fn is_crowded(&self) -> bool {
+    /// The share of it that waits, if this is a ring that frames are dropped at.
+    pub fn occupancy(&self) -> f32 {
         let waiting_bytes = self.ring.control().produced.0.load(Relaxed).wrapping_sub(self.cursor);
-        self.ring.bytes() == Depth::Deep as u32 && waiting_bytes > self.ring.bytes() / 2
+        if self.ring.bytes() == Depth::Deep as u32 {
+            waiting_bytes as f32 / self.ring.bytes() as f32
+        } else {
+            0.0
+        }
     }
 
     /// Fetches only published lines, since the producer is still writing the others.

@@ -71,8 +71,8 @@ impl<R: Rings> Port for RingPort<R> {
         self.receiver.frame(index)
     }
 
-    fn is_crowded(&mut self) -> bool {
-        2 * self.rings.waiting() > self.receiver.chunks
+    fn occupancy(&mut self) -> f32 {
+        self.rings.waiting() as f32 / self.receiver.chunks as f32
     }
 
     #[inline]

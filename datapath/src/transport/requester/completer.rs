@@ -48,7 +48,7 @@ impl Requester {
             Syndrome::Nak(Nak::Sequence) => {
                 cx.counters.received_naks += 1;
                 if progress != 0 || !self.window.is_probing() {
-                    self.go_back(cx);
+                    self.go_back(cx, self.sent);
                 }
             }
             Syndrome::Nak(nak) => {
@@ -60,7 +60,8 @@ impl Requester {
             // The rest of that flight says the same, so only a step backwards is news.
             Syndrome::Ack | Syndrome::ReceiverNotReady(_) => {
                 if self.last_stray == 0 || sequence + 1 < self.last_stray {
-                    self.go_back(cx);
+                    // Responses after a gap are not kept, so the next gap is in a flight of its own.
+                    self.go_back(cx, self.acknowledged + 1);
                 }
                 self.last_stray = sequence + 1;
                 return Ok(Err(DropReason::OutOfSequence));
@@ -72,9 +73,9 @@ impl Requester {
 
     /// Answers evidence of a lost packet. Timeouts alone use up retries: a NAK shows a live peer.
     #[cold]
-    fn go_back(&mut self, cx: &Context) {
+    fn go_back(&mut self, cx: &Context, flight_end: u64) {
         if self.acknowledged < self.sent {
-            self.window.note_loss(self.acknowledged, self.sent);
+            self.window.note_loss(self.acknowledged, flight_end);
             self.recovery.note_loss(cx.now);
             self.rewind();
         }

@@ -419,7 +419,7 @@ fn emit_copy(
             Payload::Pieces(pieces) => keys.gather(domain, pieces, segment.offset, room, icrc),
             Payload::Inline(bytes) => {
                 room.write(0, &bytes[segment.offset as usize..][..segment.payload_bytes]);
-icrc.into_iter().for_each(|icrc| icrc.update(room.as_frame()));
+                icrc.into_iter().for_each(|icrc| icrc.update(room.as_frame()));
                 Ok(())
             }
         }

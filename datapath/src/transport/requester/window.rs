@@ -61,11 +61,13 @@ impl Window {
         self.probing = true;
     }
 
-    /// Packet `missing` is lost, of those before `sent`.
+    /// Packet `missing` is lost, and further losses before `sent` are part of the same event.
     pub fn note_loss(&mut self, missing: u64, sent: u64) {
         self.probe();
         if missing >= self.shrunk_until {
-            self.packets = (self.packets * 3 / 4).max(MIN_PACKETS);
+            // The first loss ends a growth that doubled every round trip, so it overshot by more.
+            let quarters = if self.shrunk_until == 0 { 2 } else { 3 };
+            self.packets = (self.packets * quarters / 4).max(MIN_PACKETS);
             (self.threshold, self.credit, self.shrunk_until) = (self.packets, 0, sent);
         }
     }

@@ -68,5 +68,7 @@ pub(super) unsafe fn copy(source: *const u8, target: &mut [u8], register: u32) -
         }
     }
     let front = fold::<LANE_BYTES>(lanes[0], lanes[1]);
-    zerocopy::transmute!(fold::<{ 2 * LANE_BYTES }>(front, fold::<LANE_BYTES>(lanes[2], lanes[3])))
+    let all = fold::<{ 2 * LANE_BYTES }>(front, fold::<LANE_BYTES>(lanes[2], lanes[3]));
+    // SAFETY: both types are sixteen plain bytes.
+    unsafe { std::mem::transmute(all) }
 }

@@ -1,5 +1,6 @@
 //! The whole stack on a simulated network: no privileges, no threads and no real time.
 
+mod congestion;
 mod explanations;
 mod flow;
 mod forge;
