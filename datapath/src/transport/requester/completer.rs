@@ -19,6 +19,9 @@ impl Requester {
     pub fn handle_response(&mut self, endpoint: &Endpoint, cx: &mut Context, packet: &Packet<'_>) -> Handled {
         let header = &packet.header;
         let ahead = header.psn.ahead_of(self.acknowledged);
+        if ahead != 0 && header.opcode.kind == Kind::ReadResponse {
+            self.recovery.note_useless_response(cx.now);
+        }
         let Some(sequence) = u64::try_from(ahead).ok().map(|ahead| self.acknowledged + ahead) else {
             return Ok(Err(DropReason::Stale));
         };

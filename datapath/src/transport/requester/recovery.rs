@@ -102,6 +102,14 @@ impl Recovery {
         }
     }
 
+    /// A READ response was of no use. The one that is awaited may be queued behind more of them, and
+    /// asking again would only lengthen that queue.
+    pub fn note_useless_response(&mut self, now: Instant) {
+        if self.early_at != Instant::NEVER {
+            self.early_at = now + self.patience(now);
+        }
+    }
+
     pub fn note_loss(&mut self, now: Instant) {
         (self.sample, self.lossy_until) = (None, now + LOSS_MEMORY);
         // Timers that an RNR NAK stopped start together, with the next packet.

@@ -135,7 +135,7 @@ fn a_region_is_addressed_from_its_own_base() {
 }
 
 #[test]
-fn reregistering_changes_rights_and_domain_and_ends_the_old_key() {
+fn reregistering_changes_rights_and_domain_under_the_same_key() {
     let sim = Sim::new(1, 2, 1);
     let write = |remote| {
         let [a, _b] = sim.connect([0, 1], &Terms::default());
@@ -156,6 +156,6 @@ fn reregistering_changes_rights_and_domain_and_ends_the_old_key() {
         (&host.domain, Access::FULL, Status::Success),
     ] {
         region.reregister(domain, access).unwrap();
-        assert_eq!([write(first), write(region.remote(0))], [Status::RemoteAccess, status]);
+        assert_eq!([write(first), write(region.remote(0))], [status, status]);
     }
 }
