@@ -23,6 +23,14 @@ Examples:
 #[derive(Parser)]
 #[command(name = "xroce-bench", version, propagate_version = true, after_help = EXAMPLES)]
 #[command(subcommand_value_name = "TEST", subcommand_help_heading = "Tests")]
+pub enum Program {
+    #[command(flatten)]
+    Test(Box<Command>),
+    /// Measure every speed target beside its baseline, and write a table, JSON and plots
+    Report(crate::report::Options),
+}
+
+#[derive(Parser)]
 pub enum Command {
     /// Bandwidth of RDMA WRITE
     #[command(alias = "write_bw")]

@@ -15,6 +15,7 @@ mod measure;
 mod output;
 mod pattern;
 mod plan;
+mod report;
 mod run;
 mod session;
 mod task;
@@ -30,8 +31,9 @@ use clap::error::ErrorKind;
 const USAGE: u8 = 2;
 
 fn main() -> ExitCode {
-    let plan = match cli::Command::try_parse() {
-        Ok(command) => command.plan(),
+    let plan = match cli::Program::try_parse() {
+        Ok(cli::Program::Report(options)) => return exit(Ok(report::run(&options))),
+        Ok(cli::Program::Test(command)) => command.plan(),
         Err(help)
             if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
         {
@@ -39,7 +41,12 @@ fn main() -> ExitCode {
         }
         Err(error) => Err(cli::one_line(&error)),
     };
-    let (error, status) = match plan.map(|plan| launch::run(&plan)) {
+    exit(plan.map(|plan| launch::run(&plan)))
+}
+
+/// The outer error is the command line's, and the inner one the run's.
+fn exit(outcome: error::Result<error::Result<()>>) -> ExitCode {
+    let (error, status) = match outcome {
         Ok(Ok(())) => return ExitCode::SUCCESS,
         Ok(Err(error)) => (error, ExitCode::FAILURE),
         Err(error) => (error, ExitCode::from(USAGE)),

@@ -3,6 +3,7 @@
 mod bad_input;
 mod local;
 mod perftest;
+mod report;
 mod support;
 mod verify;
 mod wire;

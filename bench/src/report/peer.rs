@@ -1,0 +1,95 @@
+//! The other host's report. The two go through the same runs in step, and trade one line of JSON at a
+//! time, so that both write the same figures.
+
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::child::{self, Line};
+use super::results::{Miss, Outcome, Sample};
+use crate::error::{Error, Result, ensure};
+use crate::exchange::tcp;
+use crate::output;
+
+const MOST_LINE_BYTES: u64 = 1 << 16;
+
+pub struct Peer {
+    pub interface: String,
+    pub port: u16,
+    /// `None` on the server.
+    server: Option<String>,
+    stream: BufReader<TcpStream>,
+}
+
+impl Peer {
+    /// `terms` are the options that both hosts must share.
+    pub fn meet(interface: &str, server: Option<&str>, port: u16, terms: &str) -> Result<Self> {
+        let stream = match server {
+            Some(server) => tcp::connect(server, port)?,
+            None => {
+                let listener = tcp::listen(port)?;
+                output::remark(format_args!("waiting for the client's report on TCP port {port}"));
+                tcp::accept(listener)?
+            }
+        };
+        stream.set_read_timeout(Some(Duration::from_millis(200)))?;
+        let (interface, server) = (interface.into(), server.map(Into::into));
+        let mut peer = Self { interface, port, server, stream: BufReader::new(stream) };
+        peer.send(&terms)?;
+        let theirs: String = peer.receive(0.0)?;
+        ensure!(theirs == terms, "the other host runs with {theirs}; give both the same options");
+        Ok(peer)
+    }
+
+    /// Runs the `server` line on one host, and on the other the `client` line with the server's name added.
+    pub fn converse(
+        &mut self,
+        [client, server]: [Line; 2],
+        obstacle: Option<String>,
+        seconds: f64,
+        parse: fn(&str) -> Result<Sample>,
+    ) -> Outcome {
+        let able = obstacle.map_or(Ok(()), |reason| Err(Miss::Skipped(reason)));
+        if let Some(name) = self.server.clone() {
+            let ready: std::result::Result<(), Miss> = self.receive(0.0)?;
+            let run = || parse(&client.word(name).spawn()?.finish(seconds)?);
+            let outcome = ready.and(able).and_then(|()| Ok(run()?));
+            self.send(&outcome)?;
+            return outcome;
+        }
+        let started = able.and_then(|()| {
+            let mut child = server.spawn()?;
+            child.wait_for_listener(self.port)?;
+            Ok(child)
+        });
+        self.send(&started.as_ref().map(drop))?;
+        let sample = self.receive::<Outcome>(seconds)??;
+        started?.finish(0.0)?;
+        Ok(sample)
+    }
+
+    fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        let line = serde_json::to_string(message)? + "\n";
+        self.stream.get_mut().write_all(line.as_bytes()).map_err(|_| gone())
+    }
+
+    /// Waits for longer than the other host waits for a run of `seconds`.
+    fn receive<T: DeserializeOwned>(&mut self, seconds: f64) -> Result<T> {
+        let mut line = Vec::new();
+        let mut bounded = self.stream.by_ref().take(MOST_LINE_BYTES);
+        child::poll(3 * child::GRACE + Duration::from_secs_f64(2.0 * seconds), || {
+            match bounded.read_until(b'\n', &mut line) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+                read => read.map(|_| true).map_err(|_| gone()),
+            }
+        })?;
+        serde_json::from_slice(&line).map_err(|_| gone())
+    }
+}
+
+fn gone() -> Error {
+    Error::new("the other host does not answer as a report; see what `xroce-bench report` printed there")
+}

@@ -1,0 +1,81 @@
+//! `xroce-bench report`: the shape of what it writes, never the speed. Also the marking that it relies on.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+use xroce_lab::{LIMIT, exclusive, require};
+
+use crate::support::{Network, assert_refused, bench};
+
+fn quick(rows: &str, folder: &Path) -> String {
+    format!("report --rows {rows} --rounds 2 --seconds 100ms --output {}", folder.display())
+}
+
+fn document(folder: &Path) -> Value {
+    serde_json::from_str(&fs::read_to_string(folder.join("report.json")).unwrap()).unwrap()
+}
+
+#[test]
+fn a_report_shares_its_baseline_writes_its_files_and_leaves_no_namespace() {
+    require!("nft");
+    let (_alone, folder) = (exclusive(), tempfile::tempdir().unwrap());
+    let output = bench(&quick("loss", folder.path())).succeeded();
+
+    let report = document(folder.path());
+    let rows = report["rows"].as_array().unwrap();
+    assert_eq!(rows.iter().map(|row| &row["name"]).collect::<Vec<_>>(), ["loss-0.1", "loss-1"]);
+    for row in rows {
+        let [figure, baseline, ratio] =
+            ["figure", "baseline", "ratio"].map(|name| row[name].as_f64().unwrap());
+        assert!(figure > 0.0 && (figure / baseline / ratio - 1.0).abs() < 1e-9, "{row}");
+        assert!(row["verdict"] == "met" || row["verdict"] == "missed", "{row}");
+    }
+    let runs = report["runs"].as_object().unwrap();
+    assert_eq!(runs.values().map(|run| run["samples"].as_array().unwrap().len()).collect::<Vec<_>>(), [2; 3]);
+
+    let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+    assert_eq!(read("report.md").trim(), output.stdout.trim());
+    assert!(read("loss.svg").starts_with("<svg"));
+    let names = fs::read_dir("/run/netns").unwrap().map(|entry| entry.unwrap().file_name());
+    let owners = names
+        .filter_map(|name| Some(name.to_str()?.strip_prefix("xroce-report-")?.split('-').next()?.to_owned()));
+    assert_eq!(owners.filter(|owner| !Path::new("/proc").join(owner).exists()).count(), 0);
+}
+
+#[test]
+fn two_hosts_write_the_same_figures() {
+    require!();
+    let network = Network::new();
+    let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let server = network.start_server(&quick("latency-send", folders[1].path()));
+    network.start_client(&quick("latency-send", folders[0].path())).succeed(LIMIT);
+    server.succeed(LIMIT);
+    let [client, server] =
+        folders.map(|folder| document(folder.path())["rows"][0]["figure"].as_f64().unwrap());
+    assert!(client > 0.0 && (client / server - 1.0).abs() < 1e-9, "{client} and {server}");
+}
+
+#[test]
+fn a_report_refuses_what_cannot_work() {
+    assert_refused(&bench("report --rows vet"), &["vet", "--list"]);
+    assert_refused(&bench("report --seconds 0"), &["100ms"]);
+    assert_refused(&bench("report --tools /nowhere"), &["/nowhere", "link-ceiling"]);
+}
+
+#[test]
+fn marking_by_nftables_puts_cnps_on_the_wire() {
+    require!("nft", "tcpdump", "tshark");
+    let network = Network::new();
+    network.bridge.sh("nft 'table bridge congested { chain pass { type filter hook forward priority 0; \
+         udp dport 4791 ip ecn != not-ect ip ecn set ce; }; }'");
+    let capture = network.bridge.capture("udp port 4791");
+    let document = network.run("write-bw -s 9001 -n 20 --verify");
+    assert_eq!(document["results"][0]["verified_messages"], 20);
+
+    let pcap = capture.finish();
+    pcap.check_icrc();
+    let senders = pcap.tshark(&["-Y", "infiniband.bth.opcode == 0x81", "-T", "fields", "-e", "ip.src"]);
+    assert!(senders.lines().any(|sender| sender == network.server.ipv4.to_string()), "{senders:?}");
+    assert!(document["counters"]["received_cnps"].as_u64().unwrap() > 0, "{document}");
+}
