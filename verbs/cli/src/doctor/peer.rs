@@ -58,7 +58,10 @@ fn path_mtu(route: &Route, peer: IpAddr) -> Finding {
     let carried = match echo::largest_answered(&route.source, peer, &sizes) {
         Ok(bytes) => bytes.and_then(Mtu::largest_for_link),
         Err(error) => {
-            return Finding::warning(format!("not checked, since ping failed: {error}"), "run this with sudo");
+            return Finding::warning(
+                format!("not checked, since ping failed: {error}"),
+                "run this with sudo",
+            );
         }
     };
     match carried.zip(Mtu::largest_for_link(link_mtu)) {
