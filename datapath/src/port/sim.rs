@@ -182,8 +182,8 @@ impl Switch {
                 bytes[ECN_AT] |= 3;
             }
         }
-        // The queue is taken in the order of sending, and the time on the first link is added after.
-        let mut arrives = self.occupy(to, 1, self.now, bytes.len()) + (leaves - self.now) + conditions.delay;
+        // The queue is taken in the order of sending, but no frame passes it before it has arrived.
+        let mut arrives = self.occupy(to, 1, self.now, bytes.len()).max(leaves) + conditions.delay;
         if self.happens(conditions.loss) {
             return;
         }
