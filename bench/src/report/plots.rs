@@ -131,7 +131,8 @@ impl Plot {
         };
         chart
             .configure_mesh()
-            .max_light_lines(0)
+            .max_light_lines(1)
+            .light_line_style(TRANSPARENT)
             .bold_line_style(BLACK.mix(0.1))
             .label_style((FONT, 14))
             .x_desc(self.axes[0])

@@ -115,6 +115,8 @@ impl Runner {
             Probe::Veth(arguments) => self.finish(self.local("veth", arguments, seconds)?)?,
             Probe::Memory(arguments) => self.finish(self.local("memory", arguments, seconds)?)?,
             Probe::LinkCeiling(arguments) => {
+                // Its two ends start unsynchronised, and in a shorter run they can miss each other.
+                let seconds = seconds.max(1.0);
                 let line = self.tools.ceiling("link-ceiling").words(format!("{arguments} {seconds}"));
                 parse_ceiling(&line.spawn()?.finish(seconds)?)?
             }
