@@ -86,8 +86,7 @@ impl Monitor {
         let related = topology.related(device);
         let follower =
             Follower { shared: Arc::clone(&shared), notifications, device, related, outdated: false };
-        let builder = thread::Builder::new().name("xroce-netdev".to_owned());
-        let thread = sys::with_signals_blocked(|| builder.spawn(|| follower.run()))
+        let thread = crate::thread::spawn("xroce-netdev".into(), || follower.run())
             .map_err(NetdevError::system("start a thread"))?;
         Ok((Arc::clone(&shared), Self { shared, thread: Some(thread), process: std::process::id() }))
     }

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -31,19 +30,4 @@ pub(super) fn bind_to_interface(socket: &OwnedFd, ifindex: u32) -> io::Result<()
 pub(super) fn unshare_network() -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?)
-}
-
-/// Runs `spawn` with every signal blocked. A thread inherits that mask from its first instruction, so
-/// it never takes a signal that the application is waiting for.
-pub(super) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: sigfillset initialises `all`, and pthread_sigmask `before`; neither can fail here.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let result = spawn();
-    // SAFETY: `before` was initialised above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
 }
