@@ -38,6 +38,10 @@ pub struct Settings {
     #[arg(long)]
     copy_mode: bool,
 
+    /// Congestion control: on, off, or parameters such as min_mbps=100 [default: on] [env: XROCE_DCQCN]
+    #[arg(long, value_name = "SETTINGS", value_parser = dcqcn)]
+    dcqcn: Option<String>,
+
     /// Write no lines that explain failures [env: XROCE_QUIET]
     #[arg(short, long)]
     pub quiet: bool,
@@ -45,6 +49,10 @@ pub struct Settings {
 
 fn list(text: &str) -> xroce::Result<String> {
     parse::list(text).map(|_| text.to_owned())
+}
+
+fn dcqcn(text: &str) -> xroce::Result<String> {
+    parse::dcqcn(text).map(|_| text.to_owned())
 }
 
 impl Settings {
@@ -60,6 +68,7 @@ impl Settings {
             ("XROCE_MEMORY_BUDGET", self.memory_budget.map(|bytes| bytes.to_string())),
             ("XROCE_LOCK_MEMORY", switch(self.lock_memory)),
             ("XROCE_COPY_MODE", switch(self.copy_mode)),
+            ("XROCE_DCQCN", self.dcqcn.clone()),
             ("XROCE_QUIET", switch(self.quiet)),
         ]
         .into_iter()

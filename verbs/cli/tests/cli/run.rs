@@ -125,10 +125,13 @@ fn a_wrong_interface_or_setting_stops_the_run_before_the_program() {
 #[test]
 fn flags_override_variables() {
     let mut command = Command::new(XROCE);
-    command.args(["run", "--cpus", "2-3", "--udp-port", "5000", "--memory-budget", "8M", "sh", "-c"]);
-    command.arg("echo $XROCE_DEVICES $XROCE_CPUS $XROCE_UDP_PORT $XROCE_MEMORY_BUDGET $XROCE_QUEUES");
+    command.args(["run", "--cpus", "2-3", "--udp-port", "5000", "--memory-budget", "8M"]);
+    command.args(["--dcqcn", "min_mbps=100", "sh", "-c"]);
+    command.arg(
+        "echo $XROCE_DEVICES $XROCE_CPUS $XROCE_UDP_PORT $XROCE_MEMORY_BUDGET $XROCE_QUEUES $XROCE_DCQCN",
+    );
     command.envs([("XROCE_DEVICES", "lo"), ("XROCE_CPUS", "7"), ("XROCE_QUEUES", "1")]);
-    assert_eq!(finish(&mut command).succeeded().stdout, "lo 2-3 5000 8388608 1\n");
+    assert_eq!(finish(&mut command).succeeded().stdout, "lo 2-3 5000 8388608 1 min_mbps=100\n");
 }
 
 #[test]
