@@ -141,6 +141,7 @@ impl QueuePair {
             (_, State::Reset) => {
                 self.requester.reset();
                 self.responder.reset();
+                self.shared_state.set_heard(false);
                 (self.endpoint.pacer, self.endpoint.notifier) = Default::default();
                 (self.endpoint.settings, self.endpoint.heard, self.fault) =
                     (Settings::default(), false, None);
@@ -207,6 +208,7 @@ impl QueuePair {
         }
         if !endpoint.heard {
             endpoint.heard = true;
+            self.shared_state.set_heard(true);
             if endpoint.state == State::ReadyToReceive && endpoint.settings.path.is_some() {
                 endpoint.raise(Event::Established);
             }

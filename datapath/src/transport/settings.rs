@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use crate::memory::Access;
 use crate::path::Path;
@@ -59,17 +59,29 @@ impl fmt::Display for State {
 
 /// A copy of a queue pair's state that posting threads can read.
 #[derive(Debug, Default)]
-pub struct SharedState(AtomicU8);
+pub struct SharedState {
+    state: AtomicU8,
+    heard: AtomicBool,
+}
 
 impl SharedState {
     /// The state a moment ago.
     #[inline]
     pub fn get(&self) -> State {
-        State::from_code(self.0.load(Ordering::SeqCst).into()).unwrap_or(State::Error)
+        State::from_code(self.state.load(Ordering::SeqCst).into()).unwrap_or(State::Error)
     }
 
     pub(super) fn set(&self, state: State) {
-        self.0.store(state as u8, Ordering::SeqCst);
+        self.state.store(state as u8, Ordering::SeqCst);
+    }
+
+    /// Whether a packet has arrived from the peer since the last reset.
+    pub fn has_heard(&self) -> bool {
+        self.heard.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_heard(&self, heard: bool) {
+        self.heard.store(heard, Ordering::Relaxed);
     }
 }
 

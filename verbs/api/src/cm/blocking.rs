@@ -12,10 +12,8 @@ use crate::{
 
 /// Longer than the kernel takes to give up on a neighbour.
 const NEIGHBOUR_TIMEOUT: Duration = Duration::from_secs(4);
-/// How long a peer's program may leave a request unanswered.
+/// How long a peer's program may leave a request or an acceptance unanswered.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// How often an accepted queue pair is checked for packets while the confirmation is overdue.
-const FIRST_PACKET_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A port on which peers can connect. Dropping it refuses the requests that were not taken.
 #[derive(Debug)]
@@ -102,18 +100,16 @@ impl Request {
         let connection = Connection::new(id, channel, queue_pair, peer, theirs);
         // If the peer has left, the event that says why is better than this error.
         let sent = connection.id.accept(ours);
-        loop {
-            match connection.channel.wait(deadline(Some(if sent.is_ok() {
-                FIRST_PACKET_INTERVAL
-            } else {
-                Duration::ZERO
-            }))) {
-                Some((_, Event::Established)) => return Ok(connection),
-                Some((_, event)) => return Err(failure(event, peer)),
-                None => sent.clone()?,
-            }
-            if queue_pair.counters().received_packets != 0 {
-                connection.id.notify_first_packet()?;
+        connection.id.watch_for_first_packet(queue_pair);
+        let patience = if sent.is_ok() { PATIENCE } else { Duration::ZERO };
+        match connection.channel.wait(deadline(Some(patience))) {
+            Some((_, Event::Established)) => Ok(connection),
+            Some((_, event)) => Err(failure(event, peer)),
+            None => {
+                sent?;
+                let message =
+                    format!("{peer} asked to connect, but its program has not confirmed in {PATIENCE:?}");
+                Err(Error::new(ErrorKind::TimedOut, message).into())
             }
         }
     }

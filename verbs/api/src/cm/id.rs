@@ -15,7 +15,7 @@ use super::protocol::{Binding, CommunicationId, Manager, Path, Refusal, Scope};
 use super::service::{Listener, Owner, Resolution};
 use super::{Channel, Event, Key, Offer, PortSpace, Route, Terms, network};
 use crate::error::Explain;
-use crate::{Device, Error, ErrorKind, Mtu, Result};
+use crate::{Device, Error, ErrorKind, Mtu, QueuePair, Result};
 
 /// What can be set on an [`Id`] before it is bound or connects.
 #[derive(Clone, Copy, Debug, Default)]
@@ -243,6 +243,16 @@ impl Id {
     /// the peer's confirmation was lost. Returns whether it was not established yet.
     pub fn notify_first_packet(&self) -> Result<bool> {
         self.with_connection("notify", |manager, _, id| Ok(manager.handle_first_packet(id)))
+    }
+
+    /// After [`accept`](Self::accept), has the first packet that reaches `queue_pair` do what
+    /// [`notify_first_packet`](Self::notify_first_packet) does.
+    pub fn watch_for_first_packet(&self, queue_pair: &QueuePair) {
+        let state = self.state.lock();
+        if let Role::Connection(id) = state.role {
+            let service = state.devices[0].connection_manager();
+            service.with(|core, now| core.watch(now, id, queue_pair.shared_state()));
+        }
     }
 
     /// Ends the connection. Both sides get one [`Event::Disconnected`], whichever of them calls this.

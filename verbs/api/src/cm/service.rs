@@ -4,7 +4,7 @@
 //! Callers drive the protocol themselves under the one lock, so their messages leave at once. Nothing
 //! done under that lock waits for the network or for the application.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use xroce_datapath::netdev::NextHop;
 use xroce_datapath::sync::Mutex;
+use xroce_datapath::transport::SharedState;
 
 use super::channel::{Inbox, lower, new_signal, raise, sleep_until};
 use super::mailbox::Mailbox;
@@ -25,6 +26,8 @@ use crate::{AsyncEvent, CompletionChannel, Device, Result};
 
 /// How often a neighbour that is being resolved is looked at.
 const NEIGHBOUR_INTERVAL: Duration = Duration::from_millis(2);
+/// How often an accepted queue pair is checked for packets while the confirmation is overdue.
+const FIRST_PACKET_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a device that is closing waits for its peers to confirm: enough to repeat a DREQ once.
 const LINGER: Duration = Duration::from_millis(300);
 
@@ -47,6 +50,8 @@ pub(super) struct Core {
     pub owners: HashMap<CommunicationId, Owner>,
     pub listeners: HashMap<Binding, Listener>,
     pub resolutions: Vec<Resolution>,
+    /// Accepted queue pairs, in the order in which they are next looked at.
+    watched: VecDeque<(Instant, CommunicationId, Arc<SharedState>)>,
     mailbox: Mailbox,
     /// When the thread will wake by itself.
     alarm_at: Option<Instant>,
@@ -83,6 +88,7 @@ impl Service {
             owners: HashMap::new(),
             listeners: HashMap::new(),
             resolutions: Vec::new(),
+            watched: VecDeque::new(),
             mailbox: Mailbox::open(&device, &doorbell)?,
             alarm_at: None,
             stopping: false,
@@ -170,9 +176,23 @@ impl Core {
             self.manager.set_largest_mtu(mtu);
             self.manager.handle_datagram(now, path, bytes);
         });
+        while self.watched.front().is_some_and(|&(due, ..)| due <= now)
+            && let Some((_, id, queue_pair)) = self.watched.pop_front()
+        {
+            self.watch(now, id, queue_pair);
+        }
         self.manager.handle_timeout(now);
         self.resolutions.retain(|resolution| !resolution.conclude(now));
         self.flush(now);
+    }
+
+    /// Establishes an accepted connection if its queue pair has had a packet, or else looks again later.
+    pub fn watch(&mut self, now: Instant, id: CommunicationId, queue_pair: Arc<SharedState>) {
+        if queue_pair.has_heard() {
+            self.manager.handle_first_packet(id);
+        } else if self.manager.is_unconfirmed(id) {
+            self.watched.push_back((now + FIRST_PACKET_INTERVAL, id, queue_pair));
+        }
     }
 
     fn report_removal(&self) {
@@ -191,8 +211,12 @@ impl Core {
     }
 
     fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let watching = !self.resolutions.is_empty() || self.mailbox.is_holding();
-        self.manager.next_deadline().into_iter().chain(watching.then(|| now + NEIGHBOUR_INTERVAL)).min()
+        let resolving = !self.resolutions.is_empty() || self.mailbox.is_holding();
+        let next_look = self.watched.front().map(|&(due, ..)| due);
+        [self.manager.next_deadline(), resolving.then(|| now + NEIGHBOUR_INTERVAL), next_look]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn report(&mut self, id: CommunicationId, notice: Notice) {

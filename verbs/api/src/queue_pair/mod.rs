@@ -220,6 +220,11 @@ impl QueuePair {
         self.0.state.get()
     }
 
+    /// A view of its state that does not keep it alive.
+    pub(crate) fn shared_state(&self) -> Arc<SharedState> {
+        Arc::clone(&self.0.state)
+    }
+
     /// Why a request last failed on it, its own or a peer's.
     pub fn last_fault(&self) -> Option<Error> {
         self.0.last_fault.lock().as_ref().map(|fault| Error::new(ErrorKind::WorkFailed, fault.to_string()))

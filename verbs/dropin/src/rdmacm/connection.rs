@@ -8,6 +8,7 @@ use xroce_datapath::limits::MAX_READS;
 
 use super::id::CmId;
 use crate::abi::{Errno, MinusOne, Pointee, Result, slice, sys};
+use crate::ibverbs::queue_pair::Qp;
 
 impl Pointee for sys::rdma_conn_param {
     type C = Self;
@@ -95,6 +96,10 @@ export! {
         if let Err(error) = id.id.accept(offer) {
             let _ = id.flush_queue_pair();
             return Err(error.into());
+        }
+        // SAFETY: the id's queue pair is alive, or null.
+        if let Ok(qp) = unsafe { Qp::from_classic(id.qp.get()) } {
+            id.id.watch_for_first_packet(&qp.pair);
         }
         id.complete()
     }

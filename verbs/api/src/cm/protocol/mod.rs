@@ -362,6 +362,11 @@ impl Manager {
         }
     }
 
+    /// Whether our acceptance has yet to be confirmed.
+    pub fn is_unconfirmed(&self, id: CommunicationId) -> bool {
+        self.connections.get(&id).is_some_and(|it| it.state == State::ReplySent)
+    }
+
     pub fn is_over(&self, id: CommunicationId) -> bool {
         self.connections.get(&id).is_none_or(|it| matches!(it.state, State::Draining | State::Closed))
     }
