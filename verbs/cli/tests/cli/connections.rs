@@ -181,3 +181,21 @@ fn connections_within_one_process_leave_no_descriptor_behind() {
     require!("cc");
     lone_case("connections", "cycles");
 }
+
+#[test]
+fn first_packet_establishes_an_unconfirmed_connection() {
+    require!("cc");
+    lone_case("connections", "first_packet");
+}
+
+#[test]
+fn closing_the_context_of_an_id_does_no_harm() {
+    require!("cc");
+    lone_case("connections", "closed_context");
+}
+
+#[test]
+fn forked_child_cannot_take_its_parents_events() {
+    require!("cc");
+    lone_case("connections", "inherited_channel");
+}

@@ -22,6 +22,7 @@ cases! {
     "zero_length" => a_zero_length_write_succeeds_whatever_its_key,
     "wide_psn" => a_psn_wider_than_24_bits_is_masked,
     "unequal_mtus" => unequal_path_mtus_give_an_error_and_no_hang,
+    "rate_limit" => a_rate_limit_holds_writes_back_until_it_is_raised,
     "threads" => threads_share_a_queue_pair_and_a_completion_queue,
 }
 

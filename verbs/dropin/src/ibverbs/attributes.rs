@@ -17,11 +17,8 @@ const STATES: [State; 7] = [
 ];
 
 /// Attributes of features that the device does not advertise.
-const UNSUPPORTED: [(ibv_qp_attr_mask, &str); 3] = [
-    (IBV_QP_ALT_PATH, "IBV_QP_ALT_PATH"),
-    (IBV_QP_CAP, "IBV_QP_CAP"),
-    (IBV_QP_RATE_LIMIT, "IBV_QP_RATE_LIMIT"),
-];
+const UNSUPPORTED: [(ibv_qp_attr_mask, &str); 2] =
+    [(IBV_QP_ALT_PATH, "IBV_QP_ALT_PATH"), (IBV_QP_CAP, "IBV_QP_CAP")];
 
 fn state(code: ibv_qp_state) -> Result<State> {
     let found = STATES.into_iter().find(|&state| state as ibv_qp_state == code);
@@ -63,6 +60,7 @@ pub(crate) fn from_c(c: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<Attribut
     attributes.send_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(c.sq_psn));
     attributes.max_peer_reads = has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(c.max_dest_rd_atomic);
     attributes.peer = has(IBV_QP_DEST_QPN).then(|| Qpn::new(c.dest_qp_num));
+    attributes.rate_limit_kbps = has(IBV_QP_RATE_LIMIT).then_some(c.rate_limit);
     Ok(attributes)
 }
 
@@ -96,6 +94,7 @@ pub(crate) fn to_c(device: &Device, attributes: &Attributes) -> (ibv_qp_attr, ib
         IBV_QP_SQ_PSN sq_psn = attributes.send_psn.map(Psn::get);
         IBV_QP_MAX_DEST_RD_ATOMIC max_dest_rd_atomic = attributes.max_peer_reads;
         IBV_QP_DEST_QPN dest_qp_num = attributes.peer.map(Qpn::get);
+        IBV_QP_RATE_LIMIT rate_limit = attributes.rate_limit_kbps;
     }
     (c, mask)
 }

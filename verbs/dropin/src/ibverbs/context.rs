@@ -16,6 +16,13 @@ use crate::abi::sys::*;
 use crate::abi::{Errno, MinusOne, Pointee, Result};
 use crate::process;
 
+/// Who opened a context, and so may close it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Opener {
+    Program,
+    ConnectionManager,
+}
+
 #[repr(C)]
 pub(crate) struct Context {
     c: UnsafeCell<verbs_context>,
@@ -24,6 +31,7 @@ pub(crate) struct Context {
     pub(super) objects: Objects,
     /// Stands for the kernel's command channel, which programs duplicate before they try to import from it.
     _command: OwnedFd,
+    opener: Opener,
     this: Weak<Self>,
 }
 
@@ -48,7 +56,7 @@ impl Pointee for Context {
 }
 
 impl Context {
-    pub fn open(listing: &Listing) -> Result<Arc<Self>> {
+    pub fn open(listing: &Listing, opener: Opener) -> Result<Arc<Self>> {
         let device = process::open(listing.index)?.with_own_events()?;
         let command = eventfd(0, EventfdFlags::CLOEXEC)?;
         let context = ibv_context {
@@ -66,6 +74,7 @@ impl Context {
             query_device_ex: Some(query::query_device_ex),
             create_cq_ex: Some(completion::create_cq_ex),
             create_qp_ex: Some(queue_pair::create_qp_ex),
+            modify_qp_rate_limit: Some(queue_pair::modify_qp_rate_limit),
             sz: size_of::<verbs_context>(),
             context,
             ..Default::default()
@@ -75,6 +84,7 @@ impl Context {
             device,
             objects: Objects::default(),
             _command: command,
+            opener,
             this: this.clone(),
         }))
     }
@@ -102,15 +112,22 @@ export! {
     "IBVERBS_1.1":
 
     fn ibv_open_device(listing: &Listing) -> *mut ibv_context {
-        Ok(Arc::into_raw(Context::open(listing)?).wrapping_byte_add(Context::OFFSET).cast_mut().cast())
+        let context = Context::open(listing, Opener::Program)?;
+        Ok(Arc::into_raw(context).wrapping_byte_add(Context::OFFSET).cast_mut().cast())
     }
 
     fn ibv_close_device(context: *mut ibv_context) -> MinusOne {
         if context.is_null() {
             return Err(Errno::INVALID);
         }
+        let context = context.wrapping_byte_sub(Context::OFFSET).cast::<Context>();
+        // Some programs close `id->verbs`, which other ids go on using.
+        // SAFETY: the context is open.
+        if unsafe { (*context).opener } != Opener::Program {
+            return Ok(());
+        }
         // SAFETY: this takes back the reference that `ibv_open_device` gave the program.
-        let context = unsafe { Arc::from_raw(context.byte_sub(Context::OFFSET).cast::<Context>()) };
+        let context = unsafe { Arc::from_raw(context) };
         if context.device.is_inherited() {
             std::mem::forget(context);
         } else {

@@ -141,6 +141,11 @@ callback! {
         let attributes = ibv_device_attr_ex {
             orig_attr: device_attributes(&context.device),
             device_cap_flags_ex: CAPABILITIES.into(),
+            packet_pacing_caps: ibv_packet_pacing_caps {
+                qp_rate_limit_min: 1,
+                qp_rate_limit_max: u32::MAX,
+                supported_qpts: 1 << IBV_QPT_RC | 1 << IBV_QPT_UC | 1 << IBV_QPT_UD,
+            },
             phys_port_cnt_ex: 1,
             ..Default::default()
         };

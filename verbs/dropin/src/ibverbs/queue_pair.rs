@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use xroce::{QueuePair, QueuePairOptions, Service};
+use xroce::{Attributes, QueuePair, QueuePairOptions, Service};
 use xroce_datapath::sync::Mutex;
 
 use super::builder::{self, Builder};
@@ -146,6 +146,17 @@ callback! {
         // SAFETY: the domain is the program's live one, and the extended struct begins as the classic one.
         let (pd, classic) = unsafe { (<&Pd>::from_c(wanted.pd)?, &mut *std::ptr::from_mut(wanted).cast()) };
         create(pd, classic, with_builder)
+    }
+
+    /// Each packet is paced by its own size, so the typical size is not needed.
+    pub(super) fn modify_qp_rate_limit(qp: *mut ibv_qp, wanted: &ibv_qp_rate_limit_attr) -> Code {
+        if wanted.comp_mask != 0 || wanted.max_burst_sz != 0 {
+            return Err(Errno::UNSUPPORTED.because("only the rate can be limited; set max_burst_sz and comp_mask to 0"));
+        }
+        let mut attributes = Attributes::default();
+        attributes.rate_limit_kbps = Some(wanted.rate_limit);
+        // SAFETY: the queue pair is alive.
+        Ok(unsafe { Qp::from_classic(qp) }?.pair.modify(&attributes)?)
     }
 }
 

@@ -9,7 +9,7 @@ use xroce_datapath::sync::Mutex;
 
 use super::queue_pair::made;
 use crate::abi::{Errno, Pointee, Result, sys};
-use crate::ibverbs::context::Context;
+use crate::ibverbs::context::{Context, Opener};
 use crate::ibverbs::device::Listing;
 use crate::ibverbs::memory::ibv_alloc_pd;
 use crate::process::PerProcess;
@@ -47,7 +47,7 @@ pub(super) fn find(device: &Device) -> Option<Opened> {
 }
 
 fn open(listing: &Listing) -> Result<Opened> {
-    let context = Context::open(listing)?;
+    let context = Context::open(listing, Opener::ConnectionManager)?;
     // SAFETY: the context has just been opened.
     let pd = made(unsafe { ibv_alloc_pd(context.as_c()) })?;
     Ok(Opened { context, pd })

@@ -11,6 +11,7 @@ use std::sync::Condvar;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use xroce::cm::{self, Event, Failure, Key, Offer};
+use xroce_datapath::fork;
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::id::CmId;
@@ -21,16 +22,30 @@ use crate::process::PerProcess;
 pub(crate) struct EventChannel {
     c: sys::rdma_event_channel,
     pub(super) events: cm::Channel,
+    fork_generation: u64,
 }
 
 impl Pointee for EventChannel {
     type C = sys::rdma_event_channel;
+
+    /// A child shares the descriptor, and would take the parent's wake-ups from it.
+    fn check(&self) -> Result<()> {
+        if self.fork_generation != fork::generation() {
+            return Err(Errno(libc::EIO)
+                .because("a forked child cannot use its parent's event channel; create one in the child"));
+        }
+        Ok(())
+    }
 }
 
 impl EventChannel {
     pub(super) fn new() -> Result<Box<Self>> {
         let events = cm::Channel::new()?;
-        Ok(Box::new(Self { c: sys::rdma_event_channel { fd: events.as_fd().as_raw_fd() }, events }))
+        Ok(Box::new(Self {
+            c: sys::rdma_event_channel { fd: events.as_fd().as_raw_fd() },
+            events,
+            fork_generation: fork::generation(),
+        }))
     }
 }
 

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <rdma/rdma_verbs.h>
+#include <sys/wait.h>
 
 enum { PORT = 7471 };
 
@@ -260,6 +261,49 @@ static void shared_receives(void)
 	expect(client, RDMA_CM_EVENT_DISCONNECTED);
 }
 
+/* The client keeps its queue pair to itself and never calls rdma_establish, as if the RTU were lost. */
+static void first_packet(void)
+{
+	struct rdma_cm_id *listener = listening(), *client = route(new_id(NULL), "198.18.0.1", PORT);
+	struct end end = { .qp = client->qp };
+	client->qp = NULL;
+	OK(rdma_connect(client, &(struct rdma_conn_param){ .qp_num = end.qp->qp_num, .retry_count = 7 }));
+	struct rdma_cm_id *accepted = next_request(listener);
+	add_queue_pair(accepted);
+	OK(rdma_accept(accepted, NULL));
+	expect(client, RDMA_CM_EVENT_CONNECT_RESPONSE);
+	for (int mask, state = IBV_QPS_RTR; state <= IBV_QPS_RTS; state++) {
+		end.attr.qp_state = state;
+		OK(rdma_init_qp_attr(client, &end.attr, &mask));
+		OK(move_to(&end, state, mask));
+	}
+	CHECK(!becomes_readable(listener->channel->fd, 100));
+	post(&end, IBV_WR_RDMA_WRITE, (struct ibv_sge){ 0 }, IBV_SEND_INLINE);
+	expect(accepted, RDMA_CM_EVENT_ESTABLISHED);
+}
+
+static void closed_context(void)
+{
+	struct rdma_cm_id *id = route(new_id(NULL), "198.18.0.1", PORT);
+	OK(ibv_close_device(id->verbs));
+	destroy(id);
+	destroy(route(new_id(NULL), "198.18.0.1", PORT));
+}
+
+static void inherited_channel(void)
+{
+	struct rdma_cm_id *id = new_id(NULL);
+	OK(rdma_resolve_addr(id, NULL, address("198.18.0.1", PORT), 1000));
+	CHECK(becomes_readable(id->channel->fd, 1000 * PATIENCE_SECONDS));
+	if (!fork()) {
+		FAILS_WITH(rdma_get_cm_event(id->channel, &(struct rdma_cm_event *){ NULL }), EIO);
+		exit(0);
+	}
+	int status;
+	CHECK(wait(&status) > 0 && status == 0);
+	expect(id, RDMA_CM_EVENT_ADDR_RESOLVED);
+}
+
 static int open_descriptors(void)
 {
 	DIR *directory = opendir("/proc/self/fd");
@@ -301,7 +345,7 @@ int main(int count, char **arguments)
 	static const struct test_case cases[] = {
 		CASE(refusal), CASE(no_listener), CASE(absent_host), CASE(ports),
 		CASE(options_and_exit), CASE(migration), CASE(destruction), CASE(shared_receives),
-		CASE(cycles),
+		CASE(first_packet), CASE(closed_context), CASE(inherited_channel), CASE(cycles),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }

@@ -195,10 +195,59 @@ static void threads(void)
 		EQUAL(*(uint64_t *)end.buffer, THREADS * ADDITIONS);
 }
 
+static double seconds(void)
+{
+	struct timespec now;
+	OK(clock_gettime(CLOCK_MONOTONIC, &now));
+	return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+/* How long some writes take. A loaded machine only adds to it, so only lower bounds are checked. */
+static double time_writes(struct end *end, int count, uint32_t length)
+{
+	double start = seconds();
+	while (count--)
+		OK(perform(end, IBV_WR_RDMA_WRITE, length));
+	return seconds() - start;
+}
+
+static void rate_limit(void)
+{
+	struct end end = open_end();
+	connect_remotely(&end);
+	if (server) {
+		struct ibv_device_attr_ex device;
+		OK(ibv_query_device_ex(end.context, NULL, &device));
+		struct ibv_packet_pacing_caps caps = device.packet_pacing_caps;
+		CHECK(ibv_is_qpt_supported(caps.supported_qpts, IBV_QPT_RC));
+
+		/* 64 KiB take 0.26 s at 2 Mb/s. */
+		OK(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){ .rate_limit = 2000 }, IBV_QP_RATE_LIMIT));
+		CHECK(time_writes(&end, 1, BUFFER_BYTES) > 0.2);
+
+		/* Two packets may leave at once. The third waits for the 74 bytes of an empty frame, at 1 kb/s. */
+		struct ibv_qp_rate_limit_attr limit = { .rate_limit = caps.qp_rate_limit_min };
+		OK(ibv_modify_qp_rate_limit(end.qp, &limit));
+		CHECK(time_writes(&end, 3, 0) > 0.3);
+
+		/* This would take nine minutes at the old rate. */
+		limit.rate_limit = caps.qp_rate_limit_max;
+		OK(ibv_modify_qp_rate_limit(end.qp, &limit));
+		OK(perform(&end, IBV_WR_RDMA_WRITE, BUFFER_BYTES));
+
+		limit = (struct ibv_qp_rate_limit_attr){ .rate_limit = 1000, .max_burst_sz = 9000 };
+		EQUAL(ibv_modify_qp_rate_limit(end.qp, &limit), EOPNOTSUPP);
+		OK(ibv_query_qp(end.qp, &end.attr, IBV_QP_RATE_LIMIT, &(struct ibv_qp_init_attr){ 0 }));
+		EQUAL(end.attr.rate_limit, caps.qp_rate_limit_max);
+	}
+	meet();
+}
+
 int main(int count, char **arguments)
 {
 	const struct test_case cases[] = {
 		CASE(pieces), CASE(abandoned_batches), CASE(zero_length), CASE(wide_psn), CASE(unequal_mtus), CASE(threads),
+		CASE(rate_limit),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }
