@@ -97,7 +97,7 @@ impl Bridge {
 
     /// Drops RoCE frames at random, in both directions. At zero the rule stays, so that its cost does too.
     pub fn lose(&self, per_million: u32) -> Result<()> {
-        self.filter(&format!("udp dport 4791 numgen random mod 1000000 >= {} drop", 1_000_000 - per_million))
+        self.filter(&format!("udp dport 4791 numgen random mod 1000000 > {} drop", 999_999 - per_million))
     }
 
     /// Makes each direction a link of 1 Gb/s with a queue of 256 KiB.
