@@ -100,7 +100,7 @@ pub(super) struct Connection {
     pub waiting_at: Option<Binding>,
     pub unanswered: Option<(Message, Retry)>,
     pub deadline: Option<Instant>,
-    pub stale_rejections: u8,
+    pub rejections_ignored: u8,
     /// Whether the owner has let go, so that only a DREQ keeps the record alive.
     pub released: bool,
 }
@@ -118,7 +118,7 @@ impl Connection {
             waiting_at: None,
             unanswered: None,
             deadline: None,
-            stale_rejections: 0,
+            rejections_ignored: 0,
             released: false,
         }
     }

@@ -1,14 +1,17 @@
 //! Requests for a port whose listener has just closed, kept briefly in case it opens again.
 //!
 //! perftest's server listens twice on one port, and tells its client to connect before the second time.
-//! It counts on the client being the slower, and its client crashes on a rejection.
+//! It counts on the client being the slower, and its client crashes on a rejection. Where the server is
+//! Linux, which keeps nothing, the patience has to be the client's: a port that still serves this side is
+//! asked again before its rejection is believed.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::connection::Path;
 use super::listeners::Binding;
-use super::message::{Addressing, Message, PortSpace};
+use super::message::{Addressing, CommunicationId, Message, PortSpace};
 
 /// How long a request is kept before it is rejected after all.
 const GRACE: Duration = Duration::from_millis(500);
@@ -21,6 +24,8 @@ const MAX_REQUESTS: usize = 256;
 pub(super) struct Grace {
     closed: VecDeque<(PortSpace, u16, Instant)>,
     kept: VecDeque<(Instant, Path, Message)>,
+    /// The latest connection that this side asked for and got, and the port that accepted it.
+    pub latest_accepted: Option<(CommunicationId, SocketAddr)>,
 }
 
 impl Grace {

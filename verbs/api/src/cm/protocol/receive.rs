@@ -4,6 +4,7 @@
 //! connection is dead. The specification ends the old one and rejects the new; xroce ends the old one
 //! and admits the new, so a peer that was killed is welcome again at once.
 
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use xroce_datapath::wire::{Psn, Qpn};
@@ -19,8 +20,9 @@ use super::retry::{Retry, SERVICE_TIMEOUT};
 use super::{Binding, Manager, Notice};
 
 /// Linux rejects a queue pair that it still has a connection to, and drops that connection as it does
-/// so. The next repetition then succeeds, so this many such rejections are waited out.
-const STALE_REJECTIONS_IGNORED: u8 = 4;
+/// so. The next repetition then succeeds, so this many such rejections are waited out. So are those of
+/// a port that is expected back, which gives it two seconds.
+const REJECTIONS_IGNORED: u8 = 4;
 
 /// The circumstances of a message.
 #[derive(Clone, Copy)]
@@ -77,6 +79,10 @@ impl Manager {
             | Body::Disconnect { ids, .. }
             | Body::Disconnected { ids } => ids,
         };
+        let served_by =
+            self.context.grace.latest_accepted.and_then(|(id, port)| {
+                (self.connections.get(&id)?.state == State::Established).then_some(port)
+            });
         let connection = self.connections.get_mut(&ids.receiver).filter(|it| it.is_from_peer(path, ids));
         let Some(connection) = connection else { return self.context.handle_unmatched(arrival, &body) };
         let context = &mut self.context;
@@ -94,7 +100,7 @@ impl Manager {
                 context.handle_wait(now, connection, service_timeout);
             }
             (Body::Ready { .. }, _) => context.confirm(connection),
-            (Body::Reject(reject), _) => context.handle_reject(now, connection, reject),
+            (Body::Reject(reject), _) => context.handle_reject(now, connection, reject, served_by),
             (Body::Disconnect { receiver_queue_pair, .. }, _) => {
                 context.handle_disconnect(now, connection, receiver_queue_pair);
                 context.answer(arrival, Body::Disconnected { ids: ids.reversed() });
@@ -228,6 +234,7 @@ impl Manager {
     fn handle_reply(&mut self, now: Instant, Reply { ids, offer, psn, .. }: Reply) {
         let Some(connection) = self.connections.get_mut(&ids.receiver) else { return };
         let Some((Message { body: Body::Request(request), .. }, _)) = &connection.unanswered else { return };
+        self.context.grace.latest_accepted = request.addressing.map(|it| (ids.receiver, it.destination));
         let terms = Terms::answering(&offer, request.route, psn, request.psn);
         connection.terms = Some(Terms { retry_count: request.offer.retry_count.min(7), ..terms });
         connection.ids = ids.reversed();
@@ -296,7 +303,15 @@ impl Context {
         }
     }
 
-    fn handle_reject(&mut self, now: Instant, connection: &mut Connection, reject: Reject) {
+    /// `served_by` is the port that accepted this side's latest connection, if that still stands.
+    fn handle_reject(
+        &mut self,
+        now: Instant,
+        connection: &mut Connection,
+        reject: Reject,
+        served_by: Option<SocketAddr>,
+    ) {
+        let patient = connection.rejections_ignored < REJECTIONS_IGNORED;
         let unanswered = connection.unanswered.as_mut().map(|(message, _)| &mut message.body);
         match (reject.reason, reject.detail, unanswered) {
             (_, Detail::LargestMtu(mtu), Some(Body::Request(request))) => {
@@ -306,10 +321,11 @@ impl Context {
                     self.set_deadline(connection, Some(now));
                 }
             }
-            (RejectReason::STALE_CONNECTION, ..)
-                if connection.stale_rejections < STALE_REJECTIONS_IGNORED =>
+            (RejectReason::STALE_CONNECTION, ..) if patient => connection.rejections_ignored += 1,
+            (RejectReason::NO_LISTENER, _, Some(Body::Request(request)))
+                if patient && request.addressing.is_some_and(|it| Some(it.destination) == served_by) =>
             {
-                connection.stale_rejections += 1;
+                connection.rejections_ignored += 1;
             }
             (_, _, Some(Body::Lookup(_))) => {}
             _ => self.abort(now, connection, reject.reason, reject.private_data),

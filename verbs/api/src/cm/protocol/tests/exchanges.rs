@@ -251,3 +251,24 @@ fn ten_thousand_cycles_on_one_queue_pair_leave_nothing_behind() {
     link.assert_nothing_is_left();
     assert_eq!((link.messages, link.sides[SERVER].counters().stale), (50_000, 0));
 }
+
+#[test]
+fn port_that_still_serves_this_side_is_asked_again_for_two_seconds() {
+    for (stands, rejections) in [(true, 5), (false, 1)] {
+        let mut link = Link::new();
+        let [first, _] = link.establish(10, 20);
+        if !stands {
+            link.sides[CLIENT].release(link.now, first);
+            link.run_until_idle();
+        }
+        link.notices = Default::default();
+        // As on Linux, nothing is kept for a listener that has closed.
+        link.sides[SERVER].context.listeners.remove(binding(PortSpace::Tcp));
+        let (start, second) = (link.now, link.connect(PortSpace::Tcp, offer(11)));
+        link.deliver();
+        assert!((0..9).any(|_| !link.notices[CLIENT].is_empty() || !link.advance(None)));
+        assert_eq!(link.notices[CLIENT], [(second, rejection(RejectReason::NO_LISTENER, &[]))]);
+        assert_eq!(link.sides[SERVER].counters().no_listener, rejections);
+        assert_eq!((link.now - start).as_secs(), if stands { 2 } else { 0 });
+    }
+}
