@@ -138,6 +138,9 @@ struct WorkloadOptions {
     /// Give each message its own pattern and check every byte; needs xroce-bench on both ends
     #[arg(long)]
     verify: bool,
+    /// Connect the queue pairs through the connection manager; needs xroce-bench on both ends
+    #[arg(short = 'R', long = "rdma_cm", alias = "rdma-cm", conflicts_with = "local")]
+    managed: bool,
 }
 
 #[derive(Args)]
@@ -298,6 +301,7 @@ impl WorkloadOptions {
             queue_pairs: self.queue_pairs.try_into().unwrap_or(usize::MAX),
             bidirectional: self.bidirectional,
             verify: self.verify,
+            managed: self.managed,
         };
         workload.check().map(|()| workload)
     }

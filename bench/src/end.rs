@@ -8,9 +8,10 @@ use crate::endpoint::{self, Endpoint};
 use crate::error::{Error, Result, ensure};
 use crate::exchange::{self, Act, Channel, KeyRecord, Note, Peer, Report};
 use crate::layout::Layout;
+use crate::managed::{Manager, NOT_WITH_PERFTEST};
 use crate::measure::Findings;
 use crate::output::{Printer, Row, Setup};
-use crate::plan::Plan;
+use crate::plan::{Place, Plan};
 use crate::run::{self, Round};
 use crate::session::Session;
 use crate::workload::{Role, Workload};
@@ -57,6 +58,14 @@ async fn converse(
     printer: Printer,
 ) -> Result<Outcome> {
     let workload = agree_on_workload(session, plan.workload).await?;
+    // The swaps that follow tell the client that the server listens.
+    let manager = match (&plan.place, session.role) {
+        (&Place::Network { port, .. }, Role::Client) if workload.managed => Some(Manager::Client { port }),
+        (&Place::Network { port, .. }, Role::Server) if workload.managed => {
+            Some(Manager::listen(session.device, port)?)
+        }
+        _ => None,
+    };
     let page_bytes = rustix::param::page_size();
     let page_bytes =
         page_bytes.max(exchange::decode_page_size(session.swap((page_bytes as u32).to_be_bytes()).await?)?);
@@ -72,7 +81,7 @@ async fn converse(
     for lane in 0..workload.queue_pairs {
         theirs.push(KeyRecord::decode(session.swap(endpoint.key_record(lane).encode()).await?)?);
     }
-    endpoint.connect(&theirs, mtu_bytes)?;
+    endpoint.connect(session, manager, &theirs, mtu_bytes).await?;
 
     let setup = Setup {
         workload,
@@ -97,6 +106,7 @@ async fn agree_on_workload(session: &mut Session<'_>, ours: Workload) -> Result<
             !ours.verify,
             "--verify needs xroce-bench on both ends, and the peer is perftest; run xroce-bench there, or leave out --verify"
         );
+        ensure!(!ours.managed, "the peer is perftest: {NOT_WITH_PERFTEST}");
         return Ok(ours);
     }
     session.channel.send_note(&Note::Hello(ours));
@@ -108,9 +118,11 @@ async fn agree_on_workload(session: &mut Session<'_>, ours: Workload) -> Result<
         theirs.test
     );
     let client = if session.role == Role::Client { ours } else { theirs };
-    let agreed = Workload { verify: ours.verify || theirs.verify, ..client };
+    let agreed =
+        Workload { verify: ours.verify || theirs.verify, managed: ours.managed || theirs.managed, ..client };
     agreed.check()?;
-    if ours != Workload::usual(ours.test) && (Workload { verify: agreed.verify, ..ours }) != agreed {
+    let plain = |workload| Workload { verify: false, managed: false, ..workload };
+    if plain(ours) != Workload::usual(ours.test) && plain(ours) != plain(agreed) {
         crate::output::remark(
             "the client asks for another workload than this server was given, and the client decides",
         );

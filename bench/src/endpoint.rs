@@ -16,6 +16,7 @@ use crate::error::{Error, Result, ensure};
 use crate::exchange::{Channel, KeyRecord, Peer};
 use crate::layout::Layout;
 use crate::lent::Rotation;
+use crate::managed::Manager;
 use crate::plan::Tuning;
 use crate::run::Round;
 use crate::session::{NAP, Session};
@@ -59,6 +60,8 @@ struct Lane {
 }
 
 pub struct Endpoint {
+    /// Under `-R`. Dropping them disconnects.
+    connections: Vec<xroce::cm::Connection>,
     lanes: Vec<Lane>,
     region: MemoryRegion,
     completions: CompletionQueue,
@@ -122,6 +125,7 @@ impl Endpoint {
         let buffer = buffer(layout.region_bytes())?;
         let layout = layout.aligned(buffer.as_ptr().addr());
         Ok(Self {
+            connections: Vec::new(),
             lanes: (0..workload.queue_pairs).map(lane).collect::<Result<_>>()?,
             region: domain.register(buffer, Access::FULL)?,
             completions,
@@ -156,7 +160,18 @@ impl Endpoint {
     }
 
     /// Readies each lane for its counterpart in `peers`, with its receives posted.
-    pub fn connect(&mut self, peers: &[KeyRecord], mtu_bytes: usize) -> Result<()> {
+    pub async fn connect(
+        &mut self,
+        session: &mut Session<'_>,
+        manager: Option<Manager>,
+        peers: &[KeyRecord],
+        mtu_bytes: usize,
+    ) -> Result<()> {
+        ensure!(
+            manager.is_none() || self.source.version == RoceVersion::V2,
+            "-R connects over RoCEv2, and GID {} is RoCEv1; leave out -R or -x",
+            self.source.index
+        );
         let mut options = ConnectOptions::default();
         options.mtu = Mtu::from_bytes(mtu_bytes as u32);
         options.source_index = Some(self.source.index);
@@ -169,14 +184,19 @@ impl Endpoint {
             self.address = Some(self.domain.create_address_handle(&address)?);
         }
         for (index, peer) in peers.iter().enumerate() {
+            let records = [self.key_record(index), *peer];
             let lane = &mut self.lanes[index];
             (lane.remote, lane.peer) =
                 (Remote { address: peer.address, key: peer.remote_key }, Qpn::new(peer.queue_pair));
             let far =
                 xroce::Endpoint { gid: Gid::new(peer.gid), number: lane.peer, psn: Psn::new(peer.first_psn) };
-            match self.address {
-                Some(_) => lane.queue_pair.activate(QUEUE_KEY)?,
-                None => lane.queue_pair.connect(far, &options)?,
+            match (&manager, &self.address) {
+                (Some(manager), _) => {
+                    self.connections
+                        .push(manager.connect(session, &lane.queue_pair, records, &options).await?);
+                }
+                (None, Some(_)) => lane.queue_pair.activate(QUEUE_KEY)?,
+                (None, None) => lane.queue_pair.connect(far, &options)?,
             }
             (0..self.receive_depth).try_for_each(|slot| self.post_receive(index, slot))?;
         }

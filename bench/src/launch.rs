@@ -11,6 +11,7 @@ use crate::end::{End, Outcome};
 use crate::endpoint::offered_mtu_bytes;
 use crate::error::{Error, Result, ensure};
 use crate::exchange::{Channel, tcp};
+use crate::managed::{self, NOT_WITH_PERFTEST};
 use crate::output::{self, Path, Printer};
 use crate::plan::{Link, Place, Plan};
 use crate::task::Task;
@@ -46,10 +47,19 @@ fn run_one_end(
     let path = Path::new(interface, &[&device], cpus);
     let printer = Printer::new(&path, plan.style);
     let (role, stream) = match server {
-        Some(server) => (Role::Client, tcp::connect(server, port)?),
+        Some(server) => {
+            let advise = |error| match plan.workload.managed {
+                true => Error::new(format!("{error} ({NOT_WITH_PERFTEST})")),
+                false => error,
+            };
+            (Role::Client, tcp::connect(server, port).map_err(advise)?)
+        }
         None => {
             let listener = tcp::listen(port)?;
             printer.waiting(port)?;
+            if plan.workload.managed {
+                managed::await_client(&device, &listener, port)?;
+            }
             (Role::Server, tcp::accept(listener)?)
         }
     };

@@ -11,6 +11,7 @@ mod exchange;
 mod launch;
 mod layout;
 mod lent;
+mod managed;
 mod measure;
 mod output;
 mod pattern;

@@ -133,7 +133,8 @@ impl<'a> Session<'a> {
         self.sleeps
     }
 
-    async fn wait<T>(&mut self, mut take: impl FnMut(&mut Channel) -> Result<Option<T>>) -> Result<T> {
+    /// Keeps the watch until `take` gives something.
+    pub async fn wait<T>(&mut self, mut take: impl FnMut(&mut Channel) -> Result<Option<T>>) -> Result<T> {
         let start = Instant::now();
         // A short wait is a barrier, and both ends should leave it together. A long one is the test.
         let mut eager = true;

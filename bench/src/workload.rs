@@ -136,6 +136,8 @@ pub struct Workload {
     pub queue_pairs: usize,
     pub bidirectional: bool,
     pub verify: bool,
+    /// Whether the connection manager connects the queue pairs.
+    pub managed: bool,
 }
 
 impl Workload {
@@ -150,6 +152,7 @@ impl Workload {
             queue_pairs: 1,
             bidirectional: false,
             verify: false,
+            managed: false,
         }
     }
 
@@ -180,6 +183,7 @@ impl Workload {
             Connection::Ud => test.verb == Verb::Send,
         };
         ensure!(carried, "{connection} cannot carry {test}; use -c RC");
+        ensure!(!self.managed || self.is_reliable(), "-R makes only RC connections; leave out -R or -c");
         ensure!(
             (1..=MAX_QUEUE_PAIRS).contains(&(queue_pairs as u64)),
             "-q {queue_pairs} is out of range; use 1 to {MAX_QUEUE_PAIRS} queue pairs"

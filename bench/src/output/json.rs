@@ -18,6 +18,7 @@ struct Document<'a> {
     connection: Connection,
     queue_pairs: usize,
     bidirectional: bool,
+    rdma_cm: bool,
     results: Vec<Entry>,
     counters: BTreeMap<&'static str, u64>,
     drops: BTreeMap<&'static str, u64>,
@@ -50,6 +51,7 @@ pub fn document(path: &Path, setup: &Setup, rows: &[Row], counters: &Counters) -
         connection: setup.workload.connection,
         queue_pairs: setup.workload.queue_pairs,
         bidirectional: setup.workload.bidirectional,
+        rdma_cm: setup.workload.managed,
         results: rows.iter().map(entry).collect(),
         counters: counters.iter().chain([("dropped_packets", counters.drops.total())]).collect(),
         drops: counters

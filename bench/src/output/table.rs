@@ -54,6 +54,7 @@ fn facts(path: &Path, setup: &Setup) -> Vec<(&'static str, String)> {
         ("Connection type", workload.connection.to_string()),
         ("Number of qps", workload.queue_pairs.to_string()),
     ]);
+    facts.extend(workload.managed.then(|| ("rdma_cm QPs", "ON".to_owned())));
     if workload.test.metric == Metric::Bandwidth {
         facts.extend([("TX depth", tuning.send_depth.to_string()), ("Post list", tuning.batch.to_string())]);
     }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod local;
+mod managed;
 mod perftest;
 mod report;
 mod support;
