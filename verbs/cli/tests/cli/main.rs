@@ -9,6 +9,7 @@ mod frameworks;
 mod inspection;
 mod networks;
 mod run;
+mod rxe;
 mod semantics;
 mod stock;
 mod support;

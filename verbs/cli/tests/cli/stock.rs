@@ -64,7 +64,7 @@ fn the_pingpongs_run_polling_and_with_events() {
 }
 
 /// The message sizes for which perftest printed a row of results.
-fn measured_sizes(output: &Output) -> Vec<u64> {
+pub fn measured_sizes(output: &Output) -> Vec<u64> {
     let rows = output.stdout.lines().skip_while(|line| !line.contains("#bytes"));
     rows.filter_map(|row| row.split_whitespace().next()?.parse().ok()).collect()
 }

@@ -1,0 +1,231 @@
+//! xroce against the kernel's Soft-RoCE, as client and again as server.
+//!
+//! A guest is slow to boot, so this is one test of many runs. Each is reported by name, and a failure does
+//! not stop the rest. `RXE_RUNS=TEXT` keeps only those whose name contains the text.
+//!
+//! Sizes and loss are spread over the runs, since emulation leaves no time for every combination.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use xroce_lab::{
+    Bridge, GUEST_LIMIT, Guest, Host, INTERFACE, LIMIT, Output, Process, Wire, binary, exclusive, poll,
+    require_guest,
+};
+
+use crate::stock::measured_sizes;
+use crate::support::{MEETING_PORT, XROCE, compile};
+
+#[test]
+fn xroce_works_with_rxe_as_client_and_as_server() {
+    require_guest!("cc", "nft", "rping", "ibv_rc_pingpong", "ib_write_bw");
+    let (_alone, (bridge, [host])) = (exclusive(), Bridge::with_hosts(Wire::default()));
+    let guest = Guest::boot(&bridge);
+    let mut runs = Runs::default();
+    for role in [Role::Client, Role::Server] {
+        let pair = Pair { bridge: &bridge, host: &host, guest: &guest, role };
+        connection_manager(&mut runs, pair);
+        rejections(&mut runs, pair);
+        pingpongs(&mut runs, pair);
+        perftest(&mut runs, pair);
+        benchmark(&mut runs, pair);
+        loss(&mut runs, pair);
+    }
+    assert!(runs.passed > 0 && runs.failed.is_empty(), "{} passed; failed: {:#?}", runs.passed, runs.failed);
+}
+
+fn connection_manager(runs: &mut Runs, pair: Pair) {
+    let ipv6 = if pair.role == Role::Client { pair.guest.ipv6 } else { pair.host.ipv6 };
+    let rping_ipv6 = format!("-c -v -a {ipv6}");
+    for (program, server, client, port, proof) in [
+        ("rping -V -C 3 -S 33", "-s", "-c -v -a SERVER", 7174, "rdma-ping-2:"),
+        ("rping -V -C 3 -S 20001", "-s -a ::", &rping_ipv6, 7174, "rdma-ping-2:"),
+        ("ucmatose -c 3 -C 3 -S 5001", "", "-s SERVER", 7471, "return status 0"),
+        ("udaddy -C 3 -S 33", "", "-s SERVER", 7174, "return status 0"),
+    ] {
+        runs.run(pair.name(program), || {
+            let [server, client] = [server, client].map(|flags| format!("{program} {flags}"));
+            let [client, _] = pair.converse(&client, &server, Listens::Cm(port));
+            assert!(client.stdout.contains(proof), "no {proof:?}: {client}");
+        });
+    }
+}
+
+/// The program itself checks the reasons, 8 and 28, and the private data.
+fn rejections(runs: &mut Runs, pair: Pair) {
+    let program = pair.guest.shared_dir().join(format!("connections-{:?}", pair.role));
+    std::fs::copy(compile("connections"), &program).unwrap();
+    for case in ["no_listener", "refusal"] {
+        runs.run(pair.name(case), || drop(pair.same(&format!("{} {case}", program.display()))));
+    }
+}
+
+fn pingpongs(runs: &mut Runs, pair: Pair) {
+    for line in ["ibv_rc_pingpong -s 20001", "ibv_uc_pingpong -s 4099", "ibv_ud_pingpong -s 33"] {
+        runs.run(pair.name(line), || {
+            for end in pair.same(&format!("{line} -g 1 -n 10 -r 16 -e -c")) {
+                assert!(end.stdout.contains("10 iters in") && !end.stdout.contains("invalid data"), "{end}");
+            }
+        });
+    }
+}
+
+/// Each test with its message size in three runs: perftest's, perftest's with `-R`, and the benchmark's.
+const TESTS: [(&str, [u64; 3]); 8] = [
+    ("write_bw", [33, 65537, 20001]),
+    ("write_lat", [4097, 33, 33]),
+    ("read_bw", [33, 65537, 20001]),
+    ("read_lat", [20001, 1, 33]),
+    ("send_bw", [33, 20001, 4097]),
+    ("send_lat", [20001, 33, 1]),
+    ("atomic_bw", [8; 3]),
+    ("atomic_lat", [8; 3]),
+];
+
+/// The ACK timeout is a second, since the emulator can stall for longer than the usual one allows.
+fn flags(test: &str, size: u64) -> String {
+    let size = if test.starts_with("atomic") { String::new() } else { format!("-s {size}") };
+    format!("{size} -n 10 -u 18 -F")
+}
+
+fn perftest(runs: &mut Runs, pair: Pair) {
+    for (test, [plain_size, managed_size, _]) in TESTS {
+        let line = format!("ib_{test} {} -x 1", flags(test, plain_size));
+        runs.run(pair.name(&line), || assert_measured(&pair.same(&line)[0], plain_size));
+
+        let line = format!("ib_{test} {} -R", flags(test, managed_size));
+        runs.run(pair.name(&line), || {
+            let [client, _] = pair.converse(&format!("{line} SERVER"), &line, Listens::Cm(MEETING_PORT));
+            assert_measured(&client, managed_size);
+        });
+    }
+}
+
+fn benchmark(runs: &mut Runs, pair: Pair) {
+    for (test, [.., size]) in TESTS {
+        runs.run(pair.name(&format!("xroce-bench {test}")), || {
+            let flags = flags(test, size);
+            let ours = format!("{} {test} -d {INTERFACE} {flags}", binary("xroce-bench").display());
+            let theirs = format!("ib_{test} -x 1 {flags}");
+            let (client, server) = if pair.role == Role::Client { (ours, theirs) } else { (theirs, ours) };
+            let [client, _] = pair.converse(&format!("{client} SERVER"), &server, Listens::Tcp);
+            assert_measured(&client, size);
+        });
+    }
+}
+
+/// Two thousand packets a run, so that some are sure to be lost.
+fn loss(runs: &mut Runs, pair: Pair) {
+    for program in ["ib_write_bw", "ib_read_bw"] {
+        pair.bridge.set_loss(1.0);
+        runs.run(pair.name(&format!("{program} with 1% loss")), || {
+            let [client, _] = pair.same(&format!("{program} -s 10001 -m 256 -n 50 -t 2 -u 16 -F -x 1"));
+            assert_measured(&client, 10001);
+            assert!(pair.bridge.lost_frames() > 0, "nothing was lost");
+        });
+    }
+    pair.bridge.set_loss(0.0);
+}
+
+#[track_caller]
+fn assert_measured(client: &Output, size: u64) {
+    assert_eq!(measured_sizes(client), [size], "{client}");
+}
+
+#[derive(Default)]
+struct Runs {
+    passed: usize,
+    failed: Vec<String>,
+}
+
+impl Runs {
+    /// Every failure may cost a time limit, so the test gives up after this many.
+    const MAX_FAILURES: usize = 4;
+
+    fn run(&mut self, name: String, body: impl FnOnce()) {
+        let wanted = std::env::var("RXE_RUNS").unwrap_or_default();
+        if !name.contains(&wanted) || self.failed.len() == Self::MAX_FAILURES {
+            return;
+        }
+        let start = Instant::now();
+        let passed = catch_unwind(AssertUnwindSafe(body)).is_ok();
+        println!("{name} ... {} in {:.1?}", if passed { "ok" } else { "FAILED" }, start.elapsed());
+        if passed { self.passed += 1 } else { self.failed.push(name) }
+    }
+}
+
+/// The part that xroce plays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Role {
+    Client,
+    Server,
+}
+
+/// Where a server waits for its client.
+#[derive(Clone, Copy)]
+enum Listens {
+    Tcp,
+    Cm(u16),
+}
+
+/// What rping, ucmatose, udaddy and perftest say when their first request finds no listener. perftest has
+/// other words for its second, whose rejection is a failure.
+const TOO_EARLY: [&str; 4] = [
+    "RDMA_CM_EVENT_REJECTED, error 8",
+    "RDMA_CM_EVENT_REJECTED, error: 8",
+    "RDMA_CM_EVENT_UNREACHABLE, error: 1\n",
+    "Unexpected CM event bl blka 8",
+];
+
+#[derive(Clone, Copy)]
+struct Pair<'a> {
+    bridge: &'a Bridge,
+    host: &'a Host,
+    guest: &'a Guest,
+    role: Role,
+}
+
+impl Pair<'_> {
+    fn name(self, run: &str) -> String {
+        format!("{:?}: {run}", self.role)
+    }
+
+    /// Runs one command line at both ends, which meet over TCP.
+    #[track_caller]
+    fn same(self, line: &str) -> [Output; 2] {
+        self.converse(&format!("{line} SERVER"), line, Listens::Tcp)
+    }
+
+    /// Both ends must succeed. `SERVER` stands for its address. Returns the client's output and the server's.
+    #[track_caller]
+    fn converse(self, client: &str, server: &str, listens: Listens) -> [Output; 2] {
+        if self.role == Role::Client {
+            let server = self.guest.spawn(&format!("exec {server}"));
+            match listens {
+                Listens::Tcp => server.wait_for_listener(MEETING_PORT, GUEST_LIMIT),
+                Listens::Cm(port) => server.wait_for_cm_listener(port, GUEST_LIMIT),
+            }
+            let client = self.on_xroce(&client.replace("SERVER", &self.guest.ipv4.to_string()));
+            return [client.succeed(LIMIT), server.succeed(LIMIT)];
+        }
+        let mut server = self.on_xroce(server);
+        if let Listens::Tcp = listens {
+            server.wait_for_listener(MEETING_PORT, LIMIT);
+        }
+        // Nothing outside shows when xroce's connection manager listens.
+        let script = format!("exec {} 2>&1", client.replace("SERVER", &self.host.ipv4.to_string()));
+        let in_time = |client: &Output| !TOO_EARLY.iter().any(|words| client.stdout.contains(words));
+        let client = poll(LIMIT, || Some(self.guest.spawn(&script).wait(LIMIT)).filter(in_time));
+        [client.expect("the server never listened").succeeded(), server.succeed(LIMIT)]
+    }
+
+    /// At a lower priority, so that polling leaves the emulator the processor that it needs.
+    fn on_xroce(self, line: &str) -> Process {
+        let mut command = self.host.command("nice");
+        command.args(["-n", "3"]);
+        if !line.contains("xroce-bench") {
+            command.args([XROCE, "run", "-d", INTERFACE, "--"]);
+        }
+        Process::spawn(command.args(line.split_whitespace()))
+    }
+}
