@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 use xroce_lab::{
     Bridge, Capture, GUEST_LIMIT, Guest, Host, LIMIT, Output, Process, Router, Wire, exclusive, poll,
-    require, require_guest, veth_pair,
+    require, veth_pair,
 };
 
 use crate::support::{MEETING_PORT, XROCE, assert_explains, converse, finish, xroce_run};
@@ -112,11 +112,8 @@ link add link eth0 name eth0.100 up type vlan id 100
 address add 198.18.100.2/24 dev eth0.100
 END";
 
-#[test]
-fn vlans_work_against_rxe_and_the_wrong_one_is_named() {
-    require_guest!("ibv_rc_pingpong", "rping", "tcpdump", "tshark");
-    let (_alone, bridge) = (exclusive(), Bridge::new(Wire::default()));
-    let guest = Guest::boot(&bridge);
+/// One of the runs in [`crate::rxe`], whose guest it leaves with a second device.
+pub fn vlans_work_against_rxe_and_the_wrong_one_is_named(guest: &Guest) {
     let far = |line: &str| guest.spawn(&format!("ip netns exec far {XROCE:?} {line}")).wait(GUEST_LIMIT);
     let says = |output: Output, text: &str| assert!(output.stdout.contains(text), "no {text:?}: {output}");
     guest.sh(VLAN_NETWORK);

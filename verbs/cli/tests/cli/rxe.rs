@@ -13,12 +13,13 @@ use xroce_lab::{
     require_guest,
 };
 
+use crate::networks;
 use crate::stock::measured_sizes;
 use crate::support::{MEETING_PORT, XROCE, compile};
 
 #[test]
 fn xroce_works_with_rxe_as_client_and_as_server() {
-    require_guest!("cc", "nft", "rping", "ibv_rc_pingpong", "ib_write_bw");
+    require_guest!("cc", "nft", "tcpdump", "tshark", "rping", "ibv_rc_pingpong", "ib_write_bw");
     let (_alone, (bridge, [host])) = (exclusive(), Bridge::with_hosts(Wire::default()));
     let guest = Guest::boot(&bridge);
     let mut runs = Runs::default();
@@ -31,6 +32,7 @@ fn xroce_works_with_rxe_as_client_and_as_server() {
         benchmark(&mut runs, pair);
         loss(&mut runs, pair);
     }
+    runs.run("VLANs".to_owned(), || networks::vlans_work_against_rxe_and_the_wrong_one_is_named(&guest));
     assert!(runs.passed > 0 && runs.failed.is_empty(), "{} passed; failed: {:#?}", runs.passed, runs.failed);
 }
 
