@@ -1,6 +1,6 @@
 //! A queue pair's attributes: a struct and a mask in C, an `Option` for each in Rust.
 
-use xroce::{Access, Attributes, Device, Mtu, Psn, Qpn, State};
+use xroce::{Access, Attributes, Device, Limits, Mtu, Psn, Qpn, State};
 
 use super::address;
 use crate::abi::sys::*;
@@ -55,7 +55,8 @@ pub(crate) fn from_c(c: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<Attribut
     attributes.retry_count = has(IBV_QP_RETRY_CNT).then_some(c.retry_cnt);
     attributes.rnr_retry = has(IBV_QP_RNR_RETRY).then_some(c.rnr_retry);
     attributes.receive_psn = has(IBV_QP_RQ_PSN).then(|| Psn::new(c.rq_psn));
-    attributes.max_reads = has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(c.max_rd_atomic);
+    // perftest gives the limit of its peer, which on rxe is 128. Having fewer outstanding is always safe.
+    attributes.max_reads = has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(c.max_rd_atomic.min(Limits::DEVICE.reads));
     attributes.min_rnr_timer = has(IBV_QP_MIN_RNR_TIMER).then_some(c.min_rnr_timer);
     attributes.send_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(c.sq_psn));
     attributes.max_peer_reads = has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(c.max_dest_rd_atomic);
