@@ -183,14 +183,16 @@ impl Core {
     /// Returns that queue pair if it lives elsewhere.
     #[inline]
     fn take_frame(&mut self, frame: Frame<'_>, to: Option<Qpn>, arrived_at: Option<u8>) -> Option<Qpn> {
+        // Borrowed where it was built: moving a value this large stalls on its own fresh stores.
+        let parsed = Packet::parse(frame);
         let packet =
-            Packet::parse(frame).map_err(|malformed| self.cx.counters.drops.count(malformed.into())).ok()?;
+            parsed.as_ref().map_err(|&malformed| self.cx.counters.drops.count(malformed.into())).ok()?;
         let to = to.unwrap_or(packet.header.destination);
-        let Some(resident) = self.roster.touch(to) else { return self.take_stranger(frame, &packet, to) };
+        let Some(resident) = self.roster.touch(to) else { return self.take_stranger(frame, packet, to) };
         let outcome = if packet.is_intact() {
             self.cx.counters.received_packets += 1;
             self.cx.counters.received_bytes += packet.payload.len() as u64;
-            resident.queue_pair.handle_packet(&mut self.cx, &packet)
+            resident.queue_pair.handle_packet(&mut self.cx, packet)
         } else {
             Err(DropReason::BadIcrc)
         };

@@ -59,7 +59,7 @@ fn ring_from<T: Default>(index: u32, capacity: u32, spare_bytes: usize) -> (Prod
     });
     let producer =
         Producer { shared: Arc::clone(&shared), capacity, staged: index, head: index, tail: index };
-    (producer, Consumer { shared, head: index, tail: index })
+    (producer, Consumer { shared, capacity, head: index, tail: index })
 }
 
 /// The posting side.
@@ -139,6 +139,7 @@ impl<T> Producer<T> {
 /// The working side.
 pub struct Consumer<T> {
     shared: Arc<Shared<T>>,
+    capacity: u32,
     /// The producer's head when last looked at.
     head: u32,
     tail: u32,
@@ -156,6 +157,12 @@ impl<T> Consumer<T> {
     pub fn refresh(&mut self) -> u32 {
         self.head = self.shared.head.load(Ordering::Acquire);
         self.head.wrapping_sub(self.tail)
+    }
+
+    /// Whether it was full at the last look.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.head.wrapping_sub(self.tail) == self.capacity
     }
 
     /// Whether there is an entry at `index`, looking for new ones only if need be.

@@ -221,8 +221,8 @@ impl QueuePair {
                 Ok(())
             });
         }
-        let awaited = self.requester.is_awaited();
-        self.responder.handle_request(endpoint, cx, packet, awaited).map_err(|rejected| self.reject(rejected))
+        let mute = self.requester.is_full();
+        self.responder.handle_request(endpoint, cx, packet, mute).map_err(|rejected| self.reject(rejected))
     }
 
     /// Does what is due at `cx.now`; being early is harmless.
@@ -260,7 +260,7 @@ impl QueuePair {
             }
         }
         if sent != 0 {
-            self.responder.note_own_request();
+            self.responder.note_own_request(cx.now);
         }
         if !self.responder.has_output() {
             return (sent, requests);

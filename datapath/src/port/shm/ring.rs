@@ -15,6 +15,7 @@ pub(super) const MAX_BATCH: usize = 256;
 
 /// Each length must arrive before the next record can be found, which would be one cache miss after
 /// another. Frames come in runs of one size, so the consumer guesses this many records ahead.
+const CLAIM_AHEAD_BYTES: u32 = 12 * LINE_BYTES;
 const PREFETCH_RECORDS: u32 = 8;
 
 pub(super) struct Producer {
@@ -45,6 +46,12 @@ impl Producer {
         self.reserved = None;
         if self.free_bytes < record_bytes(bytes) && self.reclaim() < record_bytes(bytes) {
             return None;
+        }
+        // Taking a line from the reader's cache costs more than building a small frame, and the ICRC
+        // reads each frame back at once, so lines are claimed several frames ahead.
+        if self.free_bytes > CLAIM_AHEAD_BYTES + 2 * LINE_BYTES {
+            let ahead = self.cursor.wrapping_add(CLAIM_AHEAD_BYTES);
+            [ahead, ahead.wrapping_add(LINE_BYTES)].into_iter().for_each(|cursor| self.ring.claim(cursor));
         }
         self.reserved = Some(bytes);
         Some(self.ring.frame_mut(self.cursor, bytes))

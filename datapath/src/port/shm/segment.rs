@@ -250,4 +250,20 @@ impl Ring {
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
         }
     }
+
+    /// Starts fetching a line that is about to be written.
+    #[inline]
+    pub fn claim(&self, cursor: u32) {
+        let _line = self.record(cursor).as_ptr();
+        // SAFETY: a prefetch has no effect but on timing; x86-64 processors without this one skip it.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+        }
+        // SAFETY: a prefetch has no effect but on timing.
+        #[cfg(target_arch = "aarch64")]
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+        }
+    }
 }

@@ -69,8 +69,6 @@ pub(super) struct Requester {
     reads: u8,
     /// Packets since the last one that asked for an acknowledgement.
     unrequested: u32,
-    /// The end of the last signalled request that was sent.
-    signaled_until: u64,
     /// The last response that came ahead of a missing one.
     last_stray: u64,
     window: Window,
@@ -96,7 +94,6 @@ impl Requester {
             sent: 0,
             reads: 0,
             unrequested: 0,
-            signaled_until: 0,
             last_stray: 0,
             window: Window::default(),
             recovery: Recovery::default(),
@@ -109,7 +106,7 @@ impl Requester {
         self.oldest = Mark { index: self.queue.tail(), first };
         (self.current, self.unstarted) = (self.oldest, self.oldest.index);
         (self.acknowledged, self.next, self.sent) = (first, first, first);
-        (self.reads, self.unrequested, self.signaled_until, self.last_stray) = (0, 0, 0, 0);
+        (self.reads, self.unrequested, self.last_stray) = (0, 0, 0);
         (self.window, self.recovery) = Default::default();
     }
 
@@ -145,10 +142,10 @@ impl Requester {
         self.queue.tail() == self.unstarted
     }
 
-    /// Whether the application has asked for a completion that is still to come.
+    /// Whether the application must wait for a completion before it can post again.
     #[inline]
-    pub fn is_awaited(&self) -> bool {
-        self.signaled_until > self.acknowledged
+    pub fn is_full(&self) -> bool {
+        self.queue.is_full()
     }
 
     /// Sends the next packet, if the window, the fences and the worker's `ceiling` allow.
@@ -254,10 +251,9 @@ impl Requester {
             Err(Some(error)) => return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)),
             Err(None) => return self.fail_in_turn(Status::LocalOperation, Cause::FramesMisfit),
         }
-        let signaled = entry.signaled;
         endpoint.pacer.charge(cx.now, segment.payload_bytes, &cx.dcqcn);
         endpoint.count_sent(cx, segment.payload_bytes, again);
-        self.advance(endpoint, cx.now, &segment, signaled, needs_response)?;
+        self.advance(endpoint, cx.now, &segment, needs_response)?;
         Ok(Turn::Sent)
     }
 
@@ -268,7 +264,6 @@ impl Requester {
         endpoint: &Endpoint,
         now: Instant,
         segment: &Segment,
-        signaled: bool,
         needs_response: bool,
     ) -> Result<(), Overrun> {
         let (sequence, again) = (self.next, self.next < self.sent);
@@ -286,9 +281,6 @@ impl Requester {
         }
         self.reads += u8::from(needs_response);
         self.unrequested = if segment.header.ack_request { 0 } else { self.unrequested + 1 };
-        if signaled {
-            self.signaled_until = self.sent;
-        }
         self.recovery.note_sent(
             now,
             &endpoint.settings,

@@ -1,25 +1,66 @@
 //! The one acknowledgement that a responder owes, and when it should leave.
 //!
-//! In a conversation the application answers each message at once, and a frame costs its sender
-//! microseconds, so the ACK is held for a moment and follows the answer. Holding relies on somebody
-//! driving the worker again soon. When nobody did, it is not tried again for a while.
+//! A frame costs its sender microseconds, so in a conversation an ACK is kept out of the way:
+//!
+//! - It is *held* until the application's reply has left.
+//! - It then *lingers* for the peer's next message, so that one ACK covers several.
+//!
+//! Each is a bet, that a reply will come and that the peer is not waiting for the ACK. A bet that is
+//! lost costs its wait once, and is made more and more rarely.
 
 use crate::time::{Instant, Nanos};
 use crate::wire::{Header, Syndrome};
 
-const HOLD: Nanos = Nanos::micros(3);
-/// A held ACK that leaves this long after it was due was forgotten.
+const HOLD: Nanos = Nanos::micros(8);
+const LINGER: Nanos = Nanos::micros(25);
+/// The most messages of a conversation that one ACK covers.
+const MAX_MESSAGES: u8 = 8;
+/// After this many lost bets in a row, one is made in every 2^10 chances.
+const MAX_LOSSES: u8 = 10;
+/// An ACK that leaves this long after it was due found nobody running the worker.
 const FORGOTTEN: Nanos = Nanos::micros(200);
-/// The messages that are acknowledged at once after that.
-const PENALTY_MESSAGES: u16 = 256;
+
+#[derive(Default)]
+struct Bet {
+    losses: u8,
+    /// Chances to pass over before the next try.
+    rest: u16,
+}
+
+impl Bet {
+    #[inline]
+    fn is_worth_making(&mut self) -> bool {
+        let ready = self.rest == 0;
+        self.rest = self.rest.saturating_sub(1);
+        ready
+    }
+
+    fn lose(&mut self, late: Nanos) {
+        self.losses = if late > FORGOTTEN { MAX_LOSSES } else { (self.losses + 1).min(MAX_LOSSES) };
+        self.rest = (1 << self.losses) - 2;
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+enum Timing {
+    #[default]
+    Now,
+    Held(Instant),
+    Lingering(Instant),
+    /// In a later step than this one, since frames of one system call may arrive together.
+    After(Instant),
+}
 
 #[derive(Default)]
 pub(super) struct Acknowledger {
     owed: Option<Syndrome>,
-    held_until: Option<Instant>,
+    timing: Timing,
+    /// The messages that it has been held over.
+    messages: u8,
     /// Whether this end has sent a request since the last message arrived.
     spoke: bool,
-    penalty: u16,
+    hold: Bet,
+    linger: Bet,
 }
 
 impl Acknowledger {
@@ -30,39 +71,54 @@ impl Acknowledger {
 
     /// Replaces what is owed with something that leaves at once.
     pub fn owe(&mut self, syndrome: Syndrome) {
-        (self.owed, self.held_until) = (Some(syndrome), None);
+        (self.owed, self.timing) = (Some(syndrome), Timing::Now);
     }
 
     #[inline]
     pub fn settle(&mut self) {
-        (self.owed, self.held_until) = (None, None);
+        (self.owed, self.timing, self.messages) = (None, Timing::Now, 0);
     }
 
-    /// A request was carried out, so a NAK that has not yet left is out of date.
+    /// A request was carried out, so a NAK that has not yet left is out of date. `mute` says that the
+    /// application cannot reply.
     #[inline]
-    pub fn note_accepted(&mut self, now: Instant, header: &Header, awaited: bool) {
+    pub fn note_accepted(&mut self, now: Instant, header: &Header, mute: bool) {
         let conversing = header.opcode.position.ends() && std::mem::take(&mut self.spoke);
-        if self.owed.is_some() {
-            self.owed = Some(Syndrome::Ack);
-        } else if header.ack_request && header.opcode.kind.is_acknowledged() {
-            self.penalty = self.penalty.saturating_sub(1);
-            self.owed = Some(Syndrome::Ack);
-            self.held_until = (conversing && !awaited && self.penalty == 0).then(|| now + HOLD);
+        let wanted = header.ack_request && header.opcode.kind.is_acknowledged();
+        let lingered = matches!(self.timing, Timing::Lingering(_));
+        if lingered {
+            self.linger.losses = 0;
+        }
+        if wanted || self.owed.is_some() {
+            let may_hold = conversing && !mute && (lingered || self.owed.is_none());
+            let hold = may_hold && header.opcode.kind.is_acknowledged() && self.hold.is_worth_making();
+            (self.owed, self.timing) =
+                (Some(Syndrome::Ack), if hold { Timing::Held(now + HOLD) } else { Timing::Now });
         }
     }
 
-    /// The answer has left, and the ACK may follow.
+    /// The reply has left.
     #[inline]
-    pub fn note_own_request(&mut self) {
-        (self.spoke, self.held_until) = (true, None);
+    pub fn note_own_request(&mut self, now: Instant) {
+        self.spoke = true;
+        if let Timing::Held(_) = self.timing {
+            (self.hold.losses, self.messages) = (0, self.messages + 1);
+            let linger = self.messages < MAX_MESSAGES && self.linger.is_worth_making();
+            self.timing = if linger { Timing::Lingering(now + LINGER) } else { Timing::After(now) };
+        }
     }
 
     #[inline]
     pub fn is_due(&mut self, now: Instant) -> bool {
-        let Some(due) = self.held_until else { return true };
-        if now - due > FORGOTTEN {
-            self.penalty = PENALTY_MESSAGES;
+        match self.timing {
+            Timing::Held(until) | Timing::Lingering(until) | Timing::After(until) if now <= until => {
+                return false;
+            }
+            Timing::Held(until) => self.hold.lose(now - until),
+            Timing::Lingering(until) => self.linger.lose(now - until),
+            Timing::After(_) | Timing::Now => {}
         }
-        now >= due
+        self.timing = Timing::Now;
+        true
     }
 }

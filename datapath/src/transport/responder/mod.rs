@@ -139,8 +139,8 @@ impl Responder {
     }
 
     #[inline]
-    pub fn note_own_request(&mut self) {
-        self.acknowledger.note_own_request();
+    pub fn note_own_request(&mut self, now: Instant) {
+        self.acknowledger.note_own_request(now);
     }
 
     #[inline]
@@ -148,14 +148,14 @@ impl Responder {
         self.acknowledger.owed().is_some() || !self.replies.is_empty()
     }
 
-    /// `awaited` says that the application waits for a completion of its own, and so will not reply.
+    /// `mute` says that the application cannot reply, since its send queue is full.
     #[inline]
     pub fn handle_request(
         &mut self,
         endpoint: &Endpoint,
         cx: &mut Context,
         packet: &Packet<'_>,
-        awaited: bool,
+        mute: bool,
     ) -> Result<(), Rejected> {
         let header = &packet.header;
         match endpoint.service {
@@ -173,7 +173,7 @@ impl Responder {
             };
         }
         self.accept(endpoint, &cx.keys, header, packet.payload, &mut cx.counters.sent_rnr_naks)?;
-        self.acknowledger.note_accepted(cx.now, header, awaited);
+        self.acknowledger.note_accepted(cx.now, header, mute);
         if self.expected < self.seen_until {
             self.catch_up(endpoint, cx)?;
         }
