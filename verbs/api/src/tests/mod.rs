@@ -1,6 +1,7 @@
 //! The whole stack on a simulated network: no privileges, no threads and no real time.
 
 mod congestion;
+mod conversation;
 mod explanations;
 mod flow;
 mod forge;
