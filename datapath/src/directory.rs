@@ -134,6 +134,8 @@ pub enum Tenure {
     Exclusive,
     /// Alone, and requests for it come here.
     Listening,
+    /// Not at all. It was listened on here, and requests come here while nobody else listens.
+    Former,
 }
 
 /// One device's access to an interface's table.
@@ -197,10 +199,14 @@ impl Directory {
         let has_rival = || {
             let mut found = false;
             self.visit_port(port, |block, theirs| {
-                found |= block != self.block && (tenure, theirs) != (Tenure::Shared, Tenure::Shared);
+                let shared = (tenure, theirs) == (Tenure::Shared, Tenure::Shared);
+                found |= block != self.block && theirs != Tenure::Former && !shared;
             });
             found
         };
+        if tenure == Tenure::Former {
+            return self.claim(offset(tenure)).map(Some);
+        }
         // Each claims and then looks, so of two at once at most one wins. If neither does, both go again.
         for _ in 0..8 {
             if has_rival() {
@@ -217,15 +223,15 @@ impl Directory {
         Ok(None)
     }
 
-    /// The blocks that claim to listen on a port.
-    pub fn listeners(&self, port: ServicePort) -> Blocks {
-        let mut blocks = Blocks::default();
-        self.visit_port(port, |block, tenure| {
-            if tenure == Tenure::Listening {
-                blocks.insert(block);
-            }
+    /// The block that requests for a port go to.
+    pub fn listener(&self, port: ServicePort) -> Option<u8> {
+        let (mut listeners, mut former) = (Blocks::default(), None);
+        self.visit_port(port, |block, tenure| match tenure {
+            Tenure::Listening => listeners.insert(block),
+            Tenure::Former => former = Some(block),
+            Tenure::Shared | Tenure::Exclusive => {}
         });
-        blocks
+        listeners.next().or(former).filter(|_| listeners.is_empty())
     }
 
     fn offset(&self, kind: Kind, subject: u64) -> u64 {
@@ -246,7 +252,7 @@ impl Directory {
     fn visit_port(&self, port: ServicePort, mut visit: impl FnMut(u8, Tenure)) {
         self.visit(self.port_range(port), &mut { MAX_QUESTIONS }, &mut |offset| {
             let subject = offset >> u8::BITS;
-            let tenures = [Tenure::Shared, Tenure::Exclusive, Tenure::Listening, Tenure::Exclusive];
+            let tenures = [Tenure::Shared, Tenure::Exclusive, Tenure::Listening, Tenure::Former];
             if Cover((subject >> TENURE_BITS) as u16 % (1 << COVER_BITS)).overlaps(port.cover) {
                 visit(offset as u8, tenures[subject as usize % tenures.len()]);
             }
@@ -365,10 +371,15 @@ mod tests {
         let (_ours, theirs, theirs_again) = (share(&first), share(&second), share(&second));
         let listen = || first.claim_port(port(Cover::ANY), Tenure::Listening).unwrap();
         drop(theirs);
-        assert!(listen().is_none() && third.listeners(port(host(1))).is_empty());
+        assert!(listen().is_none() && third.listener(port(host(1))).is_none());
         drop(theirs_again);
         let _listening = listen().unwrap();
-        assert_eq!(third.listeners(port(host(1))), Blocks::only(1));
+        assert_eq!(third.listener(port(host(1))), Some(1));
+
+        let _former = second.claim_port(port(Cover::ANY), Tenure::Former).unwrap();
+        assert_eq!(third.listener(port(host(1))), Some(1));
+        let _forged = third.claim(third.port_range(port(Cover::ANY)).start | (Tenure::Listening as u64) << 8);
+        assert_eq!(third.listener(port(host(1))), None);
     }
 
     #[test]

@@ -37,6 +37,7 @@ mod memory;
 pub mod parse;
 mod private_link;
 mod queue_pair;
+mod share;
 mod shared_receive;
 #[cfg(test)]
 mod tests;
@@ -54,6 +55,7 @@ pub use queue_pair::{
     Attributes, Capacities, ConnectOptions, Data, Endpoint, QueuePair, QueuePairOptions, SendBatch,
     SendRequest,
 };
+pub use share::Server;
 pub use shared_receive::SharedReceiveQueue;
 pub use xroce_datapath::counters::{Counters, DropReason, Drops, QueuePairCounters};
 pub use xroce_datapath::memory::{Access, Slice, WindowType};

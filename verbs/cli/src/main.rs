@@ -3,6 +3,7 @@
 mod capture;
 mod doctor;
 mod run;
+mod serve;
 mod stats;
 mod status;
 mod tool;
@@ -26,6 +27,7 @@ enum Command {
     Doctor(doctor::Arguments),
     Stats(stats::Arguments),
     Capture(capture::Arguments),
+    Serve(serve::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -38,6 +40,10 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => tool::finish(doctor::execute(&arguments)),
         Command::Stats(arguments) => tool::finish(stats::execute(&arguments)),
         Command::Capture(arguments) => tool::finish(capture::execute(&arguments)),
+        Command::Serve(arguments) => {
+            let Err(error) = serve::execute(&arguments);
+            fail(&error, 1)
+        }
     }
 }
 

@@ -91,9 +91,7 @@ impl Sorter {
             attribute @ (REQ | SIDR_REQ) => {
                 let (number, cover) =
                     (message.word(SERVICE_PORT), Cover::address(packet.network.destination.ip()));
-                let mut listeners =
-                    directory.listeners(ServicePort { datagram: attribute == SIDR_REQ, number, cover });
-                listeners.next().filter(|_| listeners.is_empty())?
+                directory.listener(ServicePort { datagram: attribute == SIDR_REQ, number, cover })?
             }
             SIDR_REP => message.0[FIRST_ID],
             _ => message.0[SECOND_ID],

@@ -1,10 +1,11 @@
-//! Which of a device's ports are taken. Nothing else knows how far that knowledge reaches: today,
-//! to the one process that has the device.
+//! Which ports are taken: by this device, in a table, and by the interface's other processes, in its
+//! directory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use xroce_datapath::directory::{Claim, Cover, Directory, ServicePort, Tenure};
 use xroce_datapath::sync::Mutex;
 
 use super::PortSpace;
@@ -12,6 +13,7 @@ use super::protocol::{Binding, Scope};
 
 /// The ports that a bind to port 0 chooses from, as in Linux.
 pub(super) const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+const MAX_FORMER_PORTS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Holder {
@@ -23,7 +25,13 @@ struct Holder {
 type Table = HashMap<(PortSpace, u16), Vec<Holder>>;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Ports(Arc<Mutex<Table>>);
+pub(super) struct Ports {
+    table: Arc<Mutex<Table>>,
+    /// A link in memory has none.
+    directory: Option<Arc<Directory>>,
+    /// Claims that keep requests coming for the last few ports whose listeners closed, in case they reopen.
+    former: Arc<Mutex<VecDeque<Vec<Claim>>>>,
+}
 
 /// A port, held until drop.
 #[derive(Debug)]
@@ -31,37 +39,62 @@ pub(super) struct Reservation {
     ports: Ports,
     binding: Binding,
     shared: bool,
+    claims: Vec<Claim>,
+    listening: bool,
 }
 
 impl Ports {
+    pub fn new(directory: Option<Arc<Directory>>) -> Self {
+        Self { directory, ..Self::default() }
+    }
+
     pub fn reserve(&self, binding: Binding, shared: bool) -> Option<Reservation> {
-        let mut table = self.0.lock();
-        let holders = table.entry((binding.space, binding.port)).or_default();
-        if holders.iter().any(|other| other.scope.overlaps(binding.scope) && !(shared && other.shared)) {
+        let (mut table, key) = (self.table.lock(), (binding.space, binding.port));
+        let mut holders = table.get(&key).into_iter().flatten();
+        if holders.any(|other| other.scope.overlaps(binding.scope) && !(shared && other.shared)) {
             return None;
         }
-        holders.push(Holder { scope: binding.scope, shared });
-        Some(Reservation { ports: self.clone(), binding, shared })
+        let claims = self.claim(binding, if shared { Tenure::Shared } else { Tenure::Exclusive })?;
+        table.entry(key).or_default().push(Holder { scope: binding.scope, shared });
+        Some(Reservation { ports: self.clone(), binding, shared, claims, listening: false })
+    }
+
+    /// `None` if another process has the port.
+    fn claim(&self, Binding { space, scope, port }: Binding, tenure: Tenure) -> Option<Vec<Claim>> {
+        let cover = match scope {
+            Scope::Address(ip) => Cover::address(ip),
+            Scope::AnyIpv4 => Cover::ANY_IPV4,
+            Scope::AnyIpv6 => Cover::ANY_IPV6,
+            Scope::Any => Cover::ANY,
+        };
+        let port = ServicePort { datagram: space == PortSpace::Udp, number: port, cover };
+        self.directory.iter().map(|directory| directory.claim_port(port, tenure).ok()?).collect()
     }
 }
 
 impl Reservation {
-    /// Stops sharing, as a listener must. Returns false if somebody else has the port too.
+    /// Stops sharing, as a listener must, and has requests sent here. Returns false if somebody else has the port too.
     pub fn make_exclusive(&mut self) -> bool {
         let Binding { space, scope, port } = self.binding;
-        let mut table = self.ports.0.lock();
+        let mut table = self.ports.table.lock();
         let mut rivals =
             table.entry((space, port)).or_default().iter_mut().filter(|it| it.scope.overlaps(scope));
         let (Some(own), None) = (rivals.next(), rivals.next()) else { return false };
-        (own.shared, self.shared) = (false, false);
+        let Some(claims) = self.ports.claim(self.binding, Tenure::Listening) else { return false };
+        (own.shared, self.shared, self.claims, self.listening) = (false, false, claims, true);
         true
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
+        if self.listening {
+            let mut former = self.ports.former.lock();
+            former.truncate(MAX_FORMER_PORTS - 1);
+            former.push_front(self.ports.claim(self.binding, Tenure::Former).unwrap_or_default());
+        }
         let Binding { space, scope, port } = self.binding;
-        let mut table = self.ports.0.lock();
+        let mut table = self.ports.table.lock();
         let holders = table.entry((space, port)).or_default();
         if let Some(own) = holders.iter().position(|&it| it == Holder { scope, shared: self.shared }) {
             holders.swap_remove(own);
@@ -96,7 +129,7 @@ mod tests {
         }
         assert!(ports.reserve(Binding { space: PortSpace::Udp, ..binding(one) }, false).is_some());
         drop(held);
-        assert!(ports.0.lock().is_empty());
+        assert!(ports.table.lock().is_empty());
     }
 
     #[test]

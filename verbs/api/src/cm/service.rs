@@ -22,6 +22,7 @@ use super::ports::Ports;
 use super::protocol::{Binding, CommunicationId, Manager, Notice};
 use super::{Event, Failure, Id};
 use crate::error::Explain;
+use crate::events::EventQueue;
 use crate::{AsyncEvent, CompletionChannel, Device, Result};
 
 /// How often a neighbour that is being resolved is looked at.
@@ -43,6 +44,8 @@ struct Shared {
     device: Device,
     doorbell: CompletionChannel,
     alarm: OwnedFd,
+    /// The blocks of processes on this host that have ended.
+    departures: Arc<EventQueue<u8>>,
 }
 
 pub(super) struct Core {
@@ -93,11 +96,14 @@ impl Service {
             alarm_at: None,
             stopping: false,
         });
-        let shared = Arc::new(Shared { core, device, doorbell, alarm: new_signal()? });
+        let seat = device.adapter.link.seat();
+        let ports = Ports::new(seat.map(|seat| Arc::clone(seat.directory())));
+        let departures = seat.map_or_else(EventQueue::new, |seat| Ok(Arc::clone(&seat.departures)))?;
+        let shared = Arc::new(Shared { core, device, doorbell, alarm: new_signal()?, departures });
         let theirs = Arc::clone(&shared);
         let thread = xroce_datapath::thread::spawn("xroce-cm".into(), move || theirs.run())
             .map_err(Explain::explain)?;
-        Ok(Self { shared, ports: Ports::default(), thread: Some(thread) })
+        Ok(Self { shared, ports, thread: Some(thread) })
     }
 
     /// Runs `change`, then sends what it made the protocol say and reports what it made happen.
@@ -158,12 +164,20 @@ impl Shared {
                     core.report_removal();
                 }
             }
+            // A process's last messages are in by the time that its departure is, and are heard first.
+            let departed: Vec<_> = std::iter::from_fn(|| self.departures.pop()).collect();
             core.step(now);
+            departed.into_iter().for_each(|block| core.report_departure(now, block));
             let deadline = core.next_deadline(now);
             core.alarm_at = deadline;
             drop(core);
             sleep_until(
-                [self.alarm.as_fd(), self.doorbell.as_fd(), self.device.event_descriptor()],
+                [
+                    self.alarm.as_fd(),
+                    self.doorbell.as_fd(),
+                    self.device.event_descriptor(),
+                    self.departures.as_fd(),
+                ],
                 deadline,
             );
         }
@@ -193,6 +207,13 @@ impl Core {
         } else if self.manager.is_unconfirmed(id) {
             self.watched.push_back((now + FIRST_PACKET_INTERVAL, id, queue_pair));
         }
+    }
+
+    fn report_departure(&mut self, now: Instant, block: u8) {
+        let gids = self.mailbox.device().gids();
+        self.manager
+            .handle_departure(now, block, |ip| ip.is_loopback() || gids.iter().any(|own| own.gid.ip() == ip));
+        self.flush(now);
     }
 
     fn report_removal(&self) {

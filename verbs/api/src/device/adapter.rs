@@ -13,10 +13,11 @@ use super::link::Link;
 use super::multicast::Groups;
 use super::port::PortState;
 use crate::error::Explain;
+use crate::share::Group;
 use crate::{Config, Result, inspect};
 
 pub(crate) struct Adapter {
-    /// First, so that its monitor thread has ended before the rest goes.
+    /// First, so that its threads have ended before the rest goes.
     pub link: Link,
     /// Only a device on a network interface has one.
     _inspection: Option<inspect::Server>,
@@ -39,6 +40,16 @@ impl Adapter {
         // A random block keeps a restarted process from reusing the numbers that peers remember.
         let engine =
             Arc::new(Engine::start(mode, ports, fastrand::u8(1..u8::MAX)).map_err(Explain::explain)?);
+        Self::assemble(link, engine, config)
+    }
+
+    /// Opens a network interface, as a server if there is a group to serve.
+    pub fn open(interface: &str, config: &Config, serving: Option<Group>) -> Result<Arc<Self>> {
+        let (link, engine) = Link::open(interface, config, serving)?;
+        Self::assemble(link, engine, config)
+    }
+
+    fn assemble(link: Link, engine: Arc<Engine>, config: &Config) -> Result<Arc<Self>> {
         engine.set_dcqcn(config.dcqcn);
         if config.lock_memory {
             engine.lock_memory().map_err(Explain::explain)?;

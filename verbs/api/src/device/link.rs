@@ -1,4 +1,4 @@
-//! What a device is attached to: a network interface through AF_XDP, or a peer in memory.
+//! What a device is attached to: a network interface, which other processes may have open too, or a peer in memory.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use xroce_datapath::engine::{Engine, Mode};
 use xroce_datapath::netdev::{Interface, LinkState, LocalAddress, Mac, NextHop, Route};
-use xroce_datapath::port::xsk::{self, Attachment, XdpMode};
+use xroce_datapath::port::xsk::XdpMode;
 use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES, Port};
 
 use crate::error::Explain;
+use crate::share::{Group, Seat, Share};
 use crate::{Config, Error, ErrorKind, Result};
 
 const MEMORY_INTERFACE: &str = "memory";
@@ -20,7 +21,7 @@ const LINK_HEADER_BYTES: usize = 18;
 pub(crate) enum Link {
     Network {
         interface: Interface,
-        attachment: Arc<Attachment>,
+        share: Share,
     },
     /// Host `198.18.0.N` on a link that has no kernel behind it.
     Memory(LocalAddress),
@@ -48,6 +49,8 @@ pub struct PathReport {
     pub queues: Vec<u32>,
     /// The memory that is locked for frames.
     pub locked_bytes: u64,
+    /// The process that owns the interface and passes the frames on, if it is another.
+    pub owner_process: Option<u32>,
     /// The number of workers.
     pub workers: usize,
     /// Their cores, or none if they are inline.
@@ -68,6 +71,9 @@ impl fmt::Display for PathReport {
                 because(&self.copy_reason)
             )?;
             write!(f, ", queues {:?}", self.queues)?;
+        }
+        if let Some(owner) = self.owner_process {
+            write!(f, ", through process {owner}")?;
         }
         match (self.workers, &self.cores[..]) {
             (1, []) => write!(f, ", inline worker"),
@@ -90,23 +96,18 @@ fn memory_mac(ip: Ipv4Addr) -> Mac {
 }
 
 impl Link {
-    /// The link, and each worker's ports.
-    #[expect(clippy::type_complexity)]
-    pub fn open(name: &str, config: &Config, workers: usize) -> Result<(Self, Vec<Vec<Box<dyn Port>>>)> {
+    /// The link, and the engine that is attached to it.
+    pub fn open(name: &str, config: &Config, serving: Option<Group>) -> Result<(Self, Arc<Engine>)> {
+        config.mode()?;
         let interface = Interface::open(name).map_err(Explain::explain)?;
         let state = interface.state();
         state.check_usable().map_err(Explain::explain)?;
-        let (attachment, ports) =
-            xsk::open(&state.name, state.ifindex, state.mtu, &config.port()).map_err(Explain::explain)?;
-        if ports.len() < workers {
-            return Err(Error::invalid(format!(
-                "{workers} workers need a queue each, and {} has {} in use; use fewer workers or add queues with `ethtool -L`",
-                name.escape_debug(),
-                ports.len()
-            )));
+        if state.loopback && serving.is_some() {
+            return Err(Error::invalid("the loopback interface needs no server; any user can open it"));
         }
-        let ports = ports.into_iter().map(|port| Box::new(port) as _).collect();
-        Ok((Self::Network { interface, attachment: Arc::new(attachment) }, deal(ports, workers)))
+        let share = Share::open(state, config, serving)?;
+        let engine = Arc::clone(&share.seat.engine);
+        Ok((Self::Network { interface, share }, engine))
     }
 
     pub fn memory(host: u8) -> Self {
@@ -139,22 +140,23 @@ impl Link {
         }
     }
 
-    pub fn attachment(&self) -> Option<&Arc<Attachment>> {
+    /// Its place among the other processes on the interface.
+    pub fn seat(&self) -> Option<&Arc<Seat>> {
         match self {
-            Self::Network { attachment, .. } => Some(attachment),
+            Self::Network { share, .. } => Some(&share.seat),
             Self::Memory(_) => None,
         }
     }
 
     /// The frames that the ports can send in place, if they are this process's own sockets.
     pub fn frame_pool(&self) -> Option<Arc<FramePool>> {
-        self.attachment().map(|attachment| Arc::clone(attachment.frame_pool()))
+        self.seat()?.frame_pool()
     }
 
     /// The largest IP packet that the ports carry, whatever the interface's MTU.
     pub fn max_packet_bytes(&self) -> u32 {
-        (self.attachment().map_or(MAX_FRAME_BYTES, |attachment| attachment.report().max_frame_bytes)
-            - LINK_HEADER_BYTES) as u32
+        let reach = self.seat().and_then(|seat| seat.reach());
+        (reach.map_or(MAX_FRAME_BYTES, |reach| reach.sockets.max_frame_bytes) - LINK_HEADER_BYTES) as u32
     }
 
     /// The way to `destination`, from `source` or the address that the kernel would choose.
@@ -184,8 +186,9 @@ impl Link {
             Mode::Pinned(cores) => cores.iter().map(|&core| core as u32).collect(),
             Mode::Inline | Mode::Manual => Vec::new(),
         };
-        let sockets = self.attachment().map(|attachment| attachment.report());
-        let sockets = sockets.as_ref();
+        let reach = self.seat().and_then(|seat| seat.reach());
+        let (sockets, owner_process) =
+            (reach.as_ref().map(|it| &it.sockets), reach.as_ref().and_then(|it| it.owner));
         let (xdp_mode, generic_reason) = match sockets.map(|sockets| &sockets.xdp_mode) {
             Some(XdpMode::Native) => (Some("native"), None),
             Some(XdpMode::Generic { reason }) => (Some("generic"), Some(reason.clone())),
@@ -200,7 +203,10 @@ impl Link {
             multi_buffer: sockets.is_some_and(|sockets| sockets.multi_buffer),
             huge_pages: sockets.is_some_and(|sockets| sockets.huge_pages),
             queues: sockets.map(|sockets| sockets.queues.clone()).unwrap_or_default(),
-            locked_bytes: sockets.map_or(0, |sockets| sockets.umem_bytes as u64),
+            locked_bytes: sockets
+                .filter(|_| owner_process.is_none())
+                .map_or(0, |sockets| sockets.umem_bytes as u64),
+            owner_process,
             workers: engine.workers(),
             cores,
         }

@@ -42,11 +42,10 @@ pub struct Device {
 
 impl Device {
     /// Takes the RoCE traffic of a network interface; everything else still reaches the kernel.
-    /// This needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF.
+    /// The first process to do so needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF, and later ones share the
+    /// interface with it. `lo` reaches only this host's other processes, and needs no privileges.
     pub fn open(interface: &str, config: &Config) -> Result<Self> {
-        let (mode, workers) = config.mode()?;
-        let (link, ports) = Link::open(interface, config, workers)?;
-        Self::start(Adapter::start(link, ports, mode, config)?)
+        Self::start(Adapter::open(interface, config, None)?)
     }
 
     /// The port that a device on this interface would have. It needs no privileges and changes nothing.
@@ -145,10 +144,11 @@ impl Device {
     }
 
     /// Sends every acknowledgement that is owed. Dropping a queue pair does that for it, so this is
-    /// for a process that exits without dropping them.
+    /// for a process that exits without dropping them. Its peers on this host will not take that for a death.
     pub fn flush(&self) {
         if !self.is_inherited() {
             self.engine().with_each_queue_pair(|_, _| ());
+            self.adapter.link.seat().inspect(|seat| seat.say_goodbye());
         }
     }
 

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use xroce_datapath::directory::Claim;
+use xroce_datapath::engine::GROUP_DELAY;
 use xroce_datapath::netdev::Membership;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::{Gid, Qpn};
@@ -18,6 +20,8 @@ struct Group {
     members: Vec<Qpn>,
     /// The kernel's memberships, one for each VLAN, with that VLAN.
     joined: Vec<(Membership, Option<u16>)>,
+    /// What tells the other processes on the interface.
+    claim: Option<Claim>,
 }
 
 impl Adapter {
@@ -54,11 +58,9 @@ impl Adapter {
         group.members.retain(|&member| member != queue_pair);
         self.engine.set_group(gid, &group.members);
         if group.members.is_empty()
-            && let (Some(group), Some(attachment)) = (groups.remove(&gid), self.link.attachment())
+            && let Some(group) = groups.remove(&gid)
         {
-            for (_, vlan) in group.joined {
-                attachment.remove_address(gid.ip(), vlan).map_err(Explain::explain)?;
-            }
+            self.leave(gid, &group);
         }
         Ok(())
     }
@@ -66,23 +68,32 @@ impl Adapter {
     /// Joins on every interface of the device that has an address of the group's family, since an
     /// attach does not say which it means.
     fn join(&self, gid: Gid) -> Result<Group> {
-        let (ip, mut joined) = (gid.ip(), Vec::new());
+        let (ip, mut group) = (gid.ip(), Group { members: Vec::new(), joined: Vec::new(), claim: None });
         if !ip.is_multicast() {
             return Err(Error::invalid(format!(
                 "{gid} is not a multicast GID; use one in ff00::/8, or 224.0.0.0/4 mapped into IPv6"
             )));
         }
-        if let Link::Network { interface, attachment } = &self.link {
-            for source in
-                interface.state().addresses.iter().filter(|source| source.ip.is_ipv4() == ip.is_ipv4())
-            {
-                if !joined.iter().any(|(_, vlan)| *vlan == source.vlan) {
-                    joined
-                        .push((interface.join_multicast(ip, source).map_err(Explain::explain)?, source.vlan));
-                    attachment.add_address(ip, source.vlan).map_err(Explain::explain)?;
-                }
+        let Link::Network { interface, share } = &self.link else { return Ok(group) };
+        group.claim = Some(share.seat.directory().claim_group(gid).map_err(Explain::explain)?);
+        let state = interface.state();
+        for source in
+            state.addresses.iter().filter(|source| !state.loopback && source.ip.is_ipv4() == ip.is_ipv4())
+        {
+            if !group.joined.iter().any(|(_, vlan)| *vlan == source.vlan) {
+                let membership = interface.join_multicast(ip, source).map_err(Explain::explain);
+                let steered = membership.and_then(|it| share.seat.steer_group(ip, source.vlan).map(|()| it));
+                group.joined.push((steered.inspect_err(|_| self.leave(gid, &group))?, source.vlan));
             }
         }
-        Ok(Group { members: Vec::new(), joined })
+        // After this, no worker of any process remembers the group without us.
+        std::thread::sleep(GROUP_DELAY.into());
+        Ok(group)
+    }
+
+    fn leave(&self, gid: Gid, group: &Group) {
+        if let Some(seat) = self.link.seat() {
+            group.joined.iter().for_each(|&(_, vlan)| seat.release_group(gid.ip(), vlan));
+        }
     }
 }

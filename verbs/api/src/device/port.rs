@@ -1,12 +1,9 @@
 //! The device's one port, kept in step with the kernel's view of the interface.
 
-use std::collections::HashSet;
-use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
 use xroce_datapath::engine::Engine;
 use xroce_datapath::netdev::{LinkState, LocalAddress};
-use xroce_datapath::port::xsk::Attachment;
 use xroce_datapath::queue::{Cause, Event};
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::Mtu;
@@ -15,6 +12,7 @@ use super::gids::{GidEntry, GidTable};
 use super::link::Link;
 use crate::error::Explain;
 use crate::events::EventQueue;
+use crate::share::Seat;
 use crate::{AsyncEvent, Error, ErrorKind, Result, Source, diagnostics};
 
 /// The state of a device's port.
@@ -27,7 +25,7 @@ pub struct PortStatus {
     pub interface_index: u32,
     /// Its MAC.
     pub mac: [u8; 6],
-    /// Whether it is up and has carrier.
+    /// Whether it is up, has carrier, and has an owner.
     pub up: bool,
     /// The largest path MTU that it carries.
     pub mtu: Mtu,
@@ -53,7 +51,7 @@ impl PortStatus {
 
 pub(crate) struct PortState {
     engine: Arc<Engine>,
-    attachment: Option<Arc<Attachment>>,
+    seat: Option<Arc<Seat>>,
     max_packet_bytes: u32,
     known: Mutex<Known>,
     subscribers: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
@@ -62,26 +60,33 @@ pub(crate) struct PortState {
 struct Known {
     link: LinkState,
     gids: GidTable,
-    /// The addresses that the XDP program redirects.
-    steered: HashSet<(IpAddr, Option<u16>)>,
+    /// False while the interface has no owner that will carry our frames.
+    in_reach: bool,
+}
+
+impl Known {
+    fn is_up(&self) -> bool {
+        self.link.up && self.link.exists && self.in_reach
+    }
 }
 
 impl PortState {
     pub(super) fn follow(link: &Link, engine: &Arc<Engine>) -> Result<Arc<Self>> {
         let port = Arc::new(Self {
             engine: Arc::clone(engine),
-            attachment: link.attachment().cloned(),
+            seat: link.seat().cloned(),
             max_packet_bytes: link.max_packet_bytes(),
-            known: Mutex::new(Known {
-                link: link.state(),
-                gids: GidTable::default(),
-                steered: HashSet::new(),
-            }),
+            known: Mutex::new(Known { link: link.state(), gids: GidTable::default(), in_reach: true }),
             subscribers: Mutex::default(),
         });
         // Holding the lock makes a change that comes meanwhile wait its turn.
         let mut known = port.known.lock();
-        if let Link::Network { interface, .. } = link {
+        if let Link::Network { interface, share } = link {
+            let weak = Arc::downgrade(&port);
+            share.seat.watch(move |in_reach| {
+                weak.upgrade()
+                    .inspect(|port| port.change(&mut port.known.lock(), |known| known.in_reach = in_reach));
+            });
             let port = Arc::clone(&port);
             interface.watch(Box::new(move |state| {
                 port.update(&mut port.known.lock(), state).unwrap_or_else(diagnostics::say)
@@ -100,37 +105,32 @@ impl PortState {
     }
 
     fn update(&self, known: &mut Known, link: &LinkState) -> Result<()> {
-        let before = std::mem::replace(&mut known.link, link.clone());
-        let is_up = |link: &LinkState| link.up && link.exists;
-        self.engine.set_link_up(is_up(link));
+        let existed = known.link.exists;
         let changed = known.gids.update(&link.addresses);
-        let steered = self.steer(known);
-        // No event is defined for a new MTU, and this is the one that makes programs query the port.
-        if is_up(link) != is_up(&before) || is_up(link) && link.mtu != before.mtu {
-            self.raise(if is_up(link) { Event::PortActive } else { Event::PortDown });
-        }
+        let addresses = known.gids.entries().map(|entry| entry.address.clone()).collect();
+        let steered =
+            self.seat.as_ref().map_or(Ok(()), |seat| seat.set_link(LinkState { addresses, ..link.clone() }));
+        self.change(known, |known| known.link = link.clone());
         if changed {
             self.raise(Event::GidChange);
         }
-        if before.exists && !link.exists {
+        if existed && !link.exists {
             self.engine.with_each_queue_pair(|_, queue_pair| queue_pair.abort(Cause::InterfaceGone));
             self.raise(Event::DeviceFatal);
         }
         steered
     }
 
-    fn steer(&self, known: &mut Known) -> Result<()> {
-        let Some(attachment) = &self.attachment else { return Ok(()) };
-        let wanted: HashSet<_> =
-            known.gids.entries().map(|entry| (entry.address.ip, entry.address.vlan)).collect();
-        for &(ip, vlan) in known.steered.difference(&wanted) {
-            attachment.remove_address(ip, vlan).map_err(Explain::explain)?;
+    /// Makes a change that may take the port up or down.
+    fn change(&self, known: &mut Known, change: impl FnOnce(&mut Known)) {
+        let (was_up, old_mtu) = (known.is_up(), known.link.mtu);
+        change(known);
+        // Without an owner the engine has no ports, which it sees for itself.
+        self.engine.set_link_up(known.link.up && known.link.exists);
+        // No event is defined for a new MTU, and this is the one that makes programs query the port.
+        if known.is_up() != was_up || was_up && known.link.mtu != old_mtu {
+            self.raise(if known.is_up() { Event::PortActive } else { Event::PortDown });
         }
-        for &(ip, vlan) in wanted.difference(&known.steered) {
-            attachment.add_address(ip, vlan).map_err(Explain::explain)?;
-        }
-        known.steered = wanted;
-        Ok(())
     }
 
     fn raise(&self, event: Event) {
@@ -140,7 +140,8 @@ impl PortState {
     }
 
     pub fn status(&self) -> PortStatus {
-        PortStatus::of(&self.known.lock().link, self.max_packet_bytes)
+        let known = self.known.lock();
+        PortStatus { up: known.is_up(), ..PortStatus::of(&known.link, self.max_packet_bytes) }
     }
 
     pub fn gids(&self) -> Vec<GidEntry> {

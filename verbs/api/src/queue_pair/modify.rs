@@ -29,9 +29,14 @@ impl QueuePair {
                 ));
             }
             let settings = self.apply(attributes, settings)?;
+            let (seat, ends) = (self.device().adapter.link.seat(), matches!(to, State::Reset | State::Error));
+            if let Some((seat, path)) = seat.zip(settings.path.as_ref()).filter(|_| !ends) {
+                seat.connect(self.number(), path, settings.peer)?;
+            }
             // A worker may have failed the queue pair meanwhile, and then the rules are others.
             if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
                 *address = attributes.address.or(*address).filter(|_| to != State::Reset);
+                seat.filter(|_| ends).inspect(|seat| seat.disconnect(self.number()));
                 if to == State::Reset {
                     self.0.options.send_completions.purge(self.number());
                     self.0.options.receive_completions.purge(self.number());

@@ -4,6 +4,7 @@ mod allocation;
 mod frames;
 mod interface;
 mod locking;
+mod sharing;
 mod support;
 mod teardown;
 mod workers;

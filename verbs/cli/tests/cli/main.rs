@@ -11,5 +11,6 @@ mod networks;
 mod run;
 mod rxe;
 mod semantics;
+mod sharing;
 mod stock;
 mod support;

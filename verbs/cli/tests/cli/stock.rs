@@ -132,11 +132,11 @@ fn ib_write_lat_sees_the_last_byte_at_sizes_around_the_mtu() {
 }
 
 #[test]
-fn pyverbs_passes_all_that_rxe_does_outside_the_connection_manager() {
+fn pyverbs_passes_all_that_rxe_does() {
     require!("/usr/share/doc/rdma-core/tests/run_tests.py");
     let (_alone, [host, _peer]) = (exclusive(), &veth_pair(Wire::default()));
     let mut suite = xroce_run(host, tool("pyverbs-suite"));
-    suite.args([INTERFACE, "^(?!.*rdmacm)", "--dev", "xroce0", "--gid", "1"]);
+    suite.args([INTERFACE, ".", "--dev", "xroce0", "--gid", "1"]);
     let report = Process::spawn(&mut suite).succeed(3 * LIMIT);
-    assert!(report.stdout.contains("87 of the 87 tests") && report.stdout.contains(" 0 failing"), "{report}");
+    assert!(report.stdout.contains("97 of the 97 tests") && report.stdout.contains(" 0 failing"), "{report}");
 }

@@ -255,6 +255,19 @@ impl Manager {
         }
     }
 
+    /// Ends the connections to the process on this host that had `block`, as its DREQs would have.
+    pub fn handle_departure(&mut self, now: Instant, block: u8, is_local: impl Fn(std::net::IpAddr) -> bool) {
+        let is_its =
+            |it: &Connection| it.ids.receiver.0 >> 24 == u32::from(block) && is_local(it.path.remote);
+        let orphans: Vec<_> = self.connections.values().filter(|it| is_its(it)).map(Connection::id).collect();
+        for id in orphans {
+            if let Some(connection) = self.connections.get_mut(&id) {
+                self.context.abort(now, connection, RejectReason::TIMEOUT, Vec::new());
+            }
+            self.forget_if_over(id);
+        }
+    }
+
     fn end_stale(&mut self, now: Instant, id: CommunicationId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         self.context.counters.stale += 1;

@@ -189,7 +189,9 @@ static inline int open_side_channel(void)
 	OK(setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){ 1 }, sizeof(int)));
 	OK(bind(fd, (struct sockaddr *)&address, sizeof(address)));
 	OK(listen(fd, 1));
-	return accept(fd, NULL, NULL);
+	int accepted = accept(fd, NULL, NULL);
+	close(fd);
+	return accepted;
 }
 
 /* Trades `bytes` with the other process. */

@@ -1,0 +1,190 @@
+//! Direct links between the processes of one user. One is made when a worker first has a frame for it.
+//!
+//! The caller makes its own lanes, so it can send before the other process has so much as woken. Two that
+//! call each other at once end up with two sets, which does no harm: each sends on its first.
+
+use std::io;
+use std::ops::Range;
+
+use xroce_datapath::directory::{BLOCKS, Blocks};
+use xroce_datapath::engine::Route;
+use xroce_datapath::limits::MAX_WORKERS;
+use xroce_datapath::port::shm::{Depth, ShmPort};
+use xroce_datapath::time::{Instant, Nanos};
+
+use super::message::{End, Message};
+use super::service::Local;
+use super::socket::{Connection, Descriptor, Listener, Lobby, Name, Ready, Watched};
+use crate::error::Explain;
+use crate::{Error, Result, diagnostics};
+
+/// How long frames for a block that nobody has are dropped, before another asks again.
+const VACANT_FOR: Nanos = Nanos::millis(10);
+/// The same for a block whose process will not talk to us.
+const REFUSED_FOR: Nanos = Nanos::millis(500);
+
+pub(super) struct Peers {
+    /// Its name is our claim to our block.
+    listener: Listener,
+    lobby: Lobby,
+    links: Vec<(u8, Connection)>,
+    /// Other users' blocks, which we reach through a server.
+    distant: Blocks,
+    leaving: bool,
+}
+
+impl Peers {
+    /// Takes a free block at random, so that a restarted process does not reuse numbers that peers remember.
+    pub fn claim_block(ifindex: u32) -> io::Result<Option<(Self, u8)>> {
+        let mut blocks: Vec<_> = BLOCKS.collect();
+        // The thread's own generator would give a forked child the same numbers as its sibling.
+        fastrand::Rng::with_seed(Instant::now().0).shuffle(&mut blocks);
+        for block in blocks {
+            if let Some(listener) = Listener::claim(ifindex, Name::Block(block))? {
+                let (lobby, links, distant) = Default::default();
+                return Ok(Some((Self { listener, lobby, links, distant, leaving: false }, block)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn watch(&self, watched: &mut Watched) {
+        watched.listener(&self.listener);
+        self.lobby.watch(watched);
+        self.links.iter().for_each(|(_, connection)| watched.connection(connection));
+    }
+
+    /// `served` says whether the owner will carry frames to other users.
+    pub fn serve(&mut self, local: &Local, ready: &Ready, served: bool) {
+        // Departures come first, since a newcomer may have the block of one who has gone.
+        self.listen(local, ready);
+        for mut connection in self.listener.accept(ready) {
+            connection.trusted = connection.peer.user == local.user;
+            if connection.trusted {
+                self.lobby.enter(connection);
+            }
+        }
+        for (mut connection, message) in self.lobby.take_introduced() {
+            if let Message::Hello { block, workers: workers @ 1..=MAX_WORKERS } = message
+                && BLOCKS.contains(&block)
+                && block != local.engine.block()
+            {
+                match offer_lanes(local, block, &mut connection, workers..local.engine.workers()) {
+                    Ok(()) => self.add(block, connection),
+                    Err(error) => self.refuse(local, block, error),
+                }
+            }
+        }
+        for block in local.exchange.take_requests() {
+            if !self.links.iter().any(|(linked, _)| *linked == block) {
+                self.call(local, block, served).unwrap_or_else(|error| self.refuse(local, block, error));
+            }
+        }
+    }
+
+    pub fn say_goodbye(&mut self) {
+        if !std::mem::replace(&mut self.leaving, true) {
+            self.links.iter_mut().for_each(|(_, connection)| connection.send(&Message::Goodbye));
+        }
+    }
+
+    /// A server says that another user's process has ended.
+    pub fn note_gone(&mut self, local: &Local, block: u8, died: bool) {
+        if self.distant.remove(block) {
+            local.engine.set_route(block, Route::Unknown);
+            local.report_departure(block, died);
+        }
+    }
+
+    /// Without their server, other users' blocks must be asked for anew.
+    pub fn forget_distant(&mut self, local: &Local) {
+        std::mem::take(&mut self.distant).for_each(|block| local.engine.set_route(block, Route::Unknown));
+    }
+
+    fn call(&mut self, local: &Local, block: u8, served: bool) -> Result<()> {
+        let Some(mut connection) =
+            Connection::dial(local.link.ifindex, Name::Block(block)).map_err(Explain::explain)?
+        else {
+            local.engine.set_route(block, Route::Absent(Instant::now() + VACANT_FOR));
+            return Ok(());
+        };
+        connection.trusted = connection.peer.user == local.user;
+        if connection.trusted {
+            let workers = local.engine.workers();
+            connection.send(&Message::Hello { block: local.engine.block(), workers });
+            offer_lanes(local, block, &mut connection, 0..workers)?;
+            self.add(block, connection);
+        } else if served {
+            self.distant.insert(block);
+            local.engine.set_route(block, Route::ThroughOwner);
+        } else {
+            return Err(super::denied(format!(
+                "the peer on this host is {}, and only `xroce serve` carries frames between users; run both as one user",
+                connection.peer
+            )));
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, block: u8, mut connection: Connection) {
+        if self.leaving {
+            connection.send(&Message::Goodbye);
+        }
+        self.distant.remove(block);
+        self.links.push((block, connection));
+    }
+
+    fn refuse(&mut self, local: &Local, block: u8, error: Error) {
+        diagnostics::say(error);
+        self.links.retain(|(linked, _)| *linked != block);
+        local.engine.set_route(block, Route::Absent(Instant::now() + REFUSED_FOR));
+    }
+
+    fn listen(&mut self, local: &Local, ready: &Ready) {
+        let mut ended = Vec::new();
+        for (block, connection) in self.links.iter_mut().filter(|(_, connection)| ready.has(connection)) {
+            if let Err(end) = hear(local, *block, connection) {
+                ended.push((*block, end.mismatch(connection.peer)));
+            }
+        }
+        for (block, mismatch) in ended {
+            if let Some(mismatch) = mismatch {
+                self.refuse(local, block, mismatch);
+                continue;
+            }
+            let mut closed: Vec<_> = self.links.extract_if(.., |(linked, _)| *linked == block).collect();
+            // A second connection may have brought a lane, with frames in it.
+            closed.iter_mut().for_each(|(_, connection)| _ = hear(local, block, connection));
+            if !closed.is_empty() {
+                local.engine.set_route(block, Route::Unknown);
+                local.report_departure(block, !closed.iter().any(|(_, connection)| connection.leaving));
+            }
+        }
+    }
+}
+
+fn hear(local: &Local, block: u8, connection: &mut Connection) -> Result<(), End> {
+    connection.converse(|_, message, descriptors| {
+        let Message::Lane { number } = message else { return Err(End::Closed) };
+        local.engine.add_lane(number, block, adopt_lane(descriptors)?);
+        Ok(())
+    })
+}
+
+fn offer_lanes(local: &Local, block: u8, connection: &mut Connection, numbers: Range<usize>) -> Result<()> {
+    for number in numbers {
+        let (lane, descriptors) = ShmPort::create(Depth::Shallow).map_err(Explain::explain)?;
+        connection.send_with(&Message::Lane { number }, descriptors.into());
+        local.engine.add_lane(number, block, lane);
+    }
+    Ok(())
+}
+
+pub(super) fn adopt_lane(descriptors: Vec<Descriptor>) -> Result<ShmPort, End> {
+    // The kernel leaves out the descriptors that we have no numbers for.
+    let descriptors = descriptors.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE));
+    descriptors.and_then(ShmPort::adopt).map_err(|error| {
+        diagnostics::say(format_args!("cannot link to another process: {}", error.explain()));
+        End::Closed
+    })
+}

@@ -1,0 +1,45 @@
+//! An owner with no application.
+
+use super::credentials::{Group, ROOT};
+use crate::device::Adapter;
+use crate::{Config, Device, Error, Event, PathReport, Result};
+
+/// Owns an interface on behalf of a group of users, whose processes then [open](Device::open) it with no
+/// privileges. It keeps different users' frames apart, and lets them send nothing but their own RoCE.
+#[derive(Debug)]
+pub struct Server(Device);
+
+impl Server {
+    /// Serves `interface` to the group with this name or number, until dropped. The caller must be root,
+    /// since that is how other users' processes know to trust it. If an application of root's owns the
+    /// interface, it gives way and carries on as a member.
+    pub fn start(interface: &str, group: &str, config: &Config) -> Result<Self> {
+        let group = Group::find(group)?;
+        if rustix::process::geteuid().as_raw() != ROOT {
+            return Err(super::denied(
+                "other users' processes trust only a server of root's; run it with sudo".into(),
+            ));
+        }
+        Device::start(Adapter::open(interface, config, Some(group))?).map(Self)
+    }
+
+    /// The path that its members' frames take.
+    pub fn path_report(&self) -> PathReport {
+        self.0.path_report()
+    }
+
+    /// Its counters. `relayed_packets` are its members' frames.
+    pub fn counters(&self) -> crate::Counters {
+        self.0.counters()
+    }
+
+    /// Waits until the interface is gone, and says so.
+    pub fn wait(&self) -> Error {
+        while self.0.next_event(None).is_none_or(|event| event.event != Event::DeviceFatal) {}
+        let name = self.0.port().interface;
+        Error::new(
+            crate::ErrorKind::NoDevice,
+            format!("{} is gone; serve it again when it is back", name.escape_debug()),
+        )
+    }
+}

@@ -1,0 +1,49 @@
+//! `xroce serve`: owns an interface, so that a group of users can use it with no privileges.
+
+use std::convert::Infallible;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_getaffinity};
+use xroce::{Config, Server};
+
+/// Own an interface, so that a group's users can run RDMA programs without privileges
+#[derive(clap::Args)]
+#[command(after_help = "Example: sudo xroce serve eth0 --group rdma --cpus 2,3\n\n\
+                        The other XROCE_* variables, such as XROCE_QUEUES, apply as they do to any device.")]
+pub struct Arguments {
+    /// The interface
+    #[arg(value_name = "IFACE")]
+    interface: String,
+
+    /// The group whose users are admitted, by name or number
+    #[arg(long, default_value = "rdma", env = "XROCE_GROUP")]
+    group: String,
+
+    /// The cores for its workers to spin on, such as 2,4-5 [default: XROCE_CPUS, or the last core]
+    #[arg(long, value_name = "LIST")]
+    cpus: Option<String>,
+}
+
+/// Returns only on failure. Any signal may end it, since the kernel undoes all that it does.
+pub fn execute(arguments: &Arguments) -> xroce::Result<Infallible> {
+    let mut config = Config::from_env()?;
+    match &arguments.cpus {
+        Some(list) => config.cores = xroce::parse::list(list)?,
+        None if config.cores.is_empty() => config.cores = vec![last_core()],
+        None => {}
+    }
+    // Each member takes three descriptors or more. If this fails, running out is reported later.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+
+    xroce::diagnostics::enable(true);
+    let server = Server::start(&arguments.interface, &arguments.group, &config)?;
+    eprintln!("xroce: serving group {} on {}", arguments.group.escape_debug(), server.path_report());
+    Err(server.wait())
+}
+
+/// The first cores tend to be the ones that take interrupts.
+fn last_core() -> u32 {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap_or(0) as u32
+}

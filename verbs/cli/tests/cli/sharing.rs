@@ -1,0 +1,161 @@
+//! Several processes on one interface, and users without privileges.
+
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use tempfile::TempDir;
+use xroce_lab::{
+    Host, INTERFACE, LIMIT, Namespace, Process, Signal, Wire, eventually, exclusive, poll, require, veth_pair,
+};
+
+use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, library, lone_case, xroce_run};
+
+const GROUP: &str = "61000";
+const IN_GROUP: &str = "--reuid 61001 --regid 61001 --groups 61000";
+const OUTSIDER: &str = "--reuid 61002 --regid 61002 --clear-groups";
+
+/// A copy of xroce that any user can run, wherever the build is.
+struct Installation(TempDir);
+
+impl Installation {
+    fn new() -> Self {
+        let home = TempDir::new().unwrap();
+        fs::set_permissions(home.path(), Permissions::from_mode(0o1777)).unwrap();
+        // Another thread's child could inherit a file that this process had open, and keep it from running.
+        finish(Command::new("install").arg(XROCE).arg(library()).arg(home.path())).succeeded();
+        Self(home)
+    }
+
+    fn run(&self, namespace: &Namespace, user: &str, interface: &str, program: &str) -> Command {
+        let mut command = namespace.command("setpriv");
+        command.args(user.split(' ')).arg(self.0.path().join("xroce")).env("TMPDIR", self.0.path());
+        command.args(["run", "-d", interface, "--"]).args(program.split(' '));
+        command
+    }
+}
+
+fn listening(command: &mut Command) -> Process {
+    let mut server = Process::spawn(command);
+    server.wait_for_listener(MEETING_PORT, LIMIT);
+    server
+}
+
+/// Starts `rping` as a server, and returns once it listens.
+fn rping_server(command: &mut Command) -> Process {
+    let mut server = Process::spawn(command);
+    server.wait_for_line("rdma_listen", LIMIT);
+    server
+}
+
+fn run(host: &Host, program: impl AsRef<OsStr>, arguments: &str) -> Command {
+    let mut command = xroce_run(host, program);
+    command.args(arguments.split(' '));
+    command
+}
+
+/// Runs a client until it finds its server: `rping` says that it listens just before it does.
+fn rping_client(command: &mut Command) {
+    let pinged = poll(LIMIT, || Some(finish(command)).filter(|it| !it.stderr.contains("REJECTED")));
+    assert!(pinged.unwrap().succeeded().stdout.contains("rdma-ping-4"));
+}
+
+fn serve(host: &Host) -> Process {
+    let mut server = Process::spawn(host.command(XROCE).args(["serve", INTERFACE, "--group", GROUP]));
+    server.wait_for_line("serving group", LIMIT);
+    server
+}
+
+#[test]
+fn an_ordinary_user_runs_perftest_and_rping_on_lo() {
+    require!("setpriv", "ib_write_bw", "rping");
+    let (_alone, namespace, xroce) = (exclusive(), Namespace::new("lo"), Installation::new());
+    let run = |program| xroce.run(&namespace, OUTSIDER, "lo", program);
+    let server = listening(&mut run("ib_write_bw -n 200"));
+    assert!(finish(&mut run("ib_write_bw -n 200 127.0.0.1")).succeeded().stdout.contains(" 65536 "));
+    server.succeed(LIMIT);
+
+    let server = rping_server(&mut run("stdbuf -oL rping -s -d -a 127.0.0.1 -C 5"));
+    rping_client(&mut run("rping -c -v -V -a 127.0.0.1 -C 5"));
+    server.succeed(LIMIT);
+}
+
+#[test]
+fn xroce_serve_admits_its_group_and_tells_others_why_not() {
+    require!("setpriv", "ib_write_bw");
+    let (_alone, [a, b], xroce) = (exclusive(), veth_pair(Wire::default()), Installation::new());
+    let refused = finish(&mut xroce.run(&a, IN_GROUP, INTERFACE, "ibv_devinfo"));
+    assert_explains(&refused, &["CAP_NET_RAW", "xroce serve eth0"]);
+
+    let _server = serve(&a);
+    let remote = listening(&mut run(&b, "ib_write_bw", "-n 200"));
+    let client = finish(&mut xroce.run(&a, IN_GROUP, INTERFACE, &format!("ib_write_bw -n 200 {}", b.ipv4)));
+    assert!(client.succeeded().stdout.contains(" 65536 "));
+    remote.succeed(LIMIT);
+
+    let refused = finish(&mut xroce.run(&a, OUTSIDER, INTERFACE, "ibv_devinfo"));
+    assert_explains(&refused, &["only group 61000", "user 61002", "usermod"]);
+    assert_explains(
+        &finish(a.command(XROCE).args(["serve", INTERFACE, "--group", GROUP])),
+        &["serves eth0 already"],
+    );
+}
+
+#[test]
+fn survivors_keep_their_bytes_while_owners_and_members_are_killed() {
+    require!();
+    let (_alone, [a, b], program) = (exclusive(), veth_pair(Wire::default()), compile("sharing"));
+    let rounds = |client: &Process| client.stdout().len();
+    let (mut servers, mut clients) = (Vec::new(), Vec::new());
+    for _ in 0..8 {
+        servers.push(listening(&mut run(&b, &program, "verify")));
+        let mut client = Process::spawn(&mut run(&a, &program, &format!("verify {}", b.ipv4)));
+        client.wait_for_line("right", LIMIT);
+        clients.push(client);
+    }
+    let xdp_program = || a.ip("link show eth0").split_once("prog/xdp id ").unwrap().1[..8].to_owned();
+    let first_program = xdp_program();
+    let has_queues =
+        |it: &Process| fs::read_to_string(format!("/proc/{}/maps", it.id())).unwrap().contains("socket:");
+    for kill_owner in [true, false, true, true, false, true] {
+        clients.remove(clients.iter().position(|it| has_queues(it) == kill_owner).unwrap()).kill();
+        for client in &mut clients {
+            // Three lines, since the first may be of a round that was already over.
+            let wanted = rounds(client) + 3 * "right\n".len();
+            eventually("more rounds", || !client.is_running() || rounds(client) >= wanted);
+            assert!(client.is_running(), "{client}");
+        }
+    }
+    assert_eq!(xdp_program(), first_program, "the program was attached anew");
+    for mut process in clients.into_iter().chain(servers) {
+        process.signal(Signal::TERM);
+        process.succeed(LIMIT);
+    }
+    assert!(!a.ip("link show eth0").contains("xdp"));
+}
+
+#[test]
+fn a_killed_process_frees_its_port_and_its_local_peers_hear_at_once() {
+    require!("rping");
+    let (_alone, [a, _b], program) = (exclusive(), veth_pair(Wire::default()), compile("sharing"));
+    let server = listening(&mut run(&a, &program, "outlive"));
+    let mut client = Process::spawn(&mut run(&a, &program, &format!("outlive {}", a.ipv4)));
+    client.wait_for_line("connected", LIMIT);
+    client.kill();
+    assert_explains(&server.succeed(LIMIT), &["has died"]);
+
+    let listen = || run(&a, "stdbuf", "-oL rping -s -d -a 0.0.0.0 -C 5");
+    let mut holder = rping_server(&mut listen());
+    assert!(finish(&mut listen()).stderr.contains("Address already in use"));
+    holder.kill();
+    let server = rping_server(&mut listen());
+    rping_client(&mut run(&a, "rping", &format!("-c -v -V -a {} -C 5", a.ipv4)));
+    server.succeed(LIMIT);
+}
+
+#[test]
+fn a_forked_child_shares_the_interface_with_its_parent() {
+    require!();
+    lone_case("sharing", "child_joins_its_parent");
+}
