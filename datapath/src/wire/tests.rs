@@ -92,8 +92,8 @@ fn in_our_dialect(captured: &[u8]) -> Vec<u8> {
     if opcode.kind == Kind::Acknowledge && frame[bth + 12] == 0 {
         frame[bth + 12] = 0x1f;
     }
-    let icrc = icrc::compute(framing, frame[ip..icrc_at].into());
-    frame[icrc_at..].copy_from_slice(&icrc.to_le_bytes());
+    let icrc = Icrc::of(framing, frame[ip..icrc_at].into());
+    frame[icrc_at..].copy_from_slice(&icrc.to_bytes());
     frame
 }
 
