@@ -71,7 +71,7 @@ impl QueuePair {
         Self {
             endpoint,
             requester: Requester::new(parts.sends, parts.send_completions),
-            responder: Responder::new(parts.service, parts.receives, parts.receive_completions),
+            responder: Responder::new(parts.receives, parts.receive_completions),
             shared_state: parts.shared_state,
             fault: None,
             draining: false,

@@ -81,10 +81,10 @@ pub(super) struct Responder {
 }
 
 impl Responder {
-    pub fn new(service: Service, receives: Arc<ReceiveQueue>, completions: CompletionWriter) -> Self {
+    pub fn new(receives: Arc<ReceiveQueue>, completions: CompletionWriter) -> Self {
         Self {
             executor: Executor::new(receives, completions),
-            replies: Replies::new(service),
+            replies: Replies::default(),
             acknowledger: Acknowledger::default(),
             connection: 0,
             expected: 0,

@@ -45,6 +45,8 @@ struct Reply {
     replayed: bool,
 }
 
+/// Its two lists get their room with the first READ or atomic, which most queue pairs never see.
+#[derive(Default)]
 pub(super) struct Replies {
     queue: VecDeque<Reply>,
     /// The latest atomics' numbers and results.
@@ -60,19 +62,6 @@ pub(super) struct Replies {
 }
 
 impl Replies {
-    pub fn new(service: Service) -> Self {
-        let capacity = if service == Service::ReliableConnected { MAX_READS.into() } else { 0 };
-        Self {
-            queue: VecDeque::with_capacity(capacity),
-            results: VecDeque::with_capacity(capacity),
-            sent_until: 0,
-            began: (0, Instant(0)),
-            gap: Nanos(0),
-            next_at: Instant(0),
-            paused: false,
-        }
-    }
-
     pub fn reset(&mut self) {
         self.queue.clear();
         self.results.clear();
@@ -103,6 +92,10 @@ impl Replies {
         sequence: u64,
         messages: u32,
     ) -> Result<u32, Rejected> {
+        if self.queue.capacity() == 0 {
+            self.queue.reserve_exact(MAX_READS.into());
+            self.results.reserve_exact(MAX_READS.into());
+        }
         let kind = header.opcode.kind;
         let well_formed = match kind {
             Kind::Read => payload.is_empty() && header.message_bytes <= MAX_MESSAGE_BYTES,

@@ -2,19 +2,28 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use xroce::*;
+use xroce_datapath::memory::Domain;
+use xroce_datapath::queue::{ReceiveQueue, send_queue};
 use xroce_lab::{Wire, require};
 
 use crate::support::*;
 
 struct Counting(AtomicU64);
 
+thread_local! {
+    /// Bytes that this thread has allocated, less those that it has freed.
+    static HELD_BYTES: Cell<isize> = const { Cell::new(0) };
+}
+
 // SAFETY: everything is passed on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, Ordering::Relaxed);
+        HELD_BYTES.set(HELD_BYTES.get() + layout.size() as isize);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc(layout) }
     }
@@ -22,11 +31,13 @@ unsafe impl GlobalAlloc for Counting {
     /// The default would write the zeros, and leave the tests of locking no page to fault on.
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, Ordering::Relaxed);
+        HELD_BYTES.set(HELD_BYTES.get() + layout.size() as isize);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        HELD_BYTES.set(HELD_BYTES.get() - layout.size() as isize);
         // SAFETY: the memory came from `System`.
         unsafe { System.dealloc(memory, layout) }
     }
@@ -76,4 +87,33 @@ fn nothing_is_allocated_over_af_xdp() {
     require!();
     assert_steady(&Pair::on_veth(Wire::default(), [&inline(1), &inline(1)]), [0, 0]);
     assert_steady(&Pair::on_veth(Wire { queues: 2, ..Wire::default() }, [&inline(2), &inline(2)]), [1, 0]);
+}
+
+#[test]
+fn an_idle_connection_takes_under_two_kib_beside_its_queues() {
+    /// The median leaves out a call that the background thread happened to run.
+    fn bytes_of<T>(make: impl Fn() -> T) -> isize {
+        let measure = |_| {
+            let before = HELD_BYTES.get();
+            let _kept = make();
+            HELD_BYTES.get() - before
+        };
+        let mut sizes = [(); 101].map(measure);
+        *sizes.select_nth_unstable(50).1
+    }
+    let pair = Pair::in_memory([&inline(1), &inline(1)]);
+    let (queues, sizes) = (pair.queues(), Capacities::default());
+    let domain = pair.device(0).create_domain().unwrap();
+    let whole = bytes_of(|| {
+        let queue_pair = domain.create_queue_pair(&QueuePairOptions::reliable(&queues[0])).unwrap();
+        queue_pair.connect(queue_pair.endpoint().unwrap(), &ConnectOptions::default()).unwrap();
+        queue_pair
+    });
+    let work_queues = bytes_of(|| {
+        let receives =
+            Box::new(ReceiveQueue::new(Domain(1), sizes.receive_depth, sizes.receive_pieces, None));
+        (send_queue(sizes.send_depth, sizes.send_pieces, sizes.inline_bytes), receives)
+    });
+    println!("{} bytes beside {work_queues} of queues", whole - work_queues);
+    assert!((512..2048).contains(&(whole - work_queues)));
 }
