@@ -123,10 +123,10 @@ impl Engine {
 
     /// Lets a member send to `target`, or stops that once what it has already sent has left.
     pub fn set_target(&self, block: u8, target: Target, allowed: bool) {
+        if !allowed {
+            (0..self.workers()).for_each(|id| self.rewire(id, move |worker| worker.drain_member(block)));
+        }
         self.call_each(move |worker| {
-            if !allowed {
-                worker.drain_member(block);
-            }
             let (_, targets) = worker.links.switch.members.blocks.get_mut(usize::from(block))?;
             Some(if allowed { targets.insert(target) } else { targets.remove(&target) })
         });
@@ -158,19 +158,30 @@ impl Worker {
         self.links.drops.include(port.drops());
     }
 
+    /// Passes on what a member has sent. It may go on sending, so everyone else has a turn after each of its own.
     fn drain_member(&mut self, block: u8) {
-        let links = &mut self.links;
+        for _ in 0..DRAIN_BATCHES {
+            if !self.give_member_a_turn(block) {
+                break;
+            }
+            self.core.cx.now = Instant::now();
+            self.links.receive(&mut self.core);
+            self.links.flush();
+        }
+    }
+
+    /// Returns whether it had any frames.
+    fn give_member_a_turn(&mut self, block: u8) -> bool {
+        let (links, mut had_frames) = (&mut self.links, false);
         for index in 0..links.switch.members.lanes.len() {
             let Some(mut member) = links.switch.members.lanes[index].take_if(|it| it.block == block) else {
                 continue;
             };
-            let _ = (0..DRAIN_BATCHES).all(|_| {
-                let network = links.ports.first_mut().map(|port| &mut **port);
-                let frames = links.switch.give_turn(&mut member, network, &mut links.drops);
-                links.flush();
-                frames != 0 || !member.batch.is_empty()
-            });
+            let network = links.ports.first_mut().map(|port| &mut **port);
+            let frames = links.switch.give_turn(&mut member, network, &mut links.drops);
+            had_frames |= frames != 0 || !member.batch.is_empty();
             links.switch.members.lanes[index] = Some(member);
         }
+        had_frames
     }
 }

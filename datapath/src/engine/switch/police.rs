@@ -21,7 +21,8 @@ pub struct Policy {
     pub udp_port: u16,
     /// The longest that the interface's ports carry.
     pub max_frame_bytes: usize,
-    /// Whether a member's connected packets may go only to its [`Target`]s.
+    /// Whether a member's connected packets may go only to its [`Target`]s, and it may offer only its own
+    /// queue pairs for connection.
     pub isolated: bool,
 }
 
@@ -53,11 +54,14 @@ impl Policy {
         let is_roce = network.destination_port().is_none_or(|port| port == self.udp_port);
         let fits = frame.len() <= self.max_frame_bytes.min(own.mtu as usize + LINK_HEADER_BYTES);
         let is_its_own = if header.opcode.belongs_to(Service::UnreliableDatagram) {
+            let message = Message::of(&packet);
             // A refusal has no ID of its sender's, and says 0.
-            let sender =
-                Message::of(&packet).and_then(|message| message.sender()).filter(|&sender| sender != 0);
+            let sender = message.as_ref().and_then(Message::sender).filter(|&sender| sender != 0);
+            // The receiver of an offer ends, as stale, any connection that it has to that queue pair.
+            let offered = message.as_ref().and_then(Message::offered).filter(|_| self.isolated);
             let management = (header.source, header.destination) == (Qpn::MANAGEMENT, Qpn::MANAGEMENT);
-            (management || block_of(header.source) == block) && sender.is_none_or(|sender| sender == block)
+            (management || block_of(header.source) == block)
+                && [sender, offered].into_iter().flatten().all(|named| named == block)
         } else {
             !self.isolated || targets.contains(&(network.destination, header.destination))
         };

@@ -76,6 +76,9 @@ impl Switch {
     fn divert(&mut self, frame: Frame<'_>, drops: &mut Drops) -> bool {
         let Ok(packet) = Packet::parse(frame) else { return true };
         let mut recipients = self.sorter.recipients(&packet);
+        if recipients.is_empty() {
+            drops.count(DropReason::ProcessBehind);
+        }
         let is_ours = recipients.remove(self.sorter.block);
         recipients.for_each(|block| self.members.deliver(block, frame, drops));
         is_ours
@@ -146,7 +149,11 @@ impl Switch {
             }
         }
         if is_local || multicast {
-            for block in self.sorter.recipients(&packet) {
+            let recipients = self.sorter.recipients(&packet);
+            if recipients.is_empty() {
+                drops.count(DropReason::ProcessBehind);
+            }
+            for block in recipients {
                 // The sender has given its own user's processes their copies.
                 if !multicast || members.get(block).is_some_and(|other| other.user != member.user) {
                     members.deliver(block, frame, drops);

@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
+use xroce_datapath::engine::block_of;
 use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::port::xsk::{self, ProgramDescriptors, XskReport};
+use xroce_datapath::wire::Qpn;
 
 use super::credentials::ROOT;
 use super::denied;
@@ -129,5 +131,21 @@ impl Member {
         let groups = local.groups.iter().map(|&(group, vlan)| Interest::Group { group, vlan });
         groups.chain(local.targets.values().copied()).for_each(|interest| _ = self.want(interest));
         self.lanes.drain(..).for_each(|(number, lane)| local.engine.add_port(number, Box::new(lane)));
+        if served {
+            watch_local_targets(local);
+        }
+    }
+}
+
+/// Other users' blocks were forgotten with the last server, and an idle connection would never ask again.
+fn watch_local_targets(local: &Local) {
+    for &target in local.targets.values() {
+        if let Interest::Target { host, number } = target
+            && local.link.addresses.iter().any(|own| own.ip == host.to_canonical())
+            && let block = block_of(Qpn::new(number))
+            && block != local.engine.block()
+        {
+            local.exchange.request(block);
+        }
     }
 }

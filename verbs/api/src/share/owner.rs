@@ -22,8 +22,10 @@ use super::socket::{Connection, Listener, Lobby, Name, Ready, Watched};
 use crate::error::Explain;
 use crate::{Error, ErrorKind, Result, diagnostics};
 
-/// A server's limit for one member, so that none can fill the XDP program's table.
+/// A server's limit for one user, so that none can fill the XDP program's table.
 const MAX_SERVED_GROUPS: usize = 128;
+/// A server's limit for one user, since each lane is 4 MiB of the server's memory.
+const MAX_SERVED_LANES: usize = 256;
 /// A member that leaves this many messages unread is dropped.
 const MAX_BACKLOG: usize = 2 * MAX_QUEUE_PAIRS as usize;
 
@@ -41,6 +43,7 @@ pub(super) struct Owner {
 
 struct Member {
     connection: Connection,
+    lanes: usize,
     groups: HashSet<Steered>,
     /// How many of its queue pairs are connected to each.
     targets: HashMap<(IpAddr, u32), usize>,
@@ -128,9 +131,9 @@ impl Owner {
                 return Some(connection);
             }
             match self.admit(local, &mut connection, application) {
-                Ok(()) => {
+                Ok(lanes) => {
                     let (groups, targets) = Default::default();
-                    self.members.insert(application.block, Member { connection, groups, targets });
+                    self.members.insert(application.block, Member { connection, lanes, groups, targets });
                 }
                 Err(error) => connection.send(&Message::refusal(&error)),
             }
@@ -154,14 +157,24 @@ impl Owner {
         }
     }
 
-    fn admit(&mut self, local: &Local, connection: &mut Connection, application: Application) -> Result<()> {
+    /// Returns how many lanes the new member has.
+    fn admit(
+        &mut self,
+        local: &Local,
+        connection: &mut Connection,
+        application: Application,
+    ) -> Result<usize> {
         check_application(local, connection, application)?;
         let (block, user) = (application.block, connection.peer.user);
+        let count = application.workers.max(local.engine.workers());
+        if local.serving.is_some() {
+            let others = self.members_of(user).filter(|&(other, _)| other != block);
+            check_lanes(user, others.map(|(_, member)| member.lanes).sum(), count)?;
+        }
         // Whoever has the program can redirect the interface's frames.
         let inherits = application.privileged && user == local.user;
         let program = if inherits { self.attachment.share().map_err(Explain::explain)? } else { Vec::new() };
-        let lanes =
-            (0..application.workers.max(local.engine.workers())).map(|_| ShmPort::create(Depth::Deep));
+        let lanes = (0..count).map(|_| ShmPort::create(Depth::Deep));
         let lanes: Vec<_> = lanes.collect::<Result<_, _>>().map_err(Explain::explain)?;
 
         self.dismiss(local, block);
@@ -173,7 +186,7 @@ impl Owner {
         let welcome =
             Message::Welcome { sockets: self.attachment.report(), serving: local.serving.is_some() };
         connection.send_with(&welcome, program);
-        Ok(())
+        Ok(count)
     }
 
     fn dismiss(&mut self, local: &Local, block: u8) {
@@ -220,15 +233,11 @@ impl Owner {
                 Err(Error::invalid(format!("{group} is no group")))
             }
             Interest::Group { group, vlan } => {
-                let groups = &mut self.member(block).groups;
                 if local.serving.is_some() {
-                    Error::check_limit(
-                        "multicast groups under `xroce serve`",
-                        groups.len() as u32 + 1,
-                        MAX_SERVED_GROUPS as u32,
-                    )?;
+                    let user = self.member(block).connection.peer.user;
+                    check_groups(self.members_of(user).flat_map(|(_, it)| &it.groups), (group, vlan))?;
                 }
-                groups.insert((group, vlan));
+                self.member(block).groups.insert((group, vlan));
                 self.steer(local).inspect_err(|_| self.withdraw(local, block, interest))
             }
             Interest::Target { host, number } => {
@@ -274,6 +283,29 @@ impl Owner {
     fn member(&mut self, block: u8) -> &mut Member {
         self.members.get_mut(&block).expect("it is the member that is speaking")
     }
+
+    fn members_of(&self, user: u32) -> impl Iterator<Item = (u8, &Member)> {
+        let members = self.members.iter().map(|(&block, member)| (block, member));
+        members.filter(move |(_, member)| member.connection.peer.user == user)
+    }
+}
+
+fn check_lanes(user: u32, held: usize, wanted: usize) -> Result<()> {
+    if held + wanted <= MAX_SERVED_LANES {
+        return Ok(());
+    }
+    let message = format!(
+        "user {user} has {held} of the {MAX_SERVED_LANES} lanes that `xroce serve` allows each user, and this \
+         process needs {wanted}; end one of the user's processes, or use fewer workers"
+    );
+    Err(Error::new(ErrorKind::Exhausted, message))
+}
+
+/// A group counts once, however many of the user's processes are in it.
+fn check_groups<'a>(held: impl Iterator<Item = &'a Steered>, wanted: Steered) -> Result<()> {
+    let groups: HashSet<_> = held.copied().chain([wanted]).collect();
+    let what = "multicast groups for one user under `xroce serve`";
+    Error::check_limit(what, groups.len() as u32, MAX_SERVED_GROUPS as u32)
 }
 
 /// An application sees all of its members' frames, so it admits no user but its own.
@@ -320,4 +352,23 @@ fn check_application(local: &Local, connection: &Connection, application: Applic
         )));
     }
     Error::check_limit("workers", application.workers.try_into().unwrap_or(u32::MAX), MAX_WORKERS as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_gets_lanes_up_to_the_limit() {
+        assert!(check_lanes(1000, 192, 64).is_ok());
+        let refusal = check_lanes(1000, 193, 64).unwrap_err().to_string();
+        assert!(refusal.contains("user 1000 has 193 of the 256 lanes"), "{refusal}");
+    }
+
+    #[test]
+    fn a_group_that_a_user_is_in_already_costs_nothing() {
+        let group = |last| (IpAddr::from([239, 0, 0, last]), None);
+        let held: Vec<_> = (0..128).chain(0..128).map(group).collect();
+        assert_eq!([127, 128].map(|last| check_groups(held.iter(), group(last)).is_ok()), [true, false]);
+    }
 }
