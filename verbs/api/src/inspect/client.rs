@@ -1,10 +1,10 @@
 //! The tool's end. Anyone can listen under any name, so it checks who did, and bounds what it reads.
 
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
@@ -12,6 +12,7 @@ use super::protocol::{self, Refusal, Reply, Request};
 use super::{CapturedFrame, RunningDevice, Snapshot};
 use crate::{Error, ErrorKind, Result};
 
+/// For the whole exchange, from connecting to the end of the reply.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 /// Room for the most queue pairs that a device can have.
 const MAX_REPLY_BYTES: u64 = 64 << 20;
@@ -35,10 +36,11 @@ impl RunningDevice {
     /// Starts to capture the first `kept_bytes` of each frame that it sends or receives. A device
     /// takes one capture at a time.
     pub fn capture(&self, kept_bytes: u16) -> Result<Capture> {
-        let (Reply::Capturing, reader) = self.ask(&Request::Capture { kept_bytes })? else {
+        let (Reply::Capturing, mut reader) = self.ask(&Request::Capture { kept_bytes })? else {
             return Err(self.refused(Refusal::UnknownRequest));
         };
-        let stream = reader.get_ref();
+        reader.get_mut().deadline = None;
+        let stream = &reader.get_ref().stream;
         let stop = stream
             .set_read_timeout(None)
             .and_then(|()| stream.try_clone())
@@ -46,10 +48,11 @@ impl RunningDevice {
         Ok(Capture { reader, stop: CaptureStop(Arc::new(stop)), missed_frames: 0 })
     }
 
-    fn ask(&self, request: &Request) -> Result<(Reply, BufReader<UnixStream>)> {
+    fn ask(&self, request: &Request) -> Result<(Reply, BufReader<TimedStream>)> {
         if !self.is_accessible() {
             return Err(self.refused(Refusal::OtherUser));
         }
+        let deadline = Some(Instant::now() + ANSWER_TIME);
         let stream = self.connect().map_err(|error| self.failed(&error))?;
         let listener =
             rustix::net::sockopt::socket_peercred(&stream).map_err(|error| self.failed(&error.into()))?;
@@ -61,19 +64,18 @@ impl RunningDevice {
         }
         // A device that refuses may have closed already, and its reason is still there to read.
         let _ = protocol::write_line(&stream, request);
-        let mut reader = BufReader::with_capacity(READ_BUFFER_BYTES, stream);
+        let mut reader = BufReader::with_capacity(READ_BUFFER_BYTES, TimedStream { stream, deadline });
         match protocol::read_line(&mut reader, MAX_REPLY_BYTES).map_err(|error| self.failed(&error))? {
             Reply::Refused(refusal) => Err(self.refused(refusal)),
             reply => Ok((reply, reader)),
         }
     }
 
-    /// The time limits come first, since connecting to a stopped process can block too.
+    /// The time limit comes first, since connecting to a stopped process can block too.
     fn connect(&self) -> io::Result<UnixStream> {
         let socket =
             rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         let stream = UnixStream::from(socket);
-        stream.set_read_timeout(Some(ANSWER_TIME))?;
         stream.set_write_timeout(Some(ANSWER_TIME))?;
         rustix::net::connect(&stream, &SocketAddrUnix::new_abstract_name(self.name().as_bytes())?)?;
         Ok(stream)
@@ -110,10 +112,28 @@ impl RunningDevice {
     }
 }
 
+/// A socket's own timeout starts again with each read, so a trickle of bytes would never reach it.
+#[derive(Debug)]
+struct TimedStream {
+    stream: UnixStream,
+    deadline: Option<Instant>,
+}
+
+impl Read for TimedStream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
+            Some(Duration::ZERO) => return Err(io::ErrorKind::WouldBlock.into()),
+            Some(left) => self.stream.set_read_timeout(Some(left))?,
+            None => {}
+        }
+        self.stream.read(buffer)
+    }
+}
+
 /// A running capture: the frames of one device, until it closes or the capture is stopped.
 #[derive(Debug)]
 pub struct Capture {
-    reader: BufReader<UnixStream>,
+    reader: BufReader<TimedStream>,
     stop: CaptureStop,
     missed_frames: u64,
 }
@@ -154,5 +174,22 @@ impl CaptureStop {
     /// Ends the capture without waiting for the device.
     pub fn abandon(&self) {
         let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn bytes_that_keep_coming_do_not_put_off_the_deadline() {
+        let (stream, mut device) = UnixStream::pair().unwrap();
+        device.write_all(b"ab").unwrap();
+        let mut timed = TimedStream { stream, deadline: Some(Instant::now() + Duration::from_secs(600)) };
+        assert_eq!(timed.read(&mut [0]).unwrap(), 1);
+        timed.deadline = Some(Instant::now());
+        assert_eq!(timed.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
     }
 }
