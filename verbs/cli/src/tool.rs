@@ -30,6 +30,23 @@ pub fn finish(outcome: Result<ExitCode>) -> ExitCode {
     }
 }
 
+/// The outcomes that are good, with each error reported. If none is good, the last error is returned instead.
+pub fn keep_working<T>(
+    outcomes: impl Iterator<Item = xroce::Result<T>>,
+    report: impl FnMut(xroce::Error),
+) -> xroce::Result<Vec<T>> {
+    let (mut working, mut errors) = (Vec::new(), Vec::new());
+    for outcome in outcomes {
+        match outcome {
+            Ok(item) => working.push(item),
+            Err(error) => errors.push(error),
+        }
+    }
+    let fatal = errors.pop_if(|_| working.is_empty());
+    errors.into_iter().for_each(report);
+    fatal.map_or(Ok(working), Err)
+}
+
 pub fn print(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();
     out.write_all(text.as_bytes()).and_then(|()| out.flush())

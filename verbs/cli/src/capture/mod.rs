@@ -75,8 +75,10 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
             "pcapng cannot share standard output with a terminal or --json; name a file, or use a pipe";
         return Err(Error::Other(message.into()));
     }
-    let start = |holder: &Holder| holder.running.capture(arguments.kept_bytes);
-    let captures = holders.iter().map(start).collect::<xroce::Result<Vec<_>>>()?;
+    let start =
+        |holder: Holder| holder.running.capture(arguments.kept_bytes).map(|capture| (holder, capture));
+    let started = tool::keep_working(holders.into_iter().map(start), |error| eprintln!("xroce: {error}"))?;
+    let (holders, captures): (Vec<_>, Vec<_>) = started.into_iter().unzip();
     let out = if to_stdout { Box::new(io::stdout()) } else { create(&arguments.file)? };
     let mut file = CaptureFile::new(out, &holders, arguments.kept_bytes)?;
     let interrupted = catch_signals()?;

@@ -15,6 +15,8 @@ use std::process::Command;
 
 use xroce::{Config, Device, diagnostics};
 
+use crate::tool;
+
 /// Run a libibverbs or librdmacm program on xroce
 #[derive(clap::Args)]
 #[command(after_help = "Example: xroce run -d eth0 -- ib_write_bw")]
@@ -61,10 +63,11 @@ impl Error {
 
 /// Returns only if the program could not be started.
 pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
-    check_interfaces(&arguments.interfaces)?;
+    let quiet = arguments.settings.quiet || diagnostics::is_silenced();
+    check_interfaces(&arguments.interfaces, quiet)?;
     Config::from_env()?;
     let links = library::link_directory(&library::find(arguments.library.as_deref())?)?;
-    if !arguments.settings.quiet && !diagnostics::is_silenced() {
+    if !quiet {
         mention_hidden_devices();
     }
 
@@ -80,11 +83,18 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     Err(Error::Program(program.clone(), error))
 }
 
-/// A link that is down may yet come up, so that is left for the library to report.
-fn check_interfaces(interfaces: &[String]) -> Result<(), Error> {
+/// A link that is down may yet come up, so that is left for the library to report. An interface that
+/// cannot be used keeps its place in the list, so that the others keep their names.
+fn check_interfaces(interfaces: &[String], quiet: bool) -> Result<(), Error> {
+    let inspected = interfaces.iter().map(|name| Ok((Device::inspect(name)?.interface_index, name)));
+    let usable = tool::keep_working(inspected, |error| {
+        if !quiet {
+            eprintln!("xroce: {error}");
+        }
+    })?;
     let mut named = HashMap::new();
-    for interface in interfaces {
-        if let Some(earlier) = named.insert(Device::inspect(interface)?.interface_index, interface) {
+    for (index, interface) in usable {
+        if let Some(earlier) = named.insert(index, interface) {
             return Err(Error::Repeated(earlier.clone(), interface.clone()));
         }
     }

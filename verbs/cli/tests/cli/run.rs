@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
-use xroce_lab::{LIMIT, Process, Signal, require};
+use xroce_lab::{INTERFACE, LIMIT, Process, Signal, Wire, require, veth_pair};
 
-use crate::support::{XROCE, assert_explains, finish, library};
+use crate::support::{XROCE, assert_explains, compile, finish, library};
 
 fn run_script(xroce: impl AsRef<Path>, script: &str) -> Command {
     let mut command = Command::new(xroce.as_ref());
@@ -120,6 +120,25 @@ fn a_wrong_interface_or_setting_stops_the_run_before_the_program() {
     assert_explains(&refusal("-d nonesuch0", ("XROCE_CPUS", "")), &["nonesuch0"]);
     assert_explains(&refusal("-d lo -d lo", ("XROCE_CPUS", "")), &["give it once"]);
     assert_explains(&refusal("-d lo", ("XROCE_CPUS", "5-2")), &["XROCE_CPUS", "backwards"]);
+}
+
+#[test]
+fn a_wrong_interface_among_others_is_reported_and_the_program_runs() {
+    let output = finish(Command::new(XROCE).args(["run", "-d", "lo", "-d", "nonesuch0", "echo", "ran"]));
+    assert_explains(&output, &["nonesuch0"]);
+    assert_eq!(output.succeeded().stdout, "ran\n");
+}
+
+#[test]
+fn one_process_opens_the_interfaces_on_either_side_of_one_that_fails() {
+    require!();
+    let [host, _peer] = &veth_pair(Wire::default());
+    host.ip("link add br0 type bridge");
+    let mut command = host.command(XROCE);
+    command.args(["run", "-d", INTERFACE, "-d", "br0", "-d", "lo"]).arg(compile("interfaces"));
+    let output = finish(&mut command).succeeded();
+    assert_explains(&output, &["br0"]);
+    assert_eq!(output.stdout, "xroce0 active\nxroce1 failed\nxroce2 active\n", "{output}");
 }
 
 #[test]
