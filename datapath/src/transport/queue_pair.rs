@@ -158,6 +158,11 @@ impl QueuePair {
         self.notice_drained();
     }
 
+    /// Allocates now what the first READ or atomic would, and so might fault on.
+    pub fn make_room(&mut self) {
+        self.responder.make_room();
+    }
+
     /// Fails the queue pair for a reason outside the protocol.
     pub fn abort(&mut self, cause: Cause) {
         if self.endpoint.state.takes_packets() {

@@ -121,6 +121,10 @@ impl Responder {
         self.executor.flush(endpoint, fault);
     }
 
+    pub fn make_room(&mut self) {
+        self.replies.make_room();
+    }
+
     pub fn shares_receives(&self) -> bool {
         self.executor.shares_receives()
     }

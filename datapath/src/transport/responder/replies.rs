@@ -62,6 +62,14 @@ pub(super) struct Replies {
 }
 
 impl Replies {
+    #[inline]
+    pub fn make_room(&mut self) {
+        if self.queue.capacity() == 0 {
+            self.queue.reserve_exact(MAX_READS.into());
+            self.results.reserve_exact(MAX_READS.into());
+        }
+    }
+
     pub fn reset(&mut self) {
         self.queue.clear();
         self.results.clear();
@@ -92,10 +100,7 @@ impl Replies {
         sequence: u64,
         messages: u32,
     ) -> Result<u32, Rejected> {
-        if self.queue.capacity() == 0 {
-            self.queue.reserve_exact(MAX_READS.into());
-            self.results.reserve_exact(MAX_READS.into());
-        }
+        self.make_room();
         let kind = header.opcode.kind;
         let well_formed = match kind {
             Kind::Read => payload.is_empty() && header.message_bytes <= MAX_MESSAGE_BYTES,

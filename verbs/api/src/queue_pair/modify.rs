@@ -17,6 +17,9 @@ impl QueuePair {
     /// A reset also removes the queue pair's completions that are not yet polled, as adapters do.
     pub fn modify(&self, attributes: &Attributes) -> Result<()> {
         let mut address = self.0.address.lock();
+        if self.device().adapter.config.lock_memory {
+            self.inspect(transport::QueuePair::make_room);
+        }
         loop {
             let (from, settings, draining) =
                 self.inspect(|it| (it.state(), it.settings().clone(), it.is_draining()));
