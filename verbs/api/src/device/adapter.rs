@@ -20,7 +20,7 @@ pub(crate) struct Adapter {
     /// First, so that its threads have ended before the rest goes.
     pub link: Link,
     /// Only a device on a network interface has one.
-    _inspection: Option<inspect::Server>,
+    pub inspection: Option<inspect::Server>,
     pub port: Arc<PortState>,
     pub engine: Arc<Engine>,
     pub frames: Arc<FramePool>,
@@ -56,13 +56,13 @@ impl Adapter {
         }
         let port = PortState::follow(&link, &engine)?;
         let frames = link.frame_pool().unwrap_or_else(|| FramePool::on_heap(config.pool_chunks()));
-        let _inspection = (!matches!(link, Link::Memory(_)))
+        let inspection = (!matches!(link, Link::Memory(_)))
             .then(|| inspect::Server::start(link.state().ifindex, &engine).map_err(Explain::explain))
             .transpose()?;
         let (keys, quotas, groups) = Default::default();
         Ok(Arc::new(Self {
             link,
-            _inspection,
+            inspection,
             port,
             engine,
             frames,

@@ -144,11 +144,13 @@ impl Device {
     }
 
     /// Sends every acknowledgement that is owed. Dropping a queue pair does that for it, so this is
-    /// for a process that exits without dropping them. Its peers on this host will not take that for a death.
+    /// for a process that exits without dropping them. Its peers on this host will not take that for a death,
+    /// and a capture gets its last frames and ends.
     pub fn flush(&self) {
         if !self.is_inherited() {
             self.engine().with_each_queue_pair(|_, _| ());
             self.adapter.link.seat().inspect(|seat| seat.say_goodbye());
+            self.adapter.inspection.iter().for_each(|server| server.finish_capture());
         }
     }
 

@@ -44,6 +44,8 @@ struct Shared {
     engine: Arc<Engine>,
     user_id: u32,
     capturing: AtomicBool,
+    /// Tells the capture under way to end.
+    finishing: AtomicBool,
     closing_since: OnceLock<Instant>,
 }
 
@@ -59,11 +61,22 @@ impl Server {
             engine: Arc::clone(engine),
             user_id: device.user_id,
             capturing: AtomicBool::new(false),
+            finishing: AtomicBool::new(false),
             closing_since: OnceLock::new(),
         });
         let for_thread = Arc::clone(&shared);
         let thread = thread::spawn("xroce-inspect".into(), move || for_thread.listen())?;
         Ok(Self { shared, thread: Some(thread) })
+    }
+
+    /// Ends a capture once it has the frames still in its ring, which an exit would lose.
+    pub fn finish_capture(&self) {
+        let start = Instant::now();
+        self.shared.finishing.store(true, Ordering::Relaxed);
+        while self.shared.capturing.load(Ordering::Acquire) && start.elapsed() < CLOSING_TIME / 2 {
+            std::thread::sleep(CAPTURE_NAP);
+        }
+        self.shared.finishing.store(false, Ordering::Relaxed);
     }
 }
 
@@ -145,7 +158,8 @@ impl Shared {
         let outcome = protocol::write_line(&mut out, &Reply::Capturing).and_then(|()| {
             loop {
                 let nap = if forward_batch(&tap, &mut out)? { Duration::ZERO } else { CAPTURE_NAP };
-                if is_ready(client.stream, PollFlags::IN, Some(nap)) || self.closing_since.get().is_some() {
+                let ending = self.closing_since.get().is_some() || self.finishing.load(Ordering::Relaxed);
+                if ending || is_ready(client.stream, PollFlags::IN, Some(nap)) {
                     return Ok(());
                 }
             }
