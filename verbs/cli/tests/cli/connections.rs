@@ -171,6 +171,12 @@ fn destruction_waits_for_held_events_and_withdraws_the_rest() {
 }
 
 #[test]
+fn an_event_thread_may_come_back_to_a_destroyed_channel() {
+    require!("cc");
+    lone_case("connections", "late_reader");
+}
+
+#[test]
 fn id_receives_through_its_own_shared_queue() {
     require!("cc");
     lone_case("connections", "shared_receives");

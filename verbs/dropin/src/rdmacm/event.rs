@@ -3,11 +3,12 @@
 //! An event points to its id, so an id outlives every event of its that has not been acknowledged.
 //! A connection request counts as the listener's event.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
 use std::sync::Condvar;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use xroce::cm::{self, Event, Failure, Key, Offer};
@@ -23,6 +24,15 @@ pub(crate) struct EventChannel {
     c: sys::rdma_event_channel,
     pub(super) events: cm::Channel,
     fork_generation: u64,
+    /// The thread that last asked for an event, or zero.
+    reader: AtomicI32,
+}
+
+/// How many destroyed channels are kept for a reader that is late.
+const MAX_RETIRED: usize = 16;
+
+fn this_thread() -> i32 {
+    rustix::thread::gettid().as_raw_nonzero().get()
 }
 
 impl Pointee for EventChannel {
@@ -45,7 +55,18 @@ impl EventChannel {
             c: sys::rdma_event_channel { fd: events.as_fd().as_raw_fd() },
             events,
             fork_generation: fork::generation(),
+            reader: AtomicI32::new(0),
         }))
+    }
+
+    /// Programs such as rping destroy a channel while their event thread is on its way back to it,
+    /// and exit with an error unless that thread just waits. So such a channel is kept for a while.
+    fn destroy(self: Box<Self>) {
+        if ![0, this_thread()].contains(&self.reader.load(Ordering::Relaxed)) {
+            let mut retired = REGISTRY.get().retired.lock();
+            retired.push_front(self);
+            retired.truncate(MAX_RETIRED);
+        }
     }
 }
 
@@ -54,6 +75,7 @@ impl EventChannel {
 struct Registry {
     ids: Mutex<HashMap<Key, Registered>>,
     acknowledged: Condvar,
+    retired: Mutex<VecDeque<Box<EventChannel>>>,
 }
 
 static REGISTRY: PerProcess<Registry> = PerProcess::new();
@@ -300,7 +322,7 @@ export! {
 
     fn rdma_destroy_event_channel(channel: *mut sys::rdma_event_channel) -> () {
         // SAFETY: the program gives up a channel that `rdma_create_event_channel` made.
-        (!channel.is_null()).then(|| drop(unsafe { Box::from_raw(channel.cast::<EventChannel>()) })).ok_or(Errno::INVALID)
+        (!channel.is_null()).then(|| unsafe { Box::from_raw(channel.cast::<EventChannel>()) }.destroy()).ok_or(Errno::INVALID)
     }
 
     fn rdma_ack_cm_event(event: *mut sys::rdma_cm_event) -> MinusOne {
@@ -317,6 +339,7 @@ export_blocking! {
     "RDMACM_1.0":
 
     fn rdma_get_cm_event(channel: &EventChannel, result: &mut *mut sys::rdma_cm_event) {
+        channel.reader.store(this_thread(), Ordering::Relaxed);
         let Some(event) = CmEvent::take(&channel.events)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
         *result = Box::into_raw(event).cast();
         Ok(Attempt::Done)

@@ -1,6 +1,7 @@
 /* What librdmacm promises and no stock program checks. */
 #include "fixture.h"
 #include <dirent.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <rdma/rdma_verbs.h>
@@ -340,12 +341,32 @@ static void cycles(void)
 	EQUAL(open_descriptors(), descriptors);
 }
 
+static void *ask_for_event(void *channel)
+{
+	struct rdma_cm_event *event;
+	FAILS_WITH(rdma_get_cm_event(channel, &event), EAGAIN);
+	return NULL;
+}
+
+/* As in rping, whose event thread may come back to a channel that the main thread has destroyed. */
+static void late_reader(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	OK(fcntl(channel->fd, F_SETFL, O_NONBLOCK));
+	pthread_t thread;
+	OK(pthread_create(&thread, NULL, ask_for_event, channel));
+	OK(pthread_join(thread, NULL));
+	rdma_destroy_event_channel(channel);
+	ask_for_event(channel);
+}
+
 int main(int count, char **arguments)
 {
 	static const struct test_case cases[] = {
 		CASE(refusal), CASE(no_listener), CASE(absent_host), CASE(ports),
 		CASE(options_and_exit), CASE(migration), CASE(destruction), CASE(shared_receives),
 		CASE(first_packet), CASE(closed_context), CASE(inherited_channel), CASE(cycles),
+		CASE(late_reader),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }
