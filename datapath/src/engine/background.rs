@@ -54,6 +54,8 @@ pub(super) struct Presence {
     last_call: AtomicU64,
     /// Whether it has posted or polled without needing a step. Cheaper to note than the time.
     stirred: AtomicBool,
+    /// Its posts since it last polled.
+    posts: AtomicU8,
     /// Whether it has said that it will sleep.
     handed_back: AtomicBool,
 }
@@ -72,6 +74,19 @@ impl Presence {
     #[inline]
     pub fn note_stirring(&self) {
         self.stirred.store(true, Relaxed);
+    }
+
+    /// Returns the posts before this one. Threads that race here only miscount a hint.
+    #[inline]
+    pub fn note_post(&self) -> u8 {
+        let posts = self.posts.load(Relaxed);
+        self.posts.store(posts.saturating_add(1), Relaxed);
+        posts
+    }
+
+    #[inline]
+    pub fn note_poll(&self) {
+        self.posts.store(0, Relaxed);
     }
 
     /// A poller found the worker taken. If the background thread has it, they may share a core.

@@ -14,6 +14,9 @@ use crate::wire::Qpn;
 /// With this many requests ahead of a post, an ACK is on its way and will cause a step. Leaving the
 /// post for that step lets one system call carry many frames.
 const CORK_REQUESTS: u32 = 8;
+/// After this many posts without a poll, one request ahead is enough. ACKs could otherwise keep up
+/// with the posts, and each frame would get a system call and an ACK of its own.
+const BURST_POSTS: u8 = 4;
 /// The most steps that one post runs, to get a long message going.
 const STEPS_PER_POST: usize = 4;
 
@@ -23,8 +26,11 @@ impl Engine {
     pub fn ring(&self, number: Qpn, doorbell: &Doorbell, ahead: impl FnOnce() -> u32) {
         let (board, slot) = (&self.shared.board, slot_of(number));
         let inline = matches!(self.mode, Mode::Inline) && !self.is_inherited();
-        let corked = inline && ahead() >= CORK_REQUESTS;
         let home = board.home(slot);
+        let corked = inline && {
+            let in_burst = board.mailboxes[home].presence.note_post() >= BURST_POSTS;
+            ahead() >= if in_burst { 1 } else { CORK_REQUESTS }
+        };
         if inline
             && !corked
             && let Some(mut worker) = self.shared.workers[home].try_lock()
@@ -57,6 +63,7 @@ impl Engine {
         for (id, (worker, mailbox)) in
             self.shared.workers.iter().zip(&self.shared.board.mailboxes).enumerate()
         {
+            mailbox.presence.note_poll();
             if let Some(mut worker) = worker.try_lock() {
                 moved |= self.step_for_caller(id, &mut worker).frames != 0;
             } else {
