@@ -214,6 +214,10 @@ impl Background<'_> {
         let (mut now, mut last_frame) = (woke, woke);
         self.share.since = None;
         loop {
+            if self.mailbox.is_being_written() {
+                // At normal priority, waiting for the writer lets it run.
+                self.priority.set_urgent(false);
+            }
             let activity = worker.step(now);
             now = Instant::now();
             // A full link drains only when its reader runs, and that may need this very core.

@@ -31,7 +31,7 @@ impl Engine {
         }
         let (reply, result) = crossbeam_channel::bounded(1);
         let command = Box::new(move |worker: &mut Worker| drop(reply.send(command(worker))));
-        mailbox.commands.0.send(command).expect("the mailbox holds the receiver");
+        mailbox.deposit(|| mailbox.commands.0.send(command)).expect("the mailbox holds the receiver");
         mailbox.waker.wake();
         result.recv().expect("a worker panicked")
     }

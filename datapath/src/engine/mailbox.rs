@@ -1,7 +1,7 @@
 //! Everything of a worker that other threads may touch.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering, fence};
 
 use crossbeam_channel::{Receiver, Sender};
 use crossbeam_queue::ArrayQueue;
@@ -74,10 +74,28 @@ pub(super) struct Mailbox {
     pub doorbells: ArrayQueue<Slot>,
     pub commands: (Sender<Command>, Receiver<Command>),
     pub waker: Waker,
+    /// Threads in the middle of adding to one of the three queues.
+    depositors: AtomicU32,
     pub presence: CachePadded<Presence>,
 }
 
 impl Mailbox {
+    /// Runs `push`, which adds to one of the queues. The caller alerts the worker afterwards.
+    #[inline]
+    pub fn deposit<R>(&self, push: impl FnOnce() -> R) -> R {
+        self.depositors.fetch_add(1, Ordering::SeqCst);
+        let result = push();
+        self.depositors.fetch_sub(1, Ordering::SeqCst);
+        result
+    }
+
+    /// Whether an entry may be half written. Taking one spins until it is whole, which a thread at
+    /// real-time priority must not do: it may have preempted the writer.
+    #[inline]
+    pub fn is_being_written(&self) -> bool {
+        self.depositors.load(Ordering::SeqCst) != 0
+    }
+
     pub fn is_empty(&self) -> bool {
         self.inbox.is_empty() && self.doorbells.is_empty() && self.commands.1.is_empty()
     }
@@ -111,6 +129,7 @@ impl Switchboard {
                 doorbells: ArrayQueue::new(SLOTS),
                 commands: crossbeam_channel::unbounded(),
                 waker: Waker::new()?,
+                depositors: AtomicU32::new(0),
                 presence: CachePadded::default(),
             })
         };
@@ -174,7 +193,7 @@ impl Switchboard {
     }
 
     pub fn send(&self, worker: usize, mut mail: Mail) {
-        while let Err(refused) = self.mailboxes[worker].inbox.push(mail) {
+        while let Err(refused) = self.mailboxes[worker].deposit(|| self.mailboxes[worker].inbox.push(mail)) {
             mail = refused;
             std::thread::yield_now();
         }
@@ -185,7 +204,7 @@ impl Switchboard {
     #[inline]
     pub fn ring(&self, slot: Slot) -> &Mailbox {
         let mailbox = &self.mailboxes[self.home(slot)];
-        while mailbox.doorbells.push(slot).is_err() {
+        while mailbox.deposit(|| mailbox.doorbells.push(slot)).is_err() {
             mailbox.alert();
             std::thread::yield_now();
         }
