@@ -42,7 +42,8 @@ fn a_configuration_that_cannot_work_is_refused() {
         assert_eq!(program_id(&a), None);
     }
     assert_eq!(open(&a).1.len(), 2);
-    a.sh(&format!("ethtool -L {INTERFACE} tx 1"));
+    // The kernel frees a queue some time after its socket has closed.
+    a.sh(&format!("for _ in $(seq 200); do ethtool -L {INTERFACE} tx 1 && exit; sleep 0.05; done; exit 1"));
     assert_refused(try_open(&a, &on(&[1])), "cannot transmit", "ethtool -L");
 }
 
