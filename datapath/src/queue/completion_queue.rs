@@ -42,6 +42,7 @@ pub struct Overrun;
 pub struct CompletionQueue {
     reader: crossbeam_utils::CachePadded<Mutex<Reader>>,
     armed: AtomicU8,
+    ever_armed: AtomicBool,
     overrun: AtomicBool,
     observer: Observer,
 }
@@ -50,7 +51,13 @@ impl CompletionQueue {
     /// An empty queue; `capacity` must not be zero.
     pub fn new(capacity: u32, observer: Observer) -> Self {
         let reader = Mutex::new(Reader { carried: VecDeque::new(), segment: Segment::new(capacity) }).into();
-        Self { reader, armed: AtomicU8::new(UNARMED), overrun: AtomicBool::new(false), observer }
+        Self {
+            reader,
+            armed: AtomicU8::new(UNARMED),
+            ever_armed: AtomicBool::new(false),
+            overrun: AtomicBool::new(false),
+            observer,
+        }
     }
 
     /// A handle for a queue pair to write through.
@@ -81,6 +88,7 @@ impl CompletionQueue {
 
     /// Asks for one [`Notice::Completion`], at the next entry or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) {
+        self.ever_armed.store(true, Ordering::Relaxed);
         self.armed.fetch_max(if solicited_only { ARMED_SOLICITED } else { ARMED }, Ordering::SeqCst);
     }
 
@@ -118,6 +126,12 @@ pub struct CompletionWriter {
 }
 
 impl CompletionWriter {
+    /// Whether the application sleeps on this queue instead of polling it.
+    #[inline]
+    pub fn is_slept_on(&self) -> bool {
+        self.queue.ever_armed.load(Ordering::Relaxed)
+    }
+
     /// Adds a completion. A queue that has overrun takes no more, so that none is missing from
     /// the middle of what the application sees.
     #[inline]

@@ -56,6 +56,11 @@ impl Executor {
         Self { receive: receives.empty_receive(), receives, completions, holds_receive: false, message: None }
     }
 
+    #[inline]
+    pub fn is_slept_on(&self) -> bool {
+        self.completions.is_slept_on()
+    }
+
     pub fn shares_receives(&self) -> bool {
         self.receives.is_shared()
     }

@@ -177,7 +177,8 @@ impl Responder {
             };
         }
         self.accept(endpoint, &cx.keys, header, packet.payload, &mut cx.counters.sent_rnr_naks)?;
-        self.acknowledger.note_accepted(cx.now, header, mute);
+        // Programs that sleep on events may count on a send completing before its reply arrives.
+        self.acknowledger.note_accepted(cx.now, header, mute || self.executor.is_slept_on());
         if self.expected < self.seen_until {
             self.catch_up(endpoint, cx)?;
         }
