@@ -43,3 +43,16 @@ fn a_peer_that_waits_for_each_ack_is_seldom_kept_waiting() {
     let ((_, flowing), (_, waiting)) = (converse(false), converse(true));
     assert!(waiting.0 < flowing.0 * 3 / 2, "{waiting:?} against {flowing:?}");
 }
+
+#[test]
+fn a_program_that_sleeps_on_events_acknowledges_before_it_replies() {
+    let (sim, near, far) = Sim::connected(&Terms::default());
+    far.queue_pair.options().receive_completions.arm(false);
+    for (speaker, listener) in [(&near, &far), (&far, &near)].repeat(20) {
+        listener.queue_pair.post_receive(0, &[]).unwrap();
+        speaker.post(SendRequest::send(&[]));
+        sim.run_until(|| listener.completions().iter().any(|it| it.kind == CompletionKind::Receive));
+    }
+    let kinds: Vec<_> = sim.sent_by(1).iter().map(|(_, header)| header.opcode.kind).collect();
+    assert_eq!(kinds, [Kind::Acknowledge, Kind::Send].repeat(20));
+}
