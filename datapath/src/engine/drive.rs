@@ -42,7 +42,7 @@ impl Engine {
                     break;
                 }
             }
-        } else if !doorbell.rung.swap(true, Ordering::AcqRel) {
+        } else if doorbell.raise() {
             let mailbox = board.ring(slot);
             if corked {
                 mailbox.presence.keep_alert(&mailbox.waker);

@@ -66,7 +66,21 @@ pub(super) enum Mail {
 /// A queue pair's flag that work was posted. Only the post that raises it tells the worker.
 #[derive(Debug, Default)]
 pub struct Doorbell {
-    pub(super) rung: AtomicBool,
+    rung: AtomicBool,
+}
+
+impl Doorbell {
+    /// Returns whether this post is the one that must tell the worker.
+    #[inline]
+    pub(super) fn raise(&self) -> bool {
+        !self.rung.swap(true, Ordering::AcqRel)
+    }
+
+    /// A swap, so that the worker sees everything that was posted by those who found it raised.
+    #[inline]
+    pub(super) fn lower(&self) {
+        self.rung.swap(false, Ordering::AcqRel);
+    }
 }
 
 pub(super) struct Mailbox {

@@ -5,6 +5,7 @@
 //! mailbox: doorbells and frames over lock-free queues, and rare commands over a channel.
 
 mod background;
+mod call;
 mod control;
 mod drive;
 mod mailbox;

@@ -6,7 +6,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::Doorbell;
 use super::migration::Streak;
@@ -127,8 +126,7 @@ impl Roster {
     #[inline]
     pub fn answer_doorbell(&mut self, slot: Slot) -> bool {
         let Some(resident) = &self.residents[usize::from(slot)] else { return false };
-        // A swap, to see everything that was posted by those who found the bell already rung.
-        resident.doorbell.rung.swap(false, Ordering::AcqRel);
+        resident.doorbell.lower();
         self.ready.join(slot);
         true
     }
