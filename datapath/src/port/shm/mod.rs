@@ -67,6 +67,11 @@ impl ShmPort {
         self.incoming.is_broken() | self.outgoing.is_broken()
     }
 
+    #[inline]
+    fn take(&mut self, limit: usize) -> usize {
+        if self.is_broken() { 0 } else { self.incoming.take(limit) }
+    }
+
     fn listen(&mut self) {
         self.doorbell.arm(self.incoming.watched_flag());
         self.doorbell.set_frames_wait(!self.is_broken() && self.incoming.has_frames());
@@ -76,9 +81,11 @@ impl ShmPort {
 impl Port for ShmPort {
     #[inline]
     fn receive(&mut self, limit: usize) -> usize {
-        let frames = if self.is_broken() { 0 } else { self.incoming.take(limit) };
+        let frames = self.take(limit);
         if frames == 0 && self.doorbell.has_fired(self.incoming.watched_flag()) {
             self.listen();
+            // Another thread may be asleep on the bell, and will not hear the ring that we just answered.
+            return self.take(limit);
         }
         frames
     }
