@@ -1,0 +1,42 @@
+//! What the checked files name, and no model depends on.
+
+pub const CPU_SETSIZE: i32 = 1;
+
+pub struct CoreId {
+    pub id: usize,
+}
+
+pub fn set_for_current(_: CoreId) -> bool {
+    true
+}
+
+pub mod fork {
+    pub type NotInherited<T> = Box<T>;
+
+    pub struct Postponed;
+
+    pub fn postpone() -> Postponed {
+        Postponed
+    }
+}
+
+pub mod limits {
+    pub const MAX_WORKERS: usize = 1;
+}
+
+pub mod pages {
+    pub enum LockError {}
+
+    #[derive(Default)]
+    pub struct PageLock(());
+
+    impl PageLock {
+        pub fn add<T>(&mut self, _: &[T]) -> Result<(), LockError> {
+            Ok(())
+        }
+    }
+}
+
+pub mod wire {
+    pub type Qpn = u32;
+}

@@ -1,0 +1,1 @@
+../../../../../datapath/src/port/shm/doorbell.rs

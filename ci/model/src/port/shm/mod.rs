@@ -1,0 +1,1 @@
+../../../../../datapath/src/port/shm/mod.rs
