@@ -55,10 +55,11 @@ impl Program {
             .map_max_entries("destinations", MAP_ENTRIES)
             .load(OBJECT)
             .map_err(Error::load)?;
-        let (program, takes_fragments) = match load(&mut object, "xroce_frags") {
-            Ok(program) => (program, true),
-            Err(_) => (load(&mut object, "xroce")?, false),
-        };
+        let (program, takes_fragments) =
+            match load(&mut object, "xroce_frags").or_else(|_| load(&mut object, "xroce_helper")) {
+                Ok(program) => (program, true),
+                Err(_) => (load(&mut object, "xroce")?, false),
+            };
         let mut take_map = |name| object.take_map(name).ok_or_else(|| missing(name));
         let sockets = take_map("sockets")?;
         let destinations = Destinations::new(take_map("destinations")?.try_into().map_err(Error::load)?);

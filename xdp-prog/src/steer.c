@@ -66,22 +66,22 @@ INLINE u16 field_16(const u8 *at)
 	return BIG_ENDIAN_16(value);
 }
 
-// How headers are read. On Linux 6.1 the verifier lets only CAP_PERFMON compare packet pointers, so
-// the helper is used wherever it exists.
-enum access { BY_HELPER, BY_POINTER };
+// How headers are read. A pointer is quickest, but on Linux 6.1 the verifier lets only CAP_PERFMON
+// compare packet pointers. The helper also reaches beyond a frame's first buffer.
+enum access { BY_POINTER = 1, BY_HELPER = 2 };
 
 // Copies from the frame, unless that is too short. Without CAP_PERFMON, `to` must be initialised.
 INLINE int load(struct xdp_md *context, enum access access, u32 offset, u8 *to, u32 bytes)
 {
-	if (access == BY_HELPER)
-		return bpf_xdp_load_bytes(context, offset, to, bytes) == 0;
+	if (access & BY_POINTER) {
+		const u8 *from = (const u8 *)(long)context->data + offset;
 
-	const u8 *from = (const u8 *)(long)context->data + offset;
-
-	if (from + bytes > (const u8 *)(long)context->data_end)
-		return 0;
-	__builtin_memcpy(to, from, bytes);
-	return 1;
+		if (from + bytes <= (const u8 *)(long)context->data_end) {
+			__builtin_memcpy(__builtin_assume_aligned(to, 2), __builtin_assume_aligned(from, 2), bytes);
+			return 1;
+		}
+	}
+	return access & BY_HELPER && bpf_xdp_load_bytes(context, offset, to, bytes) == 0;
 }
 
 // Fills in the destination address if a RoCE packet of this ethertype starts at `offset`.
@@ -129,8 +129,14 @@ INLINE int steer(struct xdp_md *context, enum access access)
 	return bpf_redirect_map(&sockets, context->rx_queue_index, XDP_PASS);
 }
 
-// Drivers take this one at any MTU. Such programs, and the helper, came with Linux 5.18.
+// The loader tries these in order. Drivers take the first two at any MTU; such programs, and the helper,
+// came with Linux 5.18.
 SECTION("xdp.frags") int xroce_frags(struct xdp_md *context)
+{
+	return steer(context, BY_POINTER | BY_HELPER);
+}
+
+SECTION("xdp.frags") int xroce_helper(struct xdp_md *context)
 {
 	return steer(context, BY_HELPER);
 }

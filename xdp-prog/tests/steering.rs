@@ -46,12 +46,12 @@ impl Loaded {
         Self { object, _socket: socket }
     }
 
-    /// Whether the frame is redirected. Both variants of the program must agree.
+    /// Whether the frame is redirected. Every variant of the program must agree.
     fn steers(&self, frame: &[u8]) -> bool {
         let input = || ProgramInput { data_in: Some(frame), ..ProgramInput::default() };
         let verdicts: Vec<_> =
             self.object.progs_mut().map(|program| program.test_run(input()).unwrap().return_value).collect();
-        assert!(verdicts == [XDP_PASS; 2] || verdicts == [XDP_REDIRECT; 2], "{verdicts:?}");
+        assert!(verdicts == [XDP_PASS; 3] || verdicts == [XDP_REDIRECT; 3], "{verdicts:?}");
         verdicts[0] == XDP_REDIRECT
     }
 }
@@ -161,14 +161,14 @@ fn the_udp_port_can_be_set() {
 }
 
 #[test]
-fn the_verifier_takes_the_frags_variant_without_cap_perfmon() {
+fn the_verifier_takes_the_helper_variant_without_cap_perfmon() {
     require!();
     let load = || {
         let mut capabilities = rustix::thread::capabilities(None).unwrap();
         capabilities.effective = CapabilitySet::BPF | CapabilitySet::NET_ADMIN;
         rustix::thread::set_capabilities(None, capabilities).unwrap();
         let mut object = ObjectBuilder::default().open_memory(OBJECT).unwrap();
-        object.progs_mut().find(|program| program.name() == "xroce").unwrap().set_autoload(false);
+        object.progs_mut().for_each(|mut program| program.set_autoload(program.name() == "xroce_helper"));
         object.load().map(drop)
     };
     std::thread::spawn(load).join().unwrap().unwrap();
