@@ -29,8 +29,11 @@ impl Streak {
     /// Returns whether it is time to offer the queue pair to `worker`.
     #[inline]
     pub fn note(&mut self, worker: u8, home: u8) -> bool {
-        let unbroken = std::mem::replace(&mut self.worker, worker) == worker;
-        self.packets = if unbroken && worker != home { self.packets + 1 } else { 0 };
+        if std::mem::replace(&mut self.worker, worker) != worker || worker == home {
+            self.packets = 0;
+            return false;
+        }
+        self.packets += 1;
         let due = self.packets >= FIRST_STREAK_PACKETS << self.moves;
         if due {
             self.packets = 0;

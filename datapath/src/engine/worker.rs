@@ -78,7 +78,23 @@ impl Worker {
         let received = links.receive(core) + core.read_mail();
         core.answer_doorbells();
         core.roster.fire_timers(&mut core.cx);
-        let sent = core.roster.transmit(&mut core.cx, links, TRANSMIT_BATCH);
+        self.send(received)
+    }
+
+    /// Only the sending half of a step, for a post that should not wait for the rest.
+    pub(super) fn transmit(&mut self, now: Instant) -> Activity {
+        self.core.cx.now = now;
+        self.send(0)
+    }
+
+    #[inline]
+    fn send(&mut self, received: usize) -> Activity {
+        let Self { links, core } = self;
+        let sent = if core.roster.has_work() {
+            core.roster.transmit(&mut core.cx, links, TRANSMIT_BATCH)
+        } else {
+            0
+        };
         let pending =
             links.flush() || core.roster.has_work() || !core.board.mailboxes[core.id].inbox.is_empty();
         Activity { frames: received as u32 + sent, pending }
@@ -183,10 +199,22 @@ impl Core {
     /// Returns that queue pair if it lives elsewhere.
     #[inline]
     fn take_frame(&mut self, frame: Frame<'_>, to: Option<Qpn>, arrived_at: Option<u8>) -> Option<Qpn> {
-        // Borrowed where it was built: moving a value this large stalls on its own fresh stores.
-        let parsed = Packet::parse(frame);
-        let packet =
-            parsed.as_ref().map_err(|&malformed| self.cx.counters.drops.count(malformed.into())).ok()?;
+        Packet::parse_with(frame, |packet| self.take_packet(frame, packet, to, arrived_at)).unwrap_or_else(
+            |malformed| {
+                self.cx.counters.drops.count(malformed.into());
+                None
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn take_packet(
+        &mut self,
+        frame: Frame<'_>,
+        packet: &Packet<'_>,
+        to: Option<Qpn>,
+        arrived_at: Option<u8>,
+    ) -> Option<Qpn> {
         let to = to.unwrap_or(packet.header.destination);
         let Some(resident) = self.roster.touch(to) else { return self.take_stranger(frame, packet, to) };
         let outcome = if packet.is_intact() {
@@ -218,7 +246,7 @@ impl Core {
         if to != Qpn::MULTICAST && (self.adoption.awaits(to) || self.board.home(slot_of(to)) != self.id) {
             return Some(to);
         }
-        match self.groups.get(&packet.network.destination).filter(|_| to == Qpn::MULTICAST).cloned() {
+        match self.groups.get(&packet.network.destination()).filter(|_| to == Qpn::MULTICAST).cloned() {
             Some(members) => members.iter().for_each(|&member| {
                 if self.take_frame(frame, Some(member), None).is_some() {
                     self.hand_over(member, self.board.copy(frame), None);

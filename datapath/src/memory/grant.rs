@@ -44,23 +44,35 @@ impl Grant<'_> {
 
     /// Copies the range into `target`, which must be as long, and has `icrc` take it in.
     #[inline(always)]
-    pub(crate) fn read(self, target: FrameMut<'_>, mut icrc: Option<&mut Icrc>) {
+    pub(crate) fn read(self, target: FrameMut<'_>, icrc: Option<&mut Icrc>) {
+        if icrc.is_some() || !target.tail.is_empty() {
+            return self.read_in_parts(target, icrc);
+        }
+        assert_eq!(target.head.len(), self.bytes);
+        // SAFETY: the target is exactly as long as the range.
+        unsafe { copy(self.start, target.head.as_mut_ptr(), self.bytes) };
+    }
+
+    #[inline(never)]
+    fn read_in_parts(self, target: FrameMut<'_>, mut icrc: Option<&mut Icrc>) {
         assert_eq!(target.len(), self.bytes);
-        let tail_at = target.head.len();
-        for (at, part) in [(0, target.head), (tail_at, target.tail)] {
+        let mut source = self.start.cast_const();
+        for part in [target.head, target.tail] {
             // SAFETY: the two segments together are exactly as long as the range.
             unsafe {
-                let source = self.start.add(at);
-                let done = icrc.as_mut().map_or(0, |icrc| icrc.copy_front(source, part));
+                let done = if let Some(icrc) = &mut icrc { icrc.copy_front(source, part) } else { 0 };
                 copy(source.add(done), part.as_mut_ptr().add(done), part.len() - done);
-                icrc.iter_mut().for_each(|icrc| icrc.update(part[done..].into()));
+                if let Some(icrc) = &mut icrc {
+                    icrc.update(part[done..].into());
+                }
+                source = source.add(part.len());
             }
         }
     }
 
     /// Fills the range from `source`, which must be as long. The last byte becomes visible last:
     /// programs watch it to learn that a message has arrived.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(self, source: Frame<'_>) {
         assert_eq!(source.len(), self.bytes);
         let (front, back) =

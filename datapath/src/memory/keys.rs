@@ -42,7 +42,7 @@ impl Keys {
     }
 
     /// Checks an access by a local work request.
-    #[inline]
+    #[inline(always)]
     pub fn local(
         &self,
         domain: Domain,
@@ -58,7 +58,7 @@ impl Keys {
     }
 
     /// Checks an access by a peer.
-    #[inline]
+    #[inline(always)]
     pub fn remote(
         &self,
         by: Accessor,

@@ -21,18 +21,34 @@ pub struct Slice {
     pub key: u32,
 }
 
+/// The key and address of `bytes` at `offset`, in the usual case that the first piece holds them all.
+#[inline(always)]
+fn within_first(pieces: &[Slice], offset: u32, bytes: usize) -> Option<(u32, u64)> {
+    let first = pieces
+        .first()
+        .filter(|first| bytes != 0 && u64::from(offset) + bytes as u64 <= first.length.into())?;
+    Some((first.key, first.address.saturating_add(offset.into())))
+}
+
 impl Keys {
     /// Copies the message's bytes from `offset` on into `target`, and has `icrc` take them in.
-    #[inline]
+    #[inline(always)]
     pub fn gather(
         &self,
         domain: Domain,
         pieces: &[Slice],
         offset: u32,
-        mut target: FrameMut<'_>,
+        target: FrameMut<'_>,
         mut icrc: Option<&mut Icrc>,
     ) -> Result<(), AccessError> {
-        self.walk(domain, pieces, offset, target.len(), Access::empty(), |grant, part| {
+        if let Some((key, address)) = within_first(pieces, offset, target.len()) {
+            let source = self.local(domain, key, address, target.len() as u64, Access::empty())?;
+            source.read(target, icrc);
+            return Ok(());
+        }
+        // Taken apart, so that the usual way above need not keep it in memory.
+        let mut target = FrameMut { head: target.head, tail: target.tail };
+        self.walk(domain, pieces, offset, target.len(), Access::empty(), move |grant, part| {
             grant.read(target.slice(part), icrc.as_deref_mut())
         })
     }
@@ -46,7 +62,11 @@ impl Keys {
         offset: u32,
         source: Frame<'_>,
     ) -> Result<(), AccessError> {
-        self.walk(domain, pieces, offset, source.len(), Access::LOCAL_WRITE, |grant, part| {
+        if let Some((key, address)) = within_first(pieces, offset, source.len()) {
+            self.local(domain, key, address, source.len() as u64, Access::LOCAL_WRITE)?.write(source);
+            return Ok(());
+        }
+        self.walk(domain, pieces, offset, source.len(), Access::LOCAL_WRITE, move |grant, part| {
             grant.write(source.slice(part))
         })
     }
@@ -57,7 +77,7 @@ impl Keys {
     }
 
     /// Visits the pieces that hold `bytes` from `offset` on, each with its range within those bytes.
-    #[inline(always)]
+    #[inline(never)]
     fn walk(
         &self,
         domain: Domain,

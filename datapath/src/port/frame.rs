@@ -43,8 +43,11 @@ impl<'a> Frame<'a> {
     }
 
     /// The bytes in `range`. Panics if it reaches past the end.
-    #[inline]
+    #[inline(always)]
     pub fn slice(&self, range: Range<usize>) -> Frame<'a> {
+        if range.end <= self.head.len() {
+            return self.head[range].into();
+        }
         let (head, tail) = split(range, self.head.len());
         Frame { head: &self.head[head], tail: &self.tail[tail] }
     }
@@ -101,18 +104,29 @@ impl FrameMut<'_> {
     }
 
     /// The bytes in `range`. Panics if it reaches past the end.
-    #[inline]
+    #[inline(always)]
     pub fn slice(&mut self, range: Range<usize>) -> FrameMut<'_> {
+        if range.end <= self.head.len() {
+            return (&mut self.head[range]).into();
+        }
         let (head, tail) = split(range, self.head.len());
         FrameMut { head: &mut self.head[head], tail: &mut self.tail[tail] }
     }
 
     /// Writes `bytes` from offset `at`. Panics if they reach past the end.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, at: usize, bytes: &[u8]) {
         if let Some(target) = self.head.get_mut(at..at + bytes.len()) {
             return target.copy_from_slice(bytes);
         }
+        if let Some(at) = at.checked_sub(self.head.len()) {
+            return self.tail[at..][..bytes.len()].copy_from_slice(bytes);
+        }
+        self.write_across(at, bytes);
+    }
+
+    #[inline(never)]
+    fn write_across(&mut self, at: usize, bytes: &[u8]) {
         let target = self.slice(at..at + bytes.len());
         let (head, tail) = bytes.split_at(target.head.len());
         target.head.copy_from_slice(head);

@@ -26,6 +26,12 @@ impl Segment {
     fn new(capacity: u32) -> Arc<Self> {
         Arc::new(Self { entries: ArrayQueue::new(capacity as usize), successor: OnceLock::new() })
     }
+
+    /// Popping an empty queue costs a full fence, which a program that polls would pay all the time.
+    #[inline]
+    fn pop(&self) -> Option<Completion> {
+        if self.entries.is_empty() { None } else { self.entries.pop() }
+    }
 }
 
 struct Reader {
@@ -71,7 +77,7 @@ impl CompletionQueue {
         let mut reader = self.reader.lock();
         let mut count = 0;
         while count < limit
-            && let Some(completion) = reader.carried.pop_front().or_else(|| reader.segment.entries.pop())
+            && let Some(completion) = reader.carried.pop_front().or_else(|| reader.segment.pop())
         {
             each(completion);
             count += 1;

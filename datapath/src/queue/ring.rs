@@ -33,11 +33,12 @@ impl<T> Shared<T> {
     #[inline]
     fn slot(&self, index: u32) -> (*mut T, *mut [u64]) {
         let slot = index as usize & (self.entries.len() - 1);
-        let spare = &self.spare[slot * self.spare_words..][..self.spare_words];
-        (
-            self.entries[slot].get(),
-            std::ptr::slice_from_raw_parts_mut(UnsafeCell::raw_get(spare.as_ptr()), spare.len()),
-        )
+        // SAFETY: the slots are a power of two, so the mask leaves one of them, and each has its words.
+        let (entry, spare) = unsafe {
+            let words = slot * self.spare_words;
+            (self.entries.get_unchecked(slot), self.spare.get_unchecked(words..words + self.spare_words))
+        };
+        (entry.get(), std::ptr::slice_from_raw_parts_mut(UnsafeCell::raw_get(spare.as_ptr()), spare.len()))
     }
 }
 
@@ -75,7 +76,7 @@ pub struct Producer<T> {
 impl<T> Producer<T> {
     /// Adds an entry that the consumer will not see before [`publish`](Self::publish), and returns
     /// its spare bytes to fill. `None` if the ring is full.
-    #[inline]
+    #[inline(always)]
     pub fn stage(&mut self, entry: T) -> Option<&mut [u8]> {
         if self.staged.wrapping_sub(self.tail) == self.capacity {
             self.tail = self.shared.tail.load(Ordering::Acquire);

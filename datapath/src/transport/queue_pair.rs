@@ -187,11 +187,13 @@ impl QueuePair {
         if !endpoint.state.takes_packets() {
             return Err(DropReason::WrongState);
         }
-        if let Some(path) = &endpoint.settings.path {
-            let (ours, theirs) = (path.envelope.addressing(), &packet.network);
-            if theirs.source != ours.destination || theirs.destination != ours.source {
-                return Err(DropReason::WrongPeer);
-            }
+        if endpoint
+            .settings
+            .path
+            .as_ref()
+            .is_some_and(|path| !packet.network.answers(path.envelope.addressing()))
+        {
+            return Err(DropReason::WrongPeer);
         }
         if opcode.kind == Kind::Congestion {
             cx.counters.received_cnps += 1;
@@ -250,20 +252,12 @@ impl QueuePair {
         room: u32,
     ) -> (u32, Backlog) {
         let ceiling = self.packets_in_flight() + room;
-        let (mut sent, mut requests) = (0, Backlog::More);
+        let mut sent = 0;
         if self.endpoint.notifier.owed {
             self.endpoint.notify_congestion(cx, outlet);
         }
         // Requests go first, so that an ACK never delays the reply that it could follow.
-        while sent < turn {
-            match self.transmit_request(cx, outlet, ceiling) {
-                Turn::Sent => sent += 1,
-                Turn::Waiting(backlog) => {
-                    requests = backlog;
-                    break;
-                }
-            }
-        }
+        let requests = self.transmit_requests(cx, outlet, (&mut sent, turn), ceiling);
         if sent != 0 {
             self.responder.note_own_request(cx.now);
         }
@@ -286,25 +280,31 @@ impl QueuePair {
     }
 
     #[inline]
-    fn transmit_request(&mut self, cx: &mut Context, outlet: &mut impl Outlet, ceiling: u32) -> Turn {
+    fn transmit_requests(
+        &mut self,
+        cx: &mut Context,
+        outlet: &mut impl Outlet,
+        turn: (&mut u32, u32),
+        ceiling: u32,
+    ) -> Backlog {
         match self.endpoint.state {
             State::ReadyToSend | State::SendQueueDrained => {
-                let outcome = match self.requester.transmit(&mut self.endpoint, cx, outlet, ceiling) {
-                    Ok(Turn::Waiting(backlog)) if self.requester.is_lingering() => {
+                let outcome = match self.requester.transmit(&mut self.endpoint, cx, outlet, turn, ceiling) {
+                    Ok(backlog) if self.requester.is_lingering() => {
                         self.requester.linger(&self.endpoint, backlog)
                     }
                     outcome => outcome,
                 };
                 self.notice_drained();
                 match outcome {
-                    Ok(turn) => return turn,
+                    Ok(backlog) => return backlog,
                     Err(failure) => self.fail_send(failure),
                 }
             }
             State::SendQueueError | State::Error => self.flush(),
             State::Reset | State::Init | State::ReadyToReceive => {}
         }
-        Turn::Waiting(Backlog::None)
+        Backlog::None
     }
 
     #[inline]

@@ -3,8 +3,8 @@
 use zerocopy::byteorder::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::opcode::extension;
-use super::{Kind, Opcode, Psn, Qpn};
+use super::opcode::{BTH_BYTES, extension};
+use super::{Kind, Malformed, Opcode, Psn, Qpn};
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -158,13 +158,6 @@ pub struct Header {
     pub source: Qpn,
 }
 
-/// What a BTH says about the packet around it.
-pub(super) struct Frontmatter {
-    pub pad_bytes: usize,
-    pub known_version: bool,
-    pub default_partition: bool,
-}
-
 #[inline(always)]
 fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
     let (value, rest) = T::read_from_prefix(bytes).ok()?;
@@ -200,46 +193,58 @@ impl Header {
         }
     }
 
-    /// Reads from the start of `bytes`; `None` if they end too soon.
+    /// Reads a BTH, and how many bytes pad the payload.
     #[inline(always)]
-    pub(super) fn read(mut bytes: &[u8]) -> Option<(Self, Frontmatter)> {
-        let bytes = &mut bytes;
-        let bth: Bth = take(bytes)?;
-        let opcode = Opcode::from_code(bth.opcode);
-        let mut header = Self::new(opcode, Qpn::new(bth.destination.get()), Psn::new(bth.psn.get()));
-        header.solicited = bth.flags & SOLICITED != 0;
-        header.ack_request = bth.psn.get() & ACK_REQUEST != 0;
+    pub(super) fn from_bth(bytes: &[u8; BTH_BYTES]) -> Result<(Self, usize), Malformed> {
+        let bth: &Bth = zerocopy::transmute_ref!(bytes);
+        if bth.flags & VERSION != 0 {
+            return Err(Malformed::UnknownVersion);
+        }
+        if bth.partition.get() | FULL_MEMBER != DEFAULT_PARTITION {
+            return Err(Malformed::WrongPartition);
+        }
+        let header = Self {
+            solicited: bth.flags & SOLICITED != 0,
+            ack_request: bth.psn.get() & ACK_REQUEST != 0,
+            ..Self::new(
+                Opcode::from_code(bth.opcode),
+                Qpn::new(bth.destination.get()),
+                Psn::new(bth.psn.get()),
+            )
+        };
+        Ok((header, usize::from(bth.flags >> PAD_SHIFT & 3)))
+    }
+
+    /// Fills in the rest from what follows the BTH; `None` if that ends too soon. Inlined, it would
+    /// have every field take a register or a spill, whatever the opcode.
+    #[inline(never)]
+    pub(super) fn read_extensions(&mut self, mut bytes: &[u8]) -> Option<()> {
+        let (bytes, opcode) = (&mut bytes, self.opcode);
         if opcode.has(extension::DETH) {
             let deth: Deth = take(bytes)?;
-            (header.queue_key, header.source) = (deth.queue_key.get(), Qpn::new(deth.source.get()));
+            (self.queue_key, self.source) = (deth.queue_key.get(), Qpn::new(deth.source.get()));
         }
         if opcode.has(extension::RETH) {
             let reth: Reth = take(bytes)?;
-            header.remote = Remote { address: reth.address.get(), key: reth.key.get() };
-            header.message_bytes = reth.length.get();
+            self.remote = Remote { address: reth.address.get(), key: reth.key.get() };
+            self.message_bytes = reth.length.get();
         }
         if opcode.has(extension::ATOMIC) {
             let atomic: AtomicEth = take(bytes)?;
-            header.remote = Remote { address: atomic.address.get(), key: atomic.key.get() };
-            (header.operand, header.compare) = (atomic.operand.get(), atomic.compare.get());
+            self.remote = Remote { address: atomic.address.get(), key: atomic.key.get() };
+            (self.operand, self.compare) = (atomic.operand.get(), atomic.compare.get());
         }
         if opcode.has(extension::AETH) {
             let word = take::<U32>(bytes)?.get();
-            header.aeth =
-                Aeth { syndrome: Syndrome::from_code((word >> 24) as u8), messages: word << 8 >> 8 };
+            self.aeth = Aeth { syndrome: Syndrome::from_code((word >> 24) as u8), messages: word << 8 >> 8 };
         }
         if opcode.has(extension::ATOMIC_ACK) {
-            header.operand = take::<U64>(bytes)?.get();
+            self.operand = take::<U64>(bytes)?.get();
         }
         if opcode.has(extension::TRAILER) {
-            header.trailer = take::<U32>(bytes)?.get();
+            self.trailer = take::<U32>(bytes)?.get();
         }
-        let frontmatter = Frontmatter {
-            pad_bytes: usize::from(bth.flags >> PAD_SHIFT & 3),
-            known_version: bth.flags & VERSION == 0,
-            default_partition: bth.partition.get() | FULL_MEMBER == DEFAULT_PARTITION,
-        };
-        Some((header, frontmatter))
+        Some(())
     }
 
     /// Writes to the start of `bytes`, which must hold [`Opcode::header_bytes`].
@@ -256,6 +261,9 @@ impl Header {
             psn: (if self.ack_request { ACK_REQUEST } else { 0 } | self.psn.get()).into(),
         };
         put(bytes, bth);
+        if opcode.extensions == 0 {
+            return;
+        }
         let (address, key) = (self.remote.address.into(), self.remote.key.into());
         if opcode.has(extension::DETH) {
             put(bytes, Deth { queue_key: self.queue_key.into(), source: self.source.get().into() });

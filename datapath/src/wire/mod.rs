@@ -6,17 +6,21 @@
 mod envelope;
 mod header;
 mod icrc;
+mod network;
 mod numbers;
 mod opcode;
+mod outer;
 mod packet;
 #[cfg(test)]
 mod tests;
 
-pub use envelope::{Addressing, Envelope, Framing, Network, Vlan};
+pub use envelope::{Addressing, Envelope};
 pub use header::{Aeth, Header, Nak, Remote, Syndrome};
 pub use icrc::Icrc;
+pub use network::Network;
 pub use numbers::{Gid, Mtu, Psn, Qpn};
 pub use opcode::{Kind, Opcode, Position, Service, Trailer};
+pub use outer::{Framing, Vlan};
 pub use packet::{Malformed, Packet};
 
 /// The UDP destination port of RoCEv2.

@@ -31,40 +31,40 @@ pub struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// Parses an Ethernet frame. No input makes it panic.
-    #[inline(always)]
     pub fn parse(frame: Frame<'a>) -> Result<Self, Malformed> {
+        Self::parse_with(frame, |packet| *packet)
+    }
+
+    /// The same, but lends the packet where it was built: moving it costs more than parsing it.
+    #[inline(always)]
+    pub fn parse_with<T>(frame: Frame<'a>, take: impl FnOnce(&Self) -> T) -> Result<T, Malformed> {
         let (network, extent) = Network::read(frame.head)?;
         if extent.end > frame.len() || extent.len() % 4 != 0 {
             return Err(Malformed::Truncated);
         }
         let protected = frame.slice(extent);
         let transport_at = network.framing.header_bytes();
-        let (header, frontmatter) =
-            protected.head.get(transport_at..).and_then(Header::read).ok_or(Malformed::Truncated)?;
-        if !frontmatter.known_version {
-            return Err(Malformed::UnknownVersion);
-        }
-        if !frontmatter.default_partition {
-            return Err(Malformed::WrongPartition);
-        }
-        let payload_at = transport_at + header.opcode.header_bytes();
-        let payload_bytes = protected
-            .len()
-            .checked_sub(payload_at + frontmatter.pad_bytes + ICRC_BYTES)
+        let (bth, extensions) = protected
+            .head
+            .get(transport_at..)
+            .and_then(<[u8]>::split_first_chunk)
             .ok_or(Malformed::Truncated)?;
-        Ok(Self {
-            network,
-            header,
-            payload: protected.slice(payload_at..payload_at + payload_bytes),
-            protected,
-        })
+        let (header, pad_bytes) = Header::from_bth(bth)?;
+        let payload_at = transport_at + header.opcode.header_bytes();
+        if payload_at > protected.head.len() || payload_at + pad_bytes + ICRC_BYTES > protected.len() {
+            return Err(Malformed::Truncated);
+        }
+        let payload = protected.slice(payload_at..protected.len() - pad_bytes - ICRC_BYTES);
+        let mut packet = Self { network, header, payload, protected };
+        if packet.header.opcode.extensions != 0 {
+            packet.header.read_extensions(extensions).ok_or(Malformed::Truncated)?;
+        }
+        Ok(take(&packet))
     }
 
     /// Whether the ICRC matches.
-    #[inline]
+    #[inline(always)]
     pub fn is_intact(&self) -> bool {
-        let icrc_at = self.protected.len() - ICRC_BYTES;
-        Icrc::of(self.network.framing, self.protected.slice(0..icrc_at)).to_bytes()
-            == self.protected.array(icrc_at)
+        Icrc::of(self.network.framing, self.protected).checks_out()
     }
 }

@@ -40,22 +40,21 @@ fn is_accepted(frame: &[u8]) -> bool {
 }
 
 fn network_offset(packet: &Packet<'_>) -> usize {
-    if packet.network.vlan.is_some() { 18 } else { 14 }
+    if packet.network.vlan().is_some() { 18 } else { 14 }
 }
 
 /// The flow of a frame, with the fields that parsing has no use for read by hand.
 fn addressing(frame: &[u8]) -> Addressing {
     let packet = parse(frame).unwrap();
-    let (Network { framing, vlan, source, destination, traffic_class, .. }, ip) =
-        (packet.network, &frame[network_offset(&packet)..]);
+    let (network, framing, ip) = (packet.network, packet.network.framing, &frame[network_offset(&packet)..]);
     let port = |back: usize| u16::from_be_bytes(*ip[framing.header_bytes() - back..].first_chunk().unwrap());
     Addressing {
         framing,
         source_mac: *frame[6..].first_chunk().unwrap(),
-        vlan,
-        source,
-        destination,
-        traffic_class,
+        vlan: network.vlan(),
+        source: network.source(),
+        destination: network.destination(),
+        traffic_class: network.traffic_class(),
         flow_label: u32::from_be_bytes([0, ip[1] & 0xf, ip[2], ip[3]]),
         hop_limit: ip[if framing == Framing::Ipv4 { 8 } else { 7 }],
         source_port: port(8),

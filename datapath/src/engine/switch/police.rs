@@ -49,7 +49,7 @@ impl Policy {
     ) -> Option<Packet<'a>> {
         let packet = Packet::parse(frame).ok()?;
         let (network, header) = (&packet.network, &packet.header);
-        let source = (network.source, network.vlan.map(|vlan| vlan.id), frame.array(SOURCE_MAC));
+        let source = (network.source(), network.vlan().map(|vlan| vlan.id), frame.array(SOURCE_MAC));
         let own = self.addresses.iter().find(|own| (own.ip.into(), own.vlan, own.mac) == source)?;
         let is_roce = network.destination_port().is_none_or(|port| port == self.udp_port);
         let fits = frame.len() <= self.max_frame_bytes.min(own.mtu as usize + LINK_HEADER_BYTES);
@@ -63,7 +63,7 @@ impl Policy {
             (management || block_of(header.source) == block)
                 && [sender, offered].into_iter().flatten().all(|named| named == block)
         } else {
-            !self.isolated || targets.contains(&(network.destination, header.destination))
+            !self.isolated || targets.contains(&(network.destination(), header.destination))
         };
         (is_roce && fits && is_its_own).then_some(packet)
     }

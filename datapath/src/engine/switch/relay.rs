@@ -140,7 +140,7 @@ impl Switch {
             return true;
         };
         let multicast = packet.header.destination == Qpn::MULTICAST;
-        let is_local = members.policy.is_local(packet.network.destination);
+        let is_local = members.policy.is_local(packet.network.destination());
         if !is_local {
             match network.map(|network| send(network, frame)) {
                 Some(true) => members.relayed_packets += 1,

@@ -129,7 +129,7 @@ impl Sorter {
     #[inline]
     pub fn recipients(&mut self, packet: &Packet<'_>) -> Blocks {
         match packet.header.destination {
-            Qpn::MULTICAST => self.group(packet.network.destination),
+            Qpn::MULTICAST => self.group(packet.network.destination()),
             Qpn::MANAGEMENT => self.manager(packet),
             to if BLOCKS.contains(&block_of(to)) => Blocks::only(block_of(to)),
             _ => Blocks::only(self.block),
@@ -157,7 +157,7 @@ impl Sorter {
         let block = match message.word(ATTRIBUTE) {
             attribute @ (REQ | SIDR_REQ) => {
                 let (number, cover) =
-                    (message.word(SERVICE_PORT), Cover::address(packet.network.destination.ip()));
+                    (message.word(SERVICE_PORT), Cover::address(packet.network.destination().ip()));
                 let port = ServicePort { datagram: attribute == SIDR_REQ, number, cover };
                 match self.listener_rest.pace(Instant::now(), || directory.listener(port)) {
                     Some(listener) => listener.unwrap_or(self.block),

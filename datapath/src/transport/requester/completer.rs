@@ -109,16 +109,24 @@ impl Requester {
     /// only its own response can complete.
     #[inline]
     fn acknowledge(&mut self, endpoint: &Endpoint, through: u64) -> Result<bool, Overrun> {
-        while self.acknowledged < through {
-            let Some((entry, _)) =
-                self.queue.get(self.oldest.index).filter(|(entry, _)| !entry.operation.needs_response())
-            else {
-                return Ok(false);
-            };
-            self.acknowledged = through.min(self.oldest.first + u64::from(packets(endpoint, entry)));
-            self.retire(endpoint)?;
+        if self.acknowledged >= through {
+            return Ok(true);
         }
-        Ok(true)
+        let mut mark = self.oldest;
+        let reached = loop {
+            match self.queue.get(mark.index) {
+                Some((entry, _)) if !entry.operation.needs_response() => {
+                    mark = mark.after(packets(endpoint, entry))
+                }
+                _ => break false,
+            }
+            if mark.first >= through {
+                break true;
+            }
+        };
+        self.acknowledged = self.acknowledged.max(through.min(mark.first));
+        self.retire(endpoint)?;
+        Ok(reached)
     }
 
     /// Puts the response to packet `acknowledged` where its request says.

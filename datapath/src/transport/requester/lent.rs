@@ -11,7 +11,7 @@ use crate::memory::PostedFrames;
 use crate::port::Handover;
 use crate::queue::{Completion, Overrun};
 use crate::transport::endpoint::Endpoint;
-use crate::transport::{Backlog, Outlet, Turn};
+use crate::transport::{Backlog, Outlet};
 
 /// The frames were cut for another MTU or other headers than the connection has.
 pub(super) struct Misfit;
@@ -53,9 +53,9 @@ impl Requester {
     /// Ends a turn of a queue pair that lingers. Nothing announces a frame's return, so it asks for
     /// another turn, in which a request that waited to fail also can.
     #[inline(never)]
-    pub fn linger(&mut self, endpoint: &Endpoint, backlog: Backlog) -> Result<Turn, SendFailure> {
+    pub fn linger(&mut self, endpoint: &Endpoint, backlog: Backlog) -> Result<Backlog, SendFailure> {
         self.complete_lingering(endpoint)?;
-        Ok(Turn::Waiting(backlog.max(Backlog::Soon)))
+        Ok(backlog.max(Backlog::Soon))
     }
 
     /// Completes acknowledged requests, up to the first whose frames are not back.

@@ -148,30 +148,39 @@ impl Requester {
         self.queue.is_full()
     }
 
-    /// Sends the next packet, if the window, the fences and the worker's `ceiling` allow.
+    /// Sends packets until `sent` reaches `turn`, while the window, the fences and the worker's
+    /// `ceiling` allow.
     #[inline]
     pub fn transmit(
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
         outlet: &mut impl Outlet,
+        (sent, turn): (&mut u32, u32),
         ceiling: u32,
-    ) -> Result<Turn, SendFailure> {
-        loop {
-            if self.recovery.is_paused() || !self.queue.reaches(self.current.index) {
-                return IDLE;
+    ) -> Result<Backlog, SendFailure> {
+        if self.recovery.is_paused() {
+            return Ok(Backlog::None);
+        }
+        while *sent < turn {
+            if !self.queue.reaches(self.current.index) {
+                return Ok(Backlog::None);
             }
             let followed = self.queue.reaches(self.current.index.wrapping_add(1));
-            let Some((entry, _)) = self.queue.get(self.current.index) else { return IDLE };
+            let Some((entry, _)) = self.queue.get(self.current.index) else { return Ok(Backlog::None) };
             let unstarted = self.current.index == self.unstarted;
             if unstarted && endpoint.state == State::SendQueueDrained {
                 return Ok(self.wait_for_earlier());
             }
             if unstarted && entry.fenced && self.reads != 0 {
-                return IDLE;
+                return Ok(Backlog::None);
             }
             if !entry.operation.is_local() {
-                return self.transmit_segment(endpoint, cx, outlet, ceiling, followed);
+                match self.transmit_segment(endpoint, cx, outlet, ceiling, followed)? {
+                    Turn::Sent => *sent += 1,
+                    Turn::Waiting(backlog) => return Ok(backlog),
+                }
+                continue;
             }
             if unstarted {
                 let (status, outcome) = match entry.operation {
@@ -189,9 +198,10 @@ impl Requester {
             self.current = self.current.after(0);
             self.retire(endpoint)?;
         }
+        Ok(Backlog::More)
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit_segment(
         &mut self,
         endpoint: &mut Endpoint,
@@ -203,10 +213,12 @@ impl Requester {
         let Some((entry, spare)) = self.queue.get(self.current.index) else { return IDLE };
         let settings = &endpoint.settings;
         if endpoint.service == Service::UnreliableDatagram && entry.bytes > settings.mtu.bytes() {
-            return self.fail_in_turn(
-                Status::LocalLength,
-                Cause::DatagramTooLong { bytes: entry.bytes, mtu: settings.mtu },
-            );
+            return self
+                .fail_in_turn(
+                    Status::LocalLength,
+                    Cause::DatagramTooLong { bytes: entry.bytes, mtu: settings.mtu },
+                )
+                .map(Turn::Waiting);
         }
         let mut segment =
             Segment::new(endpoint, entry, (self.next - self.current.first) as u32, Psn::of(self.next));
@@ -228,28 +240,35 @@ impl Requester {
                 return Ok(Turn::Waiting(Backlog::Room));
             }
             // A READ may not fit the window until everything before it is acknowledged.
-            let carries_on = followed
-                && self.queue.get(self.current.index.wrapping_add(1)).is_some_and(|(next, _)| {
-                    !next.operation.is_local() && !matches!(next.operation, Operation::Read { .. })
-                });
+            let carries_on = || {
+                followed
+                    && self.queue.get(self.current.index.wrapping_add(1)).is_some_and(|(next, _)| {
+                        !next.operation.is_local() && !matches!(next.operation, Operation::Read { .. })
+                    })
+            };
             segment.header.ack_request = needs_response
                 || flying + 1 >= window.min(ceiling)
                 || self.unrequested + 1 >= self.window.ack_interval()
                 || endpoint.pacer.gap().times((self.unrequested + 1).into()) >= PACED_ACK_INTERVAL
                 || segment.ends
-                    && (entry.signaled || !carries_on || endpoint.state == State::SendQueueDrained);
+                    && (entry.signaled || !carries_on() || endpoint.state == State::SendQueueDrained);
         }
 
         let emitted = match &entry.frames {
             None => emit_copy(outlet, cx, endpoint, entry, spare, &segment).map_err(Some),
-            Some(frames) => lent::emit(outlet, &mut cx.counters, endpoint, frames, entry.bytes, &segment)
+            // A copy of the segment, so that the usual way can keep it in registers.
+            Some(frames) => lent::emit(outlet, &mut cx.counters, endpoint, frames, entry.bytes, &{ segment })
                 .map_err(|Misfit| None),
         };
         match emitted {
             Ok(true) => {}
             Ok(false) => return Ok(Turn::Waiting(Backlog::Soon)),
-            Err(Some(error)) => return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)),
-            Err(None) => return self.fail_in_turn(Status::LocalOperation, Cause::FramesMisfit),
+            Err(Some(error)) => {
+                return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)).map(Turn::Waiting);
+            }
+            Err(None) => {
+                return self.fail_in_turn(Status::LocalOperation, Cause::FramesMisfit).map(Turn::Waiting);
+            }
         }
         endpoint.pacer.charge(cx.now, segment.payload_bytes, &cx.dcqcn);
         endpoint.count_sent(cx, segment.payload_bytes, again);
@@ -258,7 +277,7 @@ impl Requester {
     }
 
     /// Accounts for a segment that has left.
-    #[inline]
+    #[inline(always)]
     fn advance(
         &mut self,
         endpoint: &Endpoint,
@@ -291,7 +310,7 @@ impl Requester {
 
     /// Fails the current request, but only once those before it have completed (IBA 10.7.3).
     #[cold]
-    fn fail_in_turn(&mut self, status: Status, cause: Cause) -> Result<Turn, SendFailure> {
+    fn fail_in_turn(&mut self, status: Status, cause: Cause) -> Result<Backlog, SendFailure> {
         if self.current.index == self.queue.tail() {
             return Err(self.failure(status, cause));
         }
@@ -301,13 +320,13 @@ impl Requester {
     /// Stops short of the current request. If the packets before it left it to ask for their ACK,
     /// a probe asks instead.
     #[cold]
-    fn wait_for_earlier(&mut self) -> Turn {
+    fn wait_for_earlier(&mut self) -> Backlog {
         if self.unrequested == 0 || self.packets_in_flight() == 0 {
-            return Turn::Waiting(Backlog::None);
+            return Backlog::None;
         }
         self.window.probe();
         self.rewind();
-        Turn::Waiting(Backlog::More)
+        Backlog::More
     }
 
     /// The failure of the oldest request.

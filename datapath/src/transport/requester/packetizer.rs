@@ -25,6 +25,7 @@ pub(super) fn read_request_end(endpoint: &Endpoint, entry: &SendEntry, index: u3
 }
 
 /// One request packet.
+#[derive(Clone, Copy)]
 pub(super) struct Segment {
     pub header: Header,
     /// Where its bytes lie in the message.

@@ -33,7 +33,7 @@ pub(super) struct Executor {
 }
 
 /// Checks the queue pair's own rights, and then the key's.
-#[inline]
+#[inline(always)]
 pub(super) fn authorize<'a>(
     endpoint: &Endpoint,
     keys: &'a Keys,
@@ -233,7 +233,7 @@ impl Executor {
         keys.scatter(domain, pieces, GRH_BYTES as u32, payload).map_err(bad_receive)?;
         let completion = Completion {
             source: Some(header.source),
-            service_level: packet.network.vlan.map_or(0, |vlan| vlan.priority),
+            service_level: packet.network.vlan().map_or(0, |vlan| vlan.priority),
             over_ipv4: packet.network.framing == Framing::Ipv4,
             ..self.finish_receive(endpoint, header, CompletionKind::Receive, bytes as u32)
         };
