@@ -3,7 +3,7 @@
 //! It is always in one of four postures:
 //!
 //! - **Dozing** while the application polls. It stays off the sockets, where each frame would wake it
-//!   for nothing, and looks in once a millisecond.
+//!   for nothing, and looks in every few milliseconds.
 //! - **Watching** the sockets, at urgent priority, when the application calls only now and then.
 //!   Serving each frame first, it cannot tell whether the application would have, so after a run of
 //!   wake-ups with the application active it tries dozing, and tries more rarely if that was wrong.
@@ -24,6 +24,10 @@ use crate::time::{Instant, Nanos};
 
 /// The longest that anything waits when the application leaves without a word.
 const NAP: Nanos = Nanos::millis(1);
+/// The same after it has polled through this many naps. Each look takes its core for some microseconds,
+/// which at one a millisecond would be the 99th percentile of its latency.
+const LONG_NAP: Nanos = Nanos::millis(4);
+const SHORT_NAPS: u32 = 16;
 /// An application whose last step is older than this is not polling.
 const POLL_GAP: Nanos = Nanos::micros(500);
 /// The sleep while a link is full, which nothing announces the end of.
@@ -283,7 +287,8 @@ impl Background<'_> {
         presence.posture.store(DOZING, SeqCst);
         let mut naps = 0u32;
         while !presence.handed_back.load(SeqCst)
-            && self.sleeper.sleep(&self.mailbox.waker, NAP) == Wake::Timeout
+            && self.sleeper.sleep(&self.mailbox.waker, if naps < SHORT_NAPS { NAP } else { LONG_NAP })
+                == Wake::Timeout
         {
             if presence.absence(Instant::now()) >= POLL_GAP {
                 // Ending this soon, the doze has only kept something waiting.

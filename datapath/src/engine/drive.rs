@@ -36,7 +36,9 @@ impl Engine {
             && let Some(mut worker) = self.shared.workers[home].try_lock()
             && worker.core.roster.touch(number).is_some()
         {
-            for _ in 0..STEPS_PER_POST {
+            // The request leaves first. The steps are for the rest, and for a caller that never polls.
+            self.run_for_caller(home, |now| worker.transmit(now));
+            for _ in 1..STEPS_PER_POST {
                 let activity = self.step_for_caller(home, &mut worker);
                 if activity.frames == 0 || !activity.pending {
                     break;
@@ -103,10 +105,15 @@ impl Engine {
 
     #[inline]
     pub(super) fn step_for_caller(&self, id: usize, worker: &mut Worker) -> Activity {
+        self.run_for_caller(id, |now| worker.step(now))
+    }
+
+    #[inline]
+    fn run_for_caller(&self, id: usize, work: impl FnOnce(Instant) -> Activity) -> Activity {
         let mailbox = &self.shared.board.mailboxes[id];
         let now = Instant::now();
         mailbox.presence.note_inside();
-        let activity = worker.step(now);
+        let activity = work(now);
         // A few frames take so little time that the clock need not be read again.
         mailbox.presence.note_call(if activity.frames > 4 { Instant::now() } else { now });
         if activity.frames != 0 || activity.pending {

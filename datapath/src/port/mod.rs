@@ -2,6 +2,7 @@
 
 mod frame;
 mod loan;
+mod prefetch;
 pub mod shm;
 pub mod sim;
 pub mod xsk;

@@ -93,7 +93,15 @@ impl Worker {
             self.doorbell.lower();
             self.core.roster.is_ready = true;
         }
-        frames += self.core.roster.transmit();
+        self.send(frames)
+    }
+
+    pub fn transmit(&mut self, _: Instant) -> Activity {
+        self.send(0)
+    }
+
+    fn send(&mut self, received: usize) -> Activity {
+        let frames = received + self.core.roster.transmit();
         self.region.iter().for_each(|region| region.write(1));
         (0..frames).for_each(|_| self.served.write());
         Activity { frames: frames as u32, pending: self.core.roster.has_work() }

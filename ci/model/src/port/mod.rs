@@ -5,6 +5,10 @@ pub mod shm;
 
 use std::os::fd::BorrowedFd;
 
+pub mod prefetch {
+    pub fn to_read((): ()) {}
+}
+
 pub const MAX_FRAME_BYTES: usize = 1;
 
 pub trait Port {

@@ -8,14 +8,16 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::segment::{Depth, FIRST_CURSOR, LINE_BYTES, Ring, record_bytes};
-use crate::port::MAX_FRAME_BYTES;
+use crate::port::{MAX_FRAME_BYTES, prefetch};
 
 /// The most frames in one batch.
 pub(super) const MAX_BATCH: usize = 256;
 
+/// How much the producer takes from the consumer's cache at once, for frames up to this size.
+const CLAIM_BYTES: u32 = 32 * LINE_BYTES;
+const SMALL_FRAME_BYTES: u32 = 512;
 /// Each length must arrive before the next record can be found, which would be one cache miss after
 /// another. Frames come in runs of one size, so the consumer guesses this many records ahead.
-const CLAIM_AHEAD_BYTES: u32 = 12 * LINE_BYTES;
 const PREFETCH_RECORDS: u32 = 8;
 
 pub(super) struct Producer {
@@ -23,6 +25,7 @@ pub(super) struct Producer {
     cursor: u32,
     published: u32,
     free_bytes: u32,
+    claimed_bytes: u32,
     reserved: Option<u32>,
     broken: bool,
 }
@@ -31,6 +34,7 @@ impl Producer {
     pub fn new(ring: Ring) -> Self {
         Self {
             free_bytes: ring.bytes(),
+            claimed_bytes: 0,
             ring,
             cursor: FIRST_CURSOR,
             published: FIRST_CURSOR,
@@ -47,14 +51,21 @@ impl Producer {
         if self.free_bytes < record_bytes(bytes) && self.reclaim() < record_bytes(bytes) {
             return None;
         }
-        // Taking a line from the reader's cache costs more than building a small frame, and the ICRC
-        // reads each frame back at once, so lines are claimed several frames ahead.
-        if self.free_bytes > CLAIM_AHEAD_BYTES + 2 * LINE_BYTES {
-            let ahead = self.cursor.wrapping_add(CLAIM_AHEAD_BYTES);
-            [ahead, ahead.wrapping_add(LINE_BYTES)].into_iter().for_each(|cursor| self.ring.claim(cursor));
+        if self.claimed_bytes < record_bytes(bytes) && bytes <= SMALL_FRAME_BYTES {
+            self.claim();
         }
         self.reserved = Some(bytes);
         Some(self.ring.frame_mut(self.cursor, bytes))
+    }
+
+    /// Takes lines from the reader's cache, which costs more than building a small frame. Stores that
+    /// follow each other closely wait together, and unlike a prefetch they are never dropped.
+    #[inline(never)]
+    fn claim(&mut self) {
+        self.claimed_bytes = self.free_bytes.min(CLAIM_BYTES);
+        for offset in (0..self.claimed_bytes).step_by(LINE_BYTES as usize) {
+            self.ring.length(self.cursor.wrapping_add(offset)).store(0, Relaxed);
+        }
     }
 
     /// Learns what the consumer has released, and returns the free bytes.
@@ -72,6 +83,7 @@ impl Producer {
             self.ring.length(self.cursor).store(bytes, Relaxed);
             self.cursor = self.cursor.wrapping_add(record_bytes(bytes));
             self.free_bytes -= record_bytes(bytes);
+            self.claimed_bytes = self.claimed_bytes.saturating_sub(record_bytes(bytes));
         }
     }
 
@@ -175,7 +187,7 @@ impl Consumer {
     fn prefetch(&self, ahead_bytes: u32, lines: u32) {
         let offsets = (0..lines).map(|line| ahead_bytes + line * LINE_BYTES);
         for offset in offsets.take_while(|&offset| offset < self.ready_bytes) {
-            self.ring.prefetch(self.cursor.wrapping_add(offset));
+            prefetch::to_read(self.ring.line(self.cursor.wrapping_add(offset)));
         }
     }
 

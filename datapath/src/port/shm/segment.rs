@@ -235,35 +235,9 @@ impl Ring {
         unsafe { self.frame_pointer(cursor, bytes).as_mut() }
     }
 
-    /// Starts fetching the line at `cursor` from the other end's cache.
+    /// Where the line at `cursor` is, to prefetch it.
     #[inline]
-    pub fn prefetch(&self, cursor: u32) {
-        let _line = self.record(cursor).as_ptr();
-        // SAFETY: a prefetch has no effect but on timing, and every x86-64 processor has this one.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
-        }
-        // SAFETY: a prefetch has no effect but on timing.
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
-        }
-    }
-
-    /// Starts fetching a line that is about to be written.
-    #[inline]
-    pub fn claim(&self, cursor: u32) {
-        let _line = self.record(cursor).as_ptr();
-        // SAFETY: a prefetch has no effect but on timing; x86-64 processors without this one skip it.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
-        }
-        // SAFETY: a prefetch has no effect but on timing.
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
-        }
+    pub fn line(&self, cursor: u32) -> *const u8 {
+        self.record(cursor).as_ptr()
     }
 }

@@ -12,6 +12,7 @@ mod layout;
 mod lent_tests;
 #[cfg(test)]
 mod model;
+mod moderation;
 mod pool;
 mod port;
 mod receive;

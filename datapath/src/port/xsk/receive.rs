@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::rings::{Arena, Rings, Segment};
 use crate::pages::touched_vec;
 use crate::port::loan::{Lender, Ticket};
-use crate::port::{Frame, Loan, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
+use crate::port::{Frame, Loan, MAX_FRAME_BYTES, MIN_HEAD_BYTES, prefetch};
 
 /// The most segments taken from the ring at once.
 const BURST_SEGMENTS: usize = 64;
@@ -98,11 +98,13 @@ impl Receiver {
         while self.batch.len() < limit {
             let wanted = (limit - self.batch.len()).min(BURST_SEGMENTS);
             let taken = rings.receive(&mut self.burst[..wanted]);
-            if taken == 0 {
-                break;
-            }
             for at in 0..taken {
+                let start = self.arena.locate(self.burst[at]).cast::<u8>();
+                [start, start.wrapping_add(64)].into_iter().for_each(|line| prefetch::to_read(line));
                 self.assemble(self.burst[at]);
+            }
+            if taken < wanted {
+                break;
             }
         }
     }
@@ -149,15 +151,18 @@ impl Receiver {
     #[inline]
     pub(super) fn release(&mut self, rings: &mut impl Rings) {
         for received in self.batch.iter().filter(|received| !received.lent) {
-            self.spent.extend(received.chunks().into_iter().flatten());
+            self.spent.push(received.head.chunk);
+            if let Some(tail) = received.tail {
+                self.spent.push(tail.chunk);
+            }
         }
         self.batch.clear();
         while let Some(ticket) = self.lender.reclaim() {
             self.spent.extend(ticket.into_iter().flatten());
         }
-        if self.spent.is_empty() {
-            return;
-        }
+        let Some(&last) = self.spent.last() else { return };
+        // Chunks come round in order, and the next one's page has long left the TLB.
+        self.arena.warm(last + 1);
         // SAFETY: spent chunks are ours, and those taken leave the list.
         let taken = unsafe { rings.fill(&self.spent) };
         self.spent.drain(..taken);

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::layout::{CHUNK_BYTES, HEADROOM_BYTES};
-use crate::port::PortDrops;
+use crate::port::{PortDrops, prefetch};
 
 /// A piece of a frame, within one chunk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -116,6 +116,12 @@ impl Arena {
 
     pub(super) fn owner(&self) -> Arc<dyn Send + Sync> {
         self.owner.clone()
+    }
+
+    /// Has the processor look up a chunk's page, by way of the headroom, which the driver leaves alone.
+    #[inline]
+    pub(super) fn warm(&self, chunk: u32) {
+        prefetch::to_read(self.base.wrapping_add(chunk as usize * CHUNK_BYTES));
     }
 
     /// Where a segment's bytes are. Only the chunk's owner may follow the pointer.

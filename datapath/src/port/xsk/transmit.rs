@@ -12,7 +12,12 @@ use std::sync::Arc;
 use super::layout::SEGMENT_BYTES;
 use super::rings::{Arena, Kick, Rings, Segment};
 use crate::pages::touched_vec;
-use crate::port::{FrameMut, FramePool, Handover, LentFrame, MAX_FRAME_BYTES};
+use crate::port::{FrameMut, FramePool, Handover, LentFrame, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
+
+/// A long frame has most of its bytes in its second segment. In copy mode the kernel gives that a whole
+/// page anyway, while a full first one would spill into an 8 KiB allocation. The size is whole cache
+/// lines of payload and the ICRC.
+const TAIL_BYTES: usize = SEGMENT_BYTES - 64 + 4;
 
 pub(super) struct Transmitter {
     arena: Arena,
@@ -97,10 +102,11 @@ impl Transmitter {
             return;
         }
         let (head, tail) = self.next_segments(bytes);
-        for segment in [Some(head), tail].into_iter().flatten() {
-            self.staged.push(segment);
-            self.free.pop();
+        self.staged.push(head);
+        if let Some(tail) = tail {
+            self.staged.push(tail);
         }
+        self.free.truncate(self.free.len() - 1 - usize::from(tail.is_some()));
     }
 
     /// Stages a frame where it lies, or gives it back if it is from another pool.
@@ -204,7 +210,8 @@ impl Transmitter {
         if bytes <= SEGMENT_BYTES {
             return (Segment::new(self.free[top], bytes, false), None);
         }
-        let tail = Segment::new(self.free[top - 1], bytes - SEGMENT_BYTES, false);
-        (Segment::new(self.free[top], SEGMENT_BYTES, true), Some(tail))
+        let head_bytes = (bytes - TAIL_BYTES).max(MIN_HEAD_BYTES);
+        let tail = Segment::new(self.free[top - 1], bytes - head_bytes, false);
+        (Segment::new(self.free[top], head_bytes, true), Some(tail))
     }
 }

@@ -95,7 +95,5 @@ impl Ring {
         &mut self.record(cursor).1.with_mut(|frame| unsafe { &mut *frame })[..bytes as usize]
     }
 
-    pub fn prefetch(&self, _: u32) {}
-
-    pub fn claim(&self, _: u32) {}
+    pub fn line(&self, _: u32) {}
 }
