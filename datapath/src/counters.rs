@@ -81,6 +81,7 @@ drop_reasons! {
     TransmitFailed = "transmit_failed",
 }
 
+#[doc(hidden)]
 impl From<Malformed> for DropReason {
     fn from(malformed: Malformed) -> Self {
         match malformed {

@@ -15,7 +15,9 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use crate::sync::Mutex;
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 static REGISTRY: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
@@ -84,7 +86,7 @@ impl<T> NotInherited<T> {
             // SAFETY: setting a descriptor's flag touches no memory, and cannot fail on an open one.
             unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
         }
-        registry().extend(&descriptors);
+        REGISTRY.lock().extend(&descriptors);
         Self { value: ManuallyDrop::new(value), descriptors, generation: generation() }
     }
 
@@ -122,7 +124,7 @@ impl<T> Drop for NotInherited<T> {
             return;
         }
         let _forks = postpone();
-        let mut registry = registry();
+        let mut registry = REGISTRY.lock();
         for descriptor in &self.descriptors {
             // Two values may share a descriptor, so only one mention goes.
             if let Some(at) = registry.iter().position(|registered| registered == descriptor) {
@@ -146,10 +148,6 @@ pub unsafe fn exclude_mapping(address: usize, bytes: usize) -> io::Result<()> {
     Ok(unsafe { rustix::mm::madvise(start, bytes, rustix::mm::Advice::LinuxDontFork) }?)
 }
 
-fn registry() -> MutexGuard<'static, Vec<RawFd>> {
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 #[inline]
 fn install_handlers() {
     static INSTALLED: Once = Once::new();
@@ -170,7 +168,7 @@ extern "C" fn open_gate() {
 
 extern "C" fn start_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    let mut registry = registry();
+    let mut registry = REGISTRY.lock();
     // SAFETY: these calls are async-signal-safe, and the registered descriptors belong to values
     // that the child never drops.
     unsafe {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::netdev::NextHop;
+use crate::netdev::{NextHop, mac_text};
 use crate::wire::Envelope;
 
 /// A resolved route. It is immutable, but for the next hop's MAC, which follows the kernel's table.
@@ -27,12 +27,7 @@ impl fmt::Display for Path {
         }
         match self.next_hop.mac() {
             _ if self.local => write!(f, ", this host)"),
-            Some(mac) => write!(
-                f,
-                ", next hop {} at {})",
-                self.next_hop.ip(),
-                mac.map(|byte| format!("{byte:02x}")).join(":")
-            ),
+            Some(mac) => write!(f, ", next hop {} at {})", self.next_hop.ip(), mac_text(mac)),
             None => write!(f, ", next hop {} unresolved)", self.next_hop.ip()),
         }
     }

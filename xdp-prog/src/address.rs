@@ -76,7 +76,7 @@ impl Destinations {
             return Ok(());
         }
         if self.added.len() == MAX_ADDRESSES {
-            return Err(Error::TooManyAddresses);
+            return Err(Error::TooManyAddresses(MAX_ADDRESSES));
         }
         for entry in [key.on(UNTAGGED), key] {
             self.map.insert(entry.to_bytes(), 1, 0).map_err(Error::update)?;

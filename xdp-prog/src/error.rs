@@ -2,8 +2,6 @@
 
 use std::io;
 
-use crate::MAX_ADDRESSES;
-
 /// A failure, as one line with its cause and remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,8 +27,8 @@ pub enum Error {
     )]
     Attach(io::Error),
     /// The table of addresses is full.
-    #[error("a device takes at most {MAX_ADDRESSES} addresses and multicast groups; remove some")]
-    TooManyAddresses,
+    #[error("a device takes at most {0} addresses and multicast groups; remove some")]
+    TooManyAddresses(usize),
     /// The VLAN id does not fit a tag.
     #[error("{0} is no VLAN id; use one from 1 to 4094")]
     InvalidVlan(u16),

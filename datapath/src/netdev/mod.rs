@@ -20,7 +20,7 @@ pub mod veth;
 mod xdp_support;
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 pub use error::NetdevError;
 use monitor::{Monitor, Shared};
@@ -35,6 +35,11 @@ pub use xdp_support::XdpSupport;
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];
+
+/// A MAC as `ip` prints it.
+pub fn mac_text(mac: Mac) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
 
 /// An address that a device answers to, with the interface that holds it: the device itself, a VLAN
 /// above it, or the bridge or bond that it is a port of.
@@ -111,13 +116,13 @@ impl Interface {
 
     /// The latest state.
     pub fn state(&self) -> LinkState {
-        lock(&self.shared.state).clone()
+        self.shared.state.lock().clone()
     }
 
     /// Has the monitor thread call `on_change` after each change from now on. To miss none, call this
     /// before [`state`](Self::state). Neighbours are not resolved while `on_change` runs.
     pub fn watch(&self, on_change: Box<dyn Fn(&LinkState) + Send + Sync>) {
-        lock(&self.shared.watchers).push(on_change.into());
+        self.shared.watchers.lock().push(on_change.into());
     }
 
     /// How frames reach `destination`, from `source` or else from the address that the kernel would
@@ -158,9 +163,4 @@ pub fn interfaces() -> Result<Vec<LinkState>, NetdevError> {
     let with_speed =
         |state: LinkState| LinkState { speed_mbps: nic::speed_mbps(&netlink, &state.name), ..state };
     Ok(topology.devices().filter_map(|device| topology.state(device)).map(with_speed).collect())
-}
-
-/// No lock here guards a rule that spans statements, so a panic elsewhere leaves the data usable.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

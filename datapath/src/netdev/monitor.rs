@@ -4,40 +4,26 @@
 //! handled like any other. The subscription precedes the first reading, so no change falls between.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::link::{Address, Link};
 use super::neighbour::{Entry, Neighbours};
 use super::netlink::Netlink;
 use super::topology::{Device, Topology};
-use super::{LinkState, NetdevError, lock, nic, sys};
+use super::{LinkState, NetdevError, nic, sys};
+use crate::sync::Mutex;
+use crate::thread::{Sleeper, Waker};
+use crate::time::Nanos;
 
 /// The pause before reading the tables again after a failure.
 const RETRY: Duration = Duration::from_millis(100);
 
 /// Datagrams taken in one turn, so that a storm of them cannot hold up probes or shutdown.
 const NOTIFICATION_BATCH: usize = 256;
-
-/// Wakes the monitor thread.
-#[derive(Debug)]
-pub(super) struct Alarm(OwnedFd);
-
-impl Alarm {
-    pub fn ring(&self) {
-        // It fails only when the counter is full, and then the alarm is ringing already.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    fn silence(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
 
 /// One lock covers both, so that a MAC read by request cannot overwrite a newer announced one.
 pub(super) struct Kernel {
@@ -52,7 +38,7 @@ pub(super) struct Shared {
     pub kernel: Mutex<Kernel>,
     pub state: Mutex<LinkState>,
     pub watchers: Mutex<Vec<Watcher>>,
-    pub alarm: Arc<Alarm>,
+    pub alarm: Arc<Waker>,
     /// Sends nothing: it is asked for the namespace's default TTL.
     pub ipv4_socket: OwnedFd,
     stopping: AtomicBool,
@@ -74,12 +60,11 @@ impl Monitor {
         let topology = Topology::read(&mut netlink)?;
         let device = topology.device(name)?;
         let state = state_of(&topology, device, &netlink);
-        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let shared = Arc::new(Shared {
             kernel: Mutex::new(Kernel { netlink, neighbours: Neighbours::default() }),
             state: Mutex::new(state.ok_or_else(|| NetdevError::Removed { interface: name.to_owned() })?),
             watchers: Mutex::default(),
-            alarm: Arc::new(Alarm(alarm.map_err(NetdevError::system("make an eventfd"))?)),
+            alarm: Arc::new(Waker::new().map_err(NetdevError::system("make an eventfd"))?),
             ipv4_socket: sys::udp_socket([0; 4].into()).map_err(NetdevError::system("open a UDP socket"))?,
             stopping: AtomicBool::new(false),
         });
@@ -100,7 +85,7 @@ impl Drop for Monitor {
             return std::mem::forget(thread);
         }
         self.shared.stopping.store(true, Ordering::Release);
-        self.shared.alarm.ring();
+        self.shared.alarm.wake();
         // A watcher may hold the last reference to the interface.
         if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
@@ -125,31 +110,24 @@ struct Follower {
 
 impl Follower {
     fn run(mut self) {
+        let mut sleeper = Sleeper::default();
         loop {
-            self.shared.alarm.silence();
             if self.shared.stopping.load(Ordering::Acquire) {
-                return lock(&self.shared.kernel).neighbours.abandon();
+                return self.shared.kernel.lock().neighbours.abandon();
             }
             self.take_notifications();
             if self.outdated {
                 self.outdated = self.read_again().is_err();
             }
             let next_step = {
-                let Kernel { netlink, neighbours } = &mut *lock(&self.shared.kernel);
+                let Kernel { netlink, neighbours } = &mut *self.shared.kernel.lock();
                 neighbours.probe(netlink, Instant::now())
             };
             let until_step = next_step.map(|due| due.saturating_duration_since(Instant::now()));
-            self.sleep(until_step.into_iter().chain(self.outdated.then_some(RETRY)).min());
+            let limit = until_step.into_iter().chain(self.outdated.then_some(RETRY)).min();
+            sleeper.watch(self.notifications.as_fd().as_raw_fd());
+            sleeper.sleep(&self.shared.alarm, limit.map_or(Nanos::FOREVER, |it| Nanos(it.as_nanos() as u64)));
         }
-    }
-
-    fn sleep(&self, limit: Option<Duration>) {
-        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
-        let mut sources = [
-            PollFd::new(&self.notifications, PollFlags::IN),
-            PollFd::new(&self.shared.alarm.0, PollFlags::IN),
-        ];
-        let _ = poll(&mut sources, limit.as_ref());
     }
 
     fn take_notifications(&mut self) {
@@ -173,7 +151,7 @@ impl Follower {
                 }
                 libc::RTM_NEWNEIGH => {
                     if let Some(entry) = Entry::parse(payload) {
-                        lock(&shared.kernel).neighbours.update(&entry);
+                        shared.kernel.lock().neighbours.update(&entry);
                     }
                 }
                 _ => {}
@@ -193,13 +171,13 @@ impl Follower {
     }
 
     fn read_again(&mut self) -> Result<(), NetdevError> {
-        let old = lock(&self.shared.state).clone();
+        let old = self.shared.state.lock().clone();
         // An interface that comes back under the same index has lost its program and its sockets.
         if !old.exists {
             return Ok(());
         }
         let new = {
-            let Kernel { netlink, neighbours } = &mut *lock(&self.shared.kernel);
+            let Kernel { netlink, neighbours } = &mut *self.shared.kernel.lock();
             let topology = Topology::read(netlink)?;
             self.related = topology.related(self.device);
             neighbours.refresh(netlink);
@@ -209,8 +187,8 @@ impl Follower {
             || LinkState { up: false, exists: false, speed_mbps: None, addresses: Vec::new(), ..old.clone() };
         let new = new.unwrap_or_else(gone);
         if new != old {
-            lock(&self.shared.state).clone_from(&new);
-            let watchers = lock(&self.shared.watchers).clone();
+            self.shared.state.lock().clone_from(&new);
+            let watchers = self.shared.watchers.lock().clone();
             watchers.iter().for_each(|watcher| watcher(&new));
         }
         Ok(())

@@ -17,9 +17,9 @@ use netlink_packet_route::neighbour::{
 };
 use rustix::net::SendFlags;
 
-use super::monitor::Alarm;
 use super::netlink::{Attributes, Netlink, family};
 use super::{LocalAddress, Mac, NextHop, sys};
+use crate::thread::Waker;
 
 /// The time between a probe's looks at the kernel's entry. It is well inside the half second that
 /// stock programs retry for, so that a connection survives a change of MAC.
@@ -187,7 +187,7 @@ impl Neighbours {
         netlink: &mut Netlink,
         via: &LocalAddress,
         ip: IpAddr,
-        alarm: &Arc<Alarm>,
+        alarm: &Arc<Waker>,
     ) -> Arc<NextHop> {
         let key = Key { ifindex: via.ifindex, ip };
         let hop = self.hop(key).unwrap_or_else(|| {

@@ -6,11 +6,12 @@
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, PoisonError};
 use std::time::Duration;
 
-use super::monitor::Alarm;
-use super::{LocalAddress, Mac, NetdevError, lock};
+use super::{LocalAddress, Mac, NetdevError};
+use crate::sync::Mutex;
+use crate::thread::Waker;
 
 /// A neighbour: the peer itself, or the gateway that leads to it.
 #[derive(Debug)]
@@ -26,10 +27,13 @@ pub struct NextHop {
     settled: Condvar,
     interface: String,
     vlan: Option<u16>,
-    monitor: Option<Arc<Alarm>>,
+    monitor: Option<Arc<Waker>>,
 }
 
 impl NextHop {
+    /// Longer than the kernel takes to give up on a neighbour.
+    pub const PATIENCE: Duration = Duration::from_secs(4);
+
     /// A next hop that never changes, and involves no kernel.
     pub fn fixed(ip: IpAddr, mac: Mac) -> Arc<Self> {
         let hop = Self::new(ip, String::new(), None, None);
@@ -37,11 +41,11 @@ impl NextHop {
         hop
     }
 
-    pub(super) fn unresolved(ip: IpAddr, via: &LocalAddress, monitor: Arc<Alarm>) -> Arc<Self> {
+    pub(super) fn unresolved(ip: IpAddr, via: &LocalAddress, monitor: Arc<Waker>) -> Arc<Self> {
         Self::new(ip, via.interface.clone(), via.vlan, Some(monitor))
     }
 
-    fn new(ip: IpAddr, interface: String, vlan: Option<u16>, monitor: Option<Arc<Alarm>>) -> Arc<Self> {
+    fn new(ip: IpAddr, interface: String, vlan: Option<u16>, monitor: Option<Arc<Waker>>) -> Arc<Self> {
         let (mac, failed, suspected, failures, settled) = Default::default();
         Arc::new(Self { ip, mac, failed, suspected, failures, settled, interface, vlan, monitor })
     }
@@ -67,7 +71,7 @@ impl NextHop {
 
     /// Blocks until the MAC is known, resolution fails or `timeout` passes.
     pub fn wait(&self, timeout: Duration) -> Result<Mac, NetdevError> {
-        let failures = lock(&self.failures);
+        let failures = self.failures.lock();
         let before = *failures;
         let pending = |failures: &mut u64| self.mac().is_none() && !self.failed() && *failures == before;
         drop(
@@ -91,7 +95,7 @@ impl NextHop {
             && !self.suspected.load(Relaxed)
             && !self.suspected.swap(true, Release)
         {
-            monitor.ring();
+            monitor.wake();
         }
     }
 
@@ -100,7 +104,7 @@ impl NextHop {
     }
 
     pub(super) fn learn(&self, [a, b, c, d, e, f]: Mac) {
-        let _failures = lock(&self.failures);
+        let _failures = self.failures.lock();
         self.mac.store(u64::from_le_bytes([a, b, c, d, e, f, 1, 0]), Relaxed);
         self.failed.store(false, Release);
         self.settled.notify_all();
@@ -108,7 +112,7 @@ impl NextHop {
 
     /// Ends a probe, as a failure if there is still no MAC.
     pub(super) fn conclude(&self) {
-        let mut failures = lock(&self.failures);
+        let mut failures = self.failures.lock();
         self.suspected.store(false, Release);
         if self.mac().is_none() {
             *failures += 1;
@@ -119,7 +123,7 @@ impl NextHop {
 
     /// Forgets an earlier failure, and probes.
     pub(super) fn start_afresh(&self) {
-        let _failures = lock(&self.failures);
+        let _failures = self.failures.lock();
         self.failed.store(false, Release);
         self.suspect();
     }

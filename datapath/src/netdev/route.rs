@@ -11,7 +11,7 @@ use super::link::{Link, is_link_local};
 use super::monitor::{Kernel, Shared};
 use super::multicast::group_mac;
 use super::netlink::{Attributes, Netlink, family};
-use super::{LinkState, LocalAddress, NetdevError, NextHop, lock};
+use super::{LinkState, LocalAddress, NetdevError, NextHop};
 
 // From linux/rtnetlink.h.
 const RTA_VIA: u16 = 18;
@@ -111,7 +111,7 @@ pub(super) fn find(
     destination: IpAddr,
 ) -> Result<Route, NetdevError> {
     let sources = possible_sources(state, source, destination)?;
-    let Kernel { netlink, neighbours } = &mut *lock(&shared.kernel);
+    let Kernel { netlink, neighbours } = &mut *shared.kernel.lock();
     let own = state
         .addresses
         .iter()
