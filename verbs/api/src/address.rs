@@ -2,9 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
-use std::time::Duration;
 
-use xroce_datapath::netdev::LocalAddress;
+use xroce_datapath::netdev::{LocalAddress, NextHop};
 use xroce_datapath::path::Path;
 use xroce_datapath::wire::{Addressing, Envelope, Framing, GRH_BYTES, Gid, Vlan};
 
@@ -12,8 +11,6 @@ use crate::device::{Adapter, Resource, Ticket};
 use crate::error::Explain;
 use crate::{Error, GidEntry, ProtectionDomain, Result, RoceVersion};
 
-/// Longer than the kernel takes to give up on a neighbour.
-const NEIGHBOUR_TIMEOUT: Duration = Duration::from_secs(4);
 /// RoCEv2 takes its source ports from the dynamic range (A17.3.2.1).
 const SOURCE_PORT_BASE: u16 = 0xc000;
 const NEXT_HEADER_UDP: u8 = 17;
@@ -47,6 +44,10 @@ impl Address {
     }
 }
 
+pub(crate) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
 /// A resolved address, and the local one that it sends from.
 pub(crate) struct Resolved {
     pub path: Path,
@@ -56,7 +57,7 @@ pub(crate) struct Resolved {
 impl Resolved {
     /// Waits until the next hop's MAC is known.
     pub fn wait(self) -> Result<Self> {
-        self.path.next_hop.wait(NEIGHBOUR_TIMEOUT).map_err(Explain::explain)?;
+        self.path.next_hop.wait(NextHop::PATIENCE).map_err(Explain::explain)?;
         Ok(self)
     }
 }
@@ -115,7 +116,6 @@ impl Adapter {
     }
 
     fn mixed_families(&self, ours: &GidEntry, destination: IpAddr) -> Error {
-        let is_link_local = |ip: IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         let gids = self.port.gids();
         let mut suitable = gids.iter().filter(|entry| {
             entry.version == ours.version && entry.gid.ip().is_ipv4() == destination.is_ipv4()

@@ -29,6 +29,7 @@ impl CompletionChannel {
     }
 
     /// Whether another handle, or a completion queue that uses it, is alive.
+    #[doc(hidden)]
     pub fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.users) > 1
     }
@@ -182,6 +183,7 @@ impl CompletionQueue {
     }
 
     /// Whether another handle, or a queue pair that uses it, is alive.
+    #[doc(hidden)]
     pub fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }

@@ -22,11 +22,13 @@ pub fn enable(enabled: bool) {
 }
 
 /// Whether the user has asked for no lines, with `XROCE_QUIET=1`.
+#[doc(hidden)]
 pub fn is_silenced() -> bool {
     crate::config::variable("XROCE_QUIET", crate::config::switch) == Ok(Some(true))
 }
 
 /// Writes `xroce: LINE`, unless the lines are off or coming too fast.
+#[doc(hidden)]
 pub fn say(line: impl Display) {
     if ENABLED.load(Ordering::Relaxed)
         && let Some(skipped) = LIMITER.admit(Instant::now())

@@ -40,6 +40,7 @@ impl ProtectionDomain {
     }
 
     /// Whether another handle, or an object made in it, is alive.
+    #[doc(hidden)]
     pub fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }

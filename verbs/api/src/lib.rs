@@ -22,6 +22,14 @@
 //! Every object keeps alive what it was made from, and may be used from any thread. By default the
 //! threads that post and poll also move the packets, and a background thread takes over when none
 //! does; [`Config::cores`] gives that work to pinned threads.
+//!
+//! # Stability
+//!
+//! What this documentation shows follows semantic versioning. Items that it hides serve xroce's own
+//! command and C library, and may change in any release. So may the text of an error, but not its
+//! [kind](ErrorKind).
+
+#![warn(unnameable_types)]
 
 mod address;
 pub mod cm;
@@ -32,11 +40,13 @@ pub mod diagnostics;
 mod domain;
 mod error;
 mod events;
+#[doc(hidden)]
 pub mod inspect;
 mod memory;
 pub mod parse;
 mod private_link;
 mod queue_pair;
+mod server;
 mod share;
 mod shared_receive;
 #[cfg(test)]
@@ -49,13 +59,13 @@ pub use device::{Device, GidEntry, Limits, PathReport, PortStatus, RoceVersion};
 pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{AsyncEvent, Source};
-pub use memory::{FrameBuffer, FrameUse, MemoryRegion, MemoryWindow, RawRegion};
+pub use memory::{MemoryRegion, MemoryWindow, RawRegion};
 pub use private_link::PrivateLink;
 pub use queue_pair::{
-    Attributes, Capacities, ConnectOptions, Data, Endpoint, QueuePair, QueuePairOptions, SendBatch,
-    SendRequest,
+    Attributes, Capacities, ConnectOptions, Data, Endpoint, FrameBuffer, FrameUse, QueuePair,
+    QueuePairOptions, SendBatch, SendRequest,
 };
-pub use share::Server;
+pub use server::Server;
 pub use shared_receive::SharedReceiveQueue;
 pub use xroce_datapath::counters::{Counters, DropReason, Drops, QueuePairCounters};
 pub use xroce_datapath::memory::{Access, Slice, WindowType};

@@ -22,6 +22,9 @@ impl PrivateLink {
     }
 
     /// Moves the calling thread to side 0 or 1, where it can open [`INTERFACE`](Self::INTERFACE).
+    ///
+    /// # Panics
+    /// If `side` is neither.
     pub fn enter(&self, side: usize) -> Result<()> {
         self.0[side].enter().map_err(Explain::explain)
     }

@@ -105,6 +105,7 @@ impl SharedReceiveQueue {
     }
 
     /// Whether another handle, or a queue pair that uses it, is alive.
+    #[doc(hidden)]
     pub fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use xroce::{Config, Device};
 use xroce_datapath::sync::Mutex;
 
-use crate::abi::Result;
+use crate::abi::{Errno, Result, enable_diagnostics};
 
 /// How long an exiting process waits for its last acknowledgements to be sent.
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
@@ -51,15 +51,15 @@ pub(crate) fn interfaces() -> &'static [String] {
     })
 }
 
+/// The error of a process that has none.
+pub(crate) fn no_interfaces() -> Errno {
+    Errno(libc::ENODEV)
+        .because("XROCE_DEVICES names no interface; start the program with `xroce run -d IFACE`")
+}
+
 /// The name by which programs know a device.
 pub(crate) fn device_name(index: usize) -> String {
     format!("xroce{index}")
-}
-
-/// Turns on the lines that explain failures, unless `XROCE_QUIET` says not to.
-pub(crate) fn enable_diagnostics() {
-    static DECIDED: Once = Once::new();
-    DECIDED.call_once(|| xroce::diagnostics::enable(!xroce::diagnostics::is_silenced()));
 }
 
 /// The device, which is opened if this process has not yet done so.

@@ -5,13 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use xroce_datapath::netdev::NextHop;
+
 use super::{Channel, Event, Failure, Id, Offer, PortSpace, Terms};
 use crate::{
     Address, Attributes, ConnectOptions, Device, Error, ErrorKind, Limits, QueuePair, Result, Service, State,
 };
 
-/// Longer than the kernel takes to give up on a neighbour.
-const NEIGHBOUR_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long a peer's program may leave a request or an acceptance unanswered.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -142,7 +142,7 @@ pub fn connect_with(
             (it.traffic_class, it.service_level) = (options.traffic_class, options.service_level);
             (it.ack_timeout, it.mtu) = (Some(options.timeout), options.mtu);
         });
-        id.resolve_address(source.as_ref().map(|entry| (entry.gid.ip(), 0).into()), peer, NEIGHBOUR_TIMEOUT)?;
+        id.resolve_address(source.as_ref().map(|entry| (entry.gid.ip(), 0).into()), peer, NextHop::PATIENCE)?;
         let deadline = deadline(Some(PATIENCE));
         let theirs = loop {
             match channel.wait(deadline).map(|(_, event)| event) {

@@ -42,6 +42,7 @@ pub enum Event {
     /// The peer has confirmed the connection that this side accepted.
     Established,
     /// The datagram service that was looked up.
+    #[non_exhaustive]
     Found {
         /// Where to send.
         queue_pair: Qpn,

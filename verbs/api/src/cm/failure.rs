@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind};
 #[non_exhaustive]
 pub enum Failure {
     /// The peer refused the connection.
+    #[non_exhaustive]
     Rejected {
         /// Who refused.
         peer: SocketAddr,
@@ -21,6 +22,7 @@ pub enum Failure {
         private_data: Vec<u8>,
     },
     /// The peer named no queue pair for a datagram service.
+    #[non_exhaustive]
     NotFound {
         /// Who was asked.
         peer: SocketAddr,
@@ -30,6 +32,7 @@ pub enum Failure {
         private_data: Vec<u8>,
     },
     /// The peer's host is there, but no connection manager answered.
+    #[non_exhaustive]
     NoAnswer {
         /// Who was asked.
         peer: SocketAddr,

@@ -7,6 +7,7 @@ use xroce_datapath::netdev::NextHop;
 
 use super::Route;
 use super::protocol::Path;
+use crate::address::is_link_local;
 use crate::{Device, Error, ErrorKind, GidEntry, Mtu, Result, RoceVersion};
 
 /// 537 ms, as Linux has it. Lost packets are usually noticed sooner, by other means.
@@ -108,8 +109,4 @@ fn scope(address: SocketAddr) -> Option<u32> {
         SocketAddr::V6(v6) if is_link_local(address.ip()) && v6.scope_id() != 0 => Some(v6.scope_id()),
         _ => None,
     }
-}
-
-fn is_link_local(ip: IpAddr) -> bool {
-    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }

@@ -84,10 +84,8 @@ impl Service {
     /// Opens queue pair 1 of `device`, and answers on it until dropped.
     pub(crate) fn start(device: Device) -> Result<Self> {
         let (port, doorbell) = (device.port(), device.create_completion_channel()?);
-        let [a, b, c, d, e, f] = port.mac;
-        let guid = u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
         let core = Mutex::new(Core {
-            manager: Manager::new(guid, device.engine().block(), port.mtu, unpredictable()),
+            manager: Manager::new(port.guid(), device.engine().block(), port.mtu, unpredictable()),
             owners: HashMap::new(),
             listeners: HashMap::new(),
             resolutions: Vec::new(),

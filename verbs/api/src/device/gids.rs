@@ -6,7 +6,7 @@
 
 use std::fmt;
 
-use xroce_datapath::netdev::LocalAddress;
+use xroce_datapath::netdev::{LinkState, LocalAddress};
 use xroce_datapath::wire::Gid;
 
 use super::Limits;
@@ -36,6 +36,14 @@ pub struct GidEntry {
 }
 
 impl GidEntry {
+    /// The table of a device that was opened on this link now.
+    #[doc(hidden)]
+    pub fn table_of(link: &LinkState) -> Vec<Self> {
+        let mut table = GidTable::default();
+        table.update(&link.addresses);
+        table.entries().cloned().collect()
+    }
+
     /// The VLAN that its frames are tagged for.
     pub fn vlan(&self) -> Option<u16> {
         self.address.vlan
@@ -68,7 +76,7 @@ impl fmt::Display for GidEntry {
 
 /// Each index that was ever filled, and whether its address is there now.
 #[derive(Default)]
-pub(crate) struct GidTable(Vec<(GidEntry, bool)>);
+pub(super) struct GidTable(Vec<(GidEntry, bool)>);
 
 impl GidTable {
     pub fn entries(&self) -> impl Iterator<Item = &GidEntry> {

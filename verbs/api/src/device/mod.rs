@@ -6,6 +6,7 @@ mod limits;
 mod link;
 mod multicast;
 mod port;
+mod report;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -19,13 +20,12 @@ use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::queue::{Notice, Observer};
 
 pub(crate) use self::adapter::Adapter;
-pub(crate) use self::gids::GidTable;
 pub use self::gids::{GidEntry, RoceVersion};
 pub use self::limits::Limits;
 pub(crate) use self::limits::{Resource, Ticket};
 pub(crate) use self::link::Link;
-pub use self::link::PathReport;
 pub use self::port::PortStatus;
+pub use self::report::PathReport;
 use crate::error::Explain;
 use crate::events::EventQueue;
 use crate::{AsyncEvent, Config, Result, Source, cm, diagnostics};
@@ -93,6 +93,7 @@ impl Device {
 
     /// The same device with an event queue of its own, which gets the port's events and those of
     /// objects made through the new handle.
+    #[doc(hidden)]
     pub fn with_own_events(&self) -> Result<Self> {
         Self::handle(&self.adapter, self.connection_manager.clone())
     }

@@ -13,7 +13,7 @@ use super::link::Link;
 use crate::error::Explain;
 use crate::events::EventQueue;
 use crate::share::Seat;
-use crate::{AsyncEvent, Error, ErrorKind, Result, Source, diagnostics};
+use crate::{AsyncEvent, Error, Result, Source, diagnostics};
 
 /// The state of a device's port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,12 @@ pub struct PortStatus {
 }
 
 impl PortStatus {
+    /// The device's GUID: the modified EUI-64 of its MAC.
+    pub fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac;
+        u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
+
     pub(super) fn of(link: &LinkState, max_packet_bytes: u32) -> Self {
         Self {
             interface: link.name.clone(),
@@ -178,13 +184,10 @@ impl PortState {
                 "path MTU {mtu} does not fit {name}, whose MTU is {link_mtu}; the largest that fits is {fits}, \
                  and {mtu} needs a link MTU of {needed} (`ip link set {name} mtu {needed}` on both ends)"
             )),
-            false => Error::new(
-                ErrorKind::InvalidInput,
-                format!(
-                    "path MTU {mtu} needs multi-buffer AF_XDP, which {name} was opened without; the largest that fits is {fits}, \
+            false => Error::invalid(format!(
+                "path MTU {mtu} needs multi-buffer AF_XDP, which {name} was opened without; the largest that fits is {fits}, \
                  and {mtu} needs Linux 6.6 and a link MTU of {needed} from the start"
-                ),
-            ),
+            )),
         })
     }
 

@@ -11,20 +11,8 @@ mod protocol;
 mod server;
 mod snapshot;
 
-use xroce_datapath::netdev::LinkState;
-
 pub use self::client::{Capture, CaptureStop};
 pub use self::name::{RunningDevice, running_devices};
 pub use self::protocol::CapturedFrame;
 pub(crate) use self::server::Server;
 pub use self::snapshot::{Counts, QueuePairSnapshot, Snapshot, WorkerSnapshot};
-use crate::GidEntry;
-use crate::device::GidTable;
-
-/// The GID table of a device that was opened on this link now.
-#[doc(hidden)]
-pub fn gid_table(link: &LinkState) -> Vec<GidEntry> {
-    let mut table = GidTable::default();
-    table.update(&link.addresses);
-    table.entries().cloned().collect()
-}

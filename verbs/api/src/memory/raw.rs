@@ -146,6 +146,7 @@ impl RawRegion {
     }
 
     /// Whether a window is bound to it. Dropping it then leaves that window useless.
+    #[doc(hidden)]
     pub fn is_in_use(&self) -> bool {
         self.region.bound_windows() != 0
     }

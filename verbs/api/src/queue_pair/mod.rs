@@ -1,8 +1,9 @@
-//! Queue pairs: creating and destroying them. Their transitions, connecting and posting have a
-//! module each.
+//! Queue pairs: creating and destroying them. Their transitions, connecting, posting and lent
+//! frames have a module each.
 
 mod attributes;
 mod connect;
+mod frames;
 mod modify;
 mod post;
 mod request;
@@ -18,6 +19,7 @@ use xroce_datapath::wire::{Gid, Psn, Qpn, Service};
 
 pub use self::attributes::Attributes;
 pub use self::connect::{ConnectOptions, Endpoint};
+pub use self::frames::{FrameBuffer, FrameUse};
 pub use self::post::SendBatch;
 pub use self::request::{Data, SendRequest};
 use crate::device::{Resource, Ticket};
@@ -261,6 +263,7 @@ impl QueuePair {
     }
 
     /// Whether it is attached to any multicast group.
+    #[doc(hidden)]
     pub fn is_attached(&self) -> bool {
         !self.0.groups.lock().is_empty()
     }

@@ -45,7 +45,7 @@ pub(crate) struct Group {
 
 impl Group {
     /// By its name, or else its number.
-    pub(super) fn find(name: &str) -> Result<Self> {
+    pub(crate) fn find(name: &str) -> Result<Self> {
         let missing =
             || Error::invalid(format!("there is no group {name:?}; make it with `groupadd --system`"));
         let id = look_up(name).or_else(|| name.parse().ok()).ok_or_else(missing)?;

@@ -14,7 +14,6 @@ mod member;
 mod message;
 mod owner;
 mod peers;
-mod server;
 mod service;
 mod socket;
 
@@ -35,7 +34,6 @@ use xroce_datapath::wire::Qpn;
 
 pub(crate) use self::credentials::Group;
 use self::message::Interest;
-pub use self::server::Server;
 use self::service::Service;
 use crate::error::Explain;
 use crate::events::EventQueue;

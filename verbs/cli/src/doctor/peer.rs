@@ -1,16 +1,12 @@
 //! The checks of the way to a peer. Each is made only if the one before it passed.
 
 use std::net::{IpAddr, ToSocketAddrs};
-use std::time::Duration;
 
 use xroce::Mtu;
-use xroce_datapath::netdev::{Interface, Route, echo};
+use xroce_datapath::netdev::{Interface, NextHop, Route, echo, mac_text};
 
 use super::Finding;
 use super::checks::word;
-
-/// Longer than the kernel takes to give up on a neighbour.
-const NEIGHBOUR_TIME: Duration = Duration::from_secs(4);
 
 pub fn check(interface: &Interface, name: &str) -> Vec<(&'static str, Finding)> {
     let (peer, route) = match find_route(interface, name) {
@@ -24,9 +20,9 @@ pub fn check(interface: &Interface, name: &str) -> Vec<(&'static str, Finding)> 
     let way = if next_hop == peer { "directly".to_owned() } else { format!("through {next_hop}") };
     let vlan = source.vlan.map_or(String::new(), |id| format!(" on VLAN {id}"));
     let mut findings = vec![("route", Finding::ok(format!("{} reaches {peer} {way}{vlan}", source.ip)))];
-    match route.next_hop.wait(NEIGHBOUR_TIME) {
+    match route.next_hop.wait(NextHop::PATIENCE) {
         Ok(mac) => {
-            let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+            let mac = mac_text(mac);
             findings.push(("neighbour", Finding::ok(format!("{next_hop} is at {mac}"))));
             findings.push(("path_mtu", path_mtu(&route, peer)));
         }

@@ -8,7 +8,8 @@ mod outcome;
 pub(crate) use argument::{Argument, Pointee, copy_prefix, copy_text, slice};
 pub(crate) use export::{Attempt, Cancellation, block_on, guard};
 pub(crate) use outcome::{
-    Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne,
+    Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne, check,
+    enable_diagnostics, made,
 };
 
 /// The types and constants of rdma-core's installed headers.

@@ -4,6 +4,7 @@
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::marker::PhantomData;
+use std::sync::Once;
 
 /// Why a call failed, as C sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ impl Errno {
     /// The code, once a line on standard error has given the cause and the remedy.
     #[cold]
     pub fn because(self, explanation: impl Display) -> Self {
-        crate::process::enable_diagnostics();
+        enable_diagnostics();
         xroce::diagnostics::say(explanation);
         self
     }
@@ -52,6 +53,22 @@ impl From<std::io::Error> for Errno {
     fn from(error: std::io::Error) -> Self {
         Self(error.raw_os_error().unwrap_or(libc::EIO))
     }
+}
+
+/// Turns on the lines that explain failures, unless `XROCE_QUIET` says not to.
+pub(crate) fn enable_diagnostics() {
+    static DECIDED: Once = Once::new();
+    DECIDED.call_once(|| xroce::diagnostics::enable(!xroce::diagnostics::is_silenced()));
+}
+
+/// The outcome of a verb that returns its error.
+pub(crate) fn check(code: c_int) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(Errno(code)) }
+}
+
+/// The outcome of a verb that returns null and sets `errno`.
+pub(crate) fn made<T>(pointer: *mut T) -> Result<*mut T> {
+    if pointer.is_null() { Err(std::io::Error::last_os_error().into()) } else { Ok(pointer) }
 }
 
 /// A way to fold a `Result` into one C return value. All of them also set `errno` on failure, which

@@ -6,23 +6,12 @@ use super::address;
 use crate::abi::sys::*;
 use crate::abi::{Errno, Result};
 
-const STATES: [State; 7] = [
-    State::Reset,
-    State::Init,
-    State::ReadyToReceive,
-    State::ReadyToSend,
-    State::SendQueueDrained,
-    State::SendQueueError,
-    State::Error,
-];
-
 /// Attributes of features that the device does not advertise.
 const UNSUPPORTED: [(ibv_qp_attr_mask, &str); 2] =
     [(IBV_QP_ALT_PATH, "IBV_QP_ALT_PATH"), (IBV_QP_CAP, "IBV_QP_CAP")];
 
 fn state(code: ibv_qp_state) -> Result<State> {
-    let found = STATES.into_iter().find(|&state| state as ibv_qp_state == code);
-    found.ok_or_else(|| {
+    State::from_code(code).ok_or_else(|| {
         Errno::INVALID.because(format_args!("{code} is no queue pair state; use an IBV_QPS_* value"))
     })
 }

@@ -42,19 +42,13 @@ impl Listing {
     }
 }
 
-/// The modified EUI-64 of a MAC, in network order.
-pub(super) fn guid([a, b, c, d, e, f]: [u8; 6]) -> u64 {
-    u64::from_ne_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
-}
-
 export! {
     "IBVERBS_1.1":
 
     fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
         let listings = Listing::all();
         if listings.is_empty() {
-            Errno(libc::ENODEV)
-                .because("XROCE_DEVICES names no interface; start the program with `xroce run -d IFACE`");
+            process::no_interfaces();
         }
         if let Some(count) = count {
             *count = listings.len() as c_int;
@@ -82,7 +76,7 @@ export! {
     }
 
     fn ibv_get_device_guid(device: &Listing) -> OrZero<u64> {
-        Ok(guid(xroce::Device::inspect(&process::interfaces()[device.index])?.mac))
+        Ok(xroce::Device::inspect(&process::interfaces()[device.index])?.guid().to_be())
     }
 }
 

@@ -7,7 +7,6 @@ use std::mem::offset_of;
 use xroce::{Device, GidEntry, RoceVersion};
 
 use super::context::Context;
-use super::device::guid;
 use crate::abi::sys::*;
 use crate::abi::{Code, Errno, MinusOne, OrMinusErrno, OrMinusOne, Result, copy_prefix, copy_text};
 
@@ -47,7 +46,7 @@ pub(super) fn check_port(port: impl Into<u32> + Display + Copy) -> Result<()> {
 }
 
 fn device_attributes(device: &Device) -> ibv_device_attr {
-    let (limits, guid) = (device.limits(), guid(device.port().mac));
+    let (limits, guid) = (device.limits(), device.port().guid().to_be());
     let mut attributes = ibv_device_attr {
         node_guid: guid,
         sys_image_guid: guid,

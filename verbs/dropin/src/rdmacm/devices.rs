@@ -7,12 +7,11 @@ use std::sync::Arc;
 use xroce::Device;
 use xroce_datapath::sync::Mutex;
 
-use super::queue_pair::made;
-use crate::abi::{Errno, Pointee, Result, sys};
+use crate::abi::{Pointee, Result, made, sys};
 use crate::ibverbs::context::{Context, Opener};
 use crate::ibverbs::device::Listing;
 use crate::ibverbs::memory::ibv_alloc_pd;
-use crate::process::PerProcess;
+use crate::process::{self, PerProcess};
 
 #[derive(Clone)]
 pub(super) struct Opened {
@@ -29,14 +28,10 @@ static OPENED: PerProcess<Mutex<Vec<Opened>>> = PerProcess::new();
 pub(super) fn all() -> Result<Vec<Opened>> {
     let mut opened = OPENED.get().lock();
     if opened.is_empty() {
-        let advice = "XROCE_DEVICES names no interface; start the program with `xroce run -d IFACE`";
         let outcomes: Vec<_> = Listing::all().iter().map(open).collect();
         opened.extend(outcomes.iter().flatten().cloned());
         if opened.is_empty() {
-            return Err(outcomes
-                .into_iter()
-                .find_map(Result::err)
-                .unwrap_or_else(|| Errno(libc::ENODEV).because(advice)));
+            return Err(outcomes.into_iter().find_map(Result::err).unwrap_or_else(process::no_interfaces));
         }
     }
     Ok(opened.clone())

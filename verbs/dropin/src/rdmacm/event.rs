@@ -1,133 +1,15 @@
-//! Event channels, and events as C sees them.
-//!
-//! An event points to its id, so an id outlives every event of its that has not been acknowledged.
-//! A connection request counts as the listener's event.
+//! Events as C sees them, and what librdmacm does on each before the program does.
 
-use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, c_char, c_int};
-use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::null_mut;
-use std::sync::Condvar;
-use std::sync::atomic::{AtomicI32, Ordering};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use xroce::cm::{self, Event, Failure, Key, Offer};
-use xroce_datapath::fork;
-use xroce_datapath::sync::{Mutex, MutexGuard};
+use xroce::cm::{self, Event, Failure, Offer};
 
+use super::channel::EventChannel;
 use super::id::CmId;
+use super::registry::{self, Hold};
 use crate::abi::{Attempt, Errno, MinusOne, Pointee, Result, sys};
-use crate::process::PerProcess;
-
-#[repr(C)]
-pub(crate) struct EventChannel {
-    c: sys::rdma_event_channel,
-    pub(super) events: cm::Channel,
-    fork_generation: u64,
-    /// The thread that last asked for an event, or zero.
-    reader: AtomicI32,
-}
-
-/// How many destroyed channels are kept for a reader that is late.
-const MAX_RETIRED: usize = 16;
-
-fn this_thread() -> i32 {
-    rustix::thread::gettid().as_raw_nonzero().get()
-}
-
-impl Pointee for EventChannel {
-    type C = sys::rdma_event_channel;
-
-    /// A child shares the descriptor, and would take the parent's wake-ups from it.
-    fn check(&self) -> Result<()> {
-        if self.fork_generation != fork::generation() {
-            return Err(Errno(libc::EIO)
-                .because("a forked child cannot use its parent's event channel; create one in the child"));
-        }
-        Ok(())
-    }
-}
-
-impl EventChannel {
-    pub(super) fn new() -> Result<Box<Self>> {
-        let events = cm::Channel::new()?;
-        Ok(Box::new(Self {
-            c: sys::rdma_event_channel { fd: events.as_fd().as_raw_fd() },
-            events,
-            fork_generation: fork::generation(),
-            reader: AtomicI32::new(0),
-        }))
-    }
-
-    /// Programs such as rping destroy a channel while their event thread is on its way back to it,
-    /// and exit with an error unless that thread just waits. So such a channel is kept for a while.
-    fn destroy(self: Box<Self>) {
-        if ![0, this_thread()].contains(&self.reader.load(Ordering::Relaxed)) {
-            let mut retired = REGISTRY.get().retired.lock();
-            retired.push_front(self);
-            retired.truncate(MAX_RETIRED);
-        }
-    }
-}
-
-/// The ids that events may be about, each with the number of its events that the program holds.
-#[derive(Default)]
-struct Registry {
-    ids: Mutex<HashMap<Key, Registered>>,
-    acknowledged: Condvar,
-    retired: Mutex<VecDeque<Box<EventChannel>>>,
-}
-
-static REGISTRY: PerProcess<Registry> = PerProcess::new();
-
-struct Registered {
-    /// The id's address, or `None` once it is being destroyed.
-    id: Option<usize>,
-    held_events: usize,
-}
-
-fn ids() -> MutexGuard<'static, HashMap<Key, Registered>> {
-    REGISTRY.get().ids.lock()
-}
-
-pub(super) fn register(id: &CmId) {
-    ids().insert(id.id.key(), Registered { id: Some(id.as_c().expose_provenance()), held_events: 0 });
-}
-
-/// Stops the id's events, and waits for those that the program holds.
-pub(super) fn unregister(id: &CmId) {
-    let key = id.id.key();
-    ids().entry(key).and_modify(|registered| registered.id = None);
-    when_acknowledged(id, || ());
-    ids().remove(&key);
-}
-
-/// Waits until the program holds no event of `id`, and lets it take none while `action` runs.
-pub(super) fn when_acknowledged(id: &CmId, action: impl FnOnce()) {
-    let key = id.id.key();
-    let _ids = REGISTRY
-        .get()
-        .acknowledged
-        .wait_while(ids(), |ids| ids.get(&key).is_some_and(|it| it.held_events > 0));
-    action();
-}
-
-/// Keeps an id alive.
-struct Hold(*const CmId);
-
-impl Hold {
-    fn id(&self) -> &CmId {
-        // SAFETY: `unregister` waits for every hold before the id is freed.
-        unsafe { &*self.0 }
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        ids().entry(self.id().id.key()).and_modify(|registered| registered.held_events -= 1);
-        REGISTRY.get().acknowledged.notify_all();
-    }
-}
 
 #[repr(C)]
 pub(super) struct CmEvent {
@@ -139,18 +21,13 @@ pub(super) struct CmEvent {
 impl CmEvent {
     /// The channel's next event, if it has one whose id still exists.
     pub fn take(channel: &cm::Channel) -> Result<Option<Box<Self>>> {
-        loop {
-            let mut ids = ids();
-            let Some((key, event)) = channel.take() else { return Ok(None) };
-            let Some(Registered { id: Some(address), held_events }) = ids.get_mut(&key) else { continue };
-            *held_events += 1;
-            let hold = Hold(std::ptr::with_exposed_provenance(*address));
-            drop(ids);
+        while let Some((hold, event)) = registry::take(channel) {
             let mut private_data = Vec::new();
             if let Some(c) = translate(hold.id(), event, &mut private_data)? {
                 return Ok(Some(Box::new(Self { c, _private_data: private_data, _hold: hold })));
             }
         }
+        Ok(None)
     }
 
     /// How a synchronous call that got this event ends.
@@ -188,7 +65,7 @@ fn translate(id: &CmId, event: Event, private_data: &mut Vec<u8>) -> Result<Opti
             id.handle_acceptance()
         }
         Event::Established => (sys::RDMA_CM_EVENT_ESTABLISHED, 0),
-        Event::Found { queue_pair, qkey, private_data: data } => {
+        Event::Found { queue_pair, qkey, private_data: data, .. } => {
             let ah_attr = id.address_attributes(id.id.peer_address().ok_or(Errno::INVALID)?.ip())?;
             c.param.ud = sys::rdma_ud_param { ah_attr, qp_num: queue_pair.get(), qkey, ..Default::default() };
             *private_data = data;
@@ -315,16 +192,6 @@ const EVENT_NAMES: &[&CStr] = &[
 export! {
     "RDMACM_1.0":
 
-    fn rdma_create_event_channel() -> *mut sys::rdma_event_channel {
-        super::devices::all()?;
-        Ok(Box::into_raw(EventChannel::new()?).cast())
-    }
-
-    fn rdma_destroy_event_channel(channel: *mut sys::rdma_event_channel) -> () {
-        // SAFETY: the program gives up a channel that `rdma_create_event_channel` made.
-        (!channel.is_null()).then(|| unsafe { Box::from_raw(channel.cast::<EventChannel>()) }.destroy()).ok_or(Errno::INVALID)
-    }
-
     fn rdma_ack_cm_event(event: *mut sys::rdma_cm_event) -> MinusOne {
         // SAFETY: the program gives up an event that it got from this library.
         unsafe { acknowledge(event) }
@@ -339,7 +206,7 @@ export_blocking! {
     "RDMACM_1.0":
 
     fn rdma_get_cm_event(channel: &EventChannel, result: &mut *mut sys::rdma_cm_event) {
-        channel.reader.store(this_thread(), Ordering::Relaxed);
+        channel.note_reader();
         let Some(event) = CmEvent::take(&channel.events)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
         *result = Box::into_raw(event).cast();
         Ok(Attempt::Done)

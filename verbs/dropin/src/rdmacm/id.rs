@@ -10,9 +10,9 @@ use xroce::cm::{self, PortSpace};
 use xroce_datapath::fork;
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
-use super::event::{self, EventChannel};
+use super::channel::EventChannel;
 use super::multicast::Group;
-use super::{address, devices};
+use super::{address, devices, registry};
 use crate::abi::{Errno, MinusOne, OrZero, Pointee, Result, slice, sys};
 
 /// The fields of `rdma_cm_id`, which the program may read and write between calls, and then our own.
@@ -108,7 +108,7 @@ impl CmId {
             fork_generation: fork::generation(),
         }));
         published.refresh();
-        event::register(published);
+        registry::register(published);
         published.report_to(channel, own_channel);
         Ok(published)
     }
@@ -141,7 +141,7 @@ impl CmId {
             return Ok(());
         }
         published.acknowledge_own_event();
-        event::unregister(published);
+        registry::unregister(published);
         // SAFETY: `publish` leaked this box, and now no event refers to it either.
         drop(unsafe { Box::from_raw(id.cast::<Self>()) });
         Ok(())
@@ -258,7 +258,7 @@ export! {
         }
         let own_channel = channel.is_none().then(EventChannel::new).transpose()?;
         id.acknowledge_own_event();
-        event::when_acknowledged(id, || id.report_to(channel, own_channel));
+        registry::when_acknowledged(id, || id.report_to(channel, own_channel));
         Ok(())
     }
 

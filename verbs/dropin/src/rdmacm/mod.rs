@@ -2,6 +2,7 @@
 //! libibverbs, so the program can use them with any verb.
 
 mod address;
+mod channel;
 mod connection;
 mod devices;
 mod endpoint;
@@ -9,4 +10,6 @@ mod event;
 mod id;
 mod multicast;
 mod queue_pair;
+mod registry;
 mod rsocket;
+mod transitions;

@@ -8,8 +8,7 @@ use xroce::cm::DATAGRAM_QKEY;
 
 use super::address;
 use super::id::CmId;
-use super::queue_pair::check;
-use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, sys};
+use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, check, sys};
 use crate::ibverbs::queue_pair::{ibv_attach_mcast, ibv_detach_mcast};
 
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::process::ExitCode;
 
 use serde::Serialize;
-use xroce::{GidEntry, Mtu, RoceVersion, inspect};
+use xroce::{GidEntry, Mtu, RoceVersion};
 use xroce_datapath::netdev::{self, Interface, LinkState, Nic, XdpSupport};
 use xroce_datapath::port::xsk;
 
@@ -124,7 +124,7 @@ impl Row {
                 .filter(|it| it.running.interface_index == link.ifindex)
                 .cloned()
                 .collect(),
-            gids: inspect::gid_table(link).iter().map(GidRow::new).collect(),
+            gids: GidEntry::table_of(link).iter().map(GidRow::new).collect(),
         }
     }
 

@@ -1,85 +1,10 @@
-//! What `status`, `doctor`, `stats` and `capture` have in common: errors, output, and finding devices.
-
-use std::io::{self, Write};
-use std::process::ExitCode;
+//! Finding running devices, and choosing among them.
 
 use serde::Serialize;
 use xroce::inspect::{self, RunningDevice};
-use xroce_datapath::netdev::{self, Interface, NetdevError};
+use xroce_datapath::netdev::{self, Interface};
 
-pub type Result<T> = std::result::Result<T, Error>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Verbs(#[from] xroce::Error),
-    #[error(transparent)]
-    Network(#[from] NetdevError),
-    #[error("cannot write the output: {0}")]
-    Output(#[from] io::Error),
-    #[error("{0}")]
-    Other(String),
-}
-
-/// Reports an error, unless it is only that the reader of the output has had enough.
-pub fn finish(outcome: Result<ExitCode>) -> ExitCode {
-    match outcome {
-        Ok(status) => status,
-        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
-        Err(error) => crate::fail(&error, 1),
-    }
-}
-
-/// The outcomes that are good, with each error reported. If none is good, the last error is returned instead.
-pub fn keep_working<T>(
-    outcomes: impl Iterator<Item = xroce::Result<T>>,
-    report: impl FnMut(xroce::Error),
-) -> xroce::Result<Vec<T>> {
-    let (mut working, mut errors) = (Vec::new(), Vec::new());
-    for outcome in outcomes {
-        match outcome {
-            Ok(item) => working.push(item),
-            Err(error) => errors.push(error),
-        }
-    }
-    let fatal = errors.pop_if(|_| working.is_empty());
-    errors.into_iter().for_each(report);
-    fatal.map_or(Ok(working), Err)
-}
-
-pub fn print(text: &str) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes()).and_then(|()| out.flush())
-}
-
-/// One document, on one line.
-pub fn print_json(document: &impl Serialize) -> io::Result<()> {
-    print(&(serde_json::to_string(document)? + "\n"))
-}
-
-/// Lines up rows in columns. Cells may hold anybody's text, so they are escaped.
-pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let escape = |row: Vec<String>| row.iter().map(|cell| cell.escape_debug().to_string()).collect();
-    let rows: Vec<Vec<String>> = rows.into_iter().map(escape).collect();
-    let width =
-        |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
-    let widths: Vec<_> = (0..).map_while(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells: String =
-            row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect();
-        format!("{}\n", cells.trim_end())
-    };
-    rows.iter().map(line).collect()
-}
-
-pub fn cells<const N: usize>(texts: [&str; N]) -> Vec<String> {
-    texts.map(str::to_owned).into()
-}
-
-/// The cell for a value that may be unknown.
-pub fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
-}
+use super::Result;
 
 /// An open device, with the names that people know it by.
 #[derive(Clone, Serialize)]

@@ -1,8 +1,8 @@
-//! An owner with no application.
+//! An owner of an interface that has no application.
 
-use super::credentials::{Group, ROOT};
 use crate::device::Adapter;
-use crate::{Config, Device, Error, Event, PathReport, Result};
+use crate::share::Group;
+use crate::{Config, Device, Error, ErrorKind, Event, PathReport, Result};
 
 /// Owns an interface on behalf of a group of users, whose processes then [open](Device::open) it with no
 /// privileges. It keeps different users' frames apart, and lets them send nothing but their own RoCE.
@@ -15,9 +15,10 @@ impl Server {
     /// interface, it gives way and carries on as a member.
     pub fn start(interface: &str, group: &str, config: &Config) -> Result<Self> {
         let group = Group::find(group)?;
-        if rustix::process::geteuid().as_raw() != ROOT {
-            return Err(super::denied(
-                "other users' processes trust only a server of root's; run it with sudo".into(),
+        if !rustix::process::geteuid().is_root() {
+            return Err(Error::new(
+                ErrorKind::PermissionDenied,
+                "other users' processes trust only a server of root's; run it with sudo",
             ));
         }
         Device::start(Adapter::open(interface, config, Some(group))?).map(Self)
@@ -38,7 +39,7 @@ impl Server {
         while self.0.next_event(None).is_none_or(|event| event.event != Event::DeviceFatal) {}
         let name = self.0.port().interface;
         Error::new(
-            crate::ErrorKind::NoDevice,
+            ErrorKind::NoDevice,
             format!("{} is gone; serve it again when it is back", name.escape_debug()),
         )
     }
