@@ -15,8 +15,10 @@ use crate::workload::Role;
 
 /// A spinning loop reads the clock only this often.
 const STEPS_PER_CLOCK_READING: u32 = 32;
-/// ...and the side channel only this often, which keeps the system call out of the 99th percentile.
+/// ...and the side channel only this often.
 const TICK: Duration = Duration::from_millis(1);
+/// The same while round trips are timed, which keeps the system call out of their 99th percentile.
+const LATENCY_TICK: Duration = Duration::from_millis(20);
 /// A loop with nothing to do for this long offers its core to others, such as the other end.
 const IDLE_BEFORE_YIELD: Duration = Duration::from_micros(100);
 /// The longest that an end sleeps before it looks at its timers.
@@ -40,6 +42,7 @@ pub struct Session<'a> {
     steps_to_clock: u32,
     worked: bool,
     last_work: Instant,
+    tick: Duration,
     last_tick: Instant,
     /// A count that grows with every sign of life, and when it last did.
     activity: (u64, Instant),
@@ -59,6 +62,7 @@ impl<'a> Session<'a> {
             steps_to_clock: 0,
             worked: false,
             last_work: now,
+            tick: TICK,
             last_tick: now,
             activity: (0, now),
             last_activity_check: now,
@@ -68,6 +72,11 @@ impl<'a> Session<'a> {
     pub fn expect_traffic(&mut self, tuning: &Tuning) {
         self.patience = PATIENCE + tuning.retry_budget();
         self.activity.1 = Instant::now();
+    }
+
+    /// Says whether round trips are being timed.
+    pub fn set_timing(&mut self, timing: bool) {
+        self.tick = if timing { LATENCY_TICK } else { TICK };
     }
 
     /// Call on every step of a loop. Now and then, or at once if `eager`, it reads the side channel and
@@ -90,7 +99,7 @@ impl<'a> Session<'a> {
         } else if now - self.last_work > IDLE_BEFORE_YIELD {
             std::thread::yield_now();
         }
-        if !eager && now - self.last_tick < TICK {
+        if !eager && now - self.last_tick < self.tick {
             return Ok(None);
         }
         self.last_tick = now;

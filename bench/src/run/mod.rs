@@ -20,7 +20,7 @@ use crate::output::Progress;
 use crate::plan::Tuning;
 use crate::session::Session;
 use crate::task::pause;
-use crate::workload::{Role, Workload};
+use crate::workload::{Metric, Role, Workload};
 
 /// The terms of one round, as one end sees them.
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ impl Round {
 trait Traffic {
     fn handle_event(&mut self, event: Event, endpoint: &mut Endpoint, channel: &mut Channel) -> Result<()>;
     fn handle_note(&mut self, note: Note) -> Result<()>;
-    /// Called about once a millisecond, and on every step under `--verify`.
+    /// Called every 1 to 20 milliseconds, and on every step under `--verify`.
     fn handle_tick(&mut self, now: Instant, endpoint: &mut Endpoint, channel: &mut Channel) -> Result<()>;
     /// Posts what it can, and says whether that was anything.
     fn advance(&mut self, endpoint: &mut Endpoint, channel: &mut Channel) -> Result<bool>;
@@ -83,11 +83,13 @@ pub async fn round(
     endpoint: &mut Endpoint,
     progress: Progress,
 ) -> Result<(Findings, Findings)> {
+    session.set_timing(round.workload.test.metric == Metric::Latency);
     let (own, mut peers) = if round.workload.test.is_ping_pong() {
         drive(ping_pong::PingPong::new(round), round, session, endpoint, progress).await?
     } else {
         drive(stream::Stream::new(round), round, session, endpoint, progress).await?
     };
+    session.set_timing(false);
     if round.peer == Peer::Xroce {
         // No completion is polled from here on, since the next one may belong to the next round.
         session.channel.send_note(&Note::Findings(own));

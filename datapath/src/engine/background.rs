@@ -24,8 +24,8 @@ use crate::time::{Instant, Nanos};
 
 /// The longest that anything waits when the application leaves without a word.
 const NAP: Nanos = Nanos::millis(1);
-/// The same after it has polled through this many naps. Each look takes its core for some microseconds,
-/// which at one a millisecond would be the 99th percentile of its latency.
+/// The same after it has polled through some naps. Each look takes its core for some microseconds, which
+/// at one a millisecond would be the 99th percentile of its latency.
 const LONG_NAP: Nanos = Nanos::millis(4);
 const SHORT_NAPS: u32 = 16;
 /// An application whose last step is older than this is not polling.
@@ -191,6 +191,11 @@ pub(super) fn run(shared: &Shared, id: usize) {
     }
 }
 
+/// A long nap ends on a multiple of its length, where the kernel's tick interrupts the application anyway.
+fn nap_after(naps: u32) -> Nanos {
+    if naps < SHORT_NAPS { NAP } else { Nanos(LONG_NAP.0 - Instant::now().0 % LONG_NAP.0) }
+}
+
 fn watch_ports(worker: &mut Worker, watched: bool) {
     worker.links.all_ports().for_each(|port| port.watch(watched));
 }
@@ -287,8 +292,7 @@ impl Background<'_> {
         presence.posture.store(DOZING, SeqCst);
         let mut naps = 0u32;
         while !presence.handed_back.load(SeqCst)
-            && self.sleeper.sleep(&self.mailbox.waker, if naps < SHORT_NAPS { NAP } else { LONG_NAP })
-                == Wake::Timeout
+            && self.sleeper.sleep(&self.mailbox.waker, nap_after(naps)) == Wake::Timeout
         {
             if presence.absence(Instant::now()) >= POLL_GAP {
                 // Ending this soon, the doze has only kept something waiting.

@@ -185,7 +185,7 @@ impl Outlet for Links {
         self.ports[0].send_lent(frame)
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit(&mut self) {
         if self.tap.is_some() {
             self.tap_reserved();

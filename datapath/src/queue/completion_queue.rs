@@ -140,7 +140,7 @@ impl CompletionWriter {
 
     /// Adds a completion. A queue that has overrun takes no more, so that none is missing from
     /// the middle of what the application sees.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, completion: Completion, solicited: bool) -> Result<(), Overrun> {
         while let Some(successor) = self.segment.successor.get() {
             self.segment = Arc::clone(successor);

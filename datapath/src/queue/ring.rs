@@ -78,6 +78,14 @@ impl<T> Producer<T> {
     /// its spare bytes to fill. `None` if the ring is full.
     #[inline(always)]
     pub fn stage(&mut self, entry: T) -> Option<&mut [u8]> {
+        let (slot, spare) = self.stage_in_place()?;
+        *slot = entry;
+        Some(spare)
+    }
+
+    /// The same for a large entry, which the caller writes over the one that last had the slot.
+    #[inline(always)]
+    pub fn stage_in_place(&mut self) -> Option<(&mut T, &mut [u8])> {
         if self.staged.wrapping_sub(self.tail) == self.capacity {
             self.tail = self.shared.tail.load(Ordering::Acquire);
             if self.staged.wrapping_sub(self.tail) == self.capacity {
@@ -87,10 +95,7 @@ impl<T> Producer<T> {
         let (slot, spare) = self.shared.slot(self.staged);
         self.staged = self.staged.wrapping_add(1);
         // SAFETY: the slot lies at or past the head and less than a lap past the tail, so it is ours.
-        unsafe {
-            *slot = entry;
-            Some((*spare).as_mut_bytes())
-        }
+        Some(unsafe { (&mut *slot, (*spare).as_mut_bytes()) })
     }
 
     /// Shows the staged entries to the consumer, and returns how many they were.

@@ -54,6 +54,8 @@ pub(super) struct Receiver {
     batch: Vec<Received>,
     /// Chunks on their way to the fill ring.
     spent: Vec<u32>,
+    /// Where the next frame will probably be, since chunks come round in order.
+    expected_chunk: Option<u32>,
     lender: Lender,
     busy_poll: bool,
     pub(super) chunks: usize,
@@ -74,6 +76,7 @@ impl Receiver {
             lender: Lender::new(chunks.len() / 4, arena.owner()),
             chunks: chunks.len(),
             spent: chunks.collect(),
+            expected_chunk: None,
             arena,
             busy_poll,
             oversize_frames: 0,
@@ -87,6 +90,10 @@ impl Receiver {
         if self.batch.is_empty() && (self.busy_poll || rings.fill_needs_wakeup()) {
             rings.wake_receive();
             self.gather(rings, limit);
+        }
+        // Its page has long left the TLB, and while nothing has arrived the look-up delays nobody.
+        if let Some(chunk) = self.expected_chunk.take_if(|_| self.batch.is_empty()) {
+            self.arena.warm(chunk);
         }
         self.batch.len()
     }
@@ -161,8 +168,7 @@ impl Receiver {
             self.spent.extend(ticket.into_iter().flatten());
         }
         let Some(&last) = self.spent.last() else { return };
-        // Chunks come round in order, and the next one's page has long left the TLB.
-        self.arena.warm(last + 1);
+        self.expected_chunk = Some(last + 1);
         // SAFETY: spent chunks are ours, and those taken leave the list.
         let taken = unsafe { rings.fill(&self.spent) };
         self.spent.drain(..taken);

@@ -94,23 +94,30 @@ impl SendBatch<'_> {
         {
             return Err(self.refuse_data(operation.fetches(), pieces.map(<[Slice]>::len), bytes));
         }
-        let entry = SendEntry {
-            id: request.id,
-            operation: request.operation,
-            destination: if options.service == Service::UnreliableDatagram {
-                Some(self.destination(&request)?)
-            } else {
-                None
-            },
-            frames: None,
-            bytes: bytes as u32,
-            pieces: pieces.map(|pieces| pieces.len() as u8),
-            signaled: request.signaled || options.signal_all,
-            solicited: request.solicited,
-            fenced: request.fenced,
-        };
-        let spare = self.queue.stage(entry).ok_or_else(queue_full)?;
-        spare[..contents.len()].copy_from_slice(contents);
+        let is_datagram = options.service == Service::UnreliableDatagram;
+        let to = if is_datagram { Some(self.destination(&request)?) } else { None };
+        // Field by field, since a whole entry would be built on the stack and copied twice.
+        let (entry, spare) = self.queue.stage_in_place().ok_or_else(queue_full)?;
+        let SendEntry {
+            id,
+            operation,
+            destination,
+            frames,
+            bytes: size,
+            pieces: count,
+            signaled,
+            solicited,
+            fenced,
+        } = entry;
+        (*destination, *frames) = (to, None);
+        (*id, *operation, *size) = (request.id, request.operation, bytes as u32);
+        *count = pieces.map(|pieces| pieces.len() as u8);
+        (*signaled, *solicited, *fenced) =
+            (request.signaled || options.signal_all, request.solicited, request.fenced);
+        match request.data {
+            Data::Piece(piece) => spare[..size_of::<Slice>()].copy_from_slice(piece.as_bytes()),
+            _ => spare[..contents.len()].copy_from_slice(contents),
+        }
         Ok(())
     }
 
