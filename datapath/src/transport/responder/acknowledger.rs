@@ -103,8 +103,12 @@ impl Acknowledger {
         self.spoke = true;
         if let Timing::Held(_) = self.timing {
             (self.hold.losses, self.messages) = (0, self.messages + 1);
-            let linger = self.messages < MAX_MESSAGES && self.linger.is_worth_making();
-            self.timing = if linger { Timing::Lingering(now + LINGER) } else { Timing::After(now) };
+            self.timing = match self.messages {
+                MAX_MESSAGES.. => Timing::After(now),
+                _ if self.linger.is_worth_making() => Timing::Lingering(now + LINGER),
+                // The peer is waiting for it, so it shares the reply's system call.
+                _ => Timing::Now,
+            };
         }
     }
 
