@@ -192,6 +192,8 @@ counters! {
         sent_cnps,
         /// Congestion notifications received.
         received_cnps,
+        /// Times that a worker left its rings alone for a moment, to take a stream in larger batches.
+        receive_pauses,
         /// Frames that arrived at one worker for a queue pair of another.
         handed_over_packets,
         /// Frames passed on for other processes, by the owner of their interface.

@@ -180,7 +180,7 @@ pub(super) fn run(shared: &Shared, id: usize) {
     };
     while !thread.is_stopping() {
         let mut worker = thread.worker.lock();
-        watch_ports(&mut worker, false);
+        worker.links.watch(false);
         let pending = thread.serve(&mut worker);
         if thread.wakes >= thread.patience {
             drop(worker);
@@ -194,10 +194,6 @@ pub(super) fn run(shared: &Shared, id: usize) {
 /// A long nap ends on a multiple of its length, where the kernel's tick interrupts the application anyway.
 fn nap_after(naps: u32) -> Nanos {
     if naps < SHORT_NAPS { NAP } else { Nanos(LONG_NAP.0 - Instant::now().0 % LONG_NAP.0) }
-}
-
-fn watch_ports(worker: &mut Worker, watched: bool) {
-    worker.links.all_ports().for_each(|port| port.watch(watched));
 }
 
 impl Background<'_> {
@@ -262,7 +258,7 @@ impl Background<'_> {
             (false, true) => Nanos::FOREVER,
         };
         let timeout = (worker.next_deadline() - now).min(limit);
-        watch_ports(&mut worker, true);
+        worker.links.watch(true);
         worker
             .links
             .all_ports()

@@ -10,6 +10,7 @@ mod control;
 mod drive;
 mod mailbox;
 mod migration;
+mod moderation;
 mod numbering;
 mod outlet;
 mod residence;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::mailbox::{Buffer, Parcel, Switchboard};
+use super::moderation::Moderation;
 use super::numbering::slot_of;
 use super::switch::{Switch, Way, send};
 use super::tap::{Direction, Tap};
@@ -36,6 +37,7 @@ pub(super) struct Links {
     pub switch: Switch,
     pub drops: Drops,
     pub tap: Option<Arc<Tap>>,
+    pub moderation: Moderation,
     board: Arc<Switchboard>,
     buffer: Option<Buffer>,
     reserved: Reserved,
@@ -49,6 +51,7 @@ impl Links {
             switch: Switch::new(board.block),
             drops: Drops::default(),
             tap: None,
+            moderation: Moderation::default(),
             board: Arc::clone(board),
             buffer: None,
             reserved: Reserved::Link,
@@ -61,10 +64,16 @@ impl Links {
         self.ports.iter_mut().map(|port| &mut **port).chain(self.switch.ports().map(|port| port as _))
     }
 
+    /// Says whether a thread is about to sleep on them. A pause would turn that sleep into a spin.
+    pub fn watch(&mut self, watched: bool) {
+        self.moderation.end_pause();
+        self.all_ports().for_each(|port| port.watch(watched));
+    }
+
     /// Takes a batch from every port and lane. Returns how many frames that was.
     #[inline]
     pub fn receive(&mut self, core: &mut Core) -> usize {
-        let (is_up, Self { ports, switch, drops, tap, .. }) = (self.is_up(), self);
+        let (is_up, Self { ports, switch, drops, tap, moderation, .. }) = (self.is_up(), self);
         let tap = tap.as_deref();
         let take = |frame: Frame<'_>| {
             if let Some(tap) = tap {
@@ -73,8 +82,16 @@ impl Links {
             true
         };
         let mut frames = 0;
-        for port in ports.iter_mut() {
-            frames += core.receive(&mut **port, |frame| switch.keeps(frame, drops) && take(frame));
+        if !moderation.is_paused(core.cx.now) {
+            let taken_before = core.cx.counters.received_packets;
+            for port in ports.iter_mut() {
+                frames += core.receive(&mut **port, |frame| switch.keeps(frame, drops) && take(frame));
+            }
+            if frames != 0 && ports[0].minds_polling() {
+                let (counters, awaited) = (&mut core.cx.counters, core.roster.packets_in_flight());
+                let taken = (counters.received_packets - taken_before) as u32;
+                counters.receive_pauses += u64::from(moderation.note_arrivals(core.cx.now, taken, awaited));
+            }
         }
         for lane in switch.lanes() {
             frames += core.receive(lane, take);

@@ -137,6 +137,11 @@ impl Roster {
     }
 
     #[inline]
+    pub fn packets_in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    #[inline]
     pub fn has_work(&self) -> bool {
         !self.ready.slots.is_empty() || self.has_room() && !self.waiting_for_room.slots.is_empty()
     }

@@ -95,6 +95,7 @@ impl Worker {
         } else {
             0
         };
+        links.moderation.note_departures(sent);
         let pending =
             links.flush() || core.roster.has_work() || !core.board.mailboxes[core.id].inbox.is_empty();
         Activity { frames: received as u32 + sent, pending }

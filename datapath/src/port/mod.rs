@@ -43,6 +43,11 @@ pub trait Port: Send {
         0.0
     }
 
+    /// Whether each look at the link slows down whatever fills it, so that a stream is best taken in batches.
+    fn minds_polling(&self) -> bool {
+        false
+    }
+
     /// Gives the batch's buffers back to the link.
     fn release(&mut self);
 

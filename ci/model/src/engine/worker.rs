@@ -51,6 +51,10 @@ impl Links {
     pub fn all_ports(&mut self) -> impl Iterator<Item = &mut ShmPort> {
         self.0.iter_mut()
     }
+
+    pub fn watch(&mut self, watched: bool) {
+        self.all_ports().for_each(|port| port.watch(watched));
+    }
 }
 
 impl Roster {

@@ -192,8 +192,8 @@ impl<'a> Plan<'a> {
         // SAFETY: the UMEM has these chunks behind those of the last queue.
         let pool = unsafe { FramePool::new(arena.clone(), first_lent..first_lent + self.config.pool_chunks) };
         let mut ports = Vec::new();
-        for (position, (mut socket, &queue)) in sockets.into_iter().zip(&self.queues).enumerate() {
-            self.connect(&mut socket, queue, program)?;
+        for (position, (socket, &queue)) in sockets.into_iter().zip(&self.queues).enumerate() {
+            self.connect(&socket, queue, program)?;
             let (receive_chunks, transmit_chunks) = self.layout.share(position);
             let share = Share {
                 queue,
@@ -203,6 +203,7 @@ impl<'a> Plan<'a> {
                 pool: pool.clone(),
                 max_frame_bytes: report.max_frame_bytes,
                 busy_poll: self.config.busy_poll.is_some(),
+                zero_copy: report.zero_copy,
             };
             #[allow(unsafe_code)]
             // SAFETY: the socket is new and on the arena's UMEM, and each position has its own chunks.
@@ -241,7 +242,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    fn connect(&self, socket: &mut Socket, queue: u32, program: &mut Program) -> Result<(), XskError> {
+    fn connect(&self, socket: &Socket, queue: u32, program: &mut Program) -> Result<(), XskError> {
         if let Some(busy_poll) = self.config.busy_poll {
             socket.set_busy_poll(busy_poll).map_err(|cause| {
                 self.blame.system("turn on busy polling", cause, "use a shorter time, or leave it off")

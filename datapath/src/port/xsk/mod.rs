@@ -12,7 +12,6 @@ mod layout;
 mod lent_tests;
 #[cfg(test)]
 mod model;
-mod moderation;
 mod pool;
 mod port;
 mod receive;

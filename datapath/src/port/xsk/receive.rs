@@ -105,13 +105,13 @@ impl Receiver {
         while self.batch.len() < limit {
             let wanted = (limit - self.batch.len()).min(BURST_SEGMENTS);
             let taken = rings.receive(&mut self.burst[..wanted]);
+            if taken == 0 {
+                break;
+            }
             for at in 0..taken {
                 let start = self.arena.locate(self.burst[at]).cast::<u8>();
                 [start, start.wrapping_add(64)].into_iter().for_each(|line| prefetch::to_read(line));
                 self.assemble(self.burst[at]);
-            }
-            if taken < wanted {
-                break;
             }
         }
     }

@@ -14,12 +14,10 @@ use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue};
 use super::BusyPoll;
 use super::error::os_error;
 use super::layout::{CHUNK_BYTES, Layout};
-use super::moderation::Moderation;
 use super::rings::{Kick, Rings, Segment};
 use super::umem::{SharedUmem, Umem, ring_size};
 use crate::fork::{self, NotInherited};
 use crate::port::PortDrops;
-use crate::time;
 
 /// The kernel frees a queue from a work queue, some time after its socket was closed.
 const QUEUE_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -79,8 +77,6 @@ pub struct Socket {
     /// Descriptors on their way to or from a ring.
     scratch: Box<[FrameDesc]>,
     zero_copy: bool,
-    /// A driver with zero-copy or busy polling works in batches of its own.
-    moderation: Option<Moderation>,
     /// Last, so that it outlives the rings.
     umem: SharedUmem,
 }
@@ -93,7 +89,6 @@ impl Socket {
             scratch: vec![FrameDesc::default(); layout.receive_chunks.max(layout.transmit_chunks) as usize]
                 .into(),
             zero_copy,
-            moderation: (!zero_copy).then(Moderation::default),
             umem,
         };
         // Before Linux 6.17 this fails, and a copy-mode call sends 32 descriptors and asks for another.
@@ -107,8 +102,7 @@ impl Socket {
         unsafe { BorrowedFd::borrow_raw(self.rings.raw_descriptor()) }
     }
 
-    pub(super) fn set_busy_poll(&mut self, busy_poll: BusyPoll) -> io::Result<()> {
-        self.moderation = None;
+    pub(super) fn set_busy_poll(&self, busy_poll: BusyPoll) -> io::Result<()> {
         self.set_option(libc::SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
         self.set_option(libc::SOL_SOCKET, libc::SO_BUSY_POLL, busy_poll.microseconds)?;
         self.set_option(libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, busy_poll.budget.into())
@@ -147,18 +141,10 @@ impl Socket {
     }
 }
 
-#[inline]
-fn frames(segments: &[Segment]) -> usize {
-    segments.iter().filter(|segment| !segment.continues).count()
-}
-
 // SAFETY: this is the kernel's contract for AF_XDP rings.
 unsafe impl Rings for Socket {
     #[inline]
     fn receive(&mut self, segments: &mut [Segment]) -> usize {
-        if self.moderation.as_mut().is_some_and(|moderation| moderation.is_paused(time::Instant::now)) {
-            return 0;
-        }
         let scratch = &mut self.scratch[..segments.len()];
         // SAFETY: the descriptors are only overwritten.
         let taken = unsafe { self.rings.receive.consume(scratch) };
@@ -169,9 +155,6 @@ unsafe impl Rings for Socket {
                 bytes: descriptor.lengths().data() as u16,
                 continues: descriptor.has_more_frames(),
             };
-        }
-        if let Some(moderation) = self.moderation.as_mut().filter(|_| taken != 0 && taken < segments.len()) {
-            moderation.note_arrivals(frames(&segments[..taken]), time::Instant::now);
         }
         taken
     }
@@ -217,9 +200,6 @@ unsafe impl Rings for Socket {
         // SAFETY: the descriptors are this UMEM's, and the caller gives up their chunks.
         let produced = unsafe { self.rings.transmit.produce(scratch) };
         debug_assert_eq!(produced, segments.len());
-        if let Some(moderation) = &mut self.moderation {
-            moderation.note_departures(frames(segments));
-        }
     }
 
     #[inline]
