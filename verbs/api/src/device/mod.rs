@@ -193,6 +193,8 @@ impl Device {
             also(&notice);
             match notice {
                 Notice::Event(event) => events.push(owner, AsyncEvent { event, source }),
+                // Any stranger can fail a receive of queue pair 1, and the application has no part in it.
+                Notice::Fault(fault) if fault.queue_pair == crate::Qpn::MANAGEMENT => {}
                 Notice::Fault(fault) => diagnostics::say(fault),
                 Notice::Completion => {}
             }

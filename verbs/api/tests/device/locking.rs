@@ -3,29 +3,16 @@
 
 use std::fs::{read_dir, read_to_string};
 use std::path::PathBuf;
-use std::process::Command;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use xroce::*;
 use xroce_datapath::pages::is_locked;
-use xroce_lab::{Bridge, INTERFACE, LIMIT, Process, Wire, exclusive, require};
+use xroce_lab::{Bridge, INTERFACE, Wire, require};
 
-use crate::support::{contents, pattern, pinned, succeed};
+use crate::support::{contents, in_own_process, pattern, pinned, succeed};
 
 const MESSAGE_BYTES: usize = 2 << 20;
-
-fn in_own_process(test: impl FnOnce()) {
-    const MARK: &str = "XROCE_TEST_IS_ALONE";
-    if std::env::var_os(MARK).is_some() {
-        return test();
-    }
-    let _processors = exclusive();
-    let (mut command, thread) = (Command::new(std::env::current_exe().unwrap()), std::thread::current());
-    command.args(["--exact", thread.name().unwrap()]).env(MARK, "1");
-    let output = Process::spawn(&mut command).succeed(LIMIT);
-    assert!(output.stdout.contains("1 passed"), "{output}");
-}
 
 fn locking() -> Config {
     let mut config = Config::default();

@@ -1,7 +1,9 @@
 //! Two devices, and connections between them.
 
+use std::process::Command;
+
 use xroce::*;
-use xroce_lab::{Exclusive, Host, INTERFACE, LIMIT, Wire, exclusive, veth_pair};
+use xroce_lab::{Exclusive, Host, INTERFACE, LIMIT, Process, Wire, exclusive, veth_pair};
 
 /// Two devices that have the machine's processors to themselves.
 pub struct Pair {
@@ -55,6 +57,19 @@ impl Pair {
         ends[1].connect(ends[0].endpoint().unwrap(), &options).unwrap();
         ends
     }
+}
+
+/// Runs the calling test again, alone in a process that has the processors and must print no complaint.
+pub fn in_own_process(test: impl FnOnce()) {
+    const MARK: &str = "XROCE_TEST_IS_ALONE";
+    if std::env::var_os(MARK).is_some() {
+        return test();
+    }
+    let _processors = exclusive();
+    let (mut command, thread) = (Command::new(std::env::current_exe().unwrap()), std::thread::current());
+    command.args(["--exact", thread.name().unwrap()]).env(MARK, "1");
+    let output = Process::spawn(&mut command).succeed(LIMIT);
+    assert!(output.stdout.contains("1 passed") && output.stderr.is_empty(), "{output}");
 }
 
 pub fn inline(workers: u32) -> Config {
