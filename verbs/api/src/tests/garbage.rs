@@ -1,17 +1,21 @@
 //! Whatever arrives, nothing panics and no byte outside a grant is written or read.
 
+use std::collections::BTreeSet;
+
 use fastrand::Rng;
 use xroce_datapath::port::MAX_FRAME_BYTES;
 use xroce_datapath::time::Nanos;
 use xroce_datapath::wire::{Aeth, Header, Nak, Opcode, Syndrome};
 
 use super::forge::*;
+use super::guarded::GuardedPage;
 use super::harness::*;
 use crate::*;
 
 const GUARD: u8 = 0xa5;
 const GUARD_BYTES: usize = 8192;
 const GRANT_BYTES: usize = 4096;
+const START: u64 = 0x1_0000;
 const QUEUE_KEY: u32 = 7;
 
 /// A size at or near one of the edges that checks care about.
@@ -72,23 +76,14 @@ fn busy_end(sim: &Sim, random: &mut Rng, grant: Remote) -> End {
     end
 }
 
-#[test]
-#[allow(unsafe_code)]
-fn mutated_packets_with_a_right_icrc_stay_inside_the_grant() {
-    let (sim, mut random) = (Sim::new(1, 2, 1), Rng::with_seed(1));
-    let host = &sim.hosts[1];
-    let arena = host.register(vec![GUARD; 2 * GUARD_BYTES + GRANT_BYTES]);
-    arena.write_at(GUARD_BYTES, &[0; GRANT_BYTES]);
-    let (inside, start) = (arena.as_ptr().wrapping_add(GUARD_BYTES), 0x1_0000);
-    // SAFETY: the arena outlives the region, and lends no reference to its bytes.
-    let region = unsafe { host.domain.register_raw(inside, GRANT_BYTES, start, Access::FULL) }.unwrap();
-    let (grant, peer, own) = (Remote { address: start, key: region.key() }, sim.hosts[0].gid(), host.gid());
-
+/// Sends host 1 plausible packets for the grant, some with bits flipped, and shows `inspect` its answers.
+fn bombard(sim: &Sim, grant: Remote, packets: u32, inspect: impl Fn(&Header, &[u8])) {
+    let (mut random, peer, own) = (Rng::with_seed(1), sim.hosts[0].gid(), sim.hosts[1].gid());
     sim.network.record();
-    let mut end = busy_end(&sim, &mut random, grant);
-    for _ in 0..40_000 {
+    let mut end = busy_end(sim, &mut random, grant);
+    for _ in 0..packets {
         if end.queue_pair.state() == State::Error || random.u8(..40) == 0 {
-            end = busy_end(&sim, &mut random, grant);
+            end = busy_end(sim, &mut random, grant);
         }
         let (header, payload) = plausible(&mut random, &end, grant);
         let mut frame = forge(peer, own, &header, &payload);
@@ -99,23 +94,48 @@ fn mutated_packets_with_a_right_icrc_stay_inside_the_grant() {
         mend(&mut frame);
         sim.network.inject(1, &frame);
         sim.run_for(Nanos::micros(random.u64(1..4)));
-        for sent in sim.network.take_log() {
-            assert!(
-                !sent.bytes.windows(8).any(|bytes| bytes == [GUARD; 8]),
-                "{header:?} read outside the grant"
-            );
-        }
+        sim.network.take_log().iter().for_each(|sent| inspect(&header, &sent.bytes));
     }
-    let (after, counters) = (contents(&arena), host.device.counters());
-    assert!(
-        after[..GUARD_BYTES].iter().chain(&after[GUARD_BYTES + GRANT_BYTES..]).all(|&byte| byte == GUARD)
-    );
-    // The packets came right up to both edges, and over them.
-    assert!(after[GUARD_BYTES] != 0 && after[GUARD_BYTES + GRANT_BYTES - 1] != 0);
+    let counters = sim.hosts[1].device.counters();
     assert!(
         counters.drops.get(DropReason::AccessDenied) > 100 && counters.kept_packets > 100,
         "{counters:?}"
     );
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn mutated_packets_with_a_right_icrc_stay_inside_the_grant() {
+    let sim = Sim::new(1, 2, 1);
+    let host = &sim.hosts[1];
+    let arena = host.register(vec![GUARD; 2 * GUARD_BYTES + GRANT_BYTES]);
+    arena.write_at(GUARD_BYTES, &[0; GRANT_BYTES]);
+    let inside = arena.as_ptr().wrapping_add(GUARD_BYTES);
+    // SAFETY: the arena outlives the region, and lends no reference to its bytes.
+    let region = unsafe { host.domain.register_raw(inside, GRANT_BYTES, START, Access::FULL) }.unwrap();
+    bombard(&sim, Remote { address: START, key: region.key() }, 40_000, |header, answer| {
+        assert!(!answer.windows(8).any(|bytes| bytes == [GUARD; 8]), "{header:?} read outside the grant");
+    });
+    let after = contents(&arena);
+    assert!(
+        after[..GUARD_BYTES].iter().chain(&after[GUARD_BYTES + GRANT_BYTES..]).all(|&byte| byte == GUARD)
+    );
+    // The packets came right up to both edges.
+    assert!(after[GUARD_BYTES] != 0 && after[GUARD_BYTES + GRANT_BYTES - 1] != 0);
+}
+
+/// Unlike a pattern, a guard page shows a read of a single byte, and one whose result is thrown away.
+#[test]
+fn no_packet_touches_the_guard_page_at_either_end_of_a_region() {
+    // Where pages are larger than the packets' reach, each end takes a run of its own.
+    for offset in BTreeSet::from([0, GuardedPage::bytes() - GRANT_BYTES]) {
+        let (sim, page) = (Sim::new(1, 2, 1), GuardedPage::leak());
+        let region = page.register(&sim.hosts[1].domain, 0, START, Access::FULL);
+        page.fill(0..GuardedPage::bytes(), GUARD);
+        bombard(&sim, Remote { address: START + offset as u64, key: region.key() }, 40_000, |_, _| {});
+        let after = page.contents();
+        assert!(after[offset] != GUARD && after[offset + GRANT_BYTES - 1] != GUARD);
+    }
 }
 
 #[test]

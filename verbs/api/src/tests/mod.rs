@@ -6,6 +6,7 @@ mod explanations;
 mod flow;
 mod forge;
 mod garbage;
+mod guarded;
 mod harness;
 mod keys;
 mod limits;
