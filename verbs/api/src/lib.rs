@@ -40,6 +40,10 @@ pub mod diagnostics;
 mod domain;
 mod error;
 mod events;
+#[cfg(fuzzing)]
+#[allow(missing_docs)]
+#[path = "tests/harness.rs"]
+pub mod harness;
 #[doc(hidden)]
 pub mod inspect;
 mod memory;

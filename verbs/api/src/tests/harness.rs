@@ -195,7 +195,7 @@ impl Sim {
 
     /// Runs a step of every worker, and moves the clock to when the next is needed, or to `limit` if
     /// that is sooner. Returns `false` if none ever is.
-    fn step(&self, limit: Instant) -> bool {
+    pub fn step(&self, limit: Instant) -> bool {
         let (now, mut next) = (self.now(), Instant::NEVER);
         for host in &self.hosts {
             let (activity, deadline) = host.device.engine().step_at(now);

@@ -12,6 +12,9 @@ mod codec;
 mod connection;
 mod context;
 mod grace;
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code))]
+mod invariants;
 mod layout;
 mod listeners;
 mod message;

@@ -116,6 +116,7 @@ impl Link {
 
     fn collect(&mut self) {
         for (side, manager) in self.sides.iter_mut().enumerate() {
+            manager.assert_consistent();
             self.notices[side].extend(std::iter::from_fn(|| manager.poll_notice()));
             while let Some(Transmit { bytes, .. }) = manager.poll_transmit() {
                 self.messages += 1;
