@@ -28,6 +28,8 @@ pub enum Program {
     Test(Box<Command>),
     /// Measure every speed target beside its baseline, and write a table, JSON and plots
     Report(crate::report::Options),
+    #[command(hide = true)]
+    Manual(crate::manual::Options),
 }
 
 #[derive(Parser)]

@@ -2,6 +2,7 @@
 
 mod capture;
 mod doctor;
+mod manual;
 mod run;
 mod serve;
 mod stats;
@@ -10,7 +11,7 @@ mod tool;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A kernel-bypass soft RoCE adapter
 #[derive(Parser)]
@@ -28,6 +29,8 @@ enum Command {
     Stats(stats::Arguments),
     Capture(capture::Arguments),
     Serve(serve::Arguments),
+    #[command(hide = true)]
+    Manual(manual::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => tool::finish(doctor::execute(&arguments)),
         Command::Stats(arguments) => tool::finish(stats::execute(&arguments)),
         Command::Capture(arguments) => tool::finish(capture::execute(&arguments)),
+        Command::Manual(arguments) => tool::finish(manual::execute(&arguments, Arguments::command())),
         Command::Serve(arguments) => {
             let Err(error) = serve::execute(&arguments);
             fail(&error, 1)

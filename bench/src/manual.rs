@@ -1,0 +1,29 @@
+//! `xroce-bench manual`: man pages and shell completions, made from the definitions that parse the command line.
+
+use std::path::PathBuf;
+use std::{fs, io};
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use crate::cli::Program;
+use crate::error::{Error, Result};
+
+/// Write the man pages, and completions for bash, fish and zsh
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where the files go
+    folder: PathBuf,
+}
+
+pub fn write(Options { folder }: &Options) -> Result<()> {
+    let write = || -> io::Result<()> {
+        fs::create_dir_all(folder)?;
+        clap_mangen::generate_to(Program::command(), folder)?;
+        for shell in [Shell::Bash, Shell::Fish, Shell::Zsh] {
+            clap_complete::generate_to(shell, &mut Program::command(), "xroce-bench", folder)?;
+        }
+        Ok(())
+    };
+    write().map_err(|error| Error::new(format!("cannot write in {folder:?}: {error}; name another folder")))
+}
