@@ -31,6 +31,10 @@
 
 #![warn(unnameable_types)]
 
+#[cfg(doctest)]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Readme;
+
 mod address;
 pub mod cm;
 mod completion;

@@ -22,10 +22,14 @@ const NAMES: [&str; 4] = [SONAME, "libibverbs.so", "librdmacm.so.1", "librdmacm.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "{FILE} is neither beside this command nor in ../lib/xroce; build it with `cargo build --release \
-         -p xroce-dropin` in xroce's source, and name it with --library or XROCE_LIBRARY"
+        "{FILE} is missing, as after `cargo install`; in a clone of this version of xroce, run `cargo build \
+         --release -p xroce-dropin && install -D -t {} target/release/{FILE}`, or name a copy with --library \
+         or XROCE_LIBRARY",
+        shell_word(.0)
     )]
-    NotFound,
+    NotFound(PathBuf),
+    #[error("cannot tell where this command is: {0}; name {FILE} with --library or XROCE_LIBRARY")]
+    Lost(io::Error),
     #[error("there is no library at {0:?}; --library and XROCE_LIBRARY take the path of {FILE}")]
     NotThere(PathBuf),
     #[error("cannot link the library in {0:?}: {1}; set TMPDIR to a directory that you can write to")]
@@ -40,11 +44,16 @@ pub fn find(chosen: Option<&Path>) -> Result<PathBuf, Error> {
     if let Some(path) = chosen {
         return existing(path).ok_or_else(|| Error::NotThere(path.to_owned()));
     }
-    let command = std::env::current_exe().map_err(|_| Error::NotFound)?;
-    [".", "../lib/xroce"]
-        .iter()
-        .find_map(|directory| existing(&command.parent()?.join(directory).join(FILE)))
-        .ok_or(Error::NotFound)
+    let mut beside = std::env::current_exe().map_err(Error::Lost)?;
+    beside.pop();
+    let installed = beside.parent().unwrap_or(&beside).join("lib/xroce");
+    existing(&beside.join(FILE)).or_else(|| existing(&installed.join(FILE))).ok_or(Error::NotFound(installed))
+}
+
+/// The path as one word of a command to paste, on one line.
+fn shell_word(path: &Path) -> String {
+    let escaped = path.to_string_lossy().replace('\'', r"'\''").replace(char::is_control, "?");
+    format!("'{escaped}'")
 }
 
 /// A directory in which all of [`NAMES`] lead to `library`. A package ships the links; a build has none.
