@@ -23,7 +23,9 @@ pub fn write(Options { folder }: &Options) -> Result<()> {
         for shell in [Shell::Bash, Shell::Fish, Shell::Zsh] {
             clap_complete::generate_to(shell, &mut Program::command(), "xroce-bench", folder)?;
         }
-        Ok(())
+        // For a name with a hyphen, clap_complete 4.6 sets one label and tests for another.
+        let bash = folder.join("xroce-bench.bash");
+        fs::write(&bash, fs::read_to_string(&bash)?.replace("xroce__subcmd__bench", "xroce__bench"))
     };
     write().map_err(|error| Error::new(format!("cannot write in {folder:?}: {error}; name another folder")))
 }
