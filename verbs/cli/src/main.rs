@@ -2,6 +2,7 @@
 
 mod capture;
 mod doctor;
+mod kernel;
 mod manual;
 mod run;
 mod serve;

@@ -8,6 +8,7 @@ use xroce::{GidEntry, Mtu, RoceVersion};
 use xroce_datapath::netdev::{self, Interface, LinkState, Nic, XdpSupport};
 use xroce_datapath::port::xsk;
 
+use crate::kernel;
 use crate::tool::{self, Holder, Result, cells, or_dash, table};
 
 /// Show each interface, what it supports, and who is using it
@@ -113,7 +114,7 @@ impl Row {
             driver: Nic::query(&link.name).ok().and_then(|nic| nic.driver),
             speed_mbps: link.speed_mbps,
             mtu: link.mtu,
-            roce_mtu: Mtu::largest_for_link(link.mtu).map(Mtu::bytes),
+            roce_mtu: roce_mtu(link.mtu, link.loopback).map(Mtu::bytes),
             native_xdp: xdp.map(|xdp| xdp.native),
             multi_buffer: xdp.map(|xdp| xdp.multi_buffer),
             zero_copy: xdp.map(|xdp| xdp.zero_copy),
@@ -160,4 +161,10 @@ impl GidRow {
             interface: entry.interface().to_owned(),
         }
     }
+}
+
+/// The largest that a device would offer. One on the loopback interface does not use AF_XDP.
+fn roce_mtu(link_mtu_bytes: u32, loopback: bool) -> Option<Mtu> {
+    let largest = if loopback || kernel::has_multi_buffer() { Mtu::Bytes4096 } else { Mtu::Bytes2048 };
+    Mtu::largest_for_link(link_mtu_bytes).min(Some(largest))
 }

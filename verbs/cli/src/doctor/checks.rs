@@ -4,9 +4,9 @@ use xroce::Mtu;
 
 use super::Finding;
 use super::facts::Facts;
+use crate::kernel;
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
-const MULTI_BUFFER_KERNEL: [u32; 2] = [6, 6];
 /// The largest MTU that mlx5 fits in one buffer, whichever kind of XDP program it runs.
 const SINGLE_BUFFER_MTU: u32 = 3498;
 const STANDARD_UDP_PORT: u16 = 4791;
@@ -57,13 +57,12 @@ impl Facts {
 
     fn kernel(&self) -> Finding {
         let release = self.kernel_release.escape_debug();
-        let mut numbers = self.kernel_release.split(|c: char| !c.is_ascii_digit());
-        let version = [(); 2].map(|()| numbers.next().and_then(|number| number.parse().ok()).unwrap_or(0));
+        let version = kernel::version(&self.kernel_release);
         let upgrade =
             "install Linux 6.6 or later, such as with `apt install -t bookworm-backports linux-image-amd64`";
         if version < OLDEST_KERNEL {
             Finding::failure(format!("Linux {release} is older than 6.1"), upgrade)
-        } else if version < MULTI_BUFFER_KERNEL && self.link.mtu >= Mtu::Bytes4096.link_mtu_bytes() {
+        } else if version < kernel::MULTI_BUFFER && self.link.mtu >= Mtu::Bytes4096.link_mtu_bytes() {
             Finding::warning(
                 format!("Linux {release} has no multi-buffer AF_XDP, so the RoCE MTU is 2048"),
                 upgrade,

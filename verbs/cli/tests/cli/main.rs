@@ -8,6 +8,7 @@ mod explanations;
 mod frameworks;
 mod inspection;
 mod networks;
+mod old_kernel;
 mod package;
 mod run;
 mod rxe;
