@@ -173,6 +173,12 @@ unsafe fn bind(
     Ok(SendRequest::bind_raw(mw.key(key as u8), region_key, range.addr, range.length, access))
 }
 
+/// The queue that a list is for. If that is refused, so is the list's first request.
+#[inline]
+fn admit<Q, R>(queue: Result<Q>, first: *mut R, refused: &mut Option<&mut *mut R>) -> Result<Q> {
+    queue.inspect_err(|_| refused.iter_mut().for_each(|refused| **refused = first))
+}
+
 /// Calls `post` for each request of a list until one fails, and names that one in `refused`.
 ///
 /// # Safety
@@ -222,7 +228,8 @@ callback! {
     ) -> Code {
         // SAFETY: the queue pair is alive and the list well-formed.
         unsafe {
-            let qp = Qp::from_classic(qp)?;
+            let mut refused = refused;
+            let qp = admit(Qp::from_classic(qp), first, &mut refused)?;
             let mut batch = qp.pair.send_batch();
             each(first, refused, |request| request.next, |request| push_with_pieces(qp, &mut batch, request))
         }
@@ -235,18 +242,23 @@ callback! {
     ) -> Code {
         // SAFETY: the queue pair is alive and the list well-formed.
         unsafe {
-            let qp = Qp::from_classic(qp)?;
+            let mut refused = refused;
+            let qp = admit(Qp::from_classic(qp), first, &mut refused)?;
             post_receives(first, refused, |id, pieces| qp.pair.post_receive(id, pieces))
         }
     }
 
     pub(super) fn post_srq_recv(
-        srq: &Srq,
+        srq: *mut ibv_srq,
         first: *mut ibv_recv_wr,
         refused: Option<&mut *mut ibv_recv_wr>,
     ) -> Code {
-        // SAFETY: the list is well-formed.
-        unsafe { post_receives(first, refused, |id, pieces| srq.post_receive(id, pieces)) }
+        // SAFETY: the queue is alive and the list well-formed.
+        unsafe {
+            let mut refused = refused;
+            let srq = admit(<&Srq>::from_c(srq), first, &mut refused)?;
+            post_receives(first, refused, |id, pieces| srq.post_receive(id, pieces))
+        }
     }
 
     /// Binds a type 1 window, whose next key the library chooses.

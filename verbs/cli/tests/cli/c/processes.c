@@ -38,10 +38,26 @@ static void tidy_up(struct end *end)
 	close_end(end);
 }
 
+static struct ibv_srq *shared;
+
+/* Programs print the id of the request that was refused, so there must be one. */
+static void post_in_vain(struct end *end)
+{
+	struct ibv_send_wr send = { .opcode = IBV_WR_SEND }, *bad_send = NULL;
+	struct ibv_recv_wr own = { 0 }, common = { 0 }, *bad_receive = NULL;
+	EQUAL(ibv_post_send(end->qp, &send, &bad_send), EIO);
+	CHECK(bad_send == &send);
+	EQUAL(ibv_post_recv(end->qp, &own, &bad_receive), EIO);
+	CHECK(bad_receive == &own);
+	EQUAL(ibv_post_srq_recv(shared, &common, &bad_receive), EIO);
+	CHECK(bad_receive == &common);
+}
+
 static void children(void)
 {
-	void (*const behaviours[])(struct end *) = { just_exit, execute, tidy_up };
+	void (*const behaviours[])(struct end *) = { just_exit, execute, tidy_up, post_in_vain };
 	struct end end = open_end();
+	CHECK(shared = ibv_create_srq(end.pd, &(struct ibv_srq_init_attr){ .attr = { 1, 1 } }));
 	connect_remotely(&end);
 	for (size_t index = 0; index < COUNT(behaviours); index++) {
 		pid_t child = fork();
@@ -54,6 +70,7 @@ static void children(void)
 		ping(&end);
 	}
 	meet();
+	OK(ibv_destroy_srq(shared));
 	close_end(&end);
 }
 
