@@ -59,10 +59,12 @@ impl CmId {
             ..Default::default()
         };
         self.create_extended_queue_pair(&mut extended)?;
-        shape.cap = extended.cap;
+        (shape.send_cq, shape.recv_cq) = (extended.send_cq, extended.recv_cq);
+        (shape.srq, shape.cap) = (extended.srq, extended.cap);
         Ok(())
     }
 
+    /// Writes back the real capacities, and the domain and queues that were left to the id.
     fn create_extended_queue_pair(&self, given: &mut sys::ibv_qp_init_attr_ex) -> Result<()> {
         if !self.qp.get().is_null() {
             return Err(Errno::INVALID.because("the id has a queue pair already"));
@@ -75,7 +77,8 @@ impl CmId {
             shape.srq = self.srq.get();
         }
         self.start_life(&mut shape).inspect_err(|_| self.destroy_queue_pair())?;
-        given.cap = shape.cap;
+        (given.send_cq, given.recv_cq, given.srq) = (shape.send_cq, shape.recv_cq, shape.srq);
+        (given.cap, given.pd, given.comp_mask) = (shape.cap, shape.pd, shape.comp_mask);
         self.pd.set(shape.pd);
         Ok(())
     }

@@ -48,6 +48,7 @@ static void add_queue_pair(struct rdma_cm_id *id)
 {
 	struct ibv_qp_init_attr shape = { .qp_type = IBV_QPT_RC, .cap = { 4, 4, 1, 1, 64 } };
 	OK(rdma_create_qp(id, NULL, &shape));
+	CHECK(shape.send_cq && shape.send_cq == id->send_cq && shape.recv_cq && shape.recv_cq == id->recv_cq);
 }
 
 static struct rdma_cm_id *listening(void)
@@ -242,8 +243,9 @@ static void shared_receives(void)
 	OK(rdma_connect(client, NULL));
 	struct rdma_cm_id *accepted = next_request(listener);
 	OK(rdma_create_srq(accepted, NULL, &(struct ibv_srq_init_attr){ .attr = { 8, 1 } }));
-	OK(rdma_create_qp_ex(accepted, &(struct ibv_qp_init_attr_ex){ .qp_type = IBV_QPT_RC, .cap = { 1 } }));
-	CHECK(accepted->qp->srq == accepted->srq);
+	struct ibv_qp_init_attr_ex shape = { .qp_type = IBV_QPT_RC, .cap = { 1 } };
+	OK(rdma_create_qp_ex(accepted, &shape));
+	CHECK(accepted->qp->srq == accepted->srq && shape.srq == accepted->srq && shape.pd == accepted->pd);
 	char inbox[6] = "";
 	struct ibv_mr *region = rdma_reg_msgs(accepted, inbox, sizeof(inbox));
 	OK(rdma_post_recv(accepted, NULL, inbox, sizeof(inbox), region));
