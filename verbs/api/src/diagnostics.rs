@@ -4,7 +4,6 @@
 //! workers report failed work requests and refused peers here too.
 
 use std::fmt::Display;
-use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use xroce_datapath::time::{Instant, Nanos};
@@ -36,7 +35,8 @@ pub fn say(line: impl Display) {
         let skipped =
             if skipped == 0 { String::new() } else { format!(" ({skipped} earlier lines were left out)") };
         // One write, so that lines of several threads do not mix. A closed stream is no reason to fail.
-        let _ = std::io::stderr().write_all(format!("xroce: {line}{skipped}\n").as_bytes());
+        // It bypasses libc, whose `write` would act on a `pthread_cancel` in the middle of a post or a poll.
+        let _ = rustix::io::write(std::io::stderr(), format!("xroce: {line}{skipped}\n").as_bytes());
     }
 }
 

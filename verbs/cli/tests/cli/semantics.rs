@@ -36,6 +36,7 @@ cases! {
 cases! {
     lone_case("processes"):
     "cancel_waiting_threads" => a_thread_that_waits_for_an_event_can_be_cancelled,
+    "cancel_posting_thread" => a_cancelled_thread_outlives_a_post_that_fails,
 }
 
 cases! {

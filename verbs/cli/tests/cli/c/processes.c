@@ -146,10 +146,35 @@ static void cancel_waiting_threads(void)
 	close_end(&end);
 }
 
+static int refusal;
+
+static void *post_too_early(void *end)
+{
+	struct ibv_send_wr request = { .opcode = IBV_WR_SEND }, *bad;
+	pthread_cancel(pthread_self());
+	refusal = ibv_post_send(((struct end *)end)->qp, &request, &bad);
+	pthread_testcancel();
+	return NULL;
+}
+
+/* Posting is no cancellation point, even when it prints why it failed. */
+static void cancel_posting_thread(void)
+{
+	struct end end = open_end();
+	pthread_t thread;
+	void *result;
+	OK(pthread_create(&thread, NULL, post_too_early, &end));
+	OK(pthread_join(thread, &result));
+	CHECK(result == PTHREAD_CANCELED);
+	EQUAL(refusal, EINVAL);
+	close_end(&end);
+}
+
 int main(int count, char **arguments)
 {
 	const struct test_case cases[] = {
 		CASE(children), CASE(child_opens_the_device), CASE(exit_at_once), CASE(cancel_waiting_threads),
+		CASE(cancel_posting_thread),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }
