@@ -57,6 +57,7 @@ mod queue_pair;
 mod server;
 mod share;
 mod shared_receive;
+mod signal;
 #[cfg(test)]
 mod tests;
 

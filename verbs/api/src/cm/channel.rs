@@ -4,20 +4,17 @@
 //! wherever it reports to, and dropping or moving them costs only as much as there are of them.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::io::IoSliceMut;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use rustix::io::{ReadWriteFlags, preadv2};
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::Qpn;
 
 use super::{Failure, Id, Offer};
-use crate::error::Explain;
+use crate::signal::Signal;
 use crate::{Error, Result};
 
 /// Tells an [`Id`] from every other that this process ever had.
@@ -69,7 +66,7 @@ pub struct Channel(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    ready: OwnedFd,
+    ready: Signal,
     queue: Mutex<Queue>,
 }
 
@@ -83,8 +80,7 @@ struct Queue {
 impl Channel {
     /// An empty channel.
     pub fn new() -> Result<Self> {
-        let ready = new_signal()?;
-        Ok(Self(Arc::new(Shared { ready, queue: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { ready: Signal::new()?, queue: Mutex::default() })))
     }
 
     /// The oldest event and whose it is, if there is one.
@@ -104,14 +100,7 @@ impl Channel {
 
     /// Waits for an event, until `deadline` if there is one.
     pub fn wait(&self, deadline: Option<Instant>) -> Option<(Key, Event)> {
-        loop {
-            match self.take() {
-                None if deadline.is_none_or(|deadline| Instant::now() < deadline) => {
-                    sleep_until([self.as_fd()], deadline);
-                }
-                outcome => return outcome,
-            }
-        }
+        self.0.ready.wait(deadline, || self.take())
     }
 
     fn push(&self, key: Key, event: Event) {
@@ -132,12 +121,7 @@ impl Channel {
     fn change<T>(&self, change: impl FnOnce(&mut Queue) -> T) -> T {
         let mut queue = self.0.queue.lock();
         let outcome = change(&mut queue);
-        // Set anew each time, since a waiter's `read` may have lowered it, and some wait on edges.
-        if queue.in_order.is_empty() {
-            lower(self)
-        } else {
-            raise(self)
-        }
+        self.0.ready.set(!queue.in_order.is_empty());
         outcome
     }
 }
@@ -147,27 +131,6 @@ impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.ready.as_fd()
     }
-}
-
-/// A descriptor that is readable from when it is raised until it is lowered. It is left blocking, since
-/// C programs take that to say whether they may block.
-pub(super) fn new_signal() -> Result<OwnedFd> {
-    eventfd(0, EventfdFlags::CLOEXEC).map_err(|error| std::io::Error::from(error).explain())
-}
-
-pub(super) fn raise(signal: impl AsFd) {
-    let _ = rustix::io::write(signal, &1u64.to_ne_bytes());
-}
-
-pub(super) fn lower(signal: impl AsFd) {
-    let _ = preadv2(signal, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
-}
-
-/// Sleeps until a descriptor is readable or `deadline` has come, or less if a signal arrives.
-pub(super) fn sleep_until<const N: usize>(descriptors: [BorrowedFd<'_>; N], deadline: Option<Instant>) {
-    let left =
-        deadline.and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
-    let _ = poll(&mut descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), left.as_ref());
 }
 
 /// Where one id's events go.

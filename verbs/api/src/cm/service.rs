@@ -7,7 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -16,13 +16,14 @@ use xroce_datapath::netdev::NextHop;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::transport::SharedState;
 
-use super::channel::{Inbox, lower, new_signal, raise, sleep_until};
+use super::channel::Inbox;
 use super::mailbox::Mailbox;
 use super::ports::Ports;
 use super::protocol::{Binding, CommunicationId, Manager, Notice};
 use super::{Event, Failure, Id};
 use crate::error::Explain;
 use crate::events::EventQueue;
+use crate::signal::{Signal, sleep_until};
 use crate::{AsyncEvent, CompletionChannel, Device, Result};
 
 /// How often a neighbour that is being resolved is looked at.
@@ -43,7 +44,7 @@ struct Shared {
     /// A handle that does not keep this service alive, and whose events are ours alone.
     device: Device,
     doorbell: CompletionChannel,
-    alarm: OwnedFd,
+    alarm: Signal,
     /// The blocks of processes on this host that have ended.
     departures: Arc<EventQueue<u8>>,
 }
@@ -97,7 +98,7 @@ impl Service {
         let seat = device.adapter.link.seat();
         let ports = Ports::new(seat.map(|seat| Arc::clone(seat.directory())));
         let departures = seat.map_or_else(EventQueue::new, |seat| Ok(Arc::clone(&seat.departures)))?;
-        let shared = Arc::new(Shared { core, device, doorbell, alarm: new_signal()?, departures });
+        let shared = Arc::new(Shared { core, device, doorbell, alarm: Signal::new()?, departures });
         let theirs = Arc::clone(&shared);
         let thread = xroce_datapath::thread::spawn("xroce-cm".into(), move || theirs.run())
             .map_err(Explain::explain)?;
@@ -112,7 +113,7 @@ impl Service {
         let deadline = core.next_deadline(now);
         if deadline.is_some_and(|deadline| core.alarm_at.is_none_or(|alarm| deadline < alarm)) {
             core.alarm_at = deadline;
-            raise(&self.shared.alarm);
+            self.shared.alarm.raise();
         }
         outcome
     }
@@ -142,7 +143,7 @@ impl Drop for Service {
         }
         self.hang_up();
         self.shared.core.lock().stopping = true;
-        raise(&self.shared.alarm);
+        self.shared.alarm.raise();
         // A thread that panicked has said so itself.
         let _ = self.thread.take().map(JoinHandle::join);
     }
@@ -151,7 +152,7 @@ impl Drop for Service {
 impl Shared {
     fn run(&self) {
         loop {
-            lower(&self.alarm);
+            self.alarm.lower();
             while self.doorbell.next_event(Some(Duration::ZERO)).is_some() {}
             let (mut core, now) = (self.core.lock(), Instant::now());
             if core.stopping {
