@@ -37,6 +37,7 @@ use crate::system::*;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
+    // A line that is being broken comes as two more arguments.
     let part = arguments.first().map_or("", String::as_str);
     let chosen: Vec<_> = MODELS.iter().filter(|model| model.name.contains(part)).collect();
     assert!(!chosen.is_empty(), "no model's name contains {part:?}");

@@ -50,7 +50,7 @@ pub fn work_requests_arrive_whole_and_in_order() {
 pub fn send(port: &mut ShmPort, byte: u8) {
     loop {
         match port.reserve(1) {
-            Some(frame) => break frame[0] = byte,
+            Some(frame) => break frame.0[0] = byte,
             None => yield_now(),
         }
     }

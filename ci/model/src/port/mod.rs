@@ -6,7 +6,7 @@ pub mod shm;
 use std::os::fd::BorrowedFd;
 
 pub mod prefetch {
-    pub fn to_read((): ()) {}
+    pub fn to_read(_: u32) {}
 }
 
 pub const MAX_FRAME_BYTES: usize = 1;
@@ -30,7 +30,13 @@ pub struct PortDrops {
     pub others: u64,
 }
 
-pub type FrameMut<'a> = &'a mut [u8];
+pub struct FrameMut<'a>(pub &'a mut [u8]);
+
+impl<'a> From<&'a mut [u8]> for FrameMut<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self(bytes)
+    }
+}
 
 pub struct Frame<'a>(pub &'a [u8]);
 

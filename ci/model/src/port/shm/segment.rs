@@ -95,5 +95,7 @@ impl Ring {
         &mut self.record(cursor).1.with_mut(|frame| unsafe { &mut *frame })[..bytes as usize]
     }
 
-    pub fn line(&self, _: u32) {}
+    pub fn line(&self, cursor: u32) -> u32 {
+        cursor
+    }
 }
