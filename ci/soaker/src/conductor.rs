@@ -97,8 +97,13 @@ pub fn run(duration: Duration, seed: u64, rest_ms: u16, stop: &AtomicBool) -> Re
     let mut conductor = Conductor { nodes, hosts, bridge, sockets, stop, seed, rest_ms, random, score };
     ROLES.iter().try_for_each(|role| conductor.start(role))?;
     let start = Instant::now();
-    conductor.disturb_for(duration)?;
-    conductor.finish(start.elapsed())
+    let outcome = conductor.disturb_for(duration).and_then(|()| conductor.finish(start.elapsed()));
+    if outcome.is_err() {
+        for node in &conductor.nodes {
+            println!("{}: {}", node.role.name, node.report().unwrap_or_default().condition);
+        }
+    }
+    outcome
 }
 
 impl Conductor<'_> {
@@ -233,7 +238,7 @@ impl Conductor<'_> {
     }
 
     /// Has every connection end in good order, which shows that none was stuck.
-    fn finish(mut self, elapsed: Duration) -> Result {
+    fn finish(&mut self, elapsed: Duration) -> Result {
         let (_, queue_pairs) = self.totals();
         self.nodes.iter_mut().for_each(|node| node.process.signal(Signal::TERM));
         let has_finished = |node: &Node| node.report().is_some_and(|it| it.stopping && it.queue_pairs == 0);

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use serde::{Deserialize, Serialize};
-use xroce::{Access, Config, Device};
+use xroce::{Access, Config, Device, DropReason};
 
 use crate::connection::{Commons, Connection, SEATS};
 use crate::control::{Control, Message};
@@ -170,12 +170,19 @@ impl Node {
         let (device, mut tally) = (self.commons.domain.device(), self.commons.tally);
         // The port's events are of no interest, but unread ones would look like a leak.
         while device.next_event(Some(Duration::ZERO)).is_some() {}
-        tally.retransmitted_packets = device.counters().retransmitted_packets;
+        let counters = device.counters();
+        tally.retransmitted_packets = counters.retransmitted_packets;
+        let drops = DropReason::ALL.iter().map(|&reason| (reason.name(), counters.drops.get(reason)));
+        let drops: Vec<_> = drops.filter(|&(_, count)| count != 0).collect();
+        let connections = self.peers.iter().flat_map(|peer| peer.connections.values());
+        let slowest = connections.min_by_key(|connection| connection.last_progress);
+        let slowest = slowest.map_or("none".to_owned(), Connection::to_string);
         Report {
             owns_interface: device.path_report().owner_process.is_none(),
             stopping: self.commons.stopping,
             queue_pairs: self.peers.iter().map(|peer| peer.connections.len()).sum(),
             tally,
+            condition: format!("dropped {drops:?}; slowest connection: {slowest}"),
         }
     }
 

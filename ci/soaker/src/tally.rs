@@ -12,6 +12,8 @@ pub struct Report {
     pub stopping: bool,
     pub queue_pairs: usize,
     pub tally: Tally,
+    /// For a person who must find out why another node failed.
+    pub condition: String,
 }
 
 /// Requests and bytes count once their round has completed and been checked.

@@ -74,7 +74,7 @@ pub struct Connection {
     cuts: bool,
     peer_rounds: Option<u64>,
     next_round_at: Instant,
-    last_progress: Instant,
+    pub last_progress: Instant,
     random: Rng,
 }
 
@@ -247,6 +247,7 @@ impl fmt::Display for Connection {
             write!(f, " to QP {} at {}", Qpn::new(peer.number), peer.ip)?;
         }
         let (sends, receives) = (self.traffic.outgoing.ledger.len(), self.traffic.incoming.ledger.len());
-        write!(f, ", {:?}, with {sends} requests and {receives} receives outstanding", self.phase)
+        let (phase, still) = (self.phase, self.last_progress.elapsed());
+        write!(f, ", {phase:?}, with {sends} requests and {receives} receives outstanding for {still:.1?}")
     }
 }
