@@ -7,11 +7,12 @@ use xroce::{Config, Limits, Mtu, parse};
 
 use crate::error::{Error, Result, ensure};
 use crate::plan::{Link, Place, Plan, Style, Tuning};
-use crate::units;
 use crate::workload::{Atomic, Connection, Length, Metric, Sizes, Test, Verb, Workload};
 
 /// Under another name clap takes it for one value, not for an option that repeats.
 type List = Vec<u32>;
+/// And this for a value that is always there.
+type Queues = Option<List>;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -79,7 +80,7 @@ pub struct Options {
 #[command(next_help_heading = "Where")]
 struct PlaceOptions {
     /// The server's name or address; leave it out to be the server
-    #[arg(conflicts_with = "local")]
+    #[arg(value_parser = parse::host)]
     server: Option<String>,
     /// The network interface
     #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "IFACE", conflicts_with = "local")]
@@ -114,13 +115,13 @@ struct WorkloadOptions {
     #[arg(short, long)]
     all: bool,
     /// Messages on each queue pair [default: 5000 for write-bw, else 1000]
-    #[arg(short = 'n', long = "iters", value_name = "COUNT", value_parser = units::count, conflicts_with = "duration")]
+    #[arg(short = 'n', long = "iters", value_name = "COUNT", value_parser = parse::count, conflicts_with = "duration")]
     iterations: Option<u64>,
     /// Run for this long instead, in seconds or as 500ms or 2min
-    #[arg(short = 'D', long, value_name = "TIME", value_parser = units::duration)]
+    #[arg(short = 'D', long, value_name = "TIME", value_parser = parse::duration)]
     duration: Option<Duration>,
     /// Queue pairs
-    #[arg(short = 'q', long = "qp", value_name = "COUNT", value_parser = units::count, default_value = "1")]
+    #[arg(short = 'q', long = "qp", value_name = "COUNT", value_parser = parse::count, default_value = "1")]
     queue_pairs: u64,
     /// Send both ways at once, and report the sum
     #[arg(short, long)]
@@ -132,6 +133,7 @@ struct WorkloadOptions {
     #[arg(
         short = 'A',
         long = "atomic_type",
+        alias = "atomic-type",
         value_name = "TYPE",
         ignore_case = true,
         default_value = "FETCH_AND_ADD"
@@ -149,23 +151,23 @@ struct WorkloadOptions {
 #[command(next_help_heading = "Queues")]
 struct TuningOptions {
     /// Requests in flight on each queue pair
-    #[arg(short = 't', long, value_name = "COUNT", value_parser = units::count, default_value = "128")]
+    #[arg(short = 't', long, value_name = "COUNT", value_parser = parse::count, default_value = "128")]
     tx_depth: u64,
     /// Receives posted on each queue pair
-    #[arg(short = 'r', long, value_name = "COUNT", value_parser = units::count, default_value = "512")]
+    #[arg(short = 'r', long, value_name = "COUNT", value_parser = parse::count, default_value = "512")]
     rx_depth: u64,
     /// Requests for each completion [default: as -l if given, else 100, or 1 above 8 KiB]
-    #[arg(short = 'Q', long, value_name = "COUNT", value_parser = units::count)]
+    #[arg(short = 'Q', long, value_name = "COUNT", value_parser = parse::count)]
     cq_mod: Option<u64>,
     /// Requests for each doorbell
-    #[arg(short = 'l', long = "post_list", alias = "post-list", value_name = "COUNT", value_parser = units::count, default_value = "1")]
+    #[arg(short = 'l', long = "post_list", alias = "post-list", value_name = "COUNT", value_parser = parse::count, default_value = "1")]
     post_list: u64,
     /// Post messages up to this size as inline data
     #[arg(short = 'I', long = "inline_size", alias = "inline-size", value_name = "SIZE", value_parser = parse::size, default_value = "0")]
     inline_size: u64,
     /// READs and atomics in flight on each queue pair [default: the device's limit]
-    #[arg(short = 'o', long, value_name = "COUNT")]
-    outs: Option<u8>,
+    #[arg(short = 'o', long, value_name = "COUNT", value_parser = parse::count)]
+    outs: Option<u64>,
     /// Retransmit after 4.096 µs times two to this power
     #[arg(short = 'u', long, value_name = "POWER", default_value_t = 14, value_parser = clap::value_parser!(u8).range(..32))]
     qp_timeout: u8,
@@ -183,14 +185,14 @@ struct TuningOptions {
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 struct DeviceOptions {
-    /// The receive queues to bind [default: all]
-    #[arg(long, value_name = "LIST", value_parser = parse::list)]
-    queues: Option<List>,
+    /// The receive queues to bind
+    #[arg(long, value_name = "LIST", value_parser = parse::queues, default_value = "all")]
+    queues: Queues,
     /// RoCE's UDP port, the same on both ends [default: 4791]
     #[arg(long, value_name = "PORT")]
     udp_port: Option<u16>,
     /// Run the driver from the polling thread, this many microseconds at a time
-    #[arg(long, value_name = "MICROSECONDS", num_args = 0..=1, require_equals = true, default_missing_value = "20")]
+    #[arg(long, value_name = "MICROSECONDS", value_parser = parse::busy_poll, num_args = 0..=1, require_equals = true, default_missing_value = "on")]
     busy_poll: Option<u32>,
     /// Workers, driven by the thread that polls
     #[arg(long, value_name = "COUNT", default_value_t = 1)]
@@ -277,6 +279,13 @@ pub fn one_line(error: &clap::Error) -> Error {
 
 impl PlaceOptions {
     fn check(self) -> Result<Place> {
+        if let Some(server) = &self.server {
+            ensure!(
+                parse::size(server).is_err() && parse::busy_poll(server).is_err(),
+                "{server:?} is no server; --busy-poll and --zero-copy take their value after =, as in --zero-copy=8M"
+            );
+            ensure!(!self.local, "--local runs its own server; leave out {server:?}");
+        }
         if self.local {
             return Ok(Place::Local(self.link.map(|link| match link {
                 LinkName::Veth => Link::Veth,
@@ -342,7 +351,7 @@ impl TuningOptions {
         }
         let (inline_bytes, most) = (self.inline_size, limits.inline_bytes.into());
         ensure!(inline_bytes <= most, "-I {inline_bytes} is out of range; use 0 to {most}");
-        let (outstanding_reads, most) = (self.outs.unwrap_or(limits.reads), limits.reads);
+        let (outstanding_reads, most) = (self.outs.unwrap_or(limits.reads.into()), limits.reads.into());
         ensure!(
             (1..=most).contains(&outstanding_reads),
             "-o {outstanding_reads} is out of range; use 1 to {most}"
@@ -365,11 +374,31 @@ impl TuningOptions {
             signal_interval: cq_mod,
             batch: post_list,
             inline_bytes,
-            outstanding_reads,
+            outstanding_reads: outstanding_reads as u8,
             timeout_exponent: self.qp_timeout,
             mtu: mtu.map(roce_mtu).transpose()?,
             gid_index: self.gid_index,
             events: self.events,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_take_units_up_to_their_limits() {
+        let plan = Command::parse_line(
+            "write-bw --local -s 2GiB -q 2 --verify -n 1000G --busy-poll=50us --queues all",
+        );
+        assert_eq!(
+            (plan.workload.sizes, plan.workload.length),
+            (Sizes::Bytes(1 << 31), Length::Iterations(10_u64.pow(12)))
+        );
+        assert_eq!((plan.device.busy_poll_micros, plan.device.queues), (50, None));
+        let plan = Command::parse_line("read-bw -d eth0 -D 30days [2001:db8::1]");
+        assert_eq!(plan.workload.length, Length::Timed(Duration::from_secs(30 * 86_400)));
+        assert!(matches!(plan.place, Place::Network { server: Some(server), .. } if server == "2001:db8::1"));
     }
 }

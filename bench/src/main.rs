@@ -21,7 +21,6 @@ mod report;
 mod run;
 mod session;
 mod task;
-mod units;
 mod workload;
 
 use std::process::ExitCode;

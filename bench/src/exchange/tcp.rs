@@ -40,10 +40,9 @@ pub fn accept(listener: TcpListener) -> Result<TcpStream> {
     Ok(stream)
 }
 
-/// Connects to a host name or an address, which may be in brackets.
+/// Connects to a host name or an address.
 pub fn connect(server: &str, port: u16) -> Result<TcpStream> {
-    let host = server.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(server);
-    let addresses: Vec<_> = (host, port)
+    let addresses: Vec<_> = (server, port)
         .to_socket_addrs()
         .map_err(|error| {
             Error::new(format!("cannot find the server {server:?}: {error}; give its IP address"))

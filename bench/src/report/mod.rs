@@ -24,12 +24,12 @@ use self::results::{Report, Runs, Verdict};
 use self::rows::Row;
 use self::tools::Tools;
 use crate::error::{Error, Result, ensure};
-use crate::{output, units};
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Between two hosts: the server's name or address; leave it out to be the server
-    #[arg(requires = "interface")]
+    #[arg(requires = "interface", value_parser = xroce::parse::host)]
     server: Option<String>,
     /// Measure between two hosts, on this interface
     #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "IFACE")]
@@ -59,7 +59,9 @@ pub struct Options {
 
 fn run_time(text: &str) -> std::result::Result<Duration, String> {
     let allowed = Duration::from_millis(100)..=Duration::from_secs(60);
-    Some(units::duration(text)?).filter(|time| allowed.contains(time)).ok_or("use 100ms to 1min".into())
+    Some(xroce::parse::duration(text).map_err(|error| error.to_string())?)
+        .filter(|time| allowed.contains(time))
+        .ok_or("use 100ms to 1min".into())
 }
 
 pub fn run(options: &Options) -> Result<()> {

@@ -23,6 +23,21 @@ fn options_that_cannot_work_are_refused() {
         ("write-bw --local -n 0", &["-n 0"]),
         ("write-bw --local -n 5 -D 5", &["--iters", "--duration"]),
         ("write-bw --local -q 1M", &["1 to 16384"]),
+        ("write-bw --local -q 16385", &["1 to 16384"]),
+        ("write-bw --local -n 1.000", &["1.000", "5k"]),
+        ("write-bw --local -n 1000000000001", &["1 to 1000000000000"]),
+        ("write-bw --local -D 2592001", &["30 days"]),
+        ("write-bw --local -s 1431655766 -q 3 --verify", &["4 GiB"]),
+        ("write-bw --local -t 32769", &["1 to 32768"]),
+        ("write-bw --local -I 1025", &["0 to 1024"]),
+        ("write-bw --local --link memory -q 16Ki -t 257", &["4194304", "lower -q"]),
+        ("read-bw --local -o 17", &["1 to 16"]),
+        ("read-bw --local -o 300", &["1 to 16"]),
+        ("write-bw --local --zero-copy 8M", &["--zero-copy=8M"]),
+        ("write-bw -d lo --busy-poll 50", &["--busy-poll", "="]),
+        ("write-bw -d lo localhost:18515", &["has a port"]),
+        ("write-bw --local localhost", &["leave out"]),
+        ("report --rounds 100", &["99"]),
         ("write-bw --local -m 1500", &["1500", "1024"]),
         ("write-bw --local -l 200", &["raise -t"]),
         ("write-bw --local -c UD", &["UD cannot carry write-bw", "-c RC"]),
@@ -40,6 +55,17 @@ fn options_that_cannot_work_are_refused() {
         let output = bench(arguments);
         assert_refused(&output, words);
         assert_eq!(output.stdout, "", "{arguments}");
+    }
+}
+
+#[test]
+fn the_largest_counts_run_under_a_cap() {
+    for arguments in
+        ["write-bw -q 16Ki -t 1 -n 2 -s 8", "send-bw -t 32Ki -r 32Ki -l 32Ki -n 32Ki -I 1K -s 1K"]
+    {
+        let mut command = std::process::Command::new("prlimit");
+        command.args(["--data=536870912", "--cpu=20", BENCH]).args(arguments.split(' '));
+        Process::spawn(command.args(["--local", "--link", "memory"])).succeed(LIMIT);
     }
 }
 

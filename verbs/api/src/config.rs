@@ -1,6 +1,6 @@
 //! How a device is opened.
 
-use std::str::FromStr;
+use std::ffi::OsString;
 
 use xroce_datapath::engine::Mode;
 use xroce_datapath::limits::{MAX_FRAME_POOL_BYTES, MAX_WORKERS};
@@ -65,21 +65,33 @@ impl Default for Config {
 impl Config {
     /// The defaults, changed by whichever `XROCE_*` variables are set and not empty.
     pub fn from_env() -> Result<Self> {
-        let defaults = Self::default();
-        Ok(Self {
-            cores: variable("XROCE_CPUS", parse::list)?.unwrap_or(defaults.cores),
-            workers: variable("XROCE_WORKERS", number)?.unwrap_or(defaults.workers),
-            queues: variable("XROCE_QUEUES", parse::list)?,
-            udp_port: variable("XROCE_UDP_PORT", number)?.unwrap_or(defaults.udp_port),
-            memory_budget_bytes: variable("XROCE_MEMORY_BUDGET", parse::size)?
+        Self::from_env_with(&[])
+    }
+
+    /// The same as if these variables had these values, for a command whose flags override them.
+    #[doc(hidden)]
+    pub fn from_env_with(overrides: &[(&str, String)]) -> Result<Self> {
+        let (env, defaults) = (Environment(overrides), Self::default());
+        let config = Self {
+            cores: env.read("XROCE_CPUS", parse::list)?.unwrap_or(defaults.cores),
+            workers: env.read("XROCE_WORKERS", up_to(MAX_WORKERS as u32))?.unwrap_or(defaults.workers),
+            queues: env.read("XROCE_QUEUES", parse::queues)?.flatten(),
+            udp_port: env.read("XROCE_UDP_PORT", up_to(u16::MAX))?.unwrap_or(defaults.udp_port),
+            memory_budget_bytes: env
+                .read("XROCE_MEMORY_BUDGET", parse::size)?
                 .unwrap_or(defaults.memory_budget_bytes),
-            frame_pool_bytes: variable("XROCE_FRAME_POOL", parse::size)?.unwrap_or(defaults.frame_pool_bytes),
-            busy_poll_micros: variable("XROCE_BUSY_POLL", number)?.unwrap_or(defaults.busy_poll_micros),
-            huge_pages: variable("XROCE_HUGE_PAGES", switch)?.unwrap_or(defaults.huge_pages),
-            lock_memory: variable("XROCE_LOCK_MEMORY", switch)?.unwrap_or(defaults.lock_memory),
-            copy_mode: variable("XROCE_COPY_MODE", switch)?.unwrap_or(defaults.copy_mode),
-            dcqcn: variable("XROCE_DCQCN", parse::dcqcn)?.unwrap_or(defaults.dcqcn),
-        })
+            frame_pool_bytes: env.read("XROCE_FRAME_POOL", parse::size)?.unwrap_or(defaults.frame_pool_bytes),
+            busy_poll_micros: env
+                .read("XROCE_BUSY_POLL", parse::busy_poll)?
+                .unwrap_or(defaults.busy_poll_micros),
+            huge_pages: env.read("XROCE_HUGE_PAGES", parse::switch)?.unwrap_or(defaults.huge_pages),
+            lock_memory: env.read("XROCE_LOCK_MEMORY", parse::switch)?.unwrap_or(defaults.lock_memory),
+            copy_mode: env.read("XROCE_COPY_MODE", parse::switch)?.unwrap_or(defaults.copy_mode),
+            dcqcn: env.read("XROCE_DCQCN", parse::dcqcn)?.unwrap_or(defaults.dcqcn),
+        };
+        // It is no setting of a device's, but a wrong value would be reported nowhere else.
+        env.is_quiet()?;
+        config.mode().map(|_| config)
     }
 
     /// Who runs the workers, and how many they are.
@@ -95,7 +107,7 @@ impl Config {
         }
         if self.workers != 1 && self.workers as usize != workers {
             return Err(Error::invalid(format!(
-                "{} workers do not match {workers} cores; name the cores alone",
+                "{} workers were asked for beside a list of cores, each of which gets one; leave out --workers (XROCE_WORKERS)",
                 self.workers
             )));
         }
@@ -131,25 +143,29 @@ impl Config {
     }
 }
 
-pub(crate) fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-    let value = std::env::var_os(name).filter(|value| !value.is_empty());
-    value
-        .map(|value| {
-            parse(&value.to_string_lossy()).map_err(|error| Error::invalid(format!("{name}: {error}")))
-        })
-        .transpose()
+/// The process's variables, but for those that are overridden. An empty one counts as not set.
+pub(crate) struct Environment<'a>(pub &'a [(&'a str, String)]);
+
+impl Environment<'_> {
+    pub fn is_quiet(&self) -> Result<bool> {
+        Ok(self.read("XROCE_QUIET", parse::switch)? == Some(true))
+    }
+
+    fn read<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+        let given = self.0.iter().find(|(overridden, _)| *overridden == name);
+        let value = given.map(|(_, value)| OsString::from(value)).or_else(|| std::env::var_os(name));
+        let value = value.unwrap_or_default().to_string_lossy().into_owned();
+        let parsed = (!value.trim().is_empty()).then(|| parse(&value)).transpose();
+        parsed.map_err(|error| Error::invalid(format!("{name}: {error}")))
+    }
 }
 
-fn number<T: FromStr<Err = std::num::ParseIntError>>(text: &str) -> Result<T> {
-    text.trim()
-        .parse()
-        .map_err(|error| Error::invalid(format!("{text:?} is not a usable whole number: {error}")))
-}
-
-pub(crate) fn switch(text: &str) -> Result<bool> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "1" | "on" | "yes" | "true" => Ok(true),
-        "0" | "off" | "no" | "false" => Ok(false),
-        _ => Err(Error::invalid(format!("{text:?} is neither on nor off; use 1 or 0"))),
+fn up_to<T: TryFrom<u64> + Into<u64>>(most: T) -> impl Fn(&str) -> Result<T> {
+    let most = most.into();
+    move |text| {
+        let number = text.trim().parse().ok().filter(|number| (1..=most).contains(number));
+        number
+            .and_then(|number| T::try_from(number).ok())
+            .ok_or_else(|| Error::invalid(format!("{text:?} is not a number from 1 to {most}")))
     }
 }

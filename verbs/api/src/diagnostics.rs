@@ -23,7 +23,7 @@ pub fn enable(enabled: bool) {
 /// Whether the user has asked for no lines, with `XROCE_QUIET=1`.
 #[doc(hidden)]
 pub fn is_silenced() -> bool {
-    crate::config::variable("XROCE_QUIET", crate::config::switch) == Ok(Some(true))
+    crate::config::Environment(&[]).is_quiet() == Ok(true)
 }
 
 /// Writes `xroce: LINE`, unless the lines are off or coming too fast.

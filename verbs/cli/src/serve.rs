@@ -6,6 +6,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use xroce::{Config, Server};
 
+use crate::tool;
+
+const USUAL_GROUP: &str = "rdma";
+
 /// Own an interface, so that a group's users can run RDMA programs without privileges
 #[derive(clap::Args)]
 #[command(after_help = "Example: sudo xroce serve eth0 --group rdma --cpus 2,3\n\n\
@@ -16,29 +20,32 @@ pub struct Arguments {
     interface: String,
 
     /// The group whose users are admitted, by name or number
-    #[arg(long, default_value = "rdma", env = "XROCE_GROUP")]
+    #[arg(long, default_value = USUAL_GROUP, env = "XROCE_GROUP")]
     group: String,
 
     /// The cores for its workers to spin on, such as 2,4-5 [default: XROCE_CPUS, or the last core]
-    #[arg(long, value_name = "LIST")]
+    #[arg(long, value_name = "LIST", value_parser = tool::checked(xroce::parse::list))]
     cpus: Option<String>,
 }
 
 /// Returns only on failure. Any signal may end it, since the kernel undoes all that it does.
 pub fn execute(arguments: &Arguments) -> xroce::Result<Infallible> {
-    let mut config = Config::from_env()?;
-    match &arguments.cpus {
-        Some(list) => config.cores = xroce::parse::list(list)?,
-        None if config.cores.is_empty() => config.cores = vec![last_core()],
-        None => {}
+    let flags = arguments
+        .cpus
+        .iter()
+        .flat_map(|list| [("XROCE_CPUS", list.clone()), ("XROCE_WORKERS", String::new())]);
+    let mut config = Config::from_env_with(&flags.collect::<Vec<_>>())?;
+    if config.cores.is_empty() {
+        config.cores = vec![last_core()];
     }
+    let group = Some(arguments.group.trim()).filter(|group| !group.is_empty()).unwrap_or(USUAL_GROUP);
     // Each member takes three descriptors or more. If this fails, running out is reported later.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
     xroce::diagnostics::enable(true);
-    let server = Server::start(&arguments.interface, &arguments.group, &config)?;
-    eprintln!("xroce: serving group {} on {}", arguments.group.escape_debug(), server.path_report());
+    let server = Server::start(&arguments.interface, group, &config)?;
+    eprintln!("xroce: serving group {} on {}", group.escape_debug(), server.path_report());
     Err(server.wait())
 }
 

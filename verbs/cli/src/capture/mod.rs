@@ -39,17 +39,26 @@ pub struct Arguments {
     file: PathBuf,
 
     /// Stop after this many frames
-    #[arg(short, long, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(short, long, value_parser = tool::positive_count)]
     count: Option<u64>,
 
     /// Keep only this many bytes of each frame; 128 holds every header
     #[arg(short = 's', long = "snap-length", value_name = "BYTES", default_value_t = u16::MAX)]
-    #[arg(value_parser = clap::value_parser!(u16).range(14..), hide_default_value = true)]
+    #[arg(value_parser = snap_length, hide_default_value = true)]
     kept_bytes: u16,
 
     /// Print the summary as one JSON document
     #[arg(long)]
     json: bool,
+}
+
+/// As with tcpdump, 0 and anything longer than a frame keep it all.
+fn snap_length(text: &str) -> Result<u16> {
+    match xroce::parse::size(text)? {
+        0 => Ok(u16::MAX),
+        1..14 => Err(tool::Error::Other("that is less than an Ethernet header; use 14 or more".into())),
+        bytes => Ok(bytes.try_into().unwrap_or(u16::MAX)),
+    }
 }
 
 #[derive(Default, Serialize)]

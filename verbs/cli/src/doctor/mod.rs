@@ -27,6 +27,7 @@ pub struct Arguments {
     interface: String,
 
     /// Check the way to this host too
+    #[arg(value_parser = xroce::parse::host)]
     peer: Option<String>,
 
     /// Print one JSON document

@@ -10,7 +10,7 @@ use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use xroce::{Config, Device, diagnostics};
@@ -31,7 +31,7 @@ pub struct Arguments {
 
     /// The drop-in library [default: libxroce_dropin.so beside this command, or in ../lib/xroce]
     #[arg(long, value_name = "FILE", env = "XROCE_LIBRARY")]
-    library: Option<PathBuf>,
+    library: Option<OsString>,
 
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -40,6 +40,8 @@ pub struct Arguments {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("no interface was named; give one with -d IFACE")]
+    NoInterface,
     #[error("{0:?} and {1:?} are the same port; give it once")]
     Repeated(String, String),
     #[error(transparent)]
@@ -64,23 +66,32 @@ impl Error {
 /// Returns only if the program could not be started.
 pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     let quiet = arguments.settings.quiet || diagnostics::is_silenced();
-    check_interfaces(&arguments.interfaces, quiet)?;
-    Config::from_env()?;
-    let links = library::link_directory(&library::find(arguments.library.as_deref())?)?;
+    let (interfaces, variables) = (split_names(&arguments.interfaces)?, arguments.settings.variables());
+    check_interfaces(&interfaces, quiet)?;
+    Config::from_env_with(&variables)?;
+    let library = arguments.library.as_deref().filter(|path| !path.is_empty()).map(Path::new);
+    let links = library::link_directory(&library::find(library)?)?;
     if !quiet {
+        settings::mention_misspelt_variables();
         mention_hidden_devices();
     }
 
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
     let error = Command::new(program)
         .args(rest)
-        .env("XROCE_DEVICES", arguments.interfaces.join(","))
-        .envs(arguments.settings.variables())
+        .env("XROCE_DEVICES", interfaces.join(","))
+        .envs(variables)
         .envs([prepend("LD_LIBRARY_PATH", &links)])
         // A program's own RPATH would win over the search path, and the library must also come before libc.
         .envs([prepend("LD_PRELOAD", &links.join(library::SONAME))])
         .exec();
     Err(Error::Program(program.clone(), error))
+}
+
+/// No interface has white space in its name, so that separates them as a comma does.
+fn split_names(lists: &[String]) -> Result<Vec<String>, Error> {
+    let names: Vec<_> = lists.iter().flat_map(|list| list.split_whitespace()).map(str::to_owned).collect();
+    if names.is_empty() { Err(Error::NoInterface) } else { Ok(names) }
 }
 
 /// A link that is down may yet come up, so that is left for the library to report. An interface that

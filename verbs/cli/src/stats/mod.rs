@@ -30,7 +30,7 @@ pub struct Arguments {
     watch: Option<Duration>,
 
     /// Stop watching after this many readings
-    #[arg(short, long, requires = "watch", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(short, long, requires = "watch", value_parser = tool::positive_count)]
     count: Option<u64>,
 
     /// Print one JSON document, or with --watch one on each line
@@ -43,8 +43,9 @@ pub struct Arguments {
 }
 
 fn interval(text: &str) -> std::result::Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.1..=3600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0.1 to 3600")
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
+    let interval = xroce::parse::duration(text).ok().filter(|interval| allowed.contains(interval));
+    interval.ok_or("give a time from 0.1 to 3600 seconds, such as 2 or 500ms")
 }
 
 #[derive(Default, Serialize)]

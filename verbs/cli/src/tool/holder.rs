@@ -50,7 +50,7 @@ impl Holder {
 #[derive(clap::Args)]
 pub struct Selection {
     /// Only devices on this interface
-    #[arg(short = 'd', long = "device", value_name = "IFACE")]
+    #[arg(short = 'd', short_alias = 'i', long = "device", value_name = "IFACE")]
     interface: Option<String>,
 
     /// Only devices of this process

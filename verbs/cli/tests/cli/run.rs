@@ -127,6 +127,10 @@ fn a_wrong_interface_or_setting_stops_the_run_before_the_program() {
     assert_explains(&refusal("-d nonesuch0", ("XROCE_CPUS", "")), &["nonesuch0"]);
     assert_explains(&refusal("-d lo -d lo", ("XROCE_CPUS", "")), &["give it once"]);
     assert_explains(&refusal("-d lo", ("XROCE_CPUS", "5-2")), &["XROCE_CPUS", "backwards"]);
+    assert_explains(&refusal("-d lo", ("XROCE_WORKERS", "65")), &["XROCE_WORKERS", "1 to 64"]);
+    assert_explains(&refusal("-d lo", ("XROCE_FRAME_POOL", "5G")), &["4G or less"]);
+    assert_explains(&refusal("-d lo", ("XROCE_QUIET", "maybe")), &["XROCE_QUIET"]);
+    assert_explains(&refusal("--", ("XROCE_DEVICES", "")), &["-d IFACE"]);
 }
 
 #[test]
@@ -158,6 +162,53 @@ fn flags_override_variables() {
     );
     command.envs([("XROCE_DEVICES", "lo"), ("XROCE_CPUS", "7"), ("XROCE_QUEUES", "1")]);
     assert_eq!(finish(&mut command).succeeded().stdout, "lo 2-3 5000 8388608 1 min_mbps=100\n");
+}
+
+#[test]
+fn a_variable_that_a_flag_overrides_may_be_wrong_or_at_odds_with_it() {
+    for (flags, variable, value, expected) in [
+        ("--cpus=0", "XROCE_CPUS", "x", "0/"),
+        ("--cpus=0", "XROCE_WORKERS", "2", "0/"),
+        ("--workers=2", "XROCE_CPUS", "0", "/2"),
+        ("--queues=all", "XROCE_QUEUES", "x", "/"),
+        ("--busy-poll=50us", "XROCE_BUSY_POLL", "x", "/"),
+    ] {
+        let mut command = Command::new(XROCE);
+        command.args(["run", "-d", "lo", flags, "sh", "-c", "printf $XROCE_CPUS/$XROCE_WORKERS"]);
+        assert_eq!(finish(command.env(variable, value)).succeeded().stdout, expected);
+    }
+    let output = finish(
+        Command::new(XROCE).args(["serve", "nonesuch0", "--cpus=0", "--group=0"]).env("XROCE_CPUS", "x"),
+    );
+    assert!(!output.status.success() && !output.stderr.contains("XROCE_CPUS"), "{output}");
+}
+
+#[test]
+fn variables_may_be_untidy_and_a_misspelt_one_is_mentioned() {
+    let mut command = Command::new(XROCE);
+    command.args(["run", "printenv", "XROCE_DEVICES"]);
+    command.envs([
+        ("XROCE_DEVICES", " lo,\r"),
+        ("XROCE_LIBRARY", ""),
+        ("XROCE_QUEUES", " "),
+        ("XROCE_CPU", "1"),
+    ]);
+    let output = finish(&mut command).succeeded();
+    assert_eq!(output.stdout, "lo\n");
+    assert_explains(&output, &["XROCE_CPU has no effect", "XROCE_CPUS"]);
+}
+
+#[test]
+fn the_tools_take_units_and_say_what_is_wrong_with_a_host() {
+    let complaint = |line: &str| finish(Command::new(XROCE).args(line.split(' '))).stderr;
+    // No process has the number 0, so each of these gets no further than looking for it.
+    for line in
+        ["capture -p 0 -w - -s 0 -c 10k", "capture -p 0 -w - -i lo -s 64K", "stats -p 0 -w 100ms -c 1"]
+    {
+        assert!(!complaint(line).contains("--help"), "{line}");
+    }
+    assert!(complaint("capture -w - -s 13").contains("14 or more"));
+    assert!(complaint("doctor lo 127.0.0.1/8").contains("prefix length"));
 }
 
 #[test]
