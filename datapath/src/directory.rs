@@ -4,6 +4,9 @@
 //! which every process in the namespace can open and none has to create. The byte's offset spells out
 //! the claim, so one descriptor holds any number of them, and all vanish when their process dies.
 //!
+//! The kernel searches its locks one by one, but joins those of neighbouring bytes. So the ports that are
+//! chosen for port 0, which may be thousands, have a row of their own with a byte for each.
+//!
 //! Anyone can claim anything. So a claim may keep others from a port, but where two blocks claim to
 //! listen on one, neither is believed.
 
@@ -136,6 +139,8 @@ pub enum Tenure {
     Listening,
     /// Not at all. It was listened on here, and requests come here while nobody else listens.
     Former,
+    /// Alone and on every address, having been chosen for port 0.
+    Chosen,
 }
 
 /// One device's access to an interface's table.
@@ -178,12 +183,12 @@ impl Directory {
     /// Whether a device has this block.
     pub fn is_alive(&self, block: u8) -> bool {
         let offset = self.offset(Kind::Device, 0) | u64::from(block);
-        BLOCKS.contains(&block) && self.find(&(offset..offset + 1)).is_some()
+        BLOCKS.contains(&block) && find(&self.reader, &(offset..offset + 1)).is_some()
     }
 
     /// Enters this device as wanting a multicast group's datagrams.
     pub fn claim_group(self: &Arc<Self>, group: Gid) -> io::Result<Claim> {
-        self.claim(self.group_offset(group))
+        self.claim(self.group_offset(group) | u64::from(self.block))
     }
 
     /// The blocks that want a group's datagrams.
@@ -193,11 +198,16 @@ impl Directory {
 
     /// Takes a port, unless another device holds it on any of the same addresses.
     pub fn claim_port(self: &Arc<Self>, port: ServicePort, tenure: Tenure) -> io::Result<Option<Claim>> {
+        let chosen = self.chosen_offset(port);
+        let port = if tenure == Tenure::Chosen { ServicePort { cover: Cover::ANY, ..port } } else { port };
         let offset = |tenure: Tenure| {
-            self.port_range(port).start | (u64::from(port.cover.0) << TENURE_BITS | tenure as u64) << u8::BITS
+            let subject = u64::from(port.cover.0) << TENURE_BITS | tenure as u64;
+            let own = self.port_range(port).start | subject << u8::BITS | u64::from(self.block);
+            if tenure == Tenure::Chosen { chosen } else { own }
         };
         let has_rival = || {
-            let mut found = false;
+            // The holder is shown only the locks of others.
+            let mut found = find(&self.holder, &(chosen..chosen + 1)).is_some();
             self.visit_port(port, |block, theirs| {
                 let shared = (tenure, theirs) == (Tenure::Shared, Tenure::Shared);
                 found |= block != self.block && theirs != Tenure::Former && !shared;
@@ -213,7 +223,7 @@ impl Directory {
                 break;
             }
             let attempt =
-                self.claim(offset(if tenure == Tenure::Shared { tenure } else { Tenure::Exclusive }))?;
+                self.claim(offset(if tenure == Tenure::Listening { Tenure::Exclusive } else { tenure }))?;
             if !has_rival() {
                 return self.claim(offset(tenure)).map(Some);
             }
@@ -229,7 +239,7 @@ impl Directory {
         self.visit_port(port, |block, tenure| match tenure {
             Tenure::Listening => listeners.insert(block),
             Tenure::Former => former = Some(block),
-            Tenure::Shared | Tenure::Exclusive => {}
+            Tenure::Shared | Tenure::Exclusive | Tenure::Chosen => {}
         });
         listeners.next().or(former).filter(|_| listeners.is_empty())
     }
@@ -241,6 +251,11 @@ impl Directory {
     /// Two groups with one digest merely get each other's datagrams, and drop them.
     fn group_offset(&self, group: Gid) -> u64 {
         self.offset(Kind::Group, digest(group) % (1 << SUBJECT_BITS))
+    }
+
+    /// Among the subjects that a device's own claim leaves unused.
+    fn chosen_offset(&self, port: ServicePort) -> u64 {
+        self.offset(Kind::Device, 1) + (u64::from(port.datagram) << u16::BITS | u64::from(port.number))
     }
 
     fn port_range(&self, port: ServicePort) -> Range<u64> {
@@ -274,20 +289,15 @@ impl Directory {
                 return visit((Tenure::Listening as u64) << u8::BITS);
             };
             *questions = left;
-            let Some(found) = self.find(&range) else { return };
+            let Some(found) = find(&self.reader, &range) else { return };
             visit(found);
             self.visit(range.start..found, questions, visit);
             range.start = found + 1;
         }
     }
 
-    fn find(&self, range: &Range<u64>) -> Option<u64> {
-        let lock = control(&self.reader, libc::F_OFD_GETLK, libc::F_WRLCK, range).ok()?;
-        (i32::from(lock.l_type) != libc::F_UNLCK).then(|| range.start.max(lock.l_start as u64))
-    }
-
     fn claim(self: &Arc<Self>, offset: u64) -> io::Result<Claim> {
-        let (offset, mut held) = (offset | u64::from(self.block), self.held.lock());
+        let mut held = self.held.lock();
         if !held.contains_key(&offset) {
             self.set(offset, libc::F_RDLCK)?;
         }
@@ -310,7 +320,7 @@ impl Drop for Claim {
         *count -= 1;
         if *count == 0 {
             held.remove(&self.offset);
-            // Unlocking a lock of one byte needs no memory, and so cannot fail.
+            // This fails only if the kernel has no memory to split a lock, and then the claim stays.
             let _ = self.directory.set(self.offset, libc::F_UNLCK);
         }
     }
@@ -320,6 +330,12 @@ impl Drop for Claim {
 fn digest(group: Gid) -> u64 {
     let mix = |digest: u64, &byte: &u8| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     group.octets().iter().fold(0xcbf2_9ce4_8422_2325, mix)
+}
+
+/// A byte in `range` that is locked through any descriptor but `file`.
+fn find(file: &File, range: &Range<u64>) -> Option<u64> {
+    let lock = control(file, libc::F_OFD_GETLK, libc::F_WRLCK, range).ok()?;
+    (i32::from(lock.l_type) != libc::F_UNLCK).then(|| range.start.max(lock.l_start as u64))
 }
 
 /// None of the commands used here waits.
@@ -364,6 +380,20 @@ mod tests {
     }
 
     #[test]
+    fn a_chosen_port_excludes_every_other_claim_whichever_comes_first() {
+        let [first, second, _] = devices();
+        for (earlier, later) in
+            [Tenure::Shared, Tenure::Listening, Tenure::Chosen].map(|it| (it, Tenure::Chosen))
+        {
+            for (earlier, later) in [(earlier, later), (later, earlier)] {
+                let _held = first.claim_port(port(host(1)), earlier).unwrap().unwrap();
+                assert!(second.claim_port(port(host(2)), later).unwrap().is_none());
+                assert_eq!(Vec::from_iter(second.others()).len(), 2);
+            }
+        }
+    }
+
+    #[test]
     fn a_shared_port_can_be_listened_on_once_the_others_leave() {
         let [first, second, third] = devices();
         let share =
@@ -378,7 +408,8 @@ mod tests {
 
         let _former = second.claim_port(port(Cover::ANY), Tenure::Former).unwrap();
         assert_eq!(third.listener(port(host(1))), Some(1));
-        let _forged = third.claim(third.port_range(port(Cover::ANY)).start | (Tenure::Listening as u64) << 8);
+        let _forged =
+            third.claim(third.port_range(port(Cover::ANY)).start | (Tenure::Listening as u64) << 8 | 254);
         assert_eq!(third.listener(port(host(1))), None);
     }
 

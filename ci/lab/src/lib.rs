@@ -17,6 +17,7 @@
 //! # }
 //! ```
 
+mod cap;
 mod capture;
 mod guest;
 mod namespace;
@@ -27,6 +28,7 @@ mod topology;
 
 use std::time::{Duration, Instant};
 
+pub use cap::capped;
 pub use capture::{Capture, Pcap};
 pub use guest::{GUEST_LIMIT, Guest, Job, Kernel};
 pub use namespace::Namespace;

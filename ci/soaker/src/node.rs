@@ -131,7 +131,9 @@ impl Node {
     }
 
     fn take_completions(&mut self) -> Result {
-        while let Some(id) = self.commons.channel.next_event(Some(Duration::ZERO)) {
+        // Bounded, so that a node that is behind still hears its peers.
+        for _ in 0..SEATS {
+            let Some(id) = self.commons.channel.next_event(Some(Duration::ZERO)) else { break };
             let connection = self.peers.iter_mut().find_map(|peer| peer.connections.get_mut(&id));
             let connection = connection.ok_or("an event came for a completion queue that was destroyed")?;
             blame(connection, |it| it.take_completions(&mut self.commons))?;

@@ -302,3 +302,21 @@ impl Background<'_> {
         self.wakes = 0;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::{Engine, Mode};
+
+    #[test]
+    fn a_poller_that_will_sleep_does_not_yield_for_a_worker_that_is_taken() {
+        let engine = Engine::start(Mode::Inline, vec![Vec::new()], 1).unwrap();
+        let (_taken, mailbox) = (engine.shared.workers[0].lock(), &engine.shared.board.mailboxes[0]);
+        mailbox.alert();
+        let asks = |will_sleep| {
+            engine.poll_as(|| will_sleep);
+            mailbox.presence.last_call.load(Relaxed) != 0
+        };
+        assert_eq!([true, false].map(asks), [false, true]);
+    }
+}

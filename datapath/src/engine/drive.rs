@@ -58,6 +58,13 @@ impl Engine {
     /// waiting for something. Returns whether any frame moved.
     #[inline]
     pub fn poll(&self) -> bool {
+        self.poll_as(|| false)
+    }
+
+    /// The same for a caller that may be about to sleep. If it is, it leaves a worker that is taken to
+    /// whoever has it. Asking for it means yielding, which on a busy machine costs a whole time slice.
+    #[inline]
+    pub fn poll_as(&self, will_sleep: impl Fn() -> bool) -> bool {
         if !matches!(self.mode, Mode::Inline) || self.is_inherited() {
             return false;
         }
@@ -68,7 +75,7 @@ impl Engine {
             mailbox.presence.note_poll();
             if let Some(mut worker) = worker.try_lock() {
                 moved |= self.step_for_caller(id, &mut worker).frames != 0;
-            } else {
+            } else if !will_sleep() {
                 mailbox.presence.ask_for_worker();
             }
         }

@@ -3,12 +3,12 @@
 //! Resizing chains a new segment behind the old one. Writers follow the chain before each entry, so
 //! once every worker has finished a step the old segment is quiet and can be emptied.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
 
+use super::carried::Carried;
 use super::{Completion, Event, Notice, Observer, Status};
 use crate::sync::Mutex;
 use crate::wire::Qpn;
@@ -36,7 +36,7 @@ impl Segment {
 
 struct Reader {
     /// What a resize or a purge took out of the segments, which comes first.
-    carried: VecDeque<Completion>,
+    carried: Carried,
     segment: Arc<Segment>,
 }
 
@@ -56,7 +56,8 @@ pub struct CompletionQueue {
 impl CompletionQueue {
     /// An empty queue; `capacity` must not be zero.
     pub fn new(capacity: u32, observer: Observer) -> Self {
-        let reader = Mutex::new(Reader { carried: VecDeque::new(), segment: Segment::new(capacity) }).into();
+        let reader =
+            Mutex::new(Reader { carried: Carried::default(), segment: Segment::new(capacity) }).into();
         Self {
             reader,
             armed: AtomicU8::new(UNARMED),
@@ -89,13 +90,19 @@ impl CompletionQueue {
     pub fn purge(&self, queue_pair: Qpn) {
         let Reader { carried, segment } = &mut *self.reader.lock();
         carried.extend(std::iter::from_fn(|| segment.entries.pop()).take(segment.entries.len()));
-        carried.retain(|completion| completion.queue_pair != queue_pair);
+        carried.purge(queue_pair);
     }
 
     /// Asks for one [`Notice::Completion`], at the next entry or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) {
         self.ever_armed.store(true, Ordering::Relaxed);
         self.armed.fetch_max(if solicited_only { ARMED_SOLICITED } else { ARMED }, Ordering::SeqCst);
+    }
+
+    /// Whether the next entry of some kind will be announced.
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.armed.load(Ordering::Relaxed) != UNARMED
     }
 
     /// Whether a completion has been lost.

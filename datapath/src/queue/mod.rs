@@ -1,6 +1,7 @@
 //! What passes between the application and the workers: work requests one way, completions and
 //! notices the other. The rings are sized when they are made, and a full one refuses.
 
+mod carried;
 mod completion;
 mod completion_queue;
 mod notice;

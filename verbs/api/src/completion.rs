@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use xroce_datapath::queue::{self, Completion, CompletionWriter, Event, Notice};
 
-use crate::device::{Resource, Ticket};
+use crate::device::{Resource, Ticket, check_memory};
 use crate::events::EventQueue;
 use crate::{Device, Error, ErrorKind, Limits, Result, Source, diagnostics};
 
@@ -63,7 +63,8 @@ fn check_capacity(entries: u32) -> Result<()> {
     if entries == 0 {
         return Err(Error::invalid("a completion queue needs at least one entry"));
     }
-    Error::check_limit("completion queue entries", entries, Limits::DEVICE.completions)
+    Error::check_limit("completion queue entries", entries, Limits::DEVICE.completions)?;
+    check_memory("the completion queue", entries as usize * size_of::<(usize, Completion)>())
 }
 
 impl Device {
@@ -122,7 +123,7 @@ impl CompletionQueue {
         let (queue, engine) = (&self.0.queue, self.0.device.engine());
         let mut count = queue.drain(limit, &mut each);
         if count == 0 {
-            engine.poll();
+            engine.poll_as(|| self.0.channel.is_some() && queue.is_armed());
             count = queue.drain(limit, &mut each);
         }
         if count != 0 {

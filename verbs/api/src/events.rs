@@ -1,6 +1,6 @@
 //! Queues of events behind a descriptor that is readable exactly while they hold any.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -42,9 +42,34 @@ pub struct AsyncEvent {
 }
 
 pub(crate) struct EventQueue<T> {
-    /// Each event with its owner's number.
-    events: Mutex<VecDeque<(u64, T)>>,
+    events: Mutex<Unread<T>>,
     ready: OwnedFd,
+}
+
+/// The events of owners that have gone are left where they are, but never at the front. So destroying
+/// many objects costs no more than their events.
+struct Unread<T> {
+    /// Each event with its owner's number.
+    queue: VecDeque<(u64, T)>,
+    gone: HashSet<u64>,
+}
+
+impl<T> Unread<T> {
+    fn pop(&mut self) -> Option<T> {
+        let (_, event) = self.queue.pop_front()?;
+        self.tidy();
+        Some(event)
+    }
+
+    fn tidy(&mut self) {
+        if self.gone.len() > self.queue.len() / 2 {
+            let gone = std::mem::take(&mut self.gone);
+            self.queue.retain(|(owner, _)| !gone.contains(owner));
+        }
+        while self.queue.front().is_some_and(|(owner, _)| self.gone.contains(owner)) {
+            self.queue.pop_front();
+        }
+    }
 }
 
 impl<T> EventQueue<T> {
@@ -52,22 +77,23 @@ impl<T> EventQueue<T> {
     pub fn new() -> Result<Arc<Self>> {
         let ready =
             eventfd(0, EventfdFlags::CLOEXEC).map_err(|error| std::io::Error::from(error).explain())?;
-        Ok(Arc::new(Self { events: Mutex::new(VecDeque::with_capacity(16)), ready }))
+        let events = Mutex::new(Unread { queue: VecDeque::with_capacity(16), gone: HashSet::new() });
+        Ok(Arc::new(Self { events, ready }))
     }
 
     pub fn push(&self, owner: u64, event: T) {
         let mut events = self.events.lock();
-        if events.len() == MAX_EVENTS {
-            events.pop_front();
+        if events.queue.len() == MAX_EVENTS {
+            events.pop();
         }
-        events.push_back((owner, event));
+        events.queue.push_back((owner, event));
         // Written for every event, for those who wait on edges. The counter cannot fill.
         let _ = rustix::io::write(&self.ready, &1u64.to_ne_bytes());
     }
 
     pub fn pop(&self) -> Option<T> {
         let mut events = self.events.lock();
-        let (_, event) = events.pop_front()?;
+        let event = events.pop()?;
         self.settle(&events);
         Some(event)
     }
@@ -91,15 +117,16 @@ impl<T> EventQueue<T> {
     /// Drops the unread events of an object that is going away.
     pub fn forget(&self, owner: u64) {
         let mut events = self.events.lock();
-        if !events.is_empty() {
-            events.retain(|(of, _)| *of != owner);
+        if !events.queue.is_empty() {
+            events.gone.insert(owner);
+            events.tidy();
             self.settle(&events);
         }
     }
 
     /// Sets the descriptor right whatever it counts, since a waiter's `read` may have emptied it.
-    fn settle(&self, events: &VecDeque<(u64, T)>) {
-        let _ = match events.is_empty() {
+    fn settle(&self, events: &Unread<T>) {
+        let _ = match events.queue.is_empty() {
             true => {
                 preadv2(&self.ready, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT)
             }
@@ -111,5 +138,40 @@ impl<T> EventQueue<T> {
 impl<T> AsFd for EventQueue<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.ready.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn matches_a_list_that_forgets_at_once() {
+        let (events, mut model) = (EventQueue::new().unwrap(), VecDeque::new());
+        let (mut random, mut owners) = (fastrand::Rng::with_seed(1), [0, 1, 2, 3, 4, 5, 6, 7]);
+        for event in 0..5000 {
+            let owner = &mut owners[random.usize(..8)];
+            match random.u8(..8) {
+                0 => {
+                    events.forget(*owner);
+                    model.retain(|(of, _)| of != owner);
+                    *owner += 8;
+                }
+                1..4 => assert_eq!(events.pop(), model.pop_front().map(|(_, event)| event)),
+                _ => {
+                    events.push(*owner, event);
+                    model.push_back((*owner, event));
+                }
+            }
+            let readable = poll(&mut [PollFd::new(&events, PollFlags::IN)], Some(&Timespec::default()));
+            assert_eq!(readable, Ok((!model.is_empty()).into()));
+        }
+    }
+
+    #[test]
+    fn beyond_the_limit_the_oldest_is_dropped() {
+        let events = EventQueue::new().unwrap();
+        (0..=MAX_EVENTS).for_each(|event| events.push(0, event));
+        assert_eq!(events.pop(), Some(1));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use xroce_datapath::memory::Slice;
 use xroce_datapath::queue::ReceiveQueue;
 
-use crate::device::{Resource, Ticket};
+use crate::device::{Resource, Ticket, check_memory, work_queue_bytes};
 use crate::{Error, ErrorKind, Limits, ProtectionDomain, Result, Source};
 
 /// Receives that several queue pairs draw on. Clones are the same queue.
@@ -18,11 +18,13 @@ struct Inner {
     ticket: Ticket,
 }
 
-fn check_depth(depth: u32) -> Result<()> {
+fn check_sizes(depth: u32, pieces: u32) -> Result<()> {
     if depth == 0 {
         return Err(Error::invalid("a shared receive queue needs room for at least one request"));
     }
-    Error::check_limit("work requests", depth, Limits::DEVICE.work_requests)
+    Error::check_limit("work requests", depth, Limits::DEVICE.work_requests)?;
+    Error::check_limit("pieces", pieces, Limits::DEVICE.pieces)?;
+    check_memory("the shared receive queue", work_queue_bytes(depth, pieces, 0))
 }
 
 /// Posts to a shared receive queue or a queue pair's own.
@@ -51,8 +53,7 @@ impl ProtectionDomain {
         pieces: u32,
         tag: u64,
     ) -> Result<SharedReceiveQueue> {
-        check_depth(depth)?;
-        Error::check_limit("pieces", pieces, Limits::DEVICE.pieces)?;
+        check_sizes(depth, pieces)?;
         let ticket = self.device().adapter.quotas.take(Resource::SharedReceiveQueue)?;
         let observer = self.device().observer(&ticket, Source::SharedReceiveQueue(tag), |_| {});
         let queue = Arc::new(ReceiveQueue::new(self.id(), depth, pieces, Some(observer)));
@@ -97,7 +98,7 @@ impl SharedReceiveQueue {
 
     /// Changes how many receives fit, keeping those that are posted, while traffic goes on.
     pub fn resize(&self, depth: u32) -> Result<()> {
-        check_depth(depth)?;
+        check_sizes(depth, self.pieces())?;
         self.0.queue.resize(depth).map_err(|posted| {
             Error::invalid(format!("{posted} receives are posted, which a depth of {depth} cannot hold"))
         })?;

@@ -1,6 +1,8 @@
 //! The real queues, with entries that say only which they are.
 
 #[rustfmt::skip]
+mod carried;
+#[rustfmt::skip]
 pub mod completion_queue;
 #[rustfmt::skip]
 pub mod ring;

@@ -6,11 +6,12 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use xroce_datapath::directory::Tenure;
 use xroce_datapath::netdev::NetdevError;
 use xroce_datapath::sync::Mutex;
 
 use super::channel::Inbox;
-use super::ports::{EPHEMERAL, Reservation};
+use super::ports::{self, EPHEMERAL, Reservation};
 use super::protocol::{Binding, CommunicationId, Manager, Path, Refusal, Scope};
 use super::service::{Listener, Owner, Resolution};
 use super::{Channel, Event, Key, Offer, PortSpace, Route, Terms, network};
@@ -394,18 +395,17 @@ impl State {
         mut address: SocketAddr,
     ) -> Result<(SocketAddr, Vec<Reservation>)> {
         let scope = self.scope(address.ip());
-        let take = |port, shared| {
+        let take = |port, tenure| {
             let ports = devices.iter().map(|device| &device.connection_manager().ports);
-            let reservations = ports.map(|ports| ports.reserve(Binding { space, scope, port }, shared));
+            let reservations = ports.map(|ports| ports.reserve(Binding { space, scope, port }, tenure));
             Some((port, reservations.collect::<Option<Vec<_>>>()?))
         };
         let (port, reservations) = match address.port() {
-            0 => {
-                // Guesses find a port in constant time until nearly all are taken; a sweep finds the last ones.
-                let guesses = std::iter::repeat_with(|| fastrand::u16(EPHEMERAL)).take(64);
-                guesses.chain(EPHEMERAL).find_map(|port| take(port, false)).ok_or_else(no_free_port)?
+            0 => ports::choose(|port| take(port, Tenure::Chosen)).ok_or_else(no_free_port)?,
+            port => {
+                let tenure = if self.options.reuse_address { Tenure::Shared } else { Tenure::Exclusive };
+                take(port, tenure).ok_or_else(|| port_in_use(address))?
             }
-            port => take(port, self.options.reuse_address).ok_or_else(|| port_in_use(address))?,
         };
         address.set_port(port);
         Ok((address, reservations))

@@ -4,6 +4,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
 
 use xroce_datapath::directory::{Claim, Cover, Directory, ServicePort, Tenure};
 use xroce_datapath::sync::Mutex;
@@ -14,6 +16,17 @@ use super::protocol::{Binding, Scope};
 /// The ports that a bind to port 0 chooses from, as in Linux.
 pub(super) const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 const MAX_FORMER_PORTS: usize = 16;
+
+/// Finds a port for a bind to port 0.
+pub(super) fn choose<T>(mut take: impl FnMut(u16) -> Option<T>) -> Option<T> {
+    static LAST: AtomicU16 = AtomicU16::new(0);
+    // Neighbouring ports cost the directory one lock between them.
+    let next = Some(LAST.load(Relaxed) + 1).filter(|port| EPHEMERAL.contains(port));
+    // Guesses find a port in constant time until nearly all are taken; a sweep finds the last ones.
+    let guesses = std::iter::repeat_with(|| fastrand::u16(EPHEMERAL)).take(64);
+    let mut candidates = next.into_iter().chain(guesses).chain(EPHEMERAL);
+    candidates.find_map(|port| take(port).inspect(|_| LAST.store(port, Relaxed)))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Holder {
@@ -48,13 +61,14 @@ impl Ports {
         Self { directory, ..Self::default() }
     }
 
-    pub fn reserve(&self, binding: Binding, shared: bool) -> Option<Reservation> {
+    pub fn reserve(&self, binding: Binding, tenure: Tenure) -> Option<Reservation> {
+        let shared = tenure == Tenure::Shared;
         let (mut table, key) = (self.table.lock(), (binding.space, binding.port));
         let mut holders = table.get(&key).into_iter().flatten();
         if holders.any(|other| other.scope.overlaps(binding.scope) && !(shared && other.shared)) {
             return None;
         }
-        let claims = self.claim(binding, if shared { Tenure::Shared } else { Tenure::Exclusive })?;
+        let claims = self.claim(binding, tenure)?;
         table.entry(key).or_default().push(Holder { scope: binding.scope, shared });
         Some(Reservation { ports: self.clone(), binding, shared, claims, listening: false })
     }
@@ -117,7 +131,7 @@ mod tests {
     fn port_is_taken_only_where_scopes_overlap_and_only_until_drop() {
         let [one, other] = [1, 2].map(|host| Scope::Address([198, 18, 0, host].into()));
         let ports = Ports::default();
-        let held = ports.reserve(binding(one), false).unwrap();
+        let held = ports.reserve(binding(one), Tenure::Exclusive).unwrap();
         for (scope, free) in [
             (one, false),
             (Scope::AnyIpv4, false),
@@ -125,9 +139,11 @@ mod tests {
             (other, true),
             (Scope::AnyIpv6, true),
         ] {
-            assert_eq!(ports.reserve(binding(scope), true).is_some(), free, "{scope:?}");
+            assert_eq!(ports.reserve(binding(scope), Tenure::Shared).is_some(), free, "{scope:?}");
         }
-        assert!(ports.reserve(Binding { space: PortSpace::Udp, ..binding(one) }, false).is_some());
+        assert!(
+            ports.reserve(Binding { space: PortSpace::Udp, ..binding(one) }, Tenure::Exclusive).is_some()
+        );
         drop(held);
         assert!(ports.table.lock().is_empty());
     }
@@ -135,10 +151,11 @@ mod tests {
     #[test]
     fn shared_port_cannot_be_listened_on_until_the_others_leave() {
         let ports = Ports::default();
-        let [mut first, second] = [(); 2].map(|()| ports.reserve(binding(Scope::Any), true).unwrap());
+        let [mut first, second] =
+            [(); 2].map(|()| ports.reserve(binding(Scope::Any), Tenure::Shared).unwrap());
         assert!(!first.make_exclusive());
         drop(second);
         assert!(first.make_exclusive());
-        assert!(ports.reserve(binding(Scope::Any), true).is_none());
+        assert!(ports.reserve(binding(Scope::Any), Tenure::Shared).is_none());
     }
 }

@@ -173,14 +173,11 @@ fn footprint() -> (usize, usize) {
 
 #[test]
 fn ten_thousand_cycles_cost_no_memory_and_no_descriptors() {
-    const ALONE: &str = "XROCE_TEST_ALONE";
-    if std::env::var_os(ALONE).is_none() {
-        // Other tests would show in the footprint, so this one gets a process of its own.
-        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-        again.env(ALONE, "1").args(["--exact", thread::current().name().unwrap()]);
-        let output = xroce_lab::Process::spawn(&mut again).succeed(5 * LIMIT);
-        return assert!(output.stdout.contains("1 passed"), "{output}");
-    }
+    // Other tests would show in the footprint, so this one gets a process of its own.
+    xroce_lab::capped(512, 300, cycle_ten_thousand_times);
+}
+
+fn cycle_ten_thousand_times() {
     let [here, there] = devices();
     let (ours, theirs, listener) =
         (queue_pair(&here), queue_pair(&there), Listener::bind(&there, SERVER).unwrap());

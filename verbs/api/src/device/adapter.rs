@@ -8,7 +8,7 @@ use xroce_datapath::pages::LockError;
 use xroce_datapath::port::{FramePool, Port};
 use xroce_datapath::sync::Mutex;
 
-use super::limits::Quotas;
+use super::limits::{Quotas, check_memory};
 use super::link::Link;
 use super::multicast::Groups;
 use super::port::PortState;
@@ -55,7 +55,11 @@ impl Adapter {
             engine.lock_memory().map_err(Explain::explain)?;
         }
         let port = PortState::follow(&link, &engine)?;
-        let frames = link.frame_pool().unwrap_or_else(|| FramePool::on_heap(config.pool_chunks()));
+        let frames = match link.frame_pool() {
+            Some(frames) => frames,
+            None => check_memory("the frame pool", config.frame_pool_bytes as usize)
+                .map(|()| FramePool::on_heap(config.pool_chunks()))?,
+        };
         let inspection = (!matches!(link, Link::Memory(_)))
             .then(|| inspect::Server::start(link.state().ifindex, &engine).map_err(Explain::explain))
             .transpose()?;

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use xroce_datapath::limits;
+use xroce_datapath::memory::Slice;
+use xroce_datapath::queue::SendEntry;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -67,6 +69,27 @@ impl Limits {
     };
 }
 
+/// Refuses a queue that there is no memory for, since failing to allocate it would end the process.
+pub(crate) fn check_memory(what: &str, bytes: usize) -> Result<()> {
+    const TRIFLE_BYTES: usize = 256 << 10;
+    let mut trial = Vec::<u8>::new();
+    if bytes > TRIFLE_BYTES && std::hint::black_box(&mut trial).try_reserve_exact(bytes).is_err() {
+        let mib = bytes.div_ceil(1 << 20);
+        let message = format!(
+            "{what} needs {mib} MiB, which the process cannot have; make it smaller, or raise `ulimit -v` and `-d`"
+        );
+        return Err(Error::new(ErrorKind::Exhausted, message));
+    }
+    std::hint::black_box(trial);
+    Ok(())
+}
+
+/// No less than a work queue takes.
+pub(crate) fn work_queue_bytes(depth: u32, pieces: u32, inline_bytes: u32) -> usize {
+    let spare_bytes = (pieces as usize * size_of::<Slice>()).max(inline_bytes as usize).next_multiple_of(8);
+    depth.next_power_of_two() as usize * (size_of::<SendEntry>() + spare_bytes)
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Resource {
     Domain,
@@ -96,10 +119,17 @@ impl Resource {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Quotas {
     live: [AtomicU32; Resource::Internal as usize + 1],
     issued: AtomicU64,
+}
+
+impl Default for Quotas {
+    fn default() -> Self {
+        static DEVICES: AtomicU64 = AtomicU64::new(0);
+        Self { live: Default::default(), issued: (DEVICES.fetch_add(1, Ordering::Relaxed) << 44).into() }
+    }
 }
 
 impl Quotas {
@@ -124,7 +154,7 @@ impl Quotas {
 /// One object's place in the count.
 #[derive(Debug)]
 pub(crate) struct Ticket {
-    /// Different for every object of the device, and never zero.
+    /// Never zero, and different for every object of the process, since devices may share a channel.
     pub serial: u64,
     resource: Resource,
     quotas: Arc<Quotas>,

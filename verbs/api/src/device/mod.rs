@@ -22,7 +22,7 @@ use xroce_datapath::queue::{Notice, Observer};
 pub(crate) use self::adapter::Adapter;
 pub use self::gids::{GidEntry, RoceVersion};
 pub use self::limits::Limits;
-pub(crate) use self::limits::{Resource, Ticket};
+pub(crate) use self::limits::{Resource, Ticket, check_memory, work_queue_bytes};
 pub(crate) use self::link::Link;
 pub use self::port::PortStatus;
 pub use self::report::PathReport;

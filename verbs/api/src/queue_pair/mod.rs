@@ -22,7 +22,7 @@ pub use self::connect::{ConnectOptions, Endpoint};
 pub use self::frames::{FrameBuffer, FrameUse};
 pub use self::post::SendBatch;
 pub use self::request::{Data, SendRequest};
-use crate::device::{Resource, Ticket};
+use crate::device::{Resource, Ticket, check_memory, work_queue_bytes};
 use crate::{
     Address, CompletionQueue, Device, Error, ErrorKind, Limits, ProtectionDomain, Result, SharedReceiveQueue,
     Source,
@@ -99,6 +99,11 @@ impl QueuePairOptions {
         Error::check_limit("pieces in a send", wanted.send_pieces, limits.pieces)?;
         Error::check_limit("pieces in a receive", wanted.receive_pieces, limits.pieces)?;
         Error::check_limit("inline bytes", wanted.inline_bytes, limits.inline_bytes)?;
+        let sends = work_queue_bytes(wanted.send_depth, wanted.send_pieces, wanted.inline_bytes);
+        check_memory(
+            "the queue pair",
+            sends + work_queue_bytes(wanted.receive_depth, wanted.receive_pieces, 0),
+        )?;
         match (self.worker, device.engine().workers()) {
             (Some(worker), workers) if worker >= workers => {
                 Err(Error::invalid(format!("worker {worker} does not exist; use 0 to {}", workers - 1)))

@@ -14,6 +14,13 @@ use crate::support::*;
 
 struct Counting(AtomicU64);
 
+static ALLOCATED_BYTES: AtomicU64 = AtomicU64::new(0);
+
+/// All that the process has ever asked for.
+pub fn allocated_bytes() -> u64 {
+    ALLOCATED_BYTES.load(Ordering::Relaxed)
+}
+
 thread_local! {
     /// Bytes that this thread has allocated, less those that it has freed.
     static HELD_BYTES: Cell<isize> = const { Cell::new(0) };
@@ -23,6 +30,7 @@ thread_local! {
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, Ordering::Relaxed);
+        ALLOCATED_BYTES.fetch_add(layout.size() as u64, Ordering::Relaxed);
         HELD_BYTES.set(HELD_BYTES.get() + layout.size() as isize);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc(layout) }
@@ -31,6 +39,7 @@ unsafe impl GlobalAlloc for Counting {
     /// The default would write the zeros, and leave the tests of locking no page to fault on.
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, Ordering::Relaxed);
+        ALLOCATED_BYTES.fetch_add(layout.size() as u64, Ordering::Relaxed);
         HELD_BYTES.set(HELD_BYTES.get() + layout.size() as isize);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc_zeroed(layout) }

@@ -4,6 +4,7 @@ mod allocation;
 mod flood;
 mod frames;
 mod interface;
+mod limits;
 mod locking;
 mod sharing;
 mod support;

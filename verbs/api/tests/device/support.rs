@@ -20,6 +20,10 @@ impl Pair {
         Self { domains, hosts: None, _processors }
     }
 
+    pub fn of(devices: [&Device; 2]) -> Self {
+        Self { domains: devices.map(|it| it.create_domain().unwrap()), hosts: None, _processors: exclusive() }
+    }
+
     /// Frames that worker N sends arrive on the peer's queue N.
     pub fn on_veth(wire: Wire, configs: [&Config; 2]) -> Self {
         Self::on_hosts(exclusive(), veth_pair(wire), configs)

@@ -272,3 +272,25 @@ fn port_that_still_serves_this_side_is_asked_again_for_two_seconds() {
         assert_eq!((link.now - start).as_secs(), if stands { 2 } else { 0 });
     }
 }
+
+#[test]
+fn the_largest_backlog_fills_and_a_larger_is_cut_to_it() {
+    let mut link = Link::new();
+    link.sides[SERVER].listen(link.now, binding(PortSpace::Tcp), MAX_BACKLOG + 1);
+    for queue_pair in 0..=MAX_BACKLOG as u32 {
+        link.connect(PortSpace::Tcp, offer(queue_pair));
+        link.deliver();
+    }
+    let counters = link.sides[SERVER].counters();
+    assert_eq!((counters.connections, counters.backlog_full), (MAX_BACKLOG as u64, 1));
+}
+
+#[test]
+fn a_device_has_the_most_connections_and_no_more() {
+    xroce_lab::capped(512, 20, || {
+        let (now, mut client) = (Instant::now(), manager(1));
+        let mut connect = || client.connect(now, PortSpace::Tcp, path(CLIENT), (1, PORT), ROUTE, offer(5));
+        assert!((0..MAX_CONNECTIONS).all(|_| connect().is_ok()));
+        assert_eq!(connect(), Err(Refusal::TooManyConnections { limit: 131_072 }));
+    });
+}

@@ -1,0 +1,33 @@
+//! Running a test alone in a process of its own, with little memory and processor time.
+
+use std::process::Command;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{LIMIT, Process};
+
+const INSIDE: &str = "XROCE_LAB_CAPPED";
+
+/// Starts the running test again in a child, which runs `body` with this much private memory and
+/// processor time. Beyond the first its allocations fail, and beyond the second it is killed. A loaded
+/// machine uses up neither, but give the time a wide margin for slow ones.
+#[track_caller]
+pub fn capped(memory_mib: u64, processor_seconds: u64, body: impl FnOnce()) {
+    if std::env::var_os(INSIDE).is_some() {
+        let files = getrlimit(Resource::Nofile).maximum;
+        for (resource, current) in [
+            (Resource::Data, Some(memory_mib << 20)),
+            (Resource::Cpu, Some(processor_seconds)),
+            (Resource::Core, Some(0)),
+            (Resource::Nofile, files),
+        ] {
+            setrlimit(resource, Rlimit { current, ..getrlimit(resource) }).expect("set a limit");
+        }
+        return body();
+    }
+    let thread = std::thread::current();
+    let mut again = Command::new(std::env::current_exe().expect("the test's own path"));
+    again.env(INSIDE, "1").args(["--include-ignored", "--exact", thread.name().expect("a test has a name")]);
+    let output = Process::spawn(&mut again).succeed(10 * LIMIT);
+    assert!(output.stdout.contains("1 passed"), "{output}");
+}
