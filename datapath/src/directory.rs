@@ -381,7 +381,7 @@ mod tests {
 
     #[test]
     fn a_chosen_port_excludes_every_other_claim_whichever_comes_first() {
-        let [first, second, _] = devices();
+        let [first, second, _third] = devices();
         for (earlier, later) in
             [Tenure::Shared, Tenure::Listening, Tenure::Chosen].map(|it| (it, Tenure::Chosen))
         {

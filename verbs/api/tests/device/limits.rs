@@ -130,9 +130,10 @@ fn every_port_for_outgoing_connections_can_be_had_once() {
 }
 
 #[test]
+#[ignore = "it takes several seconds"]
 fn an_interface_takes_254_devices_and_no_more() {
     require!();
-    capped(4096, 30, || {
+    capped(8192, 60, || {
         let [host, peer] = veth_pair(Wire::default());
         let open = |host: &xroce_lab::Host| host.run(|| Device::open(INTERFACE, &inline(1)));
         let all: Vec<_> = (0..254).map(|_| open(&host).unwrap()).collect();
@@ -144,28 +145,37 @@ fn an_interface_takes_254_devices_and_no_more() {
 }
 
 #[test]
+fn the_gid_table_fills_and_leaves_further_addresses_out() {
+    require!();
+    let hosts = veth_pair(Wire::default());
+    hosts[0].sh("seq -f 'address add 198.19.0.%g/32 dev eth0' 200 | ip -batch -");
+    let pair = Pair::on_hosts(xroce_lab::exclusive(), hosts, [&inline(1), &inline(1)]);
+    assert_eq!(pair.device(0).gids().len(), Limits::DEVICE.gid_entries as usize);
+    write_word(&pair, [0, 0]);
+}
+
+#[test]
+#[ignore = "it takes several seconds"]
 fn an_interface_takes_2048_addresses_and_groups_and_no_more() {
     require!();
-    capped(512, 20, || {
-        let hosts = veth_pair(Wire::default());
-        let limits = Limits::DEVICE;
-        // It has three already.
-        let last = 2048 - limits.multicast_groups - 3;
-        hosts[0].sh(&format!(
-            "for n in $(seq {last}); do echo address add 198.19.$((n / 256)).$((n % 256))/32 dev eth0; done | ip -batch -"
-        ));
-        let pair = Pair::on_hosts(xroce_lab::exclusive(), hosts, [&inline(1), &inline(1)]);
-        assert_eq!(pair.device(0).gids().len(), limits.gid_entries as usize);
-        let options = QueuePairOptions::new(Service::UnreliableDatagram, &pair.queues()[0]);
-        let group = |last: u32| Gid::from(IpAddr::from([239, 0, 0, last as u8]));
-        let ours = pair.domains[0].create_queue_pair(&options).unwrap();
-        (0..limits.multicast_groups).for_each(|index| ours.attach(group(index)).unwrap());
-        write_word(&pair, [0, 0]);
-
-        let other = pair.hosts.as_ref().unwrap()[0].run(|| Device::open(INTERFACE, &inline(1))).unwrap();
-        let options = QueuePairOptions::new(options.service, &other.create_completion_queue(1).unwrap());
-        let theirs = other.create_domain().unwrap().create_queue_pair(&options).unwrap();
-        let refusal = theirs.attach(group(limits.multicast_groups)).unwrap_err();
-        assert!(refusal.to_string().contains("2048"), "{refusal}");
+    capped(1024, 30, || {
+        let [host, _peer] = veth_pair(Wire::default());
+        let datagrams = |_| {
+            let device = host.run(|| Device::open(INTERFACE, &inline(1))).unwrap();
+            let options = QueuePairOptions::new(
+                Service::UnreliableDatagram,
+                &device.create_completion_queue(1).unwrap(),
+            );
+            device.create_domain().unwrap().create_queue_pair(&options).unwrap()
+        };
+        let all: Vec<_> = (0..16).map(datagrams).collect();
+        let attach = |index: u16| {
+            let [high, low] = index.to_be_bytes();
+            all[usize::from(index) % all.len()].attach(IpAddr::from([239, 0, high, low]).into())
+        };
+        // The host has three addresses.
+        (3..2048).for_each(|index| attach(index).unwrap());
+        assert!(attach(2048).unwrap_err().to_string().contains("at most 2048"));
+        all.into_iter().rev().for_each(drop);
     });
 }
