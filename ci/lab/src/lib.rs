@@ -28,7 +28,7 @@ mod topology;
 
 use std::time::{Duration, Instant};
 
-pub use cap::capped;
+pub use cap::{capped, caps_hold};
 pub use capture::{Capture, Pcap};
 pub use guest::{GUEST_LIMIT, Guest, Job, Kernel};
 pub use namespace::Namespace;

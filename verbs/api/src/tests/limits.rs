@@ -304,6 +304,9 @@ fn the_deepest_shared_receive_queue_and_a_read_take_the_most_pieces() {
 
 #[test]
 fn a_queue_that_there_is_no_memory_for_is_refused() {
+    if !xroce_lab::caps_hold() {
+        return xroce_lab::skip("memory cannot be capped under an emulator");
+    }
     capped(48, 5, || {
         let sim = Sim::new(1, 1, 1);
         let Host { device, domain } = &sim.hosts[0];
