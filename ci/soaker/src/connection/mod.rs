@@ -155,6 +155,10 @@ impl Connection {
             Endpoint { gid: peer.ip.into(), number: Qpn::new(peer.number), psn: Psn::new(peer.psn) };
         match self.queue_pair.connect(endpoint, &self.options).map_err(|error| (error.kind(), error)) {
             Ok(()) => (self.peer, self.phase) = (Some(peer), Phase::Running),
+            // A peer on this host may be killed between two transitions. If it was not, this shows later.
+            Err(_) if self.queue_pair.state() == State::Error => {
+                (self.peer, self.phase) = (Some(peer), Phase::Running)
+            }
             Err((ErrorKind::LinkDown | ErrorKind::Unreachable | ErrorKind::TimedOut, _)) => {}
             Err((_, error)) => return Err(format!("cannot connect: {error}").into()),
         }
