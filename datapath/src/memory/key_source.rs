@@ -48,11 +48,6 @@ impl KeySource {
         self.live.remove(&key);
     }
 
-    /// How many regions and windows hold keys.
-    pub fn live(&self) -> usize {
-        self.live.len()
-    }
-
     /// An unbalanced Feistel network on the low `bits` of `value`, with SipHash for its rounds.
     fn permute(&self, value: u32, bits: u32) -> u32 {
         let (mut left_bits, mut right_bits) = (bits / 2, bits - bits / 2);

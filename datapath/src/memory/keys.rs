@@ -5,17 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::key_source::{WINDOW_BIT, WINDOW_TAG_BITS};
-use super::{Access, AccessError, Bind, Domain, Grant, Region, Window};
-use crate::wire::{Qpn, Remote};
-
-/// The queue pair on whose behalf memory is touched.
-#[derive(Clone, Copy, Debug)]
-pub struct Accessor {
-    /// Its protection domain.
-    pub domain: Domain,
-    /// Its number.
-    pub queue_pair: Qpn,
-}
+use super::{Access, AccessError, Accessor, Bind, Domain, Grant, Region, Window};
+use crate::wire::Remote;
 
 /// Regions and windows by key.
 #[derive(Debug, Default)]

@@ -17,14 +17,25 @@ pub use buffer::Buffer;
 pub use frames::{FrameLayout, FrameRegion, PostedFrames};
 pub use grant::Grant;
 pub use key_source::KeySource;
-pub use keys::{Accessor, Keys};
+pub use keys::Keys;
 pub use region::Region;
 pub use scatter::Slice;
 pub use window::{Bind, Window, WindowType};
 
+use crate::wire::Qpn;
+
 /// A protection domain: keys work only for queue pairs of the same one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Domain(pub u64);
+
+/// The queue pair on whose behalf memory is touched.
+#[derive(Clone, Copy, Debug)]
+pub struct Accessor {
+    /// Its protection domain.
+    pub domain: Domain,
+    /// Its number.
+    pub queue_pair: Qpn,
+}
 
 bitflags::bitflags! {
     /// Rights to memory. Reading locally is always allowed. The values are those of libibverbs.

@@ -146,6 +146,6 @@ impl Address {
 }
 
 /// Whether `ip` means something only on one link, and so is found by no route.
-pub(super) fn is_link_local(ip: IpAddr) -> bool {
+pub fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }

@@ -23,6 +23,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use error::NetdevError;
+pub use link::is_link_local;
 use monitor::{Monitor, Shared};
 pub use multicast::Membership;
 pub use namespace::Namespace;

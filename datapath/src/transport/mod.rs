@@ -14,7 +14,7 @@ mod settings;
 
 pub use congestion::Dcqcn;
 pub use keep::Keep;
-pub use queue_pair::{Backlog, Parts, QueuePair};
+pub use queue_pair::{Parts, QueuePair};
 pub use settings::{Settings, SharedState, State};
 
 use crate::counters::Counters;
@@ -62,6 +62,19 @@ pub trait Outlet {
         self.commit();
         Handover::Copied
     }
+}
+
+/// Why a queue pair stopped transmitting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backlog {
+    /// It has nothing to send until a request, a packet or its deadline comes.
+    None,
+    /// It needs room among the worker's packets in flight.
+    Room,
+    /// It should be asked again in the next step: its link is full, or an ACK is nearly due.
+    Soon,
+    /// It used up its turn.
+    More,
 }
 
 /// What came of asking a role for one packet.

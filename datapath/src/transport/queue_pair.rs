@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, fence};
 use super::endpoint::Endpoint;
 use super::requester::{Requester, SendFailure};
 use super::responder::{Rejected, Responder};
-use super::{Context, Outlet, Settings, SharedState, State, Turn};
+use super::{Backlog, Context, Outlet, Settings, SharedState, State, Turn};
 use crate::counters::{DropReason, QueuePairCounters};
 use crate::memory::{Accessor, Domain};
 use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, ReceiveQueue, SendEntry};
@@ -24,19 +24,6 @@ pub struct Parts {
     pub receive_completions: CompletionWriter,
     pub shared_state: Arc<SharedState>,
     pub observer: Observer,
-}
-
-/// Why a queue pair stopped transmitting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Backlog {
-    /// It has nothing to send until a request, a packet or its deadline comes.
-    None,
-    /// It needs room among the worker's packets in flight.
-    Room,
-    /// It should be asked again in the next step: its link is full, or an ACK is nearly due.
-    Soon,
-    /// It used up its turn.
-    More,
 }
 
 /// One queue pair, owned by one worker at a time.

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use xroce_datapath::netdev::{LocalAddress, NextHop};
+use xroce_datapath::netdev::{LocalAddress, NextHop, is_link_local};
 use xroce_datapath::path::Path;
 use xroce_datapath::wire::{Addressing, Envelope, Framing, GRH_BYTES, Gid, Vlan};
 
@@ -42,10 +42,6 @@ impl Address {
             service_level: 0,
         }
     }
-}
-
-pub(crate) fn is_link_local(ip: IpAddr) -> bool {
-    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 /// A resolved address, and the local one that it sends from.

@@ -17,7 +17,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::layout::{CHUNK_BYTES, SEGMENT_BYTES};
 use super::rings::{Arena, Segment};
 use crate::fork;
-use crate::memory::Buffer;
 use crate::port::{Frame, FrameMut};
 use crate::sync::Mutex;
 
@@ -51,9 +50,9 @@ impl FramePool {
 
     /// A pool for a device that has no UMEM. Its frames are copied to their port.
     pub fn on_heap(chunks: u32) -> Arc<Self> {
-        let memory = Buffer::from(vec![0; chunks as usize * CHUNK_BYTES]);
-        // SAFETY: the buffer is new and of that size, and lends no reference to its bytes.
-        unsafe { Self::new(Arena::new(memory.as_ptr(), chunks, Arc::new(memory)), 0..chunks) }
+        let mut memory = vec![0; chunks as usize * CHUNK_BYTES];
+        // SAFETY: the vector is of that size, and from here on is only ever dropped.
+        unsafe { Self::new(Arena::new(memory.as_mut_ptr(), chunks, Arc::new(memory)), 0..chunks) }
     }
 
     /// How many chunks it has, lent or not.

@@ -3,11 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use xroce_datapath::netdev::NextHop;
+use xroce_datapath::netdev::{NextHop, is_link_local};
 
 use super::Route;
 use super::protocol::Path;
-use crate::address::is_link_local;
 use crate::{Device, Error, ErrorKind, GidEntry, Mtu, Result, RoceVersion};
 
 /// 537 ms, as Linux has it. Lost packets are usually noticed sooner, by other means.
