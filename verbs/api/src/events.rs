@@ -1,18 +1,15 @@
 //! Queues of events behind a descriptor that is readable exactly while they hold any.
 
 use std::collections::{HashSet, VecDeque};
-use std::io::IoSliceMut;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::io::{ReadWriteFlags, preadv2};
 use xroce_datapath::queue::Event;
 use xroce_datapath::sync::Mutex;
 
 use crate::Result;
-use crate::error::Explain;
+use crate::signal::Signal;
 
 /// Beyond this many unread events the oldest is dropped, since a program may never read them.
 const MAX_EVENTS: usize = 1 << 18;
@@ -43,7 +40,7 @@ pub struct AsyncEvent {
 
 pub(crate) struct EventQueue<T> {
     events: Mutex<Unread<T>>,
-    ready: OwnedFd,
+    ready: Signal,
 }
 
 /// The events of owners that have gone are left where they are, but never at the front. So destroying
@@ -75,8 +72,7 @@ impl<T> Unread<T> {
 impl<T> EventQueue<T> {
     /// The descriptor blocks, as C programs expect. A thread may wait by reading it, if it pops afterwards.
     pub fn new() -> Result<Arc<Self>> {
-        let ready =
-            eventfd(0, EventfdFlags::CLOEXEC).map_err(|error| std::io::Error::from(error).explain())?;
+        let ready = Signal::new()?;
         let events = Mutex::new(Unread { queue: VecDeque::with_capacity(16), gone: HashSet::new() });
         Ok(Arc::new(Self { events, ready }))
     }
@@ -87,31 +83,20 @@ impl<T> EventQueue<T> {
             events.pop();
         }
         events.queue.push_back((owner, event));
-        // Written for every event, for those who wait on edges. The counter cannot fill.
-        let _ = rustix::io::write(&self.ready, &1u64.to_ne_bytes());
+        self.ready.raise();
     }
 
     pub fn pop(&self) -> Option<T> {
         let mut events = self.events.lock();
         let event = events.pop()?;
-        self.settle(&events);
+        self.ready.set(!events.queue.is_empty());
         Some(event)
     }
 
     /// Waits for an event, without end if there is no timeout.
     pub fn wait(&self, timeout: Option<Duration>) -> Option<T> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        loop {
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if let event @ Some(_) = self.pop() {
-                return event;
-            } else if left == Some(Duration::ZERO) {
-                return None;
-            }
-            let left = left.and_then(|left| Timespec::try_from(left).ok());
-            // An interruption only means another turn.
-            let _ = poll(&mut [PollFd::new(&self.ready, PollFlags::IN)], left.as_ref());
-        }
+        self.ready.wait(deadline, || self.pop())
     }
 
     /// Drops the unread events of an object that is going away.
@@ -120,18 +105,8 @@ impl<T> EventQueue<T> {
         if !events.queue.is_empty() {
             events.gone.insert(owner);
             events.tidy();
-            self.settle(&events);
+            self.ready.set(!events.queue.is_empty());
         }
-    }
-
-    /// Sets the descriptor right whatever it counts, since a waiter's `read` may have emptied it.
-    fn settle(&self, events: &Unread<T>) {
-        let _ = match events.queue.is_empty() {
-            true => {
-                preadv2(&self.ready, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT)
-            }
-            false => rustix::io::write(&self.ready, &1u64.to_ne_bytes()),
-        };
     }
 }
 
@@ -143,6 +118,8 @@ impl<T> AsFd for EventQueue<T> {
 
 #[cfg(test)]
 mod tests {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
     use super::*;
 
     #[test]

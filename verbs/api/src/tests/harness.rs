@@ -1,5 +1,8 @@
 //! Devices on a simulated network, and a clock that jumps to whatever happens next.
 
+#[path = "bytes.rs"]
+mod bytes;
+
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,6 +12,7 @@ use xroce_datapath::port::sim::{Network, Sent, Verdict};
 use xroce_datapath::time::{Instant, Nanos};
 use xroce_datapath::wire::{Header, Packet};
 
+pub use self::bytes::{contents, pattern};
 use crate::device::{Adapter, Link};
 use crate::*;
 
@@ -259,19 +263,6 @@ impl Sim {
 
 pub fn header(frame: &Sent) -> Header {
     Packet::parse(frame.bytes[..].into()).expect("hosts send whole packets").header
-}
-
-/// Bytes that differ from place to place and from seed to seed.
-pub fn pattern(seed: u64, bytes: usize) -> Vec<u8> {
-    let mut pattern = vec![0; bytes];
-    fastrand::Rng::with_seed(seed).fill(&mut pattern);
-    pattern
-}
-
-pub fn contents(region: &MemoryRegion) -> Vec<u8> {
-    let mut bytes = vec![0; region.len()];
-    region.read_at(0, &mut bytes);
-    bytes
 }
 
 pub fn word(region: &MemoryRegion, offset: usize) -> u64 {

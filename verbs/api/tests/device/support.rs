@@ -1,9 +1,14 @@
 //! Two devices, and connections between them.
 
+#[path = "../../src/tests/bytes.rs"]
+mod bytes;
+
 use std::process::Command;
 
 use xroce::*;
 use xroce_lab::{Exclusive, Host, INTERFACE, LIMIT, Process, Wire, exclusive, veth_pair};
+
+pub use self::bytes::{contents, pattern};
 
 /// Two devices that have the machine's processors to themselves.
 pub struct Pair {
@@ -107,16 +112,4 @@ pub fn next(queue: &CompletionQueue) -> Completion {
 #[track_caller]
 pub fn succeed(queue: &CompletionQueue) -> Completion {
     next(queue).ok().unwrap_or_else(|error| panic!("{error}"))
-}
-
-pub fn pattern(seed: u64, bytes: usize) -> Vec<u8> {
-    let mut pattern = vec![0; bytes];
-    fastrand::Rng::with_seed(seed).fill(&mut pattern);
-    pattern
-}
-
-pub fn contents(region: &MemoryRegion) -> Vec<u8> {
-    let mut bytes = vec![0; region.len()];
-    region.read_at(0, &mut bytes);
-    bytes
 }
