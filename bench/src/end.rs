@@ -12,7 +12,8 @@ use crate::managed::{Manager, NOT_WITH_PERFTEST};
 use crate::measure::Findings;
 use crate::output::{Printer, Row, Setup};
 use crate::plan::{Place, Plan};
-use crate::run::{self, Round};
+use crate::round::Round;
+use crate::run;
 use crate::session::Session;
 use crate::workload::{Role, Workload};
 

@@ -18,7 +18,7 @@ use crate::layout::Layout;
 use crate::lent::Rotation;
 use crate::managed::Manager;
 use crate::plan::Tuning;
-use crate::run::Round;
+use crate::round::Round;
 use crate::session::{NAP, Session};
 use crate::workload::{Atomic, Connection, Verb, Workload};
 

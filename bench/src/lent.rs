@@ -6,7 +6,7 @@
 use xroce::{ErrorKind, FrameBuffer, FrameUse, MemoryRegion, QueuePair};
 
 use crate::error::{Result, ensure};
-use crate::run::Round;
+use crate::round::Round;
 use crate::workload::Verb;
 
 /// One lane's buffers.

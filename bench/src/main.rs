@@ -18,6 +18,7 @@ mod output;
 mod pattern;
 mod plan;
 mod report;
+mod round;
 mod run;
 mod session;
 mod task;

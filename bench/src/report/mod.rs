@@ -12,6 +12,7 @@ mod plots;
 mod probe;
 mod results;
 mod rows;
+mod runner;
 mod tools;
 
 use std::fs;
@@ -19,9 +20,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use self::peer::Peer;
-use self::probe::Runner;
 use self::results::{Report, Runs, Verdict};
 use self::rows::Row;
+use self::runner::Runner;
 use self::tools::Tools;
 use crate::error::{Error, Result, ensure};
 use crate::output;

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::child::{self, Line};
-use super::results::{Miss, Outcome, Sample};
+use super::probe::{Miss, Outcome, Sample};
 use crate::error::{Error, Result, ensure};
 use crate::exchange::tcp;
 use crate::output;

@@ -2,29 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::probe::Probe;
+use super::probe::{Miss, Outcome, Probe, Sample};
 use super::rows::{Baseline, Row, Target};
-use crate::error::Error;
-
-/// The figures of one run, by name.
-pub type Sample = BTreeMap<String, f64>;
-pub type Outcome = Result<Sample, Miss>;
-
-/// Why a run gave no figures.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Miss {
-    Skipped(String),
-    Failed(String),
-}
-
-impl From<Error> for Miss {
-    fn from(error: Error) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
 
 #[derive(Default, Serialize)]
 struct History {

@@ -29,6 +29,8 @@ mod output;
 mod pattern;
 #[path = "../../../../bench/src/plan.rs"]
 mod plan;
+#[path = "../../../../bench/src/round.rs"]
+mod round;
 #[path = "../../../../bench/src/run/mod.rs"]
 mod run;
 #[path = "../../../../bench/src/session.rs"]

@@ -1,0 +1,263 @@
+//! One run of each kind: the programs that it starts, and the figures read from what they print.
+
+use std::time::Instant;
+
+use serde_json::Value;
+
+use super::child::{Child, Line, pause};
+use super::network::{self, ADDRESSES, Bridge, CLIENT, Hosts, INTERFACE, SERVER};
+use super::peer::Peer;
+use super::probe::{CLEAN_RUN_FACTOR, Miss, ONE_CORE_WRITES, Outcome, Probe, Route, Sample, TcpPath, sample};
+use super::tools::Tools;
+use crate::error::{Error, Result, ensure};
+
+/// Where servers in a private namespace listen. It is the default of xroce-bench and of perftest.
+const PORT: u16 = 18515;
+
+pub struct Runner {
+    pub tools: Tools,
+    /// The length of a run.
+    pub seconds: f64,
+    pub peer: Option<Peer>,
+}
+
+impl Runner {
+    pub fn run(&mut self, probe: &Probe) -> Outcome {
+        let obstacle = self.tools.obstacle(probe);
+        if let (Some(reason), None) = (&obstacle, &self.peer) {
+            return Err(Miss::Skipped(reason.clone()));
+        }
+        let seconds = self.seconds;
+        Ok(match probe {
+            Probe::Remote(_) | Probe::RemoteTcp => return self.with_peer(probe, obstacle),
+            Probe::Veth(arguments) => self.finish(self.local("veth", arguments, seconds)?)?,
+            Probe::Memory(arguments) => self.finish(self.local("memory", arguments, seconds)?)?,
+            Probe::LinkCeiling(arguments) => {
+                // Its two ends start unsynchronised, and in a shorter run they can miss each other.
+                let seconds = seconds.max(1.0);
+                let line = self.tools.ceiling("link-ceiling").words(format!("{arguments} {seconds}"));
+                parse_ceiling(&line.spawn()?.finish(seconds)?)?
+            }
+            Probe::MemoryCeiling(arguments) => {
+                const FIRST_BUILD_SECONDS: f64 = 120.0;
+                let line = self.tools.ceiling("memory-ceiling").words(arguments);
+                parse_ceiling(&line.spawn()?.finish(FIRST_BUILD_SECONDS)?)?
+            }
+            Probe::Tcp(path) => self.tcp(*path)?,
+            Probe::TwoMemoryPairs => self.two_memory_pairs()?,
+            Probe::Loss { per_million } => {
+                let bridge = Bridge::new()?;
+                bridge.lose(*per_million)?;
+                self.across(&bridge.hosts, &format!("write-bw -D {seconds:.3}"))?
+            }
+            Probe::Queue { test, message_bytes } => {
+                let bridge = Bridge::new()?;
+                bridge.throttle()?;
+                // A timed run would go on until a send queue of large messages had drained.
+                let messages = (seconds * 1e9 / 8.0 / *message_bytes as f64).ceil();
+                self.across(&bridge.hosts, &format!("{test} -s {message_bytes} -n {messages}"))?
+            }
+            Probe::Clean => {
+                let seconds = seconds * CLEAN_RUN_FACTOR;
+                parse_bench(&self.local("veth", "write-bw", seconds)?.finish(seconds)?)?
+            }
+            Probe::Marking => self.marking()?,
+            Probe::Idle => self.idle()?,
+            Probe::Stock { program, arguments, route } => self.stock(program, arguments, *route)?,
+        })
+    }
+
+    fn bench(&self, start: Line, arguments: &str) -> Line {
+        start.word(&self.tools.bench).words(arguments).word("--json")
+    }
+
+    fn finish(&self, bench: Child) -> Result<Sample> {
+        parse_bench(&bench.finish(3.0 * self.seconds)?)
+    }
+
+    fn local(&self, link: &str, arguments: &str, seconds: f64) -> Result<Child> {
+        let arguments = format!("{} --local --link {link}", timed(arguments, seconds));
+        self.bench(Line::default(), &arguments).spawn()
+    }
+
+    fn two_memory_pairs(&self) -> Result<Sample> {
+        let start = |core| self.local("memory", &format!("{ONE_CORE_WRITES} --cpus {core}"), self.seconds);
+        let mut gbps = 0.0;
+        for pair in [start(0)?, start(1)?] {
+            gbps += self.finish(pair)?.get("gbps").unwrap_or(&f64::NAN);
+        }
+        Ok(sample([("gbps", gbps)]))
+    }
+
+    fn start_end(&self, hosts: &Hosts, end: usize, arguments: &str) -> Result<Child> {
+        let line = self.bench(hosts[end].line(), &format!("{arguments} -d {INTERFACE} --cpus {end}"));
+        if end == CLIENT {
+            return line.word(ADDRESSES[SERVER]).spawn();
+        }
+        let mut server = line.spawn()?;
+        server.wait_for_listener(PORT)?;
+        Ok(server)
+    }
+
+    fn across(&self, hosts: &Hosts, arguments: &str) -> Result<Sample> {
+        let _server = self.start_end(hosts, SERVER, arguments)?;
+        self.finish(self.start_end(hosts, CLIENT, arguments)?)
+    }
+
+    /// One connection, whose rate is read at the bridge before, during and after the marking.
+    fn marking(&self) -> Result<Sample> {
+        let bridge = Bridge::new()?;
+        let _server = self.start_end(&bridge.hosts, SERVER, "write-bw")?;
+        let mut client = self.start_end(&bridge.hosts, CLIENT, "write-bw -D 10min")?;
+        client.wait_until("send", |_| Ok(bridge.client_bytes()? > 1e6))?;
+        let mut settled_gbps = || -> Result<f64> {
+            pause(self.seconds / 2.0)?;
+            let (bytes, start) = (bridge.client_bytes()?, Instant::now());
+            pause(self.seconds / 2.0)?;
+            client.wait_until("keep running", |_| Ok(true))?;
+            Ok((bridge.client_bytes()? - bytes) * 8e-9 / start.elapsed().as_secs_f64())
+        };
+        let before = settled_gbps()?;
+        bridge.start_marking()?;
+        let marked = settled_gbps()?;
+        let cnps = bridge.stop_marking()?;
+        let after = settled_gbps()?;
+        Ok(sample([("before_gbps", before), ("marked_gbps", marked), ("after_gbps", after), ("cnps", cnps)]))
+    }
+
+    /// A server that has opened its device and waits for a client.
+    fn idle(&self) -> Result<Sample> {
+        let hosts = network::back_to_back()?;
+        let server = self.start_end(&hosts, SERVER, "write-bw")?;
+        let (before, start) = (server.processor_time()?, Instant::now());
+        pause(self.seconds)?;
+        let used = server.processor_time()?.saturating_sub(before);
+        Ok(sample([("core_percent", 100.0 * used.div_duration_f64(start.elapsed()))]))
+    }
+
+    fn tcp(&self, path: TcpPath) -> Result<Sample> {
+        let hosts = network::back_to_back()?;
+        if path == TcpPath::NoOffload {
+            for host in &hosts {
+                host.line().words(format!("ethtool -K {INTERFACE} tso off gso off gro off")).run()?;
+            }
+        }
+        let (far, address) =
+            if path == TcpPath::Loopback { (CLIENT, "127.0.0.1") } else { (SERVER, ADDRESSES[SERVER]) };
+        let [client, server] =
+            iperf([hosts[CLIENT].line().on_core(0), hosts[far].line().on_core(1)], PORT, self.seconds);
+        let mut server = server.spawn()?;
+        server.wait_for_listener(PORT)?;
+        parse_iperf(&client.word(address).spawn()?.finish(self.seconds)?)
+    }
+
+    /// Each end is confined to one core, which it shares with its `xroce serve` if it has one.
+    fn stock(&self, program: &str, arguments: &str, route: Route) -> Result<Sample> {
+        let hosts = network::back_to_back()?;
+        let _daemon = match route {
+            Route::Served(end) => {
+                let serve = format!("serve {INTERFACE} --group 0 --cpus {end}");
+                let mut daemon = hosts[end].line().word(&self.tools.xroce).words(serve).spawn()?;
+                daemon.wait_until("serve", |daemon| Ok(daemon.has_said("serving")))?;
+                Some(daemon)
+            }
+            Route::Direct | Route::SameHost => None,
+        };
+        // perftest's timed runs last whole seconds, and give no percentiles.
+        let messages = (self.seconds * 20_000.0).ceil();
+        let style = if program.ends_with("_bw") { "--report_gbits --noPeak" } else { "" };
+        let run = format!("run -d {INTERFACE} -- {program} {arguments} -F -n {messages} {style}");
+        let end = |host: usize, core| hosts[host].line().on_core(core).word(&self.tools.xroce).words(&run);
+        let far = if route == Route::SameHost { CLIENT } else { SERVER };
+        let mut server = end(far, SERVER).spawn()?;
+        server.wait_for_listener(PORT)?;
+        parse_perftest(&end(CLIENT, CLIENT).word(ADDRESSES[far]).spawn()?.finish(self.seconds)?)
+    }
+
+    fn with_peer(&mut self, probe: &Probe, obstacle: Option<String>) -> Outcome {
+        let (seconds, bench) = (self.seconds, Line::default().word(&self.tools.bench));
+        let peer = self.peer.as_mut().expect("these runs are only in the table for two hosts");
+        let Probe::Remote(arguments) = probe else {
+            return peer.converse(
+                iperf(Default::default(), peer.port, seconds),
+                obstacle,
+                seconds,
+                parse_iperf,
+            );
+        };
+        let arguments = format!("{} --json -p {} -d", timed(arguments, seconds), peer.port);
+        let line = bench.words(arguments).word(&peer.interface);
+        peer.converse([line.clone(), line], obstacle, 3.0 * seconds, parse_bench)
+    }
+}
+
+/// A sweep has 23 sizes, so each gets a tenth of the time.
+fn timed(arguments: &str, seconds: f64) -> String {
+    let sweeps = arguments.split(' ').any(|word| word == "-a");
+    format!("{arguments} -D {:.3}", if sweeps { seconds / 10.0 } else { seconds })
+}
+
+/// The client's line, which lacks only the server's name, and the server's.
+fn iperf([client, server]: [Line; 2], port: u16, seconds: f64) -> [Line; 2] {
+    [
+        client.words(format!("iperf3 --json -p {port} -t {} -c", seconds.ceil())),
+        server.words(format!("iperf3 --server --one-off -p {port}")),
+    ]
+}
+
+fn numbers(object: &Value) -> Sample {
+    let fields = object.as_object().into_iter().flatten();
+    fields.filter_map(|(name, value)| Some((name.clone(), value.as_f64()?))).collect()
+}
+
+fn parse_ceiling(text: &str) -> Result<Sample> {
+    Ok(numbers(&serde_json::from_str(text)?))
+}
+
+/// A sweep's rates are named by their sizes, as in `gbps@4096`.
+fn parse_bench(text: &str) -> Result<Sample> {
+    let document: Value = serde_json::from_str(text)?;
+    let mut figures = match document["results"].as_array().map_or(&[][..], Vec::as_slice) {
+        [only] => numbers(only),
+        sweep => {
+            let rate = |size: &Value| Some((format!("gbps@{}", size["bytes"]), size["gbps"].as_f64()?));
+            sweep.iter().filter_map(rate).collect()
+        }
+    };
+    let counter = |name: &str| document["counters"][name].as_f64();
+    if let (Some(again), Some(sent)) = (counter("retransmitted_packets"), counter("sent_packets")) {
+        figures.insert("retransmitted_percent".into(), 100.0 * again / sent.max(1.0));
+    }
+    Ok(figures)
+}
+
+fn parse_iperf(text: &str) -> Result<Sample> {
+    let document: Value = serde_json::from_str(text)?;
+    let rate = document["end"]["sum_received"]["bits_per_second"].as_f64();
+    let rate = rate.ok_or_else(|| Error::new(format!("iperf3 gave no rate: {}", document["error"])))?;
+    Ok(sample([("gbps", rate / 1e9)]))
+}
+
+fn parse_perftest(text: &str) -> Result<Sample> {
+    let row = text.lines().skip_while(|line| !line.contains("#bytes")).nth(1).unwrap_or_default();
+    let columns: Vec<f64> = row.split_whitespace().map_while(|word| word.parse().ok()).collect();
+    if let [_bytes, _count, _least, _most, p50, _mean, _deviation, p99, _p999] = columns[..] {
+        return Ok(sample([("p50_us", p50), ("p99_us", p99)]));
+    }
+    ensure!(columns.len() == 5, "perftest printed {row:?}, which is not a row of its usual table");
+    Ok(sample([("gbps", columns[3])]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn perftests_tables_give_the_average_rate_and_the_percentiles() {
+        let rate = parse_perftest("---\n #bytes #iterations\n 65536 5000 9.5 9.25 0.017\n---").unwrap();
+        assert_eq!(rate, sample([("gbps", 9.25)]));
+        let latency = parse_perftest(" #bytes\n 8 1000 1.0 90.0 2.5 3.0 0.4 7.5 30.0").unwrap();
+        assert_eq!(latency, sample([("p50_us", 2.5), ("p99_us", 7.5)]));
+        assert!(parse_perftest("Couldn't connect").is_err());
+    }
+}
