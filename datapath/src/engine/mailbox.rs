@@ -8,8 +8,8 @@ use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
 
 use super::Worker;
-use super::background::Presence;
 use super::numbering::{SLOTS, Slot, slot_of};
+use super::presence::Presence;
 use super::roster::Resident;
 use crate::limits::MAX_WORKERS;
 use crate::pages::{LockError, PageLock};

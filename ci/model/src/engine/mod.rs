@@ -8,6 +8,8 @@ mod call;
 mod drive;
 #[rustfmt::skip]
 mod mailbox;
+#[rustfmt::skip]
+mod presence;
 mod worker;
 
 use std::sync::Arc;

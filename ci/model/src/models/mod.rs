@@ -57,11 +57,11 @@ models! {
         "engine/mailbox.rs": "rung.swap(false",
     ];
     hand_over::corked_posts_leave_though_the_caller_never_returns, Some(2), [
-        "engine/background.rs": "posture.load(SeqCst) == RESTING",
-        "engine/background.rs": "fn keep_alert ... waker.wake()",
+        "engine/presence.rs": "posture.load(SeqCst) == RESTING",
+        "engine/presence.rs": "fn keep_alert ... waker.wake()",
     ];
     hand_over::what_a_callers_step_leaves_is_finished, Some(2), [
-        "engine/background.rs": "fn keep_alert ... waker.wake()",
+        "engine/presence.rs": "fn keep_alert ... waker.wake()",
     ];
     hand_over::no_mail_is_lost, Some(2), [
         "engine/mailbox.rs": "waker.wake()",
@@ -70,8 +70,8 @@ models! {
         "port/shm/doorbell.rs": "fn ring_if_watched ... fence(",
     ];
     hand_over::handing_back_ends_a_doze, Some(2), [
-        "engine/background.rs": "fn hand_back ... waker.wake()",
-        "engine/background.rs": "posture.compare_exchange(DOZING",
+        "engine/presence.rs": "fn hand_back ... waker.wake()",
+        "engine/presence.rs": "posture.compare_exchange(DOZING",
     ];
     hand_over::revoked_memory_is_left_alone, Some(2), [
         "engine/call.rs": "waker.wake()",
