@@ -21,7 +21,7 @@ pub use network::Network;
 pub use numbers::{Gid, Mtu, Psn, Qpn};
 pub use opcode::{Kind, Opcode, Position, Service, Trailer};
 pub use outer::{Framing, Vlan};
-pub use packet::{Malformed, Packet};
+pub use packet::Packet;
 
 /// The UDP destination port of RoCEv2.
 pub const ROCE_UDP_PORT: u16 = 4791;
@@ -31,3 +31,16 @@ pub const ICRC_BYTES: usize = 4;
 
 /// The room for a global route header in front of every received datagram.
 pub const GRH_BYTES: usize = 40;
+
+/// Why a frame is no packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Malformed {
+    /// Another protocol, an IP fragment, or IP with options.
+    NotRoce,
+    /// Shorter than its headers say, or not a whole number of words.
+    Truncated,
+    /// A transport header version other than 0.
+    UnknownVersion,
+    /// A partition other than the default one.
+    WrongPartition,
+}

@@ -1,20 +1,7 @@
 //! A received frame, parsed once into a view whose lengths are all checked.
 
-use super::{Header, ICRC_BYTES, Icrc, Network};
+use super::{Header, ICRC_BYTES, Icrc, Malformed, Network};
 use crate::port::Frame;
-
-/// Why a frame is no packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Malformed {
-    /// Another protocol, an IP fragment, or IP with options.
-    NotRoce,
-    /// Shorter than its headers say, or not a whole number of words.
-    Truncated,
-    /// A transport header version other than 0.
-    UnknownVersion,
-    /// A partition other than the default one.
-    WrongPartition,
-}
 
 /// A RoCE packet whose ICRC has yet to be [checked](Self::is_intact).
 #[derive(Clone, Copy, Debug)]

@@ -51,6 +51,7 @@ pub mod harness;
 #[doc(hidden)]
 pub mod inspect;
 mod memory;
+mod open;
 pub mod parse;
 mod private_link;
 mod queue_pair;

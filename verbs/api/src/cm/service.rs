@@ -81,6 +81,13 @@ pub(super) struct Resolution {
     pub deadline: Instant,
 }
 
+impl Device {
+    pub(super) fn connection_manager(&self) -> &Service {
+        let service = self.tenant.as_ref().and_then(|tenant| tenant.downcast_ref());
+        service.expect("the connection manager keeps its own handle to itself")
+    }
+}
+
 impl Service {
     /// Opens queue pair 1 of `device`, and answers on it until dropped.
     pub(crate) fn start(device: Device) -> Result<Self> {

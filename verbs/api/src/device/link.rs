@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use xroce_datapath::engine::Engine;
 use xroce_datapath::netdev::{Interface, LinkState, LocalAddress, Mac, NextHop, Route};
-use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES, Port};
+use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
 
 use crate::error::Explain;
 use crate::share::{Group, Seat, Share};
@@ -23,13 +23,6 @@ pub(crate) enum Link {
     },
     /// Host `198.18.0.N` on a link that has no kernel behind it.
     Memory(LocalAddress),
-}
-
-/// Shares ports among workers like cards.
-pub(super) fn deal(ports: Vec<Box<dyn Port>>, workers: usize) -> Vec<Vec<Box<dyn Port>>> {
-    let mut hands: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
-    ports.into_iter().enumerate().for_each(|(index, port)| hands[index % workers].push(port));
-    hands
 }
 
 fn memory_mac(ip: Ipv4Addr) -> Mac {

@@ -8,6 +8,7 @@ mod multicast;
 mod port;
 mod report;
 
+use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,8 +16,6 @@ use std::time::Duration;
 use xroce_datapath::counters::Counters;
 use xroce_datapath::engine::Engine;
 use xroce_datapath::netdev::Interface;
-use xroce_datapath::port::Port;
-use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::queue::{Notice, Observer};
 
 pub(crate) use self::adapter::Adapter;
@@ -28,7 +27,7 @@ pub use self::port::PortStatus;
 pub use self::report::PathReport;
 use crate::error::Explain;
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Config, Result, Source, cm, diagnostics};
+use crate::{AsyncEvent, Result, Source, diagnostics};
 
 /// A soft RoCE adapter with one port. Clones are the same device, which closes when they and
 /// everything made on it are gone.
@@ -36,66 +35,30 @@ use crate::{AsyncEvent, Config, Result, Source, cm, diagnostics};
 pub struct Device {
     pub(crate) adapter: Arc<Adapter>,
     pub(crate) events: Arc<EventQueue<AsyncEvent>>,
-    /// `None` only in the handle that the connection manager itself holds, which would be a cycle.
-    connection_manager: Option<Arc<cm::Service>>,
+    /// `None` only in the handle that the tenant itself holds, which would be a cycle.
+    pub(crate) tenant: Option<Tenant>,
 }
 
-impl Device {
-    /// Takes the RoCE traffic of a network interface; everything else still reaches the kernel.
-    /// The first process to do so needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF, and later ones share the
-    /// interface with it. `lo` reaches only this host's other processes, and needs no privileges.
-    pub fn open(interface: &str, config: &Config) -> Result<Self> {
-        Self::start(Adapter::open(interface, config, None)?)
-    }
+/// What runs on top of a device for as long as that is open: its connection manager.
+type Tenant = Arc<dyn Any + Send + Sync>;
 
+impl Device {
     /// The port that a device on this interface would have. It needs no privileges and changes nothing.
     pub fn inspect(interface: &str) -> Result<PortStatus> {
         Ok(PortStatus::of(&Interface::open(interface).map_err(Explain::explain)?.state(), u32::MAX))
     }
 
-    /// Two devices joined by rings in memory, with addresses 198.18.0.1 and 198.18.0.2. Packets are
-    /// complete, with the ICRC made and checked. This needs no privileges.
-    pub fn memory_pair(first: &Config, second: &Config) -> Result<[Self; 2]> {
-        let ((first_mode, first_workers), (second_mode, second_workers)) = (first.mode()?, second.mode()?);
-        let (mut first_ports, mut second_ports) = (Vec::<Box<dyn Port>>::new(), Vec::<Box<dyn Port>>::new());
-        for _ in 0..first_workers.max(second_workers) {
-            let (near, far) = ShmPort::pair().map_err(Explain::explain)?;
-            first_ports.push(Box::new(near));
-            second_ports.push(Box::new(far));
-        }
-        Ok([
-            Self::start(Adapter::start(
-                Link::memory(1),
-                link::deal(first_ports, first_workers),
-                first_mode,
-                first,
-            )?)?,
-            Self::start(Adapter::start(
-                Link::memory(2),
-                link::deal(second_ports, second_workers),
-                second_mode,
-                second,
-            )?)?,
-        ])
-    }
-
-    /// The connection manager always runs, so that a peer that asks for a port gets a prompt refusal.
-    pub(crate) fn start(adapter: Arc<Adapter>) -> Result<Self> {
-        let connection_manager = cm::Service::start(Self::handle(&adapter, None)?)?;
-        Self::handle(&adapter, Some(Arc::new(connection_manager)))
-    }
-
-    fn handle(adapter: &Arc<Adapter>, connection_manager: Option<Arc<cm::Service>>) -> Result<Self> {
+    pub(crate) fn handle(adapter: &Arc<Adapter>, tenant: Option<Tenant>) -> Result<Self> {
         let events = EventQueue::new()?;
         adapter.port.subscribe(&events);
-        Ok(Self { adapter: Arc::clone(adapter), events, connection_manager })
+        Ok(Self { adapter: Arc::clone(adapter), events, tenant })
     }
 
     /// The same device with an event queue of its own, which gets the port's events and those of
     /// objects made through the new handle.
     #[doc(hidden)]
     pub fn with_own_events(&self) -> Result<Self> {
-        Self::handle(&self.adapter, self.connection_manager.clone())
+        Self::handle(&self.adapter, self.tenant.clone())
     }
 
     /// The sizes that it supports.
@@ -169,10 +132,6 @@ impl Device {
     /// A descriptor that is readable while [`next_event`](Self::next_event) has something.
     pub fn event_descriptor(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
-    }
-
-    pub(crate) fn connection_manager(&self) -> &cm::Service {
-        self.connection_manager.as_ref().expect("the connection manager keeps its own handle to itself")
     }
 
     #[inline]

@@ -1,0 +1,48 @@
+//! Opening a device: an adapter, and the connection manager that runs on its verbs.
+
+use std::sync::Arc;
+
+use xroce_datapath::port::Port;
+use xroce_datapath::port::shm::ShmPort;
+
+use crate::device::{Adapter, Link};
+use crate::error::Explain;
+use crate::{Config, Device, Result, cm};
+
+impl Device {
+    /// Takes the RoCE traffic of a network interface; everything else still reaches the kernel.
+    /// The first process to do so needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF, and later ones share the
+    /// interface with it. `lo` reaches only this host's other processes, and needs no privileges.
+    pub fn open(interface: &str, config: &Config) -> Result<Self> {
+        Self::start(Adapter::open(interface, config, None)?)
+    }
+
+    /// Two devices joined by rings in memory, with addresses 198.18.0.1 and 198.18.0.2. Packets are
+    /// complete, with the ICRC made and checked. This needs no privileges.
+    pub fn memory_pair(first: &Config, second: &Config) -> Result<[Self; 2]> {
+        let (mut first_ports, mut second_ports) = (Vec::<Box<dyn Port>>::new(), Vec::<Box<dyn Port>>::new());
+        for _ in 0..first.mode()?.1.max(second.mode()?.1) {
+            let (near, far) = ShmPort::pair().map_err(Explain::explain)?;
+            first_ports.push(Box::new(near));
+            second_ports.push(Box::new(far));
+        }
+        let start = |host, ports, config: &Config| {
+            let (mode, workers) = config.mode()?;
+            Self::start(Adapter::start(Link::memory(host), deal(ports, workers), mode, config)?)
+        };
+        Ok([start(1, first_ports, first)?, start(2, second_ports, second)?])
+    }
+
+    /// The connection manager always runs, so that a peer that asks for a port gets a prompt refusal.
+    pub(crate) fn start(adapter: Arc<Adapter>) -> Result<Self> {
+        let connection_manager = cm::Service::start(Self::handle(&adapter, None)?)?;
+        Self::handle(&adapter, Some(Arc::new(connection_manager)))
+    }
+}
+
+/// Shares ports among workers like cards.
+fn deal(ports: Vec<Box<dyn Port>>, workers: usize) -> Vec<Vec<Box<dyn Port>>> {
+    let mut hands: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
+    ports.into_iter().enumerate().for_each(|(index, port)| hands[index % workers].push(port));
+    hands
+}
