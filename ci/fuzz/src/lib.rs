@@ -48,6 +48,19 @@ impl<'a> Input<'a> {
         self.byte() & 1 != 0
     }
 
+    /// True for one byte in eight. It is for what cuts a run short, so that random steps mostly get far.
+    pub fn rarely(&mut self) -> bool {
+        self.byte() % 8 == 7
+    }
+
+    /// A small distance, which is mostly none or one.
+    pub fn nudge(&mut self) -> i32 {
+        match self.byte() {
+            byte @ ..224 => [0, 1, -1, 0, 0, 0, 0, 0][usize::from(byte % 8)],
+            byte => i32::from(byte) - 240,
+        }
+    }
+
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[usize::from(self.byte()) % choices.len()]
     }

@@ -12,13 +12,13 @@ mod side;
 
 use std::cell::RefCell;
 
-use memory::{Memory, SECRET, edge};
+use memory::{Memory, SECRET, edge, ending_at};
 use side::{LANES, QUEUE_KEY, Side};
-use xroce::harness::{Sim, Terms};
+use xroce::harness::{End, Sim, Terms};
 use xroce::*;
 use xroce_datapath::port::sim::Conditions;
 use xroce_datapath::time::Nanos;
-use xroce_datapath::wire::{Addressing, Aeth, Header, Nak, Opcode, Packet, Syndrome};
+use xroce_datapath::wire::{Addressing, Aeth, Header, Kind, Nak, Opcode, Packet, Syndrome};
 use xroce_fuzz::reference::mend_icrc;
 use xroce_fuzz::{Input, flow, forge, reached, script};
 
@@ -61,6 +61,16 @@ fn terms(input: &mut Input) -> Terms {
     Terms { psn: Psn::new(terms.psn.get().wrapping_add(input.u32())), ..terms }
 }
 
+/// Mostly one of those that the service has.
+fn opcode(service: Service, byte: u8) -> Opcode {
+    Opcode::from_code(match (byte, service) {
+        (0xf0.., _) => [0x81, 0x04, 0x24, 0x64, 0x15, 0x1f, 0x3f, 0xff][usize::from(byte % 8)],
+        (_, Service::ReliableConnected) => byte % 0x1e,
+        (_, Service::UnreliableConnected) => 0x20 | (byte % 0x0c),
+        _ => 0x64 | (byte % 2),
+    })
+}
+
 impl World<'_> {
     fn connect(&mut self, lane: usize) {
         self.sides.iter_mut().for_each(|side| side.renew(lane, lane % WORKERS));
@@ -74,9 +84,13 @@ impl World<'_> {
     }
 
     fn step(&mut self, input: &mut Input) {
-        let (step, place) = (input.pick(Step::ALL), usize::from(input.byte()));
+        let weighted = [Step::ALL, &[Step::Forge; 6], &[Step::Send, Step::Receive, Step::Bind]].concat();
+        let (step, place) = (input.pick(&weighted), usize::from(input.byte()));
         let (host, lane) = (place & 1, (place >> 1) % LANES.len());
-        if self.sides[0].ends[lane].is_none() || step == Step::Reconnect {
+        // Most refusals end a connection, which would leave the rest of a run with nothing to do.
+        let end = self.sides[host].ends[lane].as_ref();
+        let is_over = |end: &End| end.queue_pair.state() == State::Error && place & 0x70 != 0x70;
+        if end.is_none_or(is_over) || step == Step::Reconnect {
             self.connect(lane);
         }
         let [side, peer] = self.sides.get_disjoint_mut([host, 1 - host]).unwrap();
@@ -94,7 +108,7 @@ impl World<'_> {
             Step::Wait => self.run(1 + input.byte() % 32, Nanos::millis(1000)),
             Step::Weather => {
                 // Chances are all or nothing, so that a run does not depend on the runs before it.
-                let [loss, backpressure] = [input.flag(), input.flag()].map(f64::from);
+                let [loss, backpressure] = [input.flag(), input.rarely()].map(f64::from);
                 self.sim.network.set_conditions(Conditions { loss, backpressure, ..Conditions::default() });
             }
             Step::Steer => self.sim.network.steer(host, usize::from(input.flag())),
@@ -117,13 +131,21 @@ impl World<'_> {
     fn forge(&mut self, host: usize, lane: usize, input: &mut Input) {
         let (side, flags) = (&self.sides[host], input.byte());
         let flag = |bit: u8| flags >> bit & 1 != 0;
-        let (queue_pair, opcode) =
-            (side.queue_pair(lane), Opcode::from_code(LANES[lane] as u8 ^ input.byte()));
+        let (queue_pair, opcode) = (side.queue_pair(lane), opcode(LANES[lane], input.byte()));
         let attributes = queue_pair.attributes();
         let next = if opcode.is_response() { attributes.send_psn } else { attributes.receive_psn };
-        let skipped = i32::from(input.byte() as i8) << if flag(0) { 16 } else { 0 } << u8::from(flag(1));
-        let psn = next.map_or(0, Psn::get).wrapping_add_signed(skipped);
-        let (remote, message_bytes, payload_bytes) = (side.target(input), edge(input), edge(input) % 4100);
+        let skipped = input.nudge() << input.pick(&[0, 0, 0, 0, 0, 4, 8, 23]);
+        let back = i32::from(flags % 4 + 1) * i32::from(opcode.is_response());
+        let psn = next.map_or(0, Psn::get).wrapping_add_signed(skipped.wrapping_sub(back));
+        let (place, message_bytes, any_bytes) = (side.target(input), edge(input), edge(input) % 4100);
+        let remote = if flag(6) { ending_at(place, message_bytes) } else { place };
+        let payload_bytes = match opcode.kind {
+            _ if input.rarely() => any_bytes,
+            Kind::Send | Kind::Write | Kind::ReadResponse | Kind::AtomicWrite => {
+                message_bytes.min(self.terms.options.mtu.map_or(0, Mtu::bytes))
+            }
+            _ => 0,
+        };
         let naks =
             [Nak::Sequence, Nak::InvalidRequest, Nak::RemoteAccess, Nak::RemoteOperation].map(Syndrome::Nak);
         let others =
@@ -137,7 +159,7 @@ impl World<'_> {
             compare: 0x1010_1010_1010_1010,
             aeth: Aeth { syndrome: input.pick([others, naks].as_flattened()), messages: 0 },
             trailer: remote.key,
-            queue_key: QUEUE_KEY + u32::from(flag(4)),
+            queue_key: QUEUE_KEY + u32::from(flag(4) && flag(7)),
             ..Header::new(opcode, queue_pair.number(), Psn::new(psn))
         };
         let flow = Addressing {
@@ -152,9 +174,11 @@ impl World<'_> {
     }
 
     fn inject(&mut self, host: usize, mut frame: Vec<u8>, input: &mut Input) {
-        let (at, bits) = (usize::from(input.byte()) % frame.len(), input.byte());
-        frame[at] ^= bits;
-        self.has_scribbled |= bits != 0;
+        if input.rarely() {
+            let at = usize::from(input.byte() % 96) % frame.len();
+            frame[at] ^= input.byte();
+            self.has_scribbled = true;
+        }
         mend_icrc(&mut frame);
         self.sim.network.inject(host, &frame);
     }
@@ -210,21 +234,26 @@ fn seeds() -> Vec<Vec<u8>> {
     for [near, far] in [0, 2, 4, 6].map(|lane| [lane, lane + 1]) {
         // Sizes are pairs of bytes for `edge`: 0 is nothing, 1 a word, 2 a packet, 4 four packets.
         let (receive, bind): (&[u8], &[u8]) =
-            (&[Receive as u8, far, 0, 0, 4], &[Bind as u8, far, 1, 2, 0, 4, 0, 14]);
+            (&[Receive as u8, far, 0, 0, 4], &[Bind as u8, far, 1, 0, 0, 4, 0, 14]);
         let run: &[u8] = &[Run as u8, near, 12];
         for verb in 0..10 {
             let (target, size) = (if verb % 2 == 0 { 9 } else { 0 }, if verb < 6 { 3 } else { 1 });
-            let send = [Send as u8, near, verb, target, 2, 0, 0, 0, size];
+            let send = [Send as u8, near, verb, target, 0, 0, 0, 0, size];
             seeds.push(script(STEP_BYTES, &[&[], receive, bind, &send, run, &[Replay as u8, near, 1], run]));
             // The requester alone, with the forger for its responder.
-            let answer = [Forge as u8, near, 0, [0x11, 0x0d, 0x12][usize::from(verb.clamp(4, 6) - 4)], 0xfe];
+            let opcode = [0x11, 0x0d, 0x12][usize::from(verb.clamp(4, 6) - 4)];
+            let answer = [Forge as u8, near, u8::from(verb < 6), opcode, 0, 0, 0, 0, 0, 2];
             seeds.extend(
                 (near == 0).then(|| script(STEP_BYTES, &[&[], &[Weather as u8, 0, 1], &send, &answer, run])),
             );
         }
-        for (opcode, size) in [(0, 2), (4, 1), (0x0a, 1), (0x0b, 2), (0x0c, 0), (0x14, 0), (0x1d, 1)] {
-            let forged = [Forge as u8, far, 4, opcode, 0, 0, 6, 0, size.max(1), 0, size];
-            seeds.push(script(STEP_BYTES, &[&[], receive, bind, &forged, run]));
+        for (opcode, size) in [(0, 2), (4, 1), (0x0a, 1), (0x0b, 2), (0x0c, 3), (0x14, 1), (0x1d, 1)] {
+            // From the start of a region and of a window, and up to the end of each, or a byte further.
+            for (flags, target, place) in [(4, 0, 0), (4, 9, 0), (0x44, 0, 8), (0x44, 9, 1)] {
+                let forged = |nudge| [Forge as u8, far, flags, opcode, 0, 0, target, place, nudge, size];
+                let further = if flags == 4 { 2 } else { 1 };
+                seeds.push(script(STEP_BYTES, &[&[], receive, bind, &forged(0), &forged(further), run]));
+            }
         }
     }
     seeds

@@ -68,7 +68,12 @@ impl Zone {
 pub fn edge(input: &mut Input) -> u32 {
     let page = GuardedPage::bytes() as u32;
     let edges = [0, 8, 256, 512, 1024, page - 2 * MARGIN_BYTES as u32, page - 256, page - 8, page, 1 << 31];
-    input.pick(&edges).wrapping_add_signed((input.byte() as i8).into())
+    input.pick(&edges).wrapping_add_signed(input.nudge())
+}
+
+/// The start of the `bytes` that end at `end`. By chance, few ranges would end right at an edge.
+pub fn ending_at(end: Remote, bytes: u32) -> Remote {
+    end.offset(u64::from(bytes).wrapping_neg())
 }
 
 /// On whose account bytes may change.

@@ -6,7 +6,8 @@ use xroce::harness::{End, Host};
 use xroce::*;
 use xroce_fuzz::{Input, reached};
 
-use crate::memory::{Holder, Memory, Zone, edge};
+use crate::guarded::GuardedPage;
+use crate::memory::{Holder, Memory, Zone, edge, ending_at};
 
 pub const QUEUE_KEY: u32 = 7;
 /// The queue pairs of each side. The last takes its receives from a shared queue.
@@ -25,7 +26,8 @@ pub struct Side<'a> {
     completions: CompletionQueue,
     shared_receives: SharedReceiveQueue,
     windows: [Option<MemoryWindow>; 2],
-    window_keys: [u32; 2],
+    /// The start and the end of each window, under the key of its latest bind.
+    window_edges: [[Remote; 2]; 2],
     /// The requests that have yet to complete, with their lanes. A shared receive has none.
     outstanding: BTreeMap<u64, Option<usize>>,
     last_id: u64,
@@ -42,7 +44,7 @@ impl<'a> Side<'a> {
             peer: host.domain.create_address_handle(&Address::new(peer)).unwrap(),
             completions: host.device.create_completion_queue(16 * DEPTH).unwrap(),
             shared_receives: host.domain.create_shared_receive_queue(DEPTH, 2, 0).unwrap(),
-            window_keys: windows.each_ref().map(|window| window.key(0)),
+            window_edges: windows.each_ref().map(|window| [Remote { address: 0, key: window.key(0) }; 2]),
             windows: windows.map(Some),
             outstanding: BTreeMap::new(),
             last_id: 0,
@@ -75,21 +77,20 @@ impl<'a> Side<'a> {
 
     /// A place that a peer might name: in a region, through a window, or under a key that never was.
     pub fn target(&self, input: &mut Input) -> Remote {
-        let (choice, offset) = (input.byte(), edge(input));
-        let window = |index: usize, base: Zone| Remote {
-            key: self.window_keys[index] | u32::from(choice >> 7),
-            ..self.memory.remote(base, offset)
-        };
-        match usize::from(choice & 15) {
-            index @ 0..8 => self.memory.remote(Zone::ALL[index], offset),
-            index @ 8..14 => window(index & 1, if index < 12 { Zone::Windowed } else { Zone::Inner }),
-            _ => Remote { key: choice.into(), address: offset.into() },
+        match usize::from(input.byte() % 16) {
+            index @ 0..8 => self.memory.remote(Zone::ALL[index], edge(input)),
+            index @ 8..15 => {
+                let edge = input.pick(&self.window_edges[index & 1]).offset(input.nudge() as u64);
+                Remote { key: edge.key ^ u32::from(index == 14), ..edge }
+            }
+            _ => Remote { key: input.byte().into(), address: input.byte().into() },
         }
     }
 
     /// Two pieces for the next request, which may well reach outside their region.
     fn pieces(&mut self, zone: Zone, input: &mut Input) -> [Slice; 2] {
-        let (offset, length, second_length) = (edge(input), edge(input), input.byte().into());
+        let (place, length, second_length) = (edge(input), edge(input), input.pick(&[0, 0, 0, 1, 8, 300]));
+        let offset = if input.flag() { place.wrapping_sub(length) } else { place };
         [(offset, length), (3000, second_length)].map(|(offset, length)| {
             if zone == Zone::Inbox {
                 self.memory.grant(Holder::Request(self.last_id), zone, offset, length, Access::REMOTE_WRITE);
@@ -118,6 +119,11 @@ impl<'a> Side<'a> {
         self.last_id += 1;
         let (verb, remote) = (input.byte() % 11, peer.target(input));
         let pieces = self.pieces(if matches!(verb, 5..=7) { Zone::Inbox } else { Zone::ReadOnly }, input);
+        let remote = if input.flag() {
+            ending_at(remote, pieces[0].length.wrapping_add(pieces[1].length))
+        } else {
+            remote
+        };
         let request = match verb {
             0 => SendRequest::send(&pieces),
             1 => SendRequest::send_with_immediate(&pieces, 2),
@@ -129,23 +135,29 @@ impl<'a> Side<'a> {
             7 => SendRequest::compare_swap(&pieces, remote, 0x1010_1010_1010_1010, 2),
             8 => SendRequest::atomic_write(2, remote),
             9 => SendRequest::send(Data::Inline(&[2; 33])),
-            _ => SendRequest::invalidate(self.window_keys[usize::from(input.flag())]),
+            _ => SendRequest::invalidate(self.window_edges[usize::from(input.flag())][0].key),
         };
         let request = if input.flag() { request.fenced().solicited() } else { request };
         let request = request.to(&self.peer, peer.queue_pair(lane).number(), QUEUE_KEY);
         self.note_posted(self.queue_pair(lane).post_send(request.id(self.last_id).signaled()), Some(lane));
     }
 
-    /// The oracle takes a window to be open from this post until the window is destroyed.
+    /// The oracle takes a window to be open from this post, if the range fits, until it is destroyed.
     pub fn bind(&mut self, lane: usize, input: &mut Input) {
         self.last_id += 1;
         let (index, offset, length) = (usize::from(input.flag()), edge(input), edge(input));
         let access = Access::from_bits_truncate(input.byte().into()) & (Access::REMOTE | Access::ZERO_BASED);
         let Remote { address, key } = self.memory.remote(Zone::Windowed, offset);
-        if self.windows[index].is_some() {
+        let fits = offset as usize + length as usize <= GuardedPage::bytes();
+        if fits && self.windows[index].is_some() {
             self.memory.grant(Holder::Window(index), Zone::Windowed, offset, length, access);
         }
-        let window_key = self.window_keys[index] | u32::from(input.flag());
+        let window_key = self.window_edges[index][0].key ^ u32::from(input.flag());
+        let start = Remote {
+            key: window_key,
+            address: if access.contains(Access::ZERO_BASED) { 0 } else { address },
+        };
+        self.window_edges[index] = [start, start.offset(length.into())];
         let request = SendRequest::bind_raw(window_key, key, address, length.into(), access);
         self.note_posted(self.queue_pair(lane).post_send(request.id(self.last_id).signaled()), Some(lane));
     }
