@@ -20,7 +20,7 @@ use crate::tally::{Report, Tally};
 /// The mean time between disturbances, which a short run shortens.
 const PACE: Duration = Duration::from_secs(2);
 const LOSS_PERCENT: [f64; 5] = [0.0, 0.1, 1.0, 1.0, 5.0];
-/// Before this, memory is still being touched for the first time.
+/// Before this, memory is still being touched for the first time, and samples are too few.
 const SHORTEST_JUDGED: Duration = Duration::from_secs(120);
 
 struct Role {
@@ -253,13 +253,17 @@ impl Conductor<'_> {
         );
         for node in self.nodes.iter().filter(|node| node.role.lasts) {
             println!("{}: {}", node.role.name, node.footprint);
-            let verdict = node.footprint.judge(elapsed >= SHORTEST_JUDGED);
-            verdict.map_err(|error| format!("{}: {error}", node.role.name))?;
+            if elapsed >= SHORTEST_JUDGED {
+                node.footprint.judge().map_err(|error| format!("{}: {error}", node.role.name))?;
+            }
         }
         if [tally.sends, tally.writes, tally.reads, tally.atomics, tally.flushed, lost_frames].contains(&0) {
             return Err("too little happened to prove anything; run for longer".into());
         }
-        println!("passed{}", if elapsed < SHORTEST_JUDGED { ", but too short to judge memory" } else { "" });
+        println!(
+            "passed{}",
+            if elapsed < SHORTEST_JUDGED { ", but too short to judge memory and descriptors" } else { "" }
+        );
         Ok(())
     }
 }

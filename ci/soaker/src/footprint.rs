@@ -27,12 +27,12 @@ impl Footprint {
         Ok(())
     }
 
-    pub fn judge(&self, with_memory: bool) -> Result {
+    pub fn judge(&self) -> Result {
         let grew = |samples, slack| matches!(early_and_late(samples), [early, late] if late > early + slack);
         if grew(&self.descriptors, DESCRIPTOR_SLACK) {
             return Err(format!("its descriptors grew: {self}").into());
         }
-        if with_memory && grew(&self.resident_kib, MEMORY_SLACK_KIB) {
+        if grew(&self.resident_kib, MEMORY_SLACK_KIB) {
             return Err(format!("its memory grew: {self}").into());
         }
         Ok(())

@@ -58,6 +58,9 @@ fn sixty_four_workers_work_and_one_more_is_refused() {
 
 #[test]
 fn the_largest_frame_pool_opens_and_what_cannot_be_had_is_refused() {
+    if Vec::<u8>::new().try_reserve_exact(4 << 30).is_err() {
+        return xroce_lab::skip("this machine cannot allocate 4 GiB");
+    }
     capped(4096 + 256, 20, || {
         let mut config = Config::default();
         config.frame_pool_bytes = 4 << 30;
