@@ -188,8 +188,7 @@ impl Endpoint {
             let lane = &mut self.lanes[index];
             (lane.remote, lane.peer) =
                 (Remote { address: peer.address, key: peer.remote_key }, Qpn::new(peer.queue_pair));
-            let far =
-                xroce::Endpoint { gid: Gid::new(peer.gid), number: lane.peer, psn: Psn::new(peer.first_psn) };
+            let far = xroce::Endpoint::new(Gid::new(peer.gid), lane.peer, Psn::new(peer.first_psn));
             match (&manager, &self.address) {
                 (Some(manager), _) => {
                     self.connections

@@ -151,8 +151,7 @@ impl Connection {
         let gids = self.queue_pair.domain().device().gids();
         let Some(source) = gids.iter().find(|entry| entry.gid.ip() == self.card.ip) else { return Ok(false) };
         self.options.source_index = Some(source.index);
-        let endpoint =
-            Endpoint { gid: peer.ip.into(), number: Qpn::new(peer.number), psn: Psn::new(peer.psn) };
+        let endpoint = Endpoint::new(peer.ip.into(), Qpn::new(peer.number), Psn::new(peer.psn));
         match self.queue_pair.connect(endpoint, &self.options).map_err(|error| (error.kind(), error)) {
             Ok(()) => (self.peer, self.phase) = (Some(peer), Phase::Running),
             // A peer on this host may be killed between two transitions. If it was not, this shows later.

@@ -9,6 +9,7 @@ use crate::{Address, Limits, Result};
 
 /// What a peer must know to connect to a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Endpoint {
     /// Its host's address.
     pub gid: Gid,
@@ -16,6 +17,13 @@ pub struct Endpoint {
     pub number: Qpn,
     /// The PSN of its first request.
     pub psn: Psn,
+}
+
+impl Endpoint {
+    /// A peer's endpoint, from what it sent of its own.
+    pub fn new(gid: Gid, number: Qpn, psn: Psn) -> Self {
+        Self { gid, number, psn }
+    }
 }
 
 /// The choices in connecting a queue pair. See [`Attributes`] and [`Address`] for their meanings.

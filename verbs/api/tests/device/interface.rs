@@ -24,7 +24,7 @@ fn a_path_mtu_that_does_not_fit_names_the_largest_and_the_link_mtu_needed() {
     let end = pair.domains[0].create_queue_pair(&QueuePairOptions::reliable(&pair.queues()[0])).unwrap();
     let mut options = ConnectOptions::default();
     options.mtu = Some(Mtu::Bytes4096);
-    let peer = Endpoint { gid: pair.device(1).gid(0).unwrap().gid, ..end.endpoint().unwrap() };
+    let peer = Endpoint::new(pair.device(1).gid(0).unwrap().gid, end.number(), end.endpoint().unwrap().psn);
     let error = end.connect(peer, &options).unwrap_err().to_string();
     assert!(error.contains("largest that fits is 1024") && error.contains("link MTU of 4180"), "{error}");
     assert_eq!((pair.device(0).port().mtu, end.state()), (Mtu::Bytes1024, State::Init));
@@ -86,7 +86,10 @@ fn the_gid_table_fills_to_its_limit_and_its_last_entry_works() {
         let mut options = ConnectOptions::default();
         (options.source_index, options.timeout) = (Some(gids[near].index), 21);
         ends[near]
-            .connect(Endpoint { gid: gids[far].gid, ..ends[far].endpoint().unwrap() }, &options)
+            .connect(
+                Endpoint::new(gids[far].gid, ends[far].number(), ends[far].endpoint().unwrap().psn),
+                &options,
+            )
             .unwrap();
     }
     ends[0].post_send(SendRequest::write(&[], Remote::default()).signaled()).unwrap();
