@@ -310,7 +310,9 @@ impl Context {
 
     fn handle_wait(&mut self, now: Instant, connection: &mut Connection, service_timeout: Timeout) {
         let patient = Retry::patient(service_timeout);
-        if let Some((_, retry)) = &mut connection.unanswered {
+        if let Some((_, retry)) = &mut connection.unanswered
+            && !retry.is_patient
+        {
             *retry = patient;
             self.set_deadline(connection, Some(now + patient.interval));
         }

@@ -13,6 +13,8 @@ pub(super) const RESPONSE_TIMEOUT: Timeout = Timeout(18);
 const LONGEST_RESPONSE_TIMEOUT: Timeout = Timeout(20);
 /// What an MRA asks for while the application makes up its mind: 69 s.
 pub(super) const SERVICE_TIMEOUT: Timeout = Timeout(24);
+/// The most that a peer's MRA is granted: 275 s.
+const LONGEST_SERVICE_TIMEOUT: Timeout = Timeout(26);
 /// The most that the field in a REQ can say.
 pub(super) const RETRIES: u8 = 15;
 /// A peer that ignores a DREQ has usually exited, so there is less to wait for.
@@ -24,11 +26,17 @@ pub(super) struct Retry {
     pub interval: Duration,
     longest_interval: Duration,
     left: u8,
+    /// Whether an MRA has set it. Only the first does, or a peer could keep a connection waiting for good.
+    pub is_patient: bool,
 }
 
 impl Retry {
-    pub const REQUEST: Self =
-        Self { interval: FIRST_INTERVAL, longest_interval: RESPONSE_TIMEOUT.duration(), left: RETRIES };
+    pub const REQUEST: Self = Self {
+        interval: FIRST_INTERVAL,
+        longest_interval: RESPONSE_TIMEOUT.duration(),
+        left: RETRIES,
+        is_patient: false,
+    };
     pub const DISCONNECT: Self = Self { left: DISCONNECT_RETRIES, ..Self::REQUEST };
 
     /// For a REP to a peer that said how long it may take.
@@ -39,8 +47,9 @@ impl Retry {
 
     /// After an MRA. The tries are spread over the time asked for, so that a lost answer is asked for again.
     pub fn patient(service_timeout: Timeout) -> Self {
-        let interval = (service_timeout.duration() / RETRIES.into()).max(RESPONSE_TIMEOUT.duration());
-        Self { interval, longest_interval: interval, left: RETRIES }
+        let interval = (service_timeout.min(LONGEST_SERVICE_TIMEOUT).duration() / RETRIES.into())
+            .max(RESPONSE_TIMEOUT.duration());
+        Self { interval, longest_interval: interval, left: RETRIES, is_patient: true }
     }
 
     /// The schedule after one more try, unless they are used up.

@@ -148,3 +148,12 @@ fn server_learns_of_a_client_that_gave_up_even_if_its_rej_is_lost() {
         assert!(matches!(link.notices[SERVER][..], [(_, Notice::Rejected { .. })]));
     }
 }
+
+#[test]
+fn a_server_that_asks_for_time_again_and_again_gets_it_once() {
+    let mut link = Link::new();
+    let (start, client) = (link.now, link.connect(PortSpace::Tcp, offer(10)));
+    link.run_until_idle();
+    assert_eq!(link.notices[CLIENT], [(client, Notice::TimedOut)]);
+    assert!((SLOW..3 * SLOW).contains(&(link.now - start)));
+}
