@@ -87,7 +87,8 @@ impl Target {
     }
 
     pub fn handle_completed(&mut self, index: usize, count: u64) -> Result<()> {
-        let lane = self.lanes.get_mut(index).filter(|lane| (lane.announced..=lane.credit).contains(&count));
+        // Each note must be news, so that the credit bounds how many can wait.
+        let lane = self.lanes.get_mut(index).filter(|lane| lane.announced < count && count <= lane.credit);
         lane.ok_or_else(|| Error::new(Note::UNEXPECTED))?.announced = count;
         self.unsettled.push(index);
         self.heard.0 = true;
