@@ -7,7 +7,8 @@ use std::io;
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum XskError {
     #[error(
-        "AF_XDP needs {missing}; run with sudo, or grant the program its rights with \
+        "AF_XDP needs {missing}; run with sudo or under `xroce serve`, or, unless it runs under `xroce run`, \
+         grant the program its rights with \
          `sudo setcap cap_net_raw,cap_net_admin,cap_bpf,cap_ipc_lock+ep PROGRAM`"
     )]
     MissingCapability { missing: String },
