@@ -149,6 +149,8 @@ impl<'a> Session<'a> {
         let mut eager = true;
         loop {
             if let Some(item) = take(&mut self.channel)? {
+                // Or an exchange of thousands of records would give the core away at each one.
+                self.worked = true;
                 return Ok(item);
             }
             let worked = if self.sleeps {

@@ -60,12 +60,13 @@ fn options_that_cannot_work_are_refused() {
 
 #[test]
 fn the_largest_counts_run_under_a_cap() {
+    let _processors = xroce_lab::exclusive();
     for arguments in
         ["write-bw -q 16Ki -t 1 -n 2 -s 8", "send-bw -t 32Ki -r 32Ki -l 32Ki -n 32Ki -I 1K -s 1K"]
     {
         let mut command = std::process::Command::new("prlimit");
         command.args(["--data=536870912", "--cpu=20", BENCH]).args(arguments.split(' '));
-        Process::spawn(command.args(["--local", "--link", "memory"])).succeed(LIMIT);
+        Process::spawn(command.args(["--local", "--link", "memory", "--cpus", "0"])).succeed(LIMIT);
     }
 }
 
