@@ -4,9 +4,7 @@
 //! each one proves several things.
 
 use serde_json::Value;
-use xroce_lab::{
-    Bridge, GUEST_LIMIT, Guest, Kernel, LIMIT, Output, Process, Wire, binary, exclusive, require,
-};
+use xroce_lab::{Bridge, GUEST_LIMIT, Guest, Kernel, LIMIT, Output, Process, Wire, binary, require};
 
 use crate::support::{MEETING_PORT, XROCE, assert_explains, xroce_run};
 
@@ -18,7 +16,8 @@ fn linux_6_1_carries_verified_traffic_at_a_lower_mtu() {
     if !Guest::available_with(Kernel::Stock) {
         return;
     }
-    let (_alone, (bridge, [host])) = (exclusive(), Bridge::with_hosts(Wire::default()));
+    // Nearly all of this is one emulated processor, which leaves another for the next test.
+    let (bridge, [host]) = Bridge::with_hosts(Wire::default());
     let guest = Guest::boot_with(&bridge, Kernel::Stock);
     let bench = binary("xroce-bench");
     // After Debian 12, the release's own kernel has multi-buffer AF_XDP.
