@@ -102,7 +102,7 @@ pub struct Settings {
     pub receive_psn: Psn,
     /// The first PSN to send; it takes effect on going from RTR to RTS.
     pub send_psn: Psn,
-    /// The ACK timeout is 4.096 µs times two to this power; zero is none.
+    /// The ACK timeout is 4.096 µs times two to this power, or to 14 if that is more; zero is none.
     pub timeout: u8,
     /// Timeouts in a row that are retried.
     pub retry_count: u8,
@@ -112,7 +112,7 @@ pub struct Settings {
     pub min_rnr_timer: u8,
     /// READs and atomics that we may have outstanding.
     pub max_reads: u8,
-    /// READs and atomics that the peer may have outstanding.
+    /// READs and atomics that the peer may have outstanding. Any number but zero allows the most.
     pub max_peer_reads: u8,
     /// Whether draining the send queue ends with an event.
     pub notify_drained: bool,
@@ -142,9 +142,13 @@ impl Default for Settings {
     }
 }
 
+/// The floor under the ACK timeout, 67 ms. A peer's thread can nap or lose its core for several
+/// milliseconds, and even a connection without retries must outlast that.
+const MIN_TIMEOUT: u8 = 14;
+
 impl Settings {
     pub(super) fn ack_timeout(&self) -> Nanos {
-        if self.timeout == 0 { Nanos::FOREVER } else { Nanos(4096 << self.timeout) }
+        if self.timeout == 0 { Nanos::FOREVER } else { Nanos(4096 << self.timeout.max(MIN_TIMEOUT)) }
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Attributes {
     pub address: Option<Address>,
     /// `IBV_QP_PATH_MTU`: the same on both ends.
     pub mtu: Option<Mtu>,
-    /// `IBV_QP_TIMEOUT`: the ACK timeout is 4.096 µs times two to this power; 0 is none.
+    /// `IBV_QP_TIMEOUT`: the ACK timeout is 4.096 µs times two to this power, and at least 67 ms; 0 is none.
     pub timeout: Option<u8>,
     /// `IBV_QP_RETRY_CNT`: timeouts in a row that are retried, up to 7.
     pub retry_count: Option<u8>,
@@ -43,7 +43,7 @@ pub struct Attributes {
     pub min_rnr_timer: Option<u8>,
     /// `IBV_QP_SQ_PSN`: the first PSN to send.
     pub send_psn: Option<Psn>,
-    /// `IBV_QP_MAX_DEST_RD_ATOMIC`: READs and atomics that the peer may have outstanding.
+    /// `IBV_QP_MAX_DEST_RD_ATOMIC`: READs and atomics that the peer may have outstanding; 0 refuses them all.
     pub max_peer_reads: Option<u8>,
     /// `IBV_QP_DEST_QPN`: the peer's queue pair.
     pub peer: Option<Qpn>,

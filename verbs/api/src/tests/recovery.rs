@@ -125,6 +125,27 @@ fn retries_run_out_after_their_timeouts_and_no_sooner() {
 }
 
 #[test]
+fn the_shortest_timeouts_outlast_a_peer_that_naps_and_still_end() {
+    for (timeout, retry_count) in [(1, 0), (1, 7), (7, 7), (13, 0)] {
+        let (sim, a, b) =
+            Sim::connected(&Terms::with(|it| (it.timeout, it.retry_count) = (timeout, retry_count)));
+        let target = b.host.register(vec![0; 8]);
+        a.post(SendRequest::write(Data::Word(1), target.remote(0)));
+        for _ in 0..600 {
+            a.host.device.engine().step_at(sim.now());
+            sim.network.advance_to(sim.now() + Nanos::micros(100));
+        }
+        sim.settle();
+        assert_eq!((a.statuses(), a.queue_pair.attributes().timeout), (vec![Status::Success], Some(timeout)));
+
+        sim.lose(ALWAYS, |_| true);
+        a.post(SendRequest::write(Data::Word(2), target.remote(0)));
+        sim.run_for(Nanos::millis(68).times(u64::from(retry_count) + 1));
+        assert_eq!(a.statuses(), [Status::RetryExceeded]);
+    }
+}
+
+#[test]
 fn a_timeout_of_zero_never_gives_up() {
     let (sim, a, b) = Sim::connected(&Terms::with(|it| (it.timeout, it.retry_count) = (0, 0)));
     let target = b.host.register(vec![0; 8]);
