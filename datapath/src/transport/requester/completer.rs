@@ -211,7 +211,7 @@ fn refusal(endpoint: &Endpoint, nak: Nak, sequence: u64) -> SendFailure {
         ),
         Nak::InvalidRequest => (
             Status::RemoteInvalidRequest,
-            "check that both ends have the same path MTU, that its receives are large enough, and that atomics are aligned",
+            "check that both ends have the same path MTU, that its receives are large enough, that its max_dest_rd_atomic is not 0, and that atomics are aligned",
         ),
         Nak::RemoteOperation | Nak::Sequence => {
             (Status::RemoteOperation, "check the keys of the receives posted there")

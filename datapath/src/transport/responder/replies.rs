@@ -111,6 +111,11 @@ impl Replies {
         if !well_formed {
             return Err(Rejected::invalid("its length is wrong for a READ or an atomic"));
         }
+        if endpoint.settings.max_peer_reads == 0 {
+            return Err(Rejected::invalid(
+                "it is a READ or an atomic, and the queue pair has no resources for those; raise max_dest_rd_atomic, or responder_resources when connecting",
+            ));
+        }
         // Stale replays may fill the queue through no fault of the requester, which will ask again.
         if self.queue.len() == usize::from(MAX_READS) {
             return Err(Rejected::Dropped(DropReason::TooManyReads));
@@ -175,6 +180,8 @@ impl Replies {
         const STALE: Rejected = Rejected::Dropped(DropReason::Stale);
         let (sequence, at, bytes) = (past.start, header.remote, header.message_bytes);
         let content = match header.opcode.kind {
+            // A READ is not remembered, so an old PSN is no proof that it was ever allowed.
+            _ if endpoint.settings.max_peer_reads == 0 => return Err(STALE),
             // A copy that the network delayed may name a key that has since gone. That is no fault.
             Kind::Read
                 if sequence + u64::from(endpoint.settings.mtu.packets(bytes)) <= past.end

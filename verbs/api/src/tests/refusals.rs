@@ -132,6 +132,40 @@ fn a_misaligned_atomic_is_an_invalid_request() {
 }
 
 #[test]
+fn without_responder_resources_writes_are_served_and_reads_and_atomics_are_invalid() {
+    for verb in 0..5 {
+        let (sim, a, b) = Sim::connected(&Terms::with(|it| it.max_reads = 0));
+        let (local, remote) = (a.host.register(vec![0; 8]), b.host.register(vec![0; 8]));
+        let (here, there) = (local.slice(..), remote.remote(0));
+        a.post(SendRequest::write(Data::Word(7), there));
+        a.post(
+            [
+                SendRequest::read(here, there),
+                SendRequest::read(local.slice(..0), there),
+                SendRequest::fetch_add(here, there, 1),
+                SendRequest::compare_swap(here, there, 7, 1),
+                SendRequest::atomic_write(1, there),
+            ][verb],
+        );
+        sim.settle();
+        assert_eq!(a.statuses(), [Status::Success, Status::RemoteInvalidRequest]);
+        assert_eq!((word(&local, 0), word(&remote, 0)), (0, 7));
+        assert_eq!((b.host.events(), b.queue_pair.state()), (vec![Event::InvalidRequest], State::Error));
+        [a, b].iter().for_each(|end| assert_says(end.fault(), &["max_dest_rd_atomic"]));
+    }
+}
+
+#[test]
+fn without_responder_resources_a_read_that_poses_as_a_duplicate_gets_no_answer() {
+    let (sim, end) = facing_puppet(&Terms::with(|it| it.max_reads = 0));
+    let remote = end.host.register(vec![1; 8]);
+    let read = Header { remote: remote.remote(0), message_bytes: 8, ..header_for(&end, 0x0c, u32::MAX) };
+    sim.puppet_sends(&read, &[]);
+    sim.settle();
+    assert_eq!((sim.sent_by(1), end.host.drops(DropReason::Stale)), (vec![], 1));
+}
+
+#[test]
 fn ends_with_unequal_mtus_get_an_error_and_no_hang() {
     for (ours, theirs) in [(Mtu::Bytes512, Mtu::Bytes1024), (Mtu::Bytes1024, Mtu::Bytes512)] {
         for reading in [false, true] {
