@@ -97,6 +97,9 @@ struct PlaceOptions {
     /// Cores to run on, such as 2-5,8; with --local, the client's and then the server's
     #[arg(long, value_name = "LIST", value_parser = parse::list)]
     cpus: Option<List>,
+    /// As the server, refuse a workload that needs more memory [default: 1G, or what its own options need]
+    #[arg(long, value_name = "SIZE", value_parser = parse::size)]
+    max_memory: Option<u64>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -253,6 +256,7 @@ impl Command {
         Ok(Plan {
             workload: workload.check(test)?,
             tuning: tuning.check(test)?,
+            max_memory_bytes: place.max_memory,
             cpus: place.cpus.take().unwrap_or_default(),
             place: place.check()?,
             device: device.config(),

@@ -18,6 +18,8 @@ use crate::session::Session;
 use crate::workload::{Role, Workload};
 
 const CACHE_LINE_BYTES: u32 = 64;
+/// The default of `--max-memory`.
+const MAX_MEMORY_BYTES: u64 = 1 << 30;
 
 pub struct End<'a> {
     pub plan: &'a Plan,
@@ -59,6 +61,9 @@ async fn converse(
     printer: Printer,
 ) -> Result<Outcome> {
     let workload = agree_on_workload(session, plan.workload).await?;
+    if session.role == Role::Server {
+        check_memory(session, plan, &workload)?;
+    }
     // The swaps that follow tell the client that the server listens.
     let manager = match (&plan.place, session.role) {
         (&Place::Network { port, .. }, Role::Client) if workload.managed => Some(Manager::Client { port }),
@@ -129,6 +134,19 @@ async fn agree_on_workload(session: &mut Session<'_>, ours: Workload) -> Result<
         );
     }
     Ok(agreed)
+}
+
+/// A server's first client may be anyone, and chooses the workload.
+fn check_memory(session: &Session, plan: &Plan, workload: &Workload) -> Result<()> {
+    let needs = |workload| Endpoint::memory_bytes(session, workload, &plan.tuning);
+    let usual = || needs(&plan.workload).unwrap_or(0).max(MAX_MEMORY_BYTES);
+    let (needed, limit) = (needs(workload)?, plan.max_memory_bytes.unwrap_or_else(usual));
+    let (needed_mib, limit_mib) = (needed.div_ceil(1 << 20), limit >> 20);
+    ensure!(
+        needed <= limit,
+        "the workload needs {needed_mib} MiB on the server, which allows {limit_mib} MiB; lower -s or -q, or start the server with --max-memory {needed_mib}M"
+    );
+    Ok(())
 }
 
 /// A connected end.

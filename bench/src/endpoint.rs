@@ -25,6 +25,11 @@ use crate::workload::{Atomic, Connection, Verb, Workload};
 /// perftest's, for UD.
 const QUEUE_KEY: u32 = 0x1111_1111;
 
+// What the device takes for a queue pair, and for each request with its completion, rounded up.
+const QUEUE_PAIR_BYTES: u64 = 4096;
+const SEND_BYTES: u64 = 256;
+const RECEIVE_BYTES: u64 = 128;
+
 /// One message of the test's verb.
 #[derive(Clone, Copy, Default)]
 pub struct Request {
@@ -93,16 +98,7 @@ impl Endpoint {
         source: Option<IpAddr>,
     ) -> Result<Self> {
         let device = session.device;
-        // Between xroce ends, a UC WRITE in a stream carries immediate data, so that it can be counted.
-        let labelled =
-            !workload.is_reliable() && session.peer == Peer::Xroce && !workload.test.is_ping_pong();
-        let receives = workload.serves(session.role) && (workload.test.verb == Verb::Send || labelled);
-        let receive_depth = match (receives, workload.verify) {
-            (false, _) => 0,
-            (true, false) => tuning.receive_depth,
-            (true, true) => layout.slots,
-        };
-        let send_depth = if workload.requests(session.role) { tuning.send_depth } else { 1 };
+        let (send_depth, receive_depth) = depths(session, &workload, &tuning, &layout);
         let (entries, most) =
             ((send_depth + receive_depth) * workload.queue_pairs as u64, device.limits().completions);
         ensure!(
@@ -140,6 +136,16 @@ impl Endpoint {
             inline: vec![0; tuning.inline_bytes as usize],
             lent: Vec::new(),
         })
+    }
+
+    /// About how much the messages and queues of a workload would take at this end.
+    pub fn memory_bytes(session: &Session, workload: &Workload, tuning: &Tuning) -> Result<u64> {
+        let sizes = workload.message_sizes(offered_mtu_bytes(session.device, tuning)?)?;
+        let layout = Layout::new(workload, session.role, sizes[sizes.len() - 1], rustix::param::page_size());
+        let (sends, receives) = depths(session, workload, tuning, &layout);
+        let lane_bytes =
+            QUEUE_PAIR_BYTES + sends * (SEND_BYTES + tuning.inline_bytes) + receives * RECEIVE_BYTES;
+        Ok(layout.region_bytes() as u64 + lane_bytes * workload.queue_pairs as u64)
     }
 
     pub fn key_record(&self, lane: usize) -> KeyRecord {
@@ -314,6 +320,19 @@ impl Endpoint {
     pub fn write(&self, offset: usize, source: &[u8]) {
         self.region.write_at(offset, source);
     }
+}
+
+/// How many requests each lane's send queue holds, and its receive queue.
+fn depths(session: &Session, workload: &Workload, tuning: &Tuning, layout: &Layout) -> (u64, u64) {
+    // Between xroce ends, a UC WRITE in a stream carries immediate data, so that it can be counted.
+    let labelled = !workload.is_reliable() && session.peer == Peer::Xroce && !workload.test.is_ping_pong();
+    let receives = workload.serves(session.role) && (workload.test.verb == Verb::Send || labelled);
+    let receive_depth = match (receives, workload.verify) {
+        (false, _) => 0,
+        (true, false) => tuning.receive_depth,
+        (true, true) => layout.slots,
+    };
+    (if workload.requests(session.role) { tuning.send_depth } else { 1 }, receive_depth)
 }
 
 /// A work request's id: its lane, and a count of requests or the slot of a receive.

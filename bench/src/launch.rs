@@ -10,7 +10,7 @@ use xroce::{Config, Counters, Device, ErrorKind, PrivateLink};
 use crate::end::{End, Outcome};
 use crate::endpoint::offered_mtu_bytes;
 use crate::error::{Error, Result, ensure};
-use crate::exchange::{Channel, tcp};
+use crate::exchange::{Channel, Lobby, Peer, tcp};
 use crate::managed::{self, NOT_WITH_PERFTEST};
 use crate::output::{self, Path, Printer};
 use crate::plan::{Link, Place, Plan};
@@ -55,12 +55,12 @@ fn run_one_end(
             (Role::Client, tcp::connect(server, port).map_err(advise)?)
         }
         None => {
-            let listener = tcp::listen(port)?;
+            let lobby = Lobby::new(tcp::listen(port)?, Peer::is_version)?;
             printer.waiting(port)?;
-            if plan.workload.managed {
-                managed::await_client(&device, &listener, port)?;
+            match plan.workload.managed {
+                true => (Role::Server, managed::await_client(&device, lobby, port)?),
+                false => (Role::Server, lobby.await_client()?),
             }
-            (Role::Server, tcp::accept(listener)?)
         }
     };
     let source: IpAddr = stream.local_addr()?.ip().to_canonical();

@@ -2,15 +2,15 @@
 //!
 //! The exchange stays on TCP. perftest's `-R` moves it onto RDMA, so the two cannot meet, and say so.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use xroce::cm::{self, Connection, Listener};
 use xroce::{ConnectOptions, Device, ErrorKind, QueuePair};
 
 use crate::error::{Error, Result, ensure};
-use crate::exchange::KeyRecord;
+use crate::exchange::{KeyRecord, Lobby};
 use crate::session::Session;
 
 pub const NOT_WITH_PERFTEST: &str =
@@ -51,13 +51,11 @@ impl Manager {
 }
 
 /// Waits for a TCP client. Fails if someone comes through the connection manager first, as perftest does.
-pub fn await_client(device: &Device, exchange: &TcpListener, port: u16) -> Result<()> {
+pub fn await_client(device: &Device, mut lobby: Lobby, port: u16) -> Result<TcpStream> {
     let listener = listen(device, port)?;
     loop {
-        let mut doors = [PollFd::new(exchange, PollFlags::IN), PollFd::new(&listener, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| poll(&mut doors, None))?;
-        if !doors[0].revents().is_empty() {
-            return Ok(());
+        if let Some(client) = lobby.turn(Some(listener.as_fd()))? {
+            return Ok(client);
         }
         let stranger = waiting_request(&listener)?.map(|request| request.peer_address().ip());
         ensure!(

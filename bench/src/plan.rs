@@ -10,6 +10,8 @@ pub struct Plan {
     pub cpus: Vec<u32>,
     pub workload: Workload,
     pub tuning: Tuning,
+    /// The most memory that a client's workload may take on this server, if the user said.
+    pub max_memory_bytes: Option<u64>,
     pub device: xroce::Config,
     pub style: Style,
 }

@@ -1,5 +1,6 @@
 //! The items of perftest's exchange, as bytes.
 
+use std::ffi::CStr;
 use std::fmt::Write;
 
 use crate::error::{Error, Result, ensure};
@@ -21,17 +22,27 @@ pub enum Peer {
     Perftest,
 }
 
+/// A number with a point in it, and then a NUL.
+fn version_number(item: &[u8; 16]) -> Option<f64> {
+    let text = CStr::from_bytes_until_nul(item).ok()?.to_str().ok()?;
+    text.contains('.').then(|| text.parse().ok())?
+}
+
 impl Peer {
+    /// Whether this is how any release of either program opens.
+    pub fn is_version(item: &[u8; 16]) -> bool {
+        version_number(item).is_some()
+    }
+
     pub fn from_version(item: [u8; 16]) -> Result<Self> {
         if item == VERSION {
             return Ok(Self::Xroce);
         }
-        let mut texts = item.split(|&byte| byte == 0).map(String::from_utf8_lossy);
-        let version = texts.next().and_then(|text| text.parse::<f64>().ok()).ok_or_else(|| {
+        let version = version_number(&item).ok_or_else(|| {
             Error::new("the peer is neither xroce-bench nor perftest; check the server's address and -p")
         })?;
         ensure!(
-            !texts.any(|text| text.starts_with("xroce")),
+            !item.split(|&byte| byte == 0).any(|text| text.starts_with(b"xroce")),
             "the peer is another release of xroce-bench; run the same one on both ends"
         );
         ensure!(

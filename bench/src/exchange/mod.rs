@@ -5,11 +5,13 @@
 
 mod channel;
 mod items;
+mod lobby;
 mod note;
 mod script;
 pub mod tcp;
 
 pub use channel::Channel;
 pub use items::{KeyRecord, Peer, Report, VERSION, decode_mtu, decode_page_size, encode_mtu};
+pub use lobby::Lobby;
 pub use note::Note;
 pub use script::{Act, script};

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 
+/// Room for the client behind a burst of strangers.
+const BACKLOG: i32 = 128;
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// Scripts start both ends at once, so a refusal is not final until this much later.
 const HEAD_START: Duration = Duration::from_secs(2);
@@ -28,16 +30,8 @@ fn listen_on_both_families(port: u16) -> io::Result<TcpListener> {
     sockopt::set_ipv6_v6only(&socket, false)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     net::bind(&socket, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))?;
-    net::listen(&socket, 1)?;
+    net::listen(&socket, BACKLOG)?;
     Ok(socket.into())
-}
-
-pub fn accept(listener: TcpListener) -> Result<TcpStream> {
-    let (stream, _) = listener
-        .accept()
-        .map_err(|error| Error::new(format!("cannot accept a client: {error}; start again")))?;
-    stream.set_nodelay(true)?;
-    Ok(stream)
 }
 
 /// Connects to a host name or an address.

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use super::child::{self, Line};
 use super::probe::{Miss, Outcome, Sample};
 use crate::error::{Error, Result, ensure};
-use crate::exchange::tcp;
+use crate::exchange::{Lobby, tcp};
 use crate::output;
 
 const MOST_LINE_BYTES: u64 = 1 << 16;
@@ -25,14 +25,14 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// `terms` are the options that both hosts must share.
+    /// `terms` are the options that both hosts must share, which a client opens with as a JSON string.
     pub fn meet(interface: &str, server: Option<&str>, port: u16, terms: &str) -> Result<Self> {
         let stream = match server {
             Some(server) => tcp::connect(server, port)?,
             None => {
-                let listener = tcp::listen(port)?;
+                let lobby = Lobby::new(tcp::listen(port)?, |greeting| greeting.starts_with(b"\"--"))?;
                 output::remark(format_args!("waiting for the client's report on TCP port {port}"));
-                tcp::accept(listener)?
+                lobby.await_client()?
             }
         };
         stream.set_read_timeout(Some(Duration::from_millis(200)))?;

@@ -135,11 +135,47 @@ fn a_peer_that_runs_something_else_is_reported() {
     for end in [network.start_client("write-bw"), server] {
         assert_refused(&end.wait(LIMIT), &["read-bw", "write-bw", "same test"]);
     }
+}
 
-    let server = network.start_server("read-bw");
-    let mut stream = network.client.run(|| TcpStream::connect((network.server.ipv4, PORT)).unwrap());
-    stream.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-    assert_refused(&server.wait(LIMIT), &["neither xroce-bench nor perftest"]);
+#[test]
+fn a_server_outlasts_strangers_and_then_serves_its_client() {
+    require!();
+    let network = Network::new();
+    for arguments in ["write-bw -n 5 -e", "write-bw -n 5 -e -R"] {
+        let mut server = network.start_server(arguments);
+        let say = |words: &[u8]| {
+            let mut stream = network.client.run(|| TcpStream::connect((network.server.ipv4, PORT)).unwrap());
+            stream.write_all(words).map(|()| stream).unwrap()
+        };
+        // A port scan, and then more who stay than the server has room for.
+        drop(say(b""));
+        server.wait_for_line("closed a connection from 198.18.0.1", LIMIT);
+        let words = [&b"GET / HTTP/1.1\r\n\r\n"[..], b"", b"6.06", &[0; 64], &[0xff; 4096]];
+        let _strangers: Vec<_> = words.into_iter().cycle().take(200).map(say).collect();
+
+        network.start_client(arguments).succeed(LIMIT);
+        let output = server.succeed(LIMIT);
+        assert_eq!(output.stderr.lines().count(), 10, "{output}");
+    }
+}
+
+#[test]
+fn a_server_refuses_a_workload_beyond_its_memory_and_both_ends_say_so() {
+    require!();
+    let network = Network::new();
+    for (server, client, words) in [
+        ("write-bw", "write-bw -s 2G", ["allows 1024 MiB", "--max-memory 2049M"]),
+        ("read-bw", "read-bw -s 600M -b", ["needs 1201 MiB", "--max-memory"]),
+        ("write-bw", "write-bw -s 64M -q 32 --verify", ["needs 2049 MiB", "--max-memory"]),
+        ("send-bw -r 32Ki", "send-bw -s 8 -q 512", ["allows 1024 MiB", "-q"]),
+        ("write-bw --max-memory 2M", "write-bw -s 2M", ["allows 2 MiB", "--max-memory 3M"]),
+    ] {
+        let server = network.start_server(server);
+        for end in [network.start_client(client), server] {
+            assert_refused(&end.wait(LIMIT), &words);
+        }
+    }
+    network.run("write-bw -s 2M -n 2 -e --max-memory 3M");
 }
 
 #[test]
