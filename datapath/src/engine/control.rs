@@ -61,7 +61,11 @@ impl Engine {
         number: Qpn,
         command: impl FnOnce(&mut QueuePair) -> R + Send + 'static,
     ) -> R {
-        self.at_home(number, |worker, number| worker.settle(number).map(command).expect("it is at home"))
+        self.at_home(number, |worker, number| {
+            let result = worker.settle(number).map(command).expect("it is at home");
+            worker.core.roster.review_path(number);
+            result
+        })
     }
 
     /// Destroys a queue pair that exists. Its outstanding requests never complete.

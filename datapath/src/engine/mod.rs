@@ -13,6 +13,7 @@ mod migration;
 mod moderation;
 mod numbering;
 mod outlet;
+mod paths;
 mod presence;
 mod residence;
 mod roster;

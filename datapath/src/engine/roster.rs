@@ -1,8 +1,7 @@
 //! A worker's queue pairs, and whose turn it is.
 //!
-//! An idle queue pair is on no list and costs nothing. Busy ones take turns of a few packets. All of
-//! them share one allowance of packets in flight, since together they must not overrun a peer's
-//! ring, and those that find it used up wait in line for it.
+//! An idle queue pair is on no list and costs nothing. Busy ones take turns of a few packets. Those
+//! that find their path's window full wait in line for it, and room goes only to the head of that line.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,28 +9,32 @@ use std::sync::Arc;
 use super::Doorbell;
 use super::migration::Streak;
 use super::numbering::{SLOTS, Slot, slot_of};
+use super::paths::{PathId, Paths};
 use super::timers::Timers;
 use crate::pages::{LockError, PageLock};
 use crate::time::Instant;
-use crate::transport::{Backlog, Context, Outlet, QueuePair};
+use crate::transport::{Backlog, Context, Outlet, PathState, QueuePair, Standing, Wait};
 use crate::wire::Qpn;
-
-/// Half of the longest frames that a default receive ring holds.
-const MAX_PACKETS_IN_FLIGHT: u32 = 512;
-const TURN_PACKETS: u32 = 16;
 
 /// A queue pair, with what its worker knows of it.
 pub(super) struct Resident {
     pub queue_pair: QueuePair,
     pub streak: Streak,
     doorbell: Arc<Doorbell>,
-    /// Its part of the roster's `in_flight`.
+    path: PathId,
+    /// Its part of the packets in flight, on its path and in all.
     counted: u32,
 }
 
 impl Resident {
     pub fn new(queue_pair: QueuePair, doorbell: Arc<Doorbell>) -> Box<Self> {
-        Box::new(Self { queue_pair, streak: Streak::default(), doorbell, counted: 0 })
+        Box::new(Self {
+            queue_pair,
+            streak: Streak::default(),
+            doorbell,
+            path: PathId::default(),
+            counted: 0,
+        })
     }
 }
 
@@ -65,10 +68,19 @@ impl Line {
     }
 }
 
+/// What came of a turn.
+struct Turn {
+    packets: u32,
+    backlog: Backlog,
+    wait: Wait,
+    /// Who may now use the room on the same path.
+    next_in_line: Option<Slot>,
+}
+
 pub(super) struct Roster {
     residents: Box<[Option<Box<Resident>>]>,
     ready: Line,
-    waiting_for_room: Line,
+    paths: Paths,
     timers: Timers,
     in_flight: u32,
 }
@@ -78,44 +90,64 @@ impl Roster {
         Self {
             residents: (0..SLOTS).map(|_| None).collect(),
             ready: Line::new(),
-            waiting_for_room: Line::new(),
+            paths: Paths::new(),
             timers: Timers::new(),
             in_flight: 0,
         }
     }
 
     pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
-        for line in [&self.ready, &self.waiting_for_room] {
-            lock.add_deque(&line.slots)?;
-            lock.add(&line.present)?;
-        }
+        lock.add_deque(&self.ready.slots)?;
+        lock.add(&self.ready.present)?;
+        self.paths.lock_pages(lock)?;
         lock.add(&self.residents)?;
         self.timers.lock_pages(lock)
     }
 
     pub fn admit(&mut self, mut resident: Box<Resident>) {
         let slot = slot_of(resident.queue_pair.number());
-        resident.counted = 0;
+        (resident.path, resident.counted) = (self.paths.join(&resident.queue_pair), 0);
         self.residents[usize::from(slot)] = Some(resident);
         self.answer_doorbell(slot);
     }
 
-    /// The slot may linger in a line or the heap, where it is skipped.
+    /// The slot may linger in the ready line or the heap, where it is skipped.
     pub fn remove(&mut self, number: Qpn) -> Option<Box<Resident>> {
         let resident =
             self.residents[usize::from(slot_of(number))].take_if(|it| it.queue_pair.number() == number)?;
         self.in_flight -= resident.counted;
+        self.paths.state(resident.path).window.in_flight -= resident.counted;
+        self.paths.leave(resident.path, slot_of(number));
+        if let Some(next) = self.paths.next_to_send(resident.path) {
+            self.ready.join(next);
+        }
         Some(resident)
+    }
+
+    /// Moves a queue pair to another path, if its settings now name one.
+    pub fn review_path(&mut self, number: Qpn) {
+        if let Some(resident) = &self.residents[usize::from(slot_of(number))]
+            && !self.paths.suits(resident.path, &resident.queue_pair)
+            && let Some(resident) = self.remove(number)
+        {
+            self.admit(resident);
+        }
     }
 
     /// The queue pair, if it lives here. It gets a turn, since whatever is done to it may need one.
     #[inline]
     pub fn touch(&mut self, number: Qpn) -> Option<&mut Resident> {
+        self.touch_with_path(number).map(|(resident, _)| resident)
+    }
+
+    #[inline]
+    pub fn touch_with_path(&mut self, number: Qpn) -> Option<(&mut Resident, &mut PathState)> {
         let slot = slot_of(number);
         let resident =
             self.residents[usize::from(slot)].as_deref_mut().filter(|it| it.queue_pair.number() == number)?;
         self.ready.join(slot);
-        Some(resident)
+        let path = self.paths.state(resident.path);
+        Some((resident, path))
     }
 
     pub fn numbers(&self) -> Vec<Qpn> {
@@ -143,19 +175,14 @@ impl Roster {
 
     #[inline]
     pub fn has_work(&self) -> bool {
-        !self.ready.slots.is_empty() || self.has_room() && !self.waiting_for_room.slots.is_empty()
-    }
-
-    #[inline]
-    fn has_room(&self) -> bool {
-        self.in_flight + TURN_PACKETS <= MAX_PACKETS_IN_FLIGHT
+        !self.ready.slots.is_empty()
     }
 
     #[inline]
     pub fn fire_timers(&mut self, cx: &mut Context) {
         while let Some(slot) = self.timers.pop_due(cx.now) {
             if let Some(resident) = &mut self.residents[usize::from(slot)] {
-                resident.queue_pair.handle_timeout(cx);
+                resident.queue_pair.handle_timeout(cx, self.paths.state(resident.path));
                 self.ready.join(slot);
             }
         }
@@ -167,21 +194,19 @@ impl Roster {
         let mut sent = 0;
         loop {
             let mut again = false;
-            for _ in 0..self.waiting_for_room.slots.len() {
-                let Some(slot) =
-                    (self.has_room() && sent < limit / 2).then(|| self.waiting_for_room.next()).flatten()
-                else {
-                    break;
-                };
-                if self.turn(slot, cx, outlet, true, &mut sent) == Backlog::Soon {
-                    break;
-                }
-            }
             for _ in 0..self.ready.slots.len() {
-                let Some(slot) = (sent < limit).then(|| self.ready.next()).flatten() else { break };
-                // Room that comes free belongs to those who have been waiting for it.
-                let entitled = self.waiting_for_room.slots.is_empty();
-                again |= self.turn(slot, cx, outlet, entitled, &mut sent) == Backlog::More;
+                let Some(mut slot) = (sent < limit).then(|| self.ready.next()).flatten() else { break };
+                // A turn may free room on its path, and then those that wait for it follow at once.
+                while let Some(turn) = self.turn(slot, cx, outlet) {
+                    sent += turn.packets;
+                    again |= turn.backlog == Backlog::More;
+                    let Some(next) = turn.next_in_line else { break };
+                    if turn.wait == Wait::Link || sent >= limit {
+                        self.ready.join(next);
+                        break;
+                    }
+                    slot = next;
+                }
             }
             if !again || sent >= limit {
                 return sent;
@@ -189,32 +214,40 @@ impl Roster {
         }
     }
 
+    /// `None` if the slot's queue pair has gone.
     #[inline]
-    fn turn(
-        &mut self,
-        slot: Slot,
-        cx: &mut Context,
-        outlet: &mut impl Outlet,
-        entitled: bool,
-        sent: &mut u32,
-    ) -> Backlog {
-        let Some(resident) = &mut self.residents[usize::from(slot)] else { return Backlog::None };
-        let (queue_pair, others) = (&mut resident.queue_pair, self.in_flight - resident.counted);
-        let room = if entitled {
-            MAX_PACKETS_IN_FLIGHT.saturating_sub(others + queue_pair.packets_in_flight())
-        } else {
-            0
-        };
-        let (packets, backlog) = queue_pair.transmit(cx, outlet, TURN_PACKETS, room);
-        resident.counted = queue_pair.packets_in_flight();
-        self.in_flight = others + resident.counted;
+    fn turn(&mut self, slot: Slot, cx: &mut Context, outlet: &mut impl Outlet) -> Option<Turn> {
+        let Resident { queue_pair, path: id, counted, .. } =
+            self.residents[usize::from(slot)].as_deref_mut()?;
+        let (standing, path) = (self.paths.standing(*id, slot), self.paths.state(*id));
+        path.window.in_flight -= *counted;
+        let before = queue_pair.packets_in_flight();
+        let (packets, backlog) = queue_pair.transmit(cx, outlet, path, standing);
+        let after = queue_pair.packets_in_flight();
+        path.window.in_flight += after;
+        self.in_flight = self.in_flight - std::mem::replace(counted, after) + after;
         self.timers.arm(slot, queue_pair.next_deadline());
-        match backlog {
-            Backlog::None => {}
-            Backlog::Room => self.waiting_for_room.join(slot),
-            Backlog::Soon | Backlog::More => self.ready.join(slot),
+
+        let wait = queue_pair.waits_for();
+        if wait == Wait::Nothing || standing != Standing::Behind && after > before {
+            self.paths.stop_waiting(*id, slot);
         }
-        *sent += packets;
-        backlog
+        match wait {
+            Wait::Nothing | Wait::Link => {}
+            Wait::Window => self.paths.wait(*id, slot),
+            Wait::WindowUrgently => self.paths.wait_at_head(*id, slot),
+        }
+        if backlog != Backlog::None {
+            self.ready.join(slot);
+        }
+        let mut next_in_line = self.paths.next_to_send(*id);
+        if let Some(next) = next_in_line
+            && let opens_at = self.paths.state(*id).window.opens_at()
+            && cx.now < opens_at
+        {
+            self.timers.arm(next, opens_at);
+            next_in_line = None;
+        }
+        Some(Turn { packets, backlog, wait, next_in_line })
     }
 }

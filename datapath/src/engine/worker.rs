@@ -217,11 +217,13 @@ impl Core {
         arrived_at: Option<u8>,
     ) -> Option<Qpn> {
         let to = to.unwrap_or(packet.header.destination);
-        let Some(resident) = self.roster.touch(to) else { return self.take_stranger(frame, packet, to) };
+        let Some((resident, path)) = self.roster.touch_with_path(to) else {
+            return self.take_stranger(frame, packet, to);
+        };
         let outcome = if packet.is_intact() {
             self.cx.counters.received_packets += 1;
             self.cx.counters.received_bytes += packet.payload.len() as u64;
-            resident.queue_pair.handle_packet(&mut self.cx, packet)
+            resident.queue_pair.handle_packet(&mut self.cx, path, packet)
         } else {
             Err(DropReason::BadIcrc)
         };

@@ -10,12 +10,15 @@ mod keep;
 mod queue_pair;
 mod requester;
 mod responder;
+mod rtt;
 mod settings;
+mod window;
 
 pub use congestion::Dcqcn;
 pub use keep::Keep;
 pub use queue_pair::{Parts, QueuePair};
 pub use settings::{Settings, SharedState, State};
+pub use window::{Standing, TURN_PACKETS, Window};
 
 use crate::counters::Counters;
 use crate::memory::Keys;
@@ -38,6 +41,14 @@ pub struct Context {
     pub dcqcn: Option<Dcqcn>,
     /// Whether the ring that the present packet came from is filling up.
     pub crowded: bool,
+}
+
+/// What the reliable queue pairs to one peer share, since they share its bottleneck.
+#[derive(Default)]
+pub struct PathState {
+    /// The congestion window.
+    pub window: Window,
+    rtt: rtt::Rtt,
 }
 
 /// Where packets go.
@@ -67,14 +78,25 @@ pub trait Outlet {
 /// Why a queue pair stopped transmitting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backlog {
-    /// It has nothing to send until a request, a packet or its deadline comes.
+    /// It has nothing to send until a request, a packet, its deadline or what it [waits for](Wait) comes.
     None,
-    /// It needs room among the worker's packets in flight.
-    Room,
     /// It should be asked again in the next step: its link is full, or an ACK is nearly due.
     Soon,
     /// It used up its turn.
     More,
+}
+
+/// What a queue pair's next request waits for, of the things that it shares with others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// Neither of them.
+    Nothing,
+    /// Room on its link.
+    Link,
+    /// Its turn at the path's window.
+    Window,
+    /// The same, for a resend that should go ahead of the others.
+    WindowUrgently,
 }
 
 /// What came of asking a role for one packet.

@@ -6,7 +6,9 @@ use std::sync::atomic::{Ordering, fence};
 use super::endpoint::Endpoint;
 use super::requester::{Requester, SendFailure};
 use super::responder::{Rejected, Responder};
-use super::{Backlog, Context, Outlet, Settings, SharedState, State, Turn};
+use super::{
+    Backlog, Context, Outlet, PathState, Settings, SharedState, Standing, State, TURN_PACKETS, Turn, Wait,
+};
 use crate::counters::{DropReason, QueuePairCounters};
 use crate::memory::{Accessor, Domain};
 use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, ReceiveQueue, SendEntry};
@@ -102,11 +104,16 @@ impl QueuePair {
         self.endpoint.counters
     }
 
-    /// The packets that it has sent or asked for, and that may still be on their way. Probes of a
-    /// silent peer do not count, or enough dead connections would take all of a worker's room.
+    /// The packets that it has sent or asked for, and that may still be on their way.
     #[inline]
     pub fn packets_in_flight(&self) -> u32 {
-        if self.requester.is_unanswered() { 0 } else { self.requester.packets_in_flight() }
+        if self.requester.has_lapsed() { 0 } else { self.requester.packets_in_flight() }
+    }
+
+    /// What held up its requests in its last turn.
+    #[inline]
+    pub fn waits_for(&self) -> Wait {
+        self.requester.waits_for()
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is next needed.
@@ -161,15 +168,25 @@ impl QueuePair {
 
     /// Takes a packet whose ICRC is right.
     #[inline]
-    pub fn handle_packet(&mut self, cx: &mut Context, packet: &Packet<'_>) -> Result<(), DropReason> {
+    pub fn handle_packet(
+        &mut self,
+        cx: &mut Context,
+        path: &mut PathState,
+        packet: &Packet<'_>,
+    ) -> Result<(), DropReason> {
         let counters = &mut self.endpoint.counters;
         counters.received_packets += 1;
         counters.received_bytes += packet.payload.len() as u64;
-        self.dispatch(cx, packet).inspect_err(|_| self.endpoint.counters.dropped_packets += 1)
+        self.dispatch(cx, path, packet).inspect_err(|_| self.endpoint.counters.dropped_packets += 1)
     }
 
     #[inline]
-    fn dispatch(&mut self, cx: &mut Context, packet: &Packet<'_>) -> Result<(), DropReason> {
+    fn dispatch(
+        &mut self,
+        cx: &mut Context,
+        path: &mut PathState,
+        packet: &Packet<'_>,
+    ) -> Result<(), DropReason> {
         let (endpoint, opcode) = (&mut self.endpoint, packet.header.opcode);
         if !endpoint.state.takes_packets() {
             return Err(DropReason::WrongState);
@@ -208,7 +225,7 @@ impl QueuePair {
             }
         }
         if opcode.is_response() {
-            let outcome = self.requester.handle_response(endpoint, cx, packet);
+            let outcome = self.requester.handle_response(endpoint, cx, path, packet);
             self.notice_drained();
             return outcome.unwrap_or_else(|failure| {
                 self.fail_send(failure);
@@ -220,38 +237,37 @@ impl QueuePair {
     }
 
     /// Does what is due at `cx.now`; being early is harmless.
-    pub fn handle_timeout(&mut self, cx: &mut Context) {
+    pub fn handle_timeout(&mut self, cx: &mut Context, path: &mut PathState) {
         self.responder.handle_timeout(cx.now);
         self.endpoint.pacer.handle_timeout(cx.now);
-        if let Err(failure) = self.requester.handle_timeout(&self.endpoint, cx) {
+        if let Err(failure) = self.requester.handle_timeout(&self.endpoint, cx, path) {
             self.fail_send(failure);
         }
     }
 
-    /// Sends up to `turn` packets, starting new ones only while fewer than `room` more are in
-    /// flight. Returns how many it sent, and what is left.
+    /// Takes one turn, with its own packets left out of the path's window. Returns how many it sent,
+    /// and what is left.
     #[inline]
     pub fn transmit(
         &mut self,
         cx: &mut Context,
         outlet: &mut impl Outlet,
-        turn: u32,
-        room: u32,
+        path: &mut PathState,
+        standing: Standing,
     ) -> (u32, Backlog) {
-        let ceiling = self.packets_in_flight() + room;
         let mut sent = 0;
         if self.endpoint.notifier.owed {
             self.endpoint.notify_congestion(cx, outlet);
         }
         // Requests go first, so that an ACK never delays the reply that it could follow.
-        let requests = self.transmit_requests(cx, outlet, (&mut sent, turn), ceiling);
+        let requests = self.transmit_requests(cx, outlet, path, standing, &mut sent);
         if sent != 0 {
             self.responder.note_own_request(cx.now);
         }
         if !self.responder.has_output() {
             return (sent, requests);
         }
-        for _ in 0..turn {
+        for _ in 0..TURN_PACKETS {
             match self.responder.transmit(&mut self.endpoint, cx, outlet) {
                 Ok(Turn::Sent) => sent += 1,
                 Ok(Turn::Waiting(backlog)) => return (sent, backlog.max(requests)),
@@ -271,17 +287,19 @@ impl QueuePair {
         &mut self,
         cx: &mut Context,
         outlet: &mut impl Outlet,
-        turn: (&mut u32, u32),
-        ceiling: u32,
+        path: &mut PathState,
+        standing: Standing,
+        sent: &mut u32,
     ) -> Backlog {
         match self.endpoint.state {
             State::ReadyToSend | State::SendQueueDrained => {
-                let outcome = match self.requester.transmit(&mut self.endpoint, cx, outlet, turn, ceiling) {
-                    Ok(backlog) if self.requester.is_lingering() => {
-                        self.requester.linger(&self.endpoint, backlog)
-                    }
-                    outcome => outcome,
-                };
+                let outcome =
+                    match self.requester.transmit(&mut self.endpoint, cx, outlet, path, standing, sent) {
+                        Ok(backlog) if self.requester.is_lingering() => {
+                            self.requester.linger(&self.endpoint, backlog)
+                        }
+                        outcome => outcome,
+                    };
                 self.notice_drained();
                 match outcome {
                     Ok(backlog) => return backlog,

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::packetizer::{packets, read_request_end};
-use super::{Requester, SendFailure};
+use super::packetizer::packets;
+use super::{Probe, Requester, SendFailure};
 use crate::counters::DropReason;
 use crate::queue::{Cause, Completion, Operation, Overrun, Payload, Status};
-use crate::transport::Context;
 use crate::transport::endpoint::Endpoint;
 use crate::transport::settings::rnr_delay;
+use crate::transport::{Context, PathState};
 use crate::wire::{Kind, Nak, Packet, Syndrome};
 
 /// The packet was used or dropped, unless the requester failed.
@@ -16,11 +16,17 @@ type Handled = Result<Result<(), DropReason>, SendFailure>;
 
 impl Requester {
     #[inline]
-    pub fn handle_response(&mut self, endpoint: &Endpoint, cx: &mut Context, packet: &Packet<'_>) -> Handled {
+    pub fn handle_response(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &mut Context,
+        path: &mut PathState,
+        packet: &Packet<'_>,
+    ) -> Handled {
         let header = &packet.header;
         let ahead = header.psn.ahead_of(self.acknowledged);
         if ahead != 0 && header.opcode.kind == Kind::ReadResponse {
-            self.recovery.note_useless_response(cx.now);
+            self.recovery.note_useless_response(cx.now, &path.rtt);
         }
         let Some(sequence) = u64::try_from(ahead).ok().map(|ahead| self.acknowledged + ahead) else {
             return Ok(Err(DropReason::Stale));
@@ -42,16 +48,24 @@ impl Requester {
         }
         let progress = (self.acknowledged - before) as u32;
         if progress != 0 {
-            self.recovery.note_progress(cx.now, &endpoint.settings, self.acknowledged, self.sent);
-            self.last_stray = 0;
+            let in_flight = self.acknowledged..self.next;
+            if self.recovery.note_progress(cx.now, &endpoint.settings, &mut path.rtt, in_flight) {
+                // Responses are all asked for again, so their next loss is in a flight of its own.
+                path.window.note_loss(
+                    &mut self.epoch,
+                    before,
+                    if is_ack { self.sent } else { self.acknowledged },
+                );
+            }
+            (self.probe, self.last_stray) = (None, 0);
         }
 
         match header.aeth.syndrome {
-            Syndrome::Ack if reached => self.window.note_progress(progress),
+            Syndrome::Ack if reached => path.window.note_progress(cx.now, path.rtt.smoothed(), progress),
             Syndrome::Nak(Nak::Sequence) => {
                 cx.counters.received_naks += 1;
-                if progress != 0 || !self.window.is_probing() {
-                    self.go_back(cx, self.sent);
+                if self.probe.is_none() {
+                    self.go_back(cx, path, self.sent);
                 }
             }
             Syndrome::Nak(nak) => {
@@ -64,7 +78,7 @@ impl Requester {
             Syndrome::Ack | Syndrome::ReceiverNotReady(_) => {
                 if self.last_stray == 0 || sequence + 1 < self.last_stray {
                     // Responses after a gap are not kept, so the next gap is in a flight of its own.
-                    self.go_back(cx, self.acknowledged + 1);
+                    self.go_back(cx, path, self.acknowledged + 1);
                 }
                 self.last_stray = sequence + 1;
                 return Ok(Err(DropReason::OutOfSequence));
@@ -76,11 +90,11 @@ impl Requester {
 
     /// Answers evidence of a lost packet. Timeouts alone use up retries: a NAK shows a live peer.
     #[cold]
-    fn go_back(&mut self, cx: &Context, flight_end: u64) {
+    fn go_back(&mut self, cx: &Context, path: &mut PathState, flight_end: u64) {
         if self.acknowledged < self.sent {
-            self.window.note_loss(self.acknowledged, flight_end);
-            self.recovery.note_loss(cx.now);
-            self.rewind();
+            path.window.note_loss(&mut self.epoch, self.acknowledged, flight_end);
+            path.rtt.note_loss(cx.now);
+            self.start_probing(Probe::Urgent);
         }
     }
 
@@ -100,8 +114,7 @@ impl Requester {
                 (endpoint.settings.peer, Arc::clone(endpoint.path()), endpoint.settings.rnr_retry + 1);
             return Err(self.failure(Status::RnrRetryExceeded, Cause::NeverReady { peer, path, attempts }));
         }
-        self.window.probe();
-        self.rewind();
+        self.start_probing(Probe::Patient);
         Ok(())
     }
 
@@ -159,7 +172,7 @@ impl Requester {
                 .scatter(endpoint.identity.domain, pieces, offset, data)
                 .map_err(|error| self.failure(Status::LocalProtection, Cause::Local(error)))?;
         }
-        if index + 1 == read_request_end(endpoint, entry, index) {
+        if index + 1 == packets(endpoint, entry) || self.cuts.remove(self.acknowledged) {
             self.reads = self.reads.saturating_sub(1);
         }
         self.acknowledged += 1;

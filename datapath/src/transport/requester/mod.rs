@@ -3,21 +3,25 @@
 //! Packets are numbered so that `acknowledged <= next <= sent` always holds. `next` falls back to
 //! `acknowledged` when something is lost. No state is kept per request: its packets follow from its
 //! size, so two marks in the send queue are enough.
+//!
+//! After a loss the requester first *probes*: it resends one packet and waits. The answer tells it
+//! where to resume, which is far ahead if the responder kept what came after the gap.
 
 mod completer;
 mod lent;
 mod packetizer;
+mod reads;
 mod recovery;
-mod window;
 
 use std::sync::Arc;
 
 use self::lent::Misfit;
 use self::packetizer::Segment;
+use self::reads::Cuts;
 use self::recovery::{Expiry, Recovery};
-use self::window::Window;
 use super::endpoint::{Endpoint, emit};
-use super::{Backlog, Context, Outlet, State, Turn};
+use super::window::{Allowance, Epoch};
+use super::{Backlog, Context, Outlet, PathState, Standing, State, TURN_PACKETS, Turn, Wait};
 use crate::memory::AccessError;
 use crate::queue::{
     Cause, Completion, CompletionWriter, Consumer, Fault, Operation, Overrun, Payload, SendEntry, Status,
@@ -53,6 +57,14 @@ impl Mark {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Probe {
+    /// The first after a loss. It goes ahead of other queue pairs, while its peer still keeps what followed.
+    Urgent,
+    /// Any other. Those of stalled connections go on and on, so they wait their turn.
+    Patient,
+}
+
 pub(super) struct Requester {
     queue: Consumer<SendEntry>,
     completions: CompletionWriter,
@@ -67,11 +79,14 @@ pub(super) struct Requester {
     sent: u64,
     /// READ and atomic requests before `next` that are not yet answered in full.
     reads: u8,
+    cuts: Cuts,
     /// Packets since the last one that asked for an acknowledgement.
     unrequested: u32,
     /// The last response that came ahead of a missing one.
     last_stray: u64,
-    window: Window,
+    probe: Option<Probe>,
+    epoch: Epoch,
+    wait: Wait,
     recovery: Recovery,
 }
 
@@ -93,9 +108,12 @@ impl Requester {
             next: 0,
             sent: 0,
             reads: 0,
+            cuts: Cuts::default(),
             unrequested: 0,
             last_stray: 0,
-            window: Window::default(),
+            probe: None,
+            epoch: Epoch::default(),
+            wait: Wait::Nothing,
             recovery: Recovery::default(),
         }
     }
@@ -107,7 +125,8 @@ impl Requester {
         (self.current, self.unstarted) = (self.oldest, self.oldest.index);
         (self.acknowledged, self.next, self.sent) = (first, first, first);
         (self.reads, self.unrequested, self.last_stray) = (0, 0, 0);
-        (self.window, self.recovery) = Default::default();
+        (self.cuts, self.probe, self.epoch, self.recovery) = Default::default();
+        self.wait = Wait::Nothing;
     }
 
     /// Drops every request without a completion.
@@ -125,10 +144,15 @@ impl Requester {
         (self.next - self.acknowledged) as u32
     }
 
-    /// Whether a timer has run out since the peer last made progress.
+    /// Whether its packets in flight no longer count against the path's window.
     #[inline]
-    pub fn is_unanswered(&self) -> bool {
-        self.recovery.is_silent()
+    pub fn has_lapsed(&self) -> bool {
+        self.recovery.has_lapsed()
+    }
+
+    #[inline]
+    pub fn waits_for(&self) -> Wait {
+        self.wait
     }
 
     #[inline]
@@ -148,21 +172,23 @@ impl Requester {
         self.queue.is_full()
     }
 
-    /// Sends packets until `sent` reaches `turn`, while the window, the fences and the worker's
-    /// `ceiling` allow.
+    /// Sends packets until `sent` makes a turn, while the window and the fences allow.
     #[inline]
     pub fn transmit(
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
         outlet: &mut impl Outlet,
-        (sent, turn): (&mut u32, u32),
-        ceiling: u32,
+        path: &mut PathState,
+        standing: Standing,
+        sent: &mut u32,
     ) -> Result<Backlog, SendFailure> {
-        if self.recovery.is_paused() {
+        self.wait = Wait::Nothing;
+        if !self.queue.reaches(self.current.index) || self.recovery.is_paused() {
             return Ok(Backlog::None);
         }
-        while *sent < turn {
+        let allowance = self.begin_turn(cx.now, path, standing);
+        while *sent < TURN_PACKETS {
             if !self.queue.reaches(self.current.index) {
                 return Ok(Backlog::None);
             }
@@ -176,7 +202,7 @@ impl Requester {
                 return Ok(Backlog::None);
             }
             if !entry.operation.is_local() {
-                match self.transmit_segment(endpoint, cx, outlet, ceiling, followed)? {
+                match self.transmit_segment(endpoint, cx, outlet, path, allowance, followed)? {
                     Turn::Sent => *sent += 1,
                     Turn::Waiting(backlog) => return Ok(backlog),
                 }
@@ -201,13 +227,27 @@ impl Requester {
         Ok(Backlog::More)
     }
 
+    #[inline]
+    fn begin_turn(&mut self, now: Instant, path: &PathState, standing: Standing) -> Allowance {
+        // A silence is judged when it ends, by the epoch in which it began.
+        if self.recovery.silences() == 0 {
+            path.window.note_turn(&mut self.epoch, self.sent);
+        }
+        let mut allowance = path.window.allowance(now, self.packets_in_flight(), standing);
+        if self.probe.is_some() || self.has_lapsed() {
+            allowance.share = 1;
+        }
+        allowance
+    }
+
     #[inline(always)]
     fn transmit_segment(
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
         outlet: &mut impl Outlet,
-        ceiling: u32,
+        path: &PathState,
+        allowance: Allowance,
         followed: bool,
     ) -> Result<Turn, SendFailure> {
         let Some((entry, spare)) = self.queue.get(self.current.index) else { return IDLE };
@@ -220,25 +260,27 @@ impl Requester {
                 )
                 .map(Turn::Waiting);
         }
-        let mut segment =
-            Segment::new(endpoint, entry, (self.next - self.current.first) as u32, Psn::of(self.next));
         let (again, needs_response) = (self.next < self.sent, entry.operation.needs_response());
-        // A retry waits for neither pace nor room, since its timer is running.
-        let is_retry = again && self.packets_in_flight() == 0;
-        if !endpoint.pacer.admits(cx.now) && !is_retry {
+        let (index, flying) = ((self.next - self.current.first) as u32, self.packets_in_flight());
+        // A retry does not wait for the pace, since its timer is running.
+        if !endpoint.pacer.admits(cx.now) && !(again && flying == 0) {
             return IDLE;
         }
-        if endpoint.is_reliable() {
-            let (flying, window) = (self.packets_in_flight(), self.window.limit());
-            if needs_response && self.reads >= settings.max_reads.max(1)
-                || flying != 0 && flying + segment.span > window
-            {
+        let limit = allowance.share.min(allowance.ceiling);
+        // Stopping is safe only once an ACK has been asked for. Unreliable packets are never in flight.
+        if flying >= limit && self.unrequested == 0 {
+            return if flying < allowance.share { self.wait_for_window(cx.now) } else { IDLE };
+        }
+        let mut span = 1;
+        if needs_response {
+            let (left, room) = (packetizer::packets(endpoint, entry) - index, limit.saturating_sub(flying));
+            let Some(responses) = self.responses_to_ask_for(endpoint, &path.window, left, room) else {
                 return IDLE;
-            }
-            // Stopping is safe only once an ACK has been asked for.
-            if flying >= ceiling && self.unrequested == 0 && !is_retry {
-                return Ok(Turn::Waiting(Backlog::Room));
-            }
+            };
+            span = responses;
+        }
+        let mut segment = Segment::new(endpoint, entry, index, span, Psn::of(self.next));
+        if endpoint.is_reliable() {
             // A READ may not fit the window until everything before it is acknowledged.
             let carries_on = || {
                 followed
@@ -247,8 +289,8 @@ impl Requester {
                     })
             };
             segment.header.ack_request = needs_response
-                || flying + 1 >= window.min(ceiling)
-                || self.unrequested + 1 >= self.window.ack_interval()
+                || flying + 1 >= limit
+                || self.unrequested + 1 >= path.window.ack_interval()
                 || endpoint.pacer.gap().times((self.unrequested + 1).into()) >= PACED_ACK_INTERVAL
                 || segment.ends
                     && (entry.signaled || !carries_on() || endpoint.state == State::SendQueueDrained);
@@ -262,7 +304,10 @@ impl Requester {
         };
         match emitted {
             Ok(true) => {}
-            Ok(false) => return Ok(Turn::Waiting(Backlog::Soon)),
+            Ok(false) => {
+                self.wait = Wait::Link;
+                return Ok(Turn::Waiting(Backlog::Soon));
+            }
             Err(Some(error)) => {
                 return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)).map(Turn::Waiting);
             }
@@ -272,8 +317,16 @@ impl Requester {
         }
         endpoint.pacer.charge(cx.now, segment.payload_bytes, &cx.dcqcn);
         endpoint.count_sent(cx, segment.payload_bytes, again);
-        self.advance(endpoint, cx.now, &segment, needs_response)?;
+        self.advance(endpoint, cx.now, path, &segment, needs_response)?;
         Ok(Turn::Sent)
+    }
+
+    fn wait_for_window(&mut self, now: Instant) -> Result<Turn, SendFailure> {
+        self.wait = if self.probe == Some(Probe::Urgent) { Wait::WindowUrgently } else { Wait::Window };
+        if self.packets_in_flight() == 0 {
+            self.recovery.note_waiting(now);
+        }
+        IDLE
     }
 
     /// Accounts for a segment that has left.
@@ -282,6 +335,7 @@ impl Requester {
         &mut self,
         endpoint: &Endpoint,
         now: Instant,
+        path: &PathState,
         segment: &Segment,
         needs_response: bool,
     ) -> Result<(), Overrun> {
@@ -293,6 +347,8 @@ impl Requester {
         self.sent = self.sent.max(self.next);
         if segment.ends {
             self.current = self.current.after((self.next - self.current.first) as u32);
+        } else if needs_response {
+            self.cuts.insert(self.next - 1);
         }
         if !endpoint.is_reliable() {
             self.acknowledged = self.next;
@@ -303,6 +359,7 @@ impl Requester {
         self.recovery.note_sent(
             now,
             &endpoint.settings,
+            &path.rtt,
             (segment.header.ack_request && !again).then_some(sequence),
         );
         Ok(())
@@ -324,8 +381,7 @@ impl Requester {
         if self.unrequested == 0 || self.packets_in_flight() == 0 {
             return Backlog::None;
         }
-        self.window.probe();
-        self.rewind();
+        self.start_probing(Probe::Patient);
         Backlog::More
     }
 
@@ -335,13 +391,24 @@ impl Requester {
         SendFailure::Request { status, cause: Box::new(cause), sequence: 0 }
     }
 
+    fn start_probing(&mut self, probe: Probe) {
+        self.probe = Some(probe);
+        self.recovery.note_rewind();
+        self.rewind();
+    }
+
     /// Goes back to the first packet that is not acknowledged.
     fn rewind(&mut self) {
         (self.next, self.current, self.reads, self.unrequested) = (self.acknowledged, self.oldest, 0, 0);
     }
 
-    pub fn handle_timeout(&mut self, endpoint: &Endpoint, cx: &mut Context) -> Result<(), SendFailure> {
-        match self.recovery.expire(cx.now, &endpoint.settings) {
+    pub fn handle_timeout(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &mut Context,
+        path: &mut PathState,
+    ) -> Result<(), SendFailure> {
+        match self.recovery.expire(cx.now, &endpoint.settings, &mut path.rtt) {
             Expiry::None => return Ok(()),
             Expiry::Early => cx.counters.early_retransmissions += 1,
             Expiry::Timeout => {
@@ -357,8 +424,7 @@ impl Requester {
                 );
             }
         }
-        self.window.note_loss(self.acknowledged, self.sent);
-        self.rewind();
+        self.start_probing(if self.recovery.silences() == 1 { Probe::Urgent } else { Probe::Patient });
         Ok(())
     }
 

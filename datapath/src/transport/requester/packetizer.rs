@@ -13,17 +13,6 @@ pub(super) fn packets(endpoint: &Endpoint, entry: &SendEntry) -> u32 {
     if entry.operation.is_local() { 0 } else { endpoint.settings.mtu.packets(entry.bytes) }
 }
 
-/// Where the READ request that covers packet `index` ends, in packets from the message's start.
-///
-/// A long READ goes as several, so that its responses obey the window. The cuts are at fixed places,
-/// because a retry must lie within one request that the responder has seen. With few requests
-/// allowed at once, each is longer.
-#[inline]
-pub(super) fn read_request_end(endpoint: &Endpoint, entry: &SendEntry, index: u32) -> u32 {
-    let stride = if endpoint.settings.max_reads >= 4 { 16 } else { 64 };
-    ((index | (stride - 1)) + 1).min(packets(endpoint, entry))
-}
-
 /// One request packet.
 #[derive(Clone, Copy)]
 pub(super) struct Segment {
@@ -39,7 +28,7 @@ pub(super) struct Segment {
 
 impl Segment {
     #[inline(always)]
-    pub fn new(endpoint: &Endpoint, entry: &SendEntry, index: u32, psn: Psn) -> Self {
+    pub fn new(endpoint: &Endpoint, entry: &SendEntry, index: u32, span: u32, psn: Psn) -> Self {
         let (settings, total) = (&endpoint.settings, packets(endpoint, entry));
         let offset = index * settings.mtu.bytes();
         let with_immediate =
@@ -59,7 +48,6 @@ impl Segment {
                 unreachable!("local operations have no packets")
             }
         };
-        let span = if kind == Kind::Read { read_request_end(endpoint, entry, index) - index } else { 1 };
         let bytes = (entry.bytes - offset).min(span * settings.mtu.bytes());
         let ends = index + span == total;
         let (position, message_bytes) = if kind == Kind::Read {

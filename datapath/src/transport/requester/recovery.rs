@@ -1,17 +1,19 @@
 //! The requester's timers and retry counts.
 //!
 //! The ACK timeout is the user's, is usually tens of milliseconds, and uses up retries (IBA
-//! 9.7.6.1.3). Ahead of it runs an early timer from the measured round trip, which uses up none.
+//! 9.7.6.1.3). It stands still while a resend waits for the path's window. Ahead of it runs an early
+//! timer from the path's round trip, which uses up none.
+//!
+//! Silence alone is no sign of congestion, since the other end may be dead. So it leaves the window's
+//! size alone until a resend is answered. And where a dead end is likely, unanswered packets *lapse*
+//! after a round trip: they have left the network, and their room goes to other queue pairs.
+
+use std::ops::Range;
 
 use crate::time::{Instant, Nanos};
 use crate::transport::Settings;
+use crate::transport::rtt::Rtt;
 
-/// On a path that has lost nothing lately, silence is more often a peer that was descheduled.
-const CLEAN_PATIENCE: Nanos = Nanos::millis(20);
-const LOSSY_PATIENCE: Nanos = Nanos::micros(250);
-const MAX_PATIENCE: Nanos = Nanos::millis(2000);
-/// How long a path counts as lossy after a loss.
-const LOSS_MEMORY: Nanos = Nanos::millis(500);
 const RNR_RETRY_FOREVER: u8 = 7;
 
 /// Which timer ran out.
@@ -24,16 +26,19 @@ pub(super) enum Expiry {
 }
 
 pub(super) struct Recovery {
+    /// It runs only while packets are in flight, so after going back the resend starts it.
     early_at: Instant,
     timeout_at: Instant,
+    /// What was left of a timeout that stands still.
+    unspent: Option<Nanos>,
     /// The end of the wait that an RNR NAK asked for.
     resume_at: Instant,
+    lapse_at: Instant,
+    lapsed: bool,
     /// A packet whose round trip is being measured, and when it left.
     sample: Option<(u64, Instant)>,
-    smoothed: Nanos,
-    deviation: Nanos,
-    lossy_until: Instant,
-    retried_at: Instant,
+    /// When the early timer was started.
+    armed_at: Instant,
     /// Expiries of either timer since the last progress.
     silences: u8,
     timeouts: u8,
@@ -45,12 +50,12 @@ impl Default for Recovery {
         Self {
             early_at: Instant::NEVER,
             timeout_at: Instant::NEVER,
+            unspent: None,
             resume_at: Instant::NEVER,
+            lapse_at: Instant::NEVER,
+            lapsed: false,
             sample: None,
-            smoothed: Nanos(0),
-            deviation: Nanos(0),
-            lossy_until: Instant(0),
-            retried_at: Instant(0),
+            armed_at: Instant(0),
             silences: 0,
             timeouts: 0,
             rnr_naks: 0,
@@ -61,7 +66,7 @@ impl Default for Recovery {
 impl Recovery {
     #[inline]
     pub fn deadline(&self) -> Instant {
-        self.early_at.min(self.timeout_at).min(self.resume_at)
+        self.early_at.min(self.timeout_at).min(self.resume_at).min(self.lapse_at)
     }
 
     #[inline]
@@ -70,110 +75,133 @@ impl Recovery {
     }
 
     #[inline]
-    pub fn is_silent(&self) -> bool {
-        self.silences != 0
+    pub fn silences(&self) -> u8 {
+        self.silences
+    }
+
+    #[inline]
+    pub fn has_lapsed(&self) -> bool {
+        self.lapsed
     }
 
     /// A packet left. `measurable` names it if it is new and will be answered at once.
     #[inline]
-    pub fn note_sent(&mut self, now: Instant, settings: &Settings, measurable: Option<u64>) {
+    pub fn note_sent(&mut self, now: Instant, settings: &Settings, rtt: &Rtt, measurable: Option<u64>) {
         if self.early_at == Instant::NEVER {
-            self.restart(now, settings);
+            self.arm(now, settings, rtt);
         }
         if self.sample.is_none() {
             self.sample = measurable.map(|sequence| (sequence, now));
         }
     }
 
+    /// The packets before those in flight have arrived. Returns whether that ends a silence which a loss caused.
     #[inline]
-    pub fn note_progress(&mut self, now: Instant, settings: &Settings, acknowledged: u64, sent: u64) {
-        if let Some((_, sent_at)) = self.sample.take_if(|(sequence, _)| *sequence < acknowledged) {
-            self.measure(now - sent_at);
+    pub fn note_progress(
+        &mut self,
+        now: Instant,
+        settings: &Settings,
+        rtt: &mut Rtt,
+        in_flight: Range<u64>,
+    ) -> bool {
+        if let Some((_, sent_at)) = self.sample.take_if(|(sequence, _)| *sequence < in_flight.start) {
+            rtt.measure(now - sent_at);
         }
-        // An answer that follows a retry this closely was caused by it, so something was lost.
-        if self.silences != 0 && now - self.retried_at < self.round_trip_bound().max(LOSSY_PATIENCE) {
-            self.lossy_until = now + LOSS_MEMORY;
+        let lost = self.silences != 0 && self.explain_silence(now, rtt);
+        *self = Self { sample: self.sample, ..Self::default() };
+        if !in_flight.is_empty() {
+            self.arm(now, settings, rtt);
         }
-        (self.silences, self.timeouts, self.rnr_naks, self.resume_at) = (0, 0, 0, Instant::NEVER);
-        if acknowledged == sent {
-            (self.early_at, self.timeout_at) = (Instant::NEVER, Instant::NEVER);
+        lost
+    }
+
+    /// An answer that follows a resend closely was caused by it, so something was lost. A later one
+    /// shows that the round trip is at least that long.
+    #[cold]
+    fn explain_silence(&self, now: Instant, rtt: &mut Rtt) -> bool {
+        if self.early_at == Instant::NEVER {
+            return false;
+        }
+        let lost = now - self.armed_at < rtt.bound();
+        if lost {
+            rtt.note_loss(now);
         } else {
-            self.restart(now, settings);
+            rtt.measure(now - self.armed_at);
         }
+        lost
     }
 
     /// A READ response was of no use. The one that is awaited may be queued behind more of them, and
     /// asking again would only lengthen that queue.
-    pub fn note_useless_response(&mut self, now: Instant) {
+    pub fn note_useless_response(&mut self, now: Instant, rtt: &Rtt) {
         if self.early_at != Instant::NEVER {
-            self.early_at = now + self.patience(now);
+            self.early_at = now + rtt.patience(now, self.silences);
         }
     }
 
-    pub fn note_loss(&mut self, now: Instant) {
-        (self.sample, self.lossy_until) = (None, now + LOSS_MEMORY);
-        // Timers that an RNR NAK stopped start together, with the next packet.
-        if self.early_at != Instant::NEVER {
-            self.early_at = now + self.patience(now);
+    /// The requester has gone back, and has nothing in flight.
+    pub fn note_rewind(&mut self) {
+        (self.early_at, self.lapse_at) = (Instant::NEVER, Instant::NEVER);
+        (self.sample, self.lapsed) = (None, false);
+    }
+
+    /// Nothing is in flight, and the next packet must wait for the window.
+    pub fn note_waiting(&mut self, now: Instant) {
+        if self.timeout_at != Instant::NEVER {
+            (self.unspent, self.timeout_at) = (Some(self.timeout_at - now), Instant::NEVER);
         }
     }
 
     /// Stops everything until `resume_at`. Returns `false` if the RNR retries are used up.
     pub fn pause(&mut self, resume_at: Instant, settings: &Settings) -> bool {
-        if settings.rnr_retry != RNR_RETRY_FOREVER {
-            if self.rnr_naks >= settings.rnr_retry {
-                return false;
-            }
-            self.rnr_naks += 1;
+        let counted = settings.rnr_retry != RNR_RETRY_FOREVER;
+        if counted && self.rnr_naks >= settings.rnr_retry {
+            return false;
         }
-        (self.early_at, self.timeout_at, self.resume_at) = (Instant::NEVER, Instant::NEVER, resume_at);
-        (self.sample, self.silences, self.timeouts) = (None, 0, 0);
+        *self = Self { resume_at, rnr_naks: self.rnr_naks + u8::from(counted), ..Self::default() };
         true
     }
 
-    pub fn expire(&mut self, now: Instant, settings: &Settings) -> Expiry {
+    pub fn expire(&mut self, now: Instant, settings: &Settings, rtt: &mut Rtt) -> Expiry {
         if now >= self.resume_at {
             self.resume_at = Instant::NEVER;
+        }
+        if now >= self.lapse_at {
+            (self.lapse_at, self.lapsed) = (Instant::NEVER, true);
         }
         let expiry = match () {
             () if now >= self.timeout_at && self.timeouts >= settings.retry_count => {
                 return Expiry::Exhausted;
             }
             () if now >= self.timeout_at => {
-                (self.timeouts, self.timeout_at) = (self.timeouts + 1, now + settings.ack_timeout());
+                (self.timeouts, self.timeout_at) = (self.timeouts + 1, now + timeout(settings, rtt));
                 Expiry::Timeout
             }
             () if now >= self.early_at => Expiry::Early,
             () => return Expiry::None,
         };
-        (self.sample, self.retried_at, self.silences) = (None, now, self.silences.saturating_add(1));
-        self.early_at = now + self.patience(now);
+        if self.silences == 0 {
+            rtt.note_silence(now);
+        }
+        self.silences = self.silences.saturating_add(1);
         expiry
     }
 
     #[inline]
-    fn restart(&mut self, now: Instant, settings: &Settings) {
-        (self.early_at, self.timeout_at) = (now + self.patience(now), now + settings.ack_timeout());
+    fn arm(&mut self, now: Instant, settings: &Settings, rtt: &Rtt) {
+        (self.armed_at, self.early_at) = (now, now + rtt.patience(now, self.silences));
+        if self.timeout_at == Instant::NEVER {
+            self.timeout_at = now + self.unspent.take().unwrap_or_else(|| timeout(settings, rtt));
+        }
+        if self.silences != 0 || rtt.is_doubtful(now) {
+            self.lapse_at = now + rtt.bound();
+        }
     }
+}
 
-    #[inline]
-    fn patience(&self, now: Instant) -> Nanos {
-        let floor = if now < self.lossy_until { LOSSY_PATIENCE } else { CLEAN_PATIENCE };
-        self.round_trip_bound().max(floor).times(1 << self.silences.min(16)).min(MAX_PATIENCE)
-    }
-
-    #[inline]
-    fn round_trip_bound(&self) -> Nanos {
-        Nanos(2 * self.smoothed.0 + 4 * self.deviation.0)
-    }
-
-    /// The estimator of RFC 6298.
-    #[inline]
-    fn measure(&mut self, Nanos(sample): Nanos) {
-        let (smoothed, deviation) = (self.smoothed.0, self.deviation.0);
-        (self.smoothed.0, self.deviation.0) = match smoothed {
-            0 => (sample, sample / 2),
-            _ => ((7 * smoothed + sample) / 8, (3 * deviation + smoothed.abs_diff(sample)) / 4),
-        };
-    }
+/// Behind a slow link with a deep queue, the window itself can make the round trip longer than the
+/// user's timeout.
+#[inline]
+fn timeout(settings: &Settings, rtt: &Rtt) -> Nanos {
+    settings.ack_timeout().max(rtt.smoothed())
 }

@@ -17,19 +17,19 @@ const MTU_BYTES: usize = 4096;
 /// What a packet of that much payload takes on an Ethernet link.
 const WIRE_BITS: f64 = 8.0 * (MTU_BYTES + 82) as f64;
 
-fn terms() -> Terms {
+pub fn terms() -> Terms {
     Terms::with(|options| options.mtu = Some(Mtu::Bytes4096))
 }
 
 /// A connection that keeps its send queue full of one kind of request.
-struct Stream {
-    ends: [End; 2],
+pub struct Stream {
+    pub ends: [End; 2],
     regions: [MemoryRegion; 2],
     read: bool,
 }
 
 impl Stream {
-    fn new(sim: &Sim, hosts: [usize; 2], bytes: usize, read: bool) -> Self {
+    pub fn new(sim: &Sim, hosts: [usize; 2], bytes: usize, read: bool) -> Self {
         let ends = sim.connect(hosts, &terms());
         Self { regions: hosts.map(|host| sim.hosts[host].register(vec![0; bytes])), ends, read }
     }
@@ -53,7 +53,7 @@ impl Stream {
 }
 
 /// Each stream's rate on the wire in Gb/s, over `span` after `warm_up`.
-fn rates(sim: &Sim, streams: &[Stream], warm_up: Nanos, span: Nanos) -> Vec<f64> {
+pub fn rates(sim: &Sim, streams: &[Stream], warm_up: Nanos, span: Nanos) -> Vec<f64> {
     let run = |span: Nanos| {
         let end = sim.now() + span;
         while sim.now() < end {
@@ -67,6 +67,12 @@ fn rates(sim: &Sim, streams: &[Stream], warm_up: Nanos, span: Nanos) -> Vec<f64>
         f64::from(Psn::new(after.wrapping_sub(*before)).get()) * WIRE_BITS / span.0 as f64
     };
     after.iter().zip(&before).map(rate).collect()
+}
+
+/// Jain's index.
+pub fn fairness(rates: &[f64]) -> f64 {
+    rates.iter().sum::<f64>().powi(2)
+        / (rates.len() as f64 * rates.iter().map(|rate| rate * rate).sum::<f64>())
 }
 
 #[test]
@@ -88,7 +94,7 @@ fn sixty_four_senders_share_a_marking_switch_fully_and_fairly() {
 
     let rates = rates(&sim, &streams, Nanos::millis(15), Nanos::millis(30));
     let total: f64 = rates.iter().sum();
-    let fairness = total * total / (64.0 * rates.iter().map(|rate| rate * rate).sum::<f64>());
+    let fairness = fairness(&rates);
     let retransmitted: u64 = sim.hosts.iter().map(|host| host.device.counters().retransmitted_packets).sum();
     println!("{total:.1} Gb/s of 100, Jain's index {fairness:.3}, {retransmitted} retransmitted");
     assert!(total >= 90.0 && fairness >= 0.95);

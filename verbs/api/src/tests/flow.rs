@@ -50,7 +50,7 @@ fn a_long_read_is_split_and_no_more_than_max_reads_are_outstanding() {
 
         let (mut outstanding, mut most) = (0, 0);
         for Header { opcode, message_bytes, .. } in sim.network.take_log().iter().map(header) {
-            assert!(message_bytes <= 64 << 10);
+            assert!(message_bytes <= 256 << 10);
             outstanding += u8::from(opcode.kind == Kind::Read);
             outstanding -= u8::from(opcode.kind == Kind::ReadResponse && opcode.position.ends());
             most = most.max(outstanding);

@@ -11,6 +11,7 @@ mod harness;
 mod keys;
 mod limits;
 mod mixes;
+mod paths;
 mod queues;
 mod recovery;
 mod refusals;

@@ -1,0 +1,84 @@
+//! Cutting a long READ into several requests, so that its responses obey the window.
+//!
+//! Each cut is remembered until its request is answered, because a retry must lie within one request
+//! that the responder has seen. And however READs are cut, the responder gets no more requests at once
+//! than the program has posted, since that may be all that it has resources for.
+
+use super::Requester;
+use crate::transport::endpoint::Endpoint;
+use crate::transport::window::{MAX_FLIGHT_PACKETS, TURN_PACKETS, Window};
+
+const WORDS: usize = (MAX_FLIGHT_PACKETS / u64::BITS) as usize;
+
+/// The packets in flight that end a request but not its READ, as a bit for each.
+#[derive(Default)]
+pub(super) struct Cuts([u64; WORDS]);
+
+impl Cuts {
+    fn place(sequence: u64) -> (usize, u64) {
+        ((sequence / 64) as usize % WORDS, 1 << (sequence % 64))
+    }
+
+    #[inline]
+    fn is_empty(&self) -> bool {
+        self.0 == [0; WORDS]
+    }
+
+    fn contains(&self, sequence: u64) -> bool {
+        let (word, bit) = Self::place(sequence);
+        self.0[word] & bit != 0
+    }
+
+    #[inline]
+    pub fn insert(&mut self, sequence: u64) {
+        let (word, bit) = Self::place(sequence);
+        self.0[word] |= bit;
+    }
+
+    /// Returns whether it was there.
+    #[inline]
+    pub fn remove(&mut self, sequence: u64) -> bool {
+        let ((word, bit), found) = (Self::place(sequence), self.contains(sequence));
+        self.0[word] &= !bit;
+        found
+    }
+}
+
+impl Requester {
+    /// How many of the `left` responses of the current READ or atomic to ask for, given `room` in the
+    /// window. `None` if that must wait for earlier responses.
+    #[inline]
+    pub(super) fn responses_to_ask_for(
+        &self,
+        endpoint: &Endpoint,
+        window: &Window,
+        left: u32,
+        room: u32,
+    ) -> Option<u32> {
+        let mut most = endpoint.settings.max_reads.max(1);
+        if left > TURN_PACKETS || !self.cuts.is_empty() {
+            most = self.posted_reads(most);
+        }
+        if self.reads >= most {
+            return None;
+        }
+        let (span, needed) = if self.next < self.sent {
+            let span = (1..left).find(|&span| self.cuts.contains(self.next + u64::from(span) - 1));
+            (span.unwrap_or(left), span.unwrap_or(left))
+        } else {
+            // With few requests allowed at once, each is longer.
+            (left.min(MAX_FLIGHT_PACKETS / u32::from(most)).min(room.max(1)), left.min(window.least_turn()))
+        };
+        (needed <= room || self.next == self.acknowledged).then_some(span)
+    }
+
+    /// The READs and atomics among the oldest `most` requests that would be outstanding if none were cut.
+    fn posted_reads(&self, most: u8) -> u8 {
+        let started = self.unstarted.wrapping_sub(self.oldest.index);
+        let entries = (0..u32::from(most)).map_while(|offset| {
+            let (entry, _) = self.queue.get(self.oldest.index.wrapping_add(offset))?;
+            (offset < started.max(1) || !entry.fenced).then_some(entry)
+        });
+        entries.filter(|entry| entry.operation.needs_response()).count().max(1) as u8
+    }
+}

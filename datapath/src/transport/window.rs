@@ -1,0 +1,160 @@
+//! The congestion window of a path: how many packets its queue pairs may have in flight together.
+//!
+//! Nothing on an AF_XDP path pushes back on a sender, so the window is what keeps the peer's ring
+//! and the queues on the way from overflowing. It counts requests, resends and the responses that
+//! READs have asked for. It grows with progress, and shrinks once for each flight that loses something.
+//!
+//! More senders may share a queue than it holds packets. So the window can shrink to a fraction of a
+//! packet, which is one packet with a rest after each answer.
+
+use super::keep::REACH_PACKETS;
+use crate::time::{Instant, Nanos};
+
+/// The most that a queue pair sends before the next one's turn.
+pub const TURN_PACKETS: u32 = 16;
+/// The most that one queue pair has in flight, which is how far a responder keeps packets beyond a gap.
+pub(super) const MAX_FLIGHT_PACKETS: u32 = REACH_PACKETS as u32;
+
+const INITIAL_PACKETS: f32 = 32.0;
+const MIN_PACKETS: f32 = 1.0 / 16.0;
+/// Half of the longest frames that a default receive ring holds.
+const MAX_PACKETS: f32 = 512.0;
+/// The most that one packet's answer adds, as a share of the window. A small window that grew by a
+/// packet in each round trip would lose most of what it sent; this holds it to about one in nine.
+const MAX_GROWTH: f32 = 1.0 / 32.0;
+const MAX_ACK_INTERVAL: u32 = 32;
+
+/// Where a queue pair stands among those that wait for its path's window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// No other waits.
+    Alone,
+    /// Others wait behind it.
+    First,
+    /// Another is ahead of it.
+    Behind,
+}
+
+/// What a queue pair may have in flight by the end of one turn.
+#[derive(Clone, Copy)]
+pub(super) struct Allowance {
+    /// At this many packets it waits for its own to be answered.
+    pub share: u32,
+    /// At this many it waits in line.
+    pub ceiling: u32,
+}
+
+/// How far a queue pair had sent when it first saw the window at its present epoch. Packets before
+/// that went out under a larger window, and their loss has been answered.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Epoch {
+    number: u64,
+    first: u64,
+}
+
+/// One path's window.
+pub struct Window {
+    /// What its queue pairs had in flight after their last turns. During a turn, only the others.
+    pub in_flight: u32,
+    size: f32,
+    /// The size in whole packets, and at least one.
+    packets: u32,
+    opens_at: Instant,
+    /// How often it has shrunk. Until the first time it doubles in each round trip.
+    epoch: u64,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self {
+            in_flight: 0,
+            size: INITIAL_PACKETS,
+            packets: INITIAL_PACKETS as u32,
+            opens_at: Instant(0),
+            epoch: 0,
+        }
+    }
+}
+
+impl Window {
+    /// Whether there is enough room to be worth a turn.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.in_flight + self.least_turn() <= self.packets
+    }
+
+    /// The end of its rest.
+    #[inline]
+    pub fn opens_at(&self) -> Instant {
+        self.opens_at
+    }
+
+    /// Room is given out in no smaller pieces than this, since each costs an ACK or a READ request.
+    #[inline]
+    pub(super) fn least_turn(&self) -> u32 {
+        self.ack_interval().min(TURN_PACKETS)
+    }
+
+    /// The most packets between requests for an ACK, so that the window never runs dry.
+    #[inline]
+    pub(super) fn ack_interval(&self) -> u32 {
+        (self.packets / 4).clamp(1, MAX_ACK_INTERVAL)
+    }
+
+    /// For the turn of a queue pair that has `flying` packets in flight.
+    #[inline]
+    pub(super) fn allowance(&self, now: Instant, flying: u32, standing: Standing) -> Allowance {
+        let room = match (self.packets.saturating_sub(self.in_flight + flying), standing) {
+            (room, _) if room < self.least_turn() || now < self.opens_at => 0,
+            (room, Standing::Alone) => room,
+            (room, Standing::First) => room.min(TURN_PACKETS),
+            (_, Standing::Behind) => 0,
+        };
+        // One whose peer is slow or dead would gather the whole window, turn by turn.
+        let is_shared = self.in_flight != 0 || standing != Standing::Alone;
+        Allowance {
+            share: if is_shared { self.packets.div_ceil(2) } else { MAX_FLIGHT_PACKETS },
+            ceiling: flying + room,
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_progress(&mut self, now: Instant, rtt: Nanos, packets: u32) {
+        // A window that is mostly unused has not been shown to fit the path.
+        if 2 * self.in_flight >= self.packets && self.size < MAX_PACKETS {
+            self.resize(if self.epoch == 0 {
+                self.size + packets as f32
+            } else {
+                self.size + packets as f32 * self.size.recip().min(self.size * MAX_GROWTH)
+            });
+        }
+        if self.size < 1.0 {
+            self.opens_at = now + Nanos((rtt.0 as f32 * (self.size.recip() - 1.0)) as u64);
+        }
+    }
+
+    #[inline]
+    fn resize(&mut self, size: f32) {
+        self.size = size.clamp(MIN_PACKETS, MAX_PACKETS);
+        self.packets = (self.size as u32).max(1);
+    }
+
+    /// A queue pair is about to send, and its next new packet is `sent`.
+    #[inline]
+    pub(super) fn note_turn(&self, epoch: &mut Epoch, sent: u64) {
+        if epoch.number != self.epoch {
+            *epoch = Epoch { number: self.epoch, first: sent };
+        }
+    }
+
+    /// A queue pair's packet `missing` is lost, and further losses before `sent` are part of the same event.
+    #[cold]
+    pub(super) fn note_loss(&mut self, epoch: &mut Epoch, missing: u64, sent: u64) {
+        if epoch.number == self.epoch && missing >= epoch.first {
+            // The first loss ends a growth that doubled every round trip, so it overshot by more.
+            self.resize(self.size * if self.epoch == 0 { 0.5 } else { 0.75 });
+            self.epoch = self.epoch + 1;
+            self.note_turn(epoch, sent);
+        }
+    }
+}
