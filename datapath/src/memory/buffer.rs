@@ -5,7 +5,9 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use super::Grant;
+use super::copy::{self, Order};
+
+const OWNED: &str = "a vector's memory stays mapped";
 
 /// The parts of a `Vec<u8>`, held so that no reference to its bytes exists.
 #[derive(Debug)]
@@ -15,7 +17,7 @@ struct Allocation {
     capacity: usize,
 }
 
-// SAFETY: the bytes are reached only through grants, which tolerate concurrent use.
+// SAFETY: the bytes are reached only by the routines of `copy`, which tolerate concurrent use.
 unsafe impl Send for Allocation {}
 // SAFETY: as above.
 unsafe impl Sync for Allocation {}
@@ -71,14 +73,17 @@ impl Buffer {
     /// Panics if the range reaches past the end.
     #[inline]
     pub fn read_at(&self, offset: usize, target: &mut [u8]) {
-        self.grant(offset, target.len()).read(target.into(), None);
+        // SAFETY: the range lies inside the allocation, which `self` keeps alive.
+        unsafe { copy::load(self.locate(offset, target.len()), target) }.expect(OWNED);
         fence(Ordering::Acquire);
     }
 
     /// Copies in from `offset`. Panics if the range reaches past the end.
     #[inline]
     pub fn write_at(&self, offset: usize, source: &[u8]) {
-        self.grant(offset, source.len()).write(source.into());
+        // SAFETY: as for reading.
+        unsafe { copy::store(source, self.locate(offset, source.len()), Order::up_to(source.len())) }
+            .expect(OWNED);
     }
 
     /// The vector again, or a copy of it if there is another owner, such as a window that is still bound.
@@ -95,13 +100,12 @@ impl Buffer {
     }
 
     #[inline]
-    fn grant(&self, offset: usize, bytes: usize) -> Grant<'_> {
+    fn locate(&self, offset: usize, bytes: usize) -> *mut u8 {
         let length = self.len();
         assert!(
             offset <= length && bytes <= length - offset,
             "{bytes} bytes at {offset} reach past the region's {length}"
         );
-        // SAFETY: the range lies inside the allocation, which `self` keeps alive.
-        unsafe { Grant::new(self.as_ptr().add(offset), bytes) }
+        self.as_ptr().wrapping_add(offset)
     }
 }

@@ -1,105 +1,150 @@
-//! The copies and atomics that touch user memory.
-//!
-//! The application and its peers may use that memory at any moment, so no Rust reference to it is
-//! ever made. Copies go through the C library behind a pointer that the compiler cannot see
-//! through. To Rust they are then foreign accesses of single bytes: a race tears the data, as it
-//! does under DMA, and is not undefined behaviour.
+//! Leave to touch one range of user memory, and the copies and atomics that use it.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
-use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
-
+use super::AccessError;
+use super::copy::{self, Fault, Order};
+use super::gate::Pass;
 use crate::port::{Frame, FrameMut};
 use crate::wire::Icrc;
 
-static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+const WORD_BYTES: usize = size_of::<u64>();
 
-/// # Safety
-/// Both ranges must be mapped, and the target writable.
-#[inline]
-unsafe fn copy(source: *const u8, target: *mut u8, bytes: usize) {
-    if bytes != 0 {
-        // SAFETY: a static is valid to read, and the caller vouches for the ranges.
-        unsafe { std::ptr::read_volatile(&COPY)(target.cast(), source.cast(), bytes) };
-    }
-}
-
-/// Leave to touch one range that has passed every check.
+/// A range that has passed every check. It stays the registered memory until this is dropped, though a
+/// fault may show that it is no longer there.
 #[derive(Debug)]
 pub struct Grant<'a> {
     start: *mut u8,
     bytes: usize,
-    owner: PhantomData<&'a ()>,
+    key: u32,
+    _pass: Pass<'a>,
 }
 
-impl Grant<'_> {
+/// Where a frame's two buffers meet inside a word of the user's, that word goes by way of a third.
+struct Seam {
+    /// The word's bytes in the head, and in the tail.
+    before: usize,
+    after: usize,
+}
+
+impl Seam {
+    fn new(user: *const u8, frame: Frame<'_>) -> Self {
+        let into_word = (user.addr() + frame.head.len()) % WORD_BYTES;
+        Self {
+            before: into_word.min(frame.head.len()),
+            after: ((WORD_BYTES - into_word) % WORD_BYTES).min(frame.tail.len()),
+        }
+    }
+}
+
+impl<'a> Grant<'a> {
     /// # Safety
-    /// The range must stay mapped and free of references while the grant lives, and be writable if
-    /// the grant is used to write.
-    #[inline]
-    pub(super) unsafe fn new(start: *mut u8, bytes: usize) -> Self {
-        Self { start, bytes, owner: PhantomData }
+    /// The range was registered as `key`, for writing if the grant is used to write, and was found to be
+    /// present while `pass` was held.
+    #[inline(always)]
+    pub(super) unsafe fn new(start: *mut u8, bytes: usize, key: u32, pass: Pass<'a>) -> Self {
+        Self { start, bytes, key, _pass: pass }
     }
 
     /// Copies the range into `target`, which must be as long, and has `icrc` take it in.
     #[inline(always)]
-    pub(crate) fn read(self, target: FrameMut<'_>, icrc: Option<&mut Icrc>) {
-        if icrc.is_some() || !target.tail.is_empty() {
-            return self.read_in_parts(target, icrc);
-        }
-        assert_eq!(target.head.len(), self.bytes);
-        // SAFETY: the target is exactly as long as the range.
-        unsafe { copy(self.start, target.head.as_mut_ptr(), self.bytes) };
-    }
-
-    #[inline(never)]
-    fn read_in_parts(self, target: FrameMut<'_>, mut icrc: Option<&mut Icrc>) {
+    pub(crate) fn read(self, target: FrameMut<'_>, icrc: Option<&mut Icrc>) -> Result<(), AccessError> {
         assert_eq!(target.len(), self.bytes);
-        let mut source = self.start.cast_const();
-        for part in [target.head, target.tail] {
-            // SAFETY: the two segments together are exactly as long as the range.
-            unsafe {
-                let done = if let Some(icrc) = &mut icrc { icrc.copy_front(source, part) } else { 0 };
-                copy(source.add(done), part.as_mut_ptr().add(done), part.len() - done);
-                if let Some(icrc) = &mut icrc {
-                    icrc.update(part[done..].into());
-                }
-                source = source.add(part.len());
+        // SAFETY: the target is exactly as long as the range.
+        self.explain(unsafe {
+            if icrc.is_none() && target.tail.is_empty() {
+                copy::load(self.start, target.head)
+            } else {
+                read_in_parts(self.start, target.head, target.tail, icrc)
             }
-        }
+        })
     }
 
-    /// Fills the range from `source`, which must be as long. The last byte becomes visible last:
-    /// programs watch it to learn that a message has arrived.
+    /// Fills the range from `source`, which must be as long, and lies at `offset` in its message.
     #[inline(always)]
-    pub(crate) fn write(self, source: Frame<'_>) {
+    pub(crate) fn write(self, source: Frame<'_>, offset: u32) -> Result<(), AccessError> {
         assert_eq!(source.len(), self.bytes);
-        let (front, back) =
-            if source.tail.is_empty() { (&[][..], source.head) } else { (source.head, source.tail) };
-        let Some((&last, back)) = back.split_last() else { return };
-        // SAFETY: the three parts together are exactly as long as the range.
-        unsafe {
-            copy(front.as_ptr(), self.start, front.len());
-            copy(back.as_ptr(), self.start.add(front.len()), back.len());
-            fence(Ordering::Release);
-            copy_last(last, self.start.add(self.bytes - 1));
-        }
+        let order = Order::up_to(offset as usize + self.bytes);
+        // SAFETY: the source is exactly as long as the range.
+        self.explain(unsafe {
+            if source.tail.is_empty() {
+                copy::store(source.head, self.start, order)
+            } else {
+                write_in_parts(source.head, source.tail, self.start, order)
+            }
+        })
     }
 
-    /// The range as one word, if it is eight aligned bytes.
-    #[inline]
-    pub(crate) fn word(&self) -> Option<&AtomicU64> {
-        let word = self.start.cast::<u64>();
-        // SAFETY: the word is aligned, inside the range, and only ever accessed atomically by Rust.
-        (self.bytes == size_of::<u64>() && word.is_aligned()).then(|| unsafe { AtomicU64::from_ptr(word) })
+    /// Whether the range is one aligned word, as an atomic needs.
+    pub(crate) fn is_word(&self) -> bool {
+        self.bytes == WORD_BYTES && self.start.cast::<u64>().is_aligned()
+    }
+
+    /// Adds to the word, and returns what it was.
+    pub(crate) fn fetch_add(self, addend: u64) -> Result<u64, AccessError> {
+        assert!(self.is_word());
+        // SAFETY: the range is that word.
+        self.explain(unsafe { copy::fetch_add(self.start.cast(), addend) })
+    }
+
+    /// Replaces the word if it is as expected, and returns what it was.
+    pub(crate) fn compare_swap(self, expected: u64, new: u64) -> Result<u64, AccessError> {
+        assert!(self.is_word());
+        // SAFETY: the range is that word.
+        self.explain(unsafe { copy::compare_swap(self.start.cast(), expected, new) })
+    }
+
+    #[inline(always)]
+    fn explain<T>(&self, outcome: Result<T, Fault>) -> Result<T, AccessError> {
+        outcome.map_err(|Fault| AccessError::Gone { key: self.key })
     }
 }
 
 /// # Safety
-/// The target must be mapped and writable.
-#[inline]
-unsafe fn copy_last(byte: u8, target: *mut u8) {
-    // SAFETY: the caller vouches for the byte, and any address suits an `AtomicU8`.
-    unsafe { AtomicU8::from_ptr(target) }.store(byte, Ordering::Relaxed);
+/// `source` is granted for the length of both parts.
+#[inline(never)]
+pub(super) unsafe fn read_in_parts(
+    mut source: *const u8,
+    head: &mut [u8],
+    tail: &mut [u8],
+    mut icrc: Option<&mut Icrc>,
+) -> Result<(), Fault> {
+    let Seam { before, after } = Seam::new(source, Frame { head, tail });
+    let ((head, word_start), (word_end, tail)) =
+        (head.split_at_mut(head.len() - before), tail.split_at_mut(after));
+    let word = &mut [0; WORD_BYTES][..before + after];
+    for part in [head, word, tail].into_iter().filter(|part| !part.is_empty()) {
+        // SAFETY: the three parts together are the granted range.
+        unsafe {
+            match &mut icrc {
+                Some(icrc) => copy::load_summing(source, part, icrc)?,
+                None => copy::load(source, part)?,
+            }
+            source = source.add(part.len());
+        }
+    }
+    FrameMut { head: word_start, tail: word_end }.write(0, word);
+    Ok(())
+}
+
+/// # Safety
+/// `target` is granted for writing, for the length of both parts.
+#[inline(never)]
+pub(super) unsafe fn write_in_parts(
+    head: &[u8],
+    tail: &[u8],
+    mut target: *mut u8,
+    order: Order,
+) -> Result<(), Fault> {
+    let Seam { before, after } = Seam::new(target, Frame { head, tail });
+    let ((head, word_start), (word_end, tail)) = (head.split_at(head.len() - before), tail.split_at(after));
+    let word = &mut [0; WORD_BYTES][..before + after];
+    Frame { head: word_start, tail: word_end }.copy_to(word);
+    for part in [head, word, tail] {
+        // SAFETY: the three parts together are the granted range.
+        unsafe {
+            copy::store(part, target, order)?;
+            target = target.add(part.len());
+        }
+    }
+    Ok(())
 }

@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::gate::{Gate, Pass};
 use super::key_source::{WINDOW_BIT, WINDOW_TAG_BITS};
 use super::{Access, AccessError, Accessor, Bind, Domain, Grant, Region, Window};
 use crate::wire::Remote;
 
-/// Regions and windows by key.
+/// Regions and windows by key. It gives one [`Grant`] at a time.
 #[derive(Debug, Default)]
 pub struct Keys {
     regions: FxHashMap<u32, Arc<Region>>,
     windows: FxHashMap<u32, Arc<Window>>,
+    gate: Gate,
 }
 
 impl Keys {
@@ -42,10 +44,8 @@ impl Keys {
         length: u64,
         needed: Access,
     ) -> Result<Grant<'_>, AccessError> {
-        self.regions
-            .get(&key)
-            .ok_or(AccessError::UnknownKey { key })?
-            .authorize(domain, address, length, needed)
+        let region = self.regions.get(&key).ok_or(AccessError::UnknownKey { key })?;
+        region.authorize(self.gate.enter(), domain, address, length, needed)
     }
 
     /// Checks an access by a peer.
@@ -60,14 +60,32 @@ impl Keys {
         if at.key & WINDOW_BIT == 0 {
             return self.local(by.domain, at.key, at.address, length, needed);
         }
-        // The region is looked up afresh, so that a window never outlives the memory beneath it.
-        let (key, address) = self.window(at.key)?.translate(by, at.key, at.address, length, needed)?;
-        self.local(by.domain, key, address, length, Access::empty())
+        self.through_window(self.gate.enter(), by, at, length, needed)
     }
 
-    /// Binds a window.
+    fn through_window<'a>(
+        &'a self,
+        pass: Pass<'a>,
+        by: Accessor,
+        at: Remote,
+        length: u64,
+        needed: Access,
+    ) -> Result<Grant<'a>, AccessError> {
+        let (bound, address) = self.window(at.key)?.translate(by, at.key, at.address, length, needed)?;
+        // A window ends with the registration that it was bound to, even if another has that key now.
+        let region = self.regions.get(&bound.key).filter(|region| Arc::ptr_eq(region, &bound));
+        region.ok_or(AccessError::UnknownKey { key: at.key })?.authorize(
+            pass,
+            by.domain,
+            address,
+            length,
+            Access::empty(),
+        )
+    }
+
+    /// Binds a window. No worker uses what it was bound to before once this has returned.
     pub fn bind(&self, by: Accessor, bind: Bind) -> Result<(), AccessError> {
-        self.window(bind.key)?.bind(by, bind, self.regions.get(&bind.region_key))
+        self.window(bind.key)?.bind(by, bind, self.regions.get(&bind.region_key), &self.gate)
     }
 
     /// Revokes a type 2 window.
@@ -80,5 +98,60 @@ impl Keys {
 
     fn window(&self, key: u32) -> Result<&Window, AccessError> {
         self.windows.get(&(key & !WINDOW_TAG_BITS)).map(Arc::as_ref).ok_or(AccessError::UnknownKey { key })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use super::*;
+    use crate::memory::WindowType;
+    use crate::wire::Qpn;
+
+    const BY: Accessor = Accessor { domain: Domain(1), queue_pair: Qpn::MANAGEMENT };
+    const AT: Remote = Remote { address: 0, key: WINDOW_BIT };
+    const BIND: Bind =
+        Bind { key: AT.key, region_key: 7, address: 0, length: 8, access: Access::REMOTE_WRITE };
+
+    fn region(access: Access) -> Arc<Region> {
+        Arc::new(Region::owning(vec![0; 8].into(), BIND.region_key, BY.domain, access, 0))
+    }
+
+    /// Two workers' tables, with a type 1 window that is bound.
+    fn tables() -> [Keys; 2] {
+        let region = region(Access::LOCAL_WRITE | Access::BIND_WINDOW);
+        let window = Arc::new(Window::new(AT.key, BY.domain, WindowType::One));
+        [(); 2].map(|()| {
+            let mut keys = Keys::default();
+            keys.add_region(Arc::clone(&region));
+            keys.add_window(Arc::clone(&window));
+            keys.bind(BY, BIND).unwrap();
+            keys
+        })
+    }
+
+    #[test]
+    fn revoking_a_window_waits_for_another_workers_copy() {
+        let ([copying, revoking], is_revoked) = (tables(), &AtomicBool::new(false));
+        let grant = copying.remote(BY, AT, 8, Access::REMOTE_WRITE).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                revoking.bind(BY, Bind { length: 0, ..BIND }).unwrap();
+                is_revoked.store(true, Ordering::Relaxed);
+            });
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            assert!(!is_revoked.load(Ordering::Relaxed));
+            drop(grant);
+        });
+        assert!(copying.remote(BY, AT, 8, Access::REMOTE_WRITE).is_err());
+    }
+
+    #[test]
+    fn a_bind_that_races_a_new_registration_does_not_reach_it() {
+        let [mut keys, _] = tables();
+        keys.add_region(region(Access::empty()));
+        let refusal = keys.remote(BY, AT, 8, Access::REMOTE_WRITE).unwrap_err();
+        assert_eq!(refusal, AccessError::UnknownKey { key: AT.key });
     }
 }

@@ -3,9 +3,13 @@
 //! Every access names a key, a domain, a range and the rights it needs, and gets a [`Grant`] for
 //! exactly that range or an [`AccessError`]. Each worker has its own [`Keys`] table, changed only
 //! between steps, so a lookup takes no lock and a key removed from every table is out of use.
+//! What cannot wait for a step, such as memory that is being unmapped, goes by the gate.
 
+mod backing;
 mod buffer;
+mod copy;
 mod frames;
+mod gate;
 mod grant;
 mod key_source;
 mod keys;
@@ -13,8 +17,11 @@ mod region;
 mod scatter;
 mod window;
 
+pub use backing::{Backing, Withdrawal};
 pub use buffer::Buffer;
+pub use copy::recover;
 pub use frames::{FrameLayout, FrameRegion, PostedFrames};
+pub use gate::wait_out_copies;
 pub use grant::Grant;
 pub use key_source::KeySource;
 pub use keys::Keys;
@@ -86,6 +93,10 @@ pub enum AccessError {
         "{length} bytes at {address:#x} reach outside key {key:#x}, which covers {covered} bytes at {start:#x}"
     )]
     OutOfRange { key: u32, address: u64, length: u64, start: u64, covered: u64 },
+    #[error(
+        "the memory of key {key:#x} was unmapped, freed, protected or cut off its file while it was registered; deregister it first"
+    )]
+    Gone { key: u32 },
     #[error("key {key:#x} lacks the right {needed}; register or bind the memory with it")]
     MissingRight { key: u32, needed: Access },
     #[error("window {key:#x} was bound through another queue pair, and works only there")]

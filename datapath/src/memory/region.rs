@@ -3,7 +3,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::{Access, AccessError, Buffer, Domain, Grant};
+use super::gate::Pass;
+use super::{Access, AccessError, Backing, Buffer, Domain, Grant};
 
 /// Memory that workers may touch while its key is in their tables.
 #[derive(Debug)]
@@ -16,6 +17,8 @@ pub struct Region {
     pub access: Access,
     /// The address by which work requests and peers name its first byte.
     pub start: u64,
+    /// Which of its pages are still there.
+    pub backing: Backing,
     host_address: usize,
     length: u64,
     pub(super) bound_windows: AtomicU32,
@@ -36,6 +39,8 @@ impl Region {
     /// # Safety
     /// Until the region is in no [`Keys`](super::Keys) table, the memory must stay mapped, writable
     /// if `access` allows any write, and free of Rust references, since workers use it at any time.
+    /// Pages may go once they are withdrawn from its [`backing`](Self::backing), and may fault if a
+    /// handler [recovers](super::recover).
     pub unsafe fn borrowing(
         memory: *mut u8,
         bytes: usize,
@@ -49,11 +54,17 @@ impl Region {
             domain,
             access,
             start,
+            backing: Backing::default(),
             host_address: memory.expose_provenance(),
             length: bytes as u64,
             bound_windows: AtomicU32::new(0),
             _buffer: None,
         }
+    }
+
+    /// The same region, with pages that can be withdrawn.
+    pub fn backed_by(self, backing: Backing) -> Self {
+        Self { backing, ..self }
     }
 
     /// The size.
@@ -71,15 +82,16 @@ impl Region {
         self.bound_windows.load(Ordering::Relaxed)
     }
 
-    /// Checks the domain, the rights and the range, in that order.
-    #[inline]
-    pub(super) fn authorize(
-        &self,
+    /// Checks the domain, the rights, the range and its pages, in that order.
+    #[inline(always)]
+    pub(super) fn authorize<'a>(
+        &'a self,
+        pass: Pass<'a>,
         domain: Domain,
         address: u64,
         length: u64,
         needed: Access,
-    ) -> Result<Grant<'_>, AccessError> {
+    ) -> Result<Grant<'a>, AccessError> {
         let key = self.key;
         if domain != self.domain {
             return Err(AccessError::WrongDomain { key });
@@ -88,8 +100,12 @@ impl Region {
             return Err(AccessError::MissingRight { key, needed: needed.difference(self.access) });
         }
         let offset = offset_within(key, address, length, self.start, self.length)?;
+        let (start, bytes) = (self.as_ptr().wrapping_add(offset as usize), length as usize);
+        if !self.backing.is_whole() && self.backing.lacks(start.addr()..start.addr() + bytes) {
+            return Err(AccessError::Gone { key });
+        }
         // SAFETY: the range lies inside the region, which the table that lent `self` still holds.
-        Ok(unsafe { Grant::new(self.as_ptr().add(offset as usize), length as usize) })
+        Ok(unsafe { Grant::new(start, bytes, key, pass) })
     }
 }
 

@@ -43,8 +43,7 @@ impl Keys {
     ) -> Result<(), AccessError> {
         if let Some((key, address)) = within_first(pieces, offset, target.len()) {
             let source = self.local(domain, key, address, target.len() as u64, Access::empty())?;
-            source.read(target, icrc);
-            return Ok(());
+            return source.read(target, icrc);
         }
         // Taken apart, so that the usual way above need not keep it in memory.
         let mut target = FrameMut { head: target.head, tail: target.tail };
@@ -63,17 +62,18 @@ impl Keys {
         source: Frame<'_>,
     ) -> Result<(), AccessError> {
         if let Some((key, address)) = within_first(pieces, offset, source.len()) {
-            self.local(domain, key, address, source.len() as u64, Access::LOCAL_WRITE)?.write(source);
-            return Ok(());
+            return self
+                .local(domain, key, address, source.len() as u64, Access::LOCAL_WRITE)?
+                .write(source, offset);
         }
         self.walk(domain, pieces, offset, source.len(), Access::LOCAL_WRITE, move |grant, part| {
-            grant.write(source.slice(part))
+            grant.write(source.slice(part.clone()), offset + part.start as u32)
         })
     }
 
     /// Checks that the whole message may be written.
     pub fn check_writable(&self, domain: Domain, pieces: &[Slice]) -> Result<(), AccessError> {
-        self.walk(domain, pieces, 0, usize::MAX, Access::LOCAL_WRITE, |_, _| {})
+        self.walk(domain, pieces, 0, usize::MAX, Access::LOCAL_WRITE, |_, _| Ok(()))
     }
 
     /// Visits the pieces that hold `bytes` from `offset` on, each with its range within those bytes.
@@ -85,7 +85,7 @@ impl Keys {
         mut offset: u32,
         bytes: usize,
         needed: Access,
-        mut visit: impl FnMut(Grant<'_>, Range<usize>),
+        mut visit: impl FnMut(Grant<'_>, Range<usize>) -> Result<(), AccessError>,
     ) -> Result<(), AccessError> {
         let mut done = 0;
         for piece in pieces {
@@ -98,7 +98,7 @@ impl Keys {
             }
             let length = ((piece.length - offset) as usize).min(bytes - done);
             let address = piece.address.saturating_add(offset.into());
-            visit(self.local(domain, piece.key, address, length as u64, needed)?, done..done + length);
+            visit(self.local(domain, piece.key, address, length as u64, needed)?, done..done + length)?;
             (done, offset) = (done + length, 0);
         }
         Ok(())

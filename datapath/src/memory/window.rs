@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::gate::{Gate, wait_out_passes};
 use super::key_source::WINDOW_TAG_BITS;
 use super::region::offset_within;
 use super::{Access, AccessError, Accessor, Domain, Region};
@@ -64,7 +65,7 @@ impl Window {
         Self { base_key, domain, kind, binding: Mutex::new(None) }
     }
 
-    /// Translates an access to the window into the key and address of the region beneath.
+    /// Translates an access to the window into the region beneath, and an address there.
     pub(super) fn translate(
         &self,
         by: Accessor,
@@ -72,15 +73,15 @@ impl Window {
         address: u64,
         length: u64,
         needed: Access,
-    ) -> Result<(u32, u64), AccessError> {
+    ) -> Result<(Arc<Region>, u64), AccessError> {
         let binding = self.binding.lock();
-        let Bind { region_key, address: base, length: covered, access, .. } =
-            self.check(&binding, by, key)?;
+        let Binding { bind, region, .. } = self.check(&binding, by, key)?;
+        let Bind { address: base, length: covered, access, .. } = *bind;
         if !access.contains(needed) {
             return Err(AccessError::MissingRight { key, needed });
         }
         let start = if access.contains(Access::ZERO_BASED) { 0 } else { base };
-        Ok((region_key, base + offset_within(key, address, length, start, covered)?))
+        Ok((Arc::clone(region), base + offset_within(key, address, length, start, covered)?))
     }
 
     pub(super) fn bind(
@@ -88,26 +89,38 @@ impl Window {
         by: Accessor,
         bind: Bind,
         region: Option<&Arc<Region>>,
+        gate: &Gate,
     ) -> Result<(), AccessError> {
         let key = bind.key;
         let mut binding = self.binding.lock();
-        match self.kind {
+        let new = match self.kind {
             _ if by.domain != self.domain => return Err(AccessError::WrongDomain { key }),
             WindowType::Two if binding.is_some() => return Err(AccessError::StillBound { key }),
             WindowType::One if bind.access.contains(Access::ZERO_BASED) => {
                 return Err(AccessError::ZeroBasedTypeOne { key });
             }
-            WindowType::One if bind.length == 0 => {
-                *binding = None;
-                return Ok(());
+            WindowType::One if bind.length == 0 => None,
+            _ => {
+                let region = region.ok_or(AccessError::UnknownKey { key: bind.region_key })?;
+                let writes =
+                    if bind.access.lets_peers_write() { Access::LOCAL_WRITE } else { Access::empty() };
+                region.authorize(
+                    gate.enter(),
+                    by.domain,
+                    bind.address,
+                    bind.length,
+                    Access::BIND_WINDOW | writes,
+                )?;
+                region.bound_windows.fetch_add(1, Ordering::Relaxed);
+                Some(Binding { bind, queue_pair: by.queue_pair, region: Arc::clone(region) })
             }
-            _ => {}
+        };
+        let revoked = std::mem::replace(&mut *binding, new);
+        drop(binding);
+        if revoked.is_some() {
+            // Other workers may be copying through a type 1 window. A type 2 serves one queue pair.
+            wait_out_passes();
         }
-        let region = region.ok_or(AccessError::UnknownKey { key: bind.region_key })?;
-        let writes = if bind.access.lets_peers_write() { Access::LOCAL_WRITE } else { Access::empty() };
-        region.authorize(by.domain, bind.address, bind.length, Access::BIND_WINDOW | writes)?;
-        region.bound_windows.fetch_add(1, Ordering::Relaxed);
-        *binding = Some(Binding { bind, queue_pair: by.queue_pair, region: Arc::clone(region) });
         Ok(())
     }
 
@@ -121,7 +134,12 @@ impl Window {
         Ok(())
     }
 
-    fn check(&self, binding: &Option<Binding>, by: Accessor, key: u32) -> Result<Bind, AccessError> {
+    fn check<'a>(
+        &self,
+        binding: &'a Option<Binding>,
+        by: Accessor,
+        key: u32,
+    ) -> Result<&'a Binding, AccessError> {
         let binding = binding
             .as_ref()
             .filter(|binding| binding.bind.key == key)
@@ -132,6 +150,6 @@ impl Window {
         if self.kind == WindowType::Two && by.queue_pair != binding.queue_pair {
             return Err(AccessError::WrongQueuePair { key });
         }
-        Ok(binding.bind)
+        Ok(binding)
     }
 }

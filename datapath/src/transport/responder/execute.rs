@@ -45,10 +45,12 @@ pub(super) fn authorize<'a>(
         return Err(Rejected::fatal(Nak::RemoteAccess, Cause::NotEnabled(right), None));
     }
     // With no bytes there is nothing to protect, and the key is not looked at (IBA 9.3.3.1).
-    (bytes != 0)
-        .then(|| keys.remote(endpoint.identity, at, bytes.into(), right))
-        .transpose()
-        .map_err(|error| Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None))
+    (bytes != 0).then(|| keys.remote(endpoint.identity, at, bytes.into(), right)).transpose().map_err(denied)
+}
+
+#[cold]
+pub(super) fn denied(error: AccessError) -> Rejected {
+    Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None)
 }
 
 impl Executor {
@@ -182,10 +184,7 @@ impl Executor {
         if opcode.trailer == Trailer::Immediate {
             self.claim_receive()?;
         }
-        if let Some(target) = target {
-            target.write(payload);
-        }
-        Ok(())
+        target.map_or(Ok(()), |target| target.write(payload, offset).map_err(denied))
     }
 
     #[inline]
@@ -201,8 +200,7 @@ impl Executor {
         self.check_room(u64::from(offset) + payload.len() as u64)
             .map_err(|cause| Rejected::fatal(Nak::InvalidRequest, cause, Some(Status::LocalLength)))?;
         if header.opcode.trailer == Trailer::Invalidate {
-            keys.invalidate(endpoint.identity, header.trailer)
-                .map_err(|error| Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None))?;
+            keys.invalidate(endpoint.identity, header.trailer).map_err(denied)?;
         }
         keys.scatter(self.receives.domain, &self.receive.pieces, offset, payload).map_err(bad_receive)
     }

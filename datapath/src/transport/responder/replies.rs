@@ -5,13 +5,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::Ordering;
 
 use super::Rejected;
-use super::execute::authorize;
+use super::execute::{authorize, denied};
 use crate::counters::DropReason;
 use crate::limits::{MAX_MESSAGE_BYTES, MAX_READS};
-use crate::memory::{Access, AccessError, Keys};
+use crate::memory::{Access, AccessError, Grant, Keys};
 use crate::port::Frame;
 use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
@@ -150,14 +149,12 @@ impl Replies {
         }
         let right = if kind == Kind::AtomicWrite { Access::REMOTE_WRITE } else { Access::REMOTE_ATOMIC };
         let target = authorize(endpoint, keys, header.remote, WORD_BYTES, right)?;
-        let word = target.as_ref().and_then(|target| target.word()).ok_or_else(misaligned)?;
+        let word = target.filter(Grant::is_word).ok_or_else(misaligned)?;
         let original = match kind {
-            Kind::FetchAdd => word.fetch_add(header.operand, Ordering::SeqCst),
-            Kind::CompareSwap => word
-                .compare_exchange(header.compare, header.operand, Ordering::SeqCst, Ordering::SeqCst)
-                .unwrap_or_else(|found| found),
+            Kind::FetchAdd => word.fetch_add(header.operand).map_err(denied)?,
+            Kind::CompareSwap => word.compare_swap(header.compare, header.operand).map_err(denied)?,
             _ => {
-                word.store(u64::from_ne_bytes(payload.array(0)), Ordering::Release);
+                word.write(payload, 0).map_err(denied)?;
                 return Ok(Content::Memory { at: header.remote, bytes: 0 });
             }
         };
@@ -246,7 +243,7 @@ impl Replies {
         let emitted = emit(outlet, &cx.keys, endpoint.path(), &header, bytes as usize, |keys, room, icrc| {
             cx.counters.copied_bytes += u64::from(bytes);
             keys.remote(endpoint.identity, at, bytes.into(), Access::REMOTE_READ)
-                .map(|source| source.read(room, icrc))
+                .and_then(|source| source.read(room, icrc))
         });
         match emitted {
             Ok(true) => {}

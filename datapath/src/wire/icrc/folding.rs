@@ -5,16 +5,14 @@
 //! a later one, until the last is reduced to the CRC register (Gopal et al., Intel, 2009).
 #![allow(unsafe_code)]
 
-use std::arch::asm;
 use std::arch::x86_64::{
     __m128i, _mm_clmulepi64_si128, _mm_cvtsi32_si128, _mm_extract_epi32, _mm_loadu_si128, _mm_or_si128,
-    _mm_set_epi64x, _mm_shuffle_epi8, _mm_srli_si128, _mm_storeu_si128, _mm_xor_si128,
+    _mm_set_epi64x, _mm_shuffle_epi8, _mm_srli_si128, _mm_xor_si128,
 };
 
-use super::{FRONT_BYTES, Mask};
+use super::{FRONT_BYTES, Icrc, Mask};
 
 const LANE_BYTES: usize = size_of::<__m128i>();
-pub(super) const BLOCK_BYTES: usize = 4 * LANE_BYTES;
 
 /// The CRC's polynomial, with its bits reflected.
 const POLYNOMIAL: u64 = 0x1_db71_0641;
@@ -59,11 +57,18 @@ fn lane(bytes: &[u8]) -> __m128i {
     unsafe { _mm_loadu_si128(bytes[..LANE_BYTES].as_ptr().cast()) }
 }
 
+/// What a lane is multiplied by to move it `BYTES` further on.
+#[inline]
+#[target_feature(enable = "pclmulqdq,sse4.1")]
+fn distance<const BYTES: usize>() -> __m128i {
+    _mm_set_epi64x(const { power(8 * BYTES - 32) }, const { power(8 * BYTES + 32) })
+}
+
 /// `earlier`, moved `BYTES` further on in the message, plus `later`.
 #[inline]
 #[target_feature(enable = "pclmulqdq,sse4.1")]
 fn fold<const BYTES: usize>(earlier: __m128i, later: __m128i) -> __m128i {
-    let by = _mm_set_epi64x(const { power(8 * BYTES - 32) }, const { power(8 * BYTES + 32) });
+    let by = distance::<BYTES>();
     _mm_xor_si128(
         _mm_xor_si128(later, _mm_clmulepi64_si128(earlier, by, 0x00)),
         _mm_clmulepi64_si128(earlier, by, 0x11),
@@ -104,38 +109,47 @@ pub(super) fn masked(Mask { bytes: mask }: &Mask, front: &[u8]) -> u32 {
     )
 }
 
-/// Fills `target`, which is whole blocks and not empty, from `source`. Returns the register after them.
-///
-/// # Safety
-/// The processor has these features, and `source` is mapped for the length of `target`.
-#[target_feature(enable = "pclmulqdq,sse4.1")]
-pub(super) unsafe fn copy(source: *const u8, target: &mut [u8], register: u32) -> u32 {
-    let (bytes, target) = (target.len(), target.as_mut_ptr());
-    let carry = |block: usize| {
-        let mut lanes = [lane(&[0; LANE_BYTES]); 4];
-        // SAFETY: `block` is within both ranges. The loads are in assembly because the source is user
-        // memory, which others may be writing; the CRC is of what was loaded, whatever it is.
-        unsafe {
-            asm!(
-                "movdqu {0}, [{from}]", "movdqu {1}, [{from} + 16]",
-                "movdqu {2}, [{from} + 32]", "movdqu {3}, [{from} + 48]",
-                out(xmm_reg) lanes[0], out(xmm_reg) lanes[1], out(xmm_reg) lanes[2], out(xmm_reg) lanes[3],
-                from = in(reg) source.add(block * BLOCK_BYTES),
-                options(readonly, nostack, preserves_flags),
-            );
-            for (index, lane) in lanes.into_iter().enumerate() {
-                _mm_storeu_si128(target.add(block * BLOCK_BYTES + index * LANE_BYTES).cast(), lane);
-            }
-        }
-        lanes
-    };
-    let mut sums = carry(0);
-    sums[0] = _mm_xor_si128(sums[0], _mm_cvtsi32_si128(register as i32));
-    for block in 1..bytes / BLOCK_BYTES {
-        for (sum, lane) in sums.iter_mut().zip(carry(block)) {
-            *sum = fold::<BLOCK_BYTES>(*sum, lane);
-        }
+/// A CRC that is spread over four lanes, so that a copy can fold each block of the message into them
+/// as it passes. One exists only if the processor can do that.
+#[repr(C)]
+pub struct Lanes {
+    sums: [__m128i; 4],
+    /// The [`distance`] of one block.
+    by: __m128i,
+}
+
+impl Lanes {
+    /// The size of a block.
+    pub const BLOCK_BYTES: usize = 4 * LANE_BYTES;
+
+    #[target_feature(enable = "pclmulqdq,sse4.1")]
+    fn new(register: u32, block: &[u8]) -> Self {
+        let mut sums = std::array::from_fn(|index| lane(&block[index * LANE_BYTES..]));
+        sums[0] = _mm_xor_si128(sums[0], _mm_cvtsi32_si128(register as i32));
+        Self { sums, by: distance::<{ Self::BLOCK_BYTES }>() }
     }
-    let front = fold::<LANE_BYTES>(sums[0], sums[1]);
-    reduce(fold::<{ 2 * LANE_BYTES }>(front, fold::<LANE_BYTES>(sums[2], sums[3])))
+
+    #[target_feature(enable = "pclmulqdq,sse4.1")]
+    fn register(&self) -> u32 {
+        let [first, second, third, fourth] = self.sums;
+        reduce(fold::<{ 2 * LANE_BYTES }>(
+            fold::<LANE_BYTES>(first, second),
+            fold::<LANE_BYTES>(third, fourth),
+        ))
+    }
+}
+
+impl Icrc {
+    /// The same CRC followed by one block, as lanes, if the processor can fold them.
+    pub fn spread(self, block: &[u8]) -> Option<Lanes> {
+        // SAFETY: the processor has just been asked.
+        is_possible().then(|| unsafe { Lanes::new(!self.0, block) })
+    }
+}
+
+impl From<Lanes> for Icrc {
+    fn from(lanes: Lanes) -> Self {
+        // SAFETY: the processor was asked when the lanes were made.
+        Self(!unsafe { lanes.register() })
+    }
 }

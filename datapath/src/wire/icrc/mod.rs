@@ -6,6 +6,8 @@ mod folding;
 
 use crc32fast::Hasher;
 
+#[cfg(target_arch = "x86_64")]
+pub use self::folding::Lanes;
 use super::Framing;
 use crate::port::Frame;
 
@@ -125,40 +127,24 @@ impl Icrc {
         self.0.to_le_bytes()
     }
 
-    /// Whether a payload of this size is best taken in [while it is copied](Self::copy_front).
+    /// Whether a payload of this size is best taken in while it is copied.
     #[inline]
     pub(super) fn fuses(payload_bytes: usize) -> bool {
         #[cfg(target_arch = "x86_64")]
-        if payload_bytes >= 4 * folding::BLOCK_BYTES {
+        if payload_bytes >= 4 * Lanes::BLOCK_BYTES {
             return folding::is_worth_fusing();
         }
         let _ = payload_bytes;
         false
     }
 
-    /// Copies the front of `source` to `target` and takes it in, in one pass. Returns how many bytes
-    /// that was; the rest, which may be all of them, is the caller's to do.
-    ///
-    /// # Safety
-    /// `source` is mapped for the length of `target`.
-    #[inline]
-    #[allow(unsafe_code)]
-    pub unsafe fn copy_front(&mut self, source: *const u8, target: &mut [u8]) -> usize {
-        #[cfg(target_arch = "x86_64")]
-        if let bytes @ 1.. = target.len() - target.len() % folding::BLOCK_BYTES
-            && folding::is_possible()
-        {
-            // SAFETY: the processor has just been asked, and the caller vouches for the source.
-            self.0 = !unsafe { folding::copy(source, &mut target[..bytes], !self.0) };
-            return bytes;
-        }
-        let _ = (source, target);
-        0
+    #[cfg(test)]
+    pub(crate) fn seeded(register: u32) -> Self {
+        Self(register)
     }
 }
 
 #[cfg(test)]
-#[allow(unsafe_code)]
 mod tests {
     use super::*;
 
@@ -175,22 +161,6 @@ mod tests {
                     "{bytes} bytes"
                 );
             }
-        }
-    }
-
-    #[test]
-    fn one_pass_gives_the_same_bytes_and_crc_as_two() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let source: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(4200).collect();
-        for _ in 0..2000 {
-            let (source, before) =
-                (&source[random.usize(..64)..][..random.usize(..=4096)], Icrc(random.u32(..)));
-            let (mut target, mut fused, mut plain) = (vec![0; source.len()], before, before);
-            // SAFETY: the source is as long as the target.
-            let bytes = unsafe { fused.copy_front(source.as_ptr(), &mut target) };
-            plain.update(source[..bytes].into());
-            assert_eq!((fused, &target[..bytes]), (plain, &source[..bytes]));
-            assert!(bytes != 0 || !Icrc::fuses(source.len()));
         }
     }
 }

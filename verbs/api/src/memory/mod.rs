@@ -1,6 +1,6 @@
 //! Registered memory: regions that own their buffer, regions of the caller's, and windows.
 
-mod mappings;
+mod populate;
 mod raw;
 mod region;
 mod window;

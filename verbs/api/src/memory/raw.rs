@@ -1,12 +1,13 @@
 //! A key for a range of memory, whoever owns it.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use xroce_datapath::memory::{Access, Buffer, Region};
+use xroce_datapath::memory::{Access, Backing, Buffer, Region};
 use xroce_datapath::pages::PageLock;
 
-use super::mappings;
+use super::populate::populate;
 use crate::device::{Resource, Ticket};
 use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
@@ -24,7 +25,7 @@ type Registration = (Arc<Region>, PageLock);
 
 impl ProtectionDomain {
     /// Registers memory that the caller keeps. Work requests and peers name its first byte `start`,
-    /// which is usually its address.
+    /// which is usually its address. Its pages are faulted in.
     ///
     /// # Safety
     /// Until the region is dropped the memory must stay mapped, with its protection. Workers may read
@@ -60,10 +61,17 @@ impl ProtectionDomain {
                 format!("cannot register {bytes} bytes at {memory:p}: they run past the end of memory"),
             )
         })?;
-        mappings::check(memory.addr()..end, access.contains(Access::LOCAL_WRITE))?;
-        let pages = self.lock_pages(memory, bytes)?;
-        // SAFETY: the caller keeps the memory valid until its `RawRegion` has revoked the key.
-        let region = |key, start| unsafe { Region::borrowing(memory, bytes, key, self.id(), access, start) };
+        let pages = self.take_pages(memory.addr()..end, access)?;
+        let backing = Backing::of(memory.addr()..end).map_err(|_| {
+            Error::new(
+                ErrorKind::Exhausted,
+                format!("there is no memory to keep track of {bytes} bytes; free some"),
+            )
+        })?;
+        let region = |key, start| {
+            // SAFETY: the caller keeps the memory valid until its `RawRegion` has revoked the key.
+            unsafe { Region::borrowing(memory, bytes, key, self.id(), access, start) }.backed_by(backing)
+        };
         Ok((self.add(key, start, access, region), pages))
     }
 
@@ -81,14 +89,16 @@ impl ProtectionDomain {
         start: u64,
         access: Access,
     ) -> Result<Registration> {
-        let pages = self.lock_pages(buffer.as_ptr(), buffer.len())?;
+        let pages = self.take_pages(buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.len(), access)?;
         let region = |key, start| Region::owning(buffer.clone(), key, self.id(), access, start);
         Ok((self.add(key, start, access, region), pages))
     }
 
-    fn lock_pages(&self, memory: *mut u8, bytes: usize) -> Result<PageLock> {
+    /// Faults the pages in, and locks them if the device does that.
+    fn take_pages(&self, addresses: Range<usize>, access: Access) -> Result<PageLock> {
+        populate(addresses.clone(), access.contains(Access::LOCAL_WRITE))?;
         let mut pages = PageLock::default();
-        self.device().adapter.if_locking(|| pages.add_range(memory.addr(), bytes))?;
+        self.device().adapter.if_locking(|| pages.add_range(addresses.start, addresses.len()))?;
         Ok(pages)
     }
 
@@ -149,6 +159,12 @@ impl RawRegion {
     #[doc(hidden)]
     pub fn is_in_use(&self) -> bool {
         self.region.bound_windows() != 0
+    }
+
+    /// The workers' side of it, for whoever watches the address space.
+    #[doc(hidden)]
+    pub fn shared(&self) -> &Arc<Region> {
+        &self.region
     }
 
     /// Replaces the registration and keeps the key, as adapters do. If this fails, the old one stands.

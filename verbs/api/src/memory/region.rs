@@ -43,8 +43,7 @@ pub struct MemoryRegion {
 }
 
 impl ProtectionDomain {
-    /// Registers a buffer where it lies, without copying it. Its pages are touched only under
-    /// [`Config::lock_memory`](crate::Config::lock_memory).
+    /// Registers a buffer where it lies, without copying it. Its pages are faulted in.
     pub fn register(&self, buffer: Vec<u8>, access: Access) -> Result<MemoryRegion> {
         let start = buffer.as_ptr().addr() as u64;
         self.register_at(buffer, start, access)
@@ -93,8 +92,8 @@ impl MemoryRegion {
         Remote { address: self.raw.start(), key: self.raw.key() }.offset(offset as u64)
     }
 
-    /// Copies bytes out. A message's last byte is placed last, so once that has been seen, so has
-    /// the rest.
+    /// Copies bytes out. No aligned word is torn. A message's end is placed last, so once that has been
+    /// seen, so has the rest.
     ///
     /// # Panics
     /// If the range reaches outside the region.

@@ -93,12 +93,9 @@ fn the_far_end_of_a_vast_region_is_reached() {
     }
 }
 
-/// Reading the list of mappings for each would take minutes.
 #[test]
 fn regions_in_mappings_of_their_own_each_cost_the_same() {
-    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
-    let version: Vec<u32> = kernel.split('.').map_while(|part| part.parse().ok()).collect();
-    let (count, page) = (if version[..] < [6, 11][..] { 200 } else { 20_000 }, rustix::param::page_size());
+    let (count, page) = (20_000, rustix::param::page_size());
     capped(256 + ((count * page) >> 20) as u64, 20, || {
         let [device, _peer] = Device::memory_pair(&inline(1), &inline(1)).unwrap();
         let (domain, memory) =

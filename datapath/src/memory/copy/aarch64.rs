@@ -1,0 +1,127 @@
+//! aarch64 reorders plain stores, so those that must ascend are releases, a word at a time.
+
+use std::arch::{asm, naked_asm};
+
+use super::{Fault, Order, Outcome};
+
+/// The end of a long message that lands last, in order.
+const END_BYTES: usize = 64;
+
+/// Moves `$bytes` from x1 to x0 through `$register`, and advances both. `$size` ends the mnemonics.
+macro_rules! piece {
+    ($store:literal, $size:literal, $register:literal, $bytes:literal) => {
+        concat!(
+            concat!("ldr", $size, " ", $register, ", [x1], ", $bytes, "\n"),
+            concat!($store, $size, " ", $register, ", [x0]\n"),
+            concat!("add x0, x0, ", $bytes, "; sub x2, x2, ", $bytes),
+        )
+    };
+}
+
+/// Defines a copy in ascending, naturally aligned pieces. `$user` is the user's pointer, and `$bulk` may
+/// move any number of words first.
+macro_rules! copy {
+    ($name:ident, user: $user:literal, store: $store:literal, bulk: $bulk:expr) => {
+        #[unsafe(naked)]
+        #[unsafe(link_section = "xroce_copy")]
+        pub(super) unsafe extern "C" fn $name(target: *mut u8, source: *const u8, bytes: usize) -> Outcome {
+            naked_asm!(
+                // Ever larger pieces, until the user's side is aligned or too little is left.
+                concat!("tst ", $user, ", 7; b.eq 2f"),
+                concat!("tbz ", $user, ", 0, 9f; cmp x2, 1; b.lo 4f"),
+                piece!($store, "b", "w3", 1),
+                "9:",
+                concat!("tbz ", $user, ", 1, 9f; cmp x2, 2; b.lo 4f"),
+                piece!($store, "h", "w3", 2),
+                "9:",
+                concat!("tbz ", $user, ", 2, 9f; cmp x2, 4; b.lo 4f"),
+                piece!($store, "", "w3", 4),
+                "9:",
+                "2:",
+                $bulk,
+                "3: cmp x2, 8; b.lo 4f",
+                piece!($store, "", "x3", 8),
+                "b 3b",
+                // Ever smaller pieces.
+                "4: tbz x2, 2, 9f",
+                piece!($store, "", "w3", 4),
+                "9:",
+                "tbz x2, 1, 9f",
+                piece!($store, "h", "w3", 2),
+                "9:",
+                "tbz x2, 0, 9f",
+                piece!($store, "b", "w3", 1),
+                "9:",
+                "mov x0, 0; ret",
+            )
+        }
+    };
+}
+
+/// A vector register is moved as two words, each whole if it is aligned.
+macro_rules! by_cache_lines {
+    () => {
+        "cmp x2, 64; b.lo 3f
+         9: ldp q0, q1, [x1]; ldp q2, q3, [x1, 32]; stp q0, q1, [x0]; stp q2, q3, [x0, 32]
+         add x1, x1, 64; add x0, x0, 64; sub x2, x2, 64; cmp x2, 64; b.hs 9b"
+    };
+}
+
+copy!(from_user, user: "x1", store: "str", bulk: by_cache_lines!());
+copy!(to_user, user: "x0", store: "str", bulk: by_cache_lines!());
+copy!(to_user_ascending, user: "x0", store: "stlr", bulk: "");
+
+#[unsafe(naked)]
+#[unsafe(link_section = "xroce_copy")]
+pub(super) unsafe extern "C" fn add_to_word(word: *mut u64, addend: u64) -> Outcome {
+    naked_asm!(
+        "2: ldaxr x3, [x0]; add x4, x3, x1; stlxr w5, x4, [x0]; cbnz w5, 2b",
+        "mov x1, x3; mov x0, 0; ret"
+    )
+}
+
+#[unsafe(naked)]
+#[unsafe(link_section = "xroce_copy")]
+pub(super) unsafe extern "C" fn swap_word(word: *mut u64, expected: u64, new: u64) -> Outcome {
+    naked_asm!(
+        "2: ldaxr x3, [x0]; cmp x3, x1; b.ne 3f; stlxr w5, x2, [x0]; cbnz w5, 2b",
+        "3: mov x1, x3; mov x0, 0; ret",
+    )
+}
+
+/// Where a routine that has faulted goes on.
+#[unsafe(naked)]
+pub(super) extern "C" fn give_up() -> Outcome {
+    naked_asm!("mov x0, 1; ret")
+}
+
+pub(super) fn program_counter(context: &mut libc::ucontext_t) -> &mut u64 {
+    &mut context.uc_mcontext.pc
+}
+
+/// A number other than zero that no other running thread has.
+#[inline(always)]
+pub(in crate::memory) fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: it only reads a register.
+    unsafe { asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags)) };
+    pointer
+}
+
+/// # Safety
+/// `target` is granted for writing, for the length of `source`.
+#[inline(always)]
+pub(in crate::memory) unsafe fn store(source: &[u8], target: *mut u8, order: Order) -> Result<(), Fault> {
+    let mut unordered = 0;
+    // SAFETY: the two parts together are the granted range, and they meet between two of its words.
+    unsafe {
+        if order == Order::EndLast {
+            unordered = (source.len().saturating_sub(END_BYTES) & !7).saturating_sub(target.addr() % 8);
+            // These must not pass an earlier message either.
+            asm!("dmb ishst", options(nostack, preserves_flags));
+            to_user(target, source.as_ptr(), unordered).done()?;
+        }
+        let rest = &source[unordered..];
+        to_user_ascending(target.add(unordered), rest.as_ptr(), rest.len()).done()
+    }
+}

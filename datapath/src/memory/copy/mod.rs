@@ -1,0 +1,118 @@
+//! The only instructions that touch user memory.
+//!
+//! The application and its peers use that memory at any moment, so no Rust reference to it is ever
+//! made, and `memmove` will not do, since it moves bytes in any size and order. These routines align
+//! to the user's side of a copy, and keep two promises that programs have from adapters:
+//!
+//! - An aligned word of up to eight bytes is never torn.
+//! - Stores become visible in the [`Order`] asked for, and after those of every earlier call.
+//!
+//! The memory can also go from beneath them. So they lie in a section of their own and leave the stack
+//! alone, which lets a signal handler [`recover`] by making one return early.
+#![allow(unsafe_code)]
+
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
+#[cfg(test)]
+mod tests;
+
+#[cfg(target_arch = "x86_64")]
+pub(super) use arch::load_summing;
+pub(super) use arch::{store, thread_pointer};
+
+/// A message of up to this size becomes visible in ascending order.
+const ASCENDING_BYTES: usize = 4096;
+
+/// The order in which the words of one copy become visible.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Order {
+    Ascending,
+    /// Only the last 64 bytes ascend, after all the others.
+    EndLast,
+}
+
+impl Order {
+    /// For the part of a message that ends at this offset. A SEND's length is not known until its end.
+    #[inline]
+    pub fn up_to(offset: usize) -> Self {
+        if offset <= ASCENDING_BYTES { Self::Ascending } else { Self::EndLast }
+    }
+}
+
+/// The memory was unmapped, protected, or beyond the end of its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Fault;
+
+/// What every routine returns, in two registers.
+#[repr(C)]
+struct Outcome {
+    faulted: u64,
+    /// What an atomic found. Other routines leave anything here.
+    found: u64,
+}
+
+impl Outcome {
+    #[inline(always)]
+    fn found(self) -> Result<u64, Fault> {
+        if self.faulted == 0 { Ok(self.found) } else { Err(Fault) }
+    }
+
+    #[inline(always)]
+    fn done(self) -> Result<(), Fault> {
+        self.found().map(drop)
+    }
+}
+
+/// # Safety
+/// `source` is granted for the length of `target`.
+#[inline(always)]
+pub(super) unsafe fn load(source: *const u8, target: &mut [u8]) -> Result<(), Fault> {
+    // SAFETY: as the caller promises.
+    unsafe { arch::from_user(target.as_mut_ptr(), source, target.len()) }.done()
+}
+
+/// Loads, and has `icrc` take in what was loaded.
+///
+/// # Safety
+/// As for [`load`].
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) unsafe fn load_summing(
+    source: *const u8,
+    target: &mut [u8],
+    icrc: &mut crate::wire::Icrc,
+) -> Result<(), Fault> {
+    // SAFETY: as the caller promises.
+    unsafe { load(source, target) }.map(|()| icrc.update((&*target).into()))
+}
+
+/// # Safety
+/// `word` is aligned, and granted for writing.
+pub(super) unsafe fn fetch_add(word: *mut u64, addend: u64) -> Result<u64, Fault> {
+    // SAFETY: as the caller promises.
+    unsafe { arch::add_to_word(word, addend) }.found()
+}
+
+/// # Safety
+/// As for [`fetch_add`].
+pub(super) unsafe fn compare_swap(word: *mut u64, expected: u64, new: u64) -> Result<u64, Fault> {
+    // SAFETY: as the caller promises.
+    unsafe { arch::swap_word(word, expected, new) }.found()
+}
+
+/// For a handler of SIGSEGV and SIGBUS. If the fault is in an access to registered memory, has that
+/// access fail once the handler returns, and says so.
+pub fn recover(context: &mut libc::ucontext_t) -> bool {
+    unsafe extern "C" {
+        // The linker defines these for the section that the routines name.
+        static __start_xroce_copy: u8;
+        static __stop_xroce_copy: u8;
+    }
+    let routines = (&raw const __start_xroce_copy).addr()..(&raw const __stop_xroce_copy).addr();
+    let counter = arch::program_counter(context);
+    let is_ours = routines.contains(&(*counter as usize));
+    if is_ours {
+        *counter = (arch::give_up as *const ()).addr() as _;
+    }
+    is_ours
+}

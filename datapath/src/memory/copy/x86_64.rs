@@ -1,0 +1,176 @@
+//! x86-64 keeps stores in order by itself. Sixteen aligned bytes are the most that Intel and AMD
+//! promise to move as one, so nothing wider is used.
+
+use std::arch::{asm, naked_asm};
+
+use super::{Fault, Order, Outcome, load};
+use crate::wire::{Icrc, Lanes};
+
+/// Moves `$bytes` from rsi to rdi through `$register`, and advances both.
+macro_rules! piece {
+    ($bytes:literal, $register:literal) => {
+        concat!(
+            concat!("mov ", $register, ", [rsi]; mov [rdi], ", $register, "\n"),
+            concat!("add rsi, ", $bytes, "; add rdi, ", $bytes),
+        )
+    };
+}
+
+/// Defines a copy in ascending, naturally aligned pieces. `$user` is the low byte of the user's pointer.
+macro_rules! copy {
+    ($name:ident, user: $user:literal, load: $load:literal, store: $store:literal) => {
+        #[unsafe(naked)]
+        #[unsafe(link_section = "xroce_copy")]
+        pub(super) unsafe extern "C" fn $name(target: *mut u8, source: *const u8, bytes: usize) -> Outcome {
+            naked_asm!(
+                // One aligned word, as flags and counters are.
+                "cmp rdx, 8; jne 2f",
+                concat!("test ", $user, ", 7; jnz 2f"),
+                "mov rax, [rsi]; mov [rdi], rax; xor eax, eax; ret",
+                // Ever larger pieces, until the user's side is aligned or too little is left.
+                concat!("2: test ", $user, ", 15; jz 3f"),
+                concat!("test ", $user, ", 1; jz 9f; cmp rdx, 1; jb 6f"),
+                piece!(1, "al"),
+                "sub rdx, 1; 9:",
+                concat!("test ", $user, ", 2; jz 9f; cmp rdx, 2; jb 6f"),
+                piece!(2, "ax"),
+                "sub rdx, 2; 9:",
+                concat!("test ", $user, ", 4; jz 9f; cmp rdx, 4; jb 6f"),
+                piece!(4, "eax"),
+                "sub rdx, 4; 9:",
+                concat!("test ", $user, ", 8; jz 9f; cmp rdx, 8; jb 6f"),
+                piece!(8, "rax"),
+                "sub rdx, 8; 9:",
+                // 128 bytes at a time.
+                "3: sub rdx, 128; jb 4f",
+                ".p2align 4; 9:",
+                ".irp lane, 0, 1, 2, 3, 4, 5, 6, 7",
+                concat!($load, " xmm\\lane, [rsi + 16 * \\lane]"),
+                ".endr",
+                ".irp lane, 0, 1, 2, 3, 4, 5, 6, 7",
+                concat!($store, " [rdi + 16 * \\lane], xmm\\lane"),
+                ".endr",
+                "add rsi, 128; add rdi, 128; sub rdx, 128; jae 9b",
+                // Then 16. The low bits of the count have not changed.
+                "4: test dl, 0x70; jz 6f",
+                concat!("5: ", $load, " xmm0, [rsi]; ", $store, " [rdi], xmm0"),
+                "add rsi, 16; add rdi, 16; sub rdx, 16; test dl, 0x70; jnz 5b",
+                // Ever smaller pieces.
+                "6: test dl, 15; jz 7f",
+                "test dl, 8; jz 9f",
+                piece!(8, "rax"),
+                "9:",
+                "test dl, 4; jz 9f",
+                piece!(4, "eax"),
+                "9:",
+                "test dl, 2; jz 9f",
+                piece!(2, "ax"),
+                "9:",
+                "test dl, 1; jz 7f",
+                piece!(1, "al"),
+                "7: xor eax, eax; ret",
+            )
+        }
+    };
+}
+
+copy!(from_user, user: "sil", load: "movdqa", store: "movdqu");
+copy!(to_user, user: "dil", load: "movdqu", store: "movdqa");
+
+/// Copies whole blocks, one at least, from an aligned source, and folds each into `lanes`.
+#[unsafe(naked)]
+#[unsafe(link_section = "xroce_copy")]
+unsafe extern "C" fn from_user_folding(
+    target: *mut u8,
+    source: *const u8,
+    bytes: usize,
+    lanes: &mut Lanes,
+) -> Outcome {
+    naked_asm!(
+        ".irp lane, 0, 1, 2, 3, 4",
+        "movdqa xmm\\lane, [rcx + 16 * \\lane]",
+        ".endr",
+        ".p2align 4; 2:",
+        ".irp lane, 0, 1, 2, 3",
+        "movdqa xmm5, [rsi + 16 * \\lane]; movdqu [rdi + 16 * \\lane], xmm5",
+        "movdqa xmm6, xmm\\lane; pclmulqdq xmm6, xmm4, 0x00; pclmulqdq xmm\\lane, xmm4, 0x11",
+        "pxor xmm5, xmm6; pxor xmm\\lane, xmm5",
+        ".endr",
+        "add rsi, 64; add rdi, 64; sub rdx, 64; jnz 2b",
+        ".irp lane, 0, 1, 2, 3",
+        "movdqa [rcx + 16 * \\lane], xmm\\lane",
+        ".endr",
+        "xor eax, eax; ret",
+    )
+}
+
+#[unsafe(naked)]
+#[unsafe(link_section = "xroce_copy")]
+pub(super) unsafe extern "C" fn add_to_word(word: *mut u64, addend: u64) -> Outcome {
+    naked_asm!("lock xadd [rdi], rsi; mov rdx, rsi; xor eax, eax; ret")
+}
+
+#[unsafe(naked)]
+#[unsafe(link_section = "xroce_copy")]
+pub(super) unsafe extern "C" fn swap_word(word: *mut u64, expected: u64, new: u64) -> Outcome {
+    naked_asm!("mov rax, rsi; lock cmpxchg [rdi], rdx; mov rdx, rax; xor eax, eax; ret")
+}
+
+/// Where a routine that has faulted goes on.
+#[unsafe(naked)]
+pub(super) extern "C" fn give_up() -> Outcome {
+    naked_asm!("mov eax, 1; ret")
+}
+
+pub(super) fn program_counter(context: &mut libc::ucontext_t) -> &mut i64 {
+    &mut context.uc_mcontext.gregs[libc::REG_RIP as usize]
+}
+
+/// A number other than zero that no other running thread has.
+#[inline(always)]
+pub(in crate::memory) fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: by the ABI, a thread's control block starts with its own address.
+    unsafe { asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags)) };
+    pointer
+}
+
+/// Loads, and has `icrc` take in what was loaded, in one pass.
+///
+/// # Safety
+/// As for [`load`].
+pub(in crate::memory) unsafe fn load_summing(
+    source: *const u8,
+    target: &mut [u8],
+    icrc: &mut Icrc,
+) -> Result<(), Fault> {
+    // The first aligned block starts the lanes, and the loop folds the others into them.
+    let first = source.align_offset(size_of::<u128>());
+    let rest = first + Lanes::BLOCK_BYTES;
+    let folded = target.len().saturating_sub(rest) / Lanes::BLOCK_BYTES * Lanes::BLOCK_BYTES;
+    let mut done = 0;
+    // SAFETY: each part lies within both ranges, and lanes exist only where the processor can fold them.
+    unsafe {
+        if folded != 0 {
+            load(source, &mut target[..rest])?;
+            icrc.update(target[..first].into());
+            done = first;
+            if let Some(mut lanes) = icrc.spread(&target[first..rest]) {
+                from_user_folding(target[rest..].as_mut_ptr(), source.add(rest), folded, &mut lanes)
+                    .done()?;
+                (*icrc, done) = (lanes.into(), rest + folded);
+            }
+        }
+        load(source.add(done), &mut target[done..])?;
+    }
+    icrc.update(target[done..].into());
+    Ok(())
+}
+
+/// # Safety
+/// `target` is granted for writing, for the length of `source`.
+#[inline(always)]
+pub(in crate::memory) unsafe fn store(source: &[u8], target: *mut u8, _: Order) -> Result<(), Fault> {
+    // SAFETY: as the caller promises.
+    unsafe { to_user(target, source.as_ptr(), source.len()) }.done()
+}
