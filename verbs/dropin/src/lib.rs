@@ -12,3 +12,4 @@ mod files;
 mod ibverbs;
 mod process;
 mod rdmacm;
+mod watch;

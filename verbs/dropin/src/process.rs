@@ -25,17 +25,22 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 
     pub fn get(&self) -> &T {
-        let process = std::process::id();
         loop {
             let current = self.0.load(Ordering::Acquire);
-            // SAFETY: the pointer is null or from a box that is never freed.
-            if let Some((_, value)) = unsafe { current.as_ref() }.filter(|(owner, _)| *owner == process) {
+            if let Some(value) = self.peek() {
                 return value;
             }
-            let fresh = Box::into_raw(Box::new((process, T::default())));
+            let fresh = Box::into_raw(Box::new((std::process::id(), T::default())));
             // The loser of a race leaks one empty value.
             let _ = self.0.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
         }
+    }
+
+    /// The value, if this process has made it. It allocates nothing.
+    pub fn peek(&self) -> Option<&T> {
+        // SAFETY: the pointer is null or from a box that is never freed.
+        let (owner, value) = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
+        (*owner == std::process::id()).then_some(value)
     }
 }
 

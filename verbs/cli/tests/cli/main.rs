@@ -7,6 +7,7 @@ mod doctor;
 mod explanations;
 mod frameworks;
 mod inspection;
+mod memory;
 mod networks;
 mod old_kernel;
 mod package;

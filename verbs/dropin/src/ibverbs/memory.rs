@@ -9,10 +9,17 @@ use super::context::Context;
 use super::object::{Doomed, Object};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, MinusOne, Pointee, Result};
+use crate::watch::Watch;
 
 pub(crate) type Pd = Object<ibv_pd, ProtectionDomain>;
-pub(crate) type Mr = Object<ibv_mr, Mutex<RawRegion>>;
+pub(crate) type Mr = Object<ibv_mr, Mutex<Registration>>;
 pub(crate) type Mw = Object<ibv_mw, MemoryWindow>;
+
+/// The key is revoked before the watch ends.
+pub(crate) struct Registration {
+    region: RawRegion,
+    watch: Watch,
+}
 
 /// Flags that only advise a device, such as relaxed ordering.
 const HINTS: u32 = IB_UVERBS_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB;
@@ -40,12 +47,12 @@ pub(super) fn access(flags: u32) -> Result<Access> {
 
 fn register(pd: &Pd, addr: *mut c_void, length: usize, start: u64, flags: u32) -> Result<*mut ibv_mr> {
     pd.context.create(|tag| {
-        // SAFETY: a program keeps memory mapped while it is registered, and expects the device to touch it.
+        // SAFETY: the program expects the device to touch the memory, and the watch sees it go.
         let region = unsafe { pd.register_raw(addr.cast(), length, start, access(flags)?) }?;
         let (context, handle, key) = (pd.context.as_c(), tag as u32, region.key());
         Ok((
             ibv_mr { context, pd: pd.as_c(), addr, length, handle, lkey: key, rkey: key },
-            Mutex::new(region),
+            Mutex::new(Registration { watch: Watch::new(region.shared()), region }),
         ))
     })
 }
@@ -84,23 +91,29 @@ export! {
                 Errno::INVALID.because(format_args!("{changes:#x} is no set of IBV_REREG_MR_CHANGE_* flags"))
             );
         }
-        let (mut region, old) = (mr.lock(), mr.read(|c| *c));
+        let (mut registration, old) = (mr.lock(), mr.read(|c| *c));
+        let Registration { region, watch } = &mut *registration;
         let pd = if changes & IBV_REREG_MR_CHANGE_PD != 0 { pd } else { old.pd };
         let access = if changes & IBV_REREG_MR_CHANGE_ACCESS != 0 { access(flags)? } else { region.access() };
         let (addr, length, start) = match changes & IBV_REREG_MR_CHANGE_TRANSLATION {
+            0 if !region.shared().backing.is_whole() => {
+                return Err(Errno(libc::EFAULT)
+                    .because("the region's memory has gone; give it other memory, or deregister it"));
+            }
             0 if !region.access().contains(Access::ZERO_BASED) => (old.addr, old.length, region.start()),
             0 => (old.addr, old.length, old.addr.addr() as u64),
             _ => (address, length, address.addr() as u64),
         };
         // SAFETY: the domain is the program's live one, and the memory is as for `register`.
         unsafe { region.reregister(<&Pd>::from_c(pd)?, addr.cast(), length, start, access) }?;
+        *watch = Watch::new(region.shared());
         mr.write(|c| *c = ibv_mr { pd, addr, length, ..old });
         Ok(())
     }
 
     fn ibv_dereg_mr(mr: Doomed<Mr>) -> Code {
-        mr.destroy(|region| {
-            region.lock().is_in_use().then_some("a window is bound to the region; invalidate it first")
+        mr.destroy(|registration| {
+            registration.lock().region.is_in_use().then_some("a window is bound to the region; invalidate it first")
         })
     }
 }

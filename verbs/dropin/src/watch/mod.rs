@@ -1,0 +1,53 @@
+//! Watching the address space, so that an old key never reaches what has come to lie at its addresses.
+//!
+//! The library is preloaded, so its functions stand in front of libc's. Each one here that can take
+//! pages away has them [withdrawn](regions::Withdrawn) from every region first. What takes them with no
+//! call of this process, or only protects them, ends in a fault that the copy survives.
+//!
+//! | Module | Stands in front of |
+//! |---|---|
+//! | [`mappings`] | The system calls that change mappings, by name or through `syscall` |
+//! | [`heap`] | `free` and `realloc`, inside which glibc makes those calls unseen |
+//! | [`faults`] | Whatever would displace or block the handler of SIGSEGV and SIGBUS |
+//!
+//! Every function goes on to the next of its name, and never straight to the kernel: UCX, Open MPI and
+//! libfabric patch libc's for their registration caches, and then call `syscall` themselves. All of this
+//! runs inside allocators, in every program under `xroce run`, so it allocates nothing and keeps `errno`.
+//!
+//! userfaultfd is not used. Docker forbids it, a range takes only one and libfabric and QEMU want theirs,
+//! and each range splits a mapping, which breaks `mremap` and runs into `vm.max_map_count`.
+
+#[macro_use]
+mod next;
+mod faults;
+mod heap;
+mod mappings;
+mod regions;
+mod stack;
+
+use std::sync::Arc;
+
+use xroce_datapath::memory::Region;
+
+/// Keeps a region under watch until it is dropped.
+pub(crate) struct Watch {
+    _listed: regions::Listed,
+}
+
+impl Watch {
+    pub fn new(region: &Arc<Region>) -> Self {
+        faults::install();
+        let listed = regions::Listed::new(region);
+        heap::note_region(listed.pages());
+        stack::note_region(listed.pages());
+        Self { _listed: listed }
+    }
+}
+
+/// Runs `work`, and leaves `errno` as it was.
+fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    let before = std::io::Error::last_os_error();
+    let result = work();
+    crate::abi::Errno::from(before).set();
+    result
+}
