@@ -155,7 +155,7 @@ impl World {
         match step {
             Step::Claim => manager.claim(id),
             Step::Accept => _ = manager.accept(self.now, id, offer(input)),
-            Step::Reject => _ = manager.reject(self.now, id, &offer(input).private_data),
+            Step::Reject => _ = manager.reject(id, &offer(input).private_data),
             Step::Establish => _ = manager.establish(id),
             Step::FirstPacket => _ = manager.handle_first_packet(id),
             Step::Disconnect => _ = manager.disconnect(self.now, id),

@@ -12,7 +12,7 @@ use crate::{
     Address, Attributes, ConnectOptions, Device, Error, ErrorKind, Limits, QueuePair, Result, Service, State,
 };
 
-/// How long a peer's program may leave a request or an acceptance unanswered.
+/// How long a peer's program may leave a request unanswered.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A port on which peers can connect. Dropping it refuses the requests that were not taken.
@@ -85,8 +85,8 @@ impl Request {
         &self.offer.private_data
     }
 
-    /// Connects `queue_pair`, answers with up to 196 bytes, and waits until the peer is ready too.
-    /// The peer has chosen the route, the timeout and the retry count, so those options play no part.
+    /// Connects `queue_pair`, answers with up to 196 bytes, and waits up to five seconds until the peer
+    /// is ready too. The peer has chosen the route, the timeout and the retry count, so those options play no part.
     pub fn accept(
         self,
         queue_pair: &QueuePair,
@@ -99,18 +99,17 @@ impl Request {
         start(queue_pair, &id, options)?;
         let connection = Connection::new(id, channel, queue_pair, peer, theirs);
         // If the peer has left, the event that says why is better than this error.
-        let sent = connection.id.accept(ours);
+        let sent = connection.id.accept_in_haste(ours);
         connection.id.watch_for_first_packet(queue_pair);
         let patience = if sent.is_ok() { PATIENCE } else { Duration::ZERO };
         match connection.channel.wait(deadline(Some(patience))) {
             Some((_, Event::Established)) => Ok(connection),
-            Some((_, event)) => Err(failure(event, peer)),
-            None => {
+            Some((_, Event::Failed(Failure::NoAnswer { .. }))) | None => {
                 sent?;
-                let message =
-                    format!("{peer} asked to connect, but its program has not confirmed in {PATIENCE:?}");
+                let message = format!("{peer} asked to connect, but its program has not confirmed in time");
                 Err(Error::new(ErrorKind::TimedOut, message).into())
             }
+            Some((_, event)) => Err(failure(event, peer)),
         }
     }
 

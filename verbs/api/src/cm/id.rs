@@ -230,9 +230,18 @@ impl Id {
         self.with_connection("accept", |manager, now, id| manager.accept(now, id, offer))
     }
 
+    /// [`accept`](Self::accept) for a caller that will block until the outcome. The peer gets five seconds
+    /// to confirm, and cannot ask for more.
+    #[doc(hidden)]
+    pub fn accept_in_haste(&self, offer: Offer) -> Result<()> {
+        self.with_connection("accept", |manager, now, id| {
+            manager.accept(now, id, offer).map(|()| manager.hurry(now, id))
+        })
+    }
+
     /// Refuses a request, or the peer's acceptance of ours.
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
-        self.with_connection("reject", |manager, now, id| manager.reject(now, id, private_data))
+        self.with_connection("reject", |manager, _, id| manager.reject(id, private_data))
     }
 
     /// Completes the connection after [`Event::Accepted`], once the queue pair has the [`terms`](Self::terms).

@@ -205,3 +205,15 @@ fn forked_child_cannot_take_its_parents_events() {
     require!("cc");
     lone_case("connections", "inherited_channel");
 }
+
+#[test]
+fn without_responder_resources_a_queue_pair_grants_no_reads() {
+    require!("cc");
+    lone_case("connections", "rights");
+}
+
+#[test]
+fn synchronous_accept_gives_up_on_a_client_that_never_confirms() {
+    require!("cc");
+    lone_case("connections", "unconfirmed");
+}

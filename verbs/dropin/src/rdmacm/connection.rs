@@ -93,7 +93,8 @@ export! {
             return Ok(());
         }
         id.start_queue_pair(Some(&offer))?;
-        if let Err(error) = id.id.accept(offer) {
+        let accepted = if id.is_synchronous() { id.id.accept_in_haste(offer) } else { id.id.accept(offer) };
+        if let Err(error) = accepted {
             let _ = id.flush_queue_pair();
             return Err(error.into());
         }

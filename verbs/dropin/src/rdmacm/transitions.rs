@@ -18,8 +18,9 @@ impl CmId {
     }
 
     /// Connects the id's queue pair, if it has one. The accepting side passes what it is about to offer.
+    /// It passes through INIT again, since its rights were not known the first time.
     pub(super) fn start_queue_pair(&self, offer: Option<&Offer>) -> Result<()> {
-        self.advance(&WAY_UP[1..], offer)
+        self.advance(&WAY_UP, offer)
     }
 
     pub(super) fn flush_queue_pair(&self) -> Result<()> {
@@ -31,6 +32,7 @@ impl CmId {
         states.iter().try_for_each(|&state| {
             let (mut attributes, mask) = self.attributes(state)?;
             if let Some(offer) = offer {
+                attributes.qp_access_flags = rights(offer.responder_resources);
                 attributes.max_dest_rd_atomic = offer.responder_resources;
                 attributes.max_rd_atomic = offer.initiator_depth;
             }
@@ -58,11 +60,9 @@ impl CmId {
             }
             (sys::IBV_QPS_RTR, true) => 0,
             (sys::IBV_QPS_RTS, true) => sys::IBV_QP_SQ_PSN,
-            // Regions and the responder resources decide what the peer may really do.
             (sys::IBV_QPS_INIT, false) => {
-                attributes.qp_access_flags = sys::IBV_ACCESS_REMOTE_WRITE
-                    | sys::IBV_ACCESS_REMOTE_READ
-                    | sys::IBV_ACCESS_REMOTE_ATOMIC;
+                attributes.qp_access_flags =
+                    rights(self.id.terms().map_or(0, |terms| terms.responder_resources));
                 sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS
             }
             (sys::IBV_QPS_RTR, false) => self.ready_to_receive(terms()?, &mut attributes)?,
@@ -107,6 +107,12 @@ impl CmId {
 }
 
 const WAY_UP: [sys::ibv_qp_state; 3] = [sys::IBV_QPS_INIT, sys::IBV_QPS_RTR, sys::IBV_QPS_RTS];
+
+/// What the peer may ask of a queue pair. Its regions decide the rest.
+fn rights(responder_resources: u8) -> u32 {
+    let fetching = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_ATOMIC;
+    sys::IBV_ACCESS_REMOTE_WRITE | if responder_resources == 0 { 0 } else { fetching }
+}
 
 fn ready_to_send(terms: Terms, attributes: &mut sys::ibv_qp_attr) -> u32 {
     attributes.sq_psn = terms.send_psn.get();

@@ -19,7 +19,7 @@ pub(crate) struct Path {
 }
 
 /// What tells a request from every other, and matches its duplicates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Origin {
     pub peer: IpAddr,
     pub id: CommunicationId,
@@ -96,6 +96,8 @@ pub(super) struct Connection {
     pub terms: Option<Terms>,
     /// The request that made this, on the listening side.
     pub origin: Option<Origin>,
+    /// Whether the sender of that request is known to have had our REP.
+    pub confirmed: bool,
     /// The backlog that this takes a place in.
     pub waiting_at: Option<Binding>,
     pub unanswered: Option<(Message, Retry)>,
@@ -115,6 +117,7 @@ impl Connection {
             queue_pair: Qpn::default(),
             terms: None,
             origin: None,
+            confirmed: false,
             waiting_at: None,
             unanswered: None,
             deadline: None,

@@ -79,17 +79,18 @@ impl Context {
     /// The listening side has learnt that its REP arrived.
     pub fn confirm(&mut self, connection: &mut Connection) {
         if connection.state == State::ReplySent {
+            connection.confirmed = true;
             self.settle(connection, State::Established);
             self.notify(connection, Notice::Established);
         }
     }
 
     /// Ends the connection. Duplicates of the request that made it get `last_word`.
-    pub fn close_with(&mut self, now: Instant, connection: &mut Connection, last_word: Body) {
+    pub fn close_with(&mut self, connection: &mut Connection, last_word: Body) {
         self.settle(connection, State::Closed);
         if let Some(origin) = connection.origin.take() {
             self.by_remote_id.remove(&(origin.peer, origin.id));
-            self.timewait.insert(now, origin, connection.message(last_word));
+            self.timewait.insert(origin, connection.message(last_word), connection.confirmed);
         }
         if let Some(terms) = connection.terms {
             let key = (connection.path.remote, terms.remote_queue_pair);
@@ -99,20 +100,20 @@ impl Context {
         }
     }
 
-    pub fn close(&mut self, now: Instant, connection: &mut Connection) {
+    pub fn close(&mut self, connection: &mut Connection) {
         let reject = Reject::new(connection.ids, Subject::Request, RejectReason::STALE_CONNECTION);
-        self.close_with(now, connection, Body::Reject(reject));
+        self.close_with(connection, Body::Reject(reject));
     }
 
     /// Sends `last_word`, and ends the connection.
-    pub fn answer_and_close(&mut self, now: Instant, connection: &mut Connection, last_word: Body) {
+    pub fn answer_and_close(&mut self, connection: &mut Connection, last_word: Body) {
         self.send_once(connection, last_word.clone());
-        self.close_with(now, connection, last_word);
+        self.close_with(connection, last_word);
     }
 
     /// Ends a connection whose queue pairs may have carried traffic.
     pub fn drain(&mut self, now: Instant, connection: &mut Connection) {
-        self.close(now, connection);
+        self.close(connection);
         self.notify(connection, Notice::Disconnected);
         if !connection.released {
             connection.state = State::Draining;
@@ -126,7 +127,7 @@ impl Context {
             State::Established | State::DisconnectSent => self.drain(now, connection),
             State::Draining | State::Closed => {}
             _ => {
-                self.close(now, connection);
+                self.close(connection);
                 self.notify(connection, Notice::Rejected { reason, private_data: data });
             }
         }

@@ -238,15 +238,25 @@ impl Manager {
                     qkey: DATAGRAM_QKEY,
                     private_data: offer.private_data,
                 };
-                self.context.answer_and_close(now, connection, Body::LookupReply(reply));
+                self.context.answer_and_close(connection, Body::LookupReply(reply));
             }
             _ => return Err(Refusal::WrongState),
         }
         Ok(())
     }
 
+    /// Gives the peer five seconds from now to confirm our acceptance, whatever time it asks for.
+    pub fn hurry(&mut self, now: Instant, id: CommunicationId) {
+        if let Some(connection) = self.connections.get_mut(&id).filter(|it| it.state == State::ReplySent)
+            && let Some((_, retry)) = &mut connection.unanswered
+        {
+            *retry = Retry::HURRIED;
+            self.context.set_deadline(connection, Some(now + Retry::HURRIED.interval));
+        }
+    }
+
     /// Refuses a request, or the reply to ours.
-    pub fn reject(&mut self, now: Instant, id: CommunicationId, private_data: &[u8]) -> Result<(), Refusal> {
+    pub fn reject(&mut self, id: CommunicationId, private_data: &[u8]) -> Result<(), Refusal> {
         let connection = self.connections.get_mut(&id).ok_or(Refusal::WrongState)?;
         let reject = |subject| {
             check_length(private_data, 148)?;
@@ -263,7 +273,7 @@ impl Manager {
             }
             _ => return Err(Refusal::WrongState),
         };
-        self.context.answer_and_close(now, connection, last_word);
+        self.context.answer_and_close(connection, last_word);
         Ok(())
     }
 
@@ -311,7 +321,7 @@ impl Manager {
         if let Some(connection) = self.connections.get_mut(&id) {
             connection.released = true;
             if connection.state != State::DisconnectSent {
-                self.context.close(now, connection);
+                self.context.close(connection);
             }
             self.forget_if_over(id);
         }
@@ -326,11 +336,11 @@ impl Manager {
     }
 
     fn hang_up(&mut self, now: Instant, id: CommunicationId) {
-        if self.reject(now, id, &[]).is_err()
+        if self.reject(id, &[]).is_err()
             && self.disconnect(now, id).is_err()
             && let Some(connection) = self.connections.get_mut(&id)
         {
-            give_up(now, self.guid, connection, &mut self.context);
+            give_up(self.guid, connection, &mut self.context);
         }
     }
 
@@ -357,7 +367,7 @@ impl Manager {
                     self.context.notify(connection, Notice::Drained);
                 }
                 (None, _) => {
-                    give_up(now, self.guid, connection, &mut self.context);
+                    give_up(self.guid, connection, &mut self.context);
                     self.context.notify(connection, Notice::TimedOut);
                 }
             }
@@ -421,16 +431,12 @@ impl Manager {
 }
 
 /// Stops waiting for an answer. The peer may have heard us all along, so it is told.
-fn give_up(now: Instant, guid: u64, connection: &mut Connection, context: &mut Context) {
+fn give_up(guid: u64, connection: &mut Connection, context: &mut Context) {
     if connection.state == State::LookupSent {
-        return context.close(now, connection);
+        return context.close(connection);
     }
     let reject = Reject::new(connection.ids, Subject::Other, RejectReason::TIMEOUT);
-    context.answer_and_close(
-        now,
-        connection,
-        Body::Reject(Reject { detail: Detail::SenderGuid(guid), ..reject }),
-    );
+    context.answer_and_close(connection, Body::Reject(Reject { detail: Detail::SenderGuid(guid), ..reject }));
 }
 
 fn check_length(private_data: &[u8], limit: usize) -> Result<(), Refusal> {

@@ -17,6 +17,7 @@ use super::message::{
     PortSpace, Reject, RejectReason, Reply, Request, Subject, Timeout,
 };
 use super::retry::{Retry, SERVICE_TIMEOUT};
+use super::timewait::Memory;
 use super::{Binding, Manager, Notice};
 
 /// Linux rejects a queue pair that it still has a connection to, and drops that connection as it does
@@ -106,9 +107,7 @@ impl Manager {
                 context.answer(arrival, Body::Disconnected { ids: ids.reversed() });
             }
             (Body::Disconnected { .. }, State::DisconnectSent) => context.drain(now, connection),
-            (Body::LookupReply(reply), State::LookupSent) => {
-                context.handle_lookup_reply(now, connection, reply)
-            }
+            (Body::LookupReply(reply), State::LookupSent) => context.handle_lookup_reply(connection, reply),
             // What is left is a duplicate that a later message has overtaken.
             _ => {}
         }
@@ -119,12 +118,12 @@ impl Manager {
         let Request { sender, offer, psn, route, .. } = request;
         let fingerprint = u64::from(offer.queue_pair.get()) << 24 | u64::from(psn.get());
         let origin = Origin { peer: arrival.path.remote, id: sender, fingerprint };
-        if self.handle_duplicate(arrival, origin) {
-            return;
-        }
         let refusal = |reason| {
             Reject::new(Ids { sender: CommunicationId::UNKNOWN, receiver: sender }, Subject::Request, reason)
         };
+        if self.handle_duplicate(arrival, origin, Some(refusal(RejectReason::STALE_CONNECTION))) {
+            return;
+        }
         // Otherwise a request could aim this side's queue pair at a third host.
         let honest = (request.sender_gid, request.receiver_gid) == (arrival.path.remote, arrival.path.local);
         let objection = if !honest {
@@ -154,7 +153,7 @@ impl Manager {
 
     fn handle_lookup(&mut self, arrival: Arrival, Lookup { sender, addressing, private_data }: Lookup) {
         let origin = Origin { peer: arrival.path.remote, id: sender, fingerprint: arrival.transaction };
-        if self.handle_duplicate(arrival, origin) {
+        if self.handle_duplicate(arrival, origin, None) {
             return;
         }
         let port = addressing.map_or(0, |it| it.destination.port());
@@ -165,10 +164,15 @@ impl Manager {
         }
     }
 
-    /// Answers a request that has been seen before, and returns whether it had.
-    fn handle_duplicate(&mut self, arrival: Arrival, origin: Origin) -> bool {
-        if let Some(answer) = self.context.timewait.answer(arrival.now, &origin).cloned() {
-            self.context.send(arrival.path, &answer);
+    /// Answers a request that has been seen before, and returns whether it had. One whose answer is
+    /// forgotten gets `refusal`.
+    fn handle_duplicate(&mut self, arrival: Arrival, origin: Origin, refusal: Option<Reject>) -> bool {
+        if let Some(memory) = self.context.timewait.recall(origin) {
+            let answer = match memory {
+                Memory::Answer(answer) => Some(answer.body.clone()),
+                Memory::Digest => refusal.map(Body::Reject),
+            };
+            answer.into_iter().for_each(|answer| self.context.answer(arrival, answer));
             return true;
         }
         let Some(&id) = self.context.by_remote_id.get(&(origin.peer, origin.id)) else { return false };
@@ -193,7 +197,7 @@ impl Manager {
         no_listener: Body,
     ) -> Option<Admitted> {
         let addressing = addressing.filter(|it| it.space == space);
-        let id = self.new_id();
+        let id = self.new_id().filter(|_| self.context.timewait.make_room(arrival.now));
         let admission = match (addressing, id) {
             (None, _) => Admission::NoListener,
             (_, None) => Admission::BacklogFull,
@@ -236,7 +240,12 @@ impl Manager {
         let Some((Message { body: Body::Request(request), .. }, _)) = &connection.unanswered else { return };
         self.context.grace.latest_accepted = request.addressing.map(|it| (ids.receiver, it.destination));
         let terms = Terms::answering(&offer, request.route, psn, request.psn);
-        connection.terms = Some(Terms { retry_count: request.offer.retry_count.min(7), ..terms });
+        connection.terms = Some(Terms {
+            retry_count: request.offer.retry_count.min(7),
+            // The peer may ask for less than was offered, but cannot grant itself more.
+            responder_resources: terms.responder_resources.min(request.offer.responder_resources),
+            ..terms
+        });
         connection.ids = ids.reversed();
         self.context.settle(connection, State::ReplyReceived);
         let remote = (connection.path, offer.queue_pair);
@@ -361,9 +370,9 @@ impl Context {
         }
     }
 
-    fn handle_lookup_reply(&mut self, now: Instant, connection: &mut Connection, reply: LookupReply) {
+    fn handle_lookup_reply(&mut self, connection: &mut Connection, reply: LookupReply) {
         let LookupReply { status, queue_pair, qkey, private_data, .. } = reply;
-        self.close(now, connection);
+        self.close(connection);
         let notice = match status {
             LookupStatus::FOUND => Notice::Found { queue_pair, qkey, private_data },
             _ => Notice::NotFound { status, private_data },

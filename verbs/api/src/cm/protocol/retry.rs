@@ -19,6 +19,8 @@ const LONGEST_SERVICE_TIMEOUT: Timeout = Timeout(26);
 pub(super) const RETRIES: u8 = 15;
 /// A peer that ignores a DREQ has usually exited, so there is less to wait for.
 const DISCONNECT_RETRIES: u8 = 5;
+/// Five seconds' worth.
+const HURRIED_RETRIES: u8 = 6;
 const FIRST_INTERVAL: Duration = Timeout(15).duration();
 
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +40,8 @@ impl Retry {
         is_patient: false,
     };
     pub const DISCONNECT: Self = Self { left: DISCONNECT_RETRIES, ..Self::REQUEST };
+    /// For a REP that a thread waits on. No MRA extends it.
+    pub const HURRIED: Self = Self { left: HURRIED_RETRIES, is_patient: true, ..Self::REQUEST };
 
     /// For a REP to a peer that said how long it may take.
     pub fn reply(peer_timeout: Timeout) -> Self {

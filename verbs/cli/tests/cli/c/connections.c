@@ -285,6 +285,52 @@ static void first_packet(void)
 	expect(accepted, RDMA_CM_EVENT_ESTABLISHED);
 }
 
+/* Reads from `owner`'s side of a connection, whose region allows it. */
+static void check_read(struct rdma_cm_id *reader, struct rdma_cm_id *owner, bool granted)
+{
+	static uint64_t word, copy;
+	struct ibv_qp_attr attr;
+	struct ibv_wc completion;
+	OK(ibv_query_qp(owner->qp, &attr, IBV_QP_ACCESS_FLAGS, &(struct ibv_qp_init_attr){ 0 }));
+	EQUAL(attr.qp_access_flags, granted ? REMOTE_RIGHTS : IBV_ACCESS_REMOTE_WRITE);
+	struct ibv_mr *source = rdma_reg_read(owner, &word, 8), *target = rdma_reg_msgs(reader, &copy, 8);
+	word = 7, copy = 0;
+	OK(rdma_post_read(reader, NULL, &copy, 8, target, IBV_SEND_SIGNALED, (uintptr_t)&word, source->rkey));
+	EQUAL(rdma_get_send_comp(reader, &completion), 1);
+	EQUAL(completion.status == IBV_WC_SUCCESS, granted);
+	EQUAL(copy, granted ? 7 : 0);
+}
+
+/* Each side in turn offers responder resources or none, while the other asks for some. */
+static void rights(void)
+{
+	struct rdma_cm_id *listener = listening();
+	for (int variant = 0; variant < 4; variant++) {
+		int owner = variant / 2, granted = variant % 2;
+		struct rdma_conn_param offers[2] = { { NULL, 0, 1, 1, .retry_count = 7 }, { NULL, 0, 1, 1 } };
+		offers[owner].responder_resources = granted;
+		struct rdma_cm_id *ids[2] = { route(new_id(NULL), "198.18.0.1", PORT) };
+		OK(rdma_connect(ids[0], &offers[0]));
+		add_queue_pair(ids[1] = next_request(listener));
+		OK(rdma_accept(ids[1], &offers[1]));
+		expect(ids[0], RDMA_CM_EVENT_ESTABLISHED);
+		expect(ids[1], RDMA_CM_EVENT_ESTABLISHED);
+		check_read(ids[!owner], ids[owner], granted);
+	}
+}
+
+/* The client takes no event, so its connection manager asks for more time and never confirms. */
+static void unconfirmed(void)
+{
+	struct rdma_cm_id *listener = listening(), *client = route(new_id(NULL), "198.18.0.1", PORT);
+	OK(rdma_connect(client, NULL));
+	struct rdma_cm_id *accepted = next_request(listener);
+	OK(rdma_migrate_id(accepted, NULL));
+	add_queue_pair(accepted);
+	alarm(PATIENCE_SECONDS);
+	FAILS_WITH(rdma_accept(accepted, NULL), ETIMEDOUT);
+}
+
 static void closed_context(void)
 {
 	struct rdma_cm_id *id = route(new_id(NULL), "198.18.0.1", PORT);
@@ -368,7 +414,7 @@ int main(int count, char **arguments)
 		CASE(refusal), CASE(no_listener), CASE(absent_host), CASE(ports),
 		CASE(options_and_exit), CASE(migration), CASE(destruction), CASE(shared_receives),
 		CASE(first_packet), CASE(closed_context), CASE(inherited_channel), CASE(cycles),
-		CASE(late_reader),
+		CASE(late_reader), CASE(rights), CASE(unconfirmed),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }

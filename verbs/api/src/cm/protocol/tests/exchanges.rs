@@ -57,7 +57,7 @@ fn private_data_beyond_the_limits_is_refused_and_changes_nothing() {
         let (id, Notice::Requested { offer, .. }) = link.last_notice(SERVER) else { panic!("no request") };
         assert_eq!(offer.private_data, vec![1; connect]);
         let server = &mut link.sides[SERVER];
-        assert_eq!(server.reject(link.now, id, &vec![1; reject + 1]), Err(too_long(reject)));
+        assert_eq!(server.reject(id, &vec![1; reject + 1]), Err(too_long(reject)));
         assert_eq!(server.accept(link.now, id, with(accept + 1)), Err(too_long(accept)));
         assert_eq!(server.accept(link.now, id, with(accept)), Ok(()));
     }
@@ -232,7 +232,7 @@ fn flood_fills_the_backlog_and_nothing_else() {
     link.sides[SERVER].release(link.now, oldest);
     link.advance(None);
     let (server, _) = link.last_notice(SERVER);
-    link.sides[SERVER].reject(link.now, server, b"busy").unwrap();
+    link.sides[SERVER].reject(server, b"busy").unwrap();
     link.deliver();
     assert_eq!(link.last_notice(CLIENT), (client, rejection(RejectReason::REFUSED, b"busy")));
 }
@@ -293,4 +293,29 @@ fn a_device_has_the_most_connections_and_no_more() {
         assert!((0..MAX_CONNECTIONS).all(|_| connect().is_ok()));
         assert_eq!(connect(), Err(Refusal::TooManyConnections { limit: 131_072 }));
     });
+}
+
+#[test]
+fn a_reply_cannot_claim_responder_resources_that_were_not_offered() {
+    let mut link = Link::new();
+    let client = link.connect(PortSpace::Tcp, offer(10));
+    link.deliver();
+    let (server, _) = link.last_notice(SERVER);
+    link.sides[SERVER].accept(link.now, server, Offer { initiator_depth: 16, ..offer(20) }).unwrap();
+    link.deliver();
+    assert_eq!(link.sides[CLIENT].terms(client).unwrap().responder_resources, 0);
+}
+
+#[test]
+fn a_hurried_acceptance_is_given_up_after_five_seconds_though_the_client_asks_for_more() {
+    let mut link = Link::new();
+    let (start, client) = (link.now, link.connect(PortSpace::Tcp, offer(10)));
+    link.deliver();
+    let (server, _) = link.last_notice(SERVER);
+    link.sides[SERVER].accept(link.now, server, offer(20)).unwrap();
+    link.sides[SERVER].hurry(link.now, server);
+    link.run_until_idle();
+    assert_eq!(link.notices[SERVER], [(server, Notice::TimedOut)]);
+    assert_eq!(link.last_notice(CLIENT), (client, rejection(RejectReason::TIMEOUT, &[])));
+    assert_eq!((link.now - start).as_secs(), 5);
 }

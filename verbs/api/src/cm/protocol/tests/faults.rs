@@ -80,7 +80,7 @@ fn play(story: &Story, fates: Vec<Fate>) -> usize {
             let (manager, id) = (&mut link.sides[side], ids[side].unwrap());
             let done = match action {
                 Action::Accept => manager.accept(link.now, id, offer(20)),
-                Action::Refuse => manager.reject(link.now, id, b"no"),
+                Action::Refuse => manager.reject(id, b"no"),
                 Action::Establish => manager.establish(id),
                 Action::Disconnect => manager.disconnect(link.now, id),
             };

@@ -1,6 +1,7 @@
 //! Two managers on a link that a test can make faulty, on a clock that jumps to the next deadline.
 
 mod captures;
+mod duplicates;
 mod exchanges;
 mod faults;
 
@@ -154,7 +155,7 @@ impl Link {
             assert!(connections.is_empty(), "{connections:?}");
             assert!(context.by_remote_id.is_empty() && context.by_remote_queue_pair.is_empty());
             assert!(context.deadlines.is_empty());
-            assert!(context.timewait.len() <= timewait::CAPACITY);
+            assert!(context.timewait.answers() <= timewait::MAX_ANSWERS);
         }
     }
 }
