@@ -79,6 +79,10 @@ drop_reasons! {
     InvalidDescriptor = "invalid_descriptor",
     /// The driver did not send it.
     TransmitFailed = "transmit_failed",
+    /// From the wire, with an address of this host as its source.
+    ForgedSource = "forged_source",
+    /// Left to the kernel: for an address of this host that has no GID here, or none on the frame's VLAN.
+    NoGid = "no_gid",
 }
 
 #[doc(hidden)]
@@ -123,6 +127,8 @@ impl Drops {
         self.0[DropReason::Oversize as usize] += port.oversize;
         self.0[DropReason::InvalidDescriptor as usize] += port.invalid_descriptor;
         self.0[DropReason::TransmitFailed as usize] += port.transmit_failed;
+        self.0[DropReason::ForgedSource as usize] += port.forged_source;
+        self.0[DropReason::NoGid as usize] += port.no_gid;
     }
 }
 

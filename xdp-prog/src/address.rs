@@ -1,105 +1,75 @@
-//! The destinations that the program steers.
-//!
-//! A NIC may strip the VLAN tag before XDP sees the frame, so an address on a VLAN is in the
-//! kernel's map twice: under its VLAN, and untagged. The untagged entry stays for as long as the
-//! address is on any VLAN or on none.
+//! The program's two tables: the destinations that it steers, and the addresses of this host.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use aya::maps::{HashMap, IterableMap, MapData};
+use aya::maps::{HashMap, IterableMap, Map, MapData};
 
 use crate::Error;
 
 /// The most addresses and multicast groups that one program steers.
 pub const MAX_ADDRESSES: usize = 2048;
+/// The most addresses that a program knows for this host's.
+pub const MAX_HOST_ADDRESSES: usize = 65536;
 
-/// The entries that the kernel's map needs for them.
-pub(crate) const MAP_ENTRIES: u32 = 2 * MAX_ADDRESSES as u32;
-
-const UNTAGGED: u16 = 0;
 const MAX_VLAN: u16 = 4094;
 
-/// An address on a VLAN: a key of the program's `destinations` map.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key {
-    address: Ipv6Addr,
-    vlan: u16,
-}
-
-impl Key {
-    /// The key of `address`, which may be a GID. VLAN 0 is the same as none.
-    pub fn new(address: IpAddr, vlan: Option<u16>) -> Self {
-        let address = match address {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
-        Self { address, vlan: vlan.unwrap_or(UNTAGGED) }
-    }
-
-    /// The key as the program's `struct destination`.
-    pub fn to_bytes(self) -> [u8; 18] {
-        let mut bytes = [0; 18];
-        bytes[..16].copy_from_slice(&self.address.octets());
-        bytes[16..].copy_from_slice(&self.vlan.to_ne_bytes());
-        bytes
-    }
-
-    fn on(self, vlan: u16) -> Self {
-        Self { vlan, ..self }
+/// An address as the program's `struct address`: a GID.
+pub fn address_key(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
     }
 }
 
-/// The kernel's map, and the keys that were asked for.
-pub(crate) struct Destinations {
-    map: HashMap<MapData, [u8; 18], u8>,
-    added: BTreeSet<Key>,
+/// An address on a VLAN, as the program's `struct destination`. VLAN 0 is the same as none.
+pub fn destination_key(address: IpAddr, vlan: Option<u16>) -> Result<[u8; 18], Error> {
+    let vlan = vlan.unwrap_or(0);
+    let mut key = [0; 18];
+    key[..16].copy_from_slice(&address_key(address));
+    key[16..].copy_from_slice(&vlan.to_ne_bytes());
+    if vlan > MAX_VLAN { Err(Error::InvalidVlan(vlan)) } else { Ok(key) }
 }
 
-impl Destinations {
-    pub(crate) fn new(map: HashMap<MapData, [u8; 18], u8>) -> Self {
-        Self { map, added: BTreeSet::new() }
+/// A map of the kernel's that serves as a set, and a copy of its keys.
+pub(crate) struct Table<const KEY_BYTES: usize> {
+    map: HashMap<MapData, [u8; KEY_BYTES], u8>,
+    keys: BTreeSet<[u8; KEY_BYTES]>,
+}
+
+impl<const KEY_BYTES: usize> Table<KEY_BYTES> {
+    /// The map, with whatever an earlier holder left in it.
+    pub(crate) fn new(map: Map) -> Result<Self, Error> {
+        let map: HashMap<_, _, _> = map.try_into().map_err(Error::update)?;
+        Ok(Self { keys: map.keys().collect::<Result<_, _>>().map_err(Error::update)?, map })
     }
 
-    /// Removes what an earlier holder of the map left in it.
-    pub(crate) fn clear(&mut self) -> Result<(), Error> {
-        let entries: Vec<_> = self.map.keys().collect::<Result<_, _>>().map_err(Error::update)?;
-        entries.iter().try_for_each(|entry| self.map.remove(entry).map_err(Error::update))
+    /// Whether it would have more than `limit` keys with this one.
+    pub(crate) fn overflows(&self, key: &[u8; KEY_BYTES], limit: usize) -> bool {
+        self.keys.len() >= limit && !self.keys.contains(key)
     }
 
-    pub(crate) fn add(&mut self, key: Key) -> Result<(), Error> {
-        if key.vlan > MAX_VLAN {
-            return Err(Error::InvalidVlan(key.vlan));
+    pub(crate) fn add(&mut self, key: [u8; KEY_BYTES]) -> Result<(), Error> {
+        if !self.keys.contains(&key) {
+            self.map.insert(key, 1, 0).map_err(Error::update)?;
+            self.keys.insert(key);
         }
-        if self.added.contains(&key) {
-            return Ok(());
-        }
-        if self.added.len() == MAX_ADDRESSES {
-            return Err(Error::TooManyAddresses(MAX_ADDRESSES));
-        }
-        for entry in [key.on(UNTAGGED), key] {
-            self.map.insert(entry.to_bytes(), 1, 0).map_err(Error::update)?;
-        }
-        self.added.insert(key);
         Ok(())
     }
 
-    pub(crate) fn remove(&mut self, key: Key) -> Result<(), Error> {
-        if !self.added.remove(&key) {
-            return Ok(());
-        }
-        if key.vlan != UNTAGGED {
-            self.map.remove(&key.to_bytes()).map_err(Error::update)?;
-        }
-        if self.added.range(key.on(UNTAGGED)..=key.on(MAX_VLAN)).next().is_none() {
-            self.map.remove(&key.on(UNTAGGED).to_bytes()).map_err(Error::update)?;
-        }
-        Ok(())
+    pub(crate) fn remove(&mut self, key: [u8; KEY_BYTES]) -> Result<(), Error> {
+        if self.keys.remove(&key) { self.map.remove(&key).map_err(Error::update) } else { Ok(()) }
+    }
+
+    /// Makes these its keys. One that stays is never missing meanwhile.
+    pub(crate) fn replace(&mut self, keys: &BTreeSet<[u8; KEY_BYTES]>) -> Result<(), Error> {
+        (&self.keys - keys).into_iter().try_for_each(|key| self.remove(key))?;
+        keys.iter().try_for_each(|&key| self.add(key))
     }
 }
 
-impl AsFd for Destinations {
+impl<const KEY_BYTES: usize> AsFd for Table<KEY_BYTES> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.map.map().fd().as_fd()
     }

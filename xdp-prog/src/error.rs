@@ -17,6 +17,9 @@ pub enum Error {
     /// The interface does not exist.
     #[error("the interface is gone; `ip link` lists those that exist")]
     NoSuchInterface,
+    /// The process is out of descriptors, or the kernel of memory.
+    #[error("cannot load the XDP program: {0}")]
+    Exhausted(io::Error),
     /// The kernel did not take the program or its maps.
     #[error("the kernel refused the XDP program ({0}); xroce needs Linux 6.1 or later, with XDP_SOCKETS")]
     Load(String),
@@ -29,6 +32,11 @@ pub enum Error {
     /// The table of addresses is full.
     #[error("a device takes at most {0} addresses and multicast groups; remove some")]
     TooManyAddresses(usize),
+    /// The host has more addresses than the program can know.
+    #[error(
+        "xroce guards at most {0} addresses of a host against forgery; remove some, or move the interface to a namespace of its own"
+    )]
+    TooManyHostAddresses(usize),
     /// The VLAN id does not fit a tag.
     #[error("{0} is no VLAN id; use one from 1 to 4094")]
     InvalidVlan(u16),
@@ -48,6 +56,9 @@ impl Error {
         let cause = root(&error);
         match cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) {
             Some(libc::EPERM) => Self::NotPermitted,
+            Some(code @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => {
+                Self::Exhausted(io::Error::from_raw_os_error(code))
+            }
             _ => Self::Load(cause.to_string()),
         }
     }

@@ -6,12 +6,15 @@
 mod address;
 mod error;
 mod link;
+mod metadata;
 mod program;
+mod refusals;
 
-pub use address::{Key, MAX_ADDRESSES};
+pub use address::{MAX_ADDRESSES, MAX_HOST_ADDRESSES, address_key, destination_key};
 pub use error::Error;
 pub use link::attached_program_id;
-pub use program::{Mode, Program};
+pub use program::{DESCRIPTORS, Mode, Program};
+pub use refusals::Refusals;
 
 /// The compiled program, as an ELF object.
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));

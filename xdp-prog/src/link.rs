@@ -5,8 +5,10 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
+use aya_obj::generated::{bpf_attach_type, bpf_cmd};
 use netlink_packet_core::{NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NlasIterator};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use zerocopy::IntoBytes;
 
 pub(crate) const GENERIC_MODE: u32 = 1 << 1;
 pub(crate) const NATIVE_MODE: u32 = 1 << 2;
@@ -14,19 +16,25 @@ pub(crate) const NATIVE_MODE: u32 = 1 << 2;
 /// Attaches `program` until the returned descriptor and all its copies are closed.
 #[allow(unsafe_code)]
 pub(crate) fn create(program: BorrowedFd<'_>, ifindex: u32, mode: u32) -> io::Result<OwnedFd> {
-    const BPF_LINK_CREATE: libc::c_long = 28;
-    const BPF_XDP: u32 = 37;
+    let attributes = [program.as_raw_fd() as u32, ifindex, bpf_attach_type::BPF_XDP as u32, mode];
+    // SAFETY: this is the start of `bpf_attr.link_create`, and holds no pointer.
+    unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, attributes.as_bytes()) }
+}
 
-    let attributes = [program.as_raw_fd() as u32, ifindex, BPF_XDP, mode];
-    // SAFETY: the kernel only reads `attributes`, which is the start of `bpf_attr.link_create`.
-    let link = unsafe {
-        libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, attributes.as_ptr(), size_of_val(&attributes))
+/// # Safety
+///
+/// The command makes a descriptor and writes to no memory, and every pointer in `attributes` is good.
+#[allow(unsafe_code)]
+pub(crate) unsafe fn bpf(command: bpf_cmd, attributes: &[u8]) -> io::Result<OwnedFd> {
+    // SAFETY: the caller answers for it.
+    let made = unsafe {
+        libc::syscall(libc::SYS_bpf, command as libc::c_long, attributes.as_ptr(), attributes.len())
     };
-    if link < 0 {
+    if made < 0 {
         return Err(io::Error::last_os_error());
     }
     // SAFETY: the call returned a new descriptor, which nothing else owns.
-    Ok(unsafe { OwnedFd::from_raw_fd(link as RawFd) })
+    Ok(unsafe { OwnedFd::from_raw_fd(made as RawFd) })
 }
 
 const MESSAGE_HEADER_BYTES: usize = 16;

@@ -1,15 +1,19 @@
 //! The loaded program and its hold on an interface.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
 
-use aya::maps::{Map, MapData, XskMap};
+use aya::maps::{Map, MapData, MapFd, XskMap};
 use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader};
 
-use crate::address::{Destinations, MAP_ENTRIES};
-use crate::{Error, Key, OBJECT, attached_program_id, link};
+use crate::address::{MAX_ADDRESSES, MAX_HOST_ADDRESSES, Table, address_key, destination_key};
+use crate::{Error, OBJECT, Refusals, attached_program_id, link, metadata};
+
+/// How many descriptors a [`Program`] holds.
+pub const DESCRIPTORS: usize = 5;
 
 /// Where the program runs.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
@@ -37,7 +41,9 @@ impl fmt::Display for Mode {
 pub struct Program {
     link: OwnedFd,
     sockets: Map,
-    destinations: Destinations,
+    refusals: Map,
+    destinations: Table<18>,
+    host_addresses: Table<16>,
     mode: Mode,
     takes_fragments: bool,
 }
@@ -45,40 +51,62 @@ pub struct Program {
 impl Program {
     /// Loads the program for RoCEv2 on `udp_port` and attaches it to an interface with `queues`
     /// receive queues: in the driver if it will have it, else in generic mode.
-    pub fn attach(ifindex: u32, queues: u32, udp_port: u16) -> Result<Self, Error> {
+    ///
+    /// Also returns whether it sees the VLAN tags that the NIC strips, which takes a driver that
+    /// `gives_tags` as metadata. If not, it takes such a frame for untagged.
+    pub fn attach(ifindex: u32, queues: u32, udp_port: u16, gives_tags: bool) -> Result<(Self, bool), Error> {
         // The kernel would refuse too, except beside an offloaded program; this is also quicker.
         refuse_if_held(ifindex)?;
         let mut object = EbpfLoader::new()
             .btf(None)
             .override_global("udp_port", &udp_port, true)
             .map_max_entries("sockets", queues)
-            .map_max_entries("destinations", MAP_ENTRIES)
+            .map_max_entries("destinations", MAX_ADDRESSES as u32)
+            .map_max_entries("host_addresses", MAX_HOST_ADDRESSES as u32)
             .load(OBJECT)
             .map_err(Error::load)?;
-        let (program, takes_fragments) =
-            match load(&mut object, "xroce_frags").or_else(|_| load(&mut object, "xroce_helper")) {
-                Ok(program) => (program, true),
-                Err(_) => (load(&mut object, "xroce")?, false),
-            };
+        let reading_tags = gives_tags.then(|| metadata::load(&object, ifindex)).flatten();
+        let link = reading_tags.and_then(|it| link::create(it.as_fd(), ifindex, link::NATIVE_MODE).ok());
+        let sees_stripped_tags = link.is_some();
+        let ((link, mode), takes_fragments) = match link {
+            Some(link) => ((link, Mode::Native), true),
+            None => match load(&mut object, "xroce_frags").or_else(|_| load(&mut object, "xroce_helper")) {
+                Ok(program) => (attach_in_best_mode(program.as_fd(), ifindex)?, true),
+                Err(_) => (attach_in_best_mode(load(&mut object, "xroce")?.as_fd(), ifindex)?, false),
+            },
+        };
         let mut take_map = |name| object.take_map(name).ok_or_else(|| missing(name));
-        let sockets = take_map("sockets")?;
-        let destinations = Destinations::new(take_map("destinations")?.try_into().map_err(Error::load)?);
-        let (link, mode) = attach_in_best_mode(program.as_fd(), ifindex)?;
-        Ok(Self { link, sockets, destinations, mode, takes_fragments })
+        let program = Self {
+            link,
+            sockets: take_map("sockets")?,
+            refusals: take_map("refusals")?,
+            destinations: Table::new(take_map("destinations")?)?,
+            host_addresses: Table::new(take_map("host_addresses")?)?,
+            mode,
+            takes_fragments,
+        };
+        Ok((program, sees_stripped_tags))
     }
 
     /// Takes over a program that another process attached, from copies of its
-    /// [`descriptors`](Self::descriptors), and empties its table of addresses.
+    /// [`descriptors`](Self::descriptors), and has it steer no address.
     pub fn adopt(
-        [link, destinations, sockets]: [OwnedFd; 3],
+        [link, destinations, host_addresses, sockets, refusals]: [OwnedFd; DESCRIPTORS],
         mode: Mode,
         takes_fragments: bool,
     ) -> Result<Self, Error> {
         let map = |descriptor| MapData::from_fd(descriptor).map_err(Error::update);
-        let mut destinations =
-            Destinations::new(Map::HashMap(map(destinations)?).try_into().map_err(Error::update)?);
-        destinations.clear()?;
-        Ok(Self { link, sockets: Map::XskMap(map(sockets)?), destinations, mode, takes_fragments })
+        let mut destinations = Table::new(Map::HashMap(map(destinations)?))?;
+        destinations.replace(&BTreeSet::new())?;
+        Ok(Self {
+            link,
+            sockets: Map::XskMap(map(sockets)?),
+            refusals: Map::Array(map(refusals)?),
+            destinations,
+            host_addresses: Table::new(Map::HashMap(map(host_addresses)?))?,
+            mode,
+            takes_fragments,
+        })
     }
 
     /// Where the program runs, and why.
@@ -97,22 +125,47 @@ impl Program {
         sockets.set(queue, socket, 0).map_err(Error::update)
     }
 
-    /// Steers frames for `address`: an IP address, a multicast group or a RoCEv1 GID. Adding it
-    /// twice is the same as once.
+    /// Steers frames for `address` that arrive on `vlan`: an IP address, a multicast group or a RoCEv1
+    /// GID. Adding it twice is the same as once.
     pub fn add_address(&mut self, address: IpAddr, vlan: Option<u16>) -> Result<(), Error> {
-        self.destinations.add(Key::new(address, vlan))
+        let key = destination_key(address, vlan)?;
+        if self.destinations.overflows(&key, MAX_ADDRESSES) {
+            return Err(Error::TooManyAddresses(MAX_ADDRESSES));
+        }
+        self.destinations.add(key)
     }
 
     /// Undoes [`add_address`](Self::add_address). An address that was never added is ignored.
     pub fn remove_address(&mut self, address: IpAddr, vlan: Option<u16>) -> Result<(), Error> {
-        self.destinations.remove(Key::new(address, vlan))
+        destination_key(address, vlan).map_or(Ok(()), |key| self.destinations.remove(key))
+    }
+
+    /// Says which sources are forged on the wire, besides the loopback addresses. Of too many, the first count.
+    pub fn set_host_addresses(&mut self, addresses: &[IpAddr]) -> Result<(), Error> {
+        let keys = addresses.iter().copied().map(address_key).take(MAX_HOST_ADDRESSES);
+        self.host_addresses.replace(&keys.collect())?;
+        match addresses.len() > MAX_HOST_ADDRESSES {
+            true => Err(Error::TooManyHostAddresses(MAX_HOST_ADDRESSES)),
+            false => Ok(()),
+        }
+    }
+
+    /// Starts the count of refused frames from zero.
+    pub fn count_refusals(&self) -> Result<Refusals, Error> {
+        let map = descriptor_of(&self.refusals).ok_or_else(|| missing("refusals"))?;
+        Refusals::start(map.as_fd().try_clone_to_owned().map_err(Error::load)?)
     }
 
     /// Every descriptor that this holds, the link's first. All are close-on-exec.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let sockets = if let Map::XskMap(map) = &self.sockets { Some(map.fd().as_fd()) } else { None };
-        [self.link.as_fd(), self.destinations.as_fd()].into_iter().chain(sockets)
+        let others = [&self.sockets, &self.refusals].into_iter().filter_map(descriptor_of).map(AsFd::as_fd);
+        [self.link.as_fd(), self.destinations.as_fd(), self.host_addresses.as_fd()].into_iter().chain(others)
     }
+}
+
+/// Of a map of any kind that the program has.
+pub(crate) fn descriptor_of(map: &Map) -> Option<&MapFd> {
+    if let Map::Array(map) | Map::HashMap(map) | Map::XskMap(map) = map { Some(map.fd()) } else { None }
 }
 
 fn missing(name: &str) -> Error {
@@ -155,6 +208,7 @@ fn attach_error(error: io::Error) -> Error {
     match error.raw_os_error() {
         Some(libc::ENODEV) => Error::NoSuchInterface,
         Some(libc::EPERM) => Error::NotPermitted,
+        Some(libc::EMFILE | libc::ENFILE) => Error::Exhausted(error),
         _ => Error::Attach(error),
     }
 }

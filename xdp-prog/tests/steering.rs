@@ -8,10 +8,11 @@ use std::os::fd::AsRawFd;
 use libbpf_rs::{MapCore, MapFlags, Object, ObjectBuilder, ProgramInput};
 use rustix::thread::CapabilitySet;
 use xroce_lab::{Namespace, require};
-use xroce_xdp::{Key, OBJECT};
+use xroce_xdp::{OBJECT, address_key, destination_key};
 use xsk_rs::config::{LibxdpFlags, SocketConfig, UmemConfig};
 use xsk_rs::{RxQueue, Socket, Umem};
 
+const XDP_DROP: u32 = 1;
 const XDP_PASS: u32 = 2;
 const XDP_REDIRECT: u32 = 4;
 const ROCE_PORT: u16 = 4791;
@@ -30,29 +31,42 @@ impl Loaded {
         let mut object = ObjectBuilder::default().open_memory(OBJECT).unwrap();
         for mut map in object.maps_mut() {
             match map.name().to_str().unwrap() {
-                "destinations" => map.set_max_entries(8).unwrap(),
-                "sockets" => {}
+                "destinations" | "host_addresses" => map.set_max_entries(8).unwrap(),
+                "sockets" | "refusals" => {}
                 _ => map.set_initial_value(&udp_port.to_ne_bytes()).unwrap(),
             }
         }
+        // The kernel runs no program that is bound to a device on a frame of ours; it is tested on veth.
+        object.progs_mut().for_each(|mut program| program.set_autoload(program.name() != "xroce_metadata"));
         let (object, socket) = (object.load().unwrap(), Namespace::new("steering").run(loopback_socket));
         let map = |name: &str| object.maps().find(|map| map.name() == OsStr::new(name)).unwrap();
         map("sockets").update(&[0; 4], &socket.fd().as_raw_fd().to_ne_bytes(), MapFlags::ANY).unwrap();
         let own: [(IpAddr, _); 3] =
             [(OWN_V4.into(), None), (OWN_V6.into(), None), (ON_VLAN_7.into(), Some(7))];
         for (address, vlan) in own {
-            map("destinations").update(&Key::new(address, vlan).to_bytes(), &[1], MapFlags::ANY).unwrap();
+            map("destinations")
+                .update(&destination_key(address, vlan).unwrap(), &[1], MapFlags::ANY)
+                .unwrap();
+            map("host_addresses").update(&address_key(address), &[1], MapFlags::ANY).unwrap();
         }
         Self { object, _socket: socket }
     }
 
-    /// Whether the frame is redirected. Every variant of the program must agree.
-    fn steers(&self, frame: &[u8]) -> bool {
+    /// Every variant of the program must agree.
+    fn verdict(&self, frame: &[u8]) -> u32 {
         let input = || ProgramInput { data_in: Some(frame), ..ProgramInput::default() };
+        let loaded = self.object.progs_mut().filter(|program| program.autoload());
         let verdicts: Vec<_> =
-            self.object.progs_mut().map(|program| program.test_run(input()).unwrap().return_value).collect();
-        assert!(verdicts == [XDP_PASS; 3] || verdicts == [XDP_REDIRECT; 3], "{verdicts:?}");
-        verdicts[0] == XDP_REDIRECT
+            loaded.map(|program| program.test_run(input()).unwrap().return_value).collect();
+        assert_eq!(verdicts, [verdicts[0]; 3]);
+        verdicts[0]
+    }
+
+    /// Whether the frame is redirected, or else goes to the kernel.
+    fn steers(&self, frame: &[u8]) -> bool {
+        let verdict = self.verdict(frame);
+        assert_ne!(verdict, XDP_DROP);
+        verdict == XDP_REDIRECT
     }
 }
 
@@ -134,9 +148,36 @@ fn everything_else_goes_to_the_kernel() {
         ("another GID", with(roce_v1(OWN_V6), 38, 0xfe)),
         ("another VLAN", tagged(8, ipv4(ON_VLAN_7, ROCE_PORT))),
         ("an untagged address on a VLAN", tagged(7, v4())),
+        ("no tag, for an address on a VLAN", ipv4(ON_VLAN_7, ROCE_PORT)),
+        ("a priority tag, for an address on a VLAN", tagged(0x6000, ipv4(ON_VLAN_7, ROCE_PORT))),
         ("two tags", tagged(7, tagged(7, ipv4(ON_VLAN_7, ROCE_PORT)))),
     ] {
         assert!(!program.steers(&frame), "{what}");
+    }
+}
+
+#[test]
+fn roce_that_claims_an_address_of_this_host_is_dropped() {
+    require!();
+    let program = Loaded::new(ROCE_PORT);
+    let from = |source: &[u8], at: usize, mut frame: Vec<u8>| {
+        frame[at..at + source.len()].copy_from_slice(source);
+        frame
+    };
+    let v4 = |source: Ipv4Addr, to| from(&source.octets(), 26, ipv4(to, ROCE_PORT));
+    let v6 = |source: Ipv6Addr| from(&source.octets(), 22, ipv6(OWN_V6, ROCE_PORT));
+    for (what, frame, verdict) in [
+        ("its destination", v4(OWN_V4, OWN_V4), XDP_DROP),
+        ("an address of another VLAN", tagged(7, v4(OWN_V4, ON_VLAN_7)), XDP_DROP),
+        ("IPv6", v6(OWN_V6), XDP_DROP),
+        ("IPv4 in IPv6", v6(OWN_V4.to_ipv6_mapped()), XDP_DROP),
+        ("RoCEv1", from(&OWN_V6.octets(), 22, roce_v1(OWN_V6)), XDP_DROP),
+        ("IPv4's loopback", v4([127, 1, 2, 3].into(), OWN_V4), XDP_DROP),
+        ("IPv6's loopback", v6(Ipv6Addr::LOCALHOST), XDP_DROP),
+        ("a neighbour that ends like it", v6("2001:db8:1::ffff:7f00:1".parse().unwrap()), XDP_REDIRECT),
+        ("for another host", v4(OWN_V4, [198, 18, 0, 9].into()), XDP_PASS),
+    ] {
+        assert_eq!(program.verdict(&frame), verdict, "{what}");
     }
 }
 

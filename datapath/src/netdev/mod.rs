@@ -29,7 +29,7 @@ pub use multicast::Membership;
 pub use namespace::Namespace;
 use netlink::Netlink;
 pub use next_hop::NextHop;
-pub use nic::Nic;
+pub use nic::{Nic, Stripping};
 pub use route::Route;
 use topology::Topology;
 pub use xdp_support::XdpSupport;
@@ -82,6 +82,9 @@ pub struct LinkState {
     /// Usable addresses, the primary first. A VLAN that was opened by name leads. Otherwise
     /// link-local addresses come last, a VLAN's after the device's, and IPv6 after IPv4.
     pub addresses: Vec<LocalAddress>,
+    /// What no frame from the wire may have as its source: those addresses, and then the host's others
+    /// that mean the same host on this link.
+    pub host_addresses: Vec<IpAddr>,
 }
 
 impl LinkState {

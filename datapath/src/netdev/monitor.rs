@@ -3,14 +3,15 @@
 //! A notification about links or addresses is only a hint to read the tables again, so a lost one is
 //! handled like any other. The subscription precedes the first reading, so no change falls between.
 
-use std::io;
+use std::collections::HashSet;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use super::link::{Address, Link};
+use super::link::{Address, Link, is_link_local};
 use super::neighbour::{Entry, Neighbours};
 use super::netlink::Netlink;
 use super::topology::{Device, Topology};
@@ -94,8 +95,18 @@ impl Drop for Monitor {
 }
 
 fn state_of(topology: &Topology, device: Device, netlink: &Netlink) -> Option<LinkState> {
-    let state = topology.state(device)?;
+    let mut state = topology.state(device)?;
+    if accepts_local(&state) {
+        state.host_addresses.retain(|&ip| state.addresses.iter().any(|own| own.ip == ip));
+    }
     Some(LinkState { speed_mbps: nic::speed_mbps(netlink, &state.name), ..state })
+}
+
+/// Whether the host is set up to hear its other interfaces over the wire, as when a cable joins two ports.
+fn accepts_local(state: &LinkState) -> bool {
+    let names: HashSet<_> = state.addresses.iter().map(|own| own.interface.as_str()).chain(["all"]).collect();
+    let setting = |name| fs::read(format!("/proc/sys/net/ipv4/conf/{name}/accept_local"));
+    names.into_iter().flat_map(setting).any(|value| value != b"0\n")
 }
 
 /// The thread's own half.
@@ -146,8 +157,8 @@ impl Follower {
                     *outdated |= links.flatten().any(|ifindex| related.contains(&ifindex));
                 }
                 libc::RTM_NEWADDR | libc::RTM_DELADDR => {
-                    *outdated |=
-                        Address::parse(payload).is_some_and(|address| related.contains(&address.ifindex));
+                    *outdated |= Address::parse(payload)
+                        .is_some_and(|it| related.contains(&it.ifindex) || !is_link_local(it.ip));
                 }
                 libc::RTM_NEWNEIGH => {
                     if let Some(entry) = Entry::parse(payload) {

@@ -5,6 +5,8 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
+
 use super::link::{Address, Kind, Link, is_link_local};
 use super::netlink::Netlink;
 use super::{LinkState, LocalAddress, NetdevError};
@@ -92,6 +94,7 @@ impl Topology {
         let holders = self.holders(link);
         let usable = self.addresses.iter().filter(|address| !address.tentative && !address.ip.is_multicast());
         let mut addresses: Vec<_> = usable
+            .clone()
             .filter_map(|address| {
                 let &(holder, vlan) = holders.iter().find(|(holder, _)| holder.ifindex == address.ifindex)?;
                 let Link { ifindex, mac, mtu, .. } = *holder;
@@ -107,6 +110,16 @@ impl Topology {
                 own.ip.is_ipv6(),
             )
         });
+        // The master of an interface that has addresses is its VRF, and each VRF is as another host.
+        let shares_routes = |ifindex| {
+            self.link(ifindex)
+                .is_some_and(|other| holders.iter().any(|(holder, _)| holder.master == other.master))
+        };
+        let others =
+            usable.filter(|it| !is_link_local(it.ip) && !it.ip.is_loopback() && shares_routes(it.ifindex));
+        let mut seen = HashSet::new();
+        let all = addresses.iter().map(|own| own.ip).chain(others.map(|other| other.ip));
+        let host_addresses = all.filter(|&ip| seen.insert(ip)).collect();
         Some(LinkState {
             name: link.name.clone(),
             ifindex: link.ifindex,
@@ -117,6 +130,7 @@ impl Topology {
             loopback: link.kind == Kind::Loopback,
             speed_mbps: None,
             addresses,
+            host_addresses,
         })
     }
 

@@ -13,6 +13,8 @@ const NETDEV_CMD_DEV_GET: u8 = 1;
 const NETDEV_A_DEV_IFINDEX: u16 = 1;
 const NETDEV_A_DEV_XDP_FEATURES: u16 = 3;
 const NETDEV_A_DEV_XDP_ZC_MAX_SEGS: u16 = 4;
+const NETDEV_A_DEV_XDP_RX_METADATA_FEATURES: u16 = 5;
+const NETDEV_XDP_RX_METADATA_VLAN_TAG: u64 = 1 << 2;
 const NETDEV_XDP_ACT_REDIRECT: u64 = 1 << 1;
 const NETDEV_XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
 const NETDEV_XDP_ACT_RX_SG: u64 = 1 << 5;
@@ -31,6 +33,8 @@ pub struct XdpSupport {
     pub zero_copy: bool,
     /// It has that for frames that span several buffers.
     pub zero_copy_multi_buffer: bool,
+    /// It tells a program the VLAN tag that the NIC stripped.
+    pub gives_vlan_tags: bool,
 }
 
 impl XdpSupport {
@@ -45,11 +49,14 @@ impl XdpSupport {
             ask(&socket, family, NETDEV_CMD_DEV_GET, NETDEV_A_DEV_IFINDEX, &ifindex.to_ne_bytes()).ok()?;
         let device = Attributes(&device);
         let features = u64::from_ne_bytes(device.get(NETDEV_A_DEV_XDP_FEATURES).array()?);
+        let metadata =
+            device.get(NETDEV_A_DEV_XDP_RX_METADATA_FEATURES).array().map_or(0, u64::from_ne_bytes);
         Some(Self {
             native: features & NETDEV_XDP_ACT_REDIRECT != 0,
             multi_buffer: features & NETDEV_XDP_ACT_RX_SG != 0,
             zero_copy: features & NETDEV_XDP_ACT_XSK_ZEROCOPY != 0,
             zero_copy_multi_buffer: device.get(NETDEV_A_DEV_XDP_ZC_MAX_SEGS).u32() > Some(1),
+            gives_vlan_tags: metadata & NETDEV_XDP_RX_METADATA_VLAN_TAG != 0,
         })
     }
 }

@@ -102,4 +102,8 @@ pub struct PortDrops {
     pub invalid_descriptor: u64,
     /// The driver took the frame and did not send it.
     pub transmit_failed: u64,
+    /// Its source was an address of this host.
+    pub forged_source: u64,
+    /// Its destination was an address of this host that is not steered on its VLAN.
+    pub no_gid: u64,
 }

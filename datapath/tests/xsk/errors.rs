@@ -102,7 +102,7 @@ fn a_program_that_is_there_already_is_named_and_not_displaced() {
     let object = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&object, xroce_xdp::OBJECT).unwrap();
     for mode in ["xdpdrv", "xdpgeneric"] {
-        a.ip(&format!("link set {INTERFACE} {mode} object {} section xdp.frags", object.path().display()));
+        a.ip(&format!("link set {INTERFACE} {mode} object {} program xroce_frags", object.path().display()));
         assert_held();
         a.ip(&format!("link set {INTERFACE} xdp off"));
     }

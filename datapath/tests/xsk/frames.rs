@@ -76,32 +76,6 @@ fn the_kernel_keeps_all_other_traffic() {
 }
 
 #[test]
-fn an_address_is_steered_untagged_for_as_long_as_it_is_on_any_vlan() {
-    require!();
-    let [a, b] = veth_pair(Wire::default());
-    let ((_a, mut from), (attachment, mut to)) = (open(&a), open(&b));
-    let address = [198, 18, 7, 1].into();
-    // Frames keep their order, so one that has not come before the marker was not steered.
-    let marker = frame(b.ipv4, 60, 0);
-    let mut steered = || {
-        [None, Some(7), Some(8)].map(|vlan: Option<u8>| {
-            let mut probe = frame(address, 100, 1);
-            probe.splice(12..12, vlan.into_iter().flat_map(|vlan| [0x81, 0, 0, vlan]));
-            send(&mut from[0], &[probe.clone(), marker.clone()]);
-            receive(&mut to[0], 1) == [probe] && receive(&mut to[0], 1)[0] == marker
-        })
-    };
-    attachment.add_address(address.into(), Some(7)).unwrap();
-    assert_eq!(steered(), [true, true, false]);
-    attachment.add_address(address.into(), Some(8)).unwrap();
-    attachment.remove_address(address.into(), Some(7)).unwrap();
-    attachment.remove_address(address.into(), None).unwrap();
-    assert_eq!(steered(), [true, false, true]);
-    attachment.remove_address(address.into(), Some(8)).unwrap();
-    assert_eq!(steered(), [false; 3]);
-}
-
-#[test]
 fn the_descriptor_is_readable_while_a_frame_waits() {
     require!();
     let [a, b] = veth_pair(Wire::default());

@@ -74,6 +74,7 @@ impl Adapter {
             return Err(self.mixed_families(entry, destination));
         }
         let route = self.link.route(entry.as_ref().map(|entry| &entry.address), destination)?;
+        self.port.check_source(&route.source)?;
         let framing = match entry.map(|entry| entry.version) {
             Some(RoceVersion::V1) if !route.local && route.next_hop.ip() != destination => {
                 return Err(Error::invalid(format!(

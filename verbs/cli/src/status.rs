@@ -66,6 +66,11 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     };
     let holders = Holder::all()?;
     let report = Report { interfaces: links.iter().map(|link| Row::new(link, &holders)).collect() };
+    for link in &links {
+        if let Some((detail, remedy)) = GidEntry::complaint_about(link, &GidEntry::table_of(link)) {
+            eprintln!("xroce: {detail}; {remedy}");
+        }
+    }
     if arguments.json {
         tool::print_json(&report)?;
     } else {

@@ -57,6 +57,19 @@ fn the_outer_tag_of_two_is_left_to_the_kernel() {
     assert_eq!(addresses(&trunk(), "eth0.7.8")[0], "198.18.8.1 eth0.7.8 Some(8)");
 }
 
+#[test]
+fn the_hosts_addresses_leave_out_other_links_and_other_vrfs() {
+    let host = topology(&[
+        ("eth0", Kind::Ethernet, None, &["fe80::1", "198.18.0.1"]),
+        ("eth1", Kind::Ethernet, None, &["fe80::2", "198.18.1.1", "2001:db8::1"]),
+        ("eth2", Kind::Ethernet, Some(4), &["198.18.2.1"]),
+        ("vrf", Kind::Ethernet, None, &[]),
+    ]);
+    let of = |name| format!("{:?}", host.state(host.device(name).unwrap()).unwrap().host_addresses);
+    assert_eq!(of("eth0"), "[198.18.0.1, fe80::1, 198.18.1.1, 2001:db8::1]");
+    assert_eq!(of("eth2"), "[198.18.2.1]");
+}
+
 fn bonded(kind: Kind) -> Topology {
     topology(&[
         ("eth0", Kind::Ethernet, Some(3), &["fe80::1"]),

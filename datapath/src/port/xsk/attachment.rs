@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::thread::CapabilitySet;
-use xroce_xdp::Program;
+use xroce_xdp::{DESCRIPTORS, Program};
 
 use super::binding::Binding;
 use super::error::Blame;
@@ -19,7 +19,7 @@ use super::socket::{Bound, Socket};
 use super::umem::Umem;
 use super::{FramePool, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
 use crate::fork::{self, NotInherited};
-use crate::netdev::Nic;
+use crate::netdev::{Nic, XdpSupport};
 use crate::port::MAX_FRAME_BYTES;
 
 /// What a frame has besides its MTU: the Ethernet header and a VLAN tag.
@@ -30,7 +30,7 @@ const LINK_HEADER_BYTES: usize = 18;
 const SINGLE_BUFFER_FRAME_BYTES: usize = 3072;
 
 /// Copies of an XDP program's descriptors. They keep it attached, for their holder to [`take_over`].
-pub type ProgramDescriptors = [NotInherited<OwnedFd>; 3];
+pub type ProgramDescriptors = [NotInherited<OwnedFd>; DESCRIPTORS];
 
 /// The XDP program on an open interface. Dropping this detaches it, unless it was [shared](Self::share).
 pub struct Attachment {
@@ -50,6 +50,11 @@ impl Attachment {
     /// Undoes [`add_address`](Self::add_address). An address that was never added is ignored.
     pub fn remove_address(&self, address: IpAddr, vlan: Option<u16>) -> Result<(), XskError> {
         self.program().remove_address(address, vlan).map_err(|error| self.blame.program(error))
+    }
+
+    /// Has frames from these addresses dropped as forged.
+    pub fn set_host_addresses(&self, addresses: &[IpAddr]) -> Result<(), XskError> {
+        self.program().set_host_addresses(addresses).map_err(|error| self.blame.program(error))
     }
 
     /// The modes that were granted, and why.
@@ -87,9 +92,18 @@ pub fn open(
     link_mtu: u32,
     config: &XskConfig,
 ) -> Result<(Attachment, Vec<XskPort>), XskError> {
-    let attach = |plan: &Plan<'_>| {
-        Program::attach(ifindex, plan.nic.receive_queues, config.udp_port)
-            .map_err(|error| plan.blame.program(error))
+    let attach = |Plan { nic, blame, .. }: &Plan<'_>| {
+        let gives_tags = XdpSupport::query(ifindex).is_some_and(|xdp| xdp.gives_vlan_tags);
+        let (program, sees_stripped_tags) =
+            Program::attach(ifindex, nic.receive_queues, config.udp_port, gives_tags)
+                .map_err(|error| blame.program(error))?;
+        // It stays off. A killed process could not turn it on again, and each change restarts some NICs.
+        if !sees_stripped_tags {
+            Nic::stop_stripping(interface_name).map_err(|cause| {
+                blame.system("stop the stripping of VLAN tags", cause, "try `ethtool -K IFACE rxvlan off`")
+            })?;
+        }
+        Ok(program)
     };
     open_with(interface_name, link_mtu, config, attach)
 }
@@ -106,8 +120,12 @@ pub fn take_over(
         let copy = |index: usize| {
             program[index].try_clone().map_err(|cause| blame.system("copy a descriptor", cause, "close some"))
         };
-        Program::adopt([copy(0)?, copy(1)?, copy(2)?], earlier.xdp_mode.clone(), earlier.xdp_fragments)
-            .map_err(|error| blame.program(error))
+        Program::adopt(
+            [copy(0)?, copy(1)?, copy(2)?, copy(3)?, copy(4)?],
+            earlier.xdp_mode.clone(),
+            earlier.xdp_fragments,
+        )
+        .map_err(|error| blame.program(error))
     })
 }
 
@@ -183,6 +201,7 @@ impl<'a> Plan<'a> {
                 .map_err(|cause| self.bind_error(queue, cause))?;
             sockets.push(Socket::new(bound, umem.clone(), self.layout, zero_copy));
         }
+        sockets[0].report(program.count_refusals().map_err(|error| self.blame.program(error))?);
         Socket::keep_rings_from_children(&sockets)
             .map_err(|cause| self.blame.system("find the rings' mappings", cause, "mount /proc"))?;
 

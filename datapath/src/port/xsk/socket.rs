@@ -8,6 +8,7 @@ use std::{fs, io, thread};
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
+use xroce_xdp::Refusals;
 use xsk_rs::config::{BindFlags, Interface, LibxdpFlags, SocketConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue};
 
@@ -77,6 +78,8 @@ pub struct Socket {
     /// Descriptors on their way to or from a ring.
     scratch: Box<[FrameDesc]>,
     zero_copy: bool,
+    /// One socket of an interface speaks for the XDP program.
+    refusals: Option<NotInherited<Refusals>>,
     /// Last, so that it outlives the rings.
     umem: SharedUmem,
 }
@@ -89,11 +92,17 @@ impl Socket {
             scratch: vec![FrameDesc::default(); layout.receive_chunks.max(layout.transmit_chunks) as usize]
                 .into(),
             zero_copy,
+            refusals: None,
             umem,
         };
         // Before Linux 6.17 this fails, and a copy-mode call sends 32 descriptors and asks for another.
         let _ = socket.set_option(libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, layout.transmit_ring_slots());
         socket
+    }
+
+    /// Adds the program's counts to this socket's drops.
+    pub(super) fn report(&mut self, refusals: Refusals) {
+        self.refusals = Some(NotInherited::new(refusals));
     }
 
     #[inline]
@@ -240,6 +249,8 @@ unsafe impl Rings for Socket {
                 counts.rx_dropped()
             },
             invalid_descriptor: counts.rx_invalid_descs() + counts.tx_invalid_descs(),
+            forged_source: self.refusals.as_deref().map_or(0, Refusals::forged_source),
+            no_gid: self.refusals.as_deref().map_or(0, Refusals::no_gid),
             ..PortDrops::default()
         }
     }

@@ -69,6 +69,7 @@ fn way_through(device: &Device, source: Option<GidEntry>, peer: SocketAddr) -> R
             source.clone().or_else(|| find_entry(device, same_family)).map_or(remote, |entry| entry.gid.ip());
     }
     let found = device.adapter.link.route(source.as_ref().map(|entry| &entry.address), remote)?;
+    device.adapter.port.check_source(&found.source)?;
     let sends = |entry: &GidEntry| {
         (entry.address.ip, entry.address.ifindex) == (found.source.ip, found.source.ifindex)
     };

@@ -44,6 +44,27 @@ impl GidEntry {
         table.entries().cloned().collect()
     }
 
+    /// Which of a link's addresses `table` has no room for, if any, and what to do about it.
+    #[doc(hidden)]
+    pub fn complaint_about(link: &LinkState, table: &[Self]) -> Option<(String, &'static str)> {
+        let lacking = |version| {
+            let mut lacking =
+                link.addresses.iter().filter(|it| !table.iter().any(|entry| entry.is(it, version)));
+            let first = lacking.next()?.ip;
+            Some(match lacking.count() {
+                0 => format!("{first} gets"),
+                more => format!("{first} and {more} more get"),
+            })
+        };
+        let loss = match lacking(RoceVersion::V2) {
+            Some(addresses) => format!("{addresses} no entry, and no RoCEv2"),
+            None => format!("{} no entry for RoCEv1", lacking(RoceVersion::V1)?),
+        };
+        let (name, entries) = (link.name.escape_debug(), Limits::DEVICE.gid_entries);
+        let detail = format!("the {entries} GIDs of {name} are taken, so {loss}");
+        Some((detail, "remove addresses from the interface and its VLANs"))
+    }
+
     /// The VLAN that its frames are tagged for.
     pub fn vlan(&self) -> Option<u16> {
         self.address.vlan

@@ -71,6 +71,7 @@ impl Link {
                 loopback: false,
                 speed_mbps: None,
                 addresses: vec![address.clone()],
+                host_addresses: vec![address.ip],
             },
         }
     }

@@ -13,7 +13,7 @@ use super::link::Link;
 use crate::error::Explain;
 use crate::events::EventQueue;
 use crate::share::Seat;
-use crate::{AsyncEvent, Error, Result, Source, diagnostics};
+use crate::{AsyncEvent, Error, ErrorKind, Result, Source, diagnostics};
 
 /// The state of a device's port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,6 +66,8 @@ pub(crate) struct PortState {
 struct Known {
     link: LinkState,
     gids: GidTable,
+    /// About the addresses that the table has no room for.
+    gid_complaint: Option<String>,
     /// False while the interface has no owner that will carry our frames.
     in_reach: bool,
 }
@@ -82,7 +84,12 @@ impl PortState {
             engine: Arc::clone(engine),
             seat: link.seat().cloned(),
             max_packet_bytes: link.max_packet_bytes(),
-            known: Mutex::new(Known { link: link.state(), gids: GidTable::default(), in_reach: true }),
+            known: Mutex::new(Known {
+                link: link.state(),
+                gids: GidTable::default(),
+                gid_complaint: None,
+                in_reach: true,
+            }),
             subscribers: Mutex::default(),
         });
         // Holding the lock makes a change that comes meanwhile wait its turn.
@@ -113,7 +120,14 @@ impl PortState {
     fn update(&self, known: &mut Known, link: &LinkState) -> Result<()> {
         let existed = known.link.exists;
         let changed = known.gids.update(&link.addresses);
-        let addresses = known.gids.entries().map(|entry| entry.address.clone()).collect();
+        let table: Vec<_> = known.gids.entries().cloned().collect();
+        let complaint =
+            GidEntry::complaint_about(link, &table).map(|(detail, remedy)| format!("{detail}; {remedy}"));
+        if complaint != known.gid_complaint {
+            complaint.iter().for_each(diagnostics::say);
+            known.gid_complaint = complaint;
+        }
+        let addresses = table.into_iter().map(|entry| entry.address).collect();
         let steered =
             self.seat.as_ref().map_or(Ok(()), |seat| seat.set_link(LinkState { addresses, ..link.clone() }));
         self.change(known, |known| known.link = link.clone());
@@ -152,6 +166,20 @@ impl PortState {
 
     pub fn gids(&self) -> Vec<GidEntry> {
         self.known.lock().gids.entries().cloned().collect()
+    }
+
+    /// Refuses to send from an address that has no entry, since no answer would be steered to it.
+    pub fn check_source(&self, source: &LocalAddress) -> Result<()> {
+        let known = self.known.lock();
+        let is_listed =
+            || known.gids.entries().any(|it| (it.address.ip, it.vlan()) == (source.ip, source.vlan));
+        match &known.gid_complaint {
+            Some(complaint) if !is_listed() => Err(Error::new(
+                ErrorKind::AddressNotAvailable,
+                format!("cannot send from {}: {complaint}", source.ip),
+            )),
+            _ => Ok(()),
+        }
     }
 
     pub fn gid(&self, index: u32) -> Result<GidEntry> {

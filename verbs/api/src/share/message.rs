@@ -11,7 +11,7 @@ use xroce_datapath::port::xsk::XskReport;
 use crate::{Error, ErrorKind};
 
 /// Changes with these messages, the layout of a lane, or the offsets in the directory.
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Something that a member needs of the owner for as long as it lasts.

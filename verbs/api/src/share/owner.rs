@@ -82,7 +82,8 @@ impl Owner {
             max_frame_bytes: self.attachment.report().max_frame_bytes,
             isolated: local.serving.is_some(),
         });
-        self.steer(local)
+        let guarded = self.attachment.set_host_addresses(&local.link.host_addresses);
+        self.steer(local).and(guarded.map_err(Explain::explain))
     }
 
     /// Brings the XDP program's table into line with our addresses and everyone's groups.

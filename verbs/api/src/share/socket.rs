@@ -21,7 +21,7 @@ use super::message::{End, Message};
 
 const BACKLOG: i32 = 1024;
 const MAX_MESSAGE_BYTES: usize = 8192;
-const MAX_DESCRIPTORS: usize = 4;
+const MAX_DESCRIPTORS: usize = 8;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 /// The most connections or messages that one turn takes from a socket, so that a flood starves no other.
 const TURN: usize = 128;

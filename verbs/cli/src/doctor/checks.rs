@@ -1,6 +1,7 @@
 //! The checks of this host: pure functions of the [`Facts`].
 
-use xroce::Mtu;
+use xroce::{GidEntry, Mtu};
+use xroce_datapath::netdev::Stripping;
 
 use super::Finding;
 use super::facts::Facts;
@@ -20,6 +21,7 @@ pub fn all(facts: &Facts) -> Vec<(&'static str, Finding)> {
         ("xdp", facts.xdp()),
         ("udp_port", facts.udp_port()),
         ("vlan", facts.vlan()),
+        ("gids", facts.gids()),
         ("queues", facts.queues()),
         ("mtu", facts.mtu()),
         ("numa", facts.numa()),
@@ -167,16 +169,36 @@ impl Facts {
             self.link.addresses.iter().filter_map(|it| it.vlan).map(u32::from).collect();
         vlans.sort_unstable();
         vlans.dedup();
-        match (&vlans[..], self.nic.strips_vlan_tags) {
-            ([], _) => Finding::ok("no VLAN has an address"),
-            (_, false) => Finding::ok(format!("XDP sees the tags of VLAN {}", list(&vlans))),
-            (_, true) => Finding::warning(
-                format!(
-                    "the NIC strips tags, so xroce cannot tell VLAN {} from any other that the NIC admits",
-                    list(&vlans)
-                ),
-                format!("run `ethtool -K {} rxvlan off`", self.name()),
+        let is_told = self.xdp.is_some_and(|xdp| xdp.gives_vlan_tags);
+        match (self.nic.vlan_stripping, is_told, &vlans[..]) {
+            (Stripping::Off, ..) => Finding::ok("XDP sees tags in their frames"),
+            (_, true, _) => Finding::ok("the driver tells XDP the tags that it strips"),
+            (Stripping::On, ..) => {
+                Finding::ok("xroce turns the stripping of tags off when it opens the interface")
+            }
+            (Stripping::Always, _, []) => Finding::warning(
+                "tags are stripped and XDP is not told them, so any VLAN that reaches the interface passes for none",
+                "let only untagged frames reach it",
             ),
+            (Stripping::Always, _, vlans) => Finding::failure(
+                format!(
+                    "tags are stripped and XDP is not told them, so no RoCE arrives on VLAN {}",
+                    list(vlans)
+                ),
+                match self.nic.driver.as_deref() {
+                    Some("veth") => {
+                        "run `ethtool -K PEER txvlan off` on the veth's other end, or use Linux 6.8"
+                    }
+                    _ => "use an interface that carries the one VLAN untagged",
+                },
+            ),
+        }
+    }
+
+    fn gids(&self) -> Finding {
+        match GidEntry::complaint_about(&self.link, &GidEntry::table_of(&self.link)) {
+            Some((detail, remedy)) => Finding::warning(detail, remedy),
+            None => Finding::ok("every address has its entries"),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The findings that need hardware, on readings such as that hardware gives.
 
 use xroce::Config;
-use xroce_datapath::netdev::{self, Nic, XdpSupport};
+use xroce_datapath::netdev::{self, Nic, Stripping, XdpSupport};
 use xroce_datapath::port::xsk::Needs;
 
 use super::facts::Facts;
@@ -20,6 +20,7 @@ fn connectx(change: impl FnOnce(&mut Facts)) -> Facts {
             numa_node: Some(1),
             rss_queues: (0..8).collect(),
             hashes_udp_ports: Some(true),
+            vlan_stripping: Stripping::On,
             ..Nic::default()
         },
         xdp: Some(XdpSupport {
@@ -27,6 +28,7 @@ fn connectx(change: impl FnOnce(&mut Facts)) -> Facts {
             multi_buffer: true,
             zero_copy: true,
             zero_copy_multi_buffer: false,
+            gives_vlan_tags: true,
         }),
         needs: Ok(Needs { queues: (0..8).collect(), locked_bytes: 64 << 20 }),
         kernel_release: "6.12.0-rc1".into(),
@@ -68,6 +70,16 @@ fn jumbo_frames_cost_zero_copy_or_a_newer_kernel() {
     assert_finds("mtu", Verdict::Warning, "ip link set eth0 mtu 3498", |facts| facts.link.mtu = 9000);
     assert_finds("kernel", Verdict::Warning, "6.6", |facts| {
         (facts.link.mtu, facts.kernel_release) = (9000, "6.1.0-18-amd64".into());
+    });
+}
+
+#[test]
+fn tags_that_xdp_cannot_learn_are_noticed() {
+    let blind = |facts: &mut Facts| (facts.nic.vlan_stripping, facts.xdp) = (Stripping::Always, None);
+    assert_finds("vlan", Verdict::Warning, "only untagged", blind);
+    assert_finds("vlan", Verdict::Failure, "txvlan off", |facts| {
+        blind(facts);
+        (facts.nic.driver, facts.link.addresses[0].vlan) = (Some("veth".into()), Some(7));
     });
 }
 

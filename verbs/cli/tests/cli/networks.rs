@@ -1,11 +1,12 @@
 //! Stock programs on the networks that people have: IPv6, routers, RoCEv1, and VLANs against rxe.
 
+use std::net::UdpSocket;
 use std::process::Command;
 
 use serde_json::Value;
 use xroce_lab::{
-    Bridge, Capture, GUEST_LIMIT, Guest, Host, LIMIT, Output, Process, Router, Wire, exclusive, poll,
-    require, veth_pair,
+    Bridge, Capture, GUEST_LIMIT, Guest, Host, LIMIT, Output, Process, Router, Wire, eventually, exclusive,
+    poll, require, veth_pair,
 };
 
 use crate::support::{MEETING_PORT, XROCE, assert_explains, converse, finish, xroce_run};
@@ -97,6 +98,61 @@ fn mixed_families_are_answered_with_the_index_to_use() {
     assert_explains(&server.wait(LIMIT), &["is IPv4", &advice]);
 }
 
+/// A program that keeps the host's device open and does nothing.
+fn idle_device(host: &Host) -> Process {
+    let mut server = Process::spawn(xroce_run(host, "ibv_rc_pingpong").args(["-g", "0"]));
+    server.wait_for_listener(MEETING_PORT, LIMIT);
+    server
+}
+
+/// Sends datagrams from `source` until the device has counted one more for `reason`.
+#[track_caller]
+fn assert_dropped([sender, host]: &[Host; 2], source: &str, destination: &str, reason: &str) {
+    let count = || {
+        let stats: Value = serde_json::from_str(&host.sh(&format!("{XROCE:?} stats --json"))).unwrap();
+        stats["devices"][0]["drops"][reason].as_u64().unwrap()
+    };
+    sender.ip(&format!("address replace {source}/32 dev lo"));
+    sender.ip(&format!("neighbour replace {destination} dev eth0 lladdr 02:00:00:00:00:02"));
+    let (before, socket) = (count(), sender.run(|| UdpSocket::bind((source, 0))).unwrap());
+    eventually(reason, || socket.send_to(b"short", (destination, 4791)).is_ok() && count() > before);
+}
+
+#[test]
+fn a_frame_that_claims_any_address_of_the_host_is_counted_as_forged() {
+    require!("ibv_rc_pingpong");
+    let hosts @ [_, host] = &veth_pair(Wire::default());
+    host.ip("address add 198.18.0.7/24 dev eth0");
+    let _device = idle_device(host);
+    assert_dropped(hosts, "198.18.0.7", "198.18.0.2", "forged_source");
+    assert_dropped(hosts, "198.19.0.1", "198.18.0.2", "truncated");
+    host.ip("address add 198.19.0.1/32 dev lo");
+    assert_dropped(hosts, "198.19.0.1", "198.18.0.2", "forged_source");
+
+    // That is how two ports of one host are set up to hear each other.
+    host.sysctl("net/ipv4/conf/eth0/accept_local", "1");
+    host.ip("address add 198.19.0.2/32 dev lo");
+    assert_dropped(hosts, "198.19.0.1", "198.18.0.2", "truncated");
+    assert_dropped(hosts, "198.18.0.7", "198.18.0.2", "forged_source");
+}
+
+#[test]
+fn addresses_beyond_the_gid_table_are_named_by_the_device_and_the_tools() {
+    require!("ibv_rc_pingpong", "rping");
+    let hosts @ [_, host] = &veth_pair(Wire::default());
+    let mut device = idle_device(host);
+    host.sh("for last in $(seq 10 150); do echo address add 198.18.0.$last/24 dev eth0; done | ip -batch -");
+    device.wait_for_line("no entry, and no RoCEv2", LIMIT);
+    assert_dropped(hosts, "198.18.0.1", "198.18.0.150", "no_gid");
+
+    let complaint = "the 128 GIDs of eth0 are taken, so 198.18.0.136 and 16 more get no entry";
+    assert_explains(&finish(host.command(XROCE).arg("status")).succeeded(), &[complaint]);
+    assert!(finish(host.command(XROCE).args(["doctor", "eth0"])).stdout.contains(complaint));
+    host.ip("route add 198.18.0.1 dev eth0 src 198.18.0.150");
+    let refusal = finish(xroce_run(host, "rping").args(["-c", "-a", "198.18.0.1"]));
+    assert_explains(&refusal, &["cannot send from 198.18.0.150", "128 GIDs"]);
+}
+
 /// rxe works only in the guest's first namespace, so xroce gets the other end of a veth pair, in `far`.
 /// rxe hands its tags to the veth beside the frame, as a NIC that strips them does.
 const VLAN_NETWORK: &str = "
@@ -142,7 +198,7 @@ pub fn vlans_work_against_rxe_and_the_wrong_one_is_named(guest: &Guest) {
     says(far("run -d eth0 rping -c -v -V -C 3 -a 198.18.100.1"), "rdma-ping-2:");
     drop(server);
 
-    says(far("doctor eth0"), "ethtool -K eth0 rxvlan off");
+    says(far("doctor eth0"), "the driver tells XDP the tags");
     says(guest.spawn(&format!("{XROCE:?} doctor near")).wait(GUEST_LIMIT), "rdma link delete rxe1");
 
     guest.sh("printf '%s\\n' 'link delete eth0.100' 'link add link eth0 name eth0.200 up type vlan id 200' \
