@@ -32,6 +32,7 @@ pub enum Probe {
     Queue {
         test: &'static str,
         message_bytes: u64,
+        queue_pairs: u64,
     },
     Clean,
     Marking,
@@ -73,7 +74,10 @@ impl fmt::Display for Probe {
             Self::RemoteTcp => f.write_str("kernel TCP"),
             Self::TwoMemoryPairs => f.write_str("two memory links at once"),
             Self::Loss { per_million } => write!(f, "bridge with {}% loss", f64::from(*per_million) / 1e4),
-            Self::Queue { test, message_bytes } => write!(f, "1 Gb/s queue: {test} -s {message_bytes}"),
+            Self::Queue { test, message_bytes, queue_pairs } => {
+                write!(f, "1 Gb/s queue: {test} -s {message_bytes}")?;
+                if *queue_pairs == 1 { Ok(()) } else { write!(f, " -q {queue_pairs}") }
+            }
             Self::Clean => f.write_str("long run on veth"),
             Self::Marking => f.write_str("bridge that marks CE"),
             Self::Idle => f.write_str("idle device"),

@@ -275,18 +275,18 @@ fn bridged() -> Vec<Row> {
     });
     let mut rows = Vec::from(losses);
     for (verb, test) in [("write", "write-bw"), ("read", "read-bw")] {
-        rows.extend([(64, "64 KiB"), (256, "256 KiB"), (1024, "1 MiB"), (8192, "8 MiB")].map(
-            |(kib, size)| {
-                let work = format!("Through a 1 Gb/s queue of 256 KiB: {size} {verb}s");
-                let row = row(
-                    format!("queue-{verb}-{kib}k"),
-                    work,
-                    Probe::Queue { test, message_bytes: kib << 10 },
-                    "gbps",
-                );
-                Row { baseline: Some(Baseline::LinkGbps(1.0)), ..row }.target(AtLeast(0.85))
-            },
-        ));
+        let queue = |name: String, work: String, kib: u64, queue_pairs| {
+            let probe = Probe::Queue { test, message_bytes: kib << 10, queue_pairs };
+            let row = row(name, format!("Through a 1 Gb/s queue of 256 KiB: {work}"), probe, "gbps");
+            Row { baseline: Some(Baseline::LinkGbps(1.0)), ..row }.target(AtLeast(0.85))
+        };
+        rows.extend(
+            [(64, "64 KiB"), (256, "256 KiB"), (1024, "1 MiB"), (8192, "8 MiB")]
+                .map(|(kib, size)| queue(format!("queue-{verb}-{kib}k"), format!("{size} {verb}s"), kib, 1)),
+        );
+        rows.extend([16, 256].map(|count| {
+            queue(format!("queue-shared-{verb}-{count}"), format!("64 KiB {verb}s on {count} QPs"), 64, count)
+        }));
     }
     let rate = |name, work, figure| {
         row(name, work, Probe::Marking, figure).against_figure(Probe::Marking, "before_gbps")

@@ -50,12 +50,15 @@ impl Runner {
                 bridge.lose(*per_million)?;
                 self.across(&bridge.hosts, &format!("write-bw -D {seconds:.3}"))?
             }
-            Probe::Queue { test, message_bytes } => {
+            Probe::Queue { test, message_bytes, queue_pairs } => {
                 let bridge = Bridge::new()?;
                 bridge.throttle()?;
                 // A timed run would go on until a send queue of large messages had drained.
-                let messages = (seconds * 1e9 / 8.0 / *message_bytes as f64).ceil();
-                self.across(&bridge.hosts, &format!("{test} -s {message_bytes} -n {messages}"))?
+                let messages = (seconds * 1e9 / 8.0 / (message_bytes * queue_pairs) as f64).ceil();
+                self.across(
+                    &bridge.hosts,
+                    &format!("{test} -s {message_bytes} -q {queue_pairs} -n {messages}"),
+                )?
             }
             Probe::Clean => {
                 let seconds = seconds * CLEAN_RUN_FACTOR;
