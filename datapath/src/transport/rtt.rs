@@ -5,7 +5,12 @@ use crate::time::{Instant, Nanos};
 /// On a path that has lost nothing lately, silence is more often a peer that was descheduled.
 const CLEAN_PATIENCE: Nanos = Nanos::millis(20);
 const LOSSY_PATIENCE: Nanos = Nanos::micros(250);
-const MAX_PATIENCE: Nanos = Nanos::millis(2000);
+/// A longer sample tells of a process that was stopped, and not of the path.
+const MAX_SAMPLE: Nanos = Nanos::millis(1000);
+/// The patience doubles after this many losses with no sample between them. They may be none, but the
+/// answers to a round trip that has outgrown the estimate, which resends keep from being measured.
+const LOSSES_PER_DOUBLING: u8 = 8;
+const MAX_DOUBLINGS: u8 = 4;
 /// How long a loss or a silent queue pair is remembered.
 const MEMORY: Nanos = Nanos::millis(500);
 
@@ -14,6 +19,7 @@ const MEMORY: Nanos = Nanos::millis(500);
 pub(super) struct Rtt {
     smoothed: Nanos,
     deviation: Nanos,
+    losses_since_sample: u8,
     lossy_until: Instant,
     doubtful_until: Instant,
 }
@@ -22,11 +28,12 @@ impl Rtt {
     /// The estimator of RFC 6298.
     #[inline]
     pub fn measure(&mut self, sample: Nanos) {
-        let (sample, smoothed, deviation) = (sample.min(MAX_PATIENCE).0, self.smoothed.0, self.deviation.0);
+        let (sample, smoothed, deviation) = (sample.min(MAX_SAMPLE).0, self.smoothed.0, self.deviation.0);
         (self.smoothed.0, self.deviation.0) = match smoothed {
             0 => (sample, sample / 2),
             _ => ((7 * smoothed + sample) / 8, (3 * deviation + smoothed.abs_diff(sample)) / 4),
         };
+        self.losses_since_sample = 0;
     }
 
     #[inline]
@@ -40,11 +47,26 @@ impl Rtt {
         Nanos(2 * self.smoothed.0 + 4 * self.deviation.0).max(LOSSY_PATIENCE)
     }
 
-    /// The wait before a resend, after this many that went unanswered.
+    /// The wait before a first resend.
     #[inline]
-    pub fn patience(&self, now: Instant, silences: u8) -> Nanos {
-        let first = if now < self.lossy_until { self.bound() } else { self.bound().max(CLEAN_PATIENCE) };
-        first.times(1 << silences.min(16)).min(MAX_PATIENCE)
+    pub fn patience(&self, now: Instant) -> Nanos {
+        let wait = if now < self.lossy_until { self.bound() } else { self.bound().max(CLEAN_PATIENCE) };
+        Nanos(wait.0 << (self.losses_since_sample / LOSSES_PER_DOUBLING))
+    }
+
+    /// An answer came `delay` after a resend. If that is close, the resend caused it, so something was
+    /// lost: returns whether so. Otherwise the round trip is at least that long.
+    #[cold]
+    pub fn note_resend_answered(&mut self, now: Instant, delay: Nanos) -> bool {
+        let lost = delay < self.bound();
+        if lost {
+            self.losses_since_sample =
+                (self.losses_since_sample + 1).min(MAX_DOUBLINGS * LOSSES_PER_DOUBLING);
+            self.note_loss(now);
+        } else {
+            self.measure(delay);
+        }
+        lost
     }
 
     pub fn note_loss(&mut self, now: Instant) {

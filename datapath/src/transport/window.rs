@@ -22,6 +22,9 @@ const MAX_PACKETS: f32 = 512.0;
 /// The most that one packet's answer adds, as a share of the window. A small window that grew by a
 /// packet in each round trip would lose most of what it sent; this holds it to about one in nine.
 const MAX_GROWTH: f32 = 1.0 / 32.0;
+/// Below this size it rests after each answer, by chance for up to this much of a round trip.
+const SMALL_PACKETS: u32 = 8;
+const MAX_JITTER: f32 = 0.25;
 const MAX_ACK_INTERVAL: u32 = 32;
 
 /// Where a queue pair stands among those that wait for its path's window.
@@ -128,9 +131,18 @@ impl Window {
                 self.size + packets as f32 * self.size.recip().min(self.size * MAX_GROWTH)
             });
         }
-        if self.size < 1.0 {
-            self.opens_at = now + Nanos((rtt.0 as f32 * (self.size.recip() - 1.0)) as u64);
+        if self.packets < SMALL_PACKETS {
+            self.rest(now, rtt);
         }
+    }
+
+    /// A packet that an answer releases at once takes the very place in the queue that came free. Those
+    /// who have a place would keep it for good, so a little is added by chance.
+    #[cold]
+    fn rest(&mut self, now: Instant, rtt: Nanos) {
+        let round_trips =
+            (self.size.recip() - 1.0).max(0.0) + fastrand::Rng::with_seed(now.0).f32() * MAX_JITTER;
+        self.opens_at = now + Nanos((rtt.0 as f32 * round_trips) as u64);
     }
 
     #[inline]
@@ -139,22 +151,21 @@ impl Window {
         self.packets = (self.size as u32).max(1);
     }
 
-    /// A queue pair is about to send, and its next new packet is `sent`.
+    /// A queue pair is about to send from packet `next` on, as much as the window allows.
     #[inline]
-    pub(super) fn note_turn(&self, epoch: &mut Epoch, sent: u64) {
+    pub(super) fn note_turn(&self, epoch: &mut Epoch, next: u64) {
         if epoch.number != self.epoch {
-            *epoch = Epoch { number: self.epoch, first: sent };
+            *epoch = Epoch { number: self.epoch, first: next };
         }
     }
 
-    /// A queue pair's packet `missing` is lost, and further losses before `sent` are part of the same event.
+    /// A queue pair's packet `missing` is lost.
     #[cold]
-    pub(super) fn note_loss(&mut self, epoch: &mut Epoch, missing: u64, sent: u64) {
+    pub(super) fn note_loss(&mut self, epoch: Epoch, missing: u64) {
         if epoch.number == self.epoch && missing >= epoch.first {
             // The first loss ends a growth that doubled every round trip, so it overshot by more.
             self.resize(self.size * if self.epoch == 0 { 0.5 } else { 0.75 });
-            self.epoch = self.epoch + 1;
-            self.note_turn(epoch, sent);
+            self.epoch += 1;
         }
     }
 }

@@ -26,7 +26,7 @@ impl Requester {
         let header = &packet.header;
         let ahead = header.psn.ahead_of(self.acknowledged);
         if ahead != 0 && header.opcode.kind == Kind::ReadResponse {
-            self.recovery.note_useless_response(cx.now, &path.rtt);
+            self.recovery.note_useless_response(cx.now, &endpoint.settings, &path.rtt);
         }
         let Some(sequence) = u64::try_from(ahead).ok().map(|ahead| self.acknowledged + ahead) else {
             return Ok(Err(DropReason::Stale));
@@ -50,14 +50,13 @@ impl Requester {
         if progress != 0 {
             let in_flight = self.acknowledged..self.next;
             if self.recovery.note_progress(cx.now, &endpoint.settings, &mut path.rtt, in_flight) {
-                // Responses are all asked for again, so their next loss is in a flight of its own.
-                path.window.note_loss(
-                    &mut self.epoch,
-                    before,
-                    if is_ack { self.sent } else { self.acknowledged },
-                );
+                path.window.note_loss(self.epoch, before);
             }
-            (self.probe, self.last_stray) = (None, 0);
+            // A READ's probe asks for many packets, which are a flight of their own.
+            if self.probe.take().is_some() && !is_ack {
+                path.window.note_turn(&mut self.epoch, self.acknowledged);
+            }
+            self.last_stray = 0;
         }
 
         match header.aeth.syndrome {
@@ -65,7 +64,7 @@ impl Requester {
             Syndrome::Nak(Nak::Sequence) => {
                 cx.counters.received_naks += 1;
                 if self.probe.is_none() {
-                    self.go_back(cx, path, self.sent);
+                    self.go_back(cx, path);
                 }
             }
             Syndrome::Nak(nak) => {
@@ -77,8 +76,7 @@ impl Requester {
             // The rest of that flight says the same, so only a step backwards is news.
             Syndrome::Ack | Syndrome::ReceiverNotReady(_) => {
                 if self.last_stray == 0 || sequence + 1 < self.last_stray {
-                    // Responses after a gap are not kept, so the next gap is in a flight of its own.
-                    self.go_back(cx, path, self.acknowledged + 1);
+                    self.go_back(cx, path);
                 }
                 self.last_stray = sequence + 1;
                 return Ok(Err(DropReason::OutOfSequence));
@@ -90,9 +88,9 @@ impl Requester {
 
     /// Answers evidence of a lost packet. Timeouts alone use up retries: a NAK shows a live peer.
     #[cold]
-    fn go_back(&mut self, cx: &Context, path: &mut PathState, flight_end: u64) {
+    fn go_back(&mut self, cx: &Context, path: &mut PathState) {
         if self.acknowledged < self.sent {
-            path.window.note_loss(&mut self.epoch, self.acknowledged, flight_end);
+            path.window.note_loss(self.epoch, self.acknowledged);
             path.rtt.note_loss(cx.now);
             self.start_probing(Probe::Urgent);
         }

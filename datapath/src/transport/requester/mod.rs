@@ -229,13 +229,11 @@ impl Requester {
 
     #[inline]
     fn begin_turn(&mut self, now: Instant, path: &PathState, standing: Standing) -> Allowance {
-        // A silence is judged when it ends, by the epoch in which it began.
-        if self.recovery.silences() == 0 {
-            path.window.note_turn(&mut self.epoch, self.sent);
-        }
         let mut allowance = path.window.allowance(now, self.packets_in_flight(), standing);
         if self.probe.is_some() || self.has_lapsed() {
             allowance.share = 1;
+        } else {
+            path.window.note_turn(&mut self.epoch, self.next);
         }
         allowance
     }

@@ -8,13 +8,17 @@
 //! size alone until a resend is answered. And where a dead end is likely, unanswered packets *lapse*
 //! after a round trip: they have left the network, and their room goes to other queue pairs.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
+
+use rustc_hash::FxBuildHasher;
 
 use crate::time::{Instant, Nanos};
 use crate::transport::Settings;
 use crate::transport::rtt::Rtt;
 
 const RNR_RETRY_FOREVER: u8 = 7;
+const MAX_PATIENCE: Nanos = Nanos::millis(2000);
 
 /// Which timer ran out.
 pub(super) enum Expiry {
@@ -107,7 +111,8 @@ impl Recovery {
         if let Some((_, sent_at)) = self.sample.take_if(|(sequence, _)| *sequence < in_flight.start) {
             rtt.measure(now - sent_at);
         }
-        let lost = self.silences != 0 && self.explain_silence(now, rtt);
+        let resent = self.silences != 0 && self.early_at != Instant::NEVER;
+        let lost = resent && rtt.note_resend_answered(now, now - self.armed_at);
         *self = Self { sample: self.sample, ..Self::default() };
         if !in_flight.is_empty() {
             self.arm(now, settings, rtt);
@@ -115,27 +120,11 @@ impl Recovery {
         lost
     }
 
-    /// An answer that follows a resend closely was caused by it, so something was lost. A later one
-    /// shows that the round trip is at least that long.
-    #[cold]
-    fn explain_silence(&self, now: Instant, rtt: &mut Rtt) -> bool {
-        if self.early_at == Instant::NEVER {
-            return false;
-        }
-        let lost = now - self.armed_at < rtt.bound();
-        if lost {
-            rtt.note_loss(now);
-        } else {
-            rtt.measure(now - self.armed_at);
-        }
-        lost
-    }
-
     /// A READ response was of no use. The one that is awaited may be queued behind more of them, and
     /// asking again would only lengthen that queue.
-    pub fn note_useless_response(&mut self, now: Instant, rtt: &Rtt) {
+    pub fn note_useless_response(&mut self, now: Instant, settings: &Settings, rtt: &Rtt) {
         if self.early_at != Instant::NEVER {
-            self.early_at = now + rtt.patience(now, self.silences);
+            self.early_at = now + self.patience(now, settings, rtt);
         }
     }
 
@@ -189,7 +178,7 @@ impl Recovery {
 
     #[inline]
     fn arm(&mut self, now: Instant, settings: &Settings, rtt: &Rtt) {
-        (self.armed_at, self.early_at) = (now, now + rtt.patience(now, self.silences));
+        (self.armed_at, self.early_at) = (now, now + self.patience(now, settings, rtt));
         if self.timeout_at == Instant::NEVER {
             self.timeout_at = now + self.unspent.take().unwrap_or_else(|| timeout(settings, rtt));
         }
@@ -197,6 +186,24 @@ impl Recovery {
             self.lapse_at = now + rtt.bound();
         }
     }
+
+    #[inline]
+    fn patience(&self, now: Instant, settings: &Settings, rtt: &Rtt) -> Nanos {
+        let first = rtt.patience(now);
+        if self.silences == 0 { first } else { back_off(now, settings, first, self.silences) }
+    }
+}
+
+/// The wait doubles with each silence, but leaves room for a few attempts in each ACK timeout. Up to
+/// half is added by chance, or senders that overran a queue together would return to it together.
+#[cold]
+fn back_off(now: Instant, settings: &Settings, first: Nanos, silences: u8) -> Nanos {
+    let most = Nanos(settings.ack_timeout().0 / 4).min(MAX_PATIENCE).max(first);
+    let Nanos(wait) = first.times(1 << silences.min(16)).min(most);
+    let hosts =
+        settings.path.as_ref().map(|path| path.envelope.addressing()).map(|it| (it.source, it.destination));
+    let seed = FxBuildHasher.hash_one((hosts, settings.peer.get(), now.0));
+    Nanos(wait + fastrand::Rng::with_seed(seed).u64(..wait / 2))
 }
 
 /// Behind a slow link with a deep queue, the window itself can make the round trip longer than the

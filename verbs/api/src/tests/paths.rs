@@ -57,6 +57,18 @@ fn any_number_of_queue_pairs_fill_a_slow_link_fairly() {
     }
 }
 
+/// They stand for processes too, which share no window either.
+#[test]
+fn more_senders_than_the_queue_holds_packets_all_get_through() {
+    for read in [false, true] {
+        let sim = throttled(81, 1);
+        let rates = rates(&sim, &streams(&sim, 80, read), Nanos::millis(300), Nanos::millis(400));
+        let total: f64 = rates.iter().sum();
+        println!("80 hosts, read {read}: {total:.3} Gb/s of 1, Jain's index {:.3}", fairness(&rates));
+        assert!(total >= 0.85 && !rates.contains(&0.0));
+    }
+}
+
 #[test]
 fn a_resend_that_waits_for_the_window_uses_up_no_retries() {
     let sim = throttled(2, 1);
@@ -120,18 +132,21 @@ fn a_neighbour_that_finds_no_receive_or_reads_slowly_leaves_the_link_to_the_othe
 
 #[test]
 fn a_long_round_trip_is_learned_once_for_all_queue_pairs() {
-    let sim = Sim::new(1, 2, 1);
-    sim.network.set_conditions(Conditions { delay: Nanos::millis(100), ..Conditions::default() });
-    let target = sim.hosts[1].register(vec![0; 8]);
-    let resends = |[end, _]: &[End; 2]| {
-        end.post(SendRequest::write(Data::Word(1), target.remote(0)));
-        sim.settle();
-        assert_eq!(end.statuses(), [Status::Success]);
-        end.queue_pair.counters().retransmitted_packets
-    };
-    let first = sim.connect([0, 1], &Terms::with(|it| it.timeout = 18));
-    (0..20).for_each(|_| _ = resends(&first));
-    assert_eq!(resends(&sim.connect([0, 1], &Terms::with(|it| it.timeout = 18))), 0);
+    for millis in [11, 13, 17, 25, 100] {
+        let sim = Sim::new(1, 2, 1);
+        sim.network.set_conditions(Conditions { delay: Nanos::millis(millis), ..Conditions::default() });
+        let target = sim.hosts[1].register(vec![0; 8]);
+        let connect = || sim.connect([0, 1], &Terms::with(|it| it.timeout = 18));
+        let resends = |[end, _]: &[End; 2]| {
+            end.post(SendRequest::write(Data::Word(1), target.remote(0)));
+            sim.settle();
+            assert_eq!(end.statuses(), [Status::Success]);
+            end.queue_pair.counters().retransmitted_packets
+        };
+        let first = connect();
+        (0..30).for_each(|_| assert_ne!(resends(&first), 0));
+        assert_eq!(resends(&connect()), 0, "{millis} ms each way");
+    }
 }
 
 #[test]
