@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`engine`] | Workers: the loop, doorbells, timers, scheduling |
 //! | [`transport`] | Requester and responder; no I/O, no clock, no threads |
+//! | [`journal`] | What is owed to peers, kept where it outlives the process |
 //! | [`queue`] | Work requests in, completions and events out |
 //! | [`memory`] | Regions, windows and keys: the only door to user memory |
 //! | [`wire`] | Headers, opcodes, ICRC |
@@ -18,6 +19,7 @@ pub mod counters;
 pub mod directory;
 pub mod engine;
 pub mod fork;
+pub mod journal;
 pub mod limits;
 pub mod memory;
 pub mod netdev;

@@ -68,13 +68,15 @@ impl Engine {
         })
     }
 
-    /// Destroys a queue pair that exists. Its outstanding requests never complete.
+    /// Destroys a queue pair that exists, once what was posted has left. Its outstanding requests never complete.
     pub fn destroy_queue_pair(&self, number: Qpn) {
+        self.drain_queue_pair(number);
         let resident = self.at_home(number, |worker, number| {
             worker.settle(number);
             worker.core.roster.remove(number)
         });
         drop(resident);
+        self.strike_ack(number);
         self.numbers.lock().give_back(number);
     }
 
@@ -142,7 +144,7 @@ impl Engine {
 
 impl Worker {
     /// Sends a queue pair's held ACK, and returns the queue pair.
-    fn settle(&mut self, number: Qpn) -> Option<&mut QueuePair> {
+    pub(super) fn settle(&mut self, number: Qpn) -> Option<&mut QueuePair> {
         let queue_pair = &mut self.core.roster.touch(number)?.queue_pair;
         queue_pair.flush_acknowledgement(&mut self.core.cx, &mut self.links);
         self.links.flush();

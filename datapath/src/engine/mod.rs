@@ -8,6 +8,7 @@ mod background;
 mod call;
 mod control;
 mod drive;
+mod ending;
 mod mailbox;
 mod migration;
 mod moderation;
@@ -23,8 +24,8 @@ mod timers;
 mod worker;
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 pub use self::mailbox::Doorbell;
@@ -34,6 +35,7 @@ pub use self::numbering::block_of;
 pub use self::switch::{Exchange, GROUP_DELAY, Policy, Route, Target};
 pub use self::tap::{Direction, Tap, Tapped};
 pub use self::worker::{Activity, Worker};
+use crate::journal::Journal;
 use crate::pages::PageLock;
 use crate::port::Port;
 use crate::sync::Mutex;
@@ -57,6 +59,7 @@ pub struct Engine {
     numbers: Mutex<Numbers>,
     threads: Vec<JoinHandle<()>>,
     locks: Mutex<Vec<PageLock>>,
+    journal: OnceLock<Journal>,
     generation: u64,
 }
 
@@ -82,6 +85,7 @@ impl Engine {
             numbers: Mutex::new(Numbers::new(block)),
             threads: Vec::new(),
             locks: Mutex::default(),
+            journal: OnceLock::new(),
             generation: fork::generation(),
         };
         for id in 0..engine.workers() {

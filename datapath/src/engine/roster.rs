@@ -150,6 +150,11 @@ impl Roster {
         Some((resident, path))
     }
 
+    /// Whether the queue pair wants another turn.
+    pub fn is_ready(&self, number: Qpn) -> bool {
+        self.ready.present[usize::from(slot_of(number))]
+    }
+
     pub fn numbers(&self) -> Vec<Qpn> {
         self.residents.iter().flatten().map(|resident| resident.queue_pair.number()).collect()
     }

@@ -59,6 +59,7 @@ impl Worker {
             keys: Keys::default(),
             counters: Counters::default(),
             keep: Keep::default(),
+            acks: Vec::new(),
             dcqcn: None,
             crowded: false,
         };
@@ -199,7 +200,7 @@ impl Core {
     /// Gives a frame to its queue pair, which is the one that it names unless `to` says otherwise.
     /// Returns that queue pair if it lives elsewhere.
     #[inline]
-    fn take_frame(&mut self, frame: Frame<'_>, to: Option<Qpn>, arrived_at: Option<u8>) -> Option<Qpn> {
+    pub fn take_frame(&mut self, frame: Frame<'_>, to: Option<Qpn>, arrived_at: Option<u8>) -> Option<Qpn> {
         Packet::parse_with(frame, |packet| self.take_packet(frame, packet, to, arrived_at)).unwrap_or_else(
             |malformed| {
                 self.cx.counters.drops.count(malformed.into());

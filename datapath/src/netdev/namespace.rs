@@ -19,7 +19,7 @@ pub struct Namespace {
 
 impl Namespace {
     /// The calling thread's namespace.
-    pub(super) fn current() -> Result<Self, NetdevError> {
+    pub(crate) fn current() -> Result<Self, NetdevError> {
         let open = || -> std::io::Result<Self> {
             let file = File::open("/proc/thread-self/ns/net")?;
             Ok(Self { inode: file.metadata()?.ino(), file })

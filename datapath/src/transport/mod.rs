@@ -20,7 +20,10 @@ pub use queue_pair::{Parts, QueuePair};
 pub use settings::{Settings, SharedState, State};
 pub use window::{Standing, TURN_PACKETS, Window};
 
+use std::sync::Arc;
+
 use crate::counters::Counters;
+use crate::journal::AckTable;
 use crate::memory::Keys;
 use crate::path::Path;
 use crate::port::{FrameMut, Handover, LentFrame};
@@ -37,6 +40,8 @@ pub struct Context {
     pub counters: Counters,
     /// Room for packets that arrive after a gap.
     pub keep: Keep,
+    /// Where each message is noted, for whoever outlives this process to acknowledge.
+    pub acks: Vec<Arc<AckTable>>,
     /// Congestion control, unless it is off.
     pub dcqcn: Option<Dcqcn>,
     /// Whether the ring that the present packet came from is filling up.

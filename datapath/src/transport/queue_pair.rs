@@ -99,6 +99,11 @@ impl QueuePair {
         self.draining
     }
 
+    /// Whether a request that it has started has yet to complete.
+    pub fn awaits_peer(&self) -> bool {
+        !self.requester.is_drained()
+    }
+
     /// Its counters.
     pub fn counters(&self) -> QueuePairCounters {
         self.endpoint.counters

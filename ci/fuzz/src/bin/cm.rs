@@ -129,7 +129,7 @@ impl World {
                 let id = manager.connect(now, space, path(side, 1 - side), ports, route, offer(input));
                 owned.extend(id.map(|id| (id, Heard::Nothing)));
             }
-            Step::HangUp => manager.hang_up_all(now),
+            Step::HangUp => manager.shut().into_iter().for_each(|id| manager.hang_up(now, id)),
             Step::Depart => manager.handle_departure(now, input.byte(), |_| true),
             Step::SetMtu => manager.set_largest_mtu(input.pick(&MTUS)),
             Step::Wait => (0..=input.byte() % 20).for_each(|_| _ = self.wait()),

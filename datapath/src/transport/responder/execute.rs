@@ -113,7 +113,7 @@ impl Executor {
     }
 
     /// Takes one packet of a SEND or WRITE that is in order. After an error nothing has changed,
-    /// unless the error is fatal.
+    /// unless the error is fatal. `delivered` runs once a message is whole, before it completes.
     #[inline(always)]
     pub fn place(
         &mut self,
@@ -121,6 +121,7 @@ impl Executor {
         keys: &Keys,
         header: &Header,
         payload: Frame<'_>,
+        delivered: impl FnOnce(),
     ) -> Result<(), Rejected> {
         let (opcode, mtu) = (header.opcode, endpoint.settings.mtu);
         let ends = opcode.position.ends();
@@ -151,6 +152,9 @@ impl Executor {
             CompletionKind::Receive
         };
         self.message = (!ends).then_some(message);
+        if ends {
+            delivered();
+        }
         if ends && (opcode.kind == Kind::Send || opcode.trailer == Trailer::Immediate) {
             let completion = self.finish_receive(endpoint, header, kind, message.placed_bytes);
             self.completions.push(completion, header.solicited)?;

@@ -17,6 +17,7 @@ use super::endpoint::{Endpoint, emit_bare};
 use super::keep::{Place, REACH_PACKETS};
 use super::{Backlog, Context, Outlet, Turn};
 use crate::counters::DropReason;
+use crate::journal::{Ack, AckTable};
 use crate::memory::Keys;
 use crate::port::Frame;
 use crate::queue::{Cause, CompletionWriter, Event, Fault, Overrun, ReceiveQueue, Status};
@@ -176,7 +177,14 @@ impl Responder {
                 self.handle_early(cx, packet, sequence)
             };
         }
-        self.accept(endpoint, &cx.keys, header, packet.payload, &mut cx.counters.sent_rnr_naks)?;
+        self.accept(
+            endpoint,
+            &cx.keys,
+            (&cx.acks, cx.now),
+            header,
+            packet.payload,
+            &mut cx.counters.sent_rnr_naks,
+        )?;
         // Programs that sleep on events may count on a send completing before its reply arrives.
         self.acknowledger.note_accepted(cx.now, header, mute || self.executor.is_slept_on());
         if self.expected < self.seen_until {
@@ -191,6 +199,7 @@ impl Responder {
         &mut self,
         endpoint: &Endpoint,
         keys: &Keys,
+        (acks, now): (&[Arc<AckTable>], Instant),
         header: &Header,
         payload: Frame<'_>,
         rnr_naks: &mut u64,
@@ -200,7 +209,12 @@ impl Responder {
         self.executor.check_order(opcode)?;
         let span = match opcode.kind {
             Kind::Send | Kind::Write => {
-                let outcome = self.executor.place(endpoint, keys, header, payload);
+                let outcome = self.executor.place(endpoint, keys, header, payload, || {
+                    // The application may end as soon as it sees the message, with the ACK still owed.
+                    let (peer, psn) = (endpoint.settings.peer.get(), header.psn.get());
+                    let ack = Ack { peer, psn, messages, at_nanos: now.0 };
+                    acks.iter().for_each(|table| table.set(endpoint.identity.queue_pair, ack));
+                });
                 if let Err(Rejected::Dropped(DropReason::NoReceive)) = outcome {
                     *rnr_naks += 1;
                     // What was seen beyond this packet will come again after the wait.
@@ -222,7 +236,14 @@ impl Responder {
         while let Some((header, payload)) =
             cx.keep.find(Place { connection: self.connection, sequence: self.expected })
         {
-            self.accept(endpoint, &cx.keys, header, payload, &mut cx.counters.sent_rnr_naks)?;
+            self.accept(
+                endpoint,
+                &cx.keys,
+                (&cx.acks, cx.now),
+                header,
+                payload,
+                &mut cx.counters.sent_rnr_naks,
+            )?;
         }
         // While a gap is still being filled, another NAK would only send the requester back again.
         if self.expected != gap {
@@ -285,7 +306,7 @@ impl Responder {
             self.executor.abandon_message();
             return Err(Rejected::Dropped(DropReason::OutOfSequence));
         }
-        self.executor.place(endpoint, keys, header, packet.payload).map_err(|rejected| {
+        self.executor.place(endpoint, keys, header, packet.payload, || ()).map_err(|rejected| {
             self.executor.abandon_message();
             match rejected {
                 Rejected::Fatal(refusal) if refusal.receive.is_none() => {

@@ -7,8 +7,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use xroce_datapath::journal::Subject;
+use xroce_datapath::wire::{Header, Kind, Opcode, Position, Psn, Trailer};
+
 use super::network;
-use super::protocol::{DATAGRAM_BYTES, Path, Transmit};
+use super::protocol::{CommunicationId, DATAGRAM_BYTES, Path, Transmit};
 use crate::device::Resource;
 use crate::{
     Access, Address, AddressHandle, Capacities, CompletionChannel, CompletionQueue, Data, Device, ErrorKind,
@@ -108,6 +111,22 @@ impl Mailbox {
                 self.send_or_hold(route, bytes, now + ROUTE_LIFETIME);
             }
         }
+    }
+
+    /// Leaves a connection's last word in the journal, or takes it out.
+    pub fn leave(&mut self, now: Instant, id: CommunicationId, last_word: Option<Transmit>) {
+        let entry = last_word.and_then(|Transmit { path, bytes }| Some((self.route(now, path)?, bytes)));
+        let (Some(journal), subject) = (self.device().engine().journal(), Subject::Connection(id.0)) else {
+            return;
+        };
+        let Some((route, bytes)) = entry else { return journal.strike(subject) };
+        let opcode = Opcode::new(Service::UnreliableDatagram, Kind::Send, Position::Only, Trailer::None);
+        let header = Header {
+            queue_key: MANAGEMENT_QKEY,
+            source: Qpn::MANAGEMENT,
+            ..Header::new(opcode, Qpn::MANAGEMENT, Psn::default())
+        };
+        journal.enter(subject, &route.path, &header, &bytes).unwrap_or_else(crate::diagnostics::say);
     }
 
     /// Whether [`send`](Self::send) should be called again soon.

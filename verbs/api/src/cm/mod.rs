@@ -39,7 +39,7 @@ pub fn counters(device: &Device) -> Counters {
     device.connection_manager().with(|core, _| core.manager.counters())
 }
 
-/// Ends all of the device's connections and listeners, and waits up to 300 ms for the peers to confirm.
+/// Ends all of the device's connections and listeners, and waits for as long as the peers keep confirming.
 /// Closing the device does this, so it is for a process that exits without closing it.
 pub fn hang_up(device: &Device) {
     if !device.is_inherited() {

@@ -30,8 +30,10 @@ use crate::{AsyncEvent, CompletionChannel, Device, Result};
 const NEIGHBOUR_INTERVAL: Duration = Duration::from_millis(2);
 /// How often an accepted queue pair is checked for packets while the confirmation is overdue.
 const FIRST_PACKET_INTERVAL: Duration = Duration::from_millis(20);
-/// How long a device that is closing waits for its peers to confirm: enough to repeat a DREQ once.
+/// How long a device that is closing waits for a confirmation: enough to repeat a DREQ once.
 const LINGER: Duration = Duration::from_millis(300);
+/// The DREQs that it has unconfirmed at most: half of the receives that Linux has on QP 1.
+const HANG_UP_WINDOW: usize = 256;
 
 pub(crate) struct Service {
     shared: Arc<Shared>,
@@ -125,13 +127,23 @@ impl Service {
         outcome
     }
 
-    /// Ends every connection, and waits a little for the peers to hear of it.
+    /// Ends every connection, no faster than the peers confirm, and for as long as they do. What is left
+    /// unconfirmed stays in the journal.
     pub(super) fn hang_up(&self) {
-        let deadline = Instant::now() + LINGER;
-        self.with(|core, now| core.manager.hang_up_all(now));
-        while self
-            .with(|core, now| now < deadline && (core.manager.awaits_answers() || core.mailbox.is_busy()))
-        {
+        let (mut left, mut awaited) = (self.with(|core, _| core.manager.shut()), Vec::new());
+        let mut deadline = Instant::now() + LINGER;
+        while self.with(|core, now| {
+            awaited.retain(|&id| core.manager.awaits_answer(id));
+            let room = if now < deadline { HANG_UP_WINDOW - awaited.len() } else { left.len() };
+            let goes_on =
+                now < deadline && (!left.is_empty() || !awaited.is_empty() || core.mailbox.is_busy());
+            for id in left.drain(left.len().saturating_sub(room)..) {
+                core.manager.hang_up(now, id);
+                awaited.push(id);
+                deadline = now + LINGER;
+            }
+            goes_on
+        }) {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
@@ -230,7 +242,10 @@ impl Core {
     }
 
     fn flush(&mut self, now: Instant) {
-        // Messages go first: an application that hears of the end may exit at once.
+        while let Some((id, last_word)) = self.manager.poll_last_word() {
+            self.mailbox.leave(now, id, last_word);
+        }
+        // Messages go before notices: an application that hears of the end may exit at once.
         self.mailbox.send(now, std::iter::from_fn(|| self.manager.poll_transmit()));
         while let Some((id, notice)) = self.manager.poll_notice() {
             self.report(id, notice);

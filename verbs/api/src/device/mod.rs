@@ -107,12 +107,12 @@ impl Device {
         self.engine().poll()
     }
 
-    /// Sends every acknowledgement that is owed. Dropping a queue pair does that for it, so this is
+    /// Sends what was posted, and every ACK that is owed. Dropping a queue pair does that for it, so this is
     /// for a process that exits without dropping them. Its peers on this host will not take that for a death,
     /// and a capture gets its last frames and ends.
     pub fn flush(&self) {
         if !self.is_inherited() {
-            self.engine().with_each_queue_pair(|_, _| ());
+            self.engine().drain();
             self.adapter.link.seat().inspect(|seat| seat.say_goodbye());
             self.adapter.inspection.iter().for_each(|server| server.finish_capture());
         }

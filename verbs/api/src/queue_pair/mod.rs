@@ -114,7 +114,8 @@ impl QueuePairOptions {
 }
 
 /// A send queue and a receive queue, and the transport between them and a peer's. Clones are the
-/// same queue pair. When the last is dropped, outstanding requests end without completions.
+/// same queue pair. When the last is dropped, what was posted leaves first, and requests that are still
+/// outstanding then end without completions.
 #[derive(Clone)]
 pub struct QueuePair(Arc<Inner>);
 

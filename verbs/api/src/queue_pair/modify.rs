@@ -6,7 +6,7 @@ use xroce_datapath::transport::{self, Settings, State};
 use xroce_datapath::wire::{Framing, Service};
 
 use super::{Attributes, QueuePair};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, diagnostics};
 
 /// ECT(0), which asks switches to mark a packet where they would have dropped it.
 const ECN_CAPABLE: u8 = 0b10;
@@ -36,16 +36,30 @@ impl QueuePair {
             if let Some((seat, path)) = seat.zip(settings.path.as_ref()).filter(|_| !ends) {
                 seat.connect(self.number(), path, settings.peer)?;
             }
+            self.prepare_journal(from, attributes, &settings);
             // A worker may have failed the queue pair meanwhile, and then the rules are others.
             if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
                 *address = attributes.address.or(*address).filter(|_| to != State::Reset);
                 seat.filter(|_| ends).inspect(|seat| seat.disconnect(self.number()));
                 if to == State::Reset {
+                    self.device().engine().strike_ack(self.number());
                     self.0.options.send_completions.purge(self.number());
                     self.0.options.receive_completions.purge(self.number());
                 }
                 return Ok(());
             }
+        }
+    }
+
+    /// Sees to it that messages are acknowledged even if the process ends, before the first can arrive.
+    fn prepare_journal(&self, from: State, given: &Attributes, settings: &Settings) {
+        let (engine, reliable) =
+            (self.device().engine(), self.0.options.service == Service::ReliableConnected);
+        if let Some(path) = settings.path.as_ref().filter(|_| reliable && given.address.is_some()) {
+            if from == State::Init {
+                engine.strike_ack(self.number());
+            }
+            engine.enter_ack(self.number(), path, settings.peer).unwrap_or_else(diagnostics::say);
         }
     }
 

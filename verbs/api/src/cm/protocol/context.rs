@@ -30,6 +30,8 @@ pub(super) struct Context {
     pub deadlines: BTreeSet<(Instant, CommunicationId)>,
     pub transmits: VecDeque<Transmit>,
     pub notices: VecDeque<(CommunicationId, Notice)>,
+    /// The connections whose last word may have changed.
+    pub changed: BTreeSet<CommunicationId>,
     pub counters: Counters,
 }
 
@@ -53,6 +55,7 @@ impl Context {
         let message = connection.message(body);
         self.send(connection.path, &message);
         connection.unanswered = Some((message, retry));
+        self.changed.insert(connection.id());
         self.set_deadline(connection, Some(now + retry.interval));
     }
 
@@ -67,6 +70,7 @@ impl Context {
     pub fn settle(&mut self, connection: &mut Connection, state: State) {
         connection.state = state;
         connection.unanswered = None;
+        self.changed.insert(connection.id());
         self.set_deadline(connection, None);
     }
 

@@ -9,7 +9,7 @@ use xroce_datapath::wire::{Mtu, Psn, Qpn};
 /// One side's name for a connection or a lookup. Ours carry the device's block of queue pair numbers
 /// in their top byte, so that an answer can be steered to its process without knowing anything else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct CommunicationId(pub(super) u32);
+pub(crate) struct CommunicationId(pub u32);
 
 impl CommunicationId {
     /// Stands for the id of a side that has not given one.

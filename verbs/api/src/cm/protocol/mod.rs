@@ -11,6 +11,7 @@
 mod codec;
 mod connection;
 mod context;
+mod ending;
 mod grace;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
@@ -34,11 +35,12 @@ pub(crate) use connection::Path;
 pub use connection::Terms;
 use connection::{Connection, State};
 use context::Context;
+use ending::give_up;
 pub(crate) use layout::DATAGRAM_BYTES;
 pub use listeners::MAX_BACKLOG;
 pub(crate) use listeners::{Binding, Scope};
 pub(crate) use message::CommunicationId;
-use message::{Addressing, Body, Detail, Ids, Lookup, LookupReply, Reject, Reply, Request, Subject, Timeout};
+use message::{Addressing, Body, Ids, Lookup, LookupReply, Reject, Reply, Request, Subject, Timeout};
 pub use message::{LookupStatus, Offer, PortSpace, RejectReason, Route};
 use retry::{RESPONSE_TIMEOUT, RETRIES, Retry};
 
@@ -282,7 +284,7 @@ impl Manager {
         let connection = self.connections.get_mut(&id).ok_or(Refusal::WrongState)?;
         match connection.state {
             State::ReplyReceived => {
-                connection.state = State::Established;
+                self.context.settle(connection, State::Established);
                 self.context.send_once(connection, Body::Ready { ids: connection.ids });
                 Ok(())
             }
@@ -327,23 +329,6 @@ impl Manager {
         }
     }
 
-    /// Tells every peer that this side is going away.
-    pub fn hang_up_all(&mut self, now: Instant) {
-        self.context.listeners = Default::default();
-        for id in self.connections.keys().copied().collect::<Vec<_>>() {
-            self.hang_up(now, id);
-        }
-    }
-
-    fn hang_up(&mut self, now: Instant, id: CommunicationId) {
-        if self.reject(id, &[]).is_err()
-            && self.disconnect(now, id).is_err()
-            && let Some(connection) = self.connections.get_mut(&id)
-        {
-            give_up(self.guid, connection, &mut self.context);
-        }
-    }
-
     /// Repeats or gives up whatever is due.
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.context.grace.next_deadline().is_some_and(|deadline| deadline <= now) {
@@ -382,11 +367,6 @@ impl Manager {
 
     pub fn is_over(&self, id: CommunicationId) -> bool {
         self.connections.get(&id).is_none_or(|it| matches!(it.state, State::Draining | State::Closed))
-    }
-
-    /// Whether any message is still being repeated. Unlike the rest, this looks at every connection.
-    pub fn awaits_answers(&self) -> bool {
-        self.connections.values().any(|connection| connection.unanswered.is_some())
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -428,15 +408,6 @@ impl Manager {
             self.connections.remove(&id);
         }
     }
-}
-
-/// Stops waiting for an answer. The peer may have heard us all along, so it is told.
-fn give_up(guid: u64, connection: &mut Connection, context: &mut Context) {
-    if connection.state == State::LookupSent {
-        return context.close(connection);
-    }
-    let reject = Reject::new(connection.ids, Subject::Other, RejectReason::TIMEOUT);
-    context.answer_and_close(connection, Body::Reject(Reject { detail: Detail::SenderGuid(guid), ..reject }));
 }
 
 fn check_length(private_data: &[u8], limit: usize) -> Result<(), Refusal> {

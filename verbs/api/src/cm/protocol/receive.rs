@@ -232,6 +232,7 @@ impl Manager {
         };
         self.context.by_remote_id.insert((origin.peer, origin.id), id);
         self.context.notify(&connection, Notice::Requested { listener, path, remote_port, offer });
+        self.context.changed.insert(id);
         self.connections.insert(id, connection);
     }
 

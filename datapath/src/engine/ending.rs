@@ -1,0 +1,161 @@
+//! The ends of queue pairs and of processes: what must still leave, and what a survivor takes over.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::numbering::block_of;
+use super::{Engine, Mode, Worker};
+use crate::journal::{Ack, AckTable, Journal, NoCloser, Subject};
+use crate::path::Path;
+use crate::time::{Instant, Nanos};
+use crate::transport::Wait;
+use crate::wire::{Addressing, Aeth, Envelope, Header, Kind, Opcode, Psn, Qpn, Service, Syndrome};
+
+/// The longest that posted requests hold up the end of a queue pair or a process.
+const DRAIN_LIMIT: Nanos = Nanos::millis(1000);
+/// A window that stays shut this long has a peer that is gone or not ready, and an adapter would not wait either.
+const WINDOW_PATIENCE: Nanos = Nanos::millis(20);
+const DRAIN_INTERVAL: Duration = Duration::from_micros(100);
+/// The most batches that one command sends or receives, since others' traffic may never end.
+const BATCHES: usize = 64;
+
+/// What keeps a queue pair's requests from leaving.
+#[derive(Clone, Copy, PartialEq)]
+enum Obstacle {
+    None,
+    /// This host: a lane that is full or still being made, or a full NIC.
+    Link,
+    /// The peer, while the queue pair has sent this many packets.
+    Window(u64),
+}
+
+impl Engine {
+    /// From now on, queue pairs note what they owe in a journal. It must come before the first of them.
+    pub fn open_journal(&self) -> io::Result<()> {
+        let _ = self.journal.set(Journal::new()?);
+        self.copy_acks_to(None);
+        Ok(())
+    }
+
+    /// A device whose peers are all in its own process has none.
+    pub fn journal(&self) -> Option<&Journal> {
+        self.journal.get()
+    }
+
+    /// Has ACKs noted in a server's table as well as the journal's, in place of any earlier server's.
+    pub fn copy_acks_to(&self, table: Option<Arc<AckTable>>) {
+        let tables: Vec<_> =
+            self.journal().map(|it| Arc::clone(it.acks())).into_iter().chain(table).collect();
+        self.call_each(move |worker| worker.core.cx.acks = tables.clone());
+    }
+
+    /// Enters the ACK of a reliable queue pair that is about to be connected.
+    pub fn enter_ack(&self, number: Qpn, path: &Path, peer: Qpn) -> Result<(), NoCloser> {
+        let header = ack_header(Ack { peer: peer.get(), psn: 0, messages: 0, at_nanos: 0 });
+        self.journal().map_or(Ok(()), |journal| journal.enter(Subject::QueuePair(number), path, &header, &[]))
+    }
+
+    /// Forgets what a queue pair that is not connected owed. It also faults in its place in the tables.
+    pub fn strike_ack(&self, number: Qpn) {
+        if let Some(journal) = self.journal() {
+            journal.strike(Subject::QueuePair(number));
+            self.call(self.home_of(number), move |worker| {
+                worker.core.cx.acks.iter().for_each(|table| table.clear(number))
+            });
+        }
+    }
+
+    /// Takes the ACKs that the process on this host that had `block` left behind. `last_ack` looks up
+    /// that of one of its queue pairs.
+    pub fn take_last_acks(&self, block: u8, last_ack: impl Fn(Qpn) -> Option<Ack> + Clone + Send + 'static) {
+        // Its responses to READs must come first, and may pass from one worker to another.
+        self.call_each(|Worker { links, core }| {
+            core.cx.now = Instant::now();
+            (0..BATCHES).all(|_| links.receive(core) != 0)
+        });
+        self.call_each(move |worker| {
+            let _ = (0..BATCHES).all(|_| worker.core.read_mail() != 0);
+            for number in worker.core.roster.numbers() {
+                worker.take_last_ack(number, |peer| (block_of(peer) == block).then(|| last_ack(peer))?);
+            }
+        });
+    }
+
+    /// Returns once all that was posted has left, but for what a peer holds up.
+    pub fn drain(&self) {
+        let deadline = Instant::now() + DRAIN_LIMIT;
+        for id in 0..self.workers() {
+            for number in self.call(id, |worker| worker.core.roster.numbers()) {
+                self.drain_queue_pair_until(number, deadline);
+            }
+        }
+        while self.call_each(|worker| worker.links.flush()).contains(&true) && Instant::now() < deadline {
+            std::thread::sleep(DRAIN_INTERVAL);
+        }
+    }
+
+    /// The same for one queue pair.
+    pub(super) fn drain_queue_pair(&self, number: Qpn) {
+        if self.mode != Mode::Manual {
+            self.drain_queue_pair_until(number, Instant::now() + DRAIN_LIMIT);
+        }
+    }
+
+    fn drain_queue_pair_until(&self, number: Qpn, deadline: Instant) {
+        let (mut last, mut since) = (Obstacle::None, Instant(0));
+        loop {
+            let obstacle = self.call(self.home_of(number), move |worker| worker.send_posted(number));
+            let now = Instant::now();
+            if std::mem::replace(&mut last, obstacle) != obstacle {
+                since = now;
+            }
+            match obstacle {
+                Obstacle::None => return,
+                Obstacle::Window(_) if now - since > WINDOW_PATIENCE => return,
+                _ if now > deadline => return,
+                _ => std::thread::sleep(DRAIN_INTERVAL),
+            }
+            self.poll();
+        }
+    }
+}
+
+impl Worker {
+    fn send_posted(&mut self, number: Qpn) -> Obstacle {
+        self.settle(number);
+        let _ = (0..BATCHES)
+            .all(|_| self.transmit(Instant::now()).frames != 0 && self.core.roster.is_ready(number));
+        let is_ready = self.core.roster.is_ready(number);
+        let Some(queue_pair) = self.core.roster.touch(number).map(|it| &it.queue_pair) else {
+            return Obstacle::None;
+        };
+        let is_held = queue_pair.service() == Service::UnreliableDatagram && self.links.switch.is_holding();
+        match queue_pair.waits_for() {
+            _ if is_ready || is_held => Obstacle::Link,
+            Wait::Window | Wait::WindowUrgently => Obstacle::Window(queue_pair.counters().sent_packets),
+            Wait::Nothing | Wait::Link => Obstacle::None,
+        }
+    }
+
+    /// The ACK takes the way of any other, so it can do no more than one that the process had sent.
+    fn take_last_ack(&mut self, number: Qpn, last_ack: impl Fn(Qpn) -> Option<Ack>) -> Option<()> {
+        let queue_pair =
+            self.core.roster.touch(number).map(|it| &it.queue_pair).filter(|it| it.awaits_peer())?;
+        let path = queue_pair.settings().path.as_ref().filter(|path| path.local)?;
+        let header = ack_header(last_ack(queue_pair.settings().peer).filter(|ack| ack.peer == number.get())?);
+        let ours = *path.envelope.addressing();
+        let envelope =
+            Envelope::new(Addressing { source: ours.destination, destination: ours.source, ..ours });
+        let mut frame = vec![0; envelope.frame_bytes(&header, 0)];
+        envelope.seal(&mut frame.as_mut_slice().into(), ours.source_mac, &header, 0);
+        self.core.take_frame(frame.as_slice().into(), Some(number), None).map(drop)
+    }
+}
+
+fn ack_header(Ack { peer, psn, messages, .. }: Ack) -> Header {
+    Header {
+        aeth: Aeth { syndrome: Syndrome::Ack, messages },
+        ..Header::new(Opcode::reliable(Kind::Acknowledge), Qpn::new(peer), Psn::new(psn))
+    }
+}

@@ -1,0 +1,101 @@
+//! The table in shared memory where each queue pair notes the last message that it took.
+//!
+//! It is all atomics and any value is valid, so a reader needs no trust in the writer.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use super::layout::{Ack, SLOTS, TABLE_BYTES};
+use crate::fork::{self, NotInherited};
+use crate::wire::Qpn;
+
+type Slots = [[AtomicU64; 2]; SLOTS];
+
+/// A mapping of the table. Only the pages of slots in use take memory.
+#[derive(Debug)]
+pub struct AckTable {
+    slots: NonNull<Slots>,
+    generation: u64,
+}
+
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for AckTable {}
+// SAFETY: it holds only atomics.
+unsafe impl Sync for AckTable {}
+
+impl AckTable {
+    /// An empty table for another process to write, and its memory, which cannot grow.
+    pub fn create() -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
+        Self::create_sealed(SealFlags::GROW)
+    }
+
+    pub(super) fn create_sealed(seals: SealFlags) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
+        let _forks = fork::postpone();
+        let memory = memfd_create("xroce-journal", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&memory, TABLE_BYTES as u64)?;
+        fcntl_add_seals(&memory, seals | SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok((Self::map(&memory)?, NotInherited::new(memory)))
+    }
+
+    /// Maps the table that `memory` starts with.
+    pub fn map(memory: impl AsFd) -> io::Result<Arc<Self>> {
+        // The seal is checked first: without it the size could change after its own check.
+        if !fcntl_get_seals(&memory)?.contains(SealFlags::SHRINK)
+            || fstat(&memory)?.st_size < TABLE_BYTES as _
+        {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let (_forks, access) = (fork::postpone(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let base = unsafe { mmap(std::ptr::null_mut(), TABLE_BYTES, access, MapFlags::SHARED, memory, 0) }?;
+        let slots = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let table = Self { slots, generation: fork::generation() };
+        // SAFETY: this is the range just mapped, and a child uses none of its parent's device.
+        unsafe { fork::exclude_mapping(base.addr(), TABLE_BYTES) }?;
+        Ok(Arc::new(table))
+    }
+
+    /// Notes a message. It must come before the message's completion can be seen.
+    #[inline(always)]
+    pub fn set(&self, number: Qpn, ack: Ack) {
+        let ([says, stamp], words) = (self.slot(number), ack.to_words());
+        says.store(words[0], Relaxed);
+        stamp.store(words[1], Release);
+    }
+
+    /// Forgets a connection that is over.
+    pub fn clear(&self, number: Qpn) {
+        self.slot(number)[1].store(0, Relaxed);
+    }
+
+    /// What queue pair `number` noted last.
+    pub fn get(&self, number: Qpn) -> Option<Ack> {
+        let [says, stamp] = self.slot(number);
+        let stamp = stamp.load(Acquire);
+        Ack::from_words([says.load(Relaxed), stamp])
+    }
+
+    #[inline(always)]
+    fn slot(&self, number: Qpn) -> &[AtomicU64; 2] {
+        // SAFETY: the mapping is aligned, has this size, cannot shrink, and lasts as long as `self`.
+        &(unsafe { self.slots.as_ref() })[number.get() as usize % SLOTS]
+    }
+}
+
+impl Drop for AckTable {
+    fn drop(&mut self) {
+        // A forked child has no such mapping, and may have put another in its place.
+        if self.generation == fork::generation() {
+            // SAFETY: every reference into the mapping borrows `self`.
+            let _ = unsafe { munmap(self.slots.as_ptr().cast(), TABLE_BYTES) };
+        }
+    }
+}
