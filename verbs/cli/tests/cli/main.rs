@@ -4,6 +4,7 @@
 mod abi;
 mod connections;
 mod doctor;
+mod endings;
 mod explanations;
 mod frameworks;
 mod inspection;
