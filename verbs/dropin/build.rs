@@ -40,6 +40,14 @@ fn link(out_dir: &Path) {
     let private = PRIVATE_VERSIONS.map(|number| ("IBVERBS_PRIVATE_", number));
     let script: String =
         public.chain(private).map(|(prefix, number)| format!("{prefix}{number} {{}};\n")).collect();
+    // The oldest version of libc, which the functions that stand in front of its own must have.
+    let libc = if std::env::var("CARGO_CFG_TARGET_ARCH").as_deref() == Ok("x86_64") {
+        "GLIBC_2.2.5"
+    } else {
+        "GLIBC_2.17"
+    };
+    println!("cargo::rustc-env=LIBC_VERSION={libc}");
+    let script = format!("{script}{libc} {{}};\n");
     let path = out_dir.join("versions.map");
     std::fs::write(&path, script).expect("write to OUT_DIR");
 

@@ -51,10 +51,10 @@ impl<'a> Grant<'a> {
         assert_eq!(target.len(), self.bytes);
         // SAFETY: the target is exactly as long as the range.
         self.explain(unsafe {
-            if icrc.is_none() && target.tail.is_empty() {
-                copy::load(self.start, target.head)
-            } else {
-                read_in_parts(self.start, target.head, target.tail, icrc)
+            match icrc {
+                _ if !target.tail.is_empty() => read_in_parts(self.start, target.head, target.tail, icrc),
+                Some(icrc) => copy::load_summing(self.start, target.head, icrc),
+                None => copy::load(self.start, target.head),
             }
         })
     }

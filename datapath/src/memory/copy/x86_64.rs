@@ -77,7 +77,8 @@ macro_rules! copy {
 copy!(from_user, user: "sil", load: "movdqa", store: "movdqu");
 copy!(to_user, user: "dil", load: "movdqu", store: "movdqa");
 
-/// Copies whole blocks, one at least, from an aligned source, and folds each into `lanes`.
+/// Copies whole blocks, one at least, from an aligned source. It adds the first to `lanes`, and folds
+/// in the others.
 #[unsafe(naked)]
 #[unsafe(link_section = "xroce_copy")]
 unsafe extern "C" fn from_user_folding(
@@ -90,13 +91,18 @@ unsafe extern "C" fn from_user_folding(
         ".irp lane, 0, 1, 2, 3, 4",
         "movdqa xmm\\lane, [rcx + 16 * \\lane]",
         ".endr",
+        ".irp lane, 0, 1, 2, 3",
+        "movdqa xmm5, [rsi + 16 * \\lane]; movdqu [rdi + 16 * \\lane], xmm5; pxor xmm\\lane, xmm5",
+        ".endr",
+        "mov eax, 64; jmp 3f",
         ".p2align 4; 2:",
         ".irp lane, 0, 1, 2, 3",
-        "movdqa xmm5, [rsi + 16 * \\lane]; movdqu [rdi + 16 * \\lane], xmm5",
+        "movdqa xmm5, [rsi + rax + 16 * \\lane]; movdqu [rdi + rax + 16 * \\lane], xmm5",
         "movdqa xmm6, xmm\\lane; pclmulqdq xmm6, xmm4, 0x00; pclmulqdq xmm\\lane, xmm4, 0x11",
         "pxor xmm5, xmm6; pxor xmm\\lane, xmm5",
         ".endr",
-        "add rsi, 64; add rdi, 64; sub rdx, 64; jnz 2b",
+        "add rax, 64",
+        "3: cmp rax, rdx; jb 2b",
         ".irp lane, 0, 1, 2, 3",
         "movdqa [rcx + 16 * \\lane], xmm\\lane",
         ".endr",
@@ -139,32 +145,31 @@ pub(in crate::memory) fn thread_pointer() -> usize {
 ///
 /// # Safety
 /// As for [`load`].
+#[inline(never)]
 pub(in crate::memory) unsafe fn load_summing(
     source: *const u8,
     target: &mut [u8],
     icrc: &mut Icrc,
 ) -> Result<(), Fault> {
-    // The first aligned block starts the lanes, and the loop folds the others into them.
-    let first = source.align_offset(size_of::<u128>());
-    let rest = first + Lanes::BLOCK_BYTES;
-    let folded = target.len().saturating_sub(rest) / Lanes::BLOCK_BYTES * Lanes::BLOCK_BYTES;
-    let mut done = 0;
-    // SAFETY: each part lies within both ranges, and lanes exist only where the processor can fold them.
+    let lead = source.align_offset(size_of::<u128>()).min(target.len());
+    let (front, rest) = target.split_at_mut(lead);
+    let (blocks, back) = rest.split_at_mut(rest.len() - rest.len() % Lanes::BLOCK_BYTES);
+    // SAFETY: the three parts together are the granted range.
     unsafe {
-        if folded != 0 {
-            load(source, &mut target[..rest])?;
-            icrc.update(target[..first].into());
-            done = first;
-            if let Some(mut lanes) = icrc.spread(&target[first..rest]) {
-                from_user_folding(target[rest..].as_mut_ptr(), source.add(rest), folded, &mut lanes)
-                    .done()?;
-                (*icrc, done) = (lanes.into(), rest + folded);
+        let in_two_passes = |source, part: &mut [u8], icrc: &mut Icrc| match part {
+            [] => Ok(()),
+            _ => load(source, part).map(|()| icrc.update((&*part).into())),
+        };
+        in_two_passes(source, front, icrc)?;
+        match icrc.spread().filter(|_| !blocks.is_empty()) {
+            Some(mut lanes) => {
+                from_user_folding(blocks.as_mut_ptr(), source.add(lead), blocks.len(), &mut lanes).done()?;
+                *icrc = lanes.into();
             }
+            None => in_two_passes(source.add(lead), blocks, icrc)?,
         }
-        load(source.add(done), &mut target[done..])?;
+        in_two_passes(source.add(lead + blocks.len()), back, icrc)
     }
-    icrc.update(target[done..].into());
-    Ok(())
 }
 
 /// # Safety

@@ -59,7 +59,7 @@ fn lane(bytes: &[u8]) -> __m128i {
 
 /// What a lane is multiplied by to move it `BYTES` further on.
 #[inline]
-#[target_feature(enable = "pclmulqdq,sse4.1")]
+#[target_feature(enable = "sse2")]
 fn distance<const BYTES: usize>() -> __m128i {
     _mm_set_epi64x(const { power(8 * BYTES - 32) }, const { power(8 * BYTES + 32) })
 }
@@ -123,13 +123,6 @@ impl Lanes {
     pub const BLOCK_BYTES: usize = 4 * LANE_BYTES;
 
     #[target_feature(enable = "pclmulqdq,sse4.1")]
-    fn new(register: u32, block: &[u8]) -> Self {
-        let mut sums = std::array::from_fn(|index| lane(&block[index * LANE_BYTES..]));
-        sums[0] = _mm_xor_si128(sums[0], _mm_cvtsi32_si128(register as i32));
-        Self { sums, by: distance::<{ Self::BLOCK_BYTES }>() }
-    }
-
-    #[target_feature(enable = "pclmulqdq,sse4.1")]
     fn register(&self) -> u32 {
         let [first, second, third, fourth] = self.sums;
         reduce(fold::<{ 2 * LANE_BYTES }>(
@@ -140,14 +133,19 @@ impl Lanes {
 }
 
 impl Icrc {
-    /// The same CRC followed by one block, as lanes, if the processor can fold them.
-    pub fn spread(self, block: &[u8]) -> Option<Lanes> {
-        // SAFETY: the processor has just been asked.
-        is_possible().then(|| unsafe { Lanes::new(!self.0, block) })
+    /// As lanes that the next block is to be added to, if the processor can fold them.
+    #[inline]
+    pub fn spread(self) -> Option<Lanes> {
+        // SAFETY: every x86-64 processor has these instructions.
+        let [first, zero, by] = unsafe {
+            [_mm_cvtsi32_si128(!self.0 as i32), _mm_cvtsi32_si128(0), distance::<{ Lanes::BLOCK_BYTES }>()]
+        };
+        is_possible().then_some(Lanes { sums: [first, zero, zero, zero], by })
     }
 }
 
 impl From<Lanes> for Icrc {
+    #[inline]
     fn from(lanes: Lanes) -> Self {
         // SAFETY: the processor was asked when the lanes were made.
         Self(!unsafe { lanes.register() })

@@ -269,22 +269,5 @@ unsafe extern "C" fn malloc_trim(pad: usize) -> c_int {
     result
 }
 
-/// Exports a function in a way that the compiler cannot see. It would bind this library's own calls to it,
-/// while the loader binds `malloc` to the allocator of a program that has one built in.
-macro_rules! export_opaquely {
-    ($($name:ident = $function:ident;)*) => {$(
-        #[unsafe(no_mangle)]
-        #[unsafe(naked)]
-        unsafe extern "C" fn $name() {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::naked_asm!("jmp {}", sym $function);
-            #[cfg(target_arch = "aarch64")]
-            std::arch::naked_asm!("b {}", sym $function);
-        }
-    )*};
-}
-
-export_opaquely! {
-    free = free_block;
-    realloc = resize_block;
-}
+interpose!(free "@@" free_block);
+interpose!(realloc "@@" resize_block);

@@ -31,7 +31,8 @@ macro_rules! system_calls {
             fn dlclose(handle: *mut c_void) -> c_int;
         }
         $(
-            #[unsafe(no_mangle)]
+            interpose!($name "@" $name);
+
             #[allow(clippy::unnecessary_cast, reason = "only some are words already")]
             unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
                 // SAFETY: the arguments are the program's own for this function.
@@ -71,7 +72,8 @@ unsafe extern "C-unwind" fn syscall(
     watch(number, &[a, b, c, d, e, f], || unsafe { next::syscall(number, a, b, c, d, e, f) })
 }
 
-#[unsafe(no_mangle)]
+interpose!(sbrk "@" sbrk);
+
 unsafe extern "C-unwind" fn sbrk(increment: isize) -> c_long {
     // SAFETY: the argument is the program's own.
     let call = || unsafe { next::sbrk(increment) };

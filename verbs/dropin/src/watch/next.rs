@@ -1,4 +1,4 @@
-//! The functions that this library's own stand in front of.
+//! Standing in front of libc's functions, and going on to them.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -31,6 +31,40 @@ macro_rules! next {
 
             at_load!($(symbol::$name.address();)*);
         }
+    };
+}
+
+/// Exports a function in front of libc's, under the version that programs ask for.
+///
+/// With `@` rather than `@@` that version is not the default, so `dlsym` passes over it. UCX and Open MPI
+/// patch what `dlsym` finds, and that must be libc's own, or they would miss the calls inside `free`.
+///
+/// It is in assembly so that the compiler does not bind this library's own calls to it. Those of `free`
+/// must go where the loader sends `malloc`, which may be an allocator that is built into the program.
+macro_rules! interpose {
+    ($name:ident $at:literal $function:path) => {
+        std::arch::global_asm!(
+            ".text",
+            concat!(".globl xroce_", stringify!($name)),
+            concat!(".type xroce_", stringify!($name), ", %function"),
+            concat!(".symver xroce_", stringify!($name), ", ", stringify!($name), $at, env!("LIBC_VERSION"), ", remove"),
+            concat!("xroce_", stringify!($name), ": ", jump!(), " {}"),
+            sym $function,
+        );
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! jump {
+    () => {
+        "jmp"
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! jump {
+    () => {
+        "b"
     };
 }
 

@@ -423,11 +423,16 @@ static void count_unmapping(int type, void *event, void *argument)
 static void beside_ucx(void)
 {
 	enum { UCM_EVENT_VM_UNMAPPED = 1 << 17 };
-	void *library = dlopen("libucs.so.0", RTLD_NOW | RTLD_GLOBAL);
+	void *library = dlopen("libucp.so.0", RTLD_NOW | RTLD_GLOBAL);
 	CHECK(library);
 	int (*set_handler)(int, int, void *, void *) = dlsym(library, "ucm_set_event_handler");
 	OK((signed char)set_handler(UCM_EVENT_VM_UNMAPPED, 0, count_unmapping, NULL));
-	void (*cases[])(void) = { large_blocks, mappings, segments };
+	CHECK(dlsym(RTLD_DEFAULT, "munmap") == dlsym(dlopen("libc.so.6", RTLD_NOW), "munmap"));
+	void *volatile block = malloc(64 * LARGE);
+	unmappings = 0;
+	free(block);
+	CHECK(unmappings > 0);
+	void (*cases[])(void) = { large_blocks, mappings, segments, program_break };
 	for (size_t index = 0; index < COUNT(cases); index++) {
 		unmappings = 0;
 		cases[index]();
