@@ -14,6 +14,7 @@
 //! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
 //! | [`directory`] | Which process on an interface has which port and multicast group |
 //! | [`netdev`] | Addresses, routes, neighbours and link state, from netlink |
+//! | [`reserve`] | Memory set aside, so that running out of it is an error and no abort |
 
 pub mod counters;
 pub mod directory;
@@ -27,6 +28,7 @@ pub mod pages;
 pub mod path;
 pub mod port;
 pub mod queue;
+pub mod reserve;
 pub mod sync;
 pub mod thread;
 pub mod time;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::netdev::{NextHop, mac_text};
-use crate::wire::Envelope;
+use crate::wire::{Envelope, Network, Vlan};
 
 /// A resolved route. It is immutable, but for the next hop's MAC, which follows the kernel's table.
 pub struct Path {
@@ -16,6 +16,17 @@ pub struct Path {
     pub local: bool,
     /// The interface, for messages.
     pub interface: String,
+}
+
+impl Path {
+    /// Whether a packet came the other way along it. Several VLANs can have the same two addresses, as
+    /// they do the link-local ones. Within a host, each end tags for its own.
+    #[inline(always)]
+    pub fn leads_back(&self, network: &Network<'_>) -> bool {
+        let flow = self.envelope.addressing();
+        let id = |vlan: Option<Vlan>| vlan.map_or(0, |vlan| vlan.id);
+        network.answers(flow) && (id(network.vlan()) == id(flow.vlan) || self.local)
+    }
 }
 
 impl fmt::Display for Path {

@@ -64,6 +64,9 @@ impl Error {
     }
 
     pub(crate) fn update(error: impl std::error::Error + 'static) -> Self {
-        Self::Update(root(&error).to_string())
+        match Self::load(error) {
+            Self::Load(cause) => Self::Update(cause),
+            error => error,
+        }
     }
 }

@@ -25,6 +25,9 @@ impl Engine {
         let command = Box::new(move |worker: &mut Worker| drop(reply.send(command(worker))));
         mailbox.deposit(|| mailbox.commands.0.send(command)).expect("the mailbox holds the receiver");
         mailbox.waker.wake();
+        while crate::reserve::is_short() && result.is_empty() {
+            std::thread::yield_now();
+        }
         result.recv().expect("a worker panicked")
     }
 

@@ -34,6 +34,8 @@ pub use route::Route;
 use topology::Topology;
 pub use xdp_support::XdpSupport;
 
+use crate::reserve::Claim;
+
 /// An Ethernet address.
 pub type Mac = [u8; 6];
 
@@ -113,6 +115,7 @@ impl Interface {
     /// A VLAN interface stands for its parent. A port of a bridge, or the active port of an
     /// active-backup bond, uses its master's addresses; the master is refused with the port's name.
     pub fn open(name: &str) -> Result<Self, NetdevError> {
+        Claim::check().map_err(NetdevError::system("read the interfaces"))?;
         let namespace = Namespace::current()?;
         let (shared, monitor) = Monitor::start(name)?;
         Ok(Self { shared, namespace, _monitor: monitor })

@@ -8,6 +8,7 @@ use std::thread;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::{NetdevError, sys};
+use crate::reserve::start_thread;
 use crate::thread::with_signals_blocked;
 
 /// A network namespace, which lives at least as long as this handle.
@@ -61,7 +62,7 @@ impl AsFd for Namespace {
 
 fn on_own_thread<T: Send>(body: impl FnOnce() -> Result<T, NetdevError> + Send) -> Result<T, NetdevError> {
     thread::scope(|scope| {
-        let thread = with_signals_blocked(|| thread::Builder::new().spawn_scoped(scope, body));
+        let thread = with_signals_blocked(|| start_thread(|thread| thread.spawn_scoped(scope, body)));
         let thread = thread.map_err(NetdevError::system("start a thread"))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })

@@ -20,7 +20,7 @@ pub enum Notice {
     Fault(Arc<Fault>),
 }
 
-/// An asynchronous event (IBA 11.6.3). The values are those of libibverbs.
+/// An asynchronous event (IBA 11.6.3). The values are those of libibverbs, where it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
@@ -48,6 +48,9 @@ pub enum Event {
     LastReceiveReached = 16,
     /// The GID table changed.
     GidChange = 18,
+    /// Too many events were unread, and later ones were lost: the device's, or those of a completion
+    /// queue's channel.
+    EventOverrun = 255,
 }
 
 /// A failure on one queue pair, as one line for a person.

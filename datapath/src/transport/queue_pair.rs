@@ -196,12 +196,7 @@ impl QueuePair {
         if !endpoint.state.takes_packets() {
             return Err(DropReason::WrongState);
         }
-        if endpoint
-            .settings
-            .path
-            .as_ref()
-            .is_some_and(|path| !packet.network.answers(path.envelope.addressing()))
-        {
+        if endpoint.settings.path.as_ref().is_some_and(|path| !path.leads_back(&packet.network)) {
             return Err(DropReason::WrongPeer);
         }
         if opcode.kind == Kind::Congestion {

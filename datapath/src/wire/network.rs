@@ -82,7 +82,7 @@ impl<'a> Network<'a> {
         zerocopy::transmute_ref!(self.front)
     }
 
-    /// Its tag, unless the NIC stripped it.
+    /// Its tag, if it had one on the wire.
     pub fn vlan(&self) -> Option<Vlan> {
         self.tag.map(|tag| Vlan { id: tag & 0xfff, priority: (tag >> 13) as u8 })
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use xroce_datapath::netdev::{LocalAddress, NextHop, is_link_local};
 use xroce_datapath::path::Path;
+use xroce_datapath::reserve::Claim;
 use xroce_datapath::wire::{Addressing, Envelope, Framing, GRH_BYTES, Gid, Vlan};
 
 use crate::device::{Adapter, Resource, Ticket};
@@ -53,6 +54,7 @@ pub(crate) struct Resolved {
 impl Resolved {
     /// Waits until the next hop's MAC is known.
     pub fn wait(self) -> Result<Self> {
+        Claim::check().map_err(Explain::explain)?;
         self.path.next_hop.wait(NextHop::PATIENCE).map_err(Explain::explain)?;
         Ok(self)
     }

@@ -5,13 +5,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xroce_datapath::queue::{self, Completion, CompletionWriter, Event, Notice};
+use xroce_datapath::reserve::Claim;
 
-use crate::device::{Resource, Ticket, check_memory};
-use crate::events::EventQueue;
-use crate::{Device, Error, ErrorKind, Limits, Result, Source, diagnostics};
+use crate::device::{Resource, Ticket, claim_memory};
+use crate::events::{EventQueue, Pushed};
+use crate::{AsyncEvent, Device, Error, ErrorKind, Limits, Result, Source, diagnostics};
 
 const OVERRUN: &str =
     "a completion queue overran and takes no more; poll more often, signal fewer requests or make it larger";
+
+const CHANNEL_OVERRUN: &str =
+    "a completion channel overran and lost events; take each event before arming its queue again";
 
 /// Where armed completion queues announce an entry. Clones are the same channel.
 #[derive(Clone)]
@@ -24,6 +28,8 @@ pub struct CompletionChannel {
 impl CompletionChannel {
     /// The tag of the next queue to announce an entry, waiting for up to `timeout`, or without end
     /// if there is none. That queue must be [armed](CompletionQueue::arm) again.
+    ///
+    /// A channel that is never read overruns, which its queues report as [`Event::EventOverrun`].
     pub fn next_event(&self, timeout: Option<Duration>) -> Option<u64> {
         self.events.wait(timeout)
     }
@@ -59,12 +65,12 @@ struct Inner {
     ticket: Ticket,
 }
 
-fn check_capacity(entries: u32) -> Result<()> {
+fn check_capacity(entries: u32) -> Result<Claim> {
     if entries == 0 {
         return Err(Error::invalid("a completion queue needs at least one entry"));
     }
     Error::check_limit("completion queue entries", entries, Limits::DEVICE.completions)?;
-    check_memory("the completion queue", entries as usize * size_of::<(usize, Completion)>())
+    claim_memory("the completion queue", entries as usize * size_of::<(usize, Completion)>())
 }
 
 impl Device {
@@ -95,15 +101,20 @@ impl Device {
         channel: Option<&CompletionChannel>,
         tag: u64,
     ) -> Result<CompletionQueue> {
-        check_capacity(entries)?;
+        let _memory = check_capacity(entries)?;
         let ticket = self.adapter.quotas.take(resource)?;
         let (events, owner) = (channel.map(|channel| Arc::clone(&channel.events)), ticket.serial);
-        let observer =
-            self.observer(&ticket, Source::CompletionQueue(tag), move |notice| match (notice, &events) {
-                (Notice::Completion, Some(events)) => events.push(owner, tag),
-                (Notice::Event(Event::CompletionOverrun), _) => diagnostics::say(OVERRUN),
-                _ => {}
-            });
+        let (device_events, source) = (Arc::clone(&self.events), Source::CompletionQueue(tag));
+        let observer = self.observer(&ticket, source, move |notice| match (notice, &events) {
+            (Notice::Completion, Some(events)) => {
+                if events.push(owner, tag) == Pushed::FirstDropped {
+                    diagnostics::say(CHANNEL_OVERRUN);
+                    device_events.post(owner, AsyncEvent { event: Event::EventOverrun, source });
+                }
+            }
+            (Notice::Event(Event::CompletionOverrun), _) => diagnostics::say(OVERRUN),
+            _ => {}
+        });
         let queue = Arc::new(queue::CompletionQueue::new(entries, observer));
         Ok(CompletionQueue(Arc::new(Inner {
             queue,
@@ -175,7 +186,7 @@ impl CompletionQueue {
 
     /// Changes how many entries fit, keeping those that are there, while traffic goes on.
     pub fn resize(&self, entries: u32) -> Result<()> {
-        check_capacity(entries)?;
+        let _memory = check_capacity(entries)?;
         self.0.queue.resize(entries, || drop(self.0.device.engine().call_each(|_| ()))).map_err(|waiting| {
             Error::invalid(format!(
                 "{waiting} completions are waiting, which {entries} entries cannot hold; poll first"

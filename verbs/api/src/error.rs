@@ -21,7 +21,7 @@ pub enum ErrorKind {
     TooLarge,
     /// The work queue has no room until something completes.
     QueueFull,
-    /// The device has as many objects of this kind as it supports, or memory ran out.
+    /// The device has as many objects of this kind as it supports, or memory, descriptors or threads ran out.
     Exhausted,
     /// A privilege is missing.
     PermissionDenied,
@@ -56,11 +56,24 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: Cow<'static, str>,
+    /// Where the kind does not decide it.
+    errno: Option<i32>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), errno: None }
+    }
+
+    /// The error for a system call that failed for want of descriptors or memory, if it did.
+    fn exhaustion(cause: &io::Error) -> Option<Self> {
+        let message = match cause.raw_os_error()? {
+            libc::EMFILE => "out of file descriptors; raise `ulimit -n`",
+            libc::ENFILE => "the host is out of file descriptors; raise fs.file-max",
+            libc::ENOMEM => "out of memory; free some, or raise `ulimit -v` and `-d`",
+            _ => return None,
+        };
+        Some(Self { errno: cause.raw_os_error(), ..Self::new(ErrorKind::Exhausted, message) })
     }
 
     #[cold]
@@ -86,7 +99,7 @@ impl Error {
 
     /// The code that libibverbs gives for the same failure.
     pub fn errno(&self) -> i32 {
-        match self.kind {
+        self.errno.unwrap_or(match self.kind {
             ErrorKind::InvalidInput | ErrorKind::TooLarge => libc::EINVAL,
             ErrorKind::QueueFull | ErrorKind::Exhausted => libc::ENOMEM,
             ErrorKind::PermissionDenied => libc::EPERM,
@@ -101,7 +114,7 @@ impl Error {
             ErrorKind::BadMemory => libc::EFAULT,
             ErrorKind::Unsupported => libc::EOPNOTSUPP,
             ErrorKind::WorkFailed | ErrorKind::System => libc::EIO,
-        }
+        })
     }
 }
 
@@ -139,12 +152,14 @@ pub(crate) trait Explain {
 
 impl Explain for io::Error {
     fn explain(self) -> Error {
-        match (self.raw_os_error(), self.kind()) {
-            (Some(libc::EMFILE), _) => {
-                Error::new(ErrorKind::Exhausted, "out of file descriptors; raise `ulimit -n`")
-            }
-            (_, io::ErrorKind::InvalidInput) => Error::invalid(self.to_string()),
-            _ => Error::new(ErrorKind::System, self.to_string()),
+        let kind = match self.kind() {
+            io::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
+            io::ErrorKind::OutOfMemory => ErrorKind::Exhausted,
+            _ => ErrorKind::System,
+        };
+        match self.downcast::<NetdevError>() {
+            Ok(inner) => inner.explain(),
+            Err(error) => Error::exhaustion(&error).unwrap_or_else(|| Error::new(kind, error.to_string())),
         }
     }
 }
@@ -157,6 +172,11 @@ impl Explain for LockError {
 
 impl Explain for NetdevError {
     fn explain(self) -> Error {
+        if let Self::System { error, .. } = &self
+            && let Some(error) = Error::exhaustion(error)
+        {
+            return error;
+        }
         let kind = match self {
             Self::NoSuchInterface { .. } | Self::Removed { .. } => ErrorKind::NoDevice,
             Self::LinkDown { .. } | Self::NoAddress { .. } => ErrorKind::LinkDown,
@@ -166,6 +186,9 @@ impl Explain for NetdevError {
             | Self::OtherLocalAddress { .. } => ErrorKind::Unreachable,
             Self::NoNeighbour { .. } => ErrorKind::TimedOut,
             Self::NotPermitted { .. } => ErrorKind::PermissionDenied,
+            Self::System { ref error, .. } if error.kind() == io::ErrorKind::OutOfMemory => {
+                ErrorKind::Exhausted
+            }
             Self::System { .. } => ErrorKind::System,
             _ => ErrorKind::InvalidInput,
         };
@@ -175,6 +198,11 @@ impl Explain for NetdevError {
 
 impl Explain for XskError {
     fn explain(self) -> Error {
+        if let Self::System { cause, .. } = &self
+            && let Some(error) = Error::exhaustion(cause)
+        {
+            return Error { message: self.to_string().into(), ..error };
+        }
         let kind = match self {
             Self::MissingCapability { .. } => ErrorKind::PermissionDenied,
             Self::LockedMemoryLimit { .. } => ErrorKind::Exhausted,

@@ -1,18 +1,24 @@
 //! Queues of events behind a descriptor that is readable exactly while they hold any.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xroce_datapath::queue::Event;
+use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::Mutex;
 
-use crate::Result;
 use crate::signal::Signal;
+use crate::{Result, diagnostics};
 
-/// Beyond this many unread events the oldest is dropped, since a program may never read them.
+/// Beyond this many unread events a queue overruns, since a program may never read them.
 const MAX_EVENTS: usize = 1 << 18;
+/// One that cannot grow for want of memory overruns sooner, but not before this.
+const MIN_EVENTS: usize = 1 << 10;
+// No object has these numbers.
+const OVERRUN_OWNER: u64 = u64::MAX;
+const FATAL_OWNER: u64 = u64::MAX - 1;
 
 /// The object that an event is about, by the tag that it was created with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,28 +49,64 @@ pub(crate) struct EventQueue<T> {
     ready: Signal,
 }
 
-/// The events of owners that have gone are left where they are, but never at the front. So destroying
-/// many objects costs no more than their events.
+/// What became of an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pushed {
+    Queued,
+    /// The first that its owner has lost since it last had one queued.
+    FirstDropped,
+    Dropped,
+}
+
+/// The events of owners that have gone are left where they are, until they are the greater part. So
+/// destroying many objects costs no more than their events.
 struct Unread<T> {
     /// Each event with its owner's number.
     queue: VecDeque<(u64, T)>,
-    gone: HashSet<u64>,
+    /// The owners that are still there and have any.
+    owners: HashMap<u64, Owner>,
+    /// The sum of their events.
+    count: usize,
+}
+
+#[derive(Default)]
+struct Owner {
+    events: usize,
+    has_overrun: bool,
 }
 
 impl<T> Unread<T> {
     fn pop(&mut self) -> Option<T> {
-        let (_, event) = self.queue.pop_front()?;
-        self.tidy();
-        Some(event)
+        loop {
+            let (number, event) = self.queue.pop_front()?;
+            let Some(owner) = self.owners.get_mut(&number) else { continue };
+            (owner.events, self.count) = (owner.events - 1, self.count - 1);
+            if owner.events == 0 {
+                self.owners.remove(&number);
+            }
+            return Some(event);
+        }
     }
 
-    fn tidy(&mut self) {
-        if self.gone.len() > self.queue.len() / 2 {
-            let gone = std::mem::take(&mut self.gone);
-            self.queue.retain(|(owner, _)| !gone.contains(owner));
-        }
-        while self.queue.front().is_some_and(|(owner, _)| self.gone.contains(owner)) {
-            self.queue.pop_front();
+    fn has_room(&self) -> bool {
+        let length = self.queue.len();
+        let can_double = || Claim::new(2 * length * size_of::<(u64, T)>()).is_ok();
+        self.count < MAX_EVENTS && (length < self.queue.capacity().max(MIN_EVENTS) || can_double())
+    }
+}
+
+impl EventQueue<AsyncEvent> {
+    /// Queues an event, or else the news that some were lost.
+    pub fn post(&self, owner: u64, event: AsyncEvent) {
+        let overrun = AsyncEvent { event: Event::EventOverrun, source: Source::Device };
+        // The last words of an interface must be heard, whatever else it has said.
+        let owner = if event.event == Event::DeviceFatal { FATAL_OWNER } else { owner };
+        if self.push(owner, event) == Pushed::FirstDropped
+            && self.push(OVERRUN_OWNER, overrun) == Pushed::Queued
+        {
+            diagnostics::say(
+                "too many asynchronous events are unread, and later ones are lost; take them as they come",
+            );
         }
     }
 }
@@ -73,23 +115,34 @@ impl<T> EventQueue<T> {
     /// The descriptor blocks, as C programs expect. A thread may wait by reading it, if it pops afterwards.
     pub fn new() -> Result<Arc<Self>> {
         let ready = Signal::new()?;
-        let events = Mutex::new(Unread { queue: VecDeque::with_capacity(16), gone: HashSet::new() });
-        Ok(Arc::new(Self { events, ready }))
+        let unread =
+            Unread { queue: VecDeque::with_capacity(16), owners: HashMap::with_capacity(16), count: 0 };
+        Ok(Arc::new(Self { events: Mutex::new(unread), ready }))
     }
 
-    pub fn push(&self, owner: u64, event: T) {
-        let mut events = self.events.lock();
-        if events.queue.len() == MAX_EVENTS {
-            events.pop();
+    /// An owner with nothing unread always finds room, so that no other can cost it a wake-up.
+    pub fn push(&self, owner: u64, event: T) -> Pushed {
+        let events = &mut *self.events.lock();
+        let has_room = events.has_room();
+        let entry = events.owners.entry(owner).or_default();
+        if !has_room && entry.events != 0 {
+            return if std::mem::replace(&mut entry.has_overrun, true) {
+                Pushed::Dropped
+            } else {
+                Pushed::FirstDropped
+            };
         }
+        *entry = Owner { events: entry.events + 1, has_overrun: false };
+        events.count += 1;
         events.queue.push_back((owner, event));
         self.ready.raise();
+        Pushed::Queued
     }
 
     pub fn pop(&self) -> Option<T> {
         let mut events = self.events.lock();
         let event = events.pop()?;
-        self.ready.set(!events.queue.is_empty());
+        self.ready.set(events.count != 0);
         Some(event)
     }
 
@@ -101,12 +154,13 @@ impl<T> EventQueue<T> {
 
     /// Drops the unread events of an object that is going away.
     pub fn forget(&self, owner: u64) {
-        let mut events = self.events.lock();
-        if !events.queue.is_empty() {
-            events.gone.insert(owner);
-            events.tidy();
-            self.ready.set(!events.queue.is_empty());
+        let Unread { queue, owners, count } = &mut *self.events.lock();
+        let Some(gone) = owners.remove(&owner) else { return };
+        *count -= gone.events;
+        if *count < queue.len() / 2 {
+            queue.retain(|(owner, _)| owners.contains_key(owner));
         }
+        self.ready.set(*count != 0);
     }
 }
 
@@ -145,10 +199,32 @@ mod tests {
         }
     }
 
+    fn established(tag: usize) -> AsyncEvent {
+        AsyncEvent { event: Event::Established, source: Source::QueuePair(tag as u64) }
+    }
+
     #[test]
-    fn beyond_the_limit_the_oldest_is_dropped() {
+    fn beyond_the_limit_one_event_says_that_later_ones_were_lost() {
         let events = EventQueue::new().unwrap();
-        (0..=MAX_EVENTS).for_each(|event| events.push(0, event));
-        assert_eq!(events.pop(), Some(1));
+        let of_device = |event| AsyncEvent { event, source: Source::Device };
+        (0..MAX_EVENTS + 9).for_each(|tag| events.post(tag as u64 % 2, established(tag)));
+        events.post(2, established(0));
+        events.post(0, of_device(Event::DeviceFatal));
+
+        assert!((0..MAX_EVENTS).all(|tag| events.pop() == Some(established(tag))));
+        let rest: Vec<_> = std::iter::from_fn(|| events.pop()).collect();
+        assert_eq!(rest, [of_device(Event::EventOverrun), established(0), of_device(Event::DeviceFatal)]);
+    }
+
+    #[test]
+    fn the_events_of_a_destroyed_owner_take_no_room() {
+        let events = EventQueue::new().unwrap();
+        (0..MAX_EVENTS).for_each(|event| _ = events.push(u64::from(event % 4 == 3), event));
+        assert_eq!([0, 0].map(|owner| events.push(owner, 0)), [Pushed::FirstDropped, Pushed::Dropped]);
+        events.forget(1);
+        assert_eq!(
+            (0..MAX_EVENTS).position(|event| events.push(0, event) != Pushed::Queued),
+            Some(MAX_EVENTS / 4)
+        );
     }
 }

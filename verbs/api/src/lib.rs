@@ -23,6 +23,18 @@
 //! threads that post and poll also move the packets, and a background thread takes over when none
 //! does; [`Config::cores`] gives that work to pinned threads.
 //!
+//! # Running out of memory
+//!
+//! A call that creates something fails with [`ErrorKind::Exhausted`] while there is still room for all
+//! that xroce does later. Rust ends a process whose own code then takes that room, unless it has
+//! xroce's [`Allocator`]:
+//!
+//! ```
+//! #[global_allocator]
+//! static ALLOCATOR: xroce::Allocator = xroce::Allocator;
+//! # fn main() {}
+//! ```
+//!
 //! # Stability
 //!
 //! What this documentation shows follows semantic versioning. Items that it hides serve xroce's own
@@ -80,5 +92,6 @@ pub use shared_receive::SharedReceiveQueue;
 pub use xroce_datapath::counters::{Counters, DropReason, Drops, QueuePairCounters};
 pub use xroce_datapath::memory::{Access, Slice, WindowType};
 pub use xroce_datapath::queue::{Completion, CompletionKind, Event, Status, WorkError};
+pub use xroce_datapath::reserve::Allocator;
 pub use xroce_datapath::transport::{Dcqcn, State};
 pub use xroce_datapath::wire::{GRH_BYTES, Gid, Mtu, Psn, Qpn, Remote, Service};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::ShmPort;
 
-use crate::device::{Adapter, Link};
+use crate::device::{Adapter, Link, claim_memory, engine_bytes};
 use crate::error::Explain;
 use crate::{Config, Device, Result, cm};
 
@@ -20,6 +20,10 @@ impl Device {
     /// Two devices joined by rings in memory, with addresses 198.18.0.1 and 198.18.0.2. Packets are
     /// complete, with the ICRC made and checked. This needs no privileges.
     pub fn memory_pair(first: &Config, second: &Config) -> Result<[Self; 2]> {
+        let _engines = claim_memory(
+            "a pair of devices",
+            engine_bytes(first.mode()?.1) + engine_bytes(second.mode()?.1),
+        )?;
         let (mut first_ports, mut second_ports) = (Vec::<Box<dyn Port>>::new(), Vec::<Box<dyn Port>>::new());
         for _ in 0..first.mode()?.1.max(second.mode()?.1) {
             let (near, far) = ShmPort::pair().map_err(Explain::explain)?;

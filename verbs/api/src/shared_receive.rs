@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use xroce_datapath::memory::Slice;
 use xroce_datapath::queue::ReceiveQueue;
+use xroce_datapath::reserve::Claim;
 
-use crate::device::{Resource, Ticket, check_memory, work_queue_bytes};
+use crate::device::{Resource, Ticket, claim_memory, work_queue_bytes};
 use crate::{Error, ErrorKind, Limits, ProtectionDomain, Result, Source};
 
 /// Receives that several queue pairs draw on. Clones are the same queue.
@@ -18,13 +19,13 @@ struct Inner {
     ticket: Ticket,
 }
 
-fn check_sizes(depth: u32, pieces: u32) -> Result<()> {
+fn check_sizes(depth: u32, pieces: u32) -> Result<Claim> {
     if depth == 0 {
         return Err(Error::invalid("a shared receive queue needs room for at least one request"));
     }
     Error::check_limit("work requests", depth, Limits::DEVICE.work_requests)?;
     Error::check_limit("pieces", pieces, Limits::DEVICE.pieces)?;
-    check_memory("the shared receive queue", work_queue_bytes(depth, pieces, 0))
+    claim_memory("the shared receive queue", work_queue_bytes(depth, pieces, 0))
 }
 
 /// Posts to a shared receive queue or a queue pair's own.
@@ -53,7 +54,7 @@ impl ProtectionDomain {
         pieces: u32,
         tag: u64,
     ) -> Result<SharedReceiveQueue> {
-        check_sizes(depth, pieces)?;
+        let _memory = check_sizes(depth, pieces)?;
         let ticket = self.device().adapter.quotas.take(Resource::SharedReceiveQueue)?;
         let observer = self.device().observer(&ticket, Source::SharedReceiveQueue(tag), |_| {});
         let queue = Arc::new(ReceiveQueue::new(self.id(), depth, pieces, Some(observer)));
@@ -98,7 +99,7 @@ impl SharedReceiveQueue {
 
     /// Changes how many receives fit, keeping those that are posted, while traffic goes on.
     pub fn resize(&self, depth: u32) -> Result<()> {
-        check_sizes(depth, self.pieces())?;
+        let _memory = check_sizes(depth, self.pieces())?;
         self.0.queue.resize(depth).map_err(|posted| {
             Error::invalid(format!("{posted} receives are posted, which a depth of {depth} cannot hold"))
         })?;

@@ -1,11 +1,12 @@
 //! Descriptors to sleep on, and sleeping on them.
 
-use std::io::{self, IoSliceMut};
+use std::io::IoSliceMut;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::{ReadWriteFlags, preadv2};
+use xroce_datapath::reserve::Claim;
 
 use crate::Result;
 use crate::error::Explain;
@@ -17,7 +18,8 @@ pub(crate) struct Signal(OwnedFd);
 
 impl Signal {
     pub fn new() -> Result<Self> {
-        eventfd(0, EventfdFlags::CLOEXEC).map(Self).map_err(|error| io::Error::from(error).explain())
+        // Every channel and device handle has one, so this is also their check for memory.
+        Claim::check().and_then(|()| Ok(Self(eventfd(0, EventfdFlags::CLOEXEC)?))).map_err(Explain::explain)
     }
 
     /// Each call is an edge, for those who wait on edges.

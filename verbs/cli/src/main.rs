@@ -14,6 +14,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+/// `xroce serve` allocates on behalf of its members.
+#[global_allocator]
+static ALLOCATOR: xroce::Allocator = xroce::Allocator;
+
 /// A kernel-bypass soft RoCE adapter
 #[derive(Parser)]
 #[command(name = "xroce", version)]

@@ -13,3 +13,7 @@ mod ibverbs;
 mod process;
 mod rdmacm;
 mod watch;
+
+/// A C program may use up its memory and carry on.
+#[global_allocator]
+static ALLOCATOR: xroce::Allocator = xroce::Allocator;

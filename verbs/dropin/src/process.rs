@@ -8,6 +8,7 @@ use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use xroce::{Config, Device};
+use xroce_datapath::reserve::start_thread;
 use xroce_datapath::sync::Mutex;
 
 use crate::abi::{Errno, Result, enable_diagnostics};
@@ -98,7 +99,7 @@ extern "C" fn flush() {
     let devices = OPEN.get().try_lock().map(|open| open.clone()).unwrap_or_default();
     if !devices.is_empty()
         && let Ok(thread) =
-            std::thread::Builder::new().spawn(move || devices.iter().for_each(|(_, device)| leave(device)))
+            start_thread(|thread| thread.spawn(move || devices.iter().for_each(|(_, device)| leave(device))))
     {
         let start = Instant::now();
         while !thread.is_finished() && start.elapsed() < FLUSH_LIMIT {

@@ -21,6 +21,7 @@ use super::{FramePool, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCop
 use crate::fork::{self, NotInherited};
 use crate::netdev::{Nic, XdpSupport};
 use crate::port::MAX_FRAME_BYTES;
+use crate::reserve::Claim;
 
 /// What a frame has besides its MTU: the Ethernet header and a VLAN tag.
 const LINK_HEADER_BYTES: usize = 18;
@@ -28,6 +29,11 @@ const LINK_HEADER_BYTES: usize = 18;
 /// The longest frame that is promised without multi-buffer. A chunk holds more, but a driver may split
 /// a longer frame among its own buffers, and before Linux 6.6 such a frame cannot be redirected.
 const SINGLE_BUFFER_FRAME_BYTES: usize = 3072;
+
+/// Loading the program reads all the types of the kernel.
+const LOADER_BYTES: usize = 48 << 20;
+/// The tables beside the UMEM, for each of its chunks.
+const BYTES_FOR_CHUNK: usize = 128;
 
 /// Copies of an XDP program's descriptors. They keep it attached, for their holder to [`take_over`].
 pub type ProgramDescriptors = [NotInherited<OwnedFd>; DESCRIPTORS];
@@ -93,6 +99,8 @@ pub fn open(
     config: &XskConfig,
 ) -> Result<(Attachment, Vec<XskPort>), XskError> {
     let attach = |Plan { nic, blame, .. }: &Plan<'_>| {
+        let _loader =
+            Claim::new(LOADER_BYTES).map_err(|cause| blame.system("load the XDP program", cause, ""))?;
         let gives_tags = XdpSupport::query(ifindex).is_some_and(|xdp| xdp.gives_vlan_tags);
         let (program, sees_stripped_tags) =
             Program::attach(ifindex, nic.receive_queues, config.udp_port, gives_tags)
@@ -141,6 +149,8 @@ fn open_with(
 
     let _forks = fork::postpone();
     let mut program = program(&plan)?;
+    let _tables = Claim::new(plan.chunks() * BYTES_FOR_CHUNK)
+        .map_err(|cause| blame.system("keep track of frames", cause, ""))?;
     let umem = Umem::new(plan.layout, plan.queues.len(), plan.nic.numa_node, config, blame)?;
     let (ports, report, pool) = plan.bind(umem, &mut program, link_mtu)?;
 
@@ -160,9 +170,8 @@ pub struct Needs {
 
 /// Checks a configuration against an interface as [`open`] does, and touches nothing.
 pub fn needs(interface_name: &str, config: &XskConfig) -> Result<Needs, XskError> {
-    let Plan { queues, layout, .. } = Plan::new(interface_name, config)?;
-    let chunks = queues.len() * layout.chunks() as usize + config.pool_chunks as usize;
-    Ok(Needs { locked_bytes: chunks * CHUNK_BYTES, queues })
+    let plan = Plan::new(interface_name, config)?;
+    Ok(Needs { locked_bytes: plan.chunks() * CHUNK_BYTES, queues: plan.queues })
 }
 
 /// A configuration that has been checked against the interface.
@@ -184,6 +193,10 @@ impl<'a> Plan<'a> {
         check_queues(&queues, &nic, &blame)?;
         let layout = Layout::within(config.memory_budget_bytes, queues.len())?;
         Ok(Self { interface, config, blame, nic, queues, layout })
+    }
+
+    fn chunks(&self) -> usize {
+        self.queues.len() * self.layout.chunks() as usize + self.config.pool_chunks as usize
     }
 
     fn bind(

@@ -96,6 +96,9 @@ impl Blame {
             xroce_xdp::Error::NotPermitted => XskError::MissingCapability {
                 missing: "CAP_BPF and CAP_NET_ADMIN on the host, not only in a user namespace".into(),
             },
+            xroce_xdp::Error::Exhausted(cause) => {
+                self.system("load the XDP program", cause, "close some files")
+            }
             cause => XskError::Program { interface, cause },
         }
     }
@@ -107,7 +110,7 @@ impl Blame {
             Some(libc::ENODEV) => return XskError::NoSuchInterface { interface },
             Some(libc::EAFNOSUPPORT) => return XskError::Unsupported,
             Some(libc::EMFILE) => "raise `ulimit -n`",
-            Some(libc::ENOMEM) => "free some memory or lower the memory budget",
+            Some(libc::ENOMEM) => "free some memory, raise `ulimit -v`, or lower the memory budget",
             _ => remedy,
         };
         XskError::System { interface, action, cause, remedy }

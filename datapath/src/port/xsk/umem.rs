@@ -16,6 +16,7 @@ use super::layout::{CHUNK_BYTES, HEADROOM_BYTES, Layout};
 use super::rings::Arena;
 use super::{XskConfig, XskError};
 use crate::fork::{self, NotInherited};
+use crate::reserve::start_thread;
 use crate::thread::with_signals_blocked;
 
 pub(super) struct Umem {
@@ -115,7 +116,7 @@ fn on_node<T: Send>(node: u32, allocate: impl FnOnce() -> io::Result<T> + Send) 
     };
     thread::scope(|scope| {
         let allocator =
-            with_signals_blocked(|| thread::Builder::new().spawn_scoped(scope, prefer_and_allocate))?;
+            with_signals_blocked(|| start_thread(|thread| thread.spawn_scoped(scope, prefer_and_allocate)))?;
         allocator.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use super::protocol::Refusal;
 use super::{LookupStatus, RejectReason};
+use crate::error::Explain;
 use crate::{Error, ErrorKind};
 
 /// Why a connection or a lookup came to nothing. `?` turns it into an [`Error`] with the same text.
@@ -94,6 +95,7 @@ impl Refusal {
                 ErrorKind::Exhausted,
                 format!("the device has its {limit} connections; end some first"),
             ),
+            Self::OutOfMemory => std::io::Error::from(rustix::io::Errno::NOMEM).explain(),
         }
     }
 }

@@ -8,7 +8,7 @@ use xroce_datapath::pages::LockError;
 use xroce_datapath::port::{FramePool, Port};
 use xroce_datapath::sync::Mutex;
 
-use super::limits::{Quotas, check_memory};
+use super::limits::{Quotas, claim_memory};
 use super::link::Link;
 use super::multicast::Groups;
 use super::port::PortState;
@@ -58,13 +58,13 @@ impl Adapter {
         let port = PortState::follow(&link, &engine)?;
         let frames = match link.frame_pool() {
             Some(frames) => frames,
-            None => check_memory("the frame pool", config.frame_pool_bytes as usize)
-                .map(|()| FramePool::on_heap(config.pool_chunks()))?,
+            None => claim_memory("the frame pool", config.frame_pool_bytes as usize)
+                .map(|_memory| FramePool::on_heap(config.pool_chunks()))?,
         };
         let inspection = (!matches!(link, Link::Memory(_)))
             .then(|| inspect::Server::start(link.state().ifindex, &engine).map_err(Explain::explain))
             .transpose()?;
-        let (keys, quotas, groups) = Default::default();
+        let ((keys, groups), quotas) = (Default::default(), Arc::new(Quotas::new(engine.workers())));
         Ok(Arc::new(Self {
             link,
             inspection,

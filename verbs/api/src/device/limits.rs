@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use xroce_datapath::limits;
 use xroce_datapath::memory::Slice;
 use xroce_datapath::queue::SendEntry;
+use xroce_datapath::reserve::Claim;
 
+use crate::error::Explain;
 use crate::{Error, ErrorKind, Result};
 
 /// The sizes that a device supports. Each works at its value and is refused beyond it.
@@ -69,19 +71,19 @@ impl Limits {
     };
 }
 
-/// Refuses a queue that there is no memory for, since failing to allocate it would end the process.
-pub(crate) fn check_memory(what: &str, bytes: usize) -> Result<()> {
-    const TRIFLE_BYTES: usize = 256 << 10;
-    let mut trial = Vec::<u8>::new();
-    if bytes > TRIFLE_BYTES && std::hint::black_box(&mut trial).try_reserve_exact(bytes).is_err() {
-        let mib = bytes.div_ceil(1 << 20);
-        let message = format!(
-            "{what} needs {mib} MiB, which the process cannot have; make it smaller, or raise `ulimit -v` and `-d`"
-        );
-        return Err(Error::new(ErrorKind::Exhausted, message));
-    }
-    std::hint::black_box(trial);
-    Ok(())
+/// The memory that a call is about to allocate for `what`, or the error to refuse it with.
+pub(crate) fn claim_memory(what: &str, bytes: usize) -> Result<Claim> {
+    Claim::new(bytes).map_err(|_| {
+        let kib = bytes.div_ceil(1024);
+        let message =
+            format!("out of memory: {what} needs {kib} KiB; free some, or raise `ulimit -v` and `-d`");
+        Error::new(ErrorKind::Exhausted, message)
+    })
+}
+
+/// No less than the tables and rings of an engine.
+pub(crate) fn engine_bytes(workers: usize) -> usize {
+    (4 + 7 * workers) << 20
 }
 
 /// No less than a work queue takes.
@@ -104,6 +106,16 @@ pub(crate) enum Resource {
 }
 
 impl Resource {
+    /// What one may need once it exists: its part of each table that doubles, a worker's table of keys
+    /// among them, and for a queue pair its replies to READs, its fault and its events.
+    fn later_bytes(self, workers: usize) -> usize {
+        match self {
+            Self::QueuePair => 2048,
+            Self::Region | Self::Window => 256 + 64 * workers,
+            _ => 256,
+        }
+    }
+
     fn limit(self) -> (u32, &'static str) {
         let limits = Limits::DEVICE;
         match self {
@@ -123,18 +135,26 @@ impl Resource {
 pub(crate) struct Quotas {
     live: [AtomicU32; Resource::Internal as usize + 1],
     issued: AtomicU64,
-}
-
-impl Default for Quotas {
-    fn default() -> Self {
-        static DEVICES: AtomicU64 = AtomicU64::new(0);
-        Self { live: Default::default(), issued: (DEVICES.fetch_add(1, Ordering::Relaxed) << 44).into() }
-    }
+    workers: usize,
 }
 
 impl Quotas {
+    pub fn new(workers: usize) -> Self {
+        static DEVICES: AtomicU64 = AtomicU64::new(0);
+        Self {
+            live: Default::default(),
+            issued: (DEVICES.fetch_add(1, Ordering::Relaxed) << 44).into(),
+            workers,
+        }
+    }
+
     pub fn take(self: &Arc<Self>, resource: Resource) -> Result<Ticket> {
         let (limit, name) = resource.limit();
+        let _memory = match resource {
+            // They are few, and a process that is out of memory must still be able to disconnect.
+            Resource::Internal => Claim::default(),
+            _ => Claim::new(resource.later_bytes(self.workers)).map_err(Explain::explain)?,
+        };
         self.live[resource as usize]
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |live| (live < limit).then(|| live + 1))
             .map_err(|_| {
@@ -147,6 +167,7 @@ impl Quotas {
             serial: self.issued.fetch_add(1, Ordering::Relaxed) + 1,
             resource,
             quotas: Arc::clone(self),
+            _memory,
         })
     }
 }
@@ -158,6 +179,7 @@ pub(crate) struct Ticket {
     pub serial: u64,
     resource: Resource,
     quotas: Arc<Quotas>,
+    _memory: Claim,
 }
 
 impl Drop for Ticket {

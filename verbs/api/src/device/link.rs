@@ -7,6 +7,7 @@ use xroce_datapath::engine::Engine;
 use xroce_datapath::netdev::{Interface, LinkState, LocalAddress, Mac, NextHop, Route};
 use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
 
+use super::limits::{claim_memory, engine_bytes};
 use crate::error::Explain;
 use crate::share::{Group, Seat, Share};
 use crate::{Config, Error, ErrorKind, Result};
@@ -33,7 +34,7 @@ fn memory_mac(ip: Ipv4Addr) -> Mac {
 impl Link {
     /// The link, and the engine that is attached to it.
     pub fn open(name: &str, config: &Config, serving: Option<Group>) -> Result<(Self, Arc<Engine>)> {
-        config.mode()?;
+        let _engine = claim_memory("the device", engine_bytes(config.mode()?.1))?;
         let interface = Interface::open(name).map_err(Explain::explain)?;
         let state = interface.state();
         state.check_usable().map_err(Explain::explain)?;

@@ -21,7 +21,7 @@ use xroce_datapath::queue::{Notice, Observer};
 pub(crate) use self::adapter::Adapter;
 pub use self::gids::{GidEntry, RoceVersion};
 pub use self::limits::Limits;
-pub(crate) use self::limits::{Resource, Ticket, check_memory, work_queue_bytes};
+pub(crate) use self::limits::{Resource, Ticket, claim_memory, engine_bytes, work_queue_bytes};
 pub(crate) use self::link::Link;
 pub use self::port::PortStatus;
 pub use self::report::PathReport;
@@ -151,7 +151,7 @@ impl Device {
         Arc::new(move |notice| {
             also(&notice);
             match notice {
-                Notice::Event(event) => events.push(owner, AsyncEvent { event, source }),
+                Notice::Event(event) => events.post(owner, AsyncEvent { event, source }),
                 // Any stranger can fail a receive of queue pair 1, and the application has no part in it.
                 Notice::Fault(fault) if fault.queue_pair == crate::Qpn::MANAGEMENT => {}
                 Notice::Fault(fault) => diagnostics::say(fault),

@@ -155,7 +155,7 @@ impl PortState {
 
     fn raise(&self, event: Event) {
         for events in self.subscribers.lock().iter().filter_map(Weak::upgrade) {
-            events.push(0, AsyncEvent { event, source: Source::Device });
+            events.post(0, AsyncEvent { event, source: Source::Device });
         }
     }
 

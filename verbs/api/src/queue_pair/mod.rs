@@ -13,6 +13,7 @@ use std::sync::Arc;
 use xroce_datapath::counters::QueuePairCounters;
 use xroce_datapath::engine::Doorbell;
 use xroce_datapath::queue::{Fault, Notice, Producer, ReceiveQueue, SendEntry, send_queue};
+use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::transport::{Parts, SharedState, State};
 use xroce_datapath::wire::{Gid, Psn, Qpn, Service};
@@ -22,7 +23,7 @@ pub use self::connect::{ConnectOptions, Endpoint};
 pub use self::frames::{FrameBuffer, FrameUse};
 pub use self::post::SendBatch;
 pub use self::request::{Data, SendRequest};
-use crate::device::{Resource, Ticket, check_memory, work_queue_bytes};
+use crate::device::{Resource, Ticket, claim_memory, work_queue_bytes};
 use crate::{
     Address, CompletionQueue, Device, Error, ErrorKind, Limits, ProtectionDomain, Result, SharedReceiveQueue,
     Source,
@@ -92,7 +93,8 @@ impl QueuePairOptions {
         Self::new(Service::ReliableConnected, completions)
     }
 
-    fn check(&self, device: &Device) -> Result<()> {
+    /// Returns the memory for its queues.
+    fn check(&self, device: &Device) -> Result<Claim> {
         let (wanted, limits) = (self.capacities, Limits::DEVICE);
         Error::check_limit("work requests on a send queue", wanted.send_depth, limits.work_requests)?;
         Error::check_limit("work requests on a receive queue", wanted.receive_depth, limits.work_requests)?;
@@ -100,15 +102,12 @@ impl QueuePairOptions {
         Error::check_limit("pieces in a receive", wanted.receive_pieces, limits.pieces)?;
         Error::check_limit("inline bytes", wanted.inline_bytes, limits.inline_bytes)?;
         let sends = work_queue_bytes(wanted.send_depth, wanted.send_pieces, wanted.inline_bytes);
-        check_memory(
-            "the queue pair",
-            sends + work_queue_bytes(wanted.receive_depth, wanted.receive_pieces, 0),
-        )?;
+        let receives = work_queue_bytes(wanted.receive_depth, wanted.receive_pieces, 0);
         match (self.worker, device.engine().workers()) {
             (Some(worker), workers) if worker >= workers => {
                 Err(Error::invalid(format!("worker {worker} does not exist; use 0 to {}", workers - 1)))
             }
-            _ => Ok(()),
+            _ => claim_memory("the queue pair", sends + receives),
         }
     }
 }
@@ -159,7 +158,7 @@ impl ProtectionDomain {
         if options.shared_receives.is_some() {
             (options.capacities.receive_depth, options.capacities.receive_pieces) = (0, 0);
         }
-        options.check(device)?;
+        let _memory = options.check(device)?;
         let (sizes, ticket) =
             (options.capacities, device.adapter.quotas.take(self.charge(Resource::QueuePair))?);
         let receives = match &options.shared_receives {

@@ -197,9 +197,13 @@ fn a_connected_queue_pair_hears_only_its_peer_its_service_and_its_number() {
     ] {
         sim.network.inject(1, &forge(source, destination, &header, &[1; 8]));
     }
+    // The same two addresses on another VLAN are other hosts.
+    let mut tagged = forge(peer, own, &send, &[1; 8]);
+    tagged.splice(12..12, [0x81, 0, 0, 7]);
+    sim.network.inject(1, &tagged);
     sim.settle();
     let drops = [DropReason::WrongPeer, DropReason::WrongService, DropReason::UnknownQueuePair];
-    assert_eq!(drops.map(|reason| end.host.drops(reason)), [2, 1, 1]);
+    assert_eq!(drops.map(|reason| end.host.drops(reason)), [3, 1, 1]);
     assert_eq!((sim.sent_by(1), end.statuses(), word(&target, 0)), (vec![], vec![], 0));
 
     sim.puppet_sends(&send, &[1; 8]);

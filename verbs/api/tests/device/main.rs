@@ -1,6 +1,7 @@
 //! Devices with real threads and real time, joined in memory or by a veth pair.
 
 mod allocation;
+mod exhaustion;
 mod flood;
 mod frames;
 mod interface;

@@ -40,6 +40,15 @@ cases! {
 }
 
 cases! {
+    lone_case("exhaustion"):
+    "until_refused" => every_creating_call_ends_in_enomem_and_works_again_afterwards,
+    "in_threads" => threads_that_create_at_once_each_end_in_enomem,
+    "memory_used_up" => a_program_that_used_up_its_memory_still_moves_data_and_tidies_up,
+    "descriptor_sweep" => opening_and_connecting_work_or_fail_under_any_limit_on_descriptors,
+    "unread_events" => unread_events_end_in_a_report_of_the_overrun,
+}
+
+cases! {
     lone_case("objects"):
     "in_use" => an_object_in_use_is_not_destroyed,
     "closing_revokes_memory" => closing_a_context_ends_access_to_its_memory,

@@ -9,7 +9,7 @@ pub(crate) use argument::{Argument, Pointee, copy_prefix, copy_text, slice};
 pub(crate) use export::{Attempt, Cancellation, block_on, guard};
 pub(crate) use outcome::{
     Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne, check,
-    enable_diagnostics, made,
+    claim_memory, enable_diagnostics, made,
 };
 
 /// The types and constants of rdma-core's installed headers.

@@ -6,6 +6,8 @@ use std::fmt::Display;
 use std::marker::PhantomData;
 use std::sync::Once;
 
+use xroce_datapath::reserve::Claim;
+
 /// Why a call failed, as C sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Errno(pub c_int);
@@ -59,6 +61,12 @@ impl From<std::io::Error> for Errno {
 pub(crate) fn enable_diagnostics() {
     static DECIDED: Once = Once::new();
     DECIDED.call_once(|| xroce::diagnostics::enable(!xroce::diagnostics::is_silenced()));
+}
+
+/// For a call that makes something of this library's own.
+pub(crate) fn claim_memory(bytes: usize) -> Result<Claim> {
+    Claim::new(bytes)
+        .map_err(|_| Errno(libc::ENOMEM).because("out of memory; free some, or raise `ulimit -v` and `-d`"))
 }
 
 /// The outcome of a verb that returns its error.

@@ -4,14 +4,14 @@ use std::ffi::c_void;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use xroce::{AsyncEvent, Source};
+use xroce::{AsyncEvent, Event, Source};
 
 use super::completion::{Channel, Cq};
 use super::context::Context;
 use super::queue_pair::Qp;
 use super::shared_receive::Srq;
 use crate::abi::sys::*;
-use crate::abi::{Argument, Attempt};
+use crate::abi::{Argument, Attempt, Errno};
 
 type Element = ibv_async_event__bindgen_ty_1;
 
@@ -23,7 +23,8 @@ fn deliver(context: &Context, event: AsyncEvent) -> Option<ibv_async_event> {
         Source::SharedReceiveQueue(tag) => Element { srq: context.objects.deliver(tag)? },
         _ => Element { port_num: 1 },
     };
-    Some(ibv_async_event { element, event_type: event.event as ibv_event_type })
+    let kind = if event.event == Event::EventOverrun { Event::CompletionOverrun } else { event.event };
+    Some(ibv_async_event { element, event_type: kind as ibv_event_type })
 }
 
 export_blocking! {
@@ -31,10 +32,15 @@ export_blocking! {
 
     fn ibv_get_async_event(context: &Context, target: &mut ibv_async_event) {
         let mut waiting = std::iter::from_fn(|| context.device.next_event(Some(Duration::ZERO)));
-        let Some(event) = waiting.find_map(|event| deliver(context, event)) else {
+        let next = waiting.find_map(|event| match (event.event, event.source) {
+            // The verbs have no event for that.
+            (Event::EventOverrun, Source::Device) => Some(Err(Errno(libc::EOVERFLOW))),
+            _ => deliver(context, event).map(Ok),
+        });
+        let Some(event) = next else {
             return Ok(Attempt::WaitOn(context.device.event_descriptor().as_raw_fd()));
         };
-        *target = event;
+        *target = event?;
         Ok(Attempt::Done)
     }
 }

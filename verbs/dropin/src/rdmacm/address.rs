@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ptr::null_mut;
 
-use crate::abi::{Argument, Errno, OrMinusOne, Pointee, Result, sys};
+use crate::abi::{Argument, Errno, OrMinusOne, Pointee, Result, claim_memory, sys};
 
 impl Argument for Option<SocketAddr> {
     type Raw = *const sys::sockaddr;
@@ -152,6 +152,7 @@ export! {
         hints: Option<&sys::rdma_addrinfo>,
         result: &mut *mut sys::rdma_addrinfo,
     ) -> OrMinusOne {
+        drop(claim_memory(0)?);
         let named = !node.is_null() || !service.is_null();
         let hints = hints.copied().or(named.then(Default::default)).ok_or(Errno::INVALID)?;
         let (mut source, mut destination) = hints.addresses()?;

@@ -8,12 +8,16 @@ use std::time::Duration;
 
 use xroce::cm::{self, PortSpace};
 use xroce_datapath::fork;
+use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::channel::EventChannel;
 use super::multicast::Group;
 use super::{address, devices, registry};
-use crate::abi::{Errno, MinusOne, OrZero, Pointee, Result, slice, sys};
+use crate::abi::{Errno, MinusOne, OrZero, Pointee, Result, claim_memory, slice, sys};
+
+/// What an id may need once it exists: its part of each table, its port and its events.
+const LATER_BYTES: usize = 2048;
 
 /// The fields of `rdma_cm_id`, which the program may read and write between calls, and then our own.
 #[repr(C)]
@@ -65,6 +69,8 @@ pub(super) struct Hidden {
     pub shared_receives: u32,
     /// The queue pair that `rdma_get_request` gives each new id.
     pub template: Option<(*mut sys::ibv_pd, sys::ibv_qp_init_attr)>,
+    /// None for an id that a peer's request made, whose connection has claimed for it.
+    _memory: Claim,
 }
 
 impl Pointee for CmId {
@@ -128,7 +134,10 @@ impl CmId {
             }
         };
         let devices = devices::all()?.iter().map(|opened| opened.context.device.clone()).collect();
-        Self::publish(cm::Id::new(devices, space), ps, channel, context)
+        let memory = claim_memory(LATER_BYTES)?;
+        let published = Self::publish(cm::Id::new(devices, space), ps, channel, context)?;
+        published.hidden()._memory = memory;
+        Ok(published)
     }
 
     /// # Safety

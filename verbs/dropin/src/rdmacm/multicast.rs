@@ -8,7 +8,7 @@ use xroce::cm::DATAGRAM_QKEY;
 
 use super::address;
 use super::id::CmId;
-use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, check, sys};
+use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, check, claim_memory, sys};
 use crate::ibverbs::queue_pair::{ibv_attach_mcast, ibv_detach_mcast};
 
 #[derive(Clone, Copy)]
@@ -25,6 +25,7 @@ impl Pointee for sys::rdma_cm_join_mc_attr_ex {
 
 impl CmId {
     fn join(&self, group: SocketAddr, send_only: bool, context: *mut c_void) -> Result<()> {
+        drop(claim_memory(0)?);
         let address = group.ip().to_canonical();
         // Held across the join, so that whoever takes the event finds the group.
         let mut hidden = self.hidden();

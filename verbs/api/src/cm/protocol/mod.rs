@@ -29,6 +29,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use xroce_datapath::reserve::Claim;
 use xroce_datapath::wire::{Mtu, Psn, Qpn};
 
 pub(crate) use connection::Path;
@@ -46,6 +47,8 @@ use retry::{RESPONSE_TIMEOUT, RETRIES, Retry};
 
 /// The most connections and lookups of one device, those that are ending included.
 const MAX_CONNECTIONS: usize = 1 << 17;
+/// All that one of them may come to need: its part of each table, its messages, its id and its events.
+const CONNECTION_BYTES: usize = 4096;
 
 /// The Q_Key of every queue pair in the UDP port space.
 pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
@@ -100,6 +103,7 @@ pub(crate) enum Refusal {
     WrongState,
     PrivateDataTooLong { bytes: usize, limit: usize },
     TooManyConnections { limit: usize },
+    OutOfMemory,
 }
 
 /// What a device's connection manager has seen.
@@ -120,7 +124,7 @@ pub struct Counters {
     pub unmatched: u64,
     /// Requests for a port that nothing listens on.
     pub no_listener: u64,
-    /// Requests dropped for want of room in a backlog. Their senders try again.
+    /// Requests dropped for want of room in a backlog, or of memory. Their senders try again.
     pub backlog_full: u64,
     /// Connections ended because the peer used their queue pair for a new one.
     pub stale: u64,
@@ -136,6 +140,7 @@ pub(crate) struct Manager {
     last_id: u32,
     connections: HashMap<CommunicationId, Connection>,
     context: Context,
+    memory: Claim,
 }
 
 impl Manager {
@@ -143,8 +148,8 @@ impl Manager {
     pub fn new(guid: u64, block: u8, largest_mtu: Mtu, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let last_id = random.u32(..);
-        let (connections, context) = Default::default();
-        Self { guid, block, largest_mtu, random, last_id, connections, context }
+        let (connections, context, memory) = Default::default();
+        Self { guid, block, largest_mtu, random, last_id, connections, context, memory }
     }
 
     /// Follows the link's MTU, which bounds the requests that are admitted.
@@ -181,7 +186,7 @@ impl Manager {
         offer: Offer,
     ) -> Result<CommunicationId, Refusal> {
         check_length(&offer.private_data, if space == PortSpace::Tcp { 56 } else { 180 })?;
-        let sender = self.new_id().ok_or(Refusal::TooManyConnections { limit: MAX_CONNECTIONS })?;
+        let sender = self.new_id()?;
         let source = SocketAddr::new(path.local, local_port);
         let addressing = Some(Addressing { space, source, destination: (path.remote, remote_port).into() });
         let queue_pair = offer.queue_pair;
@@ -392,15 +397,17 @@ impl Manager {
     }
 
     /// Counts upward, so that an id rests for as long as possible before it is used again.
-    fn new_id(&mut self) -> Option<CommunicationId> {
+    fn new_id(&mut self) -> Result<CommunicationId, Refusal> {
+        let memory = self.memory.resize((self.connections.len() + 1) * CONNECTION_BYTES);
+        memory.and_then(|()| Claim::check()).map_err(|_| Refusal::OutOfMemory)?;
         while self.connections.len() < MAX_CONNECTIONS {
             self.last_id = self.last_id.wrapping_add(1);
             let id = CommunicationId(u32::from(self.block) << 24 | self.last_id & 0xff_ffff);
             if id != CommunicationId::UNKNOWN && !self.connections.contains_key(&id) {
-                return Some(id);
+                return Ok(id);
             }
         }
-        None
+        Err(Refusal::TooManyConnections { limit: MAX_CONNECTIONS })
     }
 
     fn forget_if_over(&mut self, id: CommunicationId) {

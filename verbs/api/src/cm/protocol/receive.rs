@@ -197,7 +197,7 @@ impl Manager {
         no_listener: Body,
     ) -> Option<Admitted> {
         let addressing = addressing.filter(|it| it.space == space);
-        let id = self.new_id().filter(|_| self.context.timewait.make_room(arrival.now));
+        let id = self.new_id().ok().filter(|_| self.context.timewait.make_room(arrival.now));
         let admission = match (addressing, id) {
             (None, _) => Admission::NoListener,
             (_, None) => Admission::BacklogFull,
