@@ -47,6 +47,12 @@ impl Rtt {
         Nanos(2 * self.smoothed.0 + 4 * self.deviation.0).max(LOSSY_PATIENCE)
     }
 
+    /// Whether the round trip is too short to hold much of a queue.
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.bound() == LOSSY_PATIENCE
+    }
+
     /// The wait before a first resend.
     #[inline]
     pub fn patience(&self, now: Instant) -> Nanos {

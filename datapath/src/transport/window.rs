@@ -22,7 +22,7 @@ const MAX_PACKETS: f32 = 512.0;
 /// The most that one packet's answer adds, as a share of the window. A small window that grew by a
 /// packet in each round trip would lose most of what it sent; this holds it to about one in nine.
 const MAX_GROWTH: f32 = 1.0 / 32.0;
-/// Below this size it rests after each answer, by chance for up to this much of a round trip.
+/// Up to this size it rests after each answer, by chance for up to this much of a round trip.
 const SMALL_PACKETS: u32 = 8;
 const MAX_JITTER: f32 = 0.25;
 const MAX_ACK_INTERVAL: u32 = 32;
@@ -131,7 +131,7 @@ impl Window {
                 self.size + packets as f32 * self.size.recip().min(self.size * MAX_GROWTH)
             });
         }
-        if self.packets < SMALL_PACKETS {
+        if self.packets <= SMALL_PACKETS {
             self.rest(now, rtt);
         }
     }
@@ -159,10 +159,12 @@ impl Window {
         }
     }
 
-    /// A queue pair's packet `missing` is lost.
+    /// A queue pair's packet `missing` is lost. If that `may_be_chance`, a small window stays as it is,
+    /// since a link that loses at random gains nothing from a slower sender.
     #[cold]
-    pub(super) fn note_loss(&mut self, epoch: Epoch, missing: u64) {
-        if epoch.number == self.epoch && missing >= epoch.first {
+    pub(super) fn note_loss(&mut self, epoch: Epoch, missing: u64, may_be_chance: bool) {
+        let is_news = epoch.number == self.epoch && missing >= epoch.first;
+        if is_news && !(may_be_chance && self.packets <= SMALL_PACKETS) {
             // The first loss ends a growth that doubled every round trip, so it overshot by more.
             self.resize(self.size * if self.epoch == 0 { 0.5 } else { 0.75 });
             self.epoch += 1;

@@ -48,9 +48,10 @@ impl Requester {
         }
         let progress = (self.acknowledged - before) as u32;
         if progress != 0 {
-            let in_flight = self.acknowledged..self.next;
+            let (in_flight, silences) = (self.acknowledged..self.next, self.recovery.silences());
             if self.recovery.note_progress(cx.now, &endpoint.settings, &mut path.rtt, in_flight) {
-                path.window.note_loss(self.epoch, before);
+                // Chance seldom takes the resend too.
+                path.window.note_loss(self.epoch, before, silences == 1 && path.rtt.is_short());
             }
             // A READ's probe asks for many packets, which are a flight of their own.
             if self.probe.take().is_some() && !is_ack {
@@ -90,7 +91,7 @@ impl Requester {
     #[cold]
     fn go_back(&mut self, cx: &Context, path: &mut PathState) {
         if self.acknowledged < self.sent {
-            path.window.note_loss(self.epoch, self.acknowledged);
+            path.window.note_loss(self.epoch, self.acknowledged, path.rtt.is_short());
             path.rtt.note_loss(cx.now);
             self.start_probing(Probe::Urgent);
         }

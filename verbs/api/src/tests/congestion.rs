@@ -121,6 +121,25 @@ fn a_short_queue_that_only_drops_stays_full_of_useful_packets() {
 }
 
 #[test]
+fn random_loss_costs_a_short_link_little() {
+    for (loss, least) in [(0.001, 0.99), (0.01, 0.9), (0.05, 0.6), (0.1, 0.3)] {
+        let sim = Sim::new(1, 2, 1);
+        let links = Links {
+            host_gbps: 5,
+            gbps: 5,
+            queue_bytes: 4 << 20,
+            marking_bytes: (1 << 30, 1 << 31),
+            marking: 0.0,
+        };
+        sim.network.set_conditions(Conditions { loss, links: Some(links), ..Conditions::default() });
+        let streams = [Stream::new(&sim, [0, 1], MESSAGE_BYTES, false)];
+        let share = rates(&sim, &streams, Nanos::millis(20), Nanos::millis(200))[0] / 5.0;
+        println!("loss {loss}: {share:.3} of the link");
+        assert!(share >= least);
+    }
+}
+
+#[test]
 fn a_rate_limit_holds_in_both_roles_and_can_be_lifted() {
     for read in [false, true] {
         let sim = Sim::new(1, 2, 1);
