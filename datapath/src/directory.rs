@@ -8,7 +8,7 @@
 //! chosen for port 0, which may be thousands, have a row of their own with a byte for each.
 //!
 //! Anyone can claim anything. So a claim may keep others from a port, but where two blocks claim to
-//! listen on one, neither is believed.
+//! listen on one, neither is believed. A server and its members do not use this table at all.
 
 #![allow(unsafe_code)]
 
@@ -20,6 +20,8 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use crate::fork::{self, NotInherited};
 use crate::sync::Mutex;
@@ -42,8 +44,14 @@ const MAX_QUESTIONS: u32 = 1024;
 /// The top bytes that a process's queue pair numbers may have.
 pub const BLOCKS: Range<u8> = 1..u8::MAX;
 
+/// A server's block. It has no queue pair but the connection manager's.
+pub const SERVER_BLOCK: u8 = 0;
+
+/// Under a server only root has the ports below this, as in Linux's connection manager.
+pub const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+
 /// A set of blocks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Blocks(pub(crate) [u64; 4]);
 
 impl Blocks {
@@ -65,6 +73,11 @@ impl Blocks {
         std::mem::replace(word, *word & !bit) & bit != 0
     }
 
+    /// Whether a block is in.
+    pub fn has(mut self, block: u8) -> bool {
+        self.remove(block)
+    }
+
     /// Whether there are none.
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -82,6 +95,14 @@ impl Iterator for Blocks {
     }
 }
 
+impl FromIterator<u8> for Blocks {
+    fn from_iter<T: IntoIterator<Item = u8>>(members: T) -> Self {
+        let mut blocks = Self::default();
+        members.into_iter().for_each(|block| blocks.insert(block));
+        blocks
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Kind {
     Device,
@@ -91,7 +112,7 @@ enum Kind {
 }
 
 /// A port of the connection manager.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct ServicePort {
     /// Whether it is in the UDP port space, and not the TCP one.
     pub datagram: bool,
@@ -103,7 +124,7 @@ pub struct ServicePort {
 
 /// Some local addresses: a bit for the family, and a digest of the address or a wildcard. Two
 /// addresses with one digest merely cannot have the same port in different processes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Cover(u16);
 
 impl Cover {
@@ -121,15 +142,19 @@ impl Cover {
         Self(if ip.is_ipv6() { Self::IPV6 } else { 0 } | (digest as u16 + 2))
     }
 
-    fn overlaps(self, other: Self) -> bool {
-        let includes =
-            |wide: Self, narrow: Self| [Self::ANY, Self(narrow.0 & Self::IPV6 | 1), narrow].contains(&wide);
-        includes(self, other) || includes(other, self)
+    /// Whether they have an address in common.
+    pub fn overlaps(self, other: Self) -> bool {
+        self.within().contains(&other) || other.within().contains(&self)
+    }
+
+    /// Itself, and the wildcards that include it.
+    pub(crate) fn within(self) -> [Self; 3] {
+        [self, Self(self.0 & Self::IPV6 | 1), Self::ANY]
     }
 }
 
 /// How a port is held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub enum Tenure {
     /// Together with any others who share it.
     Shared,
@@ -141,6 +166,13 @@ pub enum Tenure {
     Former,
     /// Alone and on every address, having been chosen for port 0.
     Chosen,
+}
+
+impl Tenure {
+    /// Whether a port that one device holds so cannot be had by another as `wanted`.
+    pub fn excludes(self, wanted: Self) -> bool {
+        self != Self::Former && (self, wanted) != (Self::Shared, Self::Shared)
+    }
 }
 
 /// One device's access to an interface's table.
@@ -208,10 +240,7 @@ impl Directory {
         let has_rival = || {
             // The holder is shown only the locks of others.
             let mut found = find(&self.holder, &(chosen..chosen + 1)).is_some();
-            self.visit_port(port, |block, theirs| {
-                let shared = (tenure, theirs) == (Tenure::Shared, Tenure::Shared);
-                found |= block != self.block && theirs != Tenure::Former && !shared;
-            });
+            self.visit_port(port, |block, theirs| found |= block != self.block && theirs.excludes(tenure));
             found
         };
         if tenure == Tenure::Former {

@@ -32,7 +32,7 @@ pub use self::mailbox::Doorbell;
 use self::mailbox::Switchboard;
 use self::numbering::Numbers;
 pub use self::numbering::block_of;
-pub use self::switch::{Exchange, GROUP_DELAY, Policy, Route, Target};
+pub use self::switch::{Exchange, GROUP_DELAY, Lookup, Policy, Route, Table, Target};
 pub use self::tap::{Direction, Tap, Tapped};
 pub use self::worker::{Activity, Worker};
 use crate::journal::Journal;
@@ -71,7 +71,7 @@ struct Shared {
 
 impl Engine {
     /// Starts a worker for each list of ports; it sends on the first. Queue pair numbers get
-    /// `block` as their top byte, which must be neither 0 nor 255.
+    /// `block` as their top byte, which must not be 255, nor 0 unless the device is a server.
     pub fn start(mode: Mode, ports: Vec<Vec<Box<dyn Port>>>, block: u8) -> io::Result<Self> {
         let board = Arc::new(Switchboard::new(ports.len(), block)?);
         let workers = ports

@@ -167,7 +167,7 @@ impl Links {
         if multicast && self.is_up() {
             send(&mut *self.ports[0], frame.into());
         }
-        let is_ours = !(multicast || to == Qpn::MANAGEMENT) || self.switch.hold(frame, multicast);
+        let is_ours = !(multicast || to == Qpn::MANAGEMENT) || self.switch.hold(frame);
         self.send_held();
         if !is_ours {
             self.buffer = Some(buffer);

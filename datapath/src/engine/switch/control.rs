@@ -7,13 +7,16 @@
 use std::sync::Arc;
 
 use super::relay::Member;
-use super::{Exchange, Lane, Policy, Route, Target};
+use super::served::key;
+use super::{Exchange, Lane, Lookup, Policy, Route, Table, Target};
+use crate::directory::ServicePort;
 use crate::engine::numbering::block_of;
 use crate::engine::{Engine, Worker};
 use crate::port::Port;
 use crate::port::shm::ShmPort;
 use crate::queue::Cause;
 use crate::time::Instant;
+use crate::wire::Gid;
 
 /// The most batches that are taken from a lane that is being closed, whose other end may still be sending.
 const DRAIN_BATCHES: usize = 256;
@@ -22,7 +25,12 @@ impl Engine {
     /// From now on, frames for other blocks on this host go to other processes.
     pub fn share(&self, exchange: &Arc<Exchange>) {
         let exchange = Arc::clone(exchange);
-        self.call_each(move |worker| worker.links.switch.sorter.exchange = Some(Arc::clone(&exchange)));
+        self.call_each(move |worker| worker.links.switch.exchange = Some(Arc::clone(&exchange)));
+    }
+
+    /// Says how to find the processes that connection requests and multicast datagrams are for.
+    pub fn set_lookup(&self, lookup: Lookup) {
+        self.call_each(move |worker| worker.links.switch.sorter.lookup = lookup.clone());
     }
 
     /// Adds the port with this number: a queue of the interface, or a lane to its owner.
@@ -99,7 +107,7 @@ impl Engine {
         });
     }
 
-    /// Closes a member's lanes, and forgets its targets.
+    /// Closes a member's lanes.
     pub fn remove_member(&self, block: u8) {
         for id in 0..self.workers() {
             drop(self.rewire(id, move |worker| {
@@ -109,8 +117,8 @@ impl Engine {
                     |lane: &mut Option<Box<Member>>| lane.as_ref().is_some_and(|it| it.block == block);
                 let closed: Vec<_> = members.lanes.extract_if(.., is_its).flatten().collect();
                 closed.iter().for_each(|member| drops.include(member.port.drops()));
-                if let Some(entry) = members.blocks.get_mut(usize::from(block)) {
-                    *entry = Default::default();
+                if let Some((lane, _)) = members.blocks.get_mut(usize::from(block)) {
+                    *lane = None;
                 }
                 for (index, member) in members.lanes.iter().enumerate().rev() {
                     member.iter().for_each(|it| members.blocks[usize::from(it.block)].0 = Some(index as u16));
@@ -119,6 +127,53 @@ impl Engine {
                 closed
             }));
         }
+    }
+
+    /// Tells a server's workers that a process has `block`, whether or not it has lanes.
+    pub fn add_block(&self, block: u8) {
+        self.call_each(|worker| worker.links.switch.members.blocks.resize_with(256, Default::default));
+        self.change_table(move |table| table.alive.insert(block));
+    }
+
+    /// Undoes that, and all that was set for the block.
+    pub fn forget_block(&self, block: u8) {
+        self.change_table(move |table| table.forget(block));
+        self.call_each(move |worker| {
+            for (sender, (_, targets)) in worker.links.switch.members.blocks.iter_mut().enumerate() {
+                targets.retain(|target| sender != usize::from(block) && !target.is_local_in(block));
+            }
+        });
+    }
+
+    /// Says which block a server's workers give the requests for a port to.
+    pub fn set_listener(&self, port: ServicePort, block: Option<u8>) {
+        self.change_table(move |table| match block {
+            Some(block) => _ = table.listeners.insert(port, block),
+            None => _ = table.listeners.remove(&port),
+        });
+    }
+
+    /// Says whether they give a block a group's datagrams.
+    pub fn set_group_member(&self, group: Gid, block: u8, is_member: bool) {
+        self.change_table(move |table| {
+            let blocks = table.groups.entry(key(group)).or_default();
+            if is_member {
+                blocks.insert(block);
+            } else {
+                blocks.remove(block);
+            }
+            if blocks.is_empty() {
+                table.groups.remove(&key(group));
+            }
+        });
+    }
+
+    fn change_table(&self, change: impl Fn(&mut Table) + Clone + Send + Sync + 'static) {
+        self.call_each(move |worker| {
+            if let Lookup::Serving(table) = &mut worker.links.switch.sorter.lookup {
+                change(table);
+            }
+        });
     }
 
     /// Lets a member send to `target`, or stops that once what it has already sent has left.

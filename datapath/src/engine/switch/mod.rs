@@ -8,8 +8,10 @@
 //! again, and drops what it has for a process that has stopped reading.
 
 mod control;
+mod management;
 mod police;
 mod relay;
+mod served;
 mod sorting;
 
 use std::io;
@@ -18,11 +20,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use self::police::{Policy, Target};
 use self::relay::Members;
-pub use self::sorting::GROUP_DELAY;
+pub use self::served::Table;
 use self::sorting::Sorter;
+pub use self::sorting::{GROUP_DELAY, Lookup};
 use super::numbering::block_of;
 use crate::counters::{DropReason, Drops};
-use crate::directory::{BLOCKS, Blocks, Directory};
+use crate::directory::{BLOCKS, Blocks, SERVER_BLOCK};
 use crate::port::shm::ShmPort;
 use crate::port::{Frame, MAX_FRAME_BYTES, Port};
 use crate::thread::Waker;
@@ -35,8 +38,6 @@ const PATIENCE: Nanos = Nanos::millis(100);
 /// Where workers ask for lanes, and wake the thread that makes them.
 #[derive(Debug)]
 pub struct Exchange {
-    /// The interface's table of claims.
-    pub directory: Arc<Directory>,
     /// Rung for each request.
     pub waker: Waker,
     requests: [AtomicU64; 4],
@@ -44,8 +45,8 @@ pub struct Exchange {
 
 impl Exchange {
     /// An exchange with no requests.
-    pub fn new(directory: Arc<Directory>) -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { directory, waker: Waker::new()?, requests: Default::default() }))
+    pub fn new() -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { waker: Waker::new()?, requests: Default::default() }))
     }
 
     /// Asks for a way to `block`.
@@ -71,7 +72,7 @@ pub enum Route {
     Requested,
     /// That nobody who will talk to us has it. Frames for it are dropped until then.
     Absent(Instant),
-    /// That it is another user's, whom only the owner can reach.
+    /// That only a server can reach it, if anyone has it: it is no process of this user's.
     ThroughOwner,
 }
 
@@ -95,12 +96,13 @@ struct Lane {
 struct Held {
     frame: Box<[u8]>,
     bytes: usize,
-    multicast: bool,
     recipients: Blocks,
 }
 
 pub(super) struct Switch {
     sorter: Sorter,
+    /// Without one, this device has no peers.
+    exchange: Option<Arc<Exchange>>,
     lanes: Vec<Lane>,
     /// For each block, the lane that we send on or why there is none.
     ways: Box<[Result<u16, Route>; 256]>,
@@ -113,9 +115,10 @@ impl Switch {
         let frame = vec![0; MAX_FRAME_BYTES].into();
         Self {
             sorter: Sorter::new(block),
+            exchange: None,
             lanes: Vec::new(),
             ways: Box::new([Err(Route::Unknown); 256]),
-            held: Held { frame, bytes: 0, multicast: false, recipients: Blocks::default() },
+            held: Held { frame, bytes: 0, recipients: Blocks::default() },
             members: Members::default(),
         }
     }
@@ -164,7 +167,7 @@ impl Switch {
 
     fn way_without_lane(&mut self, block: u8, route: Route) -> Way {
         let is_another = block != self.sorter.block && BLOCKS.contains(&block);
-        let Some(exchange) = self.sorter.exchange.as_ref().filter(|_| is_another) else { return Way::Here };
+        let Some(exchange) = self.exchange.as_ref().filter(|_| is_another) else { return Way::Here };
         match route {
             Route::ThroughOwner => Way::Owner,
             Route::Requested => Way::Wait,
@@ -185,25 +188,24 @@ impl Switch {
 
     /// Keeps a copy of our own multicast or management datagram for the other processes that it is for.
     /// Returns whether it is for this device too.
-    pub fn hold(&mut self, frame: &[u8], multicast: bool) -> bool {
+    pub fn hold(&mut self, frame: &[u8]) -> bool {
         let Ok(packet) = Packet::parse(frame.into()) else { return true };
         let mut recipients = self.sorter.recipients_without_rest(&packet);
         let is_ours = recipients.remove(self.sorter.block);
         self.held.frame[..frame.len()].copy_from_slice(frame);
-        (self.held.bytes, self.held.multicast, self.held.recipients) = (frame.len(), multicast, recipients);
+        (self.held.bytes, self.held.recipients) = (frame.len(), recipients);
         is_ours
     }
 
     /// Gives the held datagram to every recipient that can take it now.
     pub fn send_held(&mut self, mut owner: Option<&mut (dyn Port + 'static)>, drops: &mut Drops) {
         for block in self.held.recipients {
-            let way = self.way_to_block(block, self.held.bytes);
+            let way =
+                if block == SERVER_BLOCK { Way::Owner } else { self.way_to_block(block, self.held.bytes) };
             let frame = self.held.frame[..self.held.bytes].into();
             let done = match (way, owner.as_deref_mut()) {
                 (Way::Wait, _) => false,
                 (Way::Lane(index), _) => send(&mut self.lanes[index].port, frame),
-                // The owner hands out the copy that it got for the network.
-                (Way::Owner, _) if self.held.multicast => true,
                 (Way::Owner, Some(owner)) => send(owner, frame),
                 (way, _) => {
                     drops.count(if let Way::Drop(reason) = way { reason } else { DropReason::LinkDown });

@@ -1,8 +1,9 @@
 //! What a member may send. It has no right to raw frames, so it gets none through the owner.
 
-use rustc_hash::FxHashSet;
+use std::collections::BTreeSet;
 
-use super::sorting::Message;
+use super::management::Message;
+use super::served::key;
 use crate::engine::numbering::block_of;
 use crate::netdev::LocalAddress;
 use crate::port::Frame;
@@ -26,11 +27,33 @@ pub struct Policy {
     pub isolated: bool,
 }
 
-/// A queue pair that a member is connected to, and its host.
+/// A queue pair that a member may send to.
 ///
 /// A connected packet does not say which queue pair it comes from. Its receiver takes it to be from the
 /// one that it is connected to, so to send from a queue pair is to send to its target.
-pub type Target = (Gid, Qpn);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Target {
+    number: Qpn,
+    host: Option<u128>,
+}
+
+impl Target {
+    /// One on another host.
+    #[inline]
+    pub fn remote(host: Gid, number: Qpn) -> Self {
+        Self { number, host: Some(key(host)) }
+    }
+
+    /// One on this host, at any of its addresses.
+    #[inline]
+    pub fn local(number: Qpn) -> Self {
+        Self { number, host: None }
+    }
+
+    pub(super) fn is_local_in(&self, block: u8) -> bool {
+        self.host.is_none() && block_of(self.number) == block
+    }
+}
 
 impl Policy {
     /// Whether `ip` is this host's.
@@ -45,7 +68,7 @@ impl Policy {
         &self,
         frame: Frame<'a>,
         block: u8,
-        targets: &FxHashSet<Target>,
+        targets: &BTreeSet<Target>,
     ) -> Option<Packet<'a>> {
         let packet = Packet::parse(frame).ok()?;
         let (network, header) = (&packet.network, &packet.header);
@@ -55,15 +78,21 @@ impl Policy {
         let fits = frame.len() <= self.max_frame_bytes.min(own.mtu as usize + LINK_HEADER_BYTES);
         let is_its_own = if header.opcode.belongs_to(Service::UnreliableDatagram) {
             let message = Message::of(&packet);
-            // A refusal has no ID of its sender's, and says 0.
-            let sender = message.as_ref().and_then(Message::sender).filter(|&sender| sender != 0);
+            let sender = message.as_ref().and_then(Message::sender);
             // The receiver of an offer ends, as stale, any connection that it has to that queue pair.
             let offered = message.as_ref().and_then(Message::offered).filter(|_| self.isolated);
             let management = (header.source, header.destination) == (Qpn::MANAGEMENT, Qpn::MANAGEMENT);
             (management || block_of(header.source) == block)
                 && [sender, offered].into_iter().flatten().all(|named| named == block)
+        } else if self.isolated {
+            let (host, number) = (network.destination(), header.destination);
+            targets.contains(&if self.is_local(host) {
+                Target::local(number)
+            } else {
+                Target::remote(host, number)
+            })
         } else {
-            !self.isolated || targets.contains(&(network.destination(), header.destination))
+            true
         };
         (is_roce && fits && is_its_own).then_some(packet)
     }

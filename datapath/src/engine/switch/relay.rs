@@ -3,12 +3,11 @@
 //! A member can rewrite a frame at any time. So its headers are copied out once, and that copy is both
 //! what is checked and what is sent. A member that is behind loses its own frames, and delays nobody.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
-
 use super::police::{Policy, Target};
-use super::{Switch, send};
+use super::{Lookup, Switch, send};
 use crate::counters::{DropReason, Drops};
 use crate::port::shm::ShmPort;
 use crate::port::{Frame, Port};
@@ -16,8 +15,11 @@ use crate::wire::{Packet, Qpn};
 
 /// The most frames that one step takes from a member.
 const TURN_FRAMES: usize = 32;
-/// Holds all headers, and what is read of a connection manager's message.
-const CHECKED_BYTES: usize = 192;
+/// Holds all headers.
+const HEADER_BYTES: usize = 192;
+/// A frame of up to this is copied whole, as a connection manager's message must be.
+const SHORT_FRAME_BYTES: usize = 384;
+const ROOT: u32 = 0;
 
 pub(super) struct Member {
     pub port: ShmPort,
@@ -32,7 +34,7 @@ pub(in crate::engine) struct Members {
     /// A lane is out of its place only during its own turn.
     pub(super) lanes: Vec<Option<Box<Member>>>,
     /// For each block, the lane that we send on and what it may send to.
-    pub(super) blocks: Vec<(Option<u16>, FxHashSet<Target>)>,
+    pub(super) blocks: Vec<(Option<u16>, BTreeSet<Target>)>,
     pub(super) policy: Policy,
     /// Whose turn comes first, so that a full network starves nobody.
     first: usize,
@@ -123,19 +125,25 @@ impl Switch {
     #[inline]
     fn pass_on(
         &mut self,
-        member: &Member,
+        member: &mut Member,
         index: usize,
         network: Option<&mut (dyn Port + 'static)>,
         drops: &mut Drops,
     ) -> bool {
         let shared = member.port.frame(index).head;
-        let (head, tail) = shared.split_at(shared.len().min(CHECKED_BYTES));
-        let private = &mut [0; CHECKED_BYTES][..head.len()];
+        let (head, tail) =
+            shared.split_at(if shared.len() <= SHORT_FRAME_BYTES { shared.len() } else { HEADER_BYTES });
+        let private = &mut [0; SHORT_FRAME_BYTES][..head.len()];
         private.copy_from_slice(head);
         let (frame, members) = (Frame { head: private, tail }, &mut self.members);
-        let Some(packet) =
-            members.policy.admit(frame, member.block, &members.blocks[usize::from(member.block)].1)
-        else {
+        let admitted =
+            members.policy.admit(frame, member.block, &members.blocks[usize::from(member.block)].1);
+        let Some(packet) = admitted.filter(|packet| match (&self.sorter.lookup, packet.header.destination) {
+            (Lookup::Serving(table), Qpn::MANAGEMENT) => {
+                tail.is_empty() && table.allows(packet, member.block, member.user == ROOT)
+            }
+            _ => true,
+        }) else {
             drops.count(DropReason::Forbidden);
             return true;
         };
@@ -148,17 +156,22 @@ impl Switch {
                 None => drops.count(DropReason::LinkDown),
             }
         }
-        if is_local || multicast {
-            let recipients = self.sorter.recipients(&packet);
-            if recipients.is_empty() {
-                drops.count(DropReason::ProcessBehind);
+        // Without a server, the sender has given this host's processes their copies of a multicast datagram.
+        if if multicast { members.policy.isolated } else { is_local } {
+            let mut recipients = self.sorter.recipients(&packet);
+            let is_for_nobody = recipients.remove(self.sorter.block);
+            if multicast {
+                recipients.remove(member.block);
+            } else if packet.header.destination == Qpn::MANAGEMENT
+                && (is_for_nobody || recipients.remove(member.block))
+            {
+                // The sender's own connection manager answers it.
+                members.relayed_packets += u64::from(send(&mut member.port, Frame::from(&*private)));
+                return true;
+            } else if recipients.is_empty() {
+                drops.count(DropReason::UnknownQueuePair);
             }
-            for block in recipients {
-                // The sender has given its own user's processes their copies.
-                if !multicast || members.get(block).is_some_and(|other| other.user != member.user) {
-                    members.deliver(block, frame, drops);
-                }
-            }
+            recipients.for_each(|block| members.deliver(block, frame, drops));
         }
         true
     }

@@ -3,18 +3,20 @@
 //! A queue pair number says so in its top byte. Two name no process: every process has a QP 1, so there
 //! the message says, and a multicast datagram is for all who have claimed its group.
 //!
-//! Those two take a look-up in the directory, which anyone can make slow by filling it with claims. So a
-//! slow look-up is followed by a rest from its kind, and the worker keeps most of its time for other frames.
+//! Those two take a look-up. A server has the answers in its [`Table`], and its members leave the question
+//! to it. Without a server they are in the directory, which anyone can make slow by filling it with claims.
+//! So a slow look-up is followed by a rest from its kind, and the worker keeps most of its time for other frames.
 
 use std::sync::Arc;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::Exchange;
-use crate::directory::{BLOCKS, Blocks, Cover, ServicePort};
+use super::management::{Message, SIDR_REQ};
+use super::served::Table;
+use crate::directory::{BLOCKS, Blocks, Cover, Directory, SERVER_BLOCK, ServicePort};
 use crate::engine::numbering::block_of;
 use crate::time::{Instant, Nanos};
-use crate::wire::{Gid, Packet, Qpn, Service};
+use crate::wire::{Gid, Packet, Qpn};
 
 /// How long a worker remembers who is in a group, and so how long after a claim all of them know of it.
 pub const GROUP_DELAY: Nanos = Nanos::millis(1);
@@ -26,50 +28,18 @@ const SLOW_LOOKUP: Nanos = Nanos::micros(200);
 const REST_FACTOR: u64 = 10;
 const LONGEST_REST: Nanos = Nanos::millis(50);
 
-// Places in a management datagram of the communication manager (IBA 13.4.3, 12.6, 12.11).
-const CLASS: usize = 1;
-const ATTRIBUTE: usize = 16;
-const FIRST_ID: usize = 24;
-const SECOND_ID: usize = 28;
-const REP_QUEUE_PAIR: usize = 36;
-const SERVICE_PORT: usize = 38;
-const REQ_QUEUE_PAIR: usize = 56;
-const PREFIX_BYTES: usize = 60;
-
-const COMMUNICATION_CLASS: u8 = 7;
-const REQ: u16 = 0x10;
-const REP: u16 = 0x13;
-const SIDR_REQ: u16 = 0x17;
-const SIDR_REP: u16 = 0x18;
-
-/// The start of a message between connection managers. An ID has its maker's block in the top byte.
-pub(super) struct Message([u8; PREFIX_BYTES]);
-
-impl Message {
-    pub fn of(packet: &Packet<'_>) -> Option<Self> {
-        let fits = packet.header.destination == Qpn::MANAGEMENT
-            && packet.header.opcode.belongs_to(Service::UnreliableDatagram)
-            && packet.payload.len() >= PREFIX_BYTES;
-        fits.then(|| Self(packet.payload.array(0))).filter(|message| message.0[CLASS] == COMMUNICATION_CLASS)
-    }
-
-    /// The block of the sender's ID. A reply to a look-up has none.
-    pub fn sender(&self) -> Option<u8> {
-        (self.word(ATTRIBUTE) != SIDR_REP).then_some(self.0[FIRST_ID])
-    }
-
-    /// The block of the queue pair that a request or a reply offers.
-    pub fn offered(&self) -> Option<u8> {
-        match self.word(ATTRIBUTE) {
-            REQ => Some(self.0[REQ_QUEUE_PAIR]),
-            REP => Some(self.0[REP_QUEUE_PAIR]),
-            _ => None,
-        }
-    }
-
-    fn word(&self, at: usize) -> u16 {
-        u16::from_be_bytes([self.0[at], self.0[at + 1]])
-    }
+/// Who knows which process has a port or a group.
+#[derive(Clone, Debug, Default)]
+pub enum Lookup {
+    /// Nobody needs to: this device is all of its host.
+    #[default]
+    Alone,
+    /// The kernel.
+    Directory(Arc<Directory>),
+    /// The server that this device is a member of.
+    AtServer,
+    /// This device, which is the server.
+    Serving(Table),
 }
 
 /// When look-ups of one kind may go on.
@@ -104,8 +74,7 @@ fn processor_time() -> Instant {
 
 pub(super) struct Sorter {
     pub block: u8,
-    /// Without one, this device is all of its host.
-    pub exchange: Option<Arc<Exchange>>,
+    pub lookup: Lookup,
     /// Groups, their blocks, and until when that is believed.
     groups: Box<[(Gid, Blocks, Instant); REMEMBERED_GROUPS]>,
     group_rest: Rest,
@@ -115,7 +84,7 @@ pub(super) struct Sorter {
 impl Sorter {
     pub fn new(block: u8) -> Self {
         let (groups, group_rest, listener_rest) = Default::default();
-        Self { block, exchange: None, groups, group_rest, listener_rest }
+        Self { block, lookup: Lookup::Alone, groups, group_rest, listener_rest }
     }
 
     /// For a datagram of our own, whose cost is this process's to choose.
@@ -138,11 +107,17 @@ impl Sorter {
 
     fn group(&mut self, group: Gid) -> Blocks {
         let ours = Blocks::only(self.block);
-        let Some(exchange) = &self.exchange else { return ours };
+        let directory = match &self.lookup {
+            Lookup::Alone | Lookup::AtServer => return ours,
+            Lookup::Serving(table) => {
+                return Some(table.group(group)).filter(|it| !it.is_empty()).unwrap_or(ours);
+            }
+            Lookup::Directory(directory) => directory,
+        };
         let (entry, now) =
             (&mut self.groups[usize::from(group.octets()[15]) % REMEMBERED_GROUPS], Instant::now());
         if (entry.0 != group || now >= entry.2)
-            && let Some(blocks) = self.group_rest.pace(now, || exchange.directory.group(group))
+            && let Some(blocks) = self.group_rest.pace(now, || directory.group(group))
         {
             *entry = (group, blocks, now + GROUP_DELAY);
         }
@@ -152,39 +127,35 @@ impl Sorter {
     /// The live block whose connection manager a message is for.
     fn manager(&mut self, packet: &Packet<'_>) -> Blocks {
         let ours = Blocks::only(self.block);
-        let (Some(exchange), Some(message)) = (&self.exchange, Message::of(packet)) else { return ours };
-        let directory = &exchange.directory;
-        let block = match message.word(ATTRIBUTE) {
-            attribute @ (REQ | SIDR_REQ) => {
-                let (number, cover) =
-                    (message.word(SERVICE_PORT), Cover::address(packet.network.destination().ip()));
-                let port = ServicePort { datagram: attribute == SIDR_REQ, number, cover };
+        let Some(message) = Message::of(packet) else { return ours };
+        let port = message.service_port().map(|number| {
+            let cover = Cover::address(packet.network.destination().ip());
+            ServicePort { datagram: message.attribute() == SIDR_REQ, number, cover }
+        });
+        let named = message.receiver_id().to_be_bytes()[0];
+        let block = match (&self.lookup, port) {
+            (Lookup::Alone, _) => None,
+            (Lookup::Directory(directory), Some(port)) => {
                 match self.listener_rest.pace(Instant::now(), || directory.listener(port)) {
-                    Some(listener) => listener.unwrap_or(self.block),
+                    Some(listener) => listener.filter(|&block| directory.is_alive(block)),
                     None => return Blocks::default(),
                 }
             }
-            SIDR_REP => message.0[FIRST_ID],
-            _ => message.0[SECOND_ID],
+            (Lookup::Directory(directory), None) => Some(named).filter(|&block| directory.is_alive(block)),
+            // The server sends back what is for nobody.
+            (Lookup::AtServer, Some(_)) => Some(SERVER_BLOCK),
+            (Lookup::AtServer, None) => Some(named).filter(|block| BLOCKS.contains(block)),
+            (Lookup::Serving(table), _) => port
+                .map_or(table.alive.has(named).then_some(named), |port| table.listener(port))
+                .inspect(|&block| table.note(&message, packet.network.source(), block)),
         };
-        if block != self.block && directory.is_alive(block) { Blocks::only(block) } else { ours }
+        block.map_or(ours, Blocks::only)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_requests_and_replies_offer_a_queue_pair() {
-        let offered = |attribute: u16| {
-            // Each byte says where it is in the message, which follows a header of 24 bytes.
-            let mut bytes = std::array::from_fn(|at| (at as u8).wrapping_sub(24));
-            bytes[ATTRIBUTE..][..2].copy_from_slice(&attribute.to_be_bytes());
-            Message(bytes).offered()
-        };
-        assert_eq!([REQ, REP, SIDR_REQ, SIDR_REP].map(offered), [Some(32), Some(12), None, None]);
-    }
 
     #[test]
     fn a_slow_lookup_earns_a_bounded_rest() {

@@ -141,8 +141,10 @@ impl Id {
         if state.gid_index.is_none() && !address.ip().is_unspecified() {
             return Err(network::not_local(&state.devices, address.ip()));
         }
-        if !state.reservations.iter_mut().all(Reservation::make_exclusive) {
-            return Err(port_in_use(address));
+        for reservation in &mut state.reservations {
+            if !reservation.make_exclusive()? {
+                return Err(port_in_use(address));
+            }
         }
         let binding = match state.role {
             Role::Listening(binding) => binding,
@@ -406,14 +408,16 @@ impl State {
         let scope = self.scope(address.ip());
         let take = |port, tenure| {
             let ports = devices.iter().map(|device| &device.connection_manager().ports);
-            let reservations = ports.map(|ports| ports.reserve(Binding { space, scope, port }, tenure));
-            Some((port, reservations.collect::<Option<Vec<_>>>()?))
+            let reservations =
+                ports.map(|ports| ports.reserve(Binding { space, scope, port }, tenure).transpose());
+            // Nothing if the port is taken, and an error if none can be had.
+            Some(reservations.collect::<Option<Result<Vec<_>>>>()?.map(|all| (port, all)))
         };
         let (port, reservations) = match address.port() {
-            0 => ports::choose(|port| take(port, Tenure::Chosen)).ok_or_else(no_free_port)?,
+            0 => ports::choose(|port| take(port, Tenure::Chosen)).ok_or_else(no_free_port)??,
             port => {
                 let tenure = if self.options.reuse_address { Tenure::Shared } else { Tenure::Exclusive };
-                take(port, tenure).ok_or_else(|| port_in_use(address))?
+                take(port, tenure).ok_or_else(|| port_in_use(address))??
             }
         };
         address.set_port(port);

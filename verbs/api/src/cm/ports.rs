@@ -1,5 +1,4 @@
-//! Which ports are taken: by this device, in a table, and by the interface's other processes, in its
-//! directory.
+//! Which ports are taken: by this device, in a table, and by the interface's other processes.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::RangeInclusive;
@@ -7,11 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
-use xroce_datapath::directory::{Claim, Cover, Directory, ServicePort, Tenure};
+use xroce_datapath::directory::{Cover, ServicePort, Tenure};
 use xroce_datapath::sync::Mutex;
 
 use super::PortSpace;
 use super::protocol::{Binding, Scope};
+use crate::share::{Hold, Seat};
+use crate::{ErrorKind, Result};
 
 /// The ports that a bind to port 0 chooses from, as in Linux.
 pub(super) const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
@@ -37,44 +38,50 @@ struct Holder {
 
 type Table = HashMap<(PortSpace, u16), Vec<Holder>>;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub(super) struct Ports {
     table: Arc<Mutex<Table>>,
     /// A link in memory has none.
-    directory: Option<Arc<Directory>>,
+    seat: Option<Arc<Seat>>,
     /// Claims that keep requests coming for the last few ports whose listeners closed, in case they reopen.
-    former: Arc<Mutex<VecDeque<Vec<Claim>>>>,
+    former: Arc<Mutex<VecDeque<Vec<Hold>>>>,
 }
 
 /// A port, held until drop.
-#[derive(Debug)]
 pub(super) struct Reservation {
     ports: Ports,
     binding: Binding,
     shared: bool,
-    claims: Vec<Claim>,
+    claims: Vec<Hold>,
     listening: bool,
 }
 
 impl Ports {
-    pub fn new(directory: Option<Arc<Directory>>) -> Self {
-        Self { directory, ..Self::default() }
+    pub fn new(seat: Option<Arc<Seat>>) -> Self {
+        Self { seat, ..Self::default() }
     }
 
-    pub fn reserve(&self, binding: Binding, tenure: Tenure) -> Option<Reservation> {
+    /// `None` if it is taken.
+    pub fn reserve(&self, binding: Binding, tenure: Tenure) -> Result<Option<Reservation>> {
         let shared = tenure == Tenure::Shared;
         let (mut table, key) = (self.table.lock(), (binding.space, binding.port));
         let mut holders = table.get(&key).into_iter().flatten();
         if holders.any(|other| other.scope.overlaps(binding.scope) && !(shared && other.shared)) {
-            return None;
+            return Ok(None);
         }
-        let claims = self.claim(binding, tenure)?;
         table.entry(key).or_default().push(Holder { scope: binding.scope, shared });
-        Some(Reservation { ports: self.clone(), binding, shared, claims, listening: false })
+        // The claim may wait for a server, and other ports must be free to go meanwhile.
+        drop(table);
+        let mut reservation =
+            Reservation { ports: self.clone(), binding, shared, claims: Vec::new(), listening: false };
+        Ok(self.claim(binding, tenure)?.map(|claims| {
+            reservation.claims = claims;
+            reservation
+        }))
     }
 
     /// `None` if another process has the port.
-    fn claim(&self, Binding { space, scope, port }: Binding, tenure: Tenure) -> Option<Vec<Claim>> {
+    fn claim(&self, Binding { space, scope, port }: Binding, tenure: Tenure) -> Result<Option<Vec<Hold>>> {
         let cover = match scope {
             Scope::Address(ip) => Cover::address(ip),
             Scope::AnyIpv4 => Cover::ANY_IPV4,
@@ -82,21 +89,27 @@ impl Ports {
             Scope::Any => Cover::ANY,
         };
         let port = ServicePort { datagram: space == PortSpace::Udp, number: port, cover };
-        self.directory.iter().map(|directory| directory.claim_port(port, tenure).ok()?).collect()
+        match self.seat.iter().map(|seat| seat.claim_port(port, tenure)).collect::<Result<_>>() {
+            Err(error) if error.kind() == ErrorKind::AddressInUse => Ok(None),
+            claims => claims.map(Some),
+        }
     }
 }
 
 impl Reservation {
     /// Stops sharing, as a listener must, and has requests sent here. Returns false if somebody else has the port too.
-    pub fn make_exclusive(&mut self) -> bool {
+    pub fn make_exclusive(&mut self) -> Result<bool> {
         let Binding { space, scope, port } = self.binding;
         let mut table = self.ports.table.lock();
         let mut rivals =
             table.entry((space, port)).or_default().iter_mut().filter(|it| it.scope.overlaps(scope));
-        let (Some(own), None) = (rivals.next(), rivals.next()) else { return false };
-        let Some(claims) = self.ports.claim(self.binding, Tenure::Listening) else { return false };
-        (own.shared, self.shared, self.claims, self.listening) = (false, false, claims, true);
-        true
+        let (Some(own), None) = (rivals.next(), rivals.next()) else { return Ok(false) };
+        // Nobody here can join it while the claim waits for a server.
+        (own.shared, self.shared) = (false, false);
+        drop(table);
+        let Some(claims) = self.ports.claim(self.binding, Tenure::Listening)? else { return Ok(false) };
+        (self.claims, self.listening) = (claims, true);
+        Ok(true)
     }
 }
 
@@ -105,7 +118,9 @@ impl Drop for Reservation {
         if self.listening {
             let mut former = self.ports.former.lock();
             former.truncate(MAX_FORMER_PORTS - 1);
-            former.push_front(self.ports.claim(self.binding, Tenure::Former).unwrap_or_default());
+            former.push_front(
+                self.ports.claim(self.binding, Tenure::Former).ok().flatten().unwrap_or_default(),
+            );
         }
         let Binding { space, scope, port } = self.binding;
         let mut table = self.ports.table.lock();
@@ -131,7 +146,7 @@ mod tests {
     fn port_is_taken_only_where_scopes_overlap_and_only_until_drop() {
         let [one, other] = [1, 2].map(|host| Scope::Address([198, 18, 0, host].into()));
         let ports = Ports::default();
-        let held = ports.reserve(binding(one), Tenure::Exclusive).unwrap();
+        let held = ports.reserve(binding(one), Tenure::Exclusive).unwrap().unwrap();
         for (scope, free) in [
             (one, false),
             (Scope::AnyIpv4, false),
@@ -139,10 +154,13 @@ mod tests {
             (other, true),
             (Scope::AnyIpv6, true),
         ] {
-            assert_eq!(ports.reserve(binding(scope), Tenure::Shared).is_some(), free, "{scope:?}");
+            assert_eq!(ports.reserve(binding(scope), Tenure::Shared).unwrap().is_some(), free, "{scope:?}");
         }
         assert!(
-            ports.reserve(Binding { space: PortSpace::Udp, ..binding(one) }, Tenure::Exclusive).is_some()
+            ports
+                .reserve(Binding { space: PortSpace::Udp, ..binding(one) }, Tenure::Exclusive)
+                .unwrap()
+                .is_some()
         );
         drop(held);
         assert!(ports.table.lock().is_empty());
@@ -152,10 +170,10 @@ mod tests {
     fn shared_port_cannot_be_listened_on_until_the_others_leave() {
         let ports = Ports::default();
         let [mut first, second] =
-            [(); 2].map(|()| ports.reserve(binding(Scope::Any), Tenure::Shared).unwrap());
-        assert!(!first.make_exclusive());
+            [(); 2].map(|()| ports.reserve(binding(Scope::Any), Tenure::Shared).unwrap().unwrap());
+        assert!(!first.make_exclusive().unwrap());
         drop(second);
-        assert!(first.make_exclusive());
-        assert!(ports.reserve(binding(Scope::Any), Tenure::Shared).is_none());
+        assert!(first.make_exclusive().unwrap());
+        assert!(ports.reserve(binding(Scope::Any), Tenure::Shared).unwrap().is_none());
     }
 }

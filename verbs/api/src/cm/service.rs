@@ -105,7 +105,7 @@ impl Service {
             stopping: false,
         });
         let seat = device.adapter.link.seat();
-        let ports = Ports::new(seat.map(|seat| Arc::clone(seat.directory())));
+        let ports = Ports::new(seat.cloned());
         let departures = seat.map_or_else(EventQueue::new, |seat| Ok(Arc::clone(&seat.departures)))?;
         let shared = Arc::new(Shared { core, device, doorbell, alarm: Signal::new()?, departures });
         let theirs = Arc::clone(&shared);

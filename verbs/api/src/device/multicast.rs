@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use xroce_datapath::directory::Claim;
 use xroce_datapath::engine::GROUP_DELAY;
 use xroce_datapath::netdev::Membership;
 use xroce_datapath::sync::Mutex;
@@ -11,6 +10,7 @@ use xroce_datapath::wire::{Gid, Qpn};
 
 use super::{Adapter, Limits, Link};
 use crate::error::Explain;
+use crate::share::Hold;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]
@@ -18,10 +18,8 @@ pub(crate) struct Groups(Mutex<HashMap<Gid, Group>>);
 
 struct Group {
     members: Vec<Qpn>,
-    /// The kernel's memberships, one for each VLAN, with that VLAN.
-    joined: Vec<(Membership, Option<u16>)>,
-    /// What tells the other processes on the interface.
-    claim: Option<Claim>,
+    /// For each VLAN, the kernel's membership, and what tells the other processes on the interface.
+    joined: HashMap<Option<u16>, (Option<Membership>, Hold)>,
 }
 
 impl Adapter {
@@ -57,10 +55,8 @@ impl Adapter {
         };
         group.members.retain(|&member| member != queue_pair);
         self.engine.set_group(gid, &group.members);
-        if group.members.is_empty()
-            && let Some(group) = groups.remove(&gid)
-        {
-            self.leave(gid, &group);
+        if group.members.is_empty() {
+            groups.remove(&gid);
         }
         Ok(())
     }
@@ -68,32 +64,25 @@ impl Adapter {
     /// Joins on every interface of the device that has an address of the group's family, since an
     /// attach does not say which it means.
     fn join(&self, gid: Gid) -> Result<Group> {
-        let (ip, mut group) = (gid.ip(), Group { members: Vec::new(), joined: Vec::new(), claim: None });
+        let (ip, mut group) = (gid.ip(), Group { members: Vec::new(), joined: HashMap::new() });
         if !ip.is_multicast() {
             return Err(Error::invalid(format!(
                 "{gid} is not a multicast GID; use one in ff00::/8, or 224.0.0.0/4 mapped into IPv6"
             )));
         }
         let Link::Network { interface, share } = &self.link else { return Ok(group) };
-        group.claim = Some(share.seat.directory().claim_group(gid).map_err(Explain::explain)?);
         let state = interface.state();
-        for source in
-            state.addresses.iter().filter(|source| !state.loopback && source.ip.is_ipv4() == ip.is_ipv4())
-        {
-            if !group.joined.iter().any(|(_, vlan)| *vlan == source.vlan) {
-                let membership = interface.join_multicast(ip, source).map_err(Explain::explain);
-                let steered = membership.and_then(|it| share.seat.steer_group(ip, source.vlan).map(|()| it));
-                group.joined.push((steered.inspect_err(|_| self.leave(gid, &group))?, source.vlan));
+        if state.loopback {
+            group.joined.insert(None, (None, share.seat.claim_group(ip, None)?));
+        }
+        for source in state.addresses.iter().filter(|source| source.ip.is_ipv4() == ip.is_ipv4()) {
+            if let Entry::Vacant(place) = group.joined.entry(source.vlan) {
+                let membership = interface.join_multicast(ip, source).map_err(Explain::explain)?;
+                place.insert((Some(membership), share.seat.claim_group(ip, source.vlan)?));
             }
         }
         // After this, no worker of any process remembers the group without us.
         std::thread::sleep(GROUP_DELAY.into());
         Ok(group)
-    }
-
-    fn leave(&self, gid: Gid, group: &Group) {
-        if let Some(seat) = self.link.seat() {
-            group.joined.iter().for_each(|&(_, vlan)| seat.release_group(gid.ip(), vlan));
-        }
     }
 }

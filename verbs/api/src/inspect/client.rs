@@ -2,6 +2,7 @@
 
 use std::io::{self, BufReader, Read};
 use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::protocol::{self, Refusal, Reply, Request};
 use super::{CapturedFrame, RunningDevice, Snapshot};
+use crate::share::Credentials;
 use crate::{Error, ErrorKind, Result};
 
 /// For the whole exchange, from connecting to the end of the reply.
@@ -54,12 +56,13 @@ impl RunningDevice {
         }
         let deadline = Some(Instant::now() + ANSWER_TIME);
         let stream = self.connect().map_err(|error| self.failed(&error))?;
-        let listener =
-            rustix::net::sockopt::socket_peercred(&stream).map_err(|error| self.failed(&error.into()))?;
-        if listener.uid.as_raw() != self.user_id {
-            let (name, user) = (self.name(), listener.uid.as_raw());
-            let message =
-                format!("socket @{name} is held by user {user}, whom it does not name; see `ss -xlp`");
+        let listener = Credentials::of(stream.as_fd()).map_err(|error| self.failed(&error))?;
+        if listener.user != Some(self.user_id) {
+            let (name, user) = (self.name(), listener.owner());
+            let message = format!(
+                "socket @{name} is held by {user}, whom it does not name; see `ss -xlp`, and enter its user \
+                 namespace if it has its own"
+            );
             return Err(Error::new(ErrorKind::PermissionDenied, message));
         }
         // A device that refuses may have closed already, and its reason is still there to read.

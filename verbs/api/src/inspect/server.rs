@@ -19,6 +19,7 @@ use xroce_datapath::thread;
 
 use super::protocol::{self, Refusal, Reply, Request};
 use super::{RunningDevice, Snapshot};
+use crate::share::{Credentials, ROOT, refuse_descriptors};
 
 const MAX_CLIENTS: usize = 8;
 const MAX_REQUEST_BYTES: u64 = 256;
@@ -56,6 +57,7 @@ impl Server {
         let listener = NotInherited::new(UnixListener::bind_addr(&device.address()?)?);
         drop(forks);
         listener.set_nonblocking(true)?;
+        refuse_descriptors(&listener);
         let shared = Arc::new(Shared {
             listener,
             engine: Arc::clone(engine),
@@ -131,8 +133,8 @@ impl Shared {
     }
 
     fn admits(&self, stream: &UnixStream) -> bool {
-        let peer = rustix::net::sockopt::socket_peercred(stream);
-        peer.is_ok_and(|peer| peer.uid.is_root() || peer.uid.as_raw() == self.user_id)
+        Credentials::of(stream.as_fd())
+            .is_ok_and(|peer| [Some(ROOT), Some(self.user_id)].contains(&peer.user))
     }
 
     fn serve(&self, stream: &UnixStream) -> io::Result<()> {

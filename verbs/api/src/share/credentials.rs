@@ -3,36 +3,68 @@
 
 use std::ffi::CString;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::{fmt, io};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::{fmt, fs, io};
 
+use super::socket::read_option;
 use crate::{Error, Result};
 
-pub(super) const ROOT: u32 = 0;
-/// The kernel's limit of supplementary groups.
-const MAX_GROUPS: usize = 1 << 16;
+pub(crate) const ROOT: u32 = 0;
+const USUAL_OVERFLOW_UID: u32 = 65534;
 
 /// A process, as it was when it connected or began to listen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Credentials {
+pub(crate) struct Credentials {
     /// 0 if it is outside our PID namespace.
     pub process: u32,
-    pub user: u32,
-    group: u32,
+    /// `None` if our user namespace has no number for it, and then it is nobody whom we know.
+    pub user: Option<u32>,
 }
 
 impl Credentials {
     pub fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
-        let mut words = [0; 3];
-        read_option(socket, libc::SO_PEERCRED, &mut words)?;
-        let [process, user, group] = words;
-        Ok(Self { process, user, group })
+        let [process, user, _group] = read_option::<[u32; 3]>(socket, libc::SO_PEERCRED)?;
+        // The kernel gives one number to every user that it cannot map, and a real one may have it too.
+        let is_real = user != overflow_uid() || maps_every_user() || may_signal_peer(socket);
+        Ok(Self { process, user: is_real.then_some(user) })
+    }
+
+    /// Its user, for messages.
+    pub fn owner(&self) -> String {
+        self.user.map_or("a user from outside this user namespace".to_owned(), |user| format!("user {user}"))
     }
 }
 
 impl fmt::Display for Credentials {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "process {} of user {}", self.process, self.user)
+        match self.process {
+            0 => write!(f, "a process of {}", self.owner()),
+            process => write!(f, "process {process} of {}", self.owner()),
+        }
+    }
+}
+
+fn overflow_uid() -> u32 {
+    let setting = fs::read_to_string("/proc/sys/kernel/overflowuid").ok();
+    setting.and_then(|uid| uid.trim().parse().ok()).unwrap_or(USUAL_OVERFLOW_UID)
+}
+
+/// As the first user namespace does, and a kernel that has no others.
+fn maps_every_user() -> bool {
+    match fs::read_to_string("/proc/self/uid_map") {
+        Ok(map) => map.split_whitespace().eq(["0", "0", "4294967295"]),
+        Err(error) => error.kind() == io::ErrorKind::NotFound && fs::exists("/proc/self/ns").unwrap_or(false),
+    }
+}
+
+/// The kernel decides this by the users that the numbers stand for: the peer is our own user's, or is in a
+/// user namespace that we govern. It needs Linux 6.5, since a PID may have passed to another process.
+fn may_signal_peer(socket: BorrowedFd<'_>) -> bool {
+    let Ok(peer) = read_option(socket, libc::SO_PEERPIDFD) else { return false };
+    // SAFETY: the option's value is a new descriptor, and signal 0 only asks for permission.
+    unsafe {
+        let (peer, no_details) = (OwnedFd::from_raw_fd(peer), std::ptr::null::<libc::siginfo_t>());
+        libc::syscall(libc::SYS_pidfd_send_signal, peer.as_raw_fd(), 0, no_details, 0) == 0
     }
 }
 
@@ -40,7 +72,7 @@ impl fmt::Display for Credentials {
 #[derive(Clone, Debug)]
 pub(crate) struct Group {
     name: String,
-    id: u32,
+    pub(super) id: u32,
 }
 
 impl Group {
@@ -51,36 +83,11 @@ impl Group {
         let id = look_up(name).or_else(|| name.parse().ok()).ok_or_else(missing)?;
         Ok(Self { name: name.to_owned(), id })
     }
-
-    /// Whether the process at the other end of `socket` is in it.
-    pub(super) fn includes(&self, socket: BorrowedFd<'_>) -> bool {
-        let mut groups = vec![0; MAX_GROUPS];
-        Credentials::of(socket).is_ok_and(|peer| peer.group == self.id)
-            || read_option(socket, libc::SO_PEERGROUPS, &mut groups)
-                .is_ok_and(|groups| groups.contains(&self.id))
-    }
 }
 
 impl fmt::Display for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.name.escape_debug().fmt(f)
-    }
-}
-
-fn read_option<'a>(socket: BorrowedFd<'_>, option: i32, words: &'a mut [u32]) -> io::Result<&'a [u32]> {
-    let mut bytes = size_of_val(words) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `bytes` bytes, and any bytes make valid words.
-    match unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            option,
-            words.as_mut_ptr().cast(),
-            &raw mut bytes,
-        )
-    } {
-        0 => Ok(&words[..bytes as usize / size_of::<u32>()]),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 

@@ -3,18 +3,18 @@
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use xroce_datapath::engine::block_of;
+use xroce_datapath::directory::{Blocks, Tenure};
+use xroce_datapath::engine::Lookup;
 use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::port::xsk::{self, ProgramDescriptors, XskReport};
-use xroce_datapath::wire::Qpn;
 
-use super::credentials::ROOT;
 use super::denied;
 use super::message::{Application, End, Interest, Message};
 use super::peers::{Peers, adopt_lane};
 use super::service::Local;
 use super::socket::{Connection, Descriptor};
-use crate::{Error, ErrorKind, Result};
+use crate::error::Explain;
+use crate::{Error, Result};
 
 pub(super) struct Member {
     pub connection: Connection,
@@ -37,27 +37,25 @@ pub(super) enum Parting {
     /// The owner has gone.
     Orphaned,
     Refused(Error),
-    /// It gave us its listener.
-    Succeeded(Descriptor),
+    /// It gave us its listener, and named the blocks of its own and its members.
+    Succeeded(Descriptor, Blocks),
 }
 
 impl Member {
-    /// The owner will see every frame, so it must be our own user's or root's.
-    pub fn apply(local: &Local, mut connection: Connection, privileged: bool) -> Result<Self> {
-        let (name, owner) = (local.name(), connection.peer);
-        connection.trusted = [local.user, ROOT].contains(&owner.user);
+    /// The owner will see every frame, so `connection` must be one that is trusted.
+    pub fn apply(
+        name: impl std::fmt::Display,
+        mut connection: Connection,
+        mut application: Application,
+    ) -> Result<Self> {
         if !connection.trusted {
             return Err(denied(format!(
-                "{name} belongs to {owner}, which would see this user's frames; end it, and share {name} with `sudo xroce serve {name}`"
+                "{name} belongs to {}, which would see this user's frames; end it, and share {name} with `sudo xroce serve {name}`",
+                connection.peer
             )));
         }
-        connection.send(&Message::Apply(Application {
-            block: local.engine.block(),
-            workers: local.engine.workers(),
-            udp_port: local.config.udp_port,
-            privileged: privileged && xsk::check_capabilities().is_ok(),
-            serving: local.serving.is_some(),
-        }));
+        application.privileged &= xsk::check_capabilities().is_ok();
+        connection.send(&Message::Apply(application));
         Ok(Self { connection, served: None, lanes: Vec::new(), askers: VecDeque::new() })
     }
 
@@ -77,14 +75,14 @@ impl Member {
         }
     }
 
-    /// Only a server minds who is connected to whom.
+    /// Only a server minds who has which port, and who is connected to whom.
     fn matters(&self, interest: Interest) -> bool {
         self.served.is_some_and(|served| served || matches!(interest, Interest::Group { .. }))
     }
 
     pub fn serve(
         &mut self,
-        local: &Local,
+        local: &mut Local,
         peers: &mut Peers,
         legacy: &mut Option<Legacy>,
     ) -> Result<(), Parting> {
@@ -98,21 +96,21 @@ impl Member {
                 Message::Lane { number } => {
                     self.lanes.push((number, adopt_lane(descriptors).map_err(|_| Parting::Orphaned)?))
                 }
-                Message::Welcome { sockets, serving } => {
-                    *legacy = Some(Legacy { sockets, program: descriptors.try_into().ok() });
-                    self.settle_in(local, serving);
+                Message::Block { key, .. } => {
+                    peers.take_block(key, descriptors).map_err(|error| Parting::Refused(error.explain()))?
                 }
-                Message::Yield { sockets } => {
+                Message::Welcome { sockets, served } => {
+                    *legacy = Some(Legacy { sockets, program: descriptors.try_into().ok() });
+                    self.settle_in(local, peers, served);
+                }
+                Message::Yield { sockets, blocks } => {
                     let listener = descriptors.pop().ok_or(Parting::Orphaned)?;
                     *legacy = Some(Legacy { sockets, program: descriptors.try_into().ok() });
-                    return Err(Parting::Succeeded(listener));
+                    return Err(Parting::Succeeded(listener, blocks));
                 }
-                Message::Refusal { reason, forbidden } => {
-                    let kind = if forbidden { ErrorKind::PermissionDenied } else { ErrorKind::Busy };
-                    return Err(Parting::Refused(Error::new(kind, reason.replace(char::is_control, " "))));
-                }
+                Message::Refusal(objection) => return Err(Parting::Refused(objection.into())),
                 Message::Answer { objection } => {
-                    let answer = objection.map_or(Ok(()), |reason| Err(Error::new(ErrorKind::Busy, reason)));
+                    let answer = objection.map_or(Ok(()), |objection| Err(objection.into()));
                     // Nobody waits for what was asked again of a new owner.
                     if let Some(Err(unheard)) = self.askers.pop_front().map(|asker| asker.send(answer)) {
                         unheard.0.unwrap_or_else(crate::diagnostics::say);
@@ -126,26 +124,20 @@ impl Member {
         outcome.map_err(|end: End| end.mismatch(owner).map_or(Parting::Orphaned, Parting::Refused))
     }
 
-    fn settle_in(&mut self, local: &Local, served: bool) {
-        self.served = Some(served);
-        let groups = local.groups.iter().map(|&(group, vlan)| Interest::Group { group, vlan });
-        groups.chain(local.targets.values().copied()).for_each(|interest| _ = self.want(interest));
+    /// A server says which blocks are alive.
+    fn settle_in(&mut self, local: &mut Local, peers: &mut Peers, served: Option<Blocks>) {
+        self.served = Some(served.is_some());
+        if let Some(survivors) = served {
+            local.engine.set_lookup(Lookup::AtServer);
+            local.claims.set_directory(None);
+            peers.withdraw_from_public();
+            peers.note_survivors(local, survivors);
+        }
+        // A server grants a former listener's claim only as the listener closes.
+        let lasting =
+            local.claims.all().filter(|it| !matches!(it, Interest::Port { tenure: Tenure::Former, .. }));
+        lasting.for_each(|interest| _ = self.want(interest));
+        self.connection.send(&Message::Restated);
         self.lanes.drain(..).for_each(|(number, lane)| local.engine.add_port(number, Box::new(lane)));
-        if served {
-            watch_local_targets(local);
-        }
-    }
-}
-
-/// Other users' blocks were forgotten with the last server, and an idle connection would never ask again.
-fn watch_local_targets(local: &Local) {
-    for &target in local.targets.values() {
-        if let Interest::Target { host, number } = target
-            && local.link.addresses.iter().any(|own| own.ip == host.to_canonical())
-            && let block = block_of(Qpn::new(number))
-            && block != local.engine.block()
-        {
-            local.exchange.request(block);
-        }
     }
 }

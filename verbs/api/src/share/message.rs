@@ -3,11 +3,14 @@
 //! Every document of every version has `protocol` and `version` at its top, so that any two versions
 //! can at least name each other.
 
+use std::io;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use xroce_datapath::directory::{Blocks, ServicePort, Tenure};
 use xroce_datapath::port::xsk::XskReport;
 
+use crate::error::Explain;
 use crate::{Error, ErrorKind};
 
 /// Changes with these messages, the layout of a lane, or the offsets in the directory.
@@ -19,13 +22,47 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub(super) enum Interest {
     /// A multicast group's frames.
     Group { group: IpAddr, vlan: Option<u16> },
-    /// The right to send to a queue pair as its connected peer.
+    /// The right to send to a queue pair on another host, as its connected peer.
     Target { host: IpAddr, number: u32 },
+    /// That a process on this host may send to one of the member's queue pairs.
+    Sender { number: u32, block: u8 },
+    /// A port of the connection manager.
+    Port { port: ServicePort, tenure: Tenure },
+}
+
+/// Why an owner says no.
+#[derive(Debug, Deserialize, Serialize)]
+pub(super) enum Objection {
+    PortInUse,
+    Busy(String),
+    Forbidden(String),
+    Exhausted(String),
+}
+
+impl From<Objection> for Error {
+    fn from(objection: Objection) -> Self {
+        let (kind, reason) = match objection {
+            Objection::PortInUse => {
+                (ErrorKind::AddressInUse, "another process has the port; use another".into())
+            }
+            Objection::Busy(reason) => (ErrorKind::Busy, reason),
+            Objection::Forbidden(reason) => (ErrorKind::PermissionDenied, reason),
+            Objection::Exhausted(reason) => (ErrorKind::Exhausted, reason),
+        };
+        Self::new(kind, reason.replace(char::is_control, " "))
+    }
+}
+
+impl From<io::Error> for Objection {
+    fn from(error: io::Error) -> Self {
+        Self::Exhausted(format!("the interface's owner has failed: {}", error.explain()))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(super) struct Application {
-    pub block: u8,
+    /// `None` asks a server for one.
+    pub block: Option<u8>,
     pub workers: usize,
     pub udp_port: u16,
     /// Whether the sender could take the interface over.
@@ -43,6 +80,12 @@ pub(super) enum Message {
     },
     /// The first word to an owner.
     Apply(Application),
+    /// From a server, ahead of the lanes: a block, and the key to the sockets of its user's processes. It
+    /// comes with the socket that holds the block.
+    Block {
+        block: u8,
+        key: u64,
+    },
     /// Comes with a lane's descriptors.
     Lane {
         number: usize,
@@ -50,23 +93,25 @@ pub(super) enum Message {
     /// Admits a member, after its lanes. The XDP program comes with it, if the member may inherit that.
     Welcome {
         sockets: XskReport,
-        serving: bool,
+        /// From a server: the blocks that are alive.
+        served: Option<Blocks>,
     },
     /// Gives way to a server. The XDP program comes with it, and then the owner's listener.
     Yield {
         sockets: XskReport,
+        /// The owner's and its members'.
+        blocks: Blocks,
     },
-    Refusal {
-        reason: String,
-        forbidden: bool,
-    },
+    Refusal(Objection),
     Want(Interest),
     /// To each `Want` in turn: nothing, or why not.
     Answer {
-        objection: Option<String>,
+        objection: Option<Objection>,
     },
     Unwant(Interest),
-    /// From a server: another user's process has ended.
+    /// A member that was welcomed has now wanted all that it has.
+    Restated,
+    /// From a server: a process has ended.
     Gone {
         block: u8,
         died: bool,
@@ -121,9 +166,5 @@ impl Message {
             .ok()
             .and_then(|letter| letter.message)
             .ok_or(End::Closed)
-    }
-
-    pub fn refusal(error: &Error) -> Self {
-        Self::Refusal { reason: error.to_string(), forbidden: error.kind() == ErrorKind::PermissionDenied }
     }
 }

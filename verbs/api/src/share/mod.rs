@@ -6,24 +6,32 @@
 //! in the [`Directory`], so the kernel frees them all when a process dies. A closed connection is the news
 //! of that.
 //!
+//! Every user can take those names and write to that directory. So where the owner is a server for several
+//! users, it hands out blocks, ports and groups itself, and keeps them in its [`ledger`].
+//!
 //! A thread for each device sleeps on the sockets and rewires the engine. It waits for no other process,
 //! and no worker waits for it.
 
+mod admission;
+mod claim_file;
+mod claims;
 mod credentials;
+mod enrolment;
+mod ledger;
 mod member;
 mod message;
 mod owner;
 mod peers;
+mod run_directory;
 mod service;
+mod serving;
 mod socket;
 
-use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use xroce_datapath::directory::Directory;
 use xroce_datapath::engine::{Engine, Exchange, block_of};
 use xroce_datapath::netdev::LinkState;
 use xroce_datapath::path::Path;
@@ -32,9 +40,11 @@ use xroce_datapath::port::xsk::XskReport;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::Qpn;
 
-pub(crate) use self::credentials::Group;
+pub(crate) use self::claims::Hold;
+pub(crate) use self::credentials::{Credentials, Group, ROOT};
 use self::message::Interest;
 use self::service::Service;
+pub(crate) use self::socket::refuse_descriptors;
 use crate::error::Explain;
 use crate::events::EventQueue;
 use crate::{Config, Error, ErrorKind, Result, diagnostics};
@@ -43,7 +53,7 @@ use crate::{Config, Error, ErrorKind, Result, diagnostics};
 const OWNER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long opening waits for one of the other processes to take the interface over.
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a verb waits for the owner's answer. After that the request stands, and the verb succeeds.
+/// How long a verb waits for the owner's answer. After that the request stands, and any verb but a bind succeeds.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long closing waits for a datagram that has no lane yet.
 const LINGER: Duration = Duration::from_millis(200);
@@ -109,10 +119,6 @@ impl Drop for Share {
 }
 
 impl Seat {
-    pub fn directory(&self) -> &Arc<Directory> {
-        &self.exchange.directory
-    }
-
     /// The way to the network, or the last that there was. `None` on the loopback interface.
     pub fn reach(&self) -> Option<Reach> {
         self.service.lock().reach()
@@ -132,28 +138,28 @@ impl Seat {
         self.service.lock().set_link(link)
     }
 
-    /// Has the NIC's frames for a multicast group steered to the owner.
-    pub fn steer_group(&self, group: IpAddr, vlan: Option<u16>) -> Result<()> {
-        let steered = self.want(Interest::Group { group, vlan });
-        steered.inspect_err(|_| self.release_group(group, vlan))
-    }
-
-    pub fn release_group(&self, group: IpAddr, vlan: Option<u16>) {
-        self.unwant(Interest::Group { group, vlan });
-    }
-
     /// Says whom a queue pair is about to be connected to.
     pub fn connect(&self, number: Qpn, path: &Path, peer: Qpn) -> Result<()> {
-        let target =
-            Interest::Target { host: path.envelope.addressing().destination.ip(), number: peer.get() };
-        if self.service.lock().local.targets.get(&number) == Some(&target) {
+        let (host, block) = (path.envelope.addressing().destination.ip(), block_of(peer));
+        if path.local && block == self.engine.block() {
+            self.disconnect(number);
             return Ok(());
         }
-        // Asked for now, so that the peer's death is noticed even if nothing is ever sent.
-        if path.local && block_of(peer) != self.engine.block() {
-            self.exchange.request(block_of(peer));
+        let target = match path.local {
+            true => Interest::Sender { number: number.get(), block },
+            false => Interest::Target { host, number: peer.get() },
+        };
+        let mut service = self.service.lock();
+        if service.local.targets.get(&number) == Some(&target) {
+            return Ok(());
         }
-        self.want(target).inspect_err(|_| self.unwant(target))?;
+        let answer = service.want(target)?;
+        drop(service);
+        // Asked for now, so that the peer's death is noticed even if nothing is ever sent.
+        if path.local {
+            self.exchange.request(block);
+        }
+        claims::hope_for(answer).inspect_err(|_| self.service.lock().unwant(target))?;
         self.disconnect(number);
         self.service.lock().local.targets.insert(number, target);
         Ok(())
@@ -161,22 +167,15 @@ impl Seat {
 
     /// Says that a queue pair will send no more.
     pub fn disconnect(&self, number: Qpn) {
-        let target = self.service.lock().local.targets.remove(&number);
-        target.into_iter().for_each(|target| self.unwant(target));
+        let mut service = self.service.lock();
+        if let Some(target) = service.local.targets.remove(&number) {
+            service.unwant(target);
+        }
     }
 
     /// Tells the other processes that this one is ending of its own accord.
     pub fn say_goodbye(&self) {
         self.service.lock().say_goodbye();
-    }
-
-    fn want(&self, interest: Interest) -> Result<()> {
-        let answer = self.service.lock().want(interest)?;
-        answer.and_then(|answer| answer.recv_timeout(ANSWER_TIMEOUT).ok()).unwrap_or(Ok(()))
-    }
-
-    fn unwant(&self, interest: Interest) {
-        self.service.lock().unwant(interest);
     }
 
     fn turn(&self, longest: Option<Duration>) {

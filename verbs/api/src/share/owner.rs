@@ -1,31 +1,29 @@
 //! The process that has the interface's queues, and admits the others as its members.
 //!
-//! It keeps nothing that its members would not tell a successor. It makes every lane itself and takes no
-//! descriptor from a member, so it relies on nothing that a member could have prepared.
+//! Only a server keeps anything that its members would not tell a successor. An owner makes every lane itself
+//! and takes no descriptor from a member, so it relies on nothing that a member could have prepared.
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
 
-use xroce_datapath::directory::BLOCKS;
+use xroce_datapath::directory::Blocks;
 use xroce_datapath::engine::Policy;
-use xroce_datapath::limits::{MAX_QUEUE_PAIRS, MAX_WORKERS};
+use xroce_datapath::limits::MAX_QUEUE_PAIRS;
+use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::port::xsk::{Attachment, XskPort};
-use xroce_datapath::wire::Qpn;
 
-use super::credentials::ROOT;
-use super::denied;
-use super::message::{Application, End, Interest, Message};
+use super::admission::{check_application, check_block, check_user};
+use super::ledger::Denial;
+use super::message::{Application, End, Interest, Message, Objection};
 use super::service::Local;
-use super::socket::{Connection, Listener, Lobby, Name, Ready, Watched};
+use super::serving::Serving;
+use super::socket::{self, Connection, Listener, Lobby, Ready, Watched};
 use crate::error::Explain;
-use crate::{Error, ErrorKind, Result, diagnostics};
+use crate::{Error, Result, diagnostics};
 
-/// A server's limit for one user, so that none can fill the XDP program's table.
-const MAX_SERVED_GROUPS: usize = 128;
-/// A server's limit for one user, since each lane is 4 MiB of the server's memory.
-const MAX_SERVED_LANES: usize = 256;
 /// A member that leaves this many messages unread is dropped.
 const MAX_BACKLOG: usize = 2 * MAX_QUEUE_PAIRS as usize;
 
@@ -37,22 +35,24 @@ pub(super) struct Owner {
     listener: Listener,
     lobby: Lobby,
     members: HashMap<u8, Member>,
+    serving: Option<Serving>,
     /// What the XDP program redirects.
     steered: HashSet<Steered>,
 }
 
 struct Member {
     connection: Connection,
-    lanes: usize,
+    /// The memory of each of its lanes, which a server frees when it goes.
+    lanes: Vec<OwnedFd>,
+    /// A server has these in its ledger instead.
     groups: HashSet<Steered>,
-    /// How many of its queue pairs are connected to each.
-    targets: HashMap<(IpAddr, u32), usize>,
 }
 
 impl Owner {
     pub fn new(
         local: &Local,
         listener: Listener,
+        serving: Option<Serving>,
         attachment: Attachment,
         ports: Vec<XskPort>,
     ) -> Result<Self> {
@@ -64,10 +64,10 @@ impl Owner {
             )));
         }
         let (lobby, members, steered) = Default::default();
-        let mut owner = Self { attachment, listener, lobby, members, steered };
+        let mut owner = Self { attachment, listener, lobby, members, serving, steered };
         owner.follow_link(local)?;
         // Those who have yet to come back must not have their traffic refused in their name.
-        local.engine.set_company(!local.exchange.directory.others().is_empty());
+        local.engine.set_company(owner.serving.is_some() || !local.others().is_empty());
         ports
             .into_iter()
             .enumerate()
@@ -89,8 +89,9 @@ impl Owner {
     /// Brings the XDP program's table into line with our addresses and everyone's groups.
     pub fn steer(&mut self, local: &Local) -> Result<()> {
         let addresses = local.link.addresses.iter().map(|address| (address.ip, address.vlan));
-        let groups = self.members.values().flat_map(|member| &member.groups).chain(&local.groups);
-        let wanted: Vec<_> = addresses.chain(groups.copied()).collect();
+        let groups = self.members.values().flat_map(|member| &member.groups).copied();
+        let served = self.serving.iter().flat_map(|serving| serving.ledger.groups());
+        let wanted: Vec<_> = addresses.chain(groups).chain(served).chain(local.claims.groups()).collect();
         let kept: HashSet<_> = wanted.iter().collect();
         for (ip, vlan) in self.steered.extract_if(|steered| !kept.contains(steered)) {
             self.attachment.remove_address(ip, vlan).map_err(Explain::explain)?;
@@ -110,33 +111,46 @@ impl Owner {
         self.members.values().for_each(|member| watched.connection(&member.connection));
     }
 
+    /// When it needs a turn even if nobody speaks.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.serving.as_ref()?.deadline()
+    }
+
     /// Returns the connection of a server that the interface should be [given](Self::give_way) to.
     pub fn serve(&mut self, local: &Local, ready: &Ready) -> Option<Connection> {
         let speaking = self.members.iter().filter(|(_, member)| ready.has(&member.connection));
         for block in speaking.map(|(&block, _)| block).collect::<Vec<_>>() {
-            if self.hear(local, block).is_err() {
-                self.dismiss(local, block);
-            }
+            self.hear(local, block, Rivals::HearFirst);
         }
         for mut connection in self.listener.accept(ready) {
-            match check_credentials(local, &connection) {
-                Ok(()) => self.lobby.enter(connection),
-                Err(error) => connection.send(&Message::refusal(&error)),
+            match check_user(local, &connection) {
+                Ok(_) => self.lobby.enter(connection),
+                Err(objection) => connection.send(&Message::Refusal(objection)),
             }
         }
-        for (mut connection, message) in self.lobby.take_introduced() {
-            let Message::Apply(application) = message else { continue };
-            // Frames that are lent to the application keep the queues bound.
-            if application.serving && local.serving.is_none() && self.attachment.frame_pool().capacity() == 0
-            {
-                return Some(connection);
-            }
-            match self.admit(local, &mut connection, application) {
-                Ok(lanes) => {
-                    let (groups, targets) = Default::default();
-                    self.members.insert(application.block, Member { connection, lanes, groups, targets });
+        // Lanes take long to make, so a user gets one process admitted in a turn.
+        let applicants =
+            self.lobby.take_introduced(|ahead, next| ahead.iter().all(|it| it.0.peer.user != next.peer.user));
+        if let Some(serving) = &mut self.serving
+            && (serving.take_look() || !applicants.is_empty())
+        {
+            serving.absent().for_each(|block| self.release_if_ended(local, block));
+        }
+        for (mut connection, message) in applicants {
+            let (Message::Apply(application), Some(user)) = (message, connection.peer.user) else { continue };
+            match &self.serving {
+                // Frames that are lent to the application keep the queues bound.
+                None if application.serving && self.attachment.frame_pool().capacity() == 0 => {
+                    return Some(connection);
                 }
-                Err(error) => connection.send(&Message::refusal(&error)),
+                Some(serving) if serving.defers(user) => continue,
+                _ => {}
+            }
+            match self.admit(local, &mut connection, user, application) {
+                Ok((block, lanes)) => {
+                    self.members.insert(block, Member { connection, lanes, groups: HashSet::new() });
+                }
+                Err(objection) => connection.send(&Message::Refusal(objection)),
             }
         }
         None
@@ -154,222 +168,152 @@ impl Owner {
         self.resign(local);
         if let Ok(mut descriptors) = self.attachment.share() {
             descriptors.push(self.listener.0);
-            server.send_with(&Message::Yield { sockets: self.attachment.report() }, descriptors);
+            let blocks = self.members.keys().copied().chain([local.engine.block()]).collect();
+            server.send_with(&Message::Yield { sockets: self.attachment.report(), blocks }, descriptors);
         }
     }
 
-    /// Returns how many lanes the new member has.
+    /// Returns the new member's block, and the memory of its lanes.
     fn admit(
         &mut self,
         local: &Local,
         connection: &mut Connection,
+        user: u32,
         application: Application,
-    ) -> Result<usize> {
-        check_application(local, connection, application)?;
-        let (block, user) = (application.block, connection.peer.user);
+    ) -> Result<(u8, Vec<OwnedFd>), Objection> {
+        check_application(local, application)?;
         let count = application.workers.max(local.engine.workers());
-        if local.serving.is_some() {
-            let others = self.members_of(user).filter(|&(other, _)| other != block);
-            check_lanes(user, others.map(|(_, member)| member.lanes).sum(), count)?;
-        }
+        let block = match &mut self.serving {
+            Some(serving) => {
+                let others = self.members.iter().filter(|&(&block, member)| {
+                    member.connection.peer.user == Some(user) && Some(block) != application.block
+                });
+                serving.check_lanes(user, others.map(|(_, member)| member.lanes.len()).sum(), count)?;
+                serving.assign_block(local, connection, user, application.block)?
+            }
+            None => check_block(local, connection, application.block)?,
+        };
         // Whoever has the program can redirect the interface's frames.
         let inherits = application.privileged && user == local.user;
-        let program = if inherits { self.attachment.share().map_err(Explain::explain)? } else { Vec::new() };
-        let lanes = (0..count).map(|_| ShmPort::create(Depth::Deep));
-        let lanes: Vec<_> = lanes.collect::<Result<_, _>>().map_err(Explain::explain)?;
+        let program = if inherits { self.attachment.share()? } else { Vec::new() };
+        let lanes: Vec<_> = (0..count).map(|_| ShmPort::create(Depth::Deep)).collect::<Result<_, _>>()?;
+        let kept = lanes.iter().filter(|_| self.serving.is_some());
+        let kept = kept.map(|(_, [memory, _])| memory.try_clone()).collect::<Result<_, _>>()?;
 
         self.dismiss(local, block);
+        self.serving.iter_mut().for_each(|serving| serving.note_arrival(block));
         local.engine.set_company(true);
         for (number, (lane, descriptors)) in lanes.into_iter().enumerate() {
+            lane.descriptor().into_iter().for_each(socket::refuse_descriptors);
             local.engine.add_member(number, block, user, lane);
             connection.send_with(&Message::Lane { number }, descriptors.into());
         }
-        let welcome =
-            Message::Welcome { sockets: self.attachment.report(), serving: local.serving.is_some() };
-        connection.send_with(&welcome, program);
-        Ok(count)
+        let served = self.serving.as_ref().map(|serving| serving.ledger.blocks());
+        connection.send_with(&Message::Welcome { sockets: self.attachment.report(), served }, program);
+        Ok((block, kept))
     }
 
     fn dismiss(&mut self, local: &Local, block: u8) {
-        let Some(Member { connection, .. }) = self.members.remove(&block) else { return };
+        let Some(Member { connection, lanes, .. }) = self.members.remove(&block) else { return };
         local.engine.remove_member(block);
+        if let Some(serving) = &mut self.serving {
+            return serving.note_dismissal(block, connection, lanes);
+        }
         self.steer(local).unwrap_or_else(diagnostics::say);
-        let mut others = local.exchange.directory.others();
+        let mut others = local.others();
         others.remove(block);
         local.engine.set_company(!(self.members.is_empty() && others.is_empty()));
-        // Its own user's processes see that for themselves.
-        let mut deaf = Vec::new();
-        for (&other, member) in
-            self.members.iter_mut().filter(|(_, it)| it.connection.peer.user != connection.peer.user)
-        {
-            member.connection.send(&Message::Gone { block, died: !connection.leaving });
-            deaf.extend((member.connection.backlog() > MAX_BACKLOG).then_some(other));
-        }
-        deaf.into_iter().for_each(|other| self.dismiss(local, other));
     }
 
-    fn hear(&mut self, local: &Local, block: u8) -> Result<(), End> {
+    /// A server frees the claims of a process only once that has ended, and then tells the others.
+    fn release_if_ended(&mut self, local: &Local, block: u8) {
+        if !self.serving.as_ref().is_some_and(|serving| serving.ledger.has_ended(block)) {
+            return;
+        }
+        self.dismiss(local, block);
+        let Some(news) = self.serving.as_mut().map(|serving| serving.release(local, block)) else { return };
+        self.steer(local).unwrap_or_else(diagnostics::say);
+        self.members.values_mut().for_each(|member| member.connection.send(&news));
+        let deaf = self.members.iter().filter(|(_, member)| member.connection.backlog() > MAX_BACKLOG);
+        deaf.map(|(&block, _)| block).collect::<Blocks>().for_each(|block| self.dismiss(local, block));
+    }
+
+    fn hear(&mut self, local: &Local, block: u8, rivals: Rivals) {
         let mut messages = Vec::new();
-        let Some(member) = self.members.get_mut(&block) else { return Ok(()) };
-        member.connection.converse(|connection, message, _| {
+        let Some(member) = self.members.get_mut(&block) else { return };
+        let outcome = member.connection.converse(|connection, message, _| {
             messages.push(message);
             if connection.backlog() > MAX_BACKLOG { Err(End::Closed) } else { Ok(()) }
-        })?;
-        for message in messages {
+        });
+        let obey = |message| {
             match message {
                 Message::Want(interest) => {
-                    let objection = self.grant(local, block, interest).err().map(|error| error.to_string());
-                    self.member(block).connection.send(&Message::Answer { objection });
+                    let objection = self.grant(local, block, interest, rivals).err();
+                    let member = self.members.get_mut(&block).ok_or(End::Closed)?;
+                    member.connection.send(&Message::Answer { objection });
                 }
                 Message::Unwant(interest) => self.withdraw(local, block, interest),
+                Message::Restated => {
+                    self.serving.iter_mut().for_each(|serving| serving.note_restated(local, block));
+                    self.steer(local).unwrap_or_else(diagnostics::say);
+                }
                 _ => return Err(End::Closed),
             }
+            Ok(())
+        };
+        if outcome.and_then(|()| messages.into_iter().try_for_each(obey)).is_err() {
+            self.dismiss(local, block);
         }
-        Ok(())
     }
 
-    fn grant(&mut self, local: &Local, block: u8, interest: Interest) -> Result<()> {
-        match interest {
-            Interest::Group { group, .. } if !group.is_multicast() => {
-                Err(Error::invalid(format!("{group} is no group")))
-            }
-            Interest::Group { group, vlan } => {
-                if local.serving.is_some() {
-                    let user = self.member(block).connection.peer.user;
-                    check_groups(self.members_of(user).flat_map(|(_, it)| &it.groups), (group, vlan))?;
-                }
-                self.member(block).groups.insert((group, vlan));
-                self.steer(local).inspect_err(|_| self.withdraw(local, block, interest))
-            }
-            Interest::Target { host, number } => {
-                let (user, target) =
-                    (self.member(block).connection.peer.user, (host.to_canonical(), Qpn::new(number).get()));
-                if self
-                    .members
-                    .values()
-                    .any(|it| it.connection.peer.user != user && it.targets.contains_key(&target))
+    fn grant(
+        &mut self,
+        local: &Local,
+        block: u8,
+        interest: Interest,
+        rivals: Rivals,
+    ) -> Result<(), Objection> {
+        if let Interest::Group { group, .. } = interest
+            && !group.is_multicast()
+        {
+            return Err(Objection::Forbidden(format!("{group} is no group")));
+        }
+        let mut heard = Blocks::default();
+        while let Some(serving) = &mut self.serving {
+            match serving.ledger.grant(local, block, interest) {
+                Ok(()) => break,
+                Err(Denial { rival: Some(rival), .. })
+                    if rivals == Rivals::HearFirst && !heard.has(rival) =>
                 {
-                    return Err(denied(format!(
-                        "another user's queue pair is connected to QP {} at {host}; check the peer's GID and QP number",
-                        Qpn::new(number)
-                    )));
+                    heard.insert(rival);
+                    self.hear(local, rival, Rivals::Stand);
+                    self.release_if_ended(local, rival);
                 }
-                let targets = &mut self.member(block).targets;
-                Error::check_limit("connected queue pairs", targets.len() as u32, MAX_QUEUE_PAIRS)?;
-                *targets.entry(target).or_default() += 1;
-                local.engine.set_target(block, (host.into(), Qpn::new(number)), true);
-                Ok(())
+                Err(denial) => return Err(denial.objection),
             }
         }
+        let Interest::Group { group, vlan } = interest else { return Ok(()) };
+        if let Some(member) = self.members.get_mut(&block).filter(|_| self.serving.is_none()) {
+            member.groups.insert((group, vlan));
+        }
+        let steered = self.steer(local).inspect_err(|_| self.withdraw(local, block, interest));
+        steered.map_err(|error| Objection::Exhausted(error.to_string()))
     }
 
     fn withdraw(&mut self, local: &Local, block: u8, interest: Interest) {
-        match interest {
-            Interest::Group { group, vlan } => {
-                self.member(block).groups.remove(&(group, vlan));
-                self.steer(local).unwrap_or_else(diagnostics::say);
-            }
-            Interest::Target { host, number } => {
-                let (targets, target) =
-                    (&mut self.member(block).targets, (host.to_canonical(), Qpn::new(number).get()));
-                match targets.remove(&target) {
-                    Some(1) => local.engine.set_target(block, (host.into(), Qpn::new(number)), false),
-                    Some(count) => _ = targets.insert(target, count - 1),
-                    None => {}
-                }
-            }
+        self.serving.iter_mut().for_each(|serving| serving.ledger.withdraw(local, block, interest));
+        if let Interest::Group { group, vlan } = interest {
+            self.members.get_mut(&block).map(|member| member.groups.remove(&(group, vlan)));
+            self.steer(local).unwrap_or_else(diagnostics::say);
         }
     }
-
-    fn member(&mut self, block: u8) -> &mut Member {
-        self.members.get_mut(&block).expect("it is the member that is speaking")
-    }
-
-    fn members_of(&self, user: u32) -> impl Iterator<Item = (u8, &Member)> {
-        let members = self.members.iter().map(|(&block, member)| (block, member));
-        members.filter(move |(_, member)| member.connection.peer.user == user)
-    }
 }
 
-fn check_lanes(user: u32, held: usize, wanted: usize) -> Result<()> {
-    if held + wanted <= MAX_SERVED_LANES {
-        return Ok(());
-    }
-    let message = format!(
-        "user {user} has {held} of the {MAX_SERVED_LANES} lanes that `xroce serve` allows each user, and this \
-         process needs {wanted}; end one of the user's processes, or use fewer workers"
-    );
-    Err(Error::new(ErrorKind::Exhausted, message))
-}
-
-/// A group counts once, however many of the user's processes are in it.
-fn check_groups<'a>(held: impl Iterator<Item = &'a Steered>, wanted: Steered) -> Result<()> {
-    let groups: HashSet<_> = held.copied().chain([wanted]).collect();
-    let what = "multicast groups for one user under `xroce serve`";
-    Error::check_limit(what, groups.len() as u32, MAX_SERVED_GROUPS as u32)
-}
-
-/// An application sees all of its members' frames, so it admits no user but its own.
-fn check_credentials(local: &Local, connection: &Connection) -> Result<()> {
-    let (name, user) = (local.name(), connection.peer.user);
-    match &local.serving {
-        _ if user == local.user => Ok(()),
-        Some(group) if user == ROOT || group.includes(connection.as_fd()) => Ok(()),
-        Some(group) => Err(denied(format!(
-            "`xroce serve` admits only group {group} to {name}, and user {user} is not in it; \
-             add the user with `sudo usermod -aG {group} USER`, and log in again"
-        ))),
-        None => Err(denied(format!(
-            "{name} belongs to process {} of user {}, which admits no other user; share it with `sudo xroce serve {name}`",
-            std::process::id(),
-            local.user
-        ))),
-    }
-}
-
-fn check_application(local: &Local, connection: &Connection, application: Application) -> Result<()> {
-    let (name, udp_port) = (local.name(), local.config.udp_port);
-    if application.serving {
-        let holds = if local.serving.is_some() { "serves" } else { "lends frames of" };
-        return Err(Error::new(
-            ErrorKind::Busy,
-            format!("process {} {holds} {name} already; stop it first", std::process::id()),
-        ));
-    }
-    if application.udp_port != udp_port {
-        return Err(Error::invalid(format!(
-            "{name} is open for RoCE on UDP port {udp_port}, not {}; give all its processes the same XROCE_UDP_PORT",
-            application.udp_port
-        )));
-    }
-    // Whoever listens on a block's name has the block.
-    let holder =
-        Connection::dial(local.link.ifindex, Name::Block(application.block)).map_err(Explain::explain)?;
-    let identity = |connection: &Connection| (connection.peer.process, connection.peer.user);
-    if !BLOCKS.contains(&application.block) || holder.as_ref().map(identity) != Some(identity(connection)) {
-        return Err(denied(format!(
-            "block {} of {name} is not this process's; open the device again",
-            application.block
-        )));
-    }
-    Error::check_limit("workers", application.workers.try_into().unwrap_or(u32::MAX), MAX_WORKERS as u32)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_user_gets_lanes_up_to_the_limit() {
-        assert!(check_lanes(1000, 192, 64).is_ok());
-        let refusal = check_lanes(1000, 193, 64).unwrap_err().to_string();
-        assert!(refusal.contains("user 1000 has 193 of the 256 lanes"), "{refusal}");
-    }
-
-    #[test]
-    fn a_group_that_a_user_is_in_already_costs_nothing() {
-        let group = |last| (IpAddr::from([239, 0, 0, last]), None);
-        let held: Vec<_> = (0..128).chain(0..128).map(group).collect();
-        assert_eq!([127, 128].map(|last| check_groups(held.iter(), group(last)).is_ok()), [true, false]);
-    }
+/// What to do about a claim that is in the way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rivals {
+    /// Its process may have given it up or ended, with the news still in its socket.
+    HearFirst,
+    /// It stands, since the asker is itself being heard out of turn.
+    Stand,
 }

@@ -2,6 +2,8 @@
 //!
 //! The caller makes its own lanes, so it can send before the other process has so much as woken. Two that
 //! call each other at once end up with two sets, which does no harm: each sends on its first.
+//!
+//! A process listens under its block's name: an abstract one that it took, or one that a server gave it.
 
 use std::io;
 use std::ops::Range;
@@ -23,48 +25,64 @@ const VACANT_FOR: Nanos = Nanos::millis(10);
 /// The same for a block whose process will not talk to us.
 const REFUSED_FOR: Nanos = Nanos::millis(500);
 
+#[derive(Default)]
 pub(super) struct Peers {
-    /// Its name is our claim to our block.
-    listener: Listener,
+    /// Our claim to our block where there is no server. Anyone can call it.
+    public: Option<Listener>,
+    /// Our claim to it with a server, and the key to our user's sockets. Only who has that can call it.
+    private: Option<(Listener, u64)>,
     lobby: Lobby,
     links: Vec<(u8, Connection)>,
-    /// Other users' blocks, which we reach through a server.
+    /// The blocks that we reach through a server.
     distant: Blocks,
     leaving: bool,
 }
 
 impl Peers {
-    /// Takes a free block at random, so that a restarted process does not reuse numbers that peers remember.
-    pub fn claim_block(ifindex: u32) -> io::Result<Option<(Self, u8)>> {
-        let mut blocks: Vec<_> = BLOCKS.collect();
+    /// Takes a free block out of `choice`, at random, so that a restarted process does not reuse numbers that
+    /// peers remember.
+    pub fn claim_block(&mut self, ifindex: u32, choice: impl Iterator<Item = u8>) -> io::Result<Option<u8>> {
+        let mut blocks: Vec<_> = choice.collect();
         // The thread's own generator would give a forked child the same numbers as its sibling.
         fastrand::Rng::with_seed(Instant::now().0).shuffle(&mut blocks);
         for block in blocks {
-            if let Some(listener) = Listener::claim(ifindex, Name::Block(block))? {
-                let (lobby, links, distant) = Default::default();
-                return Ok(Some((Self { listener, lobby, links, distant, leaving: false }, block)));
+            self.public = Listener::claim(ifindex, Name::Block(block))?;
+            if self.public.is_some() {
+                return Ok(Some(block));
             }
         }
         Ok(None)
     }
 
+    /// Listens on the socket that a server sent with our block.
+    pub fn take_block(&mut self, key: u64, mut descriptors: Vec<Descriptor>) -> io::Result<()> {
+        let socket = descriptors.pop().ok_or(io::Error::from_raw_os_error(libc::EMFILE))?;
+        self.private = Some((Listener::on(socket)?, key));
+        Ok(())
+    }
+
+    /// From now on only a server's members can call.
+    pub fn withdraw_from_public(&mut self) {
+        self.public = None;
+    }
+
     pub fn watch(&self, watched: &mut Watched) {
-        watched.listener(&self.listener);
+        let private = self.private.iter().map(|(listener, _)| listener);
+        private.chain(&self.public).for_each(|listener| watched.listener(listener));
         self.lobby.watch(watched);
         self.links.iter().for_each(|(_, connection)| watched.connection(connection));
     }
 
-    /// `served` says whether the owner will carry frames to other users.
-    pub fn serve(&mut self, local: &Local, ready: &Ready, served: bool) {
+    pub fn serve(&mut self, local: &Local, ready: &Ready) {
         // Departures come first, since a newcomer may have the block of one who has gone.
         self.listen(local, ready);
-        for mut connection in self.listener.accept(ready) {
-            connection.trusted = connection.peer.user == local.user;
-            if connection.trusted {
-                self.lobby.enter(connection);
-            }
+        let public = self.public.iter().flat_map(|listener| listener.accept(ready));
+        let private = self.private.iter().flat_map(|(listener, _)| listener.accept(ready));
+        for mut connection in public.filter(|it| it.peer.user == Some(local.user)).chain(private) {
+            connection.trusted = true;
+            self.lobby.enter(connection);
         }
-        for (mut connection, message) in self.lobby.take_introduced() {
+        for (mut connection, message) in self.lobby.take_introduced(|_, _| true) {
             if let Message::Hello { block, workers: workers @ 1..=MAX_WORKERS } = message
                 && BLOCKS.contains(&block)
                 && block != local.engine.block()
@@ -77,7 +95,7 @@ impl Peers {
         }
         for block in local.exchange.take_requests() {
             if !self.links.iter().any(|(linked, _)| *linked == block) {
-                self.call(local, block, served).unwrap_or_else(|error| self.refuse(local, block, error));
+                self.call(local, block).unwrap_or_else(|error| self.refuse(local, block, error));
             }
         }
     }
@@ -88,7 +106,7 @@ impl Peers {
         }
     }
 
-    /// A server says that another user's process has ended.
+    /// A server says that a process has ended. Of one that we are linked to, the link has told us.
     pub fn note_gone(&mut self, local: &Local, block: u8, died: bool) {
         if self.distant.remove(block) {
             local.engine.set_route(block, Route::Unknown);
@@ -96,34 +114,45 @@ impl Peers {
         }
     }
 
-    /// Without their server, other users' blocks must be asked for anew.
-    pub fn forget_distant(&mut self, local: &Local) {
-        std::mem::take(&mut self.distant).for_each(|block| local.engine.set_route(block, Route::Unknown));
+    /// A server says who has a block. The others ended while we could not be told.
+    pub fn note_survivors(&mut self, local: &Local, survivors: Blocks) {
+        for block in self.distant.filter(|&block| !survivors.has(block)) {
+            self.note_gone(local, block, true);
+        }
     }
 
-    fn call(&mut self, local: &Local, block: u8, served: bool) -> Result<()> {
-        let Some(mut connection) =
-            Connection::dial(local.link.ifindex, Name::Block(block)).map_err(Explain::explain)?
-        else {
-            local.engine.set_route(block, Route::Absent(Instant::now() + VACANT_FOR));
-            return Ok(());
+    fn call(&mut self, local: &Local, block: u8) -> Result<()> {
+        let key = self.private.as_ref().filter(|_| local.is_served()).map(|&(_, key)| key);
+        let connection = match key.zip(local.run_directory.as_ref()) {
+            Some((key, directory)) => Connection::dial(directory.block_socket(block, key).as_path()),
+            None => Connection::dial((local.link.ifindex, Name::Block(block))),
         };
-        connection.trusted = connection.peer.user == local.user;
-        if connection.trusted {
-            let workers = local.engine.workers();
-            connection.send(&Message::Hello { block: local.engine.block(), workers });
-            offer_lanes(local, block, &mut connection, 0..workers)?;
-            self.add(block, connection);
-        } else if served {
-            self.distant.insert(block);
-            local.engine.set_route(block, Route::ThroughOwner);
-        } else {
-            return Err(super::denied(format!(
-                "the peer on this host is {}, and only `xroce serve` carries frames between users; run both as one user",
-                connection.peer
-            )));
+        match connection.map_err(Explain::explain)? {
+            Some(mut connection) if key.is_some() || connection.peer.user == Some(local.user) => {
+                connection.trusted = true;
+                let workers = local.engine.workers();
+                connection.send(&Message::Hello { block: local.engine.block(), workers });
+                offer_lanes(local, block, &mut connection, 0..workers)?;
+                self.add(block, connection);
+            }
+            Some(stranger) => {
+                return Err(super::denied(format!(
+                    "the peer on this host is {}, and only `xroce serve` carries frames between users; run both as one user",
+                    stranger.peer
+                )));
+            }
+            None if key.is_some() => {
+                self.distant.insert(block);
+                local.engine.set_route(block, Route::ThroughOwner);
+            }
+            None => local.engine.set_route(block, Route::Absent(Instant::now() + VACANT_FOR)),
         }
         Ok(())
+    }
+
+    /// Without their server, other blocks must be asked for anew.
+    pub fn forget_distant(&mut self, local: &Local) {
+        std::mem::take(&mut self.distant).for_each(|block| local.engine.set_route(block, Route::Unknown));
     }
 
     fn add(&mut self, block: u8, mut connection: Connection) {

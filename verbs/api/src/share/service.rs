@@ -1,25 +1,30 @@
 //! A device's role on its interface, and how it finds a new one when the owner goes.
 //!
-//! Whoever binds the owner's name first is the owner. Everyone else applies to it, and tries again for as
-//! long as it takes; traffic within the host goes on meanwhile.
+//! A server is the owner, and without one whoever binds the owner's name first. Everyone else applies to it,
+//! and tries again for as long as it takes; traffic between linked processes goes on meanwhile.
 
-use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
+use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use xroce_datapath::directory::{BLOCKS, Directory};
-use xroce_datapath::engine::{Engine, Exchange};
+use xroce_datapath::directory::{BLOCKS, Blocks, Directory, SERVER_BLOCK};
+use xroce_datapath::engine::{Engine, Exchange, Lookup, Table};
 use xroce_datapath::netdev::LinkState;
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{self, XskError};
 use xroce_datapath::wire::Qpn;
 
+use super::claims::Claims;
+use super::credentials::ROOT;
+use super::enrolment::enrol;
 use super::member::{Legacy, Member, Parting};
-use super::message::{Interest, Message};
+use super::message::{Application, Interest, Message};
 use super::owner::Owner;
 use super::peers::Peers;
+use super::run_directory::RunDirectory;
+use super::serving::Serving;
 use super::socket::{Connection, Listener, Name, Ready, Watched};
 use super::{Group, Reach, denied};
 use crate::error::Explain;
@@ -42,8 +47,11 @@ pub(super) struct Local {
     pub user: u32,
     /// The group that a server admits.
     pub serving: Option<Group>,
+    /// Where a server would be. The loopback interface has none.
+    pub run_directory: Option<RunDirectory>,
     /// What any owner must be told.
-    pub groups: HashSet<(IpAddr, Option<u16>)>,
+    pub claims: Claims,
+    /// Which of those each connected queue pair has made.
     pub targets: HashMap<Qpn, Interest>,
 }
 
@@ -51,6 +59,24 @@ impl Local {
     /// The interface, for messages.
     pub fn name(&self) -> impl std::fmt::Display {
         self.link.name.escape_debug()
+    }
+
+    /// Whether a server keeps its claims, though none may run just now.
+    pub fn is_served(&self) -> bool {
+        self.claims.directory().is_none()
+    }
+
+    /// Enters its block and its claims in the directory, where they are while there is no server.
+    fn use_directory(&mut self) -> Result<()> {
+        let directory = Directory::open(self.link.ifindex, self.engine.block()).map_err(Explain::explain)?;
+        self.engine.set_lookup(Lookup::Directory(Arc::clone(&directory)));
+        self.claims.set_directory(Some(directory));
+        Ok(())
+    }
+
+    /// The other devices in that directory.
+    pub fn others(&self) -> Blocks {
+        self.claims.directory().map(|directory| directory.others()).unwrap_or_default()
     }
 
     pub fn report_departure(&self, block: u8, died: bool) {
@@ -93,21 +119,31 @@ pub(super) struct Service {
 impl Service {
     pub fn new(link: LinkState, config: &Config, serving: Option<Group>) -> Result<Self> {
         let (mode, workers) = config.mode()?;
-        let (peers, block) =
-            Peers::claim_block(link.ifindex).map_err(Explain::explain)?.ok_or_else(|| {
-                let name = link.name.escape_debug();
-                Error::new(
-                    ErrorKind::Exhausted,
-                    format!("{name} is open in {} processes, which is the limit; end one", BLOCKS.len()),
-                )
-            })?;
-        let exchange =
-            Directory::open(link.ifindex, block).and_then(Exchange::new).map_err(Explain::explain)?;
+        let exchange = Exchange::new().map_err(Explain::explain)?;
+        let run_directory =
+            (!link.loopback).then(|| RunDirectory::of(link.ifindex)).transpose().map_err(Explain::explain)?;
+        let (mut peers, name) = (Peers::default(), link.name.escape_debug().to_string());
+        let application =
+            Application { block: None, workers, udp_port: config.udp_port, privileged: true, serving: false };
+        let enrolled = match run_directory.as_ref().filter(|_| serving.is_none()) {
+            Some(directory) => enrol(&name, directory, application, &mut peers, &exchange.waker)?,
+            None => None,
+        };
+        let (role, block) = match enrolled {
+            Some((member, block)) => (Role::Member(member), block),
+            None if serving.is_some() => (Role::Seeking(Instant::now()), SERVER_BLOCK),
+            None => {
+                // A server's members may be waiting for it to return.
+                let taken = run_directory.as_ref().map(RunDirectory::live_blocks).unwrap_or_default();
+                let block = peers.claim_block(link.ifindex, BLOCKS.filter(|&block| !taken.has(block)));
+                let crowding = || Error::new(ErrorKind::Exhausted, crowding(&name));
+                let role = if link.loopback { Role::None } else { Role::Seeking(Instant::now()) };
+                (role, block.map_err(Explain::explain)?.ok_or_else(crowding)?)
+            }
+        };
         let engine = Engine::start(mode, (0..workers).map(|_| Vec::new()).collect(), block)
             .map_err(Explain::explain)?;
-        engine.share(&exchange);
-        let role = if link.loopback { Role::None } else { Role::Seeking(Instant::now()) };
-        let local = Local {
+        let mut local = Local {
             engine: Arc::new(engine),
             exchange,
             departures: EventQueue::new()?,
@@ -115,9 +151,18 @@ impl Service {
             config: config.clone(),
             user: rustix::process::geteuid().as_raw(),
             serving,
-            groups: HashSet::new(),
+            run_directory,
+            claims: Claims::default(),
             targets: HashMap::new(),
         };
+        if local.serving.is_some() {
+            local.engine.set_lookup(Lookup::Serving(Table::default()));
+        } else {
+            local.engine.share(&local.exchange);
+            if !matches!(role, Role::Member(_)) {
+                local.use_directory()?;
+            }
+        }
         Ok(Self {
             role,
             legacy: None,
@@ -171,23 +216,23 @@ impl Service {
         if let Role::Owner(owner) = &mut self.role { owner.follow_link(&self.local) } else { Ok(()) }
     }
 
-    /// Returns where the owner's answer will come, if it had to be asked.
+    /// Returns where the owner's answer will come, if it had to be asked. Unless this fails, the caller
+    /// must [`unwant`](Self::unwant) it, whatever the answer.
     pub fn want(&mut self, interest: Interest) -> Result<Option<Receiver<Result<()>>>> {
-        if let Interest::Group { group, vlan } = interest {
-            self.local.groups.insert((group, vlan));
-        }
+        self.local.claims.add(interest)?;
         let answer = if let Role::Member(member) = &mut self.role { member.want(interest) } else { None };
-        self.follow(interest).map(|()| answer)
+        self.follow(interest).inspect_err(|_| self.unwant(interest))?;
+        // A server that is away gives the same answer as one that ends: none.
+        Ok(answer.or_else(|| self.local.is_served().then(|| channel().1)))
     }
 
     pub fn unwant(&mut self, interest: Interest) {
-        if let Interest::Group { group, vlan } = interest {
-            self.local.groups.remove(&(group, vlan));
+        if self.local.claims.remove(interest) {
+            if let Role::Member(member) = &mut self.role {
+                member.unwant(interest);
+            }
+            self.follow(interest).unwrap_or_else(diagnostics::say);
         }
-        if let Role::Member(member) = &mut self.role {
-            member.unwant(interest);
-        }
-        self.follow(interest).unwrap_or_else(diagnostics::say);
     }
 
     fn follow(&mut self, interest: Interest) -> Result<()> {
@@ -209,7 +254,7 @@ impl Service {
     /// Gives up the queues first and the block last, so that whoever sees one go finds the rest free.
     pub fn close(&mut self) {
         self.say_goodbye();
-        self.peers.iter_mut().for_each(|peers| peers.serve(&self.local, &Ready::ALL, false));
+        self.peers.iter_mut().for_each(|peers| peers.serve(&self.local, &Ready::ALL));
         if let Role::Owner(owner) = &mut self.role {
             owner.resign(&self.local);
         }
@@ -224,17 +269,20 @@ impl Service {
             Role::None => {}
             Role::Seeking(next_try) => return (watched, Some(*next_try)),
             Role::Member(member) => watched.connection(&member.connection),
-            Role::Owner(owner) => owner.watch(&mut watched),
+            Role::Owner(owner) => {
+                owner.watch(&mut watched);
+                return (watched, owner.deadline());
+            }
         }
         (watched, (!self.is_settled()).then(|| Instant::now() + PATIENT_INTERVAL))
     }
 
     pub fn serve(&mut self, ready: &Ready) {
         let Some(peers) = &mut self.peers else { return };
-        peers.serve(&self.local, ready, matches!(self.role, Role::Member(Member { served: Some(true), .. })));
+        peers.serve(&self.local, ready);
         let outcome = match std::mem::replace(&mut self.role, Role::None) {
             Role::Member(mut member) if ready.has(&member.connection) => {
-                match member.serve(&self.local, peers, &mut self.legacy) {
+                match member.serve(&mut self.local, peers, &mut self.legacy) {
                     Ok(()) => Ok(Some(Role::Member(member))),
                     Err(parting) => self.part(member, parting),
                 }
@@ -263,7 +311,6 @@ impl Service {
         if member.served.is_some() {
             self.cut_off_at = Instant::now();
             self.local.engine.remove_ports();
-            self.peers.iter_mut().for_each(|peers| peers.forget_distant(&self.local));
         }
         match parting {
             Parting::Orphaned if member.served.is_some() => self.seek(),
@@ -273,32 +320,81 @@ impl Service {
                 self.legacy.iter_mut().for_each(|legacy| legacy.program = None);
                 Err(error.into())
             }
-            Parting::Succeeded(listener) => {
-                self.own(Listener::on(listener).map_err(Explain::explain)?).map(Some)
+            Parting::Succeeded(listener, blocks) => {
+                self.own(Some(Listener::on(listener).map_err(Explain::explain)?), blocks).map(Some)
             }
         }
     }
 
     /// Applies to the owner, or becomes it. `None` if another process is just doing that.
     fn seek(&mut self) -> Result<Option<Role>, Setback> {
-        let (local, ifindex) = (&self.local, self.local.link.ifindex);
-        if let Some(connection) = Connection::dial(ifindex, Name::Owner).map_err(Explain::explain)? {
-            return Ok(Some(Role::Member(Member::apply(local, connection, self.may_own)?)));
+        let (ifindex, is_server) = (self.local.link.ifindex, self.local.serving.is_some());
+        let Some(directory) = self.local.run_directory.clone() else { return Ok(None) };
+        let is_excluded = match directory.dial_server() {
+            Ok(Some(server)) => return self.apply(server),
+            Ok(None) if directory.is_served() => return Ok(None),
+            Ok(None) => false,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => true,
+            Err(error) => return Err(error.explain().into()),
+        };
+        if self.cut_off_at.elapsed() > GRACE && !is_server {
+            // No takeover is coming, and a server could not attach its program while we hold this one.
+            self.legacy.iter_mut().for_each(|legacy| legacy.program = None);
+        }
+        if self.local.is_served() && !is_server && !self.leave_server()? {
+            let message = format!("`xroce serve {}` has ended; start it again", self.local.name());
+            return Err(Error::new(ErrorKind::LinkDown, message).into());
+        }
+        if let Some(mut owner) = Connection::dial((ifindex, Name::Owner)).map_err(Explain::explain)? {
+            owner.trusted = [Some(self.local.user), Some(ROOT)].contains(&owner.peer.user);
+            if owner.trusted || !is_server {
+                return self.apply(owner);
+            }
         }
         if let Err(missing) = xsk::check_capabilities() {
-            let error = denied(format!("{missing}; or have root run `xroce serve {}`", local.name()));
-            return Err(Setback { error, may_pass: self.has_company() });
+            let name = self.local.name();
+            if is_excluded {
+                return Err(directory.exclusion(name, self.local.user).into());
+            }
+            let error = denied(format!("{missing}; or have root run `xroce serve {name}`"));
+            return Err(Setback { error, may_pass: !self.local.others().is_empty() });
         }
         if !self.may_own {
             return Ok(None);
         }
-        Listener::claim(ifindex, Name::Owner)
-            .map_err(Explain::explain)?
-            .map(|listener| self.own(listener))
-            .transpose()
+        match Listener::claim(ifindex, Name::Owner).map_err(Explain::explain)? {
+            // Anyone can have taken the name. To a server, only the XDP program says who owns the interface.
+            None if !is_server => Ok(None),
+            name => self.own(name, Blocks::default()).map(Some),
+        }
     }
 
-    fn own(&mut self, listener: Listener) -> Result<Role, Setback> {
+    fn apply(&self, owner: Connection) -> Result<Option<Role>, Setback> {
+        let local = &self.local;
+        let application = Application {
+            block: Some(local.engine.block()),
+            workers: local.engine.workers(),
+            udp_port: local.config.udp_port,
+            privileged: self.may_own,
+            serving: local.serving.is_some(),
+        };
+        Ok(Some(Role::Member(Member::apply(local.name(), owner, application)?)))
+    }
+
+    /// Root's processes carry on among themselves when their server ends. Those of other users would keep it
+    /// from returning, so they wait. Returns whether this one carries on.
+    fn leave_server(&mut self) -> Result<bool> {
+        let Some(peers) = self.peers.as_mut().filter(|_| self.local.user == ROOT) else { return Ok(false) };
+        let own = Blocks::only(self.local.engine.block());
+        if peers.claim_block(self.local.link.ifindex, own).map_err(Explain::explain)?.is_none() {
+            return Ok(false);
+        }
+        peers.forget_distant(&self.local);
+        self.local.use_directory().inspect_err(|_| peers.withdraw_from_public()).map(|()| true)
+    }
+
+    /// A server is told the blocks of an owner that gave way to it, and of that one's members.
+    fn own(&mut self, name: Option<Listener>, expected: Blocks) -> Result<Role, Setback> {
         let (link, mut config) = (&self.local.link, self.local.config.port());
         // The NIC may have been set up to steer RoCE to just these.
         config.queues = config.queues.or_else(|| Some(self.legacy.as_ref()?.sockets.queues.clone()));
@@ -314,17 +410,32 @@ impl Service {
             None => xsk::open(&link.name, link.ifindex, link.mtu, &config),
         };
         // The program may be the last owner's, kept attached by one who is about to take over.
-        let may_pass = matches!(opened, Err(XskError::InterfaceHeld { .. })) && self.has_company();
-        let owner = opened
-            .map_err(Explain::explain)
-            .and_then(|(attachment, ports)| Owner::new(&self.local, listener, attachment, ports));
+        let local = &self.local;
+        let is_contested = local.serving.is_some()
+            || !local.others().is_empty()
+            || local.run_directory.as_ref().is_some_and(RunDirectory::is_served);
+        let may_pass = matches!(opened, Err(XskError::InterfaceHeld { .. })) && is_contested;
+        let owner = opened.map_err(Explain::explain).and_then(|(attachment, ports)| {
+            match local.serving.as_ref().zip(local.run_directory.as_ref()) {
+                Some((group, directory)) => {
+                    let listener = directory.listen(group)?;
+                    let serving = Serving::new(local, directory.clone(), expected)?;
+                    Owner::new(local, listener, Some(serving), attachment, ports)
+                }
+                None => {
+                    let listener = name.expect("only a server does without");
+                    Owner::new(local, listener, None, attachment, ports)
+                }
+            }
+        });
         self.may_own = owner.is_ok() || may_pass;
         owner.map(|owner| Role::Owner(Box::new(owner))).map_err(|error| Setback { error, may_pass })
     }
+}
 
-    fn has_company(&self) -> bool {
-        !self.local.exchange.directory.others().is_empty()
-    }
+/// What to say when no block is free.
+pub(super) fn crowding(interface: impl std::fmt::Display) -> String {
+    format!("{interface} is open in {} processes, which is the limit; end one", BLOCKS.len())
 }
 
 impl From<Error> for Setback {

@@ -1,11 +1,12 @@
-//! Unix sockets in the abstract namespace, whose names belong to a network namespace and last only as
-//! long as their process. Nothing here waits but [`Watched::sleep`].
+//! Unix sockets, by path or in the abstract namespace, whose names belong to a network namespace and last
+//! only as long as their process. Nothing here waits but [`Watched::sleep`].
 #![allow(unsafe_code)]
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -15,9 +16,10 @@ use rustix::net::{
 };
 use xroce_datapath::fork::{self, NotInherited};
 use xroce_datapath::thread::Waker;
+use zerocopy::FromBytes;
 
 use super::credentials::Credentials;
-use super::message::{End, Message};
+use super::message::{End, Message, Objection};
 
 const BACKLOG: i32 = 1024;
 const MAX_MESSAGE_BYTES: usize = 8192;
@@ -26,6 +28,8 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 /// The most connections or messages that one turn takes from a socket, so that a flood starves no other.
 const TURN: usize = 128;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// Linux 6.16 and later have this option.
+const SO_PASSRIGHTS: i32 = 83;
 
 pub(super) type Descriptor = NotInherited<OwnedFd>;
 
@@ -36,15 +40,80 @@ pub(super) enum Name {
     Block(u8),
 }
 
-impl Name {
-    fn socket(self, ifindex: u32) -> io::Result<(Descriptor, SocketAddrUnix)> {
+/// Where a socket may be: at a path, or under a name on an interface.
+pub(super) trait Place {
+    fn address(self) -> rustix::io::Result<SocketAddrUnix>;
+}
+
+impl Place for &Path {
+    fn address(self) -> rustix::io::Result<SocketAddrUnix> {
+        SocketAddrUnix::new(self)
+    }
+}
+
+impl Place for (u32, Name) {
+    fn address(self) -> rustix::io::Result<SocketAddrUnix> {
         let name = match self {
-            Self::Owner => format!("xroce-share/{ifindex}/owner"),
-            Self::Block(block) => format!("xroce-share/{ifindex}/block/{block}"),
+            (ifindex, Name::Owner) => format!("xroce-share/{ifindex}/owner"),
+            (ifindex, Name::Block(block)) => format!("xroce-share/{ifindex}/block/{block}"),
         };
-        let _forks = fork::postpone();
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
-        Ok((NotInherited::new(socket), SocketAddrUnix::new_abstract_name(name.as_bytes())?))
+        SocketAddrUnix::new_abstract_name(name.as_bytes())
+    }
+}
+
+fn open(kind: SocketType) -> rustix::io::Result<Descriptor> {
+    let _forks = fork::postpone();
+    net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map(NotInherited::new)
+}
+
+pub(super) fn bind(place: impl Place) -> io::Result<Descriptor> {
+    let socket = open(SocketType::SEQPACKET)?;
+    net::bind(&socket, &place.address()?)?;
+    Ok(socket)
+}
+
+/// Whether a socket that was bound to `path` is still open anywhere, or may be. The call is of the wrong type,
+/// so the socket never hears of it.
+pub(super) fn is_bound(path: &Path) -> bool {
+    let called = open(SocketType::DGRAM).and_then(|socket| net::connect(&socket, &path.address()?));
+    !matches!(called, Err(Errno::CONNREFUSED | Errno::NOENT))
+}
+
+/// A number that no other network namespace has had since boot.
+pub(super) fn namespace_cookie() -> io::Result<u64> {
+    read_option(open(SocketType::DGRAM)?.as_fd(), libc::SO_NETNS_COOKIE)
+}
+
+/// Lets nobody send descriptors to a socket, or to those that it accepts, where the kernel can see to that.
+/// Even discarding one can block, if it is the last of a socket that lingers.
+pub(crate) fn refuse_descriptors(socket: impl AsFd) {
+    let (socket, off) = (socket.as_fd().as_raw_fd(), 0_i32);
+    // SAFETY: the kernel only reads `off`.
+    unsafe {
+        libc::setsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            SO_PASSRIGHTS,
+            (&raw const off).cast(),
+            size_of_val(&off) as _,
+        )
+    };
+}
+
+pub(super) fn read_option<T: FromBytes>(socket: BorrowedFd<'_>, option: i32) -> io::Result<T> {
+    let (mut value, mut bytes) = (T::new_zeroed(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `bytes` bytes, and any bytes make a valid value.
+    match unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            option,
+            (&raw mut value).cast(),
+            &raw mut bytes,
+        )
+    } {
+        0 => Ok(value),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 
@@ -53,10 +122,9 @@ pub(super) struct Listener(pub Descriptor);
 impl Listener {
     /// `None` if another process has the name.
     pub fn claim(ifindex: u32, name: Name) -> io::Result<Option<Self>> {
-        let (socket, address) = name.socket(ifindex)?;
-        match net::bind(&socket, &address) {
-            Err(Errno::ADDRINUSE) => Ok(None),
-            bound => bound.map_err(Into::into).and_then(|()| Self::on(socket)).map(Some),
+        match bind((ifindex, name)) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
+            bound => bound.and_then(Self::on).map(Some),
         }
     }
 
@@ -97,10 +165,10 @@ pub(super) struct Connection {
 
 impl Connection {
     /// `None` if nobody has the name, or nobody who accepts.
-    pub fn dial(ifindex: u32, name: Name) -> io::Result<Option<Self>> {
-        let (socket, address) = name.socket(ifindex)?;
-        match net::connect(&socket, &address) {
-            Err(Errno::CONNREFUSED | Errno::AGAIN) => Ok(None),
+    pub fn dial(place: impl Place) -> io::Result<Option<Self>> {
+        let socket = open(SocketType::SEQPACKET)?;
+        match net::connect(&socket, &place.address()?) {
+            Err(Errno::CONNREFUSED | Errno::NOENT | Errno::AGAIN) => Ok(None),
             connected => connected.map_err(Into::into).and_then(|()| Self::new(socket)).map(Some),
         }
     }
@@ -136,13 +204,23 @@ impl Connection {
             match net::sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut control, flags) {
                 Ok(_) => drop(self.outbox.pop_front()),
                 Err(Errno::AGAIN) => return,
-                Err(_) => {
-                    // Both ends learn of it by reading, once they have read what did arrive.
-                    let _ = net::shutdown(&self.socket, net::Shutdown::Both);
-                    self.outbox.clear();
-                }
+                Err(_) => self.hang_up(),
             }
         }
+    }
+
+    /// Both ends learn of it by reading, once they have read what did arrive.
+    pub fn hang_up(&mut self) {
+        let _ = net::shutdown(&self.socket, net::Shutdown::Both);
+        self.outbox.clear();
+    }
+
+    /// Whether the other end is still open, and has yet to read something.
+    pub fn has_unread(&self) -> bool {
+        let mut bytes = 0_i32;
+        // SAFETY: the kernel writes one `int`.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        bytes != 0
     }
 
     /// Sends what waits, and shows `hear` what has arrived, until either fails.
@@ -233,13 +311,17 @@ impl Ready {
 pub(super) struct Lobby(VecDeque<Connection>);
 
 impl Lobby {
-    /// Beyond this many the one that has been silent longest is dropped.
+    /// Beyond this many, the user who has the most loses the one that has been silent longest.
     const ROOM: usize = 256;
 
     pub fn enter(&mut self, connection: Connection) {
         self.0.push_back(connection);
         if self.0.len() > Self::ROOM {
-            self.0.pop_front();
+            let mut counts = HashMap::<_, usize>::new();
+            self.0.iter().for_each(|connection| *counts.entry(connection.peer.user).or_default() += 1);
+            let most = counts.values().max();
+            let longest = self.0.iter().position(|connection| counts.get(&connection.peer.user) == most);
+            self.0.remove(longest.unwrap_or(0));
         }
     }
 
@@ -247,16 +329,20 @@ impl Lobby {
         self.0.iter().for_each(|connection| watched.connection(connection));
     }
 
-    /// Takes out those that have spoken, with their first words. One of another version is told so.
-    pub fn take_introduced(&mut self) -> Vec<(Connection, Message)> {
+    /// Takes out those that have spoken, with their first words, as long as `has_turn` says so of their
+    /// users, given who has been taken. One of another version is told so.
+    pub fn take_introduced(
+        &mut self,
+        has_turn: impl Fn(&[(Connection, Message)], &Connection) -> bool,
+    ) -> Vec<(Connection, Message)> {
         let mut introduced = Vec::new();
         for mut connection in std::mem::take(&mut self.0) {
-            match connection.receive() {
+            match if has_turn(&introduced, &connection) { connection.receive() } else { Ok(None) } {
                 Ok(Some((message, _))) => introduced.push((connection, message)),
                 Ok(None) => self.0.push_back(connection),
                 Err(end) => {
                     if let Some(mismatch) = end.mismatch(connection.peer) {
-                        connection.send(&Message::refusal(&mismatch));
+                        connection.send(&Message::Refusal(Objection::Busy(mismatch.to_string())));
                         crate::diagnostics::say(mismatch);
                     }
                 }

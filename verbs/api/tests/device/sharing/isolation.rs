@@ -1,98 +1,33 @@
 //! Who is admitted, and what a member that does not play by the rules can do.
 
-use std::io::IoSliceMut;
-use std::mem::MaybeUninit;
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
 
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, SocketAddrUnix, SocketType,
-};
-use serde_json::{Value, json};
-use xroce_datapath::fork::NotInherited;
+use rustix::net;
+use serde_json::json;
 use xroce_datapath::port::Port;
-use xroce_datapath::port::shm::ShmPort;
 use xroce_lab::{Wire, eventually, exclusive, require, veth_pair};
 
+use super::mock::*;
 use super::*;
 
-fn socket(name: &str) -> (OwnedFd, SocketAddrUnix) {
-    let socket =
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None)
-            .unwrap();
-    net::sockopt::set_socket_timeout(&socket, net::sockopt::Timeout::Recv, Some(LIMIT)).unwrap();
-    let ifindex = net::netdevice::name_to_index(&socket, INTERFACE).unwrap();
-    (socket, SocketAddrUnix::new_abstract_name(format!("xroce-share/{ifindex}/{name}").as_bytes()).unwrap())
-}
+const RC_SEND: u8 = 0x04;
+const UD_SEND: u8 = 0x64;
 
-fn try_listen(name: &str) -> Option<OwnedFd> {
-    let (socket, address) = socket(name);
-    net::bind(&socket, &address).and_then(|()| net::listen(&socket, 8)).ok().map(|()| socket)
-}
-
-fn say(socket: &OwnedFd, protocol: u32, message: Value) {
-    let letter = json!({"protocol": protocol, "version": "9.8.7", "message": message});
-    rustix::io::write(socket, letter.to_string().as_bytes()).unwrap();
-}
-
-fn hear(socket: &OwnedFd) -> (Value, Vec<OwnedFd>) {
-    let (mut bytes, mut space) = ([0; 8192], [MaybeUninit::uninit(); 256]);
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = net::RecvFlags::CMSG_CLOEXEC;
-    let length = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags).unwrap().bytes;
-    let descriptors = match control.drain().next() {
-        Some(RecvAncillaryMessage::ScmRights(descriptors)) => descriptors.collect(),
-        _ => Vec::new(),
-    };
-    (serde_json::from_slice::<Value>(&bytes[..length]).unwrap()["message"].take(), descriptors)
-}
-
-fn apply(protocol: u32, block: u8) -> OwnedFd {
-    let (socket, address) = socket("owner");
-    net::connect(&socket, &address).unwrap();
-    let application =
-        json!({"block": block, "workers": 1, "udp_port": 4791, "privileged": true, "serving": false});
-    say(&socket, protocol, json!({"Apply": application}));
-    socket
-}
-
-/// A member that writes its own frames, and never reads any.
-struct Mock {
-    lane: ShmPort,
-    memory: OwnedFd,
-    _sockets: [OwnedFd; 2],
-}
-
-impl Mock {
-    /// Returns its block too. It comes before the devices, so only the server's is taken.
-    fn join(host: &Host) -> (Self, u8) {
-        as_user(host, 61009, || {
-            let claim = |number| Some((try_listen(&format!("block/{number}"))?, number));
-            let (block, number) = claim(1).or_else(|| claim(2)).unwrap();
-            let owner = apply(1, number);
-            let [memory, doorbell] = hear(&owner).1.try_into().unwrap();
-            let (welcome, program) = hear(&owner);
-            assert!(welcome.get("Welcome").is_some() && program.is_empty(), "{welcome}");
-            let lane =
-                ShmPort::adopt([memory.try_clone().unwrap(), doorbell].map(NotInherited::new)).unwrap();
-            (Self { lane, memory, _sockets: [block, owner] }, number)
-        })
-    }
-
-    fn send(&mut self, frame: &[u8]) {
-        self.lane.reserve(frame.len()).unwrap().write(0, frame);
-        self.lane.commit();
-        self.lane.flush();
-    }
-}
-
-/// A packet with this opcode and a DETH, over IPv4. The owner does not check the ICRC.
-fn frame(from: &Host, to: &Host, opcode: u8, destination: Qpn, source: u32) -> Vec<u8> {
-    let ip =
-        [&[0x45, 0, 0, 60, 0, 0, 0x40, 0, 64, 17, 0, 0][..], &from.ipv4.octets(), &to.ipv4.octets()].concat();
-    let (udp, bth) = ([0xc0, 0, 0x12, 0xb7, 0, 40, 0, 0], [opcode, 0x40, 0xff, 0xff]);
-    let words = [destination.get(), 0, QUEUE_KEY, source, 0, 0, 0].map(u32::to_be_bytes);
-    [&to.mac[..], &from.mac, &[8, 0], &ip, &udp, &bth, words.as_flattened()].concat()
+/// Has the mock send a frame, and returns whether the server passed it on.
+fn gets_through(server: &Server, mock: &mut Mock, frame: &[u8]) -> bool {
+    let forbidden = || server.counters().drops.get(DropReason::Forbidden);
+    let before = forbidden();
+    mock.send(frame);
+    // This one is always refused, which shows that the lane was read.
+    mock.send(&frame[..5]);
+    // The server empties the lane before it withdraws a target, and the next answer comes after that.
+    let target = json!({"Target": {"host": "198.18.9.9", "number": 9}});
+    mock.want(target.clone()).unwrap();
+    say(&mock.server, PROTOCOL, json!({"Unwant": target}));
+    mock.want(port(60000, "Shared")).unwrap();
+    let refused = forbidden() - before;
+    assert_ne!(refused, 0, "the server has yet to read the lane");
+    refused == 1
 }
 
 #[test]
@@ -118,18 +53,17 @@ fn a_member_can_send_only_its_own_roce_and_harm_only_itself() {
     require!();
     let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
     let server = serve(&a);
-    let (mut mock, block) = Mock::join(&a);
+    let mut mock = Mock::join(&a);
     let (victim, remote) = (open(&a, 61001).unwrap(), open(&b, ROOT).unwrap());
     let [here, there] = End::connected(&victim, &remote);
-    let (own, theirs) = (u32::from(block) << 16 | 99, here.queue_pair.number());
+    let (own, theirs) = (u32::from(mock.block) << 16 | 99, here.queue_pair.number());
 
-    let (rc_send, ud_send) = (0x04, 0x64);
-    let honest = frame(&a, &b, ud_send, Qpn::new(99), own);
+    let honest = frame(&a, &b, UD_SEND, (Qpn::new(99), own), &[0; 8]);
     let changed = |at: usize, value: u8| [&honest[..at], &[value], &honest[at + 1..]].concat();
     let forbidden = [
-        frame(&a, &b, ud_send, Qpn::new(99), theirs.get()),
-        frame(&a, &b, rc_send, there.queue_pair.number(), 0),
-        frame(&a, &a, rc_send, theirs, 0),
+        frame(&a, &b, UD_SEND, (Qpn::new(99), theirs.get()), &[0; 8]),
+        frame(&a, &b, RC_SEND, (there.queue_pair.number(), 0), &[]),
+        frame(&a, &a, RC_SEND, (theirs, 0), &[]),
         // Source MAC, ethertype, IP protocol, source address, UDP port.
         changed(11, 9),
         changed(13, 6),
@@ -149,8 +83,6 @@ fn a_member_can_send_only_its_own_roce_and_harm_only_itself() {
     here.write_to(&there, 1);
     there.write_to(&here, 2);
     assert_eq!(mock.lane.receive(64), 0, "it saw another's frames");
-    let impostor = as_user(&a, 61009, || hear(&apply(1, (theirs.get() >> 16) as u8)).0);
-    assert!(impostor["Refusal"]["reason"].as_str().unwrap().contains("is not this process's"));
 
     let sender = End::datagram(&remote);
     eventually("its ring to overflow", || {
@@ -166,6 +98,52 @@ fn a_member_can_send_only_its_own_roce_and_harm_only_itself() {
         server.counters().drops.get(DropReason::InvalidDescriptor) != 0
     });
     there.write_to(&here, 5);
+}
+
+#[test]
+fn on_one_host_a_queue_pair_hears_only_the_process_that_it_named() {
+    require!();
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    let (server, mut mock) = (serve(&a), Mock::join(&a));
+    let [first, second] = [61001, 61002].map(|user| open(&a, user).unwrap());
+    let [one, other] = [&first, &second].map(End::reliable);
+    let number = one.queue_pair.number();
+    // Being the first to name it gains nothing.
+    mock.want(json!({"Target": {"host": a.ipv4, "number": number.get()}})).unwrap();
+    assert!(mock.want(json!({"Sender": {"number": number.get(), "block": mock.block}})).is_err());
+    one.connect(&other).and_then(|()| other.connect(&one)).unwrap();
+    assert!(!gets_through(&server, &mut mock, &frame(&a, &a, RC_SEND, (number, 0), &[])));
+    other.write_to(&one, 1);
+}
+
+#[test]
+fn only_the_member_that_got_a_request_may_answer_it() {
+    require!();
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    let server = serve(&a);
+    let [mut client, mut listener, mut stranger] = [(); 3].map(|()| Mock::join(&a));
+    listener.want(port(7471, "Listening")).unwrap();
+    let request = u32::from(client.block) << 24 | 5;
+    let passes = |mock: &mut Mock, attribute: u8, receiver: u32, source_port: u16| {
+        let (mut message, own) = ([0; 256], u32::from(mock.block) << 24 | 5);
+        (message[1], message[17]) = (7, attribute);
+        let ids = if attribute == 0x18 { [receiver, 0] } else { [own, receiver] };
+        message[24..32].copy_from_slice(ids.map(u32::to_be_bytes).as_flattened());
+        // The queue pair that it offers, as a reply and as a request.
+        (message[36], message[56]) = (mock.block, mock.block);
+        message[38..40].copy_from_slice(&7471_u16.to_be_bytes());
+        message[166..168].copy_from_slice(&source_port.to_be_bytes());
+        gets_through(&server, mock, &frame(&a, &a, UD_SEND, (Qpn::MANAGEMENT, 1), &message))
+    };
+    assert!(!passes(&mut client, 0x10, 0, 1023), "a request came from one of root's ports");
+    assert!(passes(&mut client, 0x10, 0, 1024));
+    // MRA, REJ, REP, DREQ and SIDR_REP.
+    for attribute in [0x11, 0x12, 0x13, 0x15, 0x18] {
+        let outcomes = [&mut stranger, &mut listener].map(|mock| passes(mock, attribute, request, 0));
+        assert_eq!(outcomes, [false, true], "{attribute:#x}");
+    }
+    let other_class = frame(&a, &a, UD_SEND, (Qpn::MANAGEMENT, 1), &[4; 256]);
+    assert!(!gets_through(&server, &mut stranger, &other_class));
 }
 
 #[test]
@@ -198,7 +176,7 @@ fn both_sides_of_a_version_mismatch_name_both_versions() {
     let [a, _b] = veth_pair(Wire::default());
     let names_both = |text: &str| text.contains("xroce 9.8.7") && text.contains(env!("CARGO_PKG_VERSION"));
     let owner = open(&a, ROOT).unwrap();
-    let refusal = a.run(|| hear(&apply(99, 1)).0).to_string();
+    let refusal = a.run(|| hear(&apply(&abstract_name("owner"), 99, Some(1), 1)).0).to_string();
     assert!(names_both(&refusal), "{refusal}");
     drop(owner);
 

@@ -1,6 +1,8 @@
 //! Devices that share an interface. Each is to the others what a process is, and may have its own user.
 
+mod claims;
 mod isolation;
+mod mock;
 mod switching;
 
 use rustix::thread::{Gid as GroupId, Uid};
@@ -15,8 +17,16 @@ const QUEUE_KEY: u32 = 7;
 
 /// Runs `body` on a thread of `user` in [`GROUP`], which has no capabilities unless it is root.
 fn as_user<T: Send>(host: &Host, user: u32, body: impl FnOnce() -> T + Send) -> T {
+    as_user_in(host, user, GROUP, body)
+}
+
+fn as_outsider<T: Send>(host: &Host, body: impl FnOnce() -> T + Send) -> T {
+    as_user_in(host, 61099, 61099, body)
+}
+
+fn as_user_in<T: Send>(host: &Host, user: u32, group: u32, body: impl FnOnce() -> T + Send) -> T {
     host.run(|| {
-        let (user, group) = (Uid::from_raw(user), GroupId::from_raw(GROUP));
+        let (user, group) = (Uid::from_raw(user), GroupId::from_raw(group));
         rustix::thread::set_thread_res_gid(group, group, group).unwrap();
         rustix::thread::set_thread_res_uid(user, user, user).unwrap();
         body()

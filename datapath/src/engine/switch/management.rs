@@ -1,0 +1,107 @@
+//! As much of a connection manager's message as sorting and policing need.
+
+use crate::wire::{Packet, Qpn, Service};
+
+// Places in a management datagram of the communication manager (IBA 13.4.3, 12.6, 12.11, A11.4).
+const CLASS: usize = 1;
+const ATTRIBUTE: usize = 16;
+const FIRST_ID: usize = 24;
+const SECOND_ID: usize = 28;
+const REP_QUEUE_PAIR: usize = 36;
+const SERVICE_PORT: usize = 38;
+const SIDR_SOURCE_PORT: usize = 42;
+const REQ_QUEUE_PAIR: usize = 56;
+const REQ_SOURCE_PORT: usize = 166;
+const PREFIX_BYTES: usize = 168;
+
+const COMMUNICATION_CLASS: u8 = 7;
+pub(super) const REQ: u16 = 0x10;
+pub(super) const MRA: u16 = 0x11;
+pub(super) const REJ: u16 = 0x12;
+pub(super) const REP: u16 = 0x13;
+pub(super) const DREQ: u16 = 0x15;
+pub(super) const SIDR_REQ: u16 = 0x17;
+pub(super) const SIDR_REP: u16 = 0x18;
+
+/// The start of a message between connection managers. An ID has its maker's block in the top byte.
+pub(super) struct Message([u8; PREFIX_BYTES]);
+
+impl Message {
+    pub fn of(packet: &Packet<'_>) -> Option<Self> {
+        let fits = packet.header.destination == Qpn::MANAGEMENT
+            && packet.header.opcode.belongs_to(Service::UnreliableDatagram)
+            && packet.payload.len() >= PREFIX_BYTES;
+        fits.then(|| Self(packet.payload.array(0))).filter(|message| message.0[CLASS] == COMMUNICATION_CLASS)
+    }
+
+    pub fn attribute(&self) -> u16 {
+        self.word(ATTRIBUTE)
+    }
+
+    /// Whether it tells the receiver an ID, to be named in an answer.
+    pub fn awaits_answer(&self) -> bool {
+        matches!(self.attribute(), REQ | REP | SIDR_REQ)
+    }
+
+    pub fn first_id(&self) -> u32 {
+        self.id(FIRST_ID)
+    }
+
+    /// Meaningless in a request.
+    pub fn receiver_id(&self) -> u32 {
+        self.id(if self.attribute() == SIDR_REP { FIRST_ID } else { SECOND_ID })
+    }
+
+    /// The block of the sender's ID. A reply to a look-up has none, and a refusal says 0.
+    pub fn sender(&self) -> Option<u8> {
+        let has_none = self.attribute() == SIDR_REP || self.attribute() == REJ && self.first_id() == 0;
+        (!has_none).then_some(self.0[FIRST_ID])
+    }
+
+    /// The block of the queue pair that a request or a reply offers.
+    pub fn offered(&self) -> Option<u8> {
+        match self.attribute() {
+            REQ => Some(self.0[REQ_QUEUE_PAIR]),
+            REP => Some(self.0[REP_QUEUE_PAIR]),
+            _ => None,
+        }
+    }
+
+    /// The port that a request is for.
+    pub fn service_port(&self) -> Option<u16> {
+        matches!(self.attribute(), REQ | SIDR_REQ).then(|| self.word(SERVICE_PORT))
+    }
+
+    /// The port that a request says it comes from.
+    pub fn source_port(&self) -> Option<u16> {
+        match self.attribute() {
+            REQ => Some(self.word(REQ_SOURCE_PORT)),
+            SIDR_REQ => Some(self.word(SIDR_SOURCE_PORT)),
+            _ => None,
+        }
+    }
+
+    fn word(&self, at: usize) -> u16 {
+        u16::from_be_bytes([self.0[at], self.0[at + 1]])
+    }
+
+    fn id(&self, at: usize) -> u32 {
+        u32::from(self.word(at)) << u16::BITS | u32::from(self.word(at + 2))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_requests_and_replies_offer_a_queue_pair() {
+        let offered = |attribute: u16| {
+            // Each byte says where it is in the message, which follows a header of 24 bytes.
+            let mut bytes = std::array::from_fn(|at| (at as u8).wrapping_sub(24));
+            bytes[ATTRIBUTE..][..2].copy_from_slice(&attribute.to_be_bytes());
+            Message(bytes).offered()
+        };
+        assert_eq!([REQ, REP, SIDR_REQ, SIDR_REP].map(offered), [Some(32), Some(12), None, None]);
+    }
+}

@@ -1,0 +1,69 @@
+//! A device's first words with a server, which come before its engine, since they give it its block.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use xroce_datapath::port::xsk;
+use xroce_datapath::thread::Waker;
+
+use super::member::Member;
+use super::message::{Application, End, Message};
+use super::peers::Peers;
+use super::run_directory::RunDirectory;
+use super::socket::Watched;
+use super::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
+use crate::error::Explain;
+use crate::{Error, ErrorKind, Result};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(2);
+
+/// Applies to the interface's server, and returns with the block that it gives. `None` if there is no
+/// server for this user.
+pub(super) fn enrol(
+    interface: &str,
+    directory: &RunDirectory,
+    application: Application,
+    peers: &mut Peers,
+    waker: &Waker,
+) -> Result<Option<(Member, u8)>> {
+    let start = Instant::now();
+    let left = || OWNER_TIMEOUT.checked_sub(start.elapsed()).ok_or_else(|| silence(interface));
+    // One that has ended may be restarting, which a process that needs it waits for.
+    let may_return =
+        || start.elapsed() < TAKEOVER_TIMEOUT && directory.was_served() && xsk::check_capabilities().is_err();
+    loop {
+        match directory.dial_server() {
+            Ok(Some(server)) => {
+                let mut member = Member::apply(interface, server, application)?;
+                let first_words = loop {
+                    match member.connection.receive().transpose() {
+                        Some(words) => break words,
+                        None => {
+                            let mut watched = Watched::default();
+                            watched.connection(&member.connection);
+                            watched.sleep(waker, Some(left()?));
+                        }
+                    }
+                };
+                match first_words {
+                    Ok((Message::Block { block, key }, descriptors)) => {
+                        peers.take_block(key, descriptors).map_err(Explain::explain)?;
+                        return Ok(Some((member, block)));
+                    }
+                    Ok((Message::Refusal(objection), _)) => return Err(objection.into()),
+                    Ok(_) | Err(End::Closed) => {}
+                    Err(end) => end.mismatch(format!("the server of {interface}")).map_or(Ok(()), Err)?,
+                }
+            }
+            Ok(None) if directory.is_served() || may_return() => {}
+            Err(error) if error.kind() != io::ErrorKind::PermissionDenied => return Err(error.explain()),
+            Ok(None) | Err(_) => return Ok(None),
+        }
+        std::thread::sleep(RETRY_INTERVAL.min(left()?));
+    }
+}
+
+fn silence(interface: &str) -> Error {
+    let message = format!("`xroce serve {interface}` does not answer; if it is stopped, continue or end it");
+    Error::new(ErrorKind::TimedOut, message)
+}

@@ -1,0 +1,293 @@
+//! A server's record of who has which block, ports, groups and peers, and the rules for getting them.
+//!
+//! It is the only judge of claims on a served interface. Each is written to the [`RunDirectory`] before it
+//! is granted, and then to the workers' tables, so the next server starts with all of them in force.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs;
+use std::io;
+use std::net::IpAddr;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use xroce_datapath::directory::{BLOCKS, Blocks, Cover, FIRST_UNPRIVILEGED_PORT, ServicePort, Tenure};
+use xroce_datapath::engine::{Target, block_of};
+use xroce_datapath::wire::Qpn;
+
+use super::claim_file::{ClaimFile, Holder};
+use super::credentials::ROOT;
+use super::message::{Interest, Objection};
+use super::run_directory::RunDirectory;
+use super::service::{Local, crowding};
+use super::socket::{self, Descriptor};
+use crate::diagnostics;
+
+// What one user may hold. None is all that the interface has of its kind.
+const MAX_PROCESSES: usize = 192;
+const MAX_PORTS: usize = 16_384;
+const MAX_GROUPS: usize = 128;
+const MAX_CONNECTIONS: usize = 262_144;
+
+pub(super) struct Ledger {
+    directory: RunDirectory,
+    accounts: BTreeMap<u8, Account>,
+    /// Everyone's ports, and their blocks.
+    ports: BTreeSet<(ServicePort, Tenure, u8)>,
+}
+
+struct Account {
+    holder: Holder,
+    claims: ClaimFile,
+    /// Those of its claims that are groups, and how many are ports.
+    groups: HashSet<(IpAddr, Option<u16>)>,
+    ports: usize,
+    /// What its process has yet to state again, and may have given up while it was away.
+    doubted: HashSet<Interest>,
+}
+
+/// A claim that was not granted.
+pub(super) struct Denial {
+    pub objection: Objection,
+    /// The block whose claim is in the way.
+    pub rival: Option<u8>,
+}
+
+impl From<Objection> for Denial {
+    fn from(objection: Objection) -> Self {
+        Self { objection, rival: None }
+    }
+}
+
+impl Ledger {
+    /// Takes up what earlier servers granted to processes that still live.
+    pub fn open(local: &Local, directory: RunDirectory) -> io::Result<Self> {
+        let mut ledger = Self { directory, accounts: BTreeMap::new(), ports: BTreeSet::new() };
+        for block in BLOCKS {
+            if let Some((holder, claims)) = ClaimFile::open(&ledger.directory.claim_file(block))? {
+                ledger.enter(local, block, holder, claims);
+                if ledger.has_ended(block) {
+                    ledger.release(local, block);
+                }
+            }
+        }
+        for block in ledger.blocks() {
+            let claims = ledger.accounts[&block].claims.all().to_vec();
+            claims.into_iter().for_each(|interest| ledger.apply(local, block, interest, true));
+        }
+        Ok(ledger)
+    }
+
+    pub fn blocks(&self) -> Blocks {
+        self.accounts.keys().copied().collect()
+    }
+
+    pub fn user_of(&self, block: u8) -> Option<u32> {
+        self.accounts.get(&block).map(|account| account.holder.user)
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = (IpAddr, Option<u16>)> {
+        self.accounts.values().flat_map(|account| &account.groups).copied()
+    }
+
+    /// Gives `user` a free block out of `choice`, with the user's key and the socket that holds the block.
+    /// It is picked at random, so that a restarted process does not reuse numbers that peers remember.
+    pub fn allot(
+        &mut self,
+        local: &Local,
+        user: u32,
+        choice: impl Iterator<Item = u8>,
+    ) -> Result<(u8, u64, Descriptor), Objection> {
+        check_room(user, "processes", self.accounts_of(user).count(), MAX_PROCESSES)?;
+        let free: Vec<_> = choice.filter(|block| !self.accounts.contains_key(block)).collect();
+        let block = fastrand::choice(free).ok_or_else(|| Objection::Exhausted(crowding(local.name())))?;
+        let known_key = self.accounts_of(user).next().map(|account| account.holder.key);
+        let holder = Holder { user, key: known_key.map_or_else(new_key, Ok).map_err(unrecorded)? };
+        let claims = ClaimFile::create(&self.directory.claim_file(block), holder).map_err(unrecorded)?;
+        let socket = self.directory.bind_block(block, holder.key).map_err(unrecorded)?;
+        self.enter(local, block, holder, claims);
+        Ok((block, holder.key, socket))
+    }
+
+    /// Whether a block's socket has closed, however its process ended.
+    pub fn has_ended(&self, block: u8) -> bool {
+        let socket = self.accounts.get(&block).map(|it| self.directory.block_socket(block, it.holder.key));
+        socket.is_some_and(|socket| !socket::is_bound(&socket))
+    }
+
+    /// Frees a block and all its claims.
+    pub fn release(&mut self, local: &Local, block: u8) {
+        let Some(account) = self.accounts.remove(&block) else { return };
+        let socket = self.directory.block_socket(block, account.holder.key);
+        // What is left behind is found ended again by the next server.
+        let _ = [socket, self.directory.claim_file(block)].map(fs::remove_file);
+        self.ports.retain(|&(.., holder)| holder != block);
+        local.engine.forget_block(block);
+    }
+
+    /// A process that comes back states its claims again. They stay in force meanwhile.
+    pub fn begin_restating(&mut self, block: u8) {
+        if let Some(account) = self.accounts.get_mut(&block) {
+            account.doubted = account.claims.all().iter().copied().collect();
+        }
+    }
+
+    pub fn end_restating(&mut self, local: &Local, block: u8) {
+        let dropped = self.accounts.get_mut(&block).map(|account| std::mem::take(&mut account.doubted));
+        dropped.into_iter().flatten().for_each(|interest| self.withdraw(local, block, interest));
+    }
+
+    /// Granting it twice is the same as once.
+    pub fn grant(&mut self, local: &Local, block: u8, interest: Interest) -> Result<(), Denial> {
+        let Some(account) = self.accounts.get_mut(&block) else { return Ok(()) };
+        account.doubted.remove(&interest);
+        if account.claims.contains(&interest) {
+            return Ok(());
+        }
+        self.check(local, block, interest)?;
+        self.account(block).claims.insert(interest).map_err(unrecorded)?;
+        if let Interest::Port { port, .. } = interest {
+            let former: Vec<_> = self.others_on(port, block).filter(|it| it.1 == Tenure::Former).collect();
+            for (port, tenure, block) in former {
+                self.withdraw(local, block, Interest::Port { port, tenure });
+            }
+        }
+        self.apply(local, block, interest, true);
+        Ok(())
+    }
+
+    pub fn withdraw(&mut self, local: &Local, block: u8, interest: Interest) {
+        if let Some(account) = self.accounts.get_mut(&block).filter(|it| it.claims.contains(&interest)) {
+            account.claims.remove(&interest).unwrap_or_else(diagnostics::say);
+            self.apply(local, block, interest, false);
+        }
+    }
+
+    fn check(&self, local: &Local, block: u8, interest: Interest) -> Result<(), Denial> {
+        let Account { holder: Holder { user, .. }, ref claims, .. } = self.accounts[&block];
+        let forbid = |reason| Err(Objection::Forbidden(reason).into());
+        let room_for_connection = || {
+            let held = self.accounts_of(user).map(|it| it.claims.all().len() - it.ports - it.groups.len());
+            Ok(check_room(user, "connected queue pairs", held.sum(), MAX_CONNECTIONS)?)
+        };
+        match interest {
+            Interest::Port { port, .. } if port.number < FIRST_UNPRIVILEGED_PORT && user != ROOT => forbid(
+                format!("only root may bind port {}; use {FIRST_UNPRIVILEGED_PORT} or above", port.number),
+            ),
+            Interest::Port { port, tenure: Tenure::Former }
+                if !claims.contains(&Interest::Port { port, tenure: Tenure::Listening }) =>
+            {
+                Err(Objection::PortInUse.into())
+            }
+            Interest::Port { port, tenure } => {
+                if let Some((.., rival)) = self.others_on(port, block).find(|it| it.1.excludes(tenure)) {
+                    return Err(Denial { objection: Objection::PortInUse, rival: Some(rival) });
+                }
+                Ok(check_room(user, "ports", self.accounts_of(user).map(|it| it.ports).sum(), MAX_PORTS)?)
+            }
+            Interest::Group { vlan, .. } if !local.link.addresses.iter().any(|own| own.vlan == vlan) => {
+                forbid(format!("{} has no address on that VLAN; give it one", local.name()))
+            }
+            Interest::Group { group, vlan } => {
+                // A group counts once, however many of the user's processes are in it.
+                let mut held: HashSet<_> = self.accounts_of(user).flat_map(|it| &it.groups).collect();
+                let wanted = (group, vlan);
+                held.remove(&wanted);
+                Ok(check_room(user, "multicast groups", held.len(), MAX_GROUPS)?)
+            }
+            Interest::Target { host, number } => {
+                let mut accounts = self.accounts.iter();
+                match accounts.find(|(_, it)| it.holder.user != user && it.claims.contains(&interest)) {
+                    None => room_for_connection(),
+                    Some((&rival, _)) => {
+                        let reason = format!(
+                            "another user's queue pair is connected to QP {} at {host}; check the peer's GID and QP number",
+                            Qpn::new(number)
+                        );
+                        Err(Denial { objection: Objection::Busy(reason), rival: Some(rival) })
+                    }
+                }
+            }
+            Interest::Sender { number, .. } if block_of(Qpn::new(number)) != block => {
+                forbid(format!("QP {} is not this process's", Qpn::new(number)))
+            }
+            Interest::Sender { .. } => room_for_connection(),
+        }
+    }
+
+    /// Brings the indexes and the workers into line with a claim that has come or gone.
+    fn apply(&mut self, local: &Local, block: u8, interest: Interest, held: bool) {
+        let (engine, account) = (&local.engine, self.account(block));
+        match interest {
+            Interest::Port { port, tenure } => {
+                account.ports = if held { account.ports + 1 } else { account.ports - 1 };
+                let entry = (port, tenure, block);
+                _ = if held { self.ports.insert(entry) } else { self.ports.remove(&entry) };
+                let hearing = [Tenure::Listening, Tenure::Former];
+                if hearing.contains(&tenure) {
+                    let hears = hearing.iter().any(|&tenure| self.ports.contains(&(port, tenure, block)));
+                    engine.set_listener(port, hears.then_some(block));
+                }
+            }
+            Interest::Group { group, vlan } => {
+                _ = if held {
+                    account.groups.insert((group, vlan))
+                } else {
+                    account.groups.remove(&(group, vlan))
+                };
+                engine.set_group_member(group.into(), block, account.groups.iter().any(|it| it.0 == group));
+            }
+            Interest::Target { host, number } => {
+                engine.set_target(block, Target::remote(host.into(), Qpn::new(number)), held);
+            }
+            // Whoever has that block next must not inherit the right.
+            Interest::Sender { block: sender, .. } if !self.accounts.contains_key(&sender) => {}
+            Interest::Sender { number, block: sender } => {
+                engine.set_target(sender, Target::local(Qpn::new(number)), held);
+            }
+        }
+    }
+
+    fn enter(&mut self, local: &Local, block: u8, holder: Holder, claims: ClaimFile) {
+        let (groups, ports, doubted) = Default::default();
+        self.accounts.insert(block, Account { holder, claims, groups, ports, doubted });
+        local.engine.add_block(block);
+    }
+
+    /// The claims of other blocks to the same port, on any of the same addresses.
+    fn others_on(&self, port: ServicePort, block: u8) -> impl Iterator<Item = (ServicePort, Tenure, u8)> {
+        let first = (ServicePort { cover: Cover::ANY, ..port }, Tenure::Shared, 0);
+        let onward = self.ports.range(first..).copied();
+        onward
+            .take_while(move |(other, ..)| (other.datagram, other.number) == (port.datagram, port.number))
+            .filter(move |&(other, _, holder)| holder != block && other.cover.overlaps(port.cover))
+    }
+
+    fn account(&mut self, block: u8) -> &mut Account {
+        self.accounts.get_mut(&block).expect("its claim is being changed")
+    }
+
+    fn accounts_of(&self, user: u32) -> impl Iterator<Item = &Account> {
+        self.accounts.values().filter(move |account| account.holder.user == user)
+    }
+}
+
+/// Whether a user who has `held` may have one more.
+fn check_room(user: u32, what: &str, held: usize, limit: usize) -> Result<(), Objection> {
+    if held < limit {
+        return Ok(());
+    }
+    Err(Objection::Exhausted(format!(
+        "user {user} has the {limit} {what} that `xroce serve` allows each user; give some up first"
+    )))
+}
+
+fn new_key() -> io::Result<u64> {
+    let mut key = [0; 8];
+    getrandom(&mut key, GetRandomFlags::empty())?;
+    Ok(u64::from_ne_bytes(key))
+}
+
+fn unrecorded(error: io::Error) -> Objection {
+    Objection::Exhausted(format!(
+        "`xroce serve` cannot record the claim: {error}; make room in /run, or raise the server's `ulimit -n`"
+    ))
+}

@@ -1,0 +1,162 @@
+//! Where a server and its members meet: a directory under `/run/xroce` that only root can write or list.
+//!
+//! | Name | Mode | Is |
+//! |---|---|---|
+//! | `server` | 0660, of the group | The server's socket, so the kernel keeps everyone else out |
+//! | `group` | 0644 | The group's name, for telling them why |
+//! | `BLOCK.claims` | 0600 | A member's [claims](super::claim_file) |
+//! | `BLOCK.KEY` | 0666 | The socket where its peers call. Only its user's processes are told the key |
+//!
+//! The server binds a member's socket and gives it away. The block is the member's for as long as that
+//! socket is open, whether or not a server runs.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use xroce_datapath::directory::Blocks;
+
+use super::credentials::{Group, ROOT};
+use super::denied;
+use super::socket::{self, Connection, Descriptor, Listener};
+use crate::error::Explain;
+use crate::{Error, Result};
+
+const RUN: &str = "/run";
+const TOP: &str = "/run/xroce";
+const SERVER: &str = "server";
+const GROUP: &str = "group";
+const CLAIMS: &str = "claims";
+
+/// An interface's directory, which need not exist.
+#[derive(Clone)]
+pub(super) struct RunDirectory(PathBuf);
+
+impl RunDirectory {
+    /// For an interface of the calling thread's network namespace, which shares `/run` with the others.
+    pub fn of(ifindex: u32) -> io::Result<Self> {
+        Ok(Self(Path::new(TOP).join(format!("{}-{ifindex}", socket::namespace_cookie()?))))
+    }
+
+    /// `None` if no server accepts. Fails with `PermissionDenied` for a user outside its group.
+    pub fn dial_server(&self) -> io::Result<Option<Connection>> {
+        let Some(mut server) = Connection::dial(self.0.join(SERVER).as_path())? else { return Ok(None) };
+        // From a user namespace root may have no uid, and is known by where it can write.
+        server.trusted = match server.peer.user {
+            Some(user) => user == ROOT,
+            None => !is_open_to_others(&fs::metadata(RUN)?),
+        };
+        Ok(Some(server))
+    }
+
+    /// Whether a server runs, or once did.
+    pub fn was_served(&self) -> bool {
+        self.0.join(SERVER).exists()
+    }
+
+    pub fn is_served(&self) -> bool {
+        socket::is_bound(&self.0.join(SERVER))
+    }
+
+    /// What to tell a user whom the server's socket keeps out.
+    pub fn exclusion(&self, interface: impl std::fmt::Display, user: u32) -> Error {
+        let group = fs::read_to_string(self.0.join(GROUP)).unwrap_or_default();
+        denied(format!(
+            "`xroce serve` admits only group {group} to {interface}, and user {user} is not in it; \
+             add the user with `sudo usermod -aG {group} USER`, and log in again"
+        ))
+    }
+
+    pub fn block_socket(&self, block: u8, key: u64) -> PathBuf {
+        self.0.join(format!("{block}.{key:016x}"))
+    }
+
+    pub fn claim_file(&self, block: u8) -> PathBuf {
+        self.0.join(format!("{block}.{CLAIMS}"))
+    }
+
+    /// The blocks whose processes live. Only root finds any.
+    pub fn live_blocks(&self) -> Blocks {
+        live_sockets(&self.0).filter_map(|socket| socket.file_stem()?.to_str()?.parse().ok()).collect()
+    }
+
+    /// Makes the directory if need be, and listens in it. The caller must own the interface.
+    pub fn listen(&self, group: &Group) -> Result<Listener> {
+        self.try_listen(group).map_err(|error| match error.raw_os_error() {
+            Some(libc::EMFILE) => error.explain(),
+            _ => denied(format!(
+                "cannot set up {}: {error}; `xroce serve` needs CAP_CHOWN, and {TOP} must be a directory \
+                 that root alone can write",
+                self.0.display()
+            )),
+        })
+    }
+
+    fn try_listen(&self, group: &Group) -> io::Result<Listener> {
+        make_directory(Path::new(TOP), 0o755)?;
+        // Other servers must not take the directory for abandoned while it is being filled.
+        let lock = File::options().create(true).append(true).mode(0o600).open(Path::new(TOP).join("lock"))?;
+        lock.lock()?;
+        remove_abandoned();
+        make_directory(&self.0, 0o711)?;
+        let group_file = self.0.join(GROUP);
+        let mut options = File::options();
+        let mut name = options.create(true).write(true).truncate(true).mode(0o600).open(&group_file)?;
+        io::Write::write_all(&mut name, group.to_string().as_bytes())?;
+        name.set_permissions(Permissions::from_mode(0o644))?;
+        let socket = self.bind(&self.0.join(SERVER), |path| {
+            fs::set_permissions(path, Permissions::from_mode(0o660))?;
+            std::os::unix::fs::chown(path, None, Some(group.id))
+        })?;
+        socket::refuse_descriptors(&socket);
+        Listener::on(socket)
+    }
+
+    /// The socket for a new member, which does the listening.
+    pub fn bind_block(&self, block: u8, key: u64) -> io::Result<Descriptor> {
+        self.bind(&self.block_socket(block, key), |path| {
+            fs::set_permissions(path, Permissions::from_mode(0o666))
+        })
+    }
+
+    /// Anyone can see the name that a socket was bound to, so that is never the one that it ends up with.
+    fn bind(&self, path: &Path, prepare: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<Descriptor> {
+        let draft = self.0.join("new");
+        let _ = fs::remove_file(&draft);
+        let socket = socket::bind(draft.as_path())?;
+        prepare(&draft)?;
+        fs::rename(&draft, path)?;
+        Ok(socket)
+    }
+}
+
+fn live_sockets(directory: &Path) -> impl Iterator<Item = PathBuf> {
+    entries(directory).filter(|path| socket::is_bound(path))
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Clears away the directories of interfaces that have neither a server nor a member left.
+fn remove_abandoned() {
+    for directory in entries(Path::new(TOP)).filter(|it| live_sockets(it).next().is_none()) {
+        // The lock is no directory, and stays.
+        let _ = fs::remove_dir_all(directory);
+    }
+}
+
+fn make_directory(path: &Path, mode: u32) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(mode).create(path)?;
+    let found = fs::symlink_metadata(path)?;
+    if !found.is_dir() || found.uid() != ROOT || is_open_to_others(&found) {
+        return Err(io::Error::other(format!("others can write to {}", path.display())));
+    }
+    // The umask may have taken from it.
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+fn is_open_to_others(directory: &fs::Metadata) -> bool {
+    directory.mode() & 0o022 != 0
+}

@@ -1,0 +1,197 @@
+//! Under a server, what one user holds no other can take or disturb, and all of it has a limit.
+
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::io::Errno;
+use rustix::net::{self, SocketAddrUnix};
+use serde_json::json;
+use xroce_lab::{Wire, eventually, exclusive, require, veth_pair};
+
+use super::mock::*;
+use super::*;
+
+fn bind(device: &Device, port: u16) -> Result<cm::Listener> {
+    cm::Listener::bind(device, ("0.0.0.0", port))
+}
+
+#[track_caller]
+fn assert_in_use(device: &Device, port: u16) {
+    assert_eq!(bind(device, port).err().unwrap().kind(), ErrorKind::AddressInUse);
+}
+
+/// Every byte of its file, which is every claim in the directory.
+#[allow(unsafe_code)]
+fn lock_the_namespace() -> std::fs::File {
+    let file = std::fs::File::open("/proc/thread-self/ns/net").unwrap();
+    let all = libc::flock { l_type: libc::F_RDLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    // SAFETY: the kernel only reads `all`.
+    assert_eq!(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const all) }, 0);
+    file
+}
+
+#[test]
+fn one_outside_the_group_holds_every_open_name_and_lock_to_no_effect() {
+    require!();
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let _held = as_outsider(&a, || {
+        let names = (1..=254).map(|block| format!("block/{block}")).chain(["owner".to_owned()]);
+        (lock_the_namespace(), names.map(|name| try_listen(&name).unwrap()).collect::<Vec<_>>())
+    });
+    let server = serve(&a);
+    let [first, twin, second] = [61001, 61001, 61002].map(|user| open(&a, user).unwrap());
+    // It would keep the XDP program attached, and cannot take the interface over.
+    let (root, remote) = (open(&a, ROOT).unwrap(), open(&b, ROOT).unwrap());
+    drop(server);
+    let directory = a.run(run_directory);
+    as_outsider(&a, || {
+        let address = SocketAddrUnix::new(directory.join("server")).unwrap();
+        assert_eq!(net::connect(socket(), &address), Err(Errno::ACCESS));
+        assert!(std::fs::remove_file(directory.join("server")).is_err() && directory.read_dir().is_err());
+    });
+
+    let _server = serve(&a);
+    // Binding waits until the device is back with the server.
+    for device in [&first, &twin, &second, &root] {
+        bind(device, 0).unwrap();
+    }
+    for (client, server) in [(&remote, &first), (&twin, &first), (&second, &first), (&first, &first)] {
+        meet(client, server, &a);
+    }
+    multicast_among(&[&first, &twin, &second, &root, &remote]);
+}
+
+#[test]
+fn claims_outlive_the_server_for_as_long_as_their_process_lives() {
+    require!();
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let server = serve(&a);
+    let (sleeper, remote) = (Mock::join(&a), open(&b, ROOT).unwrap());
+    let there = End::reliable(&remote);
+    sleeper.want(port(7471, "Listening")).unwrap();
+    sleeper.want(json!({"Target": {"host": b.ipv4, "number": there.queue_pair.number().get()}})).unwrap();
+    let [keeper, other] = [61001, 61002].map(|user| open(&a, user).unwrap());
+    let [_kept, given_up] = [7472, 7473].map(|port| bind(&keeper, port).unwrap());
+    drop((server, given_up));
+
+    let _server = serve(&a);
+    assert_in_use(&other, 7471);
+    assert_in_use(&other, 7472);
+    assert_eq!(End::reliable(&other).connect(&there).unwrap_err().kind(), ErrorKind::Busy);
+    let impostor = as_user(&a, 61002, || hear(&apply(&server_address(), PROTOCOL, Some(sleeper.block), 1)).0);
+    assert!(impostor.to_string().contains("is not this process's"), "{impostor}");
+    eventually("the port that was given up meanwhile", || bind(&other, 7473).is_ok());
+
+    drop(sleeper);
+    bind(&other, 7471).unwrap();
+    End::reliable(&other).connect(&there).unwrap();
+}
+
+#[test]
+fn a_process_that_ends_while_no_server_runs_is_missed_when_one_does() {
+    require!();
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    let server = serve(&a);
+    let [survivor, other] = [61001, 61002].map(|user| open(&a, user).unwrap());
+    let [here, there] = End::connected(&survivor, &other);
+    here.write_to(&there, 1);
+    drop((server, there, other));
+    let _server = serve(&a);
+    eventually("the queue pair to fail", || here.queue_pair.state() == State::Error);
+}
+
+#[test]
+fn an_application_that_gives_way_keeps_its_ports() {
+    require!();
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let [owner, member] = [(); 2].map(|()| open(&a, ROOT).unwrap());
+    let _listeners = [(&owner, 7471), (&member, 7472)].map(|(device, port)| bind(device, port).unwrap());
+    let server = serve(&a);
+    let (user, remote) = (open(&a, 61001).unwrap(), open(&b, ROOT).unwrap());
+    assert_in_use(&user, 7471);
+    assert_in_use(&user, 7472);
+
+    // And when the server ends, they carry on by themselves.
+    drop(server);
+    let owners = || [&owner, &member].map(|device| device.path_report().owner_process);
+    eventually("a takeover", || owners().contains(&None) && owners().contains(&Some(std::process::id())));
+    assert_in_use(&owner, 7472);
+    meet(&remote, &member, &a);
+}
+
+#[test]
+fn a_port_is_free_at_once_and_its_requests_go_to_nobody_else() {
+    require!();
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let _server = serve(&a);
+    let ([first, second], remote) =
+        ([61001, 61002].map(|user| open(&a, user).unwrap()), open(&b, ROOT).unwrap());
+    for device in [&first, &second].repeat(20) {
+        bind(device, 7471).unwrap();
+    }
+    let mut mock = Mock::join(&a);
+    assert!(mock.want(port(7000, "Former")).is_err(), "it never listened there");
+    mock.want(port(7000, "Listening")).and_then(|()| mock.want(port(7000, "Former"))).unwrap();
+    say(&mock.server, PROTOCOL, json!({"Unwant": port(7000, "Listening")}));
+    let bound = cm::Id::new(vec![first.clone()], cm::PortSpace::Tcp);
+    bound.bind((a.ipv4, 7000).into()).unwrap();
+    for client in [&remote, &second] {
+        let failure = cm::connect(&End::reliable(client).queue_pair, (a.ipv4, 7000)).err().unwrap();
+        assert!(matches!(failure, cm::Failure::Rejected { .. }), "{failure}");
+    }
+    assert_eq!(xroce_datapath::port::Port::receive(&mut mock.lane, 64), 0);
+
+    assert_eq!(bind(&first, 1023).err().unwrap().kind(), ErrorKind::PermissionDenied);
+    bind(&open(&a, ROOT).unwrap(), 1023).unwrap();
+}
+
+#[test]
+fn a_user_gets_ports_groups_and_processes_up_to_the_limits_and_others_still_get_theirs() {
+    require!();
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    let _server = serve(&a);
+    let mut mocks: Vec<_> = (0..192).map(|_| Mock::join(&a)).collect();
+    assert!(open(&a, MOCK_USER).unwrap_err().to_string().contains("has the 192 processes"));
+    mocks.truncate(2);
+
+    for numbers in Vec::from_iter(32768..49152).chunks(64) {
+        numbers.iter().for_each(|&it| say(&mocks[0].server, PROTOCOL, json!({"Want": port(it, "Chosen")})));
+        numbers.iter().for_each(|_| mocks[0].next_answer().unwrap());
+    }
+    assert!(mocks[1].want(port(7471, "Exclusive")).unwrap_err().contains("has the 16384 ports"));
+
+    let group =
+        |last: u8, vlan: Option<u16>| json!({"Group": {"group": format!("239.0.0.{last}"), "vlan": vlan}});
+    assert!(mocks[0].want(group(0, Some(7))).unwrap_err().contains("no address on that VLAN"));
+    (0..128).for_each(|last| mocks[0].want(group(last, None)).unwrap());
+    mocks[1].want(group(127, None)).unwrap();
+    assert!(mocks[1].want(group(128, None)).unwrap_err().contains("has the 128 multicast groups"));
+
+    let other = open(&a, 61001).unwrap();
+    bind(&other, 0).unwrap();
+    End::datagram(&other).queue_pair.attach(IpAddr::from([239, 0, 0, 128]).into()).unwrap();
+}
+
+#[test]
+fn closed_lanes_are_freed_and_those_left_unread_still_count() {
+    require!();
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    let _server = serve(&a);
+    let memory = std::fs::File::from(Mock::join(&a).memory);
+    eventually("the memory to be freed", || memory.metadata().unwrap().blocks() == 0);
+
+    let apply = || as_user(&a, MOCK_USER, || apply(&server_address(), PROTOCOL, None, 64));
+    let hang_up_unread = |()| {
+        let socket = apply();
+        assert!(hear(&socket).0.get("Block").is_some());
+        net::shutdown(&socket, net::Shutdown::Write).unwrap();
+        socket
+    };
+    let unread = [(); 4].map(hang_up_unread);
+    let refusal = hear(&apply()).0.to_string();
+    assert!(refusal.contains("has 256 of the 256 lanes"), "{refusal}");
+    open(&a, 61001).unwrap();
+    drop(unread);
+    open(&a, MOCK_USER).unwrap();
+}
