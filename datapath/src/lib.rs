@@ -13,6 +13,7 @@
 //! | [`wire`] | Headers, opcodes, ICRC |
 //! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
 //! | [`directory`] | Which process on an interface has which port and multicast group |
+//! | [`privileges`] | Giving up capabilities, on every thread |
 //! | [`netdev`] | Addresses, routes, neighbours and link state, from netlink |
 //! | [`reserve`] | Memory set aside, so that running out of it is an error and no abort |
 
@@ -27,6 +28,7 @@ pub mod netdev;
 pub mod pages;
 pub mod path;
 pub mod port;
+pub mod privileges;
 pub mod queue;
 pub mod reserve;
 pub mod sync;

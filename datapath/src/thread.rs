@@ -13,7 +13,7 @@ use crate::time::Nanos;
 
 /// Starts a thread that takes none of the application's signals.
 pub fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    with_signals_blocked(|| std::thread::Builder::new().name(name).spawn(body))
+    with_signals_blocked(|| std::thread::Builder::new().name(name).spawn(crate::privileges::confined(body)))
 }
 
 /// Runs `spawn` with every signal blocked. A thread inherits that mask from its first instruction.

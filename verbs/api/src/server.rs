@@ -1,5 +1,7 @@
 //! An owner of an interface that has no application.
 
+use xroce_datapath::privileges::{self, CapabilitySet};
+
 use crate::device::Adapter;
 use crate::share::Group;
 use crate::{Config, Device, Error, ErrorKind, Event, PathReport, Result};
@@ -13,6 +15,9 @@ impl Server {
     /// Serves `interface` to the group with this name or number, until dropped. The caller must be root,
     /// since that is how other users' processes know to trust it. If an application of root's owns the
     /// interface, it gives way and carries on as a member.
+    ///
+    /// The server keeps its members' claims under `/run/xroce`. Its threads have no capabilities, but for
+    /// CAP_IPC_LOCK if it locks its memory. The calling thread keeps its own.
     pub fn start(interface: &str, group: &str, config: &Config) -> Result<Self> {
         let group = Group::find(group)?;
         if !rustix::process::geteuid().is_root() {
@@ -21,7 +26,9 @@ impl Server {
                 "other users' processes trust only a server of root's; run it with sudo",
             ));
         }
-        Device::start(Adapter::open(interface, config, Some(group))?).map(Self)
+        let kept = if config.lock_memory { CapabilitySet::IPC_LOCK } else { CapabilitySet::empty() };
+        let start = || Device::start(Adapter::open(interface, config, Some(group))?);
+        privileges::confine_new_threads(kept, start).map(Self)
     }
 
     /// The path that its members' frames take.

@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use xroce::{Config, Server};
+use xroce_datapath::privileges::{self, CapabilitySet};
 
 use crate::tool;
 
@@ -29,7 +30,7 @@ pub struct Arguments {
 }
 
 /// Returns only on failure. Any signal may end it, since the kernel undoes all that it does.
-pub fn execute(arguments: &Arguments) -> xroce::Result<Infallible> {
+pub fn execute(arguments: &Arguments) -> tool::Result<Infallible> {
     let flags = arguments
         .cpus
         .iter()
@@ -45,8 +46,12 @@ pub fn execute(arguments: &Arguments) -> xroce::Result<Infallible> {
 
     xroce::diagnostics::enable(true);
     let server = Server::start(&arguments.interface, group, &config)?;
+    // The server's own threads have done so already.
+    privileges::keep_only(CapabilitySet::empty()).map_err(|error| {
+        tool::Error::Other(format!("cannot drop privileges: {error}; allow capset and prctl in the sandbox"))
+    })?;
     eprintln!("xroce: serving group {} on {}", group.escape_debug(), server.path_report());
-    Err(server.wait())
+    Err(server.wait().into())
 }
 
 /// The first cores tend to be the ones that take interrupts.
