@@ -10,6 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
 use rustix::process::geteuid;
 
 /// The name that cargo gives the library.
@@ -61,11 +63,21 @@ pub fn link_directory(library: &Path) -> Result<PathBuf, Error> {
     if let Some(home) = library.parent().filter(|home| is_spellable(home) && has_links(home, library)) {
         return Ok(home.to_owned());
     }
-    let base = scratch_directory().join(format!("xroce-links-{}", geteuid().as_raw()));
+    let base = scratch_directory().join(format!("xroce-links-{}", outer_uid()));
     if !is_spellable(&base) {
         return Err(Error::Unspellable(base));
     }
     make_links(&base, library).map_err(|error| Error::Links(base, error))
+}
+
+/// The user's number outside this user namespace. Inside theirs, many users are 0 or 65534.
+fn outer_uid() -> u32 {
+    let (uid, map) = (geteuid().as_raw(), fs::read_to_string("/proc/self/uid_map").unwrap_or_default());
+    let numbers: Vec<u32> = map.split_whitespace().flat_map(str::parse).collect();
+    let outer = numbers.as_chunks().0.iter().find_map(|&[inside, outside, count]| {
+        uid.checked_sub(inside).filter(|&offset| offset < count).and_then(|it| outside.checked_add(it))
+    });
+    outer.unwrap_or(uid)
 }
 
 fn is_spellable(path: &Path) -> bool {
@@ -101,7 +113,9 @@ fn make_links(base: &Path, library: &Path) -> io::Result<PathBuf> {
 fn make_own_directory(path: &Path) -> io::Result<()> {
     unless_present(DirBuilder::new().mode(0o755).create(path))?;
     let found = fs::symlink_metadata(path)?;
-    if !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o022 != 0 {
+    // Every owner whom the kernel cannot map has one number, which may be ours. Only the real one can write.
+    let is_ours = found.uid() == geteuid().as_raw() && access(path, Access::WRITE_OK) != Err(Errno::ACCESS);
+    if !found.is_dir() || !is_ours || found.mode() & 0o022 != 0 {
         return Err(io::Error::other("it is not a directory that only you can write to"));
     }
     Ok(())

@@ -28,9 +28,14 @@ impl Installation {
         Self(home)
     }
 
-    fn run(&self, namespace: &Namespace, user: &str, interface: &str, program: &str) -> Command {
+    fn command(&self, namespace: &Namespace, user: &str) -> Command {
         let mut command = namespace.command("setpriv");
         command.args(user.split(' ')).arg(self.0.path().join("xroce")).env("TMPDIR", self.0.path());
+        command
+    }
+
+    fn run(&self, namespace: &Namespace, user: &str, interface: &str, program: &str) -> Command {
+        let mut command = self.command(namespace, user);
         command.args(["run", "-d", interface, "--"]).args(program.split(' '));
         command
     }
@@ -100,6 +105,82 @@ fn xroce_serve_admits_its_group_and_tells_others_why_not() {
         &finish(a.command(XROCE).args(["serve", INTERFACE, "--group", GROUP])),
         &["serves eth0 already"],
     );
+}
+
+#[test]
+fn a_server_has_no_capabilities_on_any_thread_and_still_follows_its_interface() {
+    require!("setpriv", "rping");
+    let (_alone, [a, b], xroce) = (exclusive(), veth_pair(Wire::default()), Installation::new());
+    // With only what its systemd unit allows.
+    let mut command = a.command("setpriv");
+    command.arg("--bounding-set=-all,+net_raw,+net_admin,+bpf,+ipc_lock,+chown");
+    let mut server = Process::spawn(command.args([XROCE, "serve", INTERFACE, "--group", GROUP]));
+    server.wait_for_line("serving group", LIMIT);
+    eventually("every thread to have none", || {
+        let mut threads = fs::read_dir(format!("/proc/{}/task", server.id())).unwrap();
+        threads.all(|thread| {
+            let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+            status.contains("CapPrm:\t0000000000000000") && status.contains("NoNewPrivs:\t1")
+        })
+    });
+
+    a.ip("address add 198.18.0.9/24 dev eth0");
+    let listener =
+        rping_server(&mut xroce.run(&a, IN_GROUP, INTERFACE, "stdbuf -oL rping -s -d -a 198.18.0.9 -C 5"));
+    rping_client(&mut run(&b, "rping", "-c -v -V -a 198.18.0.9 -C 5"));
+    listener.succeed(LIMIT);
+}
+
+#[test]
+fn a_rootless_container_uses_the_server_as_its_user_on_the_host() {
+    require!("setpriv", "unshare", "rping");
+    let (_alone, [a, _b], xroce) = (exclusive(), veth_pair(Wire::default()), Installation::new());
+    let (_server, contained) =
+        (serve(&a), format!("{IN_GROUP} unshare --map-user=7 --pid --fork --kill-child"));
+    let serving = format!("stdbuf -oL rping -s -d -a {} -C 5", a.ipv4);
+    let listener = rping_server(&mut xroce.run(&a, &contained, INTERFACE, &serving));
+    rping_client(&mut xroce.run(&a, IN_GROUP, INTERFACE, &format!("rping -c -v -V -a {} -C 5", a.ipv4)));
+    listener.succeed(LIMIT);
+}
+
+#[test]
+fn users_whom_the_kernel_cannot_map_are_not_taken_for_each_other() {
+    require!("setpriv", "unshare", "rping", "/usr/bin/python3");
+    let (_alone, namespace, xroce) = (exclusive(), Namespace::new("lo"), Installation::new());
+    let user = |uid: u32| format!("--reuid {uid} --regid {uid} --clear-groups");
+    let as_nobody = |uid| format!("{} unshare --map-user=65534", user(uid));
+    let run = |user: &str, program| xroce.run(&namespace, user, "lo", program);
+    let (serving, pinging) = ("stdbuf -oL rping -s -d -a 127.0.0.1 -C 5", "rping -c -v -V -a 127.0.0.1 -C 5");
+    let stats = |user: &str| finish(xroce.command(&namespace, user).arg("stats"));
+
+    let listener = rping_server(&mut run(&as_nobody(61001), serving));
+    let mut stranger = Process::spawn(&mut run(&as_nobody(61002), pinging));
+    stranger.wait_for_line("a user from outside this user namespace", LIMIT);
+    stranger.kill();
+    assert_explains(&stats(&as_nobody(61002)), &["a user from outside this user namespace"]);
+    // The device itself refuses too.
+    let ask = r#"import socket; s = socket.socket(socket.AF_UNIX)
+s.connect("\0xroce/inspect" + open("/proc/net/unix").read().split("@xroce/inspect")[1].split()[0])
+print(s.recv(99).decode())"#;
+    let mut python = namespace.command("setpriv");
+    let answer = finish(python.args(user(61002).split(' ')).args(["/usr/bin/python3", "-c", ask]));
+    assert!(answer.stdout.contains("other_user"), "{answer}");
+
+    // Nor is a stranger's directory of links to the library taken for one's own.
+    let planted = xroce.0.path().join("xroce-links-61003");
+    fs::create_dir(&planted).and_then(|()| std::os::unix::fs::chown(&planted, Some(61002), None)).unwrap();
+    assert_explains(&finish(&mut run(&as_nobody(61003), "true")), &["only you can write to"]);
+
+    // Its own user gets through, and so does the real nobody to itself.
+    stats(&as_nobody(61001)).succeeded();
+    rping_client(&mut run(&as_nobody(61001), pinging));
+    listener.succeed(LIMIT);
+    // The two cannot see each other's PIDs.
+    let nobody = format!("--reuid 0 unshare --pid --fork --kill-child setpriv {}", user(65534));
+    let listener = rping_server(&mut run(&nobody, serving));
+    stats(&nobody).succeeded();
+    rping_client(&mut run(&nobody, pinging));
+    listener.succeed(LIMIT);
 }
 
 #[test]
