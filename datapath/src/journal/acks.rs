@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use zerocopy::IntoBytes;
 
 use super::layout::{Ack, SLOTS, TABLE_BYTES};
 use crate::fork::{self, NotInherited};
@@ -31,20 +32,43 @@ unsafe impl Send for AckTable {}
 // SAFETY: it holds only atomics.
 unsafe impl Sync for AckTable {}
 
+/// The memory of an empty table.
+pub(super) fn create(seals: SealFlags) -> io::Result<NotInherited<OwnedFd>> {
+    let _forks = fork::postpone();
+    let memory = memfd_create("xroce-journal", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    ftruncate(&memory, TABLE_BYTES as u64)?;
+    fcntl_add_seals(&memory, seals | SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(NotInherited::new(memory))
+}
+
+/// A table that a server makes for a member to write. The server never maps it, so the only pages that it
+/// has are those that the member pays for.
+#[derive(Debug)]
+pub struct ServedAcks(NotInherited<OwnedFd>);
+
+impl ServedAcks {
+    /// An empty table, and a descriptor for the member to [map](AckTable::map).
+    pub fn create() -> io::Result<(Self, NotInherited<OwnedFd>)> {
+        let (_forks, memory) = (fork::postpone(), create(SealFlags::GROW)?);
+        let theirs = NotInherited::new(memory.try_clone()?);
+        Ok((Self(memory), theirs))
+    }
+
+    /// What the queue pairs of the member that had `block` noted last.
+    pub fn read(self, block: u8) -> Vec<(Qpn, Ack)> {
+        let mut slots = vec![[0; 2]; SLOTS];
+        // What cannot be read stays empty.
+        let _ = rustix::io::pread(&self.0, slots.as_mut_bytes(), 0);
+        let numbers = (u32::from(block) * SLOTS as u32..).map(Qpn::new);
+        slots
+            .into_iter()
+            .zip(numbers)
+            .filter_map(|(words, from)| Some((from, Ack::from_words(words)?)))
+            .collect()
+    }
+}
+
 impl AckTable {
-    /// An empty table for another process to write, and its memory, which cannot grow.
-    pub fn create() -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
-        Self::create_sealed(SealFlags::GROW)
-    }
-
-    pub(super) fn create_sealed(seals: SealFlags) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
-        let _forks = fork::postpone();
-        let memory = memfd_create("xroce-journal", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&memory, TABLE_BYTES as u64)?;
-        fcntl_add_seals(&memory, seals | SealFlags::SHRINK | SealFlags::SEAL)?;
-        Ok((Self::map(&memory)?, NotInherited::new(memory)))
-    }
-
     /// Maps the table that `memory` starts with.
     pub fn map(memory: impl AsFd) -> io::Result<Arc<Self>> {
         // The seal is checked first: without it the size could change after its own check.

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use rustix::fs::SealFlags;
 
-pub use self::acks::AckTable;
+pub use self::acks::{AckTable, ServedAcks};
 pub use self::layout::Ack;
 use self::layout::{Flow, HEAD_BYTES, RECORD_BYTES, Record, TABLE_BYTES};
 use crate::fork::{self, NotInherited};
@@ -82,7 +82,8 @@ enum Closer {
 impl Journal {
     /// An empty journal, for a device in the calling thread's network namespace.
     pub fn new() -> io::Result<Self> {
-        let (acks, memory) = AckTable::create_sealed(SealFlags::empty())?;
+        let memory = acks::create(SealFlags::empty())?;
+        let acks = AckTable::map(&memory)?;
         let namespace = Namespace::current().map_err(io::Error::other)?;
         Ok(Self { memory, acks, namespace, index: Mutex::default() })
     }

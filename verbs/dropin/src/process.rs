@@ -3,7 +3,7 @@
 //! A device opens with its first context and stays open until the process ends. Programs open and close
 //! contexts many times as they start, and attaching XDP anew restarts some NICs.
 
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,8 @@ use crate::abi::{Errno, Result, enable_diagnostics};
 
 /// How long an exiting process waits for its last acknowledgements to be sent.
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+/// How long it waits for peers that keep confirming its disconnections.
+const HANG_UP_LIMIT: Duration = Duration::from_secs(30);
 
 /// A value of which a forked child gets a new one, since the parent's may be locked by a thread that the
 /// child does not have. The parent's is left as it is, never dropped.
@@ -96,19 +98,23 @@ fn find(open: &[(usize, Device)], wanted: usize) -> Option<Device> {
 /// as the kernel would. Another thread does it, since `exit` may come from a signal handler that
 /// interrupted this one inside a worker.
 extern "C" fn flush() {
+    static UNHINDERED: AtomicBool = AtomicBool::new(false);
     let devices = OPEN.get().try_lock().map(|open| open.clone()).unwrap_or_default();
-    if !devices.is_empty()
-        && let Ok(thread) =
-            start_thread(|thread| thread.spawn(move || devices.iter().for_each(|(_, device)| leave(device))))
-    {
-        let start = Instant::now();
-        while !thread.is_finished() && start.elapsed() < FLUSH_LIMIT {
-            std::thread::sleep(Duration::from_micros(100));
-        }
+    if devices.is_empty() {
+        return;
     }
-}
-
-fn leave(device: &Device) {
-    device.flush();
-    xroce::cm::hang_up(device);
+    let leave = move || {
+        for (_, device) in &devices {
+            device.flush();
+            xroce::cm::counters(device);
+        }
+        // Those calls took every lock that hanging up needs, and that ends by itself once no peer answers.
+        UNHINDERED.store(true, Ordering::Relaxed);
+        devices.iter().for_each(|(_, device)| xroce::cm::hang_up(device));
+    };
+    let (Ok(thread), start) = (start_thread(|thread| thread.spawn(leave)), Instant::now()) else { return };
+    let limit = || if UNHINDERED.load(Ordering::Relaxed) { HANG_UP_LIMIT } else { FLUSH_LIMIT };
+    while !thread.is_finished() && start.elapsed() < limit() {
+        std::thread::sleep(Duration::from_micros(100));
+    }
 }

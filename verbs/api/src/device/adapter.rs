@@ -46,7 +46,6 @@ impl Adapter {
     /// Opens a network interface, as a server if there is a group to serve.
     pub fn open(interface: &str, config: &Config, serving: Option<Group>) -> Result<Arc<Self>> {
         let (link, engine) = Link::open(interface, config, serving)?;
-        engine.open_journal().map_err(Explain::explain)?;
         Self::assemble(link, engine, config)
     }
 

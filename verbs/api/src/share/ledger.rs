@@ -84,6 +84,11 @@ impl Ledger {
         self.accounts.get(&block).map(|account| account.holder.user)
     }
 
+    /// Whether the process that has `block` holds this claim.
+    pub fn holds(&self, block: u8, interest: Interest) -> bool {
+        self.accounts.get(&block).is_some_and(|account| account.claims.contains(&interest))
+    }
+
     pub fn groups(&self) -> impl Iterator<Item = (IpAddr, Option<u16>)> {
         self.accounts.values().flat_map(|account| &account.groups).copied()
     }

@@ -1,16 +1,18 @@
 //! A process that reaches the network through the interface's owner. Its lanes are its engine's ports.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use xroce_datapath::directory::{Blocks, Tenure};
 use xroce_datapath::engine::Lookup;
+use xroce_datapath::journal::Ack;
 use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::port::xsk::{self, ProgramDescriptors, XskReport};
 
 use super::denied;
 use super::message::{Application, End, Interest, Message};
-use super::peers::{Peers, adopt_lane};
+use super::peers::{Peers, adopt_acks, adopt_lane};
 use super::service::Local;
 use super::socket::{Connection, Descriptor};
 use crate::error::Explain;
@@ -22,6 +24,8 @@ pub(super) struct Member {
     pub served: Option<bool>,
     /// Lanes that have come ahead of the welcome.
     lanes: Vec<(usize, ShmPort)>,
+    /// The ACKs of the process whose end the server is about to report, by its queue pairs' numbers.
+    last_acks: HashMap<u32, Ack>,
     /// Who waits for each of the answers to come.
     askers: VecDeque<Sender<Result<()>>>,
 }
@@ -56,7 +60,13 @@ impl Member {
         }
         application.privileged &= xsk::check_capabilities().is_ok();
         connection.send(&Message::Apply(application));
-        Ok(Self { connection, served: None, lanes: Vec::new(), askers: VecDeque::new() })
+        Ok(Self {
+            connection,
+            served: None,
+            lanes: Vec::new(),
+            last_acks: HashMap::new(),
+            askers: VecDeque::new(),
+        })
     }
 
     /// Returns where the answer will come, if the owner needed asking.
@@ -116,7 +126,19 @@ impl Member {
                         unheard.0.unwrap_or_else(crate::diagnostics::say);
                     }
                 }
-                Message::Gone { block, died } => peers.note_gone(local, block, died),
+                Message::Acks => {
+                    local.engine.copy_acks_to(adopt_acks(descriptors).map_err(|_| Parting::Orphaned)?.into())
+                }
+                Message::LastAck { from, to, psn } => {
+                    self.last_acks.insert(from, Ack { peer: to, psn, messages: 0, at_nanos: 0 });
+                }
+                Message::Gone { block, died } => {
+                    if !self.last_acks.is_empty() {
+                        let acks = Arc::new(std::mem::take(&mut self.last_acks));
+                        local.engine.take_last_acks(block, move |from| acks.get(&from.get()).copied());
+                    }
+                    peers.note_gone(local, block, died)
+                }
                 _ => return Err(Parting::Orphaned),
             }
         }

@@ -90,6 +90,8 @@ pub(super) enum Message {
     Lane {
         number: usize,
     },
+    /// Comes with a table of ACKs, ahead of the lanes: a peer's own, or one that a server wants written.
+    Acks,
     /// Admits a member, after its lanes. The XDP program comes with it, if the member may inherit that.
     Welcome {
         sockets: XskReport,
@@ -111,6 +113,12 @@ pub(super) enum Message {
     Unwant(Interest),
     /// A member that was welcomed has now wanted all that it has.
     Restated,
+    /// From a server, ahead of `Gone`: what one of that process's queue pairs had taken from one of ours.
+    LastAck {
+        from: u32,
+        to: u32,
+        psn: u32,
+    },
     /// From a server: a process has ended.
     Gone {
         block: u8,

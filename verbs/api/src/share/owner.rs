@@ -199,6 +199,7 @@ impl Owner {
         let lanes: Vec<_> = (0..count).map(|_| ShmPort::create(Depth::Deep)).collect::<Result<_, _>>()?;
         let kept = lanes.iter().filter(|_| self.serving.is_some());
         let kept = kept.map(|(_, [memory, _])| memory.try_clone()).collect::<Result<_, _>>()?;
+        self.serving.iter_mut().try_for_each(|serving| serving.ask_for_acks(block, connection))?;
 
         self.dismiss(local, block);
         self.serving.iter_mut().for_each(|serving| serving.note_arrival(block));
@@ -231,7 +232,11 @@ impl Owner {
             return;
         }
         self.dismiss(local, block);
-        let Some(news) = self.serving.as_mut().map(|serving| serving.release(local, block)) else { return };
+        let Some(serving) = &mut self.serving else { return };
+        for (recipient, ack) in serving.last_acks(block) {
+            self.members.get_mut(&recipient).into_iter().for_each(|member| member.connection.send(&ack));
+        }
+        let news = serving.release(local, block);
         self.steer(local).unwrap_or_else(diagnostics::say);
         self.members.values_mut().for_each(|member| member.connection.send(&news));
         let deaf = self.members.iter().filter(|(_, member)| member.connection.backlog() > MAX_BACKLOG);

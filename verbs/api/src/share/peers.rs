@@ -5,11 +5,14 @@
 //!
 //! A process listens under its block's name: an abstract one that it took, or one that a server gave it.
 
+use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use xroce_datapath::directory::{BLOCKS, Blocks};
 use xroce_datapath::engine::Route;
+use xroce_datapath::journal::AckTable;
 use xroce_datapath::limits::MAX_WORKERS;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::time::{Instant, Nanos};
@@ -25,6 +28,8 @@ const VACANT_FOR: Nanos = Nanos::millis(10);
 /// The same for a block whose process will not talk to us.
 const REFUSED_FOR: Nanos = Nanos::millis(500);
 
+type Acks = HashMap<u8, Arc<AckTable>>;
+
 #[derive(Default)]
 pub(super) struct Peers {
     /// Our claim to our block where there is no server. Anyone can call it.
@@ -33,6 +38,8 @@ pub(super) struct Peers {
     private: Option<(Listener, u64)>,
     lobby: Lobby,
     links: Vec<(u8, Connection)>,
+    /// What each of them would owe us if it ended now.
+    acks: Acks,
     /// The blocks that we reach through a server.
     distant: Blocks,
     leaving: bool,
@@ -166,13 +173,14 @@ impl Peers {
     fn refuse(&mut self, local: &Local, block: u8, error: Error) {
         diagnostics::say(error);
         self.links.retain(|(linked, _)| *linked != block);
+        self.acks.remove(&block);
         local.engine.set_route(block, Route::Absent(Instant::now() + REFUSED_FOR));
     }
 
     fn listen(&mut self, local: &Local, ready: &Ready) {
         let mut ended = Vec::new();
         for (block, connection) in self.links.iter_mut().filter(|(_, connection)| ready.has(connection)) {
-            if let Err(end) = hear(local, *block, connection) {
+            if let Err(end) = hear(local, *block, connection, &mut self.acks) {
                 ended.push((*block, end.mismatch(connection.peer)));
             }
         }
@@ -183,24 +191,33 @@ impl Peers {
             }
             let mut closed: Vec<_> = self.links.extract_if(.., |(linked, _)| *linked == block).collect();
             // A second connection may have brought a lane, with frames in it.
-            closed.iter_mut().for_each(|(_, connection)| _ = hear(local, block, connection));
+            closed.iter_mut().for_each(|(_, connection)| _ = hear(local, block, connection, &mut self.acks));
             if !closed.is_empty() {
                 local.engine.set_route(block, Route::Unknown);
+                if let Some(acks) = self.acks.remove(&block) {
+                    local.engine.take_last_acks(block, move |from| acks.get(from));
+                }
                 local.report_departure(block, !closed.iter().any(|(_, connection)| connection.leaving));
             }
         }
     }
 }
 
-fn hear(local: &Local, block: u8, connection: &mut Connection) -> Result<(), End> {
+fn hear(local: &Local, block: u8, connection: &mut Connection, acks: &mut Acks) -> Result<(), End> {
     connection.converse(|_, message, descriptors| {
-        let Message::Lane { number } = message else { return Err(End::Closed) };
-        local.engine.add_lane(number, block, adopt_lane(descriptors)?);
+        match message {
+            Message::Acks => _ = acks.insert(block, adopt_acks(descriptors)?),
+            Message::Lane { number } => local.engine.add_lane(number, block, adopt_lane(descriptors)?),
+            _ => return Err(End::Closed),
+        }
         Ok(())
     })
 }
 
 fn offer_lanes(local: &Local, block: u8, connection: &mut Connection, numbers: Range<usize>) -> Result<()> {
+    if let Some(journal) = local.engine.journal() {
+        connection.send_with(&Message::Acks, vec![journal.share().map_err(Explain::explain)?]);
+    }
     for number in numbers {
         let (lane, descriptors) = ShmPort::create(Depth::Shallow).map_err(Explain::explain)?;
         connection.send_with(&Message::Lane { number }, descriptors.into());
@@ -210,9 +227,20 @@ fn offer_lanes(local: &Local, block: u8, connection: &mut Connection, numbers: R
 }
 
 pub(super) fn adopt_lane(descriptors: Vec<Descriptor>) -> Result<ShmPort, End> {
+    adopt(descriptors, ShmPort::adopt)
+}
+
+pub(super) fn adopt_acks(descriptors: Vec<Descriptor>) -> Result<Arc<AckTable>, End> {
+    adopt(descriptors, |[memory]| AckTable::map(memory))
+}
+
+fn adopt<const N: usize, T>(
+    descriptors: Vec<Descriptor>,
+    map: impl FnOnce([Descriptor; N]) -> io::Result<T>,
+) -> Result<T, End> {
     // The kernel leaves out the descriptors that we have no numbers for.
     let descriptors = descriptors.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE));
-    descriptors.and_then(ShmPort::adopt).map_err(|error| {
+    descriptors.and_then(map).map_err(|error| {
         diagnostics::say(format_args!("cannot link to another process: {}", error.explain()));
         End::Closed
     })

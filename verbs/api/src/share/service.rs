@@ -143,6 +143,7 @@ impl Service {
         };
         let engine = Engine::start(mode, (0..workers).map(|_| Vec::new()).collect(), block)
             .map_err(Explain::explain)?;
+        engine.open_journal().map_err(Explain::explain)?;
         let mut local = Local {
             engine: Arc::new(engine),
             exchange,

@@ -7,11 +7,14 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, fallocate, fstat};
 use xroce_datapath::directory::{BLOCKS, Blocks};
+use xroce_datapath::engine::block_of;
+use xroce_datapath::journal::ServedAcks;
+use xroce_datapath::wire::Qpn;
 
 use super::TAKEOVER_TIMEOUT;
 use super::credentials::ROOT;
 use super::ledger::Ledger;
-use super::message::{Message, Objection};
+use super::message::{Interest, Message, Objection};
 use super::run_directory::RunDirectory;
 use super::service::Local;
 use super::socket::Connection;
@@ -30,6 +33,8 @@ pub(super) struct Serving {
     /// The blocks that are no member's just now, and whether each said goodbye.
     absent: HashMap<u8, bool>,
     next_look: (Instant, Duration),
+    /// Where each block notes the messages that it takes.
+    acks: HashMap<u8, ServedAcks>,
     /// Root's processes that had the interface before us, and until when nobody else is admitted. Their
     /// claims are not in the ledger until they come.
     expected: (Blocks, Instant),
@@ -45,6 +50,7 @@ impl Serving {
             ledger,
             next_look: (now, FIRST_LOOK),
             expected: (expected, now + TAKEOVER_TIMEOUT),
+            acks: HashMap::new(),
             unread: Vec::new(),
         })
     }
@@ -86,6 +92,28 @@ impl Serving {
         applicant.send_with(&Message::Block { block, key }, vec![socket]);
         self.note_absent(block, false);
         Ok(block)
+    }
+
+    /// Has a new member note its ACKs where we can read them.
+    pub fn ask_for_acks(&mut self, block: u8, member: &mut Connection) -> Result<(), Objection> {
+        let (acks, theirs) = ServedAcks::create()?;
+        member.send_with(&Message::Acks, vec![theirs]);
+        self.acks.insert(block, acks);
+        Ok(())
+    }
+
+    /// The ACKs that an ended process left, each with the block that it is for. There is at most one for
+    /// each queue pair that had let that process send to it.
+    pub fn last_acks(&mut self, block: u8) -> impl Iterator<Item = (u8, Message)> + use<> {
+        let noted = self.acks.remove(&block).into_iter().flat_map(|acks| acks.read(block));
+        let owed = noted.filter_map(|(from, ack)| {
+            let (to, recipient) = (ack.peer, block_of(Qpn::new(ack.peer)));
+            let message = Message::LastAck { from: from.get(), to, psn: ack.psn };
+            self.ledger
+                .holds(recipient, Interest::Sender { number: to, block })
+                .then_some((to, (recipient, message)))
+        });
+        owed.collect::<HashMap<_, _>>().into_values()
     }
 
     pub fn note_arrival(&mut self, block: u8) {

@@ -72,6 +72,16 @@ fn another_host_is_told_of_an_owner_a_member_and_both_at_once() {
 }
 
 #[test]
+fn a_peer_on_this_host_gets_its_ack_and_a_disconnection_however_a_process_ends() {
+    require!("cc");
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    for ending in ENDINGS {
+        outlive(on_lo(&a), "127.0.0.1", &mut on_lo(&a), "last_message", ending);
+    }
+    outlive(on(&a), a.ipv4, &mut on(&a), "last_message", "kill");
+}
+
+#[test]
 fn a_message_that_was_not_delivered_does_not_succeed() {
     require!("cc");
     let [a, b] = &veth_pair(Wire::default());

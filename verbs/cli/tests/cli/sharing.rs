@@ -10,10 +10,12 @@ use xroce_lab::{
     Host, INTERFACE, LIMIT, Namespace, Process, Signal, Wire, eventually, exclusive, poll, require, veth_pair,
 };
 
+use crate::endings::outlive;
 use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, library, lone_case, xroce_run};
 
 const GROUP: &str = "61000";
 const IN_GROUP: &str = "--reuid 61001 --regid 61001 --groups 61000";
+const ALSO_IN_GROUP: &str = "--reuid 61003 --regid 61003 --groups 61000";
 const OUTSIDER: &str = "--reuid 61002 --regid 61002 --clear-groups";
 
 /// A copy of xroce that any user can run, wherever the build is.
@@ -239,4 +241,19 @@ fn a_killed_process_frees_its_port_and_its_local_peers_hear_at_once() {
 fn a_forked_child_shares_the_interface_with_its_parent() {
     require!();
     lone_case("sharing", "child_joins_its_parent");
+}
+
+#[test]
+fn the_peers_of_a_served_user_that_is_killed_get_their_acks_and_disconnections() {
+    require!("cc", "setpriv");
+    let (_alone, [a, b], xroce) = (exclusive(), veth_pair(Wire::default()), Installation::new());
+    let (_server, program) = (serve(&a), xroce.0.path().join("endings"));
+    finish(Command::new("install").arg(compile("endings")).arg(&program)).succeeded();
+    let served = |user| xroce.run(&a, user, INTERFACE, program.to_str().unwrap());
+    for case in ["last_message", "undelivered_message"] {
+        outlive(xroce_run(&b, &program), b.ipv4, &mut served(IN_GROUP), case, "kill");
+        for peer in [IN_GROUP, ALSO_IN_GROUP] {
+            outlive(served(peer), a.ipv4, &mut served(IN_GROUP), case, "kill");
+        }
+    }
 }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use rustix::net;
 use serde_json::json;
+use xroce_datapath::journal::{Ack, AckTable};
 use xroce_datapath::port::Port;
 use xroce_lab::{Wire, eventually, exclusive, require, veth_pair};
 
@@ -187,4 +188,22 @@ fn both_sides_of_a_version_mismatch_name_both_versions() {
         let error = opening.join().unwrap();
         assert!(names_both(&error), "{error}");
     });
+}
+
+#[test]
+fn a_member_that_ends_leaves_one_ack_at_most_and_only_where_it_could_send() {
+    require!();
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    let _server = serve(&a);
+    let (ending, survivor) = (Mock::join(&a), Mock::join(&a));
+    let [connected, other] = [20, 21].map(|slot| u32::from(survivor.block) << 16 | slot);
+    survivor.want(json!({"Sender": {"number": connected, "block": ending.block}})).unwrap();
+    let acks = AckTable::map(&ending.acks).unwrap();
+    for (slot, peer) in (0..1 << 16).zip([connected, other, 0xff_ffff].into_iter().cycle()) {
+        acks.set(Qpn::new(slot), Ack { peer, psn: 7, messages: 1, at_nanos: 1 });
+    }
+    drop(ending);
+    let [ack, gone] = [(); 2].map(|()| hear(&survivor.server).0);
+    assert_eq!((&ack["LastAck"]["to"], &ack["LastAck"]["psn"]), (&json!(connected), &json!(7)));
+    assert!(gone.get("Gone").is_some(), "{gone}");
 }

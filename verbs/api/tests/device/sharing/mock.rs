@@ -81,6 +81,7 @@ pub struct Mock {
     pub block: u8,
     pub lane: ShmPort,
     pub memory: OwnedFd,
+    pub acks: OwnedFd,
     pub server: OwnedFd,
     _block_socket: Vec<OwnedFd>,
 }
@@ -89,11 +90,19 @@ impl Mock {
     pub fn join(host: &Host) -> Self {
         let server = as_user(host, MOCK_USER, || apply(&server_address(), PROTOCOL, None, 1));
         let (grant, _block_socket) = hear(&server);
+        let [acks] = hear(&server).1.try_into().unwrap();
         let [memory, doorbell] = hear(&server).1.try_into().unwrap();
         let (welcome, program) = hear(&server);
         assert!(welcome.get("Welcome").is_some() && program.is_empty(), "{welcome}");
         let lane = ShmPort::adopt([memory.try_clone().unwrap(), doorbell].map(NotInherited::new)).unwrap();
-        Self { block: grant["Block"]["block"].as_u64().unwrap() as u8, lane, memory, server, _block_socket }
+        Self {
+            block: grant["Block"]["block"].as_u64().unwrap() as u8,
+            lane,
+            memory,
+            acks,
+            server,
+            _block_socket,
+        }
     }
 
     /// Returns the server's objection, as text.
