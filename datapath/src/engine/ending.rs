@@ -26,7 +26,8 @@ enum Obstacle {
     None,
     /// This host: a lane that is full or still being made, or a full NIC.
     Link,
-    /// The peer, while the queue pair has sent this many packets.
+    /// The peer, while the worker has received this many packets. Answers to other queue pairs count,
+    /// since this one may be in line behind them.
     Window(u64),
 }
 
@@ -133,7 +134,7 @@ impl Worker {
         let is_held = queue_pair.service() == Service::UnreliableDatagram && self.links.switch.is_holding();
         match queue_pair.waits_for() {
             _ if is_ready || is_held => Obstacle::Link,
-            Wait::Window | Wait::WindowUrgently => Obstacle::Window(queue_pair.counters().sent_packets),
+            Wait::Window | Wait::WindowUrgently => Obstacle::Window(self.core.cx.counters.received_packets),
             Wait::Nothing | Wait::Link => Obstacle::None,
         }
     }
