@@ -202,7 +202,7 @@ fn back_off(now: Instant, settings: &Settings, first: Nanos, silences: u8) -> Na
     let Nanos(wait) = first.times(1 << silences.min(16)).min(most);
     let hosts =
         settings.path.as_ref().map(|path| path.envelope.addressing()).map(|it| (it.source, it.destination));
-    let seed = FxBuildHasher.hash_one((hosts, settings.peer.get(), now.0));
+    let seed = FxBuildHasher.hash_one((hosts, now.0));
     Nanos(wait + fastrand::Rng::with_seed(seed).u64(..wait / 2))
 }
 

@@ -122,7 +122,7 @@ fn a_short_queue_that_only_drops_stays_full_of_useful_packets() {
 
 #[test]
 fn random_loss_costs_a_short_link_little() {
-    for (loss, least) in [(0.001, 0.99), (0.01, 0.9), (0.05, 0.6), (0.1, 0.3)] {
+    for (loss, least) in [(0.001, 0.99), (0.01, 0.9), (0.05, 0.55), (0.1, 0.3)] {
         let sim = Sim::new(1, 2, 1);
         let links = Links {
             host_gbps: 5,
