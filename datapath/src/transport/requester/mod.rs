@@ -261,7 +261,8 @@ impl Requester {
         let (again, needs_response) = (self.next < self.sent, entry.operation.needs_response());
         let (index, flying) = ((self.next - self.current.first) as u32, self.packets_in_flight());
         // A retry does not wait for the pace, since its timer is running.
-        if !endpoint.pacer.admits(cx.now) && !(again && flying == 0) {
+        let is_retry = again && flying == 0;
+        if !endpoint.pacer.admits(cx.now) && !is_retry {
             return IDLE;
         }
         let limit = allowance.share.min(allowance.ceiling);

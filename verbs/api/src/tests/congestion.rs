@@ -21,6 +21,12 @@ pub fn terms() -> Terms {
     Terms::with(|options| options.mtu = Some(Mtu::Bytes4096))
 }
 
+/// Links whose queues never mark.
+pub fn drop_tail(host_gbps: u64, gbps: u64, queue_bytes: u64) -> Conditions {
+    let links = Links { host_gbps, gbps, queue_bytes, marking_bytes: (1 << 30, 1 << 31), marking: 0.0 };
+    Conditions { links: Some(links), ..Conditions::default() }
+}
+
 /// A connection that keeps its send queue full of one kind of request.
 pub struct Stream {
     pub ends: [End; 2],
@@ -105,14 +111,7 @@ fn sixty_four_senders_share_a_marking_switch_fully_and_fairly() {
 fn a_short_queue_that_only_drops_stays_full_of_useful_packets() {
     for (bytes, read) in [(MESSAGE_BYTES, false), (MESSAGE_BYTES, true), (8 << 20, false), (8 << 20, true)] {
         let sim = Sim::new(1, 2, 1);
-        let links = Links {
-            host_gbps: 10,
-            gbps: 1,
-            queue_bytes: 256 << 10,
-            marking_bytes: (1 << 30, 1 << 31),
-            marking: 0.0,
-        };
-        sim.network.set_conditions(Conditions { links: Some(links), ..Conditions::default() });
+        sim.network.set_conditions(drop_tail(10, 1, 256 << 10));
         let rates =
             rates(&sim, &[Stream::new(&sim, [0, 1], bytes, read)], Nanos::millis(30), Nanos::millis(200));
         println!("{bytes} bytes, read {read}: {:.3} Gb/s of 1", rates[0]);
@@ -124,14 +123,7 @@ fn a_short_queue_that_only_drops_stays_full_of_useful_packets() {
 fn random_loss_costs_a_short_link_little() {
     for (loss, least) in [(0.001, 0.99), (0.01, 0.9), (0.05, 0.55), (0.1, 0.3)] {
         let sim = Sim::new(1, 2, 1);
-        let links = Links {
-            host_gbps: 5,
-            gbps: 5,
-            queue_bytes: 4 << 20,
-            marking_bytes: (1 << 30, 1 << 31),
-            marking: 0.0,
-        };
-        sim.network.set_conditions(Conditions { loss, links: Some(links), ..Conditions::default() });
+        sim.network.set_conditions(Conditions { loss, ..drop_tail(5, 5, 4 << 20) });
         let streams = [Stream::new(&sim, [0, 1], MESSAGE_BYTES, false)];
         let share = rates(&sim, &streams, Nanos::millis(20), Nanos::millis(200))[0] / 5.0;
         println!("loss {loss}: {share:.3} of the link");

@@ -1,10 +1,10 @@
 //! Queue pairs to one peer share a window: they fill a slow link together, and none can harm the others.
 
-use xroce_datapath::port::sim::{Conditions, Links};
+use xroce_datapath::port::sim::Conditions;
 use xroce_datapath::time::Nanos;
 use xroce_datapath::wire::Kind;
 
-use super::congestion::{Stream, fairness, rates, terms};
+use super::congestion::{Stream, drop_tail, fairness, rates, terms};
 use super::forge::PUPPET;
 use super::harness::*;
 use crate::*;
@@ -14,14 +14,7 @@ const MESSAGE_BYTES: usize = 64 << 10;
 /// Hosts that each have a link of 1 Gb/s in front of them, with a queue of 256 KiB that only drops.
 fn throttled(hosts: u8, workers: usize) -> Sim {
     let sim = Sim::new(1, hosts, workers);
-    let links = Links {
-        host_gbps: 10,
-        gbps: 1,
-        queue_bytes: 256 << 10,
-        marking_bytes: (1 << 30, 1 << 31),
-        marking: 0.0,
-    };
-    sim.network.set_conditions(Conditions { links: Some(links), ..Conditions::default() });
+    sim.network.set_conditions(drop_tail(10, 1, 256 << 10));
     sim
 }
 
