@@ -18,6 +18,7 @@
 //! | [`reserve`] | Memory set aside, so that running out of it is an error and no abort |
 
 pub mod counters;
+pub mod descriptors;
 pub mod directory;
 pub mod engine;
 pub mod fork;

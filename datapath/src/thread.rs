@@ -4,16 +4,34 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Arc, Barrier};
 use std::thread::JoinHandle;
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::reserve::start_thread;
 use crate::time::Nanos;
 
-/// Starts a thread that takes none of the application's signals.
+/// Starts a thread that takes none of the application's signals. It returns once the thread runs, so that
+/// the caller cannot take the memory that starting needs.
 pub fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    with_signals_blocked(|| std::thread::Builder::new().name(name).spawn(crate::privileges::confined(body)))
+    let running = Arc::new(Barrier::new(2));
+    let theirs = Arc::clone(&running);
+    let body = crate::privileges::confined(move || {
+        theirs.wait();
+        body();
+    });
+    with_signals_blocked(|| start_thread(|thread| thread.name(name).spawn(body)))
+        .inspect(|_| _ = running.wait())
+}
+
+/// Runs `body` to its end on such a thread, for what must not change the caller's.
+pub(crate) fn run_apart<T: Send>(body: impl FnOnce() -> T + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = with_signals_blocked(|| start_thread(|thread| thread.spawn_scoped(scope, body)))?;
+        Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
 }
 
 /// Runs `spawn` with every signal blocked. A thread inherits that mask from its first instruction.

@@ -21,6 +21,14 @@ pub(crate) fn create(program: BorrowedFd<'_>, ifindex: u32, mode: u32) -> io::Re
     unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, attributes.as_bytes()) }
 }
 
+/// Detaches now, whoever else has the link. If that fails, closing the last copy still does.
+#[allow(unsafe_code)]
+pub(crate) fn detach(link: BorrowedFd<'_>) {
+    let (command, link) = (bpf_cmd::BPF_LINK_DETACH as libc::c_long, link.as_raw_fd());
+    // SAFETY: the kernel only reads `link`, which is all of `bpf_attr.link_detach`.
+    unsafe { libc::syscall(libc::SYS_bpf, command, &raw const link, size_of_val(&link)) };
+}
+
 /// # Safety
 ///
 /// The command makes a descriptor and writes to no memory, and every pointer in `attributes` is good.

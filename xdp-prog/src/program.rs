@@ -46,6 +46,8 @@ pub struct Program {
     host_addresses: Table<16>,
     mode: Mode,
     takes_fragments: bool,
+    /// Whether another process may be counting on it to stay attached.
+    is_shared: bool,
 }
 
 impl Program {
@@ -84,6 +86,7 @@ impl Program {
             host_addresses: Table::new(take_map("host_addresses")?)?,
             mode,
             takes_fragments,
+            is_shared: false,
         };
         Ok((program, sees_stripped_tags))
     }
@@ -106,6 +109,7 @@ impl Program {
             host_addresses: Table::new(Map::HashMap(map(host_addresses)?))?,
             mode,
             takes_fragments,
+            is_shared: true,
         })
     }
 
@@ -156,10 +160,25 @@ impl Program {
         Refusals::start(map.as_fd().try_clone_to_owned().map_err(Error::load)?)
     }
 
+    /// Copies its [`descriptors`](Self::descriptors), which keep it attached for another process.
+    pub fn share(&mut self) -> io::Result<Vec<OwnedFd>> {
+        self.is_shared = true;
+        self.descriptors().map(|descriptor| descriptor.try_clone_to_owned()).collect()
+    }
+
     /// Every descriptor that this holds, the link's first. All are close-on-exec.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let others = [&self.sockets, &self.refusals].into_iter().filter_map(descriptor_of).map(AsFd::as_fd);
         [self.link.as_fd(), self.destinations.as_fd(), self.host_addresses.as_fd()].into_iter().chain(others)
+    }
+}
+
+impl Drop for Program {
+    /// Closing is not enough while a child that is about to execute has the link too.
+    fn drop(&mut self) {
+        if !self.is_shared {
+            link::detach(self.link.as_fd());
+        }
     }
 }
 

@@ -33,7 +33,7 @@ use self::mailbox::Switchboard;
 use self::numbering::Numbers;
 pub use self::numbering::block_of;
 pub use self::switch::{Exchange, GROUP_DELAY, Lookup, Policy, Route, Table, Target};
-pub use self::tap::{Direction, Tap, Tapped};
+pub use self::tap::{CapturedFrame, Tap};
 pub use self::worker::{Activity, Worker};
 use crate::journal::Journal;
 use crate::pages::PageLock;

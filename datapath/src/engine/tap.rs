@@ -1,15 +1,24 @@
 //! Copies of the frames that a device receives and sends, for a capture.
 //!
-//! Workers fill buffers that were set aside beforehand, and one reader empties them. A worker never
-//! waits for that reader: with no buffer free, it counts the frame as missed and goes on.
+//! They go into a ring of slots in shared memory, which the capturing process makes and empties. So a
+//! frame that was copied is there however the device's process ends. A worker never waits for that reader:
+//! with no slot free, it counts the frame as missed and goes on. Neither end relies on what the other
+//! writes to stay inside the memory.
+#![allow(unsafe_code)]
 
+use std::io;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::SystemTime;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, SystemTime};
 
-use crossbeam_queue::ArrayQueue;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::Engine;
+use crate::fork;
 use crate::port::{Frame, MAX_FRAME_BYTES};
 
 /// The memory for copies. The less is kept of each frame, the more frames it holds.
@@ -18,7 +27,7 @@ const MAX_RING_FRAMES: usize = 65536;
 
 /// Which way a frame went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
+pub(super) enum Direction {
     /// From the link, before any check.
     Received,
     /// To the link, or to another queue pair on this host.
@@ -26,63 +35,163 @@ pub enum Direction {
 }
 
 /// The copy of one frame.
-#[derive(Debug)]
-pub struct Tapped {
-    /// When the worker saw it.
-    pub time: SystemTime,
-    /// Which way it went.
-    pub direction: Direction,
+#[derive(Clone, Debug)]
+pub struct CapturedFrame {
+    /// When its worker saw it, counted from the Unix epoch.
+    pub time: Duration,
+    /// Whether the device sent it, or else received it.
+    pub sent: bool,
     /// Its whole length.
-    pub frame_bytes: usize,
+    pub frame_bytes: u32,
     /// As much of it as is kept.
     pub data: Vec<u8>,
 }
 
-/// A ring of copies, shared by all workers of a device.
+/// The start of the memory. Frames are numbered from 0, and take the slots in turn.
+#[repr(C, align(128))]
+struct Counts {
+    begun: AtomicU64,
+    taken: AtomicU64,
+    missed: AtomicU64,
+}
+
+/// What precedes the kept bytes of a frame.
+#[repr(C)]
+struct Slot {
+    /// One more than the frame's number, once the rest is written.
+    finished: AtomicU64,
+    nanos: AtomicU64,
+    /// Twice the frame's length, plus one if it was sent.
+    shape: AtomicU64,
+}
+
+/// One process's view of the ring. All workers of a device write, and one thread of the other process reads.
+#[derive(Debug)]
 pub struct Tap {
-    free: ArrayQueue<Vec<u8>>,
-    filled: ArrayQueue<Tapped>,
+    base: NonNull<u8>,
     kept_bytes: usize,
-    missed_frames: AtomicU64,
+    slots: u64,
+    generation: u64,
+}
+
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for Tap {}
+// SAFETY: the counts give each slot to one thread at a time.
+unsafe impl Sync for Tap {}
+
+fn slot_bytes(kept_bytes: usize) -> usize {
+    (size_of::<Slot>() + kept_bytes).next_multiple_of(align_of::<Slot>())
+}
+
+fn slots(kept_bytes: usize) -> usize {
+    (RING_BYTES / slot_bytes(kept_bytes)).min(MAX_RING_FRAMES)
+}
+
+fn memory_bytes(kept_bytes: usize) -> usize {
+    size_of::<Counts>() + slots(kept_bytes) * slot_bytes(kept_bytes)
 }
 
 impl Tap {
-    /// A tap that keeps the first `kept_bytes` of each frame.
-    pub fn new(kept_bytes: usize) -> Self {
-        let kept_bytes = kept_bytes.clamp(1, MAX_FRAME_BYTES);
-        let frames = (RING_BYTES / kept_bytes).min(MAX_RING_FRAMES);
-        let free = ArrayQueue::new(frames);
-        // Written once, so that no worker takes the page faults.
-        (0..frames).for_each(|_| drop(free.push(vec![u8::MAX; kept_bytes])));
-        Self { free, filled: ArrayQueue::new(frames), kept_bytes, missed_frames: AtomicU64::new(0) }
+    /// The reader's view of a new ring that keeps the first `kept_bytes` of each frame, and its memory.
+    pub fn create(kept_bytes: usize) -> io::Result<(Self, OwnedFd)> {
+        let memory = memfd_create("xroce-capture", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&memory, memory_bytes(kept_bytes.min(MAX_FRAME_BYTES)) as u64)?;
+        fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::map(&memory, kept_bytes)?, memory))
     }
 
-    /// Shows the oldest copy to `read`, if there is one, and frees its buffer.
-    pub fn take<R>(&self, read: impl FnOnce(&Tapped) -> R) -> Option<R> {
-        let tapped = self.filled.pop()?;
-        let result = read(&tapped);
-        // Each queue has a place for every buffer.
-        let _ = self.free.push(tapped.data);
-        Some(result)
+    /// The device's view. It refuses memory that could shrink, or that has another size.
+    pub fn map(memory: &OwnedFd, kept_bytes: usize) -> io::Result<Self> {
+        let kept_bytes = kept_bytes.min(MAX_FRAME_BYTES);
+        let bytes = memory_bytes(kept_bytes);
+        if !fcntl_get_seals(memory)?.contains(SealFlags::SHRINK) || fstat(memory)?.st_size as usize != bytes {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        // Populated, so that no worker takes the page faults.
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+        let _forks = fork::postpone();
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let base = unsafe { mmap(std::ptr::null_mut(), bytes, access, flags, memory, 0) }?;
+        let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let tap = Self { base, kept_bytes, slots: slots(kept_bytes) as u64, generation: fork::generation() };
+        // SAFETY: this is the range just mapped, and a child's copy neither records nor unmaps.
+        unsafe { fork::exclude_mapping(base.addr().get(), bytes) }.map(|()| tap)
     }
 
-    /// How many frames found the ring full.
-    pub fn missed_frames(&self) -> u64 {
-        self.missed_frames.load(Ordering::Relaxed)
+    fn counts(&self) -> &Counts {
+        // SAFETY: the mapping is page-aligned and starts with them, and they are all atomics.
+        unsafe { self.base.cast().as_ref() }
+    }
+
+    /// The slot of a frame, and the room for `kept_bytes` behind it.
+    fn slot(&self, number: u64) -> (&Slot, *mut u8) {
+        let offset = size_of::<Counts>() + (number % self.slots) as usize * slot_bytes(self.kept_bytes);
+        // SAFETY: every slot is aligned and inside the mapping, and its head is all atomics.
+        unsafe {
+            let slot = self.base.add(offset).cast::<Slot>();
+            (slot.as_ref(), slot.add(1).cast().as_ptr())
+        }
     }
 
     #[cold]
     pub(super) fn record(&self, direction: Direction, frame: Frame<'_>) {
-        let Some(mut data) = self.free.pop() else {
-            self.missed_frames.fetch_add(1, Ordering::Relaxed);
+        let Counts { begun, taken, missed } = self.counts();
+        // A `number` that the reader has passed is stale, and the exchange fails and tries again.
+        let has_room = |number: u64| number < taken.load(Acquire).saturating_add(self.slots);
+        let Ok(number) = begun.fetch_update(Relaxed, Relaxed, |number| has_room(number).then(|| number + 1))
+        else {
+            missed.fetch_add(1, Relaxed);
             return;
         };
-        let kept = frame.slice(0..frame.len().min(self.kept_bytes));
-        data.clear();
-        data.extend_from_slice(kept.head);
-        data.extend_from_slice(kept.tail);
-        let _ =
-            self.filled.push(Tapped { time: SystemTime::now(), direction, frame_bytes: frame.len(), data });
+        let ((slot, room), kept) = (self.slot(number), frame.slice(0..frame.len().min(self.kept_bytes)));
+        // SAFETY: the room is that long. A reader that does not keep off it can only spoil the copy.
+        kept.copy_to(unsafe { std::slice::from_raw_parts_mut(room, kept.len()) });
+        slot.nanos.store(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64, Relaxed);
+        slot.shape.store(2 * frame.len() as u64 + u64::from(direction == Direction::Sent), Relaxed);
+        slot.finished.store(number + 1, Release);
+    }
+
+    /// The oldest copy, if it is finished.
+    pub fn take(&mut self) -> Option<CapturedFrame> {
+        let number = self.counts().taken.load(Relaxed);
+        let (slot, room) = self.slot(number);
+        if slot.finished.load(Acquire) != number.wrapping_add(1) {
+            return None;
+        }
+        let (time, shape) = (Duration::from_nanos(slot.nanos.load(Relaxed)), slot.shape.load(Relaxed));
+        let frame_bytes = (shape / 2).min(MAX_FRAME_BYTES as u64) as usize;
+        // SAFETY: the room is that long. A writer that does not keep off it can only spoil the copy.
+        let data = unsafe { std::slice::from_raw_parts(room, frame_bytes.min(self.kept_bytes)) }.to_vec();
+        self.counts().taken.store(number.wrapping_add(1), Release);
+        Some(CapturedFrame { time, sent: shape % 2 == 1, frame_bytes: frame_bytes as u32, data })
+    }
+
+    /// Every copy that is left once the device has stopped. One that a worker died over counts as missed.
+    pub fn take_rest(&mut self) -> Vec<CapturedFrame> {
+        let left = self.counts().begun.load(Relaxed).wrapping_sub(self.counts().taken.load(Relaxed));
+        let next = |tap: &mut Self| {
+            let frame = tap.take();
+            if frame.is_none() {
+                tap.counts().taken.fetch_add(1, Relaxed);
+                tap.counts().missed.fetch_add(1, Relaxed);
+            }
+            frame
+        };
+        (0..left.min(self.slots)).filter_map(|_| next(self)).collect()
+    }
+
+    /// How many frames found the ring full.
+    pub fn missed_frames(&self) -> u64 {
+        self.counts().missed.load(Relaxed)
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        if self.generation == fork::generation() {
+            // SAFETY: nothing points into the mapping but through `self`.
+            let _ = unsafe { munmap(self.base.as_ptr().cast(), memory_bytes(self.kept_bytes)) };
+        }
     }
 }
 
@@ -97,17 +206,48 @@ impl Engine {
 mod tests {
     use super::*;
 
+    const FRAME: Frame<'_> = Frame { head: b"ab", tail: b"cde" };
+
+    fn ends(kept_bytes: usize) -> (Tap, Tap) {
+        let (reader, memory) = Tap::create(kept_bytes).unwrap();
+        (Tap::map(&memory, kept_bytes).unwrap(), reader)
+    }
+
     #[test]
     fn a_full_ring_counts_what_it_misses_and_recovers() {
-        let (tap, frame) = (Tap::new(3), Frame { head: b"ab", tail: b"cde" });
-        (0..MAX_RING_FRAMES + 7).for_each(|_| tap.record(Direction::Sent, frame));
-        assert_eq!(tap.missed_frames(), 7);
-        assert_eq!(tap.take(|tapped| (tapped.data.clone(), tapped.frame_bytes)), Some((b"abc".to_vec(), 5)));
-        tap.record(Direction::Received, frame);
-        assert_eq!(tap.missed_frames(), 7);
+        let (device, mut reader) = ends(3);
+        (0..MAX_RING_FRAMES + 7).for_each(|_| device.record(Direction::Sent, FRAME));
         assert_eq!(
-            std::iter::from_fn(|| tap.take(|tapped| tapped.direction)).last(),
-            Some(Direction::Received)
+            reader.take().map(|it| (it.data, it.frame_bytes, it.sent)),
+            Some((b"abc".to_vec(), 5, true))
         );
+        device.record(Direction::Received, FRAME);
+        assert_eq!(reader.missed_frames(), 7);
+        assert_eq!(std::iter::from_fn(|| reader.take()).position(|it| !it.sent), Some(MAX_RING_FRAMES - 1));
+    }
+
+    #[test]
+    fn a_copy_that_was_never_finished_is_counted_and_hides_no_later_one() {
+        let (device, mut reader) = ends(64);
+        device.counts().begun.fetch_add(1, Relaxed);
+        device.record(Direction::Sent, FRAME);
+        drop(device);
+        assert!(reader.take().is_none());
+        assert_eq!((reader.take_rest().len(), reader.missed_frames()), (1, 1));
+    }
+
+    #[test]
+    fn nonsense_from_the_other_end_costs_only_frames() {
+        let (device, mut reader) = ends(14);
+        for [begun, taken] in [[u64::MAX, u64::MAX], [0, u64::MAX], [u64::MAX, 0], [5, 1 << 40]] {
+            device.counts().begun.store(begun, Relaxed);
+            device.counts().taken.store(taken, Relaxed);
+            device.record(Direction::Sent, FRAME);
+            device.slot(taken).0.shape.store(u64::MAX, Relaxed);
+            device.slot(taken).0.finished.store(taken.wrapping_add(1), Relaxed);
+            assert_eq!(reader.take().map(|frame| frame.data.len()), Some(14));
+            assert!(reader.take_rest().len() <= MAX_RING_FRAMES);
+        }
+        assert!(Tap::map(&Tap::create(14).unwrap().1, 128).is_err());
     }
 }

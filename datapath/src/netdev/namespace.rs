@@ -3,13 +3,11 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::thread;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::{NetdevError, sys};
-use crate::reserve::start_thread;
-use crate::thread::with_signals_blocked;
+use crate::thread::run_apart;
 
 /// A network namespace, which lives at least as long as this handle.
 #[derive(Debug)]
@@ -61,9 +59,5 @@ impl AsFd for Namespace {
 }
 
 fn on_own_thread<T: Send>(body: impl FnOnce() -> Result<T, NetdevError> + Send) -> Result<T, NetdevError> {
-    thread::scope(|scope| {
-        let thread = with_signals_blocked(|| start_thread(|thread| thread.spawn_scoped(scope, body)));
-        let thread = thread.map_err(NetdevError::system("start a thread"))?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    run_apart(body).map_err(NetdevError::system("start a thread"))?
 }

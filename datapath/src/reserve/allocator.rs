@@ -21,7 +21,10 @@ const FLOOR_BYTES: usize = 2 << 20;
 const MAX_BLOCKS: usize = 16;
 const SEED_BYTES: usize = 128 << 10;
 /// More than libc or the standard library takes for itself at once.
-const TRIAL: Layout = Layout::new::<[u8; 4096]>();
+const SMALL_BYTES: usize = 4096;
+
+/// Trials of one size touch the same few pages of a heap each time.
+const TRIAL_STEP_BYTES: usize = 1 << 20;
 
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 static RESERVE: Mutex<Reserve> =
@@ -92,10 +95,14 @@ unsafe impl GlobalAlloc for Allocator {
 /// Whether the system's allocator fails even small requests. libc and the standard library go straight to
 /// it for a thread's own state, as when the thread first sleeps on a channel, and abort if it does.
 pub fn is_short() -> bool {
+    !is_free(SMALL_BYTES)
+}
+
+fn is_free(bytes: usize) -> bool {
     // SAFETY: the size is not zero, and the memory is freed as it was allocated.
     unsafe {
-        let trial = NonNull::new(black_box(System.alloc_zeroed(TRIAL)));
-        trial.inspect(|trial| System.dealloc(trial.as_ptr(), TRIAL)).is_none()
+        let trial = NonNull::new(black_box(System.alloc(layout_of(bytes))));
+        trial.inspect(|trial| System.dealloc(trial.as_ptr(), layout_of(bytes))).is_some()
     }
 }
 
@@ -106,7 +113,7 @@ pub(super) fn claim(bytes: usize) -> bool {
         let total = reserve.claimed_bytes + bytes;
         let is_granted = match IS_INSTALLED.load(Relaxed) {
             true => reserve.room_bytes >= total || reserve.secure(total),
-            false => black_box(&mut Vec::<u8>::new()).try_reserve_exact(total).is_ok(),
+            false => is_free(total.next_multiple_of(TRIAL_STEP_BYTES)),
         };
         if is_granted {
             reserve.claimed_bytes = total;

@@ -45,6 +45,23 @@ fn be_the_owner(orders: &str) -> ! {
     std::process::exit(1)
 }
 
+#[test]
+fn a_child_that_is_spawned_while_an_interface_opens_and_closes_keeps_nothing_of_it() {
+    require!();
+    let [host, _peer] = veth_pair(Wire { queues: 8, ..Wire::default() });
+    let sockets_of_child = || {
+        let listing = Command::new("ls").args(["-l", "/proc/self/fd"]).output().unwrap().stdout;
+        String::from_utf8_lossy(&listing).matches("socket:").count()
+    };
+    let inherited_by_us = sockets_of_child();
+    std::thread::scope(|scope| {
+        let opener = scope.spawn(|| (0..5).for_each(|_| drop(open(&host))));
+        while !opener.is_finished() {
+            assert_eq!(sockets_of_child(), inherited_by_us);
+        }
+    });
+}
+
 /// The owner's children, killed on drop.
 struct Orphans(Vec<Pid>);
 

@@ -15,7 +15,7 @@ use super::binding::Binding;
 use super::error::Blame;
 use super::layout::{CHUNK_BYTES, Layout, SEGMENT_BYTES};
 use super::port::Share;
-use super::socket::{Bound, Socket};
+use super::socket::{Bound, Order, Socket};
 use super::umem::Umem;
 use super::{FramePool, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
 use crate::fork::{self, NotInherited};
@@ -71,7 +71,7 @@ impl Attachment {
     /// Copies the program's descriptors for another process.
     pub fn share(&self) -> io::Result<Vec<NotInherited<OwnedFd>>> {
         let _forks = fork::postpone();
-        self.program().descriptors().map(|it| it.try_clone_to_owned().map(NotInherited::new)).collect()
+        Ok(self.program().share()?.into_iter().map(NotInherited::new).collect())
     }
 
     /// The chunks that the ports can send from where the application filled them.
@@ -207,10 +207,11 @@ impl<'a> Plan<'a> {
     ) -> Result<(Vec<XskPort>, XskReport, Arc<FramePool>), XskError> {
         let (first, binding) = self.bind_first(&umem, program, link_mtu)?;
         let zero_copy = binding.copy_reason.is_none();
+        let later = Order::Later(first.raw_descriptor());
         let (umem, arena) = umem.share(first.raw_descriptor());
         let mut sockets = vec![Socket::new(first, umem.clone(), self.layout, zero_copy)];
         for &queue in &self.queues[1..] {
-            let bound = Bound::new(&umem, self.layout, self.interface, queue, binding.flags())
+            let bound = Bound::new(&umem, self.layout, self.interface, queue, binding.flags(), later)
                 .map_err(|cause| self.bind_error(queue, cause))?;
             sockets.push(Socket::new(bound, umem.clone(), self.layout, zero_copy));
         }
@@ -259,7 +260,7 @@ impl<'a> Plan<'a> {
         let multi_buffer = program.takes_fragments() && link_mtu as usize + LINK_HEADER_BYTES > SEGMENT_BYTES;
         let queue = self.queues[0];
         let (bound, binding) = Binding { multi_buffer, copy_reason }
-            .negotiate(|flags| Bound::new(umem, self.layout, self.interface, queue, flags))
+            .negotiate(|flags| Bound::new(umem, self.layout, self.interface, queue, flags, Order::First))
             .map_err(|cause| self.bind_error(queue, cause))?;
         if let (ZeroCopy::Require, Some(reason)) = (self.config.zero_copy, binding.copy_reason.clone()) {
             return Err(XskError::ZeroCopyUnavailable { interface: self.blame.interface(), reason });

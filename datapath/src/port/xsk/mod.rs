@@ -5,6 +5,7 @@
 
 mod attachment;
 mod binding;
+mod cloexec;
 mod config;
 mod error;
 mod layout;

@@ -13,6 +13,7 @@ use xsk_rs::config::{BindFlags, Interface, LibxdpFlags, SocketConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue};
 
 use super::BusyPoll;
+use super::cloexec::close_on_exec;
 use super::error::os_error;
 use super::layout::{CHUNK_BYTES, Layout};
 use super::rings::{Kick, Rings, Segment};
@@ -23,6 +24,14 @@ use crate::port::PortDrops;
 /// The kernel frees a queue from a work queue, some time after its socket was closed.
 const QUEUE_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
+
+/// Which of a UMEM's sockets one is. The first has the UMEM's own descriptor.
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    First,
+    /// Behind the first, which has this descriptor.
+    Later(RawFd),
+}
 
 /// The four rings of a socket that has just been bound.
 pub(super) struct Bound {
@@ -40,6 +49,7 @@ impl Bound {
         interface: &str,
         queue: u32,
         flags: BindFlags,
+        order: Order,
     ) -> io::Result<Self> {
         let interface: Interface = interface.parse()?;
         let config = SocketConfig::builder()
@@ -48,20 +58,25 @@ impl Bound {
             .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
             .bind_flags(flags | BindFlags::XDP_USE_NEED_WAKEUP)
             .build();
+        // SAFETY: libxdp loads no program, so it has none to detach twice.
+        let bind = || {
+            unsafe { xsk_rs::Socket::new(config, &umem.inner, &interface, queue) }
+                .map_err(|error| os_error(&error))
+        };
         let deadline = Instant::now() + QUEUE_RELEASE_TIMEOUT;
         loop {
-            // SAFETY: libxdp loads no program, so it has none to detach twice.
-            match unsafe { xsk_rs::Socket::new(config, &umem.inner, &interface, queue) } {
+            let outcome = match order {
+                Order::First => bind(),
+                // SAFETY: libxdp opens one socket, which the rings own, and names the first to the kernel.
+                Order::Later(first) => unsafe { close_on_exec(Some(first), bind) },
+            };
+            match outcome {
                 Ok((transmit, receive, rest)) => {
                     let (fill, completion) = rest.ok_or(Errno::BUSY)?;
                     return Ok(Self { receive, fill, transmit, completion });
                 }
-                Err(error) => {
-                    let error = os_error(&error);
-                    if error.raw_os_error() != Some(libc::EBUSY) || Instant::now() >= deadline {
-                        return Err(error);
-                    }
-                }
+                Err(error) if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline => {}
+                Err(error) => return Err(error),
             }
             thread::sleep(Duration::from_millis(5));
         }

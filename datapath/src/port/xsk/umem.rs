@@ -5,19 +5,18 @@
 use std::num::NonZeroU32;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use rustix::process::{Resource, getrlimit};
 use xsk_rs::FrameDesc;
 use xsk_rs::config::{FrameSize, QueueSize, UmemConfig};
 
+use super::cloexec::close_on_exec;
 use super::error::{Blame, os_error};
 use super::layout::{CHUNK_BYTES, HEADROOM_BYTES, Layout};
 use super::rings::Arena;
 use super::{XskConfig, XskError};
 use crate::fork::{self, NotInherited};
-use crate::reserve::start_thread;
-use crate::thread::with_signals_blocked;
 
 pub(super) struct Umem {
     pub(super) inner: xsk_rs::Umem,
@@ -42,14 +41,16 @@ impl Umem {
         let huge_bytes = huge_page_bytes()
             .map(|page_bytes| bytes.next_multiple_of(page_bytes))
             .filter(|&rounded| config.huge_pages && rounded - pool_bytes <= config.memory_budget_bytes);
-        let allocate = || match huge_bytes.and_then(|bytes| Self::register(layout, bytes, true).ok()) {
-            Some(umem) => Ok(umem),
-            None => Self::register(layout, bytes, false),
+        let allocate = || {
+            numa_node.into_iter().for_each(prefer);
+            match huge_bytes.and_then(|bytes| Self::register(layout, bytes, true).ok()) {
+                Some(umem) => Ok(umem),
+                None => Self::register(layout, bytes, false),
+            }
         };
-        let umem = match numa_node {
-            Some(node) => on_node(node, allocate),
-            None => allocate(),
-        };
+        // SAFETY: libxdp opens one socket for a UMEM, and closes it if it fails. That this runs on a thread
+        // of its own also leaves the caller's memory policy alone.
+        let umem = unsafe { close_on_exec(None, allocate) };
         umem.map_err(|cause| match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
             (Some(libc::ENOBUFS), Some(limit)) => {
                 XskError::LockedMemoryLimit { needed_kib: bytes as u64 / 1024, limit_kib: limit / 1024 }
@@ -102,21 +103,13 @@ fn huge_page_bytes() -> Option<usize> {
     (kib > 0).then_some(kib * 1024)
 }
 
-/// Runs `allocate` on a thread that prefers the memory of `node`, leaving the caller's policy alone.
-fn on_node<T: Send>(node: u32, allocate: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    let prefer_and_allocate = || {
-        let (word, bit) = (node / libc::c_ulong::BITS, node % libc::c_ulong::BITS);
-        let mut mask: Vec<libc::c_ulong> = vec![0; word as usize + 1];
-        mask[word as usize] = 1 << bit;
-        // The kernel reads one bit fewer than it is told. If it refuses, memory elsewhere still works.
-        let bits = libc::c_ulong::from(node) + 2;
-        // SAFETY: the kernel only reads `mask`, and no further than the node's bit.
-        unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_PREFERRED, mask.as_ptr(), bits) };
-        allocate()
-    };
-    thread::scope(|scope| {
-        let allocator =
-            with_signals_blocked(|| start_thread(|thread| thread.spawn_scoped(scope, prefer_and_allocate)))?;
-        allocator.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+/// Has the calling thread prefer the memory of `node` from now on.
+fn prefer(node: u32) {
+    let (word, bit) = (node / libc::c_ulong::BITS, node % libc::c_ulong::BITS);
+    let mut mask: Vec<libc::c_ulong> = vec![0; word as usize + 1];
+    mask[word as usize] = 1 << bit;
+    // The kernel reads one bit fewer than it is told. If it refuses, memory elsewhere still works.
+    let bits = libc::c_ulong::from(node) + 2;
+    // SAFETY: the kernel only reads `mask`, and no further than the node's bit.
+    unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_PREFERRED, mask.as_ptr(), bits) };
 }

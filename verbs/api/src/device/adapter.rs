@@ -20,7 +20,7 @@ pub(crate) struct Adapter {
     /// First, so that its threads have ended before the rest goes.
     pub link: Link,
     /// Only a device on a network interface has one.
-    pub inspection: Option<inspect::Server>,
+    _inspection: Option<inspect::Server>,
     pub port: Arc<PortState>,
     pub engine: Arc<Engine>,
     pub frames: Arc<FramePool>,
@@ -60,13 +60,13 @@ impl Adapter {
             None => claim_memory("the frame pool", config.frame_pool_bytes as usize)
                 .map(|_memory| FramePool::on_heap(config.pool_chunks()))?,
         };
-        let inspection = (!matches!(link, Link::Memory(_)))
+        let _inspection = (!matches!(link, Link::Memory(_)))
             .then(|| inspect::Server::start(link.state().ifindex, &engine).map_err(Explain::explain))
             .transpose()?;
         let ((keys, groups), quotas) = (Default::default(), Arc::new(Quotas::new(engine.workers())));
         Ok(Arc::new(Self {
             link,
-            inspection,
+            _inspection,
             port,
             engine,
             frames,

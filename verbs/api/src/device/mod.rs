@@ -108,13 +108,11 @@ impl Device {
     }
 
     /// Sends what was posted, and every ACK that is owed. Dropping a queue pair does that for it, so this is
-    /// for a process that exits without dropping them. Its peers on this host will not take that for a death,
-    /// and a capture gets its last frames and ends.
+    /// for a process that exits without dropping them. Its peers on this host will not take that for a death.
     pub fn flush(&self) {
         if !self.is_inherited() {
             self.engine().drain();
             self.adapter.link.seat().inspect(|seat| seat.say_goodbye());
-            self.adapter.inspection.iter().for_each(|server| server.finish_capture());
         }
     }
 

@@ -7,10 +7,14 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use xroce_datapath::descriptors;
+use xroce_datapath::engine::Tap;
 
 use super::protocol::{self, Refusal, Reply, Request};
 use super::{CapturedFrame, RunningDevice, Snapshot};
+use crate::error::Explain;
 use crate::share::Credentials;
 use crate::{Error, ErrorKind, Result};
 
@@ -19,6 +23,10 @@ const ANSWER_TIME: Duration = Duration::from_secs(5);
 /// Room for the most queue pairs that a device can have.
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 const READ_BUFFER_BYTES: usize = 128 << 10;
+/// How long a capture sleeps on an empty ring. Workers never wake it, which would cost them.
+const CAPTURE_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+/// On a ring that never runs empty, it looks for the end after this many frames.
+const CAPTURE_BATCH_FRAMES: u32 = 1024;
 
 impl RunningDevice {
     /// Whether the caller is root or the device's own user, as it must be to look inside.
@@ -38,23 +46,23 @@ impl RunningDevice {
     /// Starts to capture the first `kept_bytes` of each frame that it sends or receives. A device
     /// takes one capture at a time.
     pub fn capture(&self, kept_bytes: u16) -> Result<Capture> {
-        let (Reply::Capturing, mut reader) = self.ask(&Request::Capture { kept_bytes })? else {
+        let (tap, memory) = Tap::create(kept_bytes.into()).map_err(Explain::explain)?;
+        let (Reply::SendRing, mut reader) = self.ask(&Request::CaptureInto { kept_bytes })? else {
             return Err(self.refused(Refusal::UnknownRequest));
         };
-        reader.get_mut().deadline = None;
-        let stream = &reader.get_ref().stream;
-        let stop = stream
-            .set_read_timeout(None)
-            .and_then(|()| stream.try_clone())
-            .map_err(|error| self.failed(&error))?;
-        Ok(Capture { reader, stop: CaptureStop(Arc::new(stop)), missed_frames: 0 })
+        descriptors::send(&reader.get_ref().stream, memory.as_fd()).map_err(|error| self.failed(&error))?;
+        let Reply::Capturing = self.read_reply(&mut reader)? else {
+            return Err(self.refused(Refusal::UnknownRequest));
+        };
+        let stop = CaptureStop(Arc::new(reader.into_inner().stream));
+        Ok(Capture { tap, stop, unchecked_frames: 0, rest: None })
     }
 
     fn ask(&self, request: &Request) -> Result<(Reply, BufReader<TimedStream>)> {
         if !self.is_accessible() {
             return Err(self.refused(Refusal::OtherUser));
         }
-        let deadline = Some(Instant::now() + ANSWER_TIME);
+        let deadline = Instant::now() + ANSWER_TIME;
         let stream = self.connect().map_err(|error| self.failed(&error))?;
         let listener = Credentials::of(stream.as_fd()).map_err(|error| self.failed(&error))?;
         if listener.user != Some(self.user_id) {
@@ -68,9 +76,13 @@ impl RunningDevice {
         // A device that refuses may have closed already, and its reason is still there to read.
         let _ = protocol::write_line(&stream, request);
         let mut reader = BufReader::with_capacity(READ_BUFFER_BYTES, TimedStream { stream, deadline });
-        match protocol::read_line(&mut reader, MAX_REPLY_BYTES).map_err(|error| self.failed(&error))? {
+        Ok((self.read_reply(&mut reader)?, reader))
+    }
+
+    fn read_reply(&self, reader: &mut BufReader<TimedStream>) -> Result<Reply> {
+        match protocol::read_line(reader, MAX_REPLY_BYTES).map_err(|error| self.failed(&error))? {
             Reply::Refused(refusal) => Err(self.refused(refusal)),
-            reply => Ok((reply, reader)),
+            reply => Ok(reply),
         }
     }
 
@@ -94,6 +106,10 @@ impl RunningDevice {
             Refusal::AlreadyCaptured => {
                 (ErrorKind::Busy, "is being captured already; stop that capture".into())
             }
+            Refusal::Exhausted => (
+                ErrorKind::Exhausted,
+                "is out of memory, descriptors or threads; see its limits with `prlimit`".into(),
+            ),
             Refusal::UnknownRequest => {
                 (ErrorKind::Unsupported, "runs another version of xroce; use that version's tools".into())
             }
@@ -104,7 +120,7 @@ impl RunningDevice {
     fn failed(&self, error: &io::Error) -> Error {
         use io::ErrorKind::*;
         let (kind, why) = match error.kind() {
-            ConnectionRefused | ConnectionReset | UnexpectedEof => {
+            ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof => {
                 (ErrorKind::NoDevice, "has closed its device".into())
             }
             WouldBlock => (ErrorKind::TimedOut, "does not answer; if it is stopped, let it continue".into()),
@@ -119,32 +135,33 @@ impl RunningDevice {
 #[derive(Debug)]
 struct TimedStream {
     stream: UnixStream,
-    deadline: Option<Instant>,
+    deadline: Instant,
 }
 
 impl Read for TimedStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
-            Some(Duration::ZERO) => return Err(io::ErrorKind::WouldBlock.into()),
-            Some(left) => self.stream.set_read_timeout(Some(left))?,
-            None => {}
+        match self.deadline.saturating_duration_since(Instant::now()) {
+            Duration::ZERO => return Err(io::ErrorKind::WouldBlock.into()),
+            left => self.stream.set_read_timeout(Some(left))?,
         }
         self.stream.read(buffer)
     }
 }
 
-/// A running capture: the frames of one device, until it closes or the capture is stopped.
+/// A running capture: the frames of one device, until the capture is stopped or the device is gone.
 #[derive(Debug)]
 pub struct Capture {
-    reader: BufReader<TimedStream>,
+    tap: Tap,
     stop: CaptureStop,
-    missed_frames: u64,
+    unchecked_frames: u32,
+    /// What was in the ring when the connection ended.
+    rest: Option<std::vec::IntoIter<CapturedFrame>>,
 }
 
 impl Capture {
     /// How many frames the device is known to have left out, because this reader was too slow.
     pub fn missed_frames(&self) -> u64 {
-        self.missed_frames
+        self.tap.missed_frames()
     }
 
     /// A handle that ends the capture from another thread.
@@ -157,9 +174,21 @@ impl Iterator for Capture {
     type Item = CapturedFrame;
 
     fn next(&mut self) -> Option<CapturedFrame> {
-        let frame;
-        (frame, self.missed_frames) = protocol::read_record(&mut self.reader).ok()?;
-        frame
+        while self.rest.is_none() {
+            if self.unchecked_frames < CAPTURE_BATCH_FRAMES
+                && let Some(frame) = self.tap.take()
+            {
+                self.unchecked_frames += 1;
+                return Some(frame);
+            }
+            let is_busy = std::mem::take(&mut self.unchecked_frames) == CAPTURE_BATCH_FRAMES;
+            let nap = if is_busy { Timespec::default() } else { CAPTURE_NAP };
+            // The device says nothing more, so whatever comes is the end.
+            if poll(&mut [PollFd::new(&self.stop.0, PollFlags::IN)], Some(&nap)) == Ok(1) {
+                self.rest = Some(self.tap.take_rest().into_iter());
+            }
+        }
+        self.rest.as_mut()?.next()
     }
 }
 
@@ -174,7 +203,7 @@ impl CaptureStop {
         let _ = self.0.shutdown(Shutdown::Write);
     }
 
-    /// Ends the capture without waiting for the device.
+    /// Ends the capture with the frames that are there, without waiting for the device.
     pub fn abandon(&self) {
         let _ = self.0.shutdown(Shutdown::Both);
     }
@@ -190,9 +219,9 @@ mod tests {
     fn bytes_that_keep_coming_do_not_put_off_the_deadline() {
         let (stream, mut device) = UnixStream::pair().unwrap();
         device.write_all(b"ab").unwrap();
-        let mut timed = TimedStream { stream, deadline: Some(Instant::now() + Duration::from_secs(600)) };
+        let mut timed = TimedStream { stream, deadline: Instant::now() + Duration::from_secs(600) };
         assert_eq!(timed.read(&mut [0]).unwrap(), 1);
-        timed.deadline = Some(Instant::now());
+        timed.deadline = Instant::now();
         assert_eq!(timed.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
     }
 }

@@ -11,8 +11,9 @@ mod protocol;
 mod server;
 mod snapshot;
 
+pub use xroce_datapath::engine::CapturedFrame;
+
 pub use self::client::{Capture, CaptureStop};
 pub use self::name::{RunningDevice, running_devices};
-pub use self::protocol::CapturedFrame;
 pub(crate) use self::server::Server;
 pub use self::snapshot::{Counts, QueuePairSnapshot, Snapshot, WorkerSnapshot};

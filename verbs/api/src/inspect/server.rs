@@ -3,8 +3,8 @@
 //! Only these threads ever wait for a client, each for a bounded time, and never while they hold
 //! a worker.
 
-use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
-use std::os::fd::AsFd;
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -15,7 +15,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::Shutdown;
 use xroce_datapath::engine::{Engine, Tap};
 use xroce_datapath::fork::{self, NotInherited};
-use xroce_datapath::thread;
+use xroce_datapath::reserve::{Claim, start_thread};
+use xroce_datapath::{descriptors, thread};
 
 use super::protocol::{self, Refusal, Reply, Request};
 use super::{RunningDevice, Snapshot};
@@ -23,16 +24,14 @@ use crate::share::{Credentials, ROOT, refuse_descriptors};
 
 const MAX_CLIENTS: usize = 8;
 const MAX_REQUEST_BYTES: u64 = 256;
+/// What a snapshot takes for each queue pair, with its text.
+const SNAPSHOT_BYTES: usize = 2048;
 /// For a request and its reply together.
 const EXCHANGE_TIME: Duration = Duration::from_secs(10);
-/// How long a closing device waits for a capture to take its last frames.
+/// How long a closing device waits for a reply to be read.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 /// How often a thread that waits for its client looks at those limits.
 const WAIT_STEP: Duration = Duration::from_millis(100);
-/// How long a capture sleeps on an empty ring. Workers never wake it, which would cost them.
-const CAPTURE_NAP: Duration = Duration::from_millis(1);
-const CAPTURE_BATCH_FRAMES: usize = 1024;
-const CAPTURE_BUFFER_BYTES: usize = 128 << 10;
 
 /// A device's inspection socket, closed on drop.
 pub(crate) struct Server {
@@ -45,8 +44,6 @@ struct Shared {
     engine: Arc<Engine>,
     user_id: u32,
     capturing: AtomicBool,
-    /// Tells the capture under way to end.
-    finishing: AtomicBool,
     closing_since: OnceLock<Instant>,
 }
 
@@ -63,22 +60,11 @@ impl Server {
             engine: Arc::clone(engine),
             user_id: device.user_id,
             capturing: AtomicBool::new(false),
-            finishing: AtomicBool::new(false),
             closing_since: OnceLock::new(),
         });
         let for_thread = Arc::clone(&shared);
         let thread = thread::spawn("xroce-inspect".into(), move || for_thread.listen())?;
         Ok(Self { shared, thread: Some(thread) })
-    }
-
-    /// Ends a capture once it has the frames still in its ring, which an exit would lose.
-    pub fn finish_capture(&self) {
-        let start = Instant::now();
-        self.shared.finishing.store(true, Ordering::Relaxed);
-        while self.shared.capturing.load(Ordering::Acquire) && start.elapsed() < CLOSING_TIME / 2 {
-            std::thread::sleep(CAPTURE_NAP);
-        }
-        self.shared.finishing.store(false, Ordering::Relaxed);
     }
 }
 
@@ -106,9 +92,15 @@ impl Shared {
                 } else if clients.len() >= MAX_CLIENTS {
                     refuse(&stream, Refusal::TooManyClients);
                 } else {
-                    // A failure closes the connection, and the client reports that.
-                    let thread = std::thread::Builder::new().name("xroce-inspect".into());
-                    clients.extend(thread.spawn_scoped(scope, move || self.serve(&stream)));
+                    let stream = Arc::new(stream);
+                    let theirs = Arc::clone(&stream);
+                    let serve = move || self.serve(&theirs);
+                    match start_thread(|thread| {
+                        thread.name("xroce-inspect".into()).spawn_scoped(scope, serve)
+                    }) {
+                        Ok(client) => clients.push(client),
+                        Err(_) => refuse(&stream, Refusal::Exhausted),
+                    }
                 }
             }
         });
@@ -138,51 +130,40 @@ impl Shared {
     }
 
     fn serve(&self, stream: &UnixStream) -> io::Result<()> {
-        let client = Client { stream, shared: self, deadline: Some(Instant::now() + EXCHANGE_TIME) };
+        let client = Client { stream, shared: self, deadline: Instant::now() + EXCHANGE_TIME };
         let reply = match protocol::read_line(BufReader::new(client), MAX_REQUEST_BYTES) {
-            Ok(Request::Snapshot) => Reply::Snapshot(Snapshot::take(&self.engine)),
-            Ok(Request::Capture { kept_bytes }) if !self.capturing.swap(true, Ordering::Acquire) => {
-                let outcome = self.capture(Client { deadline: None, ..client }, kept_bytes.into());
-                self.capturing.store(false, Ordering::Release);
-                return outcome;
+            Ok(Request::Snapshot) => {
+                let queue_pairs = self.engine.with_each_queue_pair(|_, _| ()).len();
+                if let Ok(_memory) = Claim::new(queue_pairs * SNAPSHOT_BYTES) {
+                    return protocol::write_line(client, &Reply::Snapshot(Snapshot::take(&self.engine)));
+                }
+                Reply::Refused(Refusal::Exhausted)
             }
-            Ok(Request::Capture { .. }) => Reply::Refused(Refusal::AlreadyCaptured),
+            Ok(Request::CaptureInto { kept_bytes }) => {
+                match client.ask_for_ring()?.and_then(|memory| Tap::map(&memory, kept_bytes.into()).ok()) {
+                    None => Reply::Refused(Refusal::Exhausted),
+                    Some(_) if self.capturing.swap(true, Ordering::Acquire) => {
+                        Reply::Refused(Refusal::AlreadyCaptured)
+                    }
+                    Some(tap) => return self.capture(client, tap),
+                }
+            }
             Err(_) => Reply::Refused(Refusal::UnknownRequest),
         };
         protocol::write_line(client, &reply)
     }
 
-    /// Runs until the client shuts its side or the device closes, and then sends what is left.
-    fn capture(&self, client: Client<'_>, kept_bytes: usize) -> io::Result<()> {
-        let (tap, mut out) =
-            (Arc::new(Tap::new(kept_bytes)), BufWriter::with_capacity(CAPTURE_BUFFER_BYTES, client));
-        self.engine.set_tap(Some(Arc::clone(&tap)));
-        let outcome = protocol::write_line(&mut out, &Reply::Capturing).and_then(|()| {
-            loop {
-                let nap = if forward_batch(&tap, &mut out)? { Duration::ZERO } else { CAPTURE_NAP };
-                let ending = self.closing_since.get().is_some() || self.finishing.load(Ordering::Relaxed);
-                if ending || is_ready(client.stream, PollFlags::IN, Some(nap)) {
-                    return Ok(());
-                }
-            }
-        });
+    /// Runs until the client shuts its side, or the device closes and with that shuts its listener.
+    fn capture(&self, client: Client<'_>, tap: Tap) -> io::Result<()> {
+        self.engine.set_tap(Some(Arc::new(tap)));
+        let mut ends =
+            [PollFd::new(client.stream, PollFlags::IN), PollFd::new(&self.listener, PollFlags::HUP)];
+        let outcome = protocol::write_line(client, &Reply::Capturing)
+            .and_then(|()| Ok(rustix::io::retry_on_intr(|| poll(&mut ends, None))?));
         self.engine.set_tap(None);
-        outcome?;
-        while forward_batch(&tap, &mut out)? {}
-        protocol::write_record(&mut out, None, tap.missed_frames())?;
-        out.flush()
+        self.capturing.store(false, Ordering::Release);
+        outcome.map(drop)
     }
-}
-
-/// Returns whether more frames may be waiting.
-fn forward_batch(tap: &Tap, out: &mut impl Write) -> io::Result<bool> {
-    for _ in 0..CAPTURE_BATCH_FRAMES {
-        match tap.take(|frame| protocol::write_record(&mut *out, Some(frame), tap.missed_frames())) {
-            Some(written) => written?,
-            None => return out.flush().map(|()| false),
-        }
-    }
-    Ok(true)
 }
 
 /// A new connection has room for this, so it does not wait.
@@ -200,18 +181,24 @@ fn is_ready(socket: impl AsFd, wanted: PollFlags, timeout: Option<Duration>) -> 
 struct Client<'a> {
     stream: &'a UnixStream,
     shared: &'a Shared,
-    deadline: Option<Instant>,
+    deadline: Instant,
 }
 
 impl Client<'_> {
-    fn when_ready(
-        &self,
-        wanted: PollFlags,
-        mut attempt: impl FnMut() -> io::Result<usize>,
-    ) -> io::Result<usize> {
+    /// Only a client that was admitted gets here, so no stranger can send a descriptor.
+    fn ask_for_ring(self) -> io::Result<Option<NotInherited<OwnedFd>>> {
+        descriptors::set_welcome(self.stream, true);
+        protocol::write_line(self, &Reply::SendRing)?;
+        self.when_ready(PollFlags::IN, || {
+            let _forks = fork::postpone();
+            Ok(descriptors::receive(self.stream)?.map(NotInherited::new))
+        })
+    }
+
+    fn when_ready<T>(&self, wanted: PollFlags, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         loop {
             let closed = self.shared.closing_since.get().map(|&since| since + CLOSING_TIME);
-            if self.deadline.into_iter().chain(closed).any(|limit| Instant::now() > limit) {
+            if [self.deadline].into_iter().chain(closed).any(|limit| Instant::now() > limit) {
                 return Err(ErrorKind::TimedOut.into());
             }
             match attempt() {

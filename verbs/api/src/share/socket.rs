@@ -28,8 +28,6 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 /// The most connections or messages that one turn takes from a socket, so that a flood starves no other.
 const TURN: usize = 128;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// Linux 6.16 and later have this option.
-const SO_PASSRIGHTS: i32 = 83;
 
 pub(super) type Descriptor = NotInherited<OwnedFd>;
 
@@ -87,17 +85,7 @@ pub(super) fn namespace_cookie() -> io::Result<u64> {
 /// Lets nobody send descriptors to a socket, or to those that it accepts, where the kernel can see to that.
 /// Even discarding one can block, if it is the last of a socket that lingers.
 pub(crate) fn refuse_descriptors(socket: impl AsFd) {
-    let (socket, off) = (socket.as_fd().as_raw_fd(), 0_i32);
-    // SAFETY: the kernel only reads `off`.
-    unsafe {
-        libc::setsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            SO_PASSRIGHTS,
-            (&raw const off).cast(),
-            size_of_val(&off) as _,
-        )
-    };
+    xroce_datapath::descriptors::set_welcome(socket, false);
 }
 
 pub(super) fn read_option<T: FromBytes>(socket: BorrowedFd<'_>, option: i32) -> io::Result<T> {

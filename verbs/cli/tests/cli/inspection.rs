@@ -127,6 +127,29 @@ fn tshark_reads_both_directions_of_a_capture() {
 }
 
 #[test]
+fn a_capture_gets_the_last_frames_however_the_process_ends() {
+    require!("ibv_rc_pingpong");
+    let [sender, host] = &veth_pair(Wire::default());
+    let socket = sender.run(|| std::net::UdpSocket::bind((sender.ipv4, 0))).unwrap();
+    for signal in [Signal::KILL, Signal::TERM] {
+        let mut server = server(host, 1);
+        let mut capture = Process::spawn(&mut xroce(host, "capture --json -w /dev/null"));
+        capture.wait_for_line("capturing", LIMIT);
+        // Far more than a socket would hold for it meanwhile.
+        capture.signal(Signal::STOP);
+        for sent in (100..=1000).step_by(100) {
+            (0..100).for_each(|_| assert_eq!(socket.send_to(&[0; 4000], (host.ipv4, 4791)).unwrap(), 4000));
+            eventually("the frames to arrive", || stats(host)["drops"]["wrong_partition"] == sent);
+        }
+        server.signal(signal);
+        server.wait(LIMIT);
+        capture.signal(Signal::CONT);
+        let summary = json(capture.wait(LIMIT));
+        assert!(summary["captured_frames"] == 1000 && summary["missed_frames"] == 0, "{summary}");
+    }
+}
+
+#[test]
 fn a_stuck_capture_stalls_nothing_and_reports_what_it_missed() {
     require!("ibv_rc_pingpong");
     let (_alone, [client, host]) = (exclusive(), &veth_pair(Wire::default()));

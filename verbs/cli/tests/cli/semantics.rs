@@ -44,6 +44,8 @@ cases! {
     "until_refused" => every_creating_call_ends_in_enomem_and_works_again_afterwards,
     "in_threads" => threads_that_create_at_once_each_end_in_enomem,
     "memory_used_up" => a_program_that_used_up_its_memory_still_moves_data_and_tidies_up,
+    "address_space_sweep" => opening_and_connecting_work_or_fail_under_any_limit_on_memory,
+    "thread_sweep" => opening_and_connecting_work_or_fail_under_any_limit_on_threads,
     "descriptor_sweep" => opening_and_connecting_work_or_fail_under_any_limit_on_descriptors,
     "unread_events" => unread_events_end_in_a_report_of_the_overrun,
 }

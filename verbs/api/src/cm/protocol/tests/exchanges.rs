@@ -287,7 +287,7 @@ fn the_largest_backlog_fills_and_a_larger_is_cut_to_it() {
 
 #[test]
 fn a_device_has_the_most_connections_and_no_more() {
-    xroce_lab::capped(512, 20, || {
+    xroce_lab::capped(1024, 20, || {
         let (now, mut client) = (Instant::now(), manager(1));
         let mut connect = || client.connect(now, PortSpace::Tcp, path(CLIENT), (1, PORT), ROUTE, offer(5));
         assert!((0..MAX_CONNECTIONS).all(|_| connect().is_ok()));
