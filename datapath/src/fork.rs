@@ -160,9 +160,12 @@ fn install_handlers() {
 
 extern "C" fn close_gate() {
     FORKING.set(Some(ManuallyDrop::new(GATE.write().unwrap_or_else(PoisonError::into_inner))));
+    // Other fork handlers run on this thread meanwhile, and may call what postpones forks.
+    POSTPONING.set(true);
 }
 
 extern "C" fn open_gate() {
+    POSTPONING.set(false);
     drop(FORKING.take().map(ManuallyDrop::into_inner));
 }
 

@@ -30,11 +30,15 @@ macro_rules! cases {
 
 cases! {
     "mappings" => a_page_that_is_unmapped_replaced_moved_or_discarded_is_lost_alone,
+    "failed_replacement" => a_replacement_that_fails_loses_the_key_only_with_the_mapping,
+    "private_file" => discarding_a_private_copy_of_a_file_loses_it,
+    "awkward_callers" => signal_and_fork_handlers_may_change_mappings,
+    "timer_thread" => a_thread_that_starts_with_faults_blocked_survives_one,
     "harmless_calls" => calls_that_fail_or_leave_the_pages_leave_the_key,
     "unseen_unmapping" => unmapping_that_goes_round_libc_shows_at_the_next_access_or_mapping,
     "large_blocks" => a_mapped_block_loses_what_free_and_realloc_unmap,
     "small_blocks" => a_heap_block_keeps_its_key_until_the_heap_shrinks,
-    "thread_heaps" => a_threads_heap_stays_mapped_while_it_has_a_region,
+    "thread_heaps" => a_threads_heap_loses_what_it_discards_and_stays_mapped_for_a_region,
     "thread_stacks" => a_threads_stack_is_lost_when_it_ends,
     "unloading" => an_unloaded_librarys_data_is_lost,
     "program_break" => pages_above_the_break_are_lost,

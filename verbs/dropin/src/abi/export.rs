@@ -100,6 +100,7 @@ pub(crate) fn guard<C: Convention>(body: impl FnOnce() -> Result<C::Value>) -> C
 
 #[inline(always)]
 fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    crate::watch::unblock_faults();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(libc::EIO)))
 }
 

@@ -4,6 +4,7 @@
 //! seeing and setting its own, which gets every other fault with the mask and flags that it asked for.
 //! No thread blocks the two, since a fault that is blocked kills the process whatever its handler.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::zeroed;
 use std::ptr::{null, null_mut};
@@ -164,12 +165,35 @@ unsafe extern "C" fn pthread_sigmask(how: c_int, new: *const sigset_t, old: *mut
     unsafe { sparing_faults(how, new, |new| next::pthread_sigmask(how, new, old)) }
 }
 
-at_load! {
-    // The mask outlives `exec`, so the program may have started with them blocked.
+/// For a thread that is about to run a worker. It may have started with faults blocked, as those do that
+/// glibc makes for timers.
+#[inline(always)]
+pub(crate) fn unblock_faults() {
+    thread_local!(static IS_DONE: Cell<bool> = const { Cell::new(false) });
+
+    #[cold]
+    fn unblock() {
+        // SAFETY: a set is plain data.
+        unsafe {
+            let mut faults = zeroed();
+            CHAINED.iter().for_each(|chained| _ = libc::sigaddset(&mut faults, chained.signal));
+            next::pthread_sigmask(libc::SIG_UNBLOCK, &faults, null_mut());
+        }
+    }
+    if !IS_DONE.replace(true) {
+        unblock();
+    }
+}
+
+/// Runs `work` with no handler in between, which might call one of this library's functions again.
+pub(super) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: a set is plain data.
     unsafe {
-        let mut mask = zeroed();
-        pthread_sigmask(libc::SIG_BLOCK, null(), &mut mask);
-        pthread_sigmask(libc::SIG_SETMASK, &mask, null_mut());
+        let (mut all, mut before) = (zeroed(), zeroed());
+        libc::sigfillset(&mut all);
+        next::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let result = work();
+        next::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
+        result
     }
 }

@@ -8,15 +8,17 @@
 //! |---|---|---|
 //! | A mapping of its own | Are unmapped or moved with it | They are withdrawn first |
 //! | In the main heap | May fall above the break at any later `free` | The break is read after each |
-//! | In a thread's heap | Are unmapped once all that heap is free | An [`Anchor`] keeps it from that |
+//! | In a thread's heap | May be discarded or unmapped at any later `free` | See [`super::thread_heap`] |
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use super::anchor::Anchor;
 use super::regions::{self, Withdrawn, pages};
+use super::thread_heap::ThreadHeap;
 
 next! {
     fn free(block: *mut c_void);
@@ -34,24 +36,7 @@ static IS_WATCHING: AtomicBool = AtomicBool::new(false);
 /// No region that is still whole has a page of the main heap above this.
 static HEAP_END: AtomicUsize = AtomicUsize::new(0);
 
-/// A thread's heap has this size and alignment.
-const THREAD_HEAP_BYTES: usize = 64 << 20;
-/// A bit for each place in 48 bits of addresses where one may lie: whether a region there lacks an anchor.
-static ADRIFT: [AtomicU64; (1 << 48) / THREAD_HEAP_BYTES / 64] = [const { AtomicU64::new(0) }; _];
-
-fn adrift(address: usize) -> (&'static AtomicU64, u64) {
-    let heap = address / THREAD_HEAP_BYTES;
-    (&ADRIFT[heap / 64 % ADRIFT.len()], 1 << (heap % 64))
-}
-
-fn thread_heap(block: *mut c_void) -> Range<usize> {
-    let start = block.addr() & !(THREAD_HEAP_BYTES - 1);
-    start..start + THREAD_HEAP_BYTES
-}
-
 pub(super) fn note_region(pages: &Range<usize>) {
-    let (word, bit) = adrift(pages.start);
-    word.fetch_or(bit, Relaxed);
     let heap_end = __curbrk.load(Relaxed);
     if pages.start < heap_end {
         HEAP_END.fetch_max(pages.end.min(heap_end), Relaxed);
@@ -70,12 +55,11 @@ pub(super) fn note_region(pages: &Range<usize>) {
     }
 }
 
-/// What is special about a block.
+/// Where a block lies.
 enum Block {
-    Plain,
+    InMainHeap,
     Mapped(Range<usize>),
-    /// In a thread's heap that may need an anchor.
-    Adrift,
+    In(ThreadHeap),
 }
 
 impl Block {
@@ -88,77 +72,20 @@ impl Block {
         const NON_MAIN_ARENA: usize = 4;
         const FLAGS: usize = 7;
         if block.is_null() {
-            return Self::Plain;
+            return Self::InMainHeap;
         }
         let header = block.cast::<usize>().wrapping_sub(2);
         // SAFETY: as the caller promises. Another thread may change a flag that is not read here.
         let [offset, size] = [0, 1].map(|word| unsafe { AtomicUsize::from_ptr(header.add(word)) });
-        let (size, (word, bit)) = (size.load(Relaxed), adrift(block.addr()));
+        let size = size.load(Relaxed);
         if size & IS_MMAPPED != 0 {
             let offset = offset.load(Relaxed);
             Self::Mapped(pages(header.addr().wrapping_sub(offset), offset.wrapping_add(size & !FLAGS)))
-        } else if size & NON_MAIN_ARENA != 0 && word.load(Relaxed) & bit != 0 {
-            Self::Adrift
+        } else if size & NON_MAIN_ARENA != 0 {
+            // SAFETY: as the flag says.
+            Self::In(unsafe { ThreadHeap::of(block) })
         } else {
-            Self::Plain
-        }
-    }
-}
-
-/// A few allocated bytes in the same thread's heap as a region, for as long as it is registered.
-#[derive(Default)]
-pub(super) struct Anchor(AtomicPtr<Holders>);
-
-type Holders = AtomicUsize;
-
-impl Anchor {
-    /// Whether a region needs one in the heap of this block. If so, the caller must make it.
-    ///
-    /// # Safety
-    /// The block is allocated in a thread's heap.
-    #[cold]
-    unsafe fn is_needed(block: *mut c_void) -> bool {
-        let ((word, bit), heap) = (adrift(block.addr()), thread_heap(block));
-        word.fetch_and(!bit, Relaxed);
-        let mut is_lacking = false;
-        regions::visit(&heap, |entry| is_lacking |= entry.anchor.0.load(Relaxed).is_null());
-        // A thread's first heap is never unmapped. Each starts with its arena and the heap before it.
-        // SAFETY: the page is readable, and the word never changes.
-        is_lacking
-            && regions::probe(heap.start).is_ok()
-            && unsafe { block.with_addr(heap.start).cast::<usize>().add(1).read() } != 0
-    }
-
-    /// Frees all but the front of a block, and gives that to the regions in its heap that have no anchor.
-    ///
-    /// # Safety
-    /// As for `free`.
-    #[cold]
-    unsafe fn make_of(block: *mut c_void) {
-        // SAFETY: glibc shrinks a block where it lies, and the front is ours from then on.
-        let own = unsafe {
-            let front = next::realloc(block, size_of::<Holders>()).cast::<Holders>();
-            front.write(Holders::new(1));
-            Self(front.into())
-        };
-        let front = own.0.load(Relaxed);
-        regions::visit(&thread_heap(block), |entry| {
-            if entry.anchor.0.compare_exchange(std::ptr::null_mut(), front, Relaxed, Relaxed).is_ok() {
-                // SAFETY: `own` still holds it.
-                unsafe { &*front }.fetch_add(1, Relaxed);
-            }
-        });
-    }
-}
-
-impl Drop for Anchor {
-    fn drop(&mut self) {
-        let front = *self.0.get_mut();
-        // SAFETY: it is allocated until its last holder lets go, which is here.
-        unsafe {
-            if !front.is_null() && (*front).fetch_sub(1, std::sync::atomic::Ordering::AcqRel) == 1 {
-                free_block(front.cast());
-            }
+            Self::InMainHeap
         }
     }
 }
@@ -195,8 +122,11 @@ unsafe extern "C" fn free_block(block: *mut c_void) {
                 regions::lose(pages);
                 next::free(block);
             }
-            Block::Adrift if Anchor::is_needed(block) => Anchor::make_of(block),
-            _ => next::free(block),
+            Block::In(heap) if heap.has_new_region() && heap.needs_anchor() => {
+                heap.share(&Anchor::keep_front_of(block))
+            }
+            Block::In(heap) => heap.follow(|| next::free(block)),
+            Block::InMainHeap => next::free(block),
         }
     }
     follow_break();
@@ -218,12 +148,11 @@ unsafe extern "C" fn resize_block(block: *mut c_void, bytes: usize) -> *mut c_vo
         if !is_watching() {
             return next::realloc(block, bytes);
         }
+        let stays = || (1..=libc::malloc_usable_size(block)).contains(&bytes);
         match Block::of(block) {
             Block::Mapped(old) => {
-                // One that shrinks stays where it is.
-                let shrunk = pages(block.addr(), bytes).end;
                 let withdrawn =
-                    Withdrawn::new(if bytes != 0 && shrunk < old.end { shrunk..old.end } else { old });
+                    Withdrawn::new(if stays() { pages(block.addr(), bytes).end..old.end } else { old });
                 let resized = next::realloc(block, bytes);
                 if resized == block {
                     withdrawn.settle_below(block.addr() + libc::malloc_usable_size(block));
@@ -232,10 +161,9 @@ unsafe extern "C" fn resize_block(block: *mut c_void, bytes: usize) -> *mut c_vo
                 }
                 resized
             }
-            Block::Adrift if bytes == 0 || bytes > libc::malloc_usable_size(block) => {
-                move_block(block, bytes)
-            }
-            _ => next::realloc(block, bytes),
+            Block::In(heap) if heap.has_new_region() && !stays() => move_block(block, bytes),
+            Block::In(heap) => heap.follow(|| next::realloc(block, bytes)),
+            Block::InMainHeap => next::realloc(block, bytes),
         }
     };
     follow_break();

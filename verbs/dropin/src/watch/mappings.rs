@@ -1,16 +1,18 @@
 //! The system calls that unmap, replace or discard pages, whether they are made by name or by number.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_char, c_int, c_long, c_void};
+use std::ffi::{c_int, c_long, c_void};
 use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::ptr::without_provenance_mut;
 
 use libc::off_t;
-use rustix::mm::Advice;
+use rustix::mm::{MremapFlags, MsyncFlags};
 use xroce_datapath::fork;
 use xroce_datapath::sync::Mutex;
 
-use super::keeping_errno;
 use super::regions::{self, Withdrawn, pages};
+use super::{keeping_errno, truncation};
 
 const FAILED: c_long = -1;
 /// Linux 6.13. It discards the pages that it guards.
@@ -52,10 +54,6 @@ system_calls! {
     SYS_brk: fn brk(end: usize) -> c_int;
     SYS_shmat: fn shmat(id: c_int, address: usize, flags: c_int) -> c_long;
     SYS_shmdt: fn shmdt(address: usize) -> c_int;
-    SYS_truncate: fn truncate(path: *const c_char, bytes: off_t) -> c_int;
-    SYS_truncate: fn truncate64(path: *const c_char, bytes: off_t) -> c_int;
-    SYS_ftruncate: fn ftruncate(file: c_int, bytes: off_t) -> c_int;
-    SYS_ftruncate: fn ftruncate64(file: c_int, bytes: off_t) -> c_int;
 }
 
 #[unsafe(no_mangle)]
@@ -108,11 +106,11 @@ fn watch(number: c_long, arguments: &[usize], call: impl FnOnce() -> c_long) -> 
             unmap(address, bytes, call)
         }
         (libc::SYS_brk, &[end, ..]) if end != 0 => move_break(end, call),
-        // Otherwise the file could grow again, and the key would reach its new pages.
-        (libc::SYS_truncate | libc::SYS_ftruncate, _) => {
-            let result = call();
-            regions::lose_what_is_gone();
-            result
+        (libc::SYS_truncate, &[path, bytes, ..]) => {
+            truncation::watch(|| Some((libc::AT_FDCWD, path as _, bytes as _)), call)
+        }
+        (libc::SYS_ftruncate, &[file, bytes, ..]) => {
+            truncation::watch(|| Some((file as _, c"".as_ptr(), bytes as _)), call)
         }
         _ => call(),
     }
@@ -121,8 +119,14 @@ fn watch(number: c_long, arguments: &[usize], call: impl FnOnce() -> c_long) -> 
 fn unmap(address: usize, bytes: usize, call: impl FnOnce() -> c_long) -> c_long {
     let withdrawn = Withdrawn::new(pages(address, bytes));
     let result = call();
-    withdrawn.settle(result == FAILED);
+    // A mapping that fails may have removed the old one first.
+    withdrawn.settle(result == FAILED && is_mapped(pages(address, bytes)));
     result
+}
+
+fn is_mapped(pages: Range<usize>) -> bool {
+    // SAFETY: on Linux this call does nothing but refuse addresses that are not mapped.
+    unsafe { rustix::mm::msync(without_provenance_mut(pages.start), pages.len(), MsyncFlags::ASYNC) }.is_ok()
 }
 
 fn map(address: usize, bytes: usize, replaces: bool, call: impl FnOnce() -> c_long) -> c_long {
@@ -159,17 +163,22 @@ fn remap(
 
 /// Whether the addresses will have other pages after this advice, and a region has some of them.
 fn discards(address: usize, bytes: usize, advice: c_int) -> bool {
-    // Only private anonymous memory takes MADV_FREE, which does no harm to a page that is to be discarded.
-    // A file's pages come back from the page cache, and are the same.
-    let is_private = || {
-        // SAFETY: as just said.
-        unsafe { rustix::mm::madvise(std::ptr::without_provenance_mut(address), 1, Advice::LinuxFree) }
-            .is_ok()
-    };
     match advice {
-        libc::MADV_REMOVE | libc::MADV_DONTNEED_LOCKED | MADV_GUARD_INSTALL => true,
-        libc::MADV_DONTNEED => bytes != 0 && regions::visit(&pages(address, bytes), |_| {}) && is_private(),
+        libc::MADV_REMOVE => true,
+        // Shared pages come back from the page cache, and are the same.
+        libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED | MADV_GUARD_INSTALL => {
+            regions::visit(&pages(address, bytes), |_| {}) && !is_shared(address)
+        }
         _ => false,
+    }
+}
+
+/// Only a shared mapping can be given a second address.
+fn is_shared(page: usize) -> bool {
+    // SAFETY: with an old size of zero nothing moves, and the new address is ours alone.
+    unsafe {
+        let alias = rustix::mm::mremap(without_provenance_mut(page), 0, 1, MremapFlags::MAYMOVE);
+        alias.and_then(|alias| rustix::mm::munmap(alias, 1)).is_ok()
     }
 }
 

@@ -8,26 +8,33 @@
 //! |---|---|
 //! | [`mappings`] | The system calls that change mappings, by name or through `syscall` |
 //! | [`heap`] | `free` and `realloc`, inside which glibc makes those calls unseen |
+//! | [`truncation`] | The calls that cut a file short |
 //! | [`faults`] | Whatever would displace or block the handler of SIGSEGV and SIGBUS |
 //!
 //! Every function goes on to the next of its name, and never straight to the kernel: UCX, Open MPI and
 //! libfabric patch libc's for their registration caches, and then call `syscall` themselves. All of this
-//! runs inside allocators, in every program under `xroce run`, so it allocates nothing and keeps `errno`.
+//! runs inside allocators, in every program under `xroce run`, so it keeps `errno`, and only
+//! `shmat` and `shmdt` allocate.
 //!
 //! userfaultfd is not used. Docker forbids it, a range takes only one and libfabric and QEMU want theirs,
 //! and each range splits a mapping, which breaks `mremap` and runs into `vm.max_map_count`.
 
 #[macro_use]
 mod next;
+mod anchor;
 mod faults;
 mod heap;
 mod mappings;
 mod regions;
 mod stack;
+mod thread_heap;
+mod truncation;
 
 use std::sync::Arc;
 
 use xroce_datapath::memory::Region;
+
+pub(crate) use self::faults::unblock_faults;
 
 /// Keeps a region under watch until it is dropped.
 pub(crate) struct Watch {
@@ -39,6 +46,7 @@ impl Watch {
         faults::install();
         let listed = regions::Listed::new(region);
         heap::note_region(listed.pages());
+        thread_heap::note_region(listed.pages());
         stack::note_region(listed.pages());
         Self { _listed: listed }
     }

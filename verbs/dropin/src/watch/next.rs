@@ -29,7 +29,14 @@ macro_rules! next {
                 }
             )*
 
-            at_load!($(symbol::$name.address();)*);
+            #[used]
+            #[unsafe(link_section = ".init_array")]
+            static AT_LOAD: extern "C" fn() = {
+                extern "C" fn look_up() {
+                    $(symbol::$name.address();)*
+                }
+                look_up
+            };
         }
     };
 }
@@ -65,21 +72,6 @@ macro_rules! jump {
 macro_rules! jump {
     () => {
         "b"
-    };
-}
-
-/// Runs statements when the library is loaded.
-macro_rules! at_load {
-    ($($body:tt)*) => {
-        const _: () = {
-            #[used]
-            #[unsafe(link_section = ".init_array")]
-            static CONSTRUCTOR: extern "C" fn() = constructor;
-
-            extern "C" fn constructor() {
-                $($body)*
-            }
-        };
     };
 }
 

@@ -1,7 +1,7 @@
 //! The process's regions by address.
 //!
 //! An allocator may call `munmap` with its own lock held, so nothing is allocated or freed under the
-//! lock here: the tree is intrusive.
+//! lock here: the tree is intrusive. So may a signal handler, so none runs under it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use rustix::mm::{Advice, madvise};
 use xroce_datapath::memory::{Region, Withdrawal, wait_out_copies};
 use xroce_datapath::sync::Mutex;
 
-use super::heap::Anchor;
+use super::anchor::Anchor;
+use super::faults::without_signals;
 use super::keeping_errno;
 use crate::process::PerProcess;
 
@@ -68,7 +69,7 @@ pub(super) fn any() -> bool {
 /// A process that has registered nothing, such as a forked child, gets an empty one.
 fn with_index<T>(work: impl FnOnce(&Index) -> T) -> T {
     keeping_errno(|| match any().then(|| INDEX.peek()).flatten() {
-        Some(index) => work(&index.lock()),
+        Some(index) => without_signals(|| work(&index.lock())),
         None => work(&Index::default()),
     })
 }
@@ -93,7 +94,7 @@ impl Listed {
         let (region, anchor) = (Arc::clone(region), Anchor::default());
         let (entry, index) =
             (Arc::new(Entry { link: RBTreeAtomicLink::new(), pages, region, anchor }), INDEX.get());
-        index.lock().0.insert(Arc::clone(&entry));
+        without_signals(|| _ = index.lock().0.insert(Arc::clone(&entry)));
         COUNT.fetch_add(1, Ordering::Relaxed);
         Self(entry, index)
     }
@@ -107,9 +108,8 @@ impl Drop for Listed {
     fn drop(&mut self) {
         // A forked child leaves its parent's index alone, since it may be locked.
         if INDEX.peek().is_some_and(|index| std::ptr::eq(index, self.1)) {
-            let mut index = self.1.lock();
             // SAFETY: the entry has been in this tree since it was made.
-            unsafe { index.0.cursor_mut_from_ptr(&raw const *self.0) }.remove();
+            without_signals(|| unsafe { self.1.lock().0.cursor_mut_from_ptr(&raw const *self.0).remove() });
             COUNT.fetch_sub(1, Ordering::Relaxed);
         }
     }

@@ -114,6 +114,56 @@ static void mappings(void)
 	EQUAL(memory[0], NEW);
 }
 
+static void failed_replacement(void)
+{
+	size_t huge = 1 << 30;
+	char *memory = (char *)(((uintptr_t)map(NULL, 2 * huge, MAP_NORESERVE) + huge) & -huge);
+	struct ibv_mr *mr = enter(memory, PAGE);
+	/* Where there are no such pages, some kernels have removed the old mapping by the time that they fail. */
+	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_HUGETLB | 30 << MAP_HUGE_SHIFT;
+	if (mmap(memory, huge, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED && !msync(memory, PAGE, MS_ASYNC))
+		expect_reachable(mr, 0);
+	else
+		expect_gone(mr, 0);
+}
+
+static void private_file(void)
+{
+	int file = memfd_create("private", 0);
+	OK(ftruncate(file, PAGE));
+	struct ibv_mr *mr = enter(mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0), PAGE);
+	OK(madvise(mr->addr, PAGE, MADV_DONTNEED));
+	expect_gone(mr, 0);
+}
+
+static atomic_int handled;
+
+static void map_and_unmap(int signal)
+{
+	OK(munmap(map(NULL, PAGE, 0), PAGE));
+	handled += signal != 0;
+}
+
+static void detach_nothing(void)
+{
+	shmdt(&handled);
+}
+
+/* The calls are made where the library's own locks may be held. */
+static void awkward_callers(void)
+{
+	OK(pthread_atfork(detach_nothing, detach_nothing, detach_nothing));
+	enter(map(NULL, PAGE, 0), PAGE);
+	if (!fork())
+		_exit(0);
+	CHECK(wait(NULL) > 0);
+	signal(SIGALRM, map_and_unmap);
+	ualarm(100, 100);
+	while (handled < 2000)
+		map_and_unmap(0);
+	ualarm(0, 0);
+}
+
 static void harmless_calls(void)
 {
 	char *memory = map(NULL, 4 * PAGE, 0), *shared = map_file(memfd_create("shared", 0), PAGE);
@@ -201,6 +251,21 @@ static void small_blocks(void)
 	expect_refused(mr, PAGE);
 }
 
+static void *shrink_a_heap(void *unused)
+{
+	char *blocks[16], *room = malloc(SMALL);
+	for (size_t index = 0; index < COUNT(blocks); index++)
+		blocks[index] = malloc(SMALL);
+	CHECK(realloc(room, 1) == room);
+	struct ibv_mr *mr = enter(blocks[14], SMALL);
+	for (size_t index = 0; index < COUNT(blocks); index++)
+		free(blocks[index]);
+	unsigned char is_resident;
+	OK(mincore(page_of(mr->addr + PAGE), PAGE, &is_resident) | (is_resident & 1));
+	expect_refused(mr, PAGE);
+	return NULL;
+}
+
 /* Frees enough for glibc to unmap the thread's second heap. */
 static void *free_a_heap(void *unused)
 {
@@ -219,6 +284,8 @@ static void *free_a_heap(void *unused)
 static void thread_heaps(void)
 {
 	enter(map(NULL, PAGE, 0), PAGE);
+	CHECK(mallopt(M_TRIM_THRESHOLD, SMALL));
+	in_thread(shrink_a_heap, NULL);
 	in_thread(free_a_heap, NULL);
 }
 
@@ -313,6 +380,34 @@ static void truncation(void)
 	OK(ftruncate(file, PAGE) | ftruncate(file, 3 * PAGE));
 	expect_gone(mr, PAGE);
 	expect_reachable(mr, 0);
+
+	char path[32];
+	sprintf(path, "/proc/self/fd/%d", file);
+	for (int by_stream = 0; by_stream < 2; by_stream++) {
+		mr = enter(map_file(file, PAGE), PAGE);
+		CHECK(by_stream ? !!fopen(path, "w") : open(path, O_WRONLY | O_TRUNC) >= 0);
+		OK(ftruncate(file, PAGE));
+		expect_gone(mr, 0);
+	}
+}
+
+static void on_timer(union sigval is_done)
+{
+	protection();
+	*(atomic_bool *)is_done.sival_ptr = true;
+}
+
+/* glibc starts a timer's thread with every signal blocked. */
+static void timer_thread(void)
+{
+	static atomic_bool is_done;
+	timer_t timer;
+	struct sigevent event = { .sigev_notify = SIGEV_THREAD, .sigev_notify_function = on_timer,
+				  .sigev_value.sival_ptr = &is_done };
+	OK(timer_create(CLOCK_MONOTONIC, &event, &timer));
+	OK(timer_settime(timer, 0, &(struct itimerspec){ .it_value.tv_nsec = 1 }, NULL));
+	for (time_t start = time(NULL); !is_done; usleep(1000))
+		CHECK(time(NULL) - start < PATIENCE_SECONDS);
 }
 
 static sigjmp_buf after_fault;
@@ -449,6 +544,7 @@ int main(int count, char **arguments)
 		CASE(small_blocks),  CASE(thread_heaps),   CASE(thread_stacks),    CASE(unloading),
 		CASE(program_break), CASE(segments),       CASE(protection),       CASE(truncation),
 		CASE(handlers),      CASE(registration),   CASE(beside_ucx),       CASE(windows_and_reregistration),
+		CASE(private_file),  CASE(timer_thread),   CASE(awkward_callers),  CASE(failed_replacement),
 	};
 	become_ordinary();
 	return run_case(cases, COUNT(cases), arguments);
