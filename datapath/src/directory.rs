@@ -1,14 +1,15 @@
 //! Who holds what on an interface: which blocks are alive, and their ports and multicast groups.
 //!
-//! The kernel keeps the table. A claim is a read lock on one byte of the network namespace's own file,
-//! which every process in the namespace can open and none has to create. The byte's offset spells out
-//! the claim, so one descriptor holds any number of them, and all vanish when their process dies.
+//! The kernel keeps the table. A claim is a read lock on one byte of an empty file. The byte's offset spells
+//! out the claim, so one descriptor holds any number of them, and all vanish when their process dies.
 //!
 //! The kernel searches its locks one by one, but joins those of neighbouring bytes. So the ports that are
 //! chosen for port 0, which may be thousands, have a row of their own with a byte for each.
 //!
-//! Anyone can claim anything. So a claim may keep others from a port, but where two blocks claim to
-//! listen on one, neither is believed. A server and its members do not use this table at all.
+//! Whoever has the file can claim anything. So a claim may keep others from a port, but where two blocks
+//! claim to listen on one, neither is believed. An interface's owner has a private file, and gives it to its
+//! members. Where there is no owner, the file is the network namespace's own, which every process can open.
+//! A server and its members use neither.
 
 #![allow(unsafe_code)]
 
@@ -17,10 +18,12 @@ use std::fs::File;
 use std::io;
 use std::net::IpAddr;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use crate::fork::{self, NotInherited};
@@ -195,10 +198,38 @@ pub struct Claim {
 }
 
 impl Directory {
-    /// Opens the table of an interface in the calling thread's namespace, and enters `block` as alive.
-    pub fn open(ifindex: u32, block: u8) -> io::Result<Arc<Self>> {
+    /// Opens the table of an interface that everyone in the calling thread's namespace shares, and enters
+    /// `block` as alive.
+    pub fn public(ifindex: u32, block: u8) -> io::Result<Arc<Self>> {
+        Self::open("/proc/thread-self/ns/net", ifindex, block)
+    }
+
+    /// The same with a new table, for those with whom it is [shared](Self::share).
+    pub fn private(block: u8) -> io::Result<Arc<Self>> {
         let _forks = fork::postpone();
-        let open = || File::open("/proc/thread-self/ns/net").map(NotInherited::new);
+        Self::open_again(&memfd_create("xroce-directory", MemfdFlags::CLOEXEC)?, block)
+    }
+
+    /// A descriptor by which another process can [join](Self::join) a private table.
+    pub fn share(&self) -> io::Result<NotInherited<OwnedFd>> {
+        let _forks = fork::postpone();
+        Ok(NotInherited::new(self.reader.try_clone()?.into()))
+    }
+
+    /// Enters this one's block in the table that another process has shared. `None` if that is this table.
+    pub fn join(&self, shared: &OwnedFd) -> io::Result<Option<Arc<Self>>> {
+        let is_another = rustix::fs::fstat(shared)?.st_ino != self.reader.metadata()?.ino();
+        is_another.then(|| Self::open_again(shared, self.block)).transpose()
+    }
+
+    /// Locks belong to an open file, so a copy of the descriptor would not do.
+    fn open_again(file: &OwnedFd, block: u8) -> io::Result<Arc<Self>> {
+        Self::open(&format!("/proc/thread-self/fd/{}", file.as_raw_fd()), 0, block)
+    }
+
+    fn open(path: &str, ifindex: u32, block: u8) -> io::Result<Arc<Self>> {
+        let _forks = fork::postpone();
+        let open = || File::open(path).map(NotInherited::new);
         let interface = u64::from(ifindex) % (1 << INTERFACE_BITS);
         let directory = Self { holder: open()?, reader: open()?, interface, block, held: Mutex::default() };
         directory.set(directory.offset(Kind::Device, 0) | u64::from(block), libc::F_RDLCK)?;
@@ -385,7 +416,7 @@ mod tests {
     /// Three devices on an interface that no other test uses.
     fn devices() -> [Arc<Directory>; 3] {
         let ifindex = fastrand::u32(1 << 16..1 << INTERFACE_BITS);
-        [1, 77, 254].map(|block| Directory::open(ifindex, block).unwrap())
+        [1, 77, 254].map(|block| Directory::public(ifindex, block).unwrap())
     }
 
     fn port(cover: Cover) -> ServicePort {

@@ -190,7 +190,7 @@ impl Switch {
     /// Returns whether it is for this device too.
     pub fn hold(&mut self, frame: &[u8]) -> bool {
         let Ok(packet) = Packet::parse(frame.into()) else { return true };
-        let mut recipients = self.sorter.recipients_without_rest(&packet);
+        let mut recipients = self.sorter.recipients(&packet);
         let is_ours = recipients.remove(self.sorter.block);
         self.held.frame[..frame.len()].copy_from_slice(frame);
         (self.held.bytes, self.held.recipients) = (frame.len(), recipients);

@@ -78,9 +78,6 @@ impl Switch {
     fn divert(&mut self, frame: Frame<'_>, drops: &mut Drops) -> bool {
         let Ok(packet) = Packet::parse(frame) else { return true };
         let mut recipients = self.sorter.recipients(&packet);
-        if recipients.is_empty() {
-            drops.count(DropReason::ProcessBehind);
-        }
         let is_ours = recipients.remove(self.sorter.block);
         recipients.for_each(|block| self.members.deliver(block, frame, drops));
         is_ours

@@ -13,7 +13,7 @@ use xroce_datapath::directory::{Claim, Cover, Directory, ServicePort, Tenure};
 use super::message::{Interest, Objection};
 use super::{ANSWER_TIMEOUT, OWNER_TIMEOUT, Seat};
 use crate::error::Explain;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, diagnostics};
 
 /// How often a bind looks whether the server is back.
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
@@ -38,7 +38,10 @@ impl Claims {
     /// Moves them all to a directory, as far as they are free there, or out of the one that they are in.
     pub fn set_directory(&mut self, directory: Option<Arc<Directory>>) {
         for (&interest, held) in &mut self.held {
-            held.entry = enter(directory.as_ref(), interest).ok().flatten();
+            held.entry = enter(directory.as_ref(), interest).unwrap_or_else(|error| {
+                diagnostics::say(format_args!("a claim was lost while the interface changed hands: {error}"));
+                None
+            });
         }
         self.directory = directory;
     }

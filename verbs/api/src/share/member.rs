@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use xroce_datapath::directory::{Blocks, Tenure};
-use xroce_datapath::engine::Lookup;
 use xroce_datapath::journal::Ack;
 use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::port::xsk::{self, ProgramDescriptors, XskReport};
@@ -109,6 +108,12 @@ impl Member {
                 Message::Block { key, .. } => {
                     peers.take_block(key, descriptors).map_err(|error| Parting::Refused(error.explain()))?
                 }
+                Message::Directory => {
+                    let (ours, theirs) =
+                        local.claims.directory().zip(descriptors.first()).ok_or(Parting::Orphaned)?;
+                    let joined = ours.join(theirs).map_err(|error| Parting::Refused(error.explain()))?;
+                    joined.into_iter().for_each(|directory| local.use_directory(directory));
+                }
                 Message::Welcome { sockets, served } => {
                     *legacy = Some(Legacy { sockets, program: descriptors.try_into().ok() });
                     self.settle_in(local, peers, served);
@@ -150,8 +155,7 @@ impl Member {
     fn settle_in(&mut self, local: &mut Local, peers: &mut Peers, served: Option<Blocks>) {
         self.served = Some(served.is_some());
         if let Some(survivors) = served {
-            local.engine.set_lookup(Lookup::AtServer);
-            local.claims.set_directory(None);
+            local.use_server();
             peers.withdraw_from_public();
             peers.note_survivors(local, survivors);
         }

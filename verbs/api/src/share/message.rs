@@ -86,6 +86,8 @@ pub(super) enum Message {
         block: u8,
         key: u64,
     },
+    /// From any other owner, ahead of the lanes. Its directory's descriptor comes with it.
+    Directory,
     /// Comes with a lane's descriptors.
     Lane {
         number: usize,

@@ -6,7 +6,7 @@
 //! in the [`Directory`], so the kernel frees them all when a process dies. A closed connection is the news
 //! of that.
 //!
-//! Every user can take those names and write to that directory. So where the owner is a server for several
+//! Every user can take those names, and whoever has the directory can write to it. So where the owner is a server for several
 //! users, it hands out blocks, ports and groups itself, and keeps them in its [`ledger`].
 //!
 //! A thread for each device sleeps on the sockets and rewires the engine. It waits for no other process,

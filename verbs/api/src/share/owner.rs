@@ -193,6 +193,9 @@ impl Owner {
             }
             None => check_block(local, connection, application.block)?,
         };
+        if let Some(directory) = local.claims.directory() {
+            connection.send_with(&Message::Directory, vec![directory.share()?]);
+        }
         // Whoever has the program can redirect the interface's frames.
         let inherits = application.privileged && user == local.user;
         let program = if inherits { self.attachment.share()? } else { Vec::new() };

@@ -49,6 +49,8 @@ pub(super) struct Local {
     pub serving: Option<Group>,
     /// Where a server would be. The loopback interface has none.
     pub run_directory: Option<RunDirectory>,
+    /// The public directory, while there is no server. On an interface with an owner it only says who is there.
+    pub presence: Option<Arc<Directory>>,
     /// What any owner must be told.
     pub claims: Claims,
     /// Which of those each connected queue pair has made.
@@ -66,17 +68,32 @@ impl Local {
         self.claims.directory().is_none()
     }
 
-    /// Enters its block and its claims in the directory, where they are while there is no server.
-    fn use_directory(&mut self) -> Result<()> {
-        let directory = Directory::open(self.link.ifindex, self.engine.block()).map_err(Explain::explain)?;
-        self.engine.set_lookup(Lookup::Directory(Arc::clone(&directory)));
-        self.claims.set_directory(Some(directory));
+    /// Starts to do without a server. Until an owner shares its directory, this device has one of its own.
+    fn open_directories(&mut self) -> Result<()> {
+        let block = self.engine.block();
+        let public = Directory::public(self.link.ifindex, block).map_err(Explain::explain)?;
+        let directory = if self.link.loopback { Ok(Arc::clone(&public)) } else { Directory::private(block) };
+        self.use_directory(directory.map_err(Explain::explain)?);
+        self.presence = Some(public);
         Ok(())
     }
 
-    /// The other devices in that directory.
+    /// Moves its claims there, and has the workers look there.
+    pub fn use_directory(&mut self, directory: Arc<Directory>) {
+        self.claims.set_directory(Some(Arc::clone(&directory)));
+        self.engine.set_lookup(Lookup::Directory(directory));
+    }
+
+    /// Leaves its claims, and those questions, to a server.
+    pub fn use_server(&mut self) {
+        self.engine.set_lookup(Lookup::AtServer);
+        self.claims.set_directory(None);
+        self.presence = None;
+    }
+
+    /// The other devices that have the interface open without a server. Any user can add to them.
     pub fn others(&self) -> Blocks {
-        self.claims.directory().map(|directory| directory.others()).unwrap_or_default()
+        self.presence.as_ref().map(|directory| directory.others()).unwrap_or_default()
     }
 
     pub fn report_departure(&self, block: u8, died: bool) {
@@ -153,6 +170,7 @@ impl Service {
             user: rustix::process::geteuid().as_raw(),
             serving,
             run_directory,
+            presence: None,
             claims: Claims::default(),
             targets: HashMap::new(),
         };
@@ -161,7 +179,7 @@ impl Service {
         } else {
             local.engine.share(&local.exchange);
             if !matches!(role, Role::Member(_)) {
-                local.use_directory()?;
+                local.open_directories()?;
             }
         }
         Ok(Self {
@@ -391,7 +409,7 @@ impl Service {
             return Ok(false);
         }
         peers.forget_distant(&self.local);
-        self.local.use_directory().inspect_err(|_| peers.withdraw_from_public()).map(|()| true)
+        self.local.open_directories().inspect_err(|_| peers.withdraw_from_public()).map(|()| true)
     }
 
     /// A server is told the blocks of an owner that gave way to it, and of that one's members.

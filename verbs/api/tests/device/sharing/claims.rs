@@ -1,4 +1,4 @@
-//! Under a server, what one user holds no other can take or disturb, and all of it has a limit.
+//! What one user holds no other can take or disturb, and under a server all of it has a limit.
 
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
@@ -60,6 +60,23 @@ fn one_outside_the_group_holds_every_open_name_and_lock_to_no_effect() {
         meet(client, server, &a);
     }
     multicast_among(&[&first, &twin, &second, &root, &remote]);
+}
+
+#[test]
+fn another_users_locks_do_not_touch_an_interface_that_an_application_owns() {
+    require!();
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let _lock = as_outsider(&a, lock_the_namespace);
+    let [owner, first, second, remote] = [&a, &a, &a, &b].map(|host| open(host, ROOT).unwrap());
+    let _listener = bind(&first, 7471).unwrap();
+    assert_in_use(&owner, 7471);
+    meet(&remote, &second, &a);
+    multicast_among(&[&owner, &first, &second, &remote]);
+
+    drop(owner);
+    let late = open(&a, ROOT).unwrap();
+    assert_in_use(&late, 7471);
+    meet(&late, &first, &a);
 }
 
 #[test]
