@@ -172,7 +172,7 @@ fn footprint() -> (usize, usize) {
 }
 
 #[test]
-fn ten_thousand_cycles_cost_no_memory_and_no_descriptors() {
+fn ten_thousand_cycles_leave_only_their_digests_and_no_descriptors() {
     // Other tests would show in the footprint, so this one gets a process of its own.
     xroce_lab::capped(512, 300, cycle_ten_thousand_times);
 }
@@ -200,7 +200,13 @@ fn cycle_ten_thousand_times() {
     // The first cycles fill timewait and touch every ring.
     let (before, after) = (cycle(2500), cycle(7500));
     assert_eq!(after.0, before.0, "descriptors");
-    assert!(after.1 <= before.1 + 256, "resident KiB went from {} to {}", before.1, after.1);
+    // Each request leaves a digest behind for a while, which with its share of a tree is under 32 bytes.
+    assert!(
+        after.1 <= before.1 + 256 + 7500 * 32 / 1024,
+        "resident KiB went from {} to {}",
+        before.1,
+        after.1
+    );
     for counters in [counters(&here), counters(&there)] {
         assert_eq!((counters.connections, counters.stale), (0, 0));
     }
