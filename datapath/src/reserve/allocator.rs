@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use linked_list_allocator::Heap;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use crate::fork;
 use crate::sync::Mutex;
@@ -22,9 +23,6 @@ const MAX_BLOCKS: usize = 16;
 const SEED_BYTES: usize = 128 << 10;
 /// More than libc or the standard library takes for itself at once.
 const SMALL_BYTES: usize = 4096;
-
-/// Trials of one size touch the same few pages of a heap each time.
-const TRIAL_STEP_BYTES: usize = 1 << 20;
 
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 static RESERVE: Mutex<Reserve> =
@@ -98,6 +96,13 @@ pub fn is_short() -> bool {
     !is_free(SMALL_BYTES)
 }
 
+/// Fails unless the process may map so much more.
+pub(super) fn try_mapping(bytes: usize) -> rustix::io::Result<()> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel chooses the address, and only that mapping is removed.
+    unsafe { munmap(mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE)?, bytes) }
+}
+
 fn is_free(bytes: usize) -> bool {
     // SAFETY: the size is not zero, and the memory is freed as it was allocated.
     unsafe {
@@ -113,7 +118,8 @@ pub(super) fn claim(bytes: usize) -> bool {
         let total = reserve.claimed_bytes + bytes;
         let is_granted = match IS_INSTALLED.load(Relaxed) {
             true => reserve.room_bytes >= total || reserve.secure(total),
-            false => is_free(total.next_multiple_of(TRIAL_STEP_BYTES)),
+            // The kernel is asked first, since freeing a large block retunes the program's allocator.
+            false => try_mapping(total).is_ok() || is_free(total),
         };
         if is_granted {
             reserve.claimed_bytes = total;

@@ -92,7 +92,7 @@ impl Path {
 
     #[track_caller]
     fn assert_vlans_are_apart(&mut self) {
-        for bytes in [100, 4170] {
+        for bytes in [100, 4170.min(self.attachment.report().max_frame_bytes - 8)] {
             assert_eq!(self.reaching(self.host.ipv4, bytes), UNTAGGED_ONLY);
             assert_eq!(self.reaching(ON_VLAN, bytes), VLAN_7_ONLY);
         }
