@@ -3,8 +3,8 @@
 //! Each has a block of queue pair numbers, and runs its own transport on its own memory. One is the
 //! [`owner`] of the NIC's queues, and the others are its [`member`]s. Those of one user are also [`peers`],
 //! and talk directly. Blocks and the ownership are names of Unix sockets, and ports and groups are claims
-//! in the [`Directory`], so the kernel frees them all when a process dies. A closed connection is the news
-//! of that.
+//! in a [directory](xroce_datapath::directory), so the kernel frees them all when a process dies. A closed
+//! connection is the news of that.
 //!
 //! Every user can take those names, and whoever has the directory can write to it. So where the owner is a server for several
 //! users, it hands out blocks, ports and groups itself, and keeps them in its [`ledger`].
@@ -87,7 +87,22 @@ impl Share {
     /// Starts a device's engine, and returns once it is the interface's owner or one of its members. With
     /// a group to serve, it will only be the owner.
     pub fn open(link: LinkState, config: &Config, serving: Option<Group>) -> Result<Self> {
-        let service = Service::new(link, config, serving)?;
+        let mut share = Self::new(Service::new(link.clone(), config, serving)?);
+        if let Err(error) = share.seat.settle() {
+            if !share.seat.service.lock().has_missed_server() {
+                return Err(error);
+            }
+            drop(share);
+            share = Self::new(Service::new(link, config, None)?);
+            share.seat.settle()?;
+        }
+        let seat = Arc::clone(&share.seat);
+        let thread = xroce_datapath::thread::spawn("xroce-share".into(), move || seat.run());
+        share.thread = Some(thread.map_err(Explain::explain)?);
+        Ok(share)
+    }
+
+    fn new(service: Service) -> Self {
         let seat = Arc::new(Seat {
             engine: Arc::clone(&service.local.engine),
             departures: Arc::clone(&service.local.departures),
@@ -96,11 +111,7 @@ impl Share {
             on_reach: OnceLock::new(),
             stopping: AtomicBool::new(false),
         });
-        let mut share = Self { seat: Arc::clone(&seat), thread: None };
-        seat.settle()?;
-        let thread = xroce_datapath::thread::spawn("xroce-share".into(), move || seat.run());
-        share.thread = Some(thread.map_err(Explain::explain)?);
-        Ok(share)
+        Self { seat, thread: None }
     }
 }
 

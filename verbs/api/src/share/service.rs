@@ -198,6 +198,11 @@ impl Service {
         !matches!(self.role, Role::Seeking(_) | Role::Member(Member { served: None, .. }))
     }
 
+    /// Whether a server has come since it chose a block for itself, which the server may have given away.
+    pub fn has_missed_server(&self) -> bool {
+        !self.local.is_served() && self.local.run_directory.as_ref().is_some_and(RunDirectory::is_served)
+    }
+
     pub fn is_in_reach(&self) -> bool {
         self.is_settled() || self.cut_off_at.elapsed() < GRACE
     }
@@ -362,7 +367,7 @@ impl Service {
         }
         if self.local.is_served() && !is_server && !self.leave_server()? {
             let message = format!("`xroce serve {}` has ended; start it again", self.local.name());
-            return Err(Error::new(ErrorKind::LinkDown, message).into());
+            return Err(Setback { error: Error::new(ErrorKind::LinkDown, message), may_pass: true });
         }
         if let Some(mut owner) = Connection::dial((ifindex, Name::Owner)).map_err(Explain::explain)? {
             owner.trusted = [Some(self.local.user), Some(ROOT)].contains(&owner.peer.user);

@@ -84,7 +84,12 @@ impl Serving {
     ) -> Result<u8, Objection> {
         let choice: Blocks = match (named, named.and_then(|block| self.ledger.user_of(block))) {
             (Some(block), Some(holder)) if holder == user => return Ok(block),
-            (Some(block), None) if user == ROOT && BLOCKS.contains(&block) => Blocks::only(block),
+            // It had the block before there was a server.
+            (Some(block), None)
+                if BLOCKS.contains(&block) && (user == ROOT || !self.expected.0.has(block)) =>
+            {
+                Blocks::only(block)
+            }
             (Some(block), _) => return Err(super::admission::foreign_block(local, block)),
             (None, _) => BLOCKS.filter(|&block| !self.expected.0.has(block)).collect(),
         };

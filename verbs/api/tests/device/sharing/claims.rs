@@ -21,6 +21,18 @@ fn assert_in_use(device: &Device, port: u16) {
     assert_eq!(bind(device, port).err().unwrap().kind(), ErrorKind::AddressInUse);
 }
 
+/// As a program that was given them with `setcap`.
+fn as_user_with_capabilities<T: Send>(host: &Host, user: u32, body: impl FnOnce() -> T + Send) -> T {
+    host.run(|| {
+        let held = rustix::thread::capabilities(None).unwrap();
+        rustix::thread::set_keep_capabilities(true).unwrap();
+        as_user(host, user, || {
+            rustix::thread::set_capabilities(None, held).unwrap();
+            body()
+        })
+    })
+}
+
 /// Every byte of its file, which is every claim in the directory.
 #[allow(unsafe_code)]
 fn lock_the_namespace() -> std::fs::File {
@@ -135,6 +147,22 @@ fn an_application_that_gives_way_keeps_its_ports() {
     eventually("a takeover", || owners().contains(&None) && owners().contains(&Some(std::process::id())));
     assert_in_use(&owner, 7472);
     meet(&remote, &member, &a);
+}
+
+#[test]
+fn a_member_whose_owner_has_ended_joins_a_server_that_comes_later() {
+    require!();
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let owner = as_user_with_capabilities(&a, 61001, || Device::open(INTERFACE, &Config::default())).unwrap();
+    let (member, remote) = (open(&a, 61001).unwrap(), open(&b, ROOT).unwrap());
+    let ([here, there], _listener) = (End::connected(&member, &remote), bind(&member, 7471).unwrap());
+    let next_event = || member.next_event(Some(LIMIT)).unwrap().event;
+    drop(owner);
+    assert_eq!(next_event(), Event::PortDown);
+    let _server = serve(&a);
+    assert_eq!(next_event(), Event::PortActive);
+    here.write_to(&there, 1);
+    assert_in_use(&open(&a, 61002).unwrap(), 7471);
 }
 
 #[test]
