@@ -83,6 +83,8 @@ drop_reasons! {
     ForgedSource = "forged_source",
     /// Left to the kernel: for an address of this host that has no GID here, or none on the frame's VLAN.
     NoGid = "no_gid",
+    /// Left to the kernel: it arrived on a queue that is not bound.
+    UnboundQueue = "unbound_queue",
 }
 
 #[doc(hidden)]
@@ -129,6 +131,7 @@ impl Drops {
         self.0[DropReason::TransmitFailed as usize] += port.transmit_failed;
         self.0[DropReason::ForgedSource as usize] += port.forged_source;
         self.0[DropReason::NoGid as usize] += port.no_gid;
+        self.0[DropReason::UnboundQueue as usize] += port.unbound_queue;
     }
 }
 

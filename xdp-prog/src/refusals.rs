@@ -9,6 +9,7 @@ use crate::Error;
 // `enum refusal` in the program.
 const FORGED_SOURCE: u32 = 0;
 const NO_GID: u32 = 1;
+const UNBOUND_QUEUE: u32 = 2;
 
 /// A view of those counts, which keeps nothing attached.
 pub struct Refusals(Array<MapData, u64>);
@@ -18,10 +19,7 @@ impl Refusals {
     pub(crate) fn start(map: OwnedFd) -> Result<Self, Error> {
         let map = Map::Array(MapData::from_fd(map).map_err(Error::update)?);
         let mut counts = Array::try_from(map).map_err(Error::update)?;
-        [FORGED_SOURCE, NO_GID]
-            .into_iter()
-            .try_for_each(|index| counts.set(index, 0, 0))
-            .map_err(Error::update)?;
+        (0..counts.len()).try_for_each(|index| counts.set(index, 0, 0)).map_err(Error::update)?;
         Ok(Self(counts))
     }
 
@@ -34,6 +32,11 @@ impl Refusals {
     /// their VLAN.
     pub fn no_gid(&self) -> u64 {
         self.0.get(&NO_GID, 0).unwrap_or(0)
+    }
+
+    /// Frames that were left to the kernel, since their queue has no socket.
+    pub fn unbound_queue(&self) -> u64 {
+        self.0.get(&UNBOUND_QUEUE, 0).unwrap_or(0)
     }
 }
 

@@ -47,7 +47,7 @@ struct destination {
 	u16 vlan; // host order; 0 without a tag
 };
 
-enum refusal { FORGED_SOURCE, NO_GID, REFUSALS };
+enum refusal { FORGED_SOURCE, NO_GID, UNBOUND_QUEUE, REFUSALS };
 
 // A map's attributes are read from its type information, where a number is an array's length.
 struct {
@@ -205,7 +205,7 @@ INLINE int steer(struct xdp_md *context, enum access access)
 	if (is_loopback(&from) || bpf_map_lookup_elem(&host_addresses, &from))
 		return refuse(FORGED_SOURCE, XDP_DROP);
 	if (bpf_redirect_map(&sockets, context->rx_queue_index, XDP_PASS) != XDP_REDIRECT)
-		return XDP_PASS;
+		return refuse(UNBOUND_QUEUE, XDP_PASS);
 	return !is_stripped || restore_tag(context, stripped_control) ? XDP_REDIRECT : XDP_DROP;
 }
 

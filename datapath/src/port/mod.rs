@@ -106,4 +106,6 @@ pub struct PortDrops {
     pub forged_source: u64,
     /// Its destination was an address of this host that is not steered on its VLAN.
     pub no_gid: u64,
+    /// It arrived on a queue that has no port.
+    pub unbound_queue: u64,
 }

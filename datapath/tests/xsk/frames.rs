@@ -54,6 +54,7 @@ fn only_the_chosen_queues_are_bound() {
     send(&mut from[0], &[frame(b.ipv4, 100, 0)]);
     assert_carried(&mut from[3], &mut to[0], &[frame(b.ipv4, 100, 3)]);
     assert_carried(&mut from[1], &mut to[1], &[frame(b.ipv4, 100, 1)]);
+    xroce_lab::eventually("the first to be counted", || to[0].drops().unbound_queue == 1);
 }
 
 #[test]

@@ -107,7 +107,8 @@ impl Device {
         let (device_events, source) = (Arc::clone(&self.events), Source::CompletionQueue(tag));
         let observer = self.observer(&ticket, source, move |notice| match (notice, &events) {
             (Notice::Completion, Some(events)) => {
-                if events.push(owner, tag) == Pushed::FirstDropped {
+                let pushed = events.push(owner, tag);
+                if pushed == Pushed::FirstDropped {
                     diagnostics::say(CHANNEL_OVERRUN);
                     device_events.post(owner, AsyncEvent { event: Event::EventOverrun, source });
                 }

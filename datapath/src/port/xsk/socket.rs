@@ -58,8 +58,8 @@ impl Bound {
             .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
             .bind_flags(flags | BindFlags::XDP_USE_NEED_WAKEUP)
             .build();
-        // SAFETY: libxdp loads no program, so it has none to detach twice.
         let bind = || {
+            // SAFETY: libxdp loads no program, so it has none to detach twice.
             unsafe { xsk_rs::Socket::new(config, &umem.inner, &interface, queue) }
                 .map_err(|error| os_error(&error))
         };
@@ -266,6 +266,7 @@ unsafe impl Rings for Socket {
             invalid_descriptor: counts.rx_invalid_descs() + counts.tx_invalid_descs(),
             forged_source: self.refusals.as_deref().map_or(0, Refusals::forged_source),
             no_gid: self.refusals.as_deref().map_or(0, Refusals::no_gid),
+            unbound_queue: self.refusals.as_deref().map_or(0, Refusals::unbound_queue),
             ..PortDrops::default()
         }
     }
