@@ -235,7 +235,15 @@ fn plan(workload: Workload) -> Plan {
         events: false,
     };
     let style = Style { json: false, gigabits: false };
-    Plan { place: Place::Local(None), cpus: Vec::new(), workload, tuning, max_memory_bytes: None, device: Config::default(), style }
+    Plan {
+        place: Place::Local(None),
+        cpus: Vec::new(),
+        workload,
+        tuning,
+        max_memory_bytes: None,
+        device: Config::default(),
+        style,
+    }
 }
 
 async fn run_end(plan: &Plan, role: Role, stream: Tampered) {

@@ -333,7 +333,7 @@ static void with_data(long bytes)
 static void address_space_sweep(void)
 {
 	wanting = ENOMEM;
-	long step = getenv("STEP") ? atol(getenv("STEP")) : 3 * MIB + 4096;
+	long step = 3 * MIB + 4096;
 	sweep(with_address_space, 0, step);
 	setenv("XROCE_DEVICES", "lo", 1);
 	sweep(with_address_space, 0, step / 8);
