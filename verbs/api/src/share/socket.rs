@@ -27,6 +27,8 @@ const MAX_DESCRIPTORS: usize = 8;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 /// The most connections or messages that one turn takes from a socket, so that a flood starves no other.
 const TURN: usize = 128;
+/// How often a send is tried again while its user has too many descriptors in flight. No event tells of fewer.
+const RESEND_INTERVAL: Duration = Duration::from_millis(5);
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 pub(super) type Descriptor = NotInherited<OwnedFd>;
@@ -149,6 +151,8 @@ pub(super) struct Connection {
     pub leaving: bool,
     /// What the socket had no room for.
     outbox: VecDeque<(Vec<u8>, Vec<Descriptor>)>,
+    /// Whether that waits for the user's other descriptors to be read, in any process, and not for room.
+    is_held_back: bool,
 }
 
 impl Connection {
@@ -163,7 +167,14 @@ impl Connection {
 
     fn new(socket: Descriptor) -> io::Result<Self> {
         let peer = Credentials::of(socket.as_fd())?;
-        Ok(Self { socket, peer, trusted: false, leaving: false, outbox: VecDeque::new() })
+        Ok(Self {
+            socket,
+            peer,
+            trusted: false,
+            leaving: false,
+            outbox: VecDeque::new(),
+            is_held_back: false,
+        })
     }
 
     pub fn send(&mut self, message: &Message) {
@@ -181,6 +192,7 @@ impl Connection {
     }
 
     pub fn flush(&mut self) {
+        self.is_held_back = false;
         while let Some((bytes, descriptors)) = self.outbox.front() {
             let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
             let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
@@ -192,6 +204,10 @@ impl Connection {
             match net::sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut control, flags) {
                 Ok(_) => drop(self.outbox.pop_front()),
                 Err(Errno::AGAIN) => return,
+                Err(Errno::TOOMANYREFS) => {
+                    self.is_held_back = true;
+                    return;
+                }
                 Err(_) => self.hang_up(),
             }
         }
@@ -257,7 +273,11 @@ impl AsFd for Connection {
 
 /// Sockets to sleep on. Only the thread that sleeps closes any, so their numbers stay good.
 #[derive(Default)]
-pub(super) struct Watched(Vec<libc::pollfd>);
+pub(super) struct Watched {
+    sockets: Vec<libc::pollfd>,
+    /// Those that count as ready after any sleep, which they keep short.
+    held_back: Vec<RawFd>,
+}
 
 /// The sockets that ended a sleep.
 pub(super) struct Ready(Option<HashSet<RawFd>>);
@@ -268,20 +288,24 @@ impl Watched {
     }
 
     pub fn connection(&mut self, connection: &Connection) {
-        self.add(connection, libc::POLLIN | if connection.backlog() == 0 { 0 } else { libc::POLLOUT });
+        let needs_room = connection.backlog() != 0 && !connection.is_held_back;
+        self.add(connection, libc::POLLIN | if needs_room { libc::POLLOUT } else { 0 });
+        self.held_back.extend(connection.is_held_back.then(|| connection.as_fd().as_raw_fd()));
     }
 
     fn add(&mut self, socket: impl AsFd, events: i16) {
-        self.0.push(libc::pollfd { fd: socket.as_fd().as_raw_fd(), events, revents: 0 });
+        self.sockets.push(libc::pollfd { fd: socket.as_fd().as_raw_fd(), events, revents: 0 });
     }
 
     pub fn sleep(mut self, waker: &Waker, timeout: Option<Duration>) -> Ready {
         self.add(waker, libc::POLLIN);
+        let timeout = timeout.into_iter().chain(self.held_back.first().map(|_| RESEND_INTERVAL)).min();
         let timeout_ms = timeout.map_or(-1, |timeout| timeout.as_micros().div_ceil(1000) as i32);
         // SAFETY: the pointer and the count are the vector's.
-        unsafe { libc::poll(self.0.as_mut_ptr(), self.0.len() as _, timeout_ms) };
+        unsafe { libc::poll(self.sockets.as_mut_ptr(), self.sockets.len() as _, timeout_ms) };
         let _ = rustix::io::read(waker, &mut [0; 8]);
-        Ready(Some(self.0.iter().filter(|socket| socket.revents != 0).map(|socket| socket.fd).collect()))
+        let ready = self.sockets.iter().filter(|socket| socket.revents != 0).map(|socket| socket.fd);
+        Ready(Some(ready.chain(self.held_back).collect()))
     }
 }
 

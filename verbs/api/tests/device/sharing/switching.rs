@@ -1,7 +1,13 @@
 //! Traffic reaches the right process, whoever owns the interface.
 
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::{Resource, getrlimit};
 use xroce_lab::{Wire, eventually, exclusive, require, veth_pair};
 
 use super::*;
@@ -92,4 +98,42 @@ fn members_wait_for_the_server_to_return_with_their_port_down() {
     eventually("the application to join", || application.port().up);
     here.write_to(&there, 1);
     its_there.write_to(&its_here, 2);
+}
+
+/// Leaves more of the calling user's descriptors in flight than the kernel allows, until this is dropped.
+fn use_up_descriptors_in_flight() -> Vec<UnixDatagram> {
+    let (file, mut sockets) = (std::fs::File::open("/").unwrap(), Vec::new());
+    let (copies, mut space) = ([file.as_fd(); 250], [MaybeUninit::uninit(); 2048]);
+    loop {
+        let (sender, receiver) = UnixDatagram::pair().unwrap();
+        let failure = std::iter::repeat_with(|| {
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&copies));
+            sendmsg(&sender, &[], &mut control, SendFlags::DONTWAIT)
+        })
+        .find_map(|sent| sent.err());
+        sockets.push(receiver);
+        if failure != Some(Errno::AGAIN) {
+            assert_eq!(failure, Some(Errno::TOOMANYREFS));
+            return sockets;
+        }
+    }
+}
+
+#[test]
+fn a_link_waits_while_its_user_has_too_many_descriptors_in_flight() {
+    require!();
+    if getrlimit(Resource::Nofile).current.is_none_or(|limit| limit > 1 << 20) {
+        return xroce_lab::skip("`ulimit -n` is too high to use up");
+    }
+    let [a, _b] = veth_pair(Wire::default());
+    as_user(&a, 61077, || {
+        let [one, other] = [(); 2].map(|()| Device::open("lo", &Config::default()).unwrap());
+        let in_flight = use_up_descriptors_in_flight();
+        let [here, there] = End::connected(&one, &other);
+        // Time to try, and to take the failure for the peer's death.
+        std::thread::sleep(Duration::from_millis(100));
+        drop(in_flight);
+        here.write_to(&there, 1);
+    });
 }
