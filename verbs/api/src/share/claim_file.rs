@@ -21,12 +21,15 @@ pub(super) struct Holder {
     pub user: u32,
     /// The secret part of the names of this user's sockets.
     pub key: u64,
+    /// Tells this process from the others that have had its block.
+    pub tenant: u64,
 }
 
 pub(super) struct ClaimFile {
     file: File,
     lines: Vec<Interest>,
-    places: HashMap<Interest, usize>,
+    /// Each one's line, and the [tenant](Holder::tenant) of the block that it names, when it was granted.
+    places: HashMap<Interest, (usize, Option<u64>)>,
 }
 
 impl ClaimFile {
@@ -50,8 +53,8 @@ impl ClaimFile {
         let file = File::options().write(true).open(path)?;
         let mut claims = Self { file, lines: Vec::new(), places: HashMap::new() };
         // This closes up the places of any duplicates.
-        for interest in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
-            claims.insert(interest)?;
+        for (interest, tenant) in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
+            claims.insert(interest, tenant)?;
         }
         claims.trim().map(|()| Some((holder, claims)))
     }
@@ -64,10 +67,14 @@ impl ClaimFile {
         self.places.contains_key(interest)
     }
 
-    pub fn insert(&mut self, interest: Interest) -> io::Result<()> {
+    pub fn tenant_of(&self, interest: &Interest) -> Option<u64> {
+        self.places.get(interest)?.1
+    }
+
+    pub fn insert(&mut self, interest: Interest, tenant: Option<u64>) -> io::Result<()> {
         if !self.contains(&interest) {
-            write_line(&self.file, 1 + self.lines.len(), &interest)?;
-            self.places.insert(interest, self.lines.len());
+            write_line(&self.file, 1 + self.lines.len(), &(interest, tenant))?;
+            self.places.insert(interest, (self.lines.len(), tenant));
             self.lines.push(interest);
         }
         Ok(())
@@ -76,11 +83,12 @@ impl ClaimFile {
     /// The last line takes its place, so the file is no longer than its claims need. It goes from memory
     /// even if that fails.
     pub fn remove(&mut self, interest: &Interest) -> io::Result<()> {
-        let Some(place) = self.places.remove(interest) else { return Ok(()) };
+        let Some((place, _)) = self.places.remove(interest) else { return Ok(()) };
         self.lines.swap_remove(place);
         if let Some(&moved) = self.lines.get(place) {
-            self.places.insert(moved, place);
-            write_line(&self.file, 1 + place, &moved)?;
+            let tenant = self.tenant_of(&moved);
+            self.places.insert(moved, (place, tenant));
+            write_line(&self.file, 1 + place, &(moved, tenant))?;
         }
         self.trim()
     }
@@ -106,14 +114,14 @@ mod tests {
     #[test]
     fn the_next_server_reads_what_the_last_one_had() {
         let path = std::env::temp_dir().join(format!("xroce-claims-{:x}", fastrand::u64(..)));
-        let holder = Holder { user: u32::MAX, key: u64::MAX };
+        let holder = Holder { user: u32::MAX, key: u64::MAX, tenant: u64::MAX };
         let (mut claims, mut expected) = (ClaimFile::create(&path, holder).unwrap(), HashSet::new());
         let mut random = fastrand::Rng::with_seed(1);
         for step in 0..2000 {
             // The longest that a line can be.
             let interest = Interest::Target { host: [0xff; 16].into(), number: u32::MAX - random.u32(..40) };
             if expected.insert(interest) {
-                claims.insert(interest).unwrap();
+                claims.insert(interest, Some(u64::MAX)).unwrap();
             } else {
                 expected.remove(&interest);
                 claims.remove(&interest).unwrap();
@@ -125,6 +133,7 @@ mod tests {
                     (found, HashSet::from_iter(claims.all().iter().copied())),
                     (holder, expected.clone())
                 );
+                assert!(expected.iter().all(|it| claims.tenant_of(it) == Some(u64::MAX)));
                 assert_eq!(fs::metadata(&path).unwrap().len() as usize, (1 + expected.len()) * LINE_BYTES);
             }
         }

@@ -84,9 +84,12 @@ impl Ledger {
         self.accounts.get(&block).map(|account| account.holder.user)
     }
 
-    /// Whether the process that has `block` holds this claim.
-    pub fn holds(&self, block: u8, interest: Interest) -> bool {
-        self.accounts.get(&block).is_some_and(|account| account.claims.contains(&interest))
+    /// Whether queue pair `number` of `block` has connected to the process that has `sender` now, and not to
+    /// one that had it before.
+    pub fn hears(&self, block: u8, number: u32, sender: u8) -> bool {
+        let claim = Interest::Sender { number, block: sender };
+        let named = self.accounts.get(&block).and_then(|account| account.claims.tenant_of(&claim));
+        named.is_some() && named == self.tenant(sender)
     }
 
     pub fn groups(&self) -> impl Iterator<Item = (IpAddr, Option<u16>)> {
@@ -105,7 +108,8 @@ impl Ledger {
         let free: Vec<_> = choice.filter(|block| !self.accounts.contains_key(block)).collect();
         let block = fastrand::choice(free).ok_or_else(|| Objection::Exhausted(crowding(local.name())))?;
         let known_key = self.accounts_of(user).next().map(|account| account.holder.key);
-        let holder = Holder { user, key: known_key.map_or_else(new_key, Ok).map_err(unrecorded)? };
+        let key = known_key.map_or_else(random, Ok).map_err(unrecorded)?;
+        let holder = Holder { user, key, tenant: random().map_err(unrecorded)? };
         let claims = ClaimFile::create(&self.directory.claim_file(block), holder).map_err(unrecorded)?;
         let socket = self.directory.bind_block(block, holder.key).map_err(unrecorded)?;
         self.enter(local, block, holder, claims);
@@ -148,7 +152,8 @@ impl Ledger {
             return Ok(());
         }
         self.check(local, block, interest)?;
-        self.account(block).claims.insert(interest).map_err(unrecorded)?;
+        let tenant = if let Interest::Sender { block, .. } = interest { self.tenant(block) } else { None };
+        self.account(block).claims.insert(interest, tenant).map_err(unrecorded)?;
         if let Interest::Port { port, .. } = interest {
             let former: Vec<_> = self.others_on(port, block).filter(|it| it.1 == Tenure::Former).collect();
             for (port, tenure, block) in former {
@@ -243,8 +248,7 @@ impl Ledger {
             Interest::Target { host, number } => {
                 engine.set_target(block, Target::remote(host.into(), Qpn::new(number)), held);
             }
-            // Whoever has that block next must not inherit the right.
-            Interest::Sender { block: sender, .. } if !self.accounts.contains_key(&sender) => {}
+            Interest::Sender { number, block: sender } if held && !self.hears(block, number, sender) => {}
             Interest::Sender { number, block: sender } => {
                 engine.set_target(sender, Target::local(Qpn::new(number)), held);
             }
@@ -266,6 +270,10 @@ impl Ledger {
             .filter(move |&(other, _, holder)| holder != block && other.cover.overlaps(port.cover))
     }
 
+    fn tenant(&self, block: u8) -> Option<u64> {
+        self.accounts.get(&block).map(|account| account.holder.tenant)
+    }
+
     fn account(&mut self, block: u8) -> &mut Account {
         self.accounts.get_mut(&block).expect("its claim is being changed")
     }
@@ -285,10 +293,10 @@ fn check_room(user: u32, what: &str, held: usize, limit: usize) -> Result<(), Ob
     )))
 }
 
-fn new_key() -> io::Result<u64> {
-    let mut key = [0; 8];
-    getrandom(&mut key, GetRandomFlags::empty())?;
-    Ok(u64::from_ne_bytes(key))
+fn random() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
+    Ok(u64::from_ne_bytes(bytes))
 }
 
 fn unrecorded(error: io::Error) -> Objection {

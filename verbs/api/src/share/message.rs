@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use xroce_datapath::directory::{Blocks, ServicePort, Tenure};
 use xroce_datapath::port::xsk::XskReport;
+use xroce_datapath::wire::Qpn;
 
 use crate::error::Explain;
 use crate::{Error, ErrorKind};
@@ -28,6 +29,20 @@ pub(super) enum Interest {
     Sender { number: u32, block: u8 },
     /// A port of the connection manager.
     Port { port: ServicePort, tenure: Tenure },
+}
+
+impl Interest {
+    /// The one way to write it. Two claims to the same thing must compare equal.
+    pub fn canonical(self) -> Self {
+        let on_wire = |number| Qpn::new(number).get();
+        match self {
+            Self::Target { host, number } => {
+                Self::Target { host: host.to_canonical(), number: on_wire(number) }
+            }
+            Self::Sender { number, block } => Self::Sender { number: on_wire(number), block },
+            Self::Group { .. } | Self::Port { .. } => self,
+        }
+    }
 }
 
 /// Why an owner says no.

@@ -24,7 +24,7 @@ use super::socket::{self, Connection, Listener, Lobby, Ready, Watched};
 use crate::error::Explain;
 use crate::{Error, Result, diagnostics};
 
-/// A member that leaves this many messages unread is dropped.
+/// The most messages that one user's members may leave unread.
 const MAX_BACKLOG: usize = 2 * MAX_QUEUE_PAIRS as usize;
 
 type Steered = (IpAddr, Option<u16>);
@@ -136,6 +136,7 @@ impl Owner {
         {
             serving.absent().for_each(|block| self.release_if_ended(local, block));
         }
+        self.dismiss_deaf(local);
         for (mut connection, message) in applicants {
             let (Message::Apply(application), Some(user)) = (message, connection.peer.user) else { continue };
             match &self.serving {
@@ -242,25 +243,39 @@ impl Owner {
         let news = serving.release(local, block);
         self.steer(local).unwrap_or_else(diagnostics::say);
         self.members.values_mut().for_each(|member| member.connection.send(&news));
-        let deaf = self.members.iter().filter(|(_, member)| member.connection.backlog() > MAX_BACKLOG);
-        deaf.map(|(&block, _)| block).collect::<Blocks>().for_each(|block| self.dismiss(local, block));
+    }
+
+    /// Of a user's members that leave too much unread, drops those with the most.
+    fn dismiss_deaf(&mut self, local: &Local) {
+        let backlogs =
+            self.members.iter().map(|(&block, it)| (it.connection.backlog(), block, it.connection.peer.user));
+        let mut behind: Vec<_> = backlogs.filter(|&(backlog, ..)| backlog != 0).collect();
+        behind.sort_unstable();
+        let mut totals = HashMap::<_, usize>::new();
+        for (backlog, block, user) in behind {
+            let total = totals.entry(user).or_default();
+            *total += backlog;
+            if *total > MAX_BACKLOG {
+                self.dismiss(local, block);
+            }
+        }
     }
 
     fn hear(&mut self, local: &Local, block: u8, rivals: Rivals) {
         let mut messages = Vec::new();
         let Some(member) = self.members.get_mut(&block) else { return };
-        let outcome = member.connection.converse(|connection, message, _| {
+        let outcome = member.connection.converse(|_, message, _| {
             messages.push(message);
-            if connection.backlog() > MAX_BACKLOG { Err(End::Closed) } else { Ok(()) }
+            Ok(())
         });
         let obey = |message| {
             match message {
                 Message::Want(interest) => {
-                    let objection = self.grant(local, block, interest, rivals).err();
+                    let objection = self.grant(local, block, interest.canonical(), rivals).err();
                     let member = self.members.get_mut(&block).ok_or(End::Closed)?;
                     member.connection.send(&Message::Answer { objection });
                 }
-                Message::Unwant(interest) => self.withdraw(local, block, interest),
+                Message::Unwant(interest) => self.withdraw(local, block, interest.canonical()),
                 Message::Restated => {
                     self.serving.iter_mut().for_each(|serving| serving.note_restated(local, block));
                     self.steer(local).unwrap_or_else(diagnostics::say);

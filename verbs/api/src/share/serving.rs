@@ -14,7 +14,7 @@ use xroce_datapath::wire::Qpn;
 use super::TAKEOVER_TIMEOUT;
 use super::credentials::ROOT;
 use super::ledger::Ledger;
-use super::message::{Interest, Message, Objection};
+use super::message::{Message, Objection};
 use super::run_directory::RunDirectory;
 use super::service::Local;
 use super::socket::Connection;
@@ -114,9 +114,7 @@ impl Serving {
         let owed = noted.filter_map(|(from, ack)| {
             let (to, recipient) = (ack.peer, block_of(Qpn::new(ack.peer)));
             let message = Message::LastAck { from: from.get(), to, psn: ack.psn };
-            self.ledger
-                .holds(recipient, Interest::Sender { number: to, block })
-                .then_some((to, (recipient, message)))
+            self.ledger.hears(recipient, to, block).then_some((to, (recipient, message)))
         });
         owed.collect::<HashMap<_, _>>().into_values()
     }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};
 use serde_json::json;
@@ -239,4 +240,22 @@ fn closed_lanes_are_freed_and_those_left_unread_still_count() {
     open(&a, 61001).unwrap();
     drop(unread);
     open(&a, MOCK_USER).unwrap();
+}
+
+#[test]
+fn unread_answers_count_over_all_of_a_users_processes() {
+    require!();
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    let _server = serve(&a);
+    let [most, fewer] = [(); 2].map(|()| Mock::join(&a));
+    let want = json!({"Want": port(7471, "Shared")});
+    for (mock, count) in [(&most, 90_000), (&fewer, 45_000)] {
+        (0..count).for_each(|_| say(&mock.server, PROTOCOL, want.clone()));
+    }
+    eventually("one to be cut off", || {
+        let mut socket = [PollFd::new(&most.server, PollFlags::HUP)];
+        poll(&mut socket, Some(&Default::default())) == Ok(1)
+    });
+    fewer.next_answer().unwrap();
+    say(&fewer.server, PROTOCOL, want);
 }

@@ -118,6 +118,53 @@ fn on_one_host_a_queue_pair_hears_only_the_process_that_it_named() {
 }
 
 #[test]
+fn a_peer_is_taken_however_its_address_and_number_are_written() {
+    require!();
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let (server, mut mock) = (serve(&a), Mock::join(&a));
+    let (user, remote) = (open(&a, 61001).unwrap(), open(&b, ROOT).unwrap());
+    let [_here, there] = End::connected(&user, &remote);
+    let number = there.queue_pair.number();
+    for host in [IpAddr::from(b.ipv4), b.ipv4.to_ipv6_mapped().into()] {
+        for written in [number.get(), number.get() | 1 << 24] {
+            let objection = mock.want(json!({"Target": {"host": host, "number": written}})).unwrap_err();
+            assert!(objection.contains("another user's queue pair is connected"), "{objection}");
+        }
+    }
+    assert!(!gets_through(&server, &mut mock, &frame(&a, &b, RC_SEND, (number, 0), &[])));
+}
+
+#[test]
+fn the_next_process_in_a_block_inherits_no_right_to_send_across_a_restart() {
+    require!();
+    let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));
+    let server = serve(&a);
+    let [receiver, ending, staying] = [(); 3].map(|()| Mock::join(&a));
+    let [stale, live] = [20, 21].map(|slot| Qpn::new(u32::from(receiver.block) << 16 | slot));
+    for (number, sender) in [(stale, &ending), (live, &staying)] {
+        receiver.want(json!({"Sender": {"number": number.get(), "block": sender.block}})).unwrap();
+    }
+    let block = ending.block;
+    drop(ending);
+    assert!(hear(&receiver.server).0.get("Gone").is_some());
+    let heir = Mock::join_in(&a, Some(block));
+
+    drop(server);
+    let server = serve(&a);
+    let [receiver, mut heir, mut staying] = [receiver, heir, staying].map(|mock| mock.rejoin(&a));
+    receiver.want(json!({"Sender": {"number": stale.get(), "block": block}})).unwrap();
+    assert!(gets_through(&server, &mut staying, &frame(&a, &a, RC_SEND, (live, 0), &[])));
+    assert!(!gets_through(&server, &mut heir, &frame(&a, &a, RC_SEND, (stale, 0), &[])));
+
+    // Nor can it acknowledge in the name of the process before it.
+    let ack = Ack { peer: stale.get(), psn: 7, messages: 1, at_nanos: 1 };
+    AckTable::map(&heir.acks).unwrap().set(Qpn::new(20), ack);
+    drop(heir);
+    let news = hear(&receiver.server).0;
+    assert!(news.get("Gone").is_some(), "{news}");
+}
+
+#[test]
 fn only_the_member_that_got_a_request_may_answer_it() {
     require!();
     let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));

@@ -1,4 +1,4 @@
-//! A member that speaks for itself: it writes its own frames, reads none, and never comes back to a server.
+//! A member that speaks for itself: it writes its own frames, reads none, and comes back to a server only when told.
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
@@ -83,26 +83,34 @@ pub struct Mock {
     pub memory: OwnedFd,
     pub acks: OwnedFd,
     pub server: OwnedFd,
-    _block_socket: Vec<OwnedFd>,
+    block_socket: Vec<OwnedFd>,
 }
 
 impl Mock {
     pub fn join(host: &Host) -> Self {
-        let server = as_user(host, MOCK_USER, || apply(&server_address(), PROTOCOL, None, 1));
-        let (grant, _block_socket) = hear(&server);
+        Self::join_in(host, None)
+    }
+
+    /// With `block`, which must be free, or else any.
+    pub fn join_in(host: &Host, block: Option<u8>) -> Self {
+        let server = as_user(host, MOCK_USER, || apply(&server_address(), PROTOCOL, block, 1));
+        let (grant, block_socket) = hear(&server);
+        Self::admitted(server, grant["Block"]["block"].as_u64().unwrap() as u8, block_socket)
+    }
+
+    /// After the server has restarted.
+    pub fn rejoin(self, host: &Host) -> Self {
+        let server = as_user(host, MOCK_USER, || apply(&server_address(), PROTOCOL, Some(self.block), 1));
+        Self::admitted(server, self.block, self.block_socket)
+    }
+
+    fn admitted(server: OwnedFd, block: u8, block_socket: Vec<OwnedFd>) -> Self {
         let [acks] = hear(&server).1.try_into().unwrap();
         let [memory, doorbell] = hear(&server).1.try_into().unwrap();
         let (welcome, program) = hear(&server);
         assert!(welcome.get("Welcome").is_some() && program.is_empty(), "{welcome}");
         let lane = ShmPort::adopt([memory.try_clone().unwrap(), doorbell].map(NotInherited::new)).unwrap();
-        Self {
-            block: grant["Block"]["block"].as_u64().unwrap() as u8,
-            lane,
-            memory,
-            acks,
-            server,
-            _block_socket,
-        }
+        Self { block, lane, memory, acks, server, block_socket }
     }
 
     /// Returns the server's objection, as text.
