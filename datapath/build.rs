@@ -13,9 +13,18 @@ fn main() {
         .args(["src/journal/main.rs", "--edition=2024", "--target", &from_cargo("TARGET")])
         .args(["-Copt-level=s", "-Cpanic=abort", "-Cstrip=symbols"])
         .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .args(linker_flags(&from_cargo("CARGO_ENCODED_RUSTFLAGS")))
         .arg("-o")
         .arg(PathBuf::from(from_cargo("OUT_DIR")).join("closer"))
         .output()
         .expect("run the compiler that cargo runs");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// The user's flags that say how to link for the target, as a cross build needs. The others would bring in
+/// sanitizers and coverage, whose runtimes the closer lacks.
+fn linker_flags(encoded: &str) -> Vec<String> {
+    let flags = encoded.replace("-C\x1f", "-C");
+    let is_for_linker = |flag: &&str| flag.starts_with("-Clinker=") || flag.starts_with("-Clink-arg");
+    flags.split('\x1f').filter(is_for_linker).map(String::from).collect()
 }
