@@ -29,6 +29,8 @@ enum Obstacle {
     /// The peer, while the worker has received this many packets. Answers to other queue pairs count,
     /// since this one may be in line behind them.
     Window(u64),
+    /// The peer, while the queue pair itself has received this many. It has all that it may in flight.
+    Answers(u64),
 }
 
 impl Engine {
@@ -113,7 +115,7 @@ impl Engine {
             }
             match obstacle {
                 Obstacle::None => return,
-                Obstacle::Window(_) if now - since > WINDOW_PATIENCE => return,
+                Obstacle::Window(_) | Obstacle::Answers(_) if now - since > WINDOW_PATIENCE => return,
                 _ if now > deadline => return,
                 _ => std::thread::sleep(DRAIN_INTERVAL),
             }
@@ -128,13 +130,16 @@ impl Worker {
         let _ = (0..BATCHES)
             .all(|_| self.transmit(Instant::now()).frames != 0 && self.core.roster.is_ready(number));
         let is_ready = self.core.roster.is_ready(number);
-        let Some(queue_pair) = self.core.roster.touch(number).map(|it| &it.queue_pair) else {
+        let Some(queue_pair) = self.core.roster.touch(number).map(|it| &mut it.queue_pair) else {
             return Obstacle::None;
         };
         let is_held = queue_pair.service() == Service::UnreliableDatagram && self.links.switch.is_holding();
         match queue_pair.waits_for() {
             _ if is_ready || is_held => Obstacle::Link,
             Wait::Window | Wait::WindowUrgently => Obstacle::Window(self.core.cx.counters.received_packets),
+            _ if queue_pair.sends_more_when_answered() => {
+                Obstacle::Answers(queue_pair.counters().received_packets)
+            }
             Wait::Nothing | Wait::Link => Obstacle::None,
         }
     }

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -26,6 +26,7 @@ const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/closer"));
 const STACK_BYTES: usize = 64 << 10;
 /// The closer's descriptors are the three standard ones and then its image.
 const IMAGE_DESCRIPTOR: c_int = 3;
+const IMAGE_PATH: &CStr = c"/proc/self/fd/3";
 
 /// What the two children are told, and tell. They share our memory, and we sleep while they run.
 struct Launch<'a> {
@@ -135,6 +136,10 @@ fn execute(descriptors: [BorrowedFd<'_>; 4], namespace: &Namespace) -> io::Resul
             environment,
             libc::AT_EMPTY_PATH,
         );
+        // Valgrind makes that call by the file's name, and a memfd has none.
+        if io::Error::last_os_error().kind() == io::ErrorKind::NotFound {
+            libc::syscall(libc::SYS_execve, IMAGE_PATH.as_ptr(), arguments, environment);
+        }
     }
     Err(io::Error::last_os_error())
 }

@@ -104,6 +104,13 @@ impl QueuePair {
         !self.requester.is_drained()
     }
 
+    /// Whether it has requests that the peer's next answers will let go.
+    pub fn sends_more_when_answered(&mut self) -> bool {
+        self.endpoint.state == State::ReadyToSend
+            && self.endpoint.settings.rate_limit_kbps == 0
+            && self.requester.is_behind_own_packets()
+    }
+
     /// Its counters.
     pub fn counters(&self) -> QueuePairCounters {
         self.endpoint.counters

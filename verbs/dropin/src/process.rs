@@ -3,7 +3,7 @@
 //! A device opens with its first context and stays open until the process ends. Programs open and close
 //! contexts many times as they start, and attaching XDP anew restarts some NICs.
 
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -13,10 +13,12 @@ use xroce_datapath::sync::Mutex;
 
 use crate::abi::{Errno, Result, enable_diagnostics};
 
-/// How long an exiting process waits for its last acknowledgements to be sent.
-const FLUSH_LIMIT: Duration = Duration::from_secs(1);
-/// How long it waits for peers that keep confirming its disconnections.
-const HANG_UP_LIMIT: Duration = Duration::from_secs(30);
+/// How long an exiting process waits for a lock, which the exiting thread itself may hold.
+const LOCK_SECONDS: u64 = 1;
+/// How much longer it waits for each device to send what was posted, which gives up sooner by itself.
+const FLUSH_SECONDS: u64 = 2;
+/// And for peers that keep confirming its disconnections.
+const HANG_UP_SECONDS: u64 = 30;
 
 /// A value of which a forked child gets a new one, since the parent's may be locked by a thread that the
 /// child does not have. The parent's is left as it is, never dropped.
@@ -98,23 +100,25 @@ fn find(open: &[(usize, Device)], wanted: usize) -> Option<Device> {
 /// as the kernel would. Another thread does it, since `exit` may come from a signal handler that
 /// interrupted this one inside a worker.
 extern "C" fn flush() {
-    static UNHINDERED: AtomicBool = AtomicBool::new(false);
+    static SECONDS: AtomicU64 = AtomicU64::new(LOCK_SECONDS);
     let devices = OPEN.get().try_lock().map(|open| open.clone()).unwrap_or_default();
     if devices.is_empty() {
         return;
     }
     let leave = move || {
         for (_, device) in &devices {
+            // Once its workers have answered, they are free to send.
+            device.counters();
+            SECONDS.fetch_add(FLUSH_SECONDS, Ordering::Relaxed);
             device.flush();
             xroce::cm::counters(device);
         }
         // Those calls took every lock that hanging up needs, and that ends by itself once no peer answers.
-        UNHINDERED.store(true, Ordering::Relaxed);
+        SECONDS.fetch_add(HANG_UP_SECONDS, Ordering::Relaxed);
         devices.iter().for_each(|(_, device)| xroce::cm::hang_up(device));
     };
     let (Ok(thread), start) = (start_thread(|thread| thread.spawn(leave)), Instant::now()) else { return };
-    let limit = || if UNHINDERED.load(Ordering::Relaxed) { HANG_UP_LIMIT } else { FLUSH_LIMIT };
-    while !thread.is_finished() && start.elapsed() < limit() {
+    while !thread.is_finished() && start.elapsed().as_secs() < SECONDS.load(Ordering::Relaxed) {
         std::thread::sleep(Duration::from_micros(100));
     }
 }

@@ -150,6 +150,13 @@ impl Requester {
         self.recovery.has_lapsed()
     }
 
+    /// Whether more is posted than has left, behind packets that a live peer is about to answer.
+    pub fn is_behind_own_packets(&mut self) -> bool {
+        self.packets_in_flight() != 0
+            && self.recovery.silences() == 0
+            && self.queue.reaches(self.current.index)
+    }
+
     #[inline]
     pub fn waits_for(&self) -> Wait {
         self.wait

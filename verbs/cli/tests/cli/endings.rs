@@ -19,6 +19,13 @@ fn on_lo(namespace: &Namespace) -> Command {
     command
 }
 
+/// The first process of a PID namespace has no closer, and must see to it all itself.
+fn without_closer(host: &Host) -> Command {
+    let mut first = host.command("unshare");
+    first.args(["--pid", "--fork", "--kill-child", XROCE, "run", "-d", "eth0", "--"]).arg(compile("endings"));
+    first
+}
+
 fn start_server(mut server: Command, case: &str) -> Process {
     let mut server = Process::spawn(server.arg(case));
     server.wait_for_listener(MEETING_PORT, LIMIT);
@@ -52,6 +59,15 @@ fn another_host_gets_its_ack_and_a_disconnection_however_a_process_ends() {
     for address in [b.ipv6.to_string(), format!("{}%eth0", b.link_local)] {
         outlive(on(&b), b.ipv4, on(&a).env("RDMA_ADDRESS", address), "last_message", "kill");
     }
+}
+
+#[test]
+fn another_host_is_told_of_a_program_under_valgrind() {
+    require!("cc", "valgrind");
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let mut client = xroce_run(&a, "valgrind");
+    client.args(["--tool=none", "--fair-sched=yes"]).arg(compile("endings"));
+    outlive(on(&b), b.ipv4, &mut client, "last_message", "_exit");
 }
 
 #[test]
@@ -94,11 +110,14 @@ fn thousands_of_connections_are_all_disconnected() {
     require!("cc");
     let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
     outlive(on(&b), b.ipv4, &mut on(&a), "many_connections", "kill");
+    outlive(on(&b), b.ipv4, &mut without_closer(&a), "many_connections", "exit");
+}
 
-    // The first process of a PID namespace has no closer, and must see to it all itself.
-    let mut first = a.command("unshare");
-    first.args(["--pid", "--fork", "--kill-child", XROCE, "run", "-d", "eth0", "--"]).arg(compile("endings"));
-    outlive(on(&b), b.ipv4, &mut first, "many_connections", "exit");
+#[test]
+fn exit_disconnects_although_what_was_posted_cannot_all_leave() {
+    require!("cc");
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    outlive(on(&b), b.ipv4, &mut without_closer(&a), "flood", "exit");
 }
 
 #[test]
@@ -139,7 +158,8 @@ fn the_closer_is_unseen_holds_nothing_of_the_programs_and_ends() {
 fn what_was_posted_before_a_queue_pair_is_destroyed_arrives() {
     require!("cc");
     let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
-    for case in ["datagrams_then_destroy", "sends_then_destroy"] {
+    for case in ["datagrams_then_destroy", "sends_then_destroy", "writes_then_destroy", "reads_then_destroy"]
+    {
         outlive(on(&b), b.ipv4, &mut on(&a), case, "_exit");
         outlive(on_lo(&a), "127.0.0.1", &mut on_lo(&a), case, "_exit");
     }

@@ -12,6 +12,7 @@ enum { MANY = 3000, BALLAST_BYTES = 64 << 20 };
 static const char *ending;
 static struct rdma_event_channel *channel;
 static struct ibv_cq *sends, *receives;
+static uint32_t send_depth = 1;
 
 static void end_now(void)
 {
@@ -61,7 +62,7 @@ static void add_queue_pair(struct rdma_cm_id *id)
 {
 	CHECK(sends = sends ?: ibv_create_cq(id->verbs, 4, NULL, NULL, 0));
 	CHECK(receives = receives ?: ibv_create_cq(id->verbs, 2 * MANY, NULL, NULL, 0));
-	OK(rdma_create_qp(id, NULL, &(struct ibv_qp_init_attr){ NULL, sends, receives, NULL, { 1, 1 }, IBV_QPT_RC }));
+	OK(rdma_create_qp(id, NULL, &(struct ibv_qp_init_attr){ NULL, sends, receives, NULL, { send_depth, 1, 1 }, IBV_QPT_RC }));
 	OK(rdma_post_recvv(id, NULL, NULL, 0));
 }
 
@@ -157,6 +158,24 @@ static void many_connections(void)
 		count += next_event().event == RDMA_CM_EVENT_DISCONNECTED;
 }
 
+/* The client has posted far more than can leave while it ends. */
+static void flood(void)
+{
+	send_depth = 4096;
+	prepare();
+	struct rdma_cm_id *id = establish();
+	struct ibv_mr *region = rdma_reg_write(id, malloc(BALLAST_BYTES), BALLAST_BYTES);
+	CHECK(region);
+	struct card card = { .address = (uintptr_t)region->addr, .rkey = region->rkey };
+	trade(&card, sizeof(card));
+	if (server) {
+		for (uint32_t count = 0; count < send_depth; count++)
+			OK(rdma_post_write(id, NULL, region->addr, BALLAST_BYTES, region, 0, card.address, card.rkey));
+		end_now();
+	}
+	expect(RDMA_CM_EVENT_DISCONNECTED);
+}
+
 /* Each has a request of the other's that it has not answered. */
 static void half_open(void)
 {
@@ -231,11 +250,41 @@ static void sends_then_destroy(void)
 	post_and_destroy(IBV_QPT_RC);
 }
 
+/* The SEND waits for nothing that is shared, but for answers to its own queue pair. */
+static void backlog_then_destroy(enum ibv_wr_opcode opcode, uint32_t bytes)
+{
+	struct end end = open_end();
+	connect_remotely(&end);
+	post_receive(&end);
+	meet();
+	if (server) {
+		for (int count = 1; count < DEPTH; count++)
+			post(&end, opcode, piece(&end, 0, bytes), 0);
+		post(&end, IBV_WR_SEND, piece(&end, 0, 8), 0);
+		OK(ibv_destroy_qp(end.qp));
+		end_now();
+	}
+	EQUAL(next_completion(end.cq).status, IBV_WC_SUCCESS);
+}
+
+/* More packets than one queue pair may have in flight. */
+static void writes_then_destroy(void)
+{
+	backlog_then_destroy(IBV_WR_RDMA_WRITE, BUFFER_BYTES);
+}
+
+/* More READs than may be outstanding. */
+static void reads_then_destroy(void)
+{
+	backlog_then_destroy(IBV_WR_RDMA_READ, 8);
+}
+
 int main(int count, char **arguments)
 {
 	static const struct test_case cases[] = {
 		CASE(last_message), CASE(undelivered_message), CASE(many_connections), CASE(half_open), CASE(unseen),
-		CASE(datagrams_then_destroy), CASE(sends_then_destroy),
+		CASE(flood), CASE(datagrams_then_destroy), CASE(sends_then_destroy), CASE(writes_then_destroy),
+		CASE(reads_then_destroy),
 	};
 	ending = getenv("ENDING");
 	/* A group of its own to interrupt, and no core file. */
