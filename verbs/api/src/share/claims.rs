@@ -9,8 +9,10 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use xroce_datapath::directory::{Claim, Cover, Directory, ServicePort, Tenure};
+use xroce_datapath::sync::MutexGuard;
 
 use super::message::{Interest, Objection};
+use super::service::Service;
 use super::{ANSWER_TIMEOUT, OWNER_TIMEOUT, Seat};
 use crate::error::Explain;
 use crate::{Error, ErrorKind, Result, diagnostics};
@@ -97,7 +99,7 @@ pub(crate) struct Hold {
 impl Seat {
     /// Has a multicast group's frames on one VLAN come to this device.
     pub fn claim_group(self: &Arc<Self>, group: IpAddr, vlan: Option<u16>) -> Result<Hold> {
-        let (hold, answer) = self.ask(Interest::Group { group, vlan })?;
+        let (hold, answer) = self.ask(self.service.lock(), Interest::Group { group, vlan })?;
         hope_for(answer).map(|()| hold)
     }
 
@@ -108,7 +110,13 @@ impl Seat {
         let port = if tenure == Tenure::Chosen { ServicePort { cover: Cover::ANY, ..port } } else { port };
         let deadline = Instant::now() + OWNER_TIMEOUT;
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            let (hold, answer) = self.ask(Interest::Port { port, tenure })?;
+            let service = self.service.lock();
+            if tenure != Tenure::Former && service.is_regrouping() {
+                drop(service);
+                std::thread::sleep(RETRY_INTERVAL);
+                continue;
+            }
+            let (hold, answer) = self.ask(service, Interest::Port { port, tenure })?;
             // A listener that closes must not wait, and loses little if it is refused.
             let Some(answer) = answer.filter(|_| tenure != Tenure::Former) else { return Ok(hold) };
             match answer.recv_timeout(left) {
@@ -122,8 +130,12 @@ impl Seat {
         Err(Error::new(ErrorKind::LinkDown, message))
     }
 
-    fn ask(self: &Arc<Self>, interest: Interest) -> Result<(Hold, Option<Receiver<Result<()>>>)> {
-        let answer = self.service.lock().want(interest)?;
+    fn ask(
+        self: &Arc<Self>,
+        mut service: MutexGuard<'_, Service>,
+        interest: Interest,
+    ) -> Result<(Hold, Option<Receiver<Result<()>>>)> {
+        let answer = service.want(interest)?;
         Ok((Hold { seat: Arc::clone(self), interest }, answer))
     }
 }

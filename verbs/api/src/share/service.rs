@@ -129,6 +129,8 @@ pub(super) struct Service {
     pub setback: Option<Setback>,
     /// When the last owner went.
     cut_off_at: Instant,
+    /// When it began to do without a server that had ended.
+    left_server_at: Option<Instant>,
     /// False after an attempt has failed, since each may restart the NIC.
     may_own: bool,
 }
@@ -189,6 +191,7 @@ impl Service {
             local,
             setback: None,
             cut_off_at: Instant::now(),
+            left_server_at: None,
             may_own: true,
         })
     }
@@ -201,6 +204,11 @@ impl Service {
     /// Whether a server has come since it chose a block for itself, which the server may have given away.
     pub fn has_missed_server(&self) -> bool {
         !self.local.is_served() && self.local.run_directory.as_ref().is_some_and(RunDirectory::is_served)
+    }
+
+    /// Whether others that the server has left may still be bringing their ports to the new directory.
+    pub fn is_regrouping(&self) -> bool {
+        !self.local.is_served() && self.left_server_at.is_some_and(|at| at.elapsed() < GRACE)
     }
 
     pub fn is_in_reach(&self) -> bool {
@@ -380,7 +388,9 @@ impl Service {
             if is_excluded {
                 return Err(directory.exclusion(name, self.local.user).into());
             }
-            let error = denied(format!("{missing}; or have root run `xroce serve {name}`"));
+            let error = denied(format!(
+                "{missing}; or have root run `xroce serve {name}`, and in a container mount /run/xroce"
+            ));
             return Err(Setback { error, may_pass: !self.local.others().is_empty() });
         }
         if !self.may_own {
@@ -414,6 +424,7 @@ impl Service {
             return Ok(false);
         }
         peers.forget_distant(&self.local);
+        self.left_server_at = Some(Instant::now());
         self.local.open_directories().inspect_err(|_| peers.withdraw_from_public()).map(|()| true)
     }
 
