@@ -288,7 +288,7 @@ impl Directory {
                 return self.claim(offset(tenure)).map(Some);
             }
             drop(attempt);
-            std::thread::sleep(Duration::from_micros(fastrand::u64(100..1000)));
+            std::thread::sleep(Duration::from_micros(crate::random().u64(100..1000)));
         }
         Ok(None)
     }

@@ -31,9 +31,12 @@ pub mod path;
 pub mod port;
 pub mod privileges;
 pub mod queue;
+mod random;
 pub mod reserve;
 pub mod sync;
 pub mod thread;
 pub mod time;
 pub mod transport;
 pub mod wire;
+
+pub use random::random;

@@ -1,7 +1,7 @@
-//! A mutex that a panic does not poison. Under the drop-in a panic is caught at the C boundary, and
-//! the program must still be able to tear its objects down.
+//! A mutex that a panic does not poison, and a way to wait for one value. Under the drop-in a panic is
+//! caught at the C boundary, and the program must still be able to tear its objects down.
 
-use std::sync::{PoisonError, TryLockError};
+use std::sync::{Arc, Condvar, PoisonError, TryLockError};
 
 pub use std::sync::MutexGuard;
 
@@ -29,5 +29,46 @@ impl<T> Mutex<T> {
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => None,
         }
+    }
+}
+
+/// The ends of a channel for one value. Waiting on any other takes thread-local state, and libc aborts if
+/// it has no memory for that.
+pub fn one_shot<T>() -> (Sender<T>, Receiver<T>) {
+    let slot = Arc::new(Slot { state: Mutex::new((None, false)), closed: Condvar::new() });
+    (Sender(Arc::clone(&slot)), Receiver(slot))
+}
+
+struct Slot<T> {
+    /// The value, and whether the sender has gone.
+    state: Mutex<(Option<T>, bool)>,
+    closed: Condvar,
+}
+
+/// See [`one_shot`].
+pub struct Sender<T>(Arc<Slot<T>>);
+
+/// See [`one_shot`].
+pub struct Receiver<T>(Arc<Slot<T>>);
+
+impl<T> Sender<T> {
+    /// Hands the value over.
+    pub fn send(self, value: T) {
+        self.0.state.lock().0 = Some(value);
+    }
+}
+
+impl<T> Drop for Sender<T> {
+    fn drop(&mut self) {
+        self.0.state.lock().1 = true;
+        self.0.closed.notify_one();
+    }
+}
+
+impl<T> Receiver<T> {
+    /// Waits for the value. `None` if the sender was dropped without one.
+    pub fn recv(self) -> Option<T> {
+        let state = self.0.closed.wait_while(self.0.state.lock(), |(_, is_closed)| !*is_closed);
+        state.unwrap_or_else(PoisonError::into_inner).0.take()
     }
 }

@@ -37,12 +37,6 @@ pub mod pages {
     }
 }
 
-pub mod reserve {
-    pub fn is_short() -> bool {
-        false
-    }
-}
-
 pub mod wire {
     pub type Qpn = u32;
 }

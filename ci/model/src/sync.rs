@@ -55,3 +55,16 @@ impl<T> DerefMut for MutexGuard<'_, T> {
         self.1.as_mut().unwrap()
     }
 }
+
+pub fn one_shot<T>() -> (Sender<T>, crossbeam_channel::Receiver<T>) {
+    let (sender, receiver) = crossbeam_channel::bounded(1);
+    (Sender(sender), receiver)
+}
+
+pub struct Sender<T>(crossbeam_channel::Sender<T>);
+
+impl<T> Sender<T> {
+    pub fn send(self, value: T) {
+        self.0.send(value).unwrap();
+    }
+}

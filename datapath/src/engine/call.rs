@@ -21,13 +21,10 @@ impl Engine {
             }
             return result;
         }
-        let (reply, result) = crossbeam_channel::bounded(1);
-        let command = Box::new(move |worker: &mut Worker| drop(reply.send(command(worker))));
+        let (reply, result) = crate::sync::one_shot();
+        let command = Box::new(move |worker: &mut Worker| reply.send(command(worker)));
         mailbox.deposit(|| mailbox.commands.0.send(command)).expect("the mailbox holds the receiver");
         mailbox.waker.wake();
-        while crate::reserve::is_short() && result.is_empty() {
-            std::thread::yield_now();
-        }
         result.recv().expect("a worker panicked")
     }
 

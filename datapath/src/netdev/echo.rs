@@ -58,7 +58,7 @@ impl Echo {
         sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(ROUND_TIME / 8))?;
         rustix::net::bind(&socket, &SocketAddr::new(source.ip, 0))?;
         rustix::net::connect(&socket, &SocketAddr::new(peer, 0))?;
-        Ok(Self { socket, ipv4, token: fastrand::u64(..).to_ne_bytes() })
+        Ok(Self { socket, ipv4, token: crate::random().u64(..).to_ne_bytes() })
     }
 
     /// The request's sequence number is its size. One that cannot be sent stays unanswered.

@@ -92,7 +92,7 @@ unsafe impl GlobalAlloc for Allocator {
 
 /// Whether the system's allocator fails even small requests. libc and the standard library go straight to
 /// it for a thread's own state, as when the thread first sleeps on a channel, and abort if it does.
-pub fn is_short() -> bool {
+pub(super) fn is_short() -> bool {
     !is_free(SMALL_BYTES)
 }
 

@@ -13,7 +13,8 @@ mod thread;
 
 use std::io;
 
-pub use self::allocator::{Allocator, is_short};
+pub use self::allocator::Allocator;
+use self::allocator::is_short;
 pub use self::thread::start_thread;
 
 /// The right to allocate so many bytes, until it is dropped.

@@ -77,7 +77,7 @@ fn way_through(device: &Device, source: Option<GidEntry>, peer: SocketAddr) -> R
         find_entry(device, sends).ok_or_else(|| not_local(std::slice::from_ref(device), found.source.ip))?;
     let route = Route {
         mtu: largest_mtu(device, &entry),
-        flow_label: fastrand::u32(1..1 << 20),
+        flow_label: xroce_datapath::random().u32(1..1 << 20),
         traffic_class: 0,
         hop_limit: found.hop_limit,
         service_level: 0,

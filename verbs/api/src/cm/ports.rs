@@ -24,7 +24,7 @@ pub(super) fn choose<T>(mut take: impl FnMut(u16) -> Option<T>) -> Option<T> {
     // Neighbouring ports cost the directory one lock between them.
     let next = Some(LAST.load(Relaxed) + 1).filter(|port| EPHEMERAL.contains(port));
     // Guesses find a port in constant time until nearly all are taken; a sweep finds the last ones.
-    let guesses = std::iter::repeat_with(|| fastrand::u16(EPHEMERAL)).take(64);
+    let guesses = std::iter::repeat_with(|| xroce_datapath::random().u16(EPHEMERAL)).take(64);
     let mut candidates = next.into_iter().chain(guesses).chain(EPHEMERAL);
     candidates.find_map(|port| take(port).inspect(|_| LAST.store(port, Relaxed)))
 }

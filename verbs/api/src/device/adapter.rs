@@ -38,8 +38,9 @@ impl Adapter {
         config: &Config,
     ) -> Result<Arc<Self>> {
         // A random block keeps a restarted process from reusing the numbers that peers remember.
-        let engine =
-            Arc::new(Engine::start(mode, ports, fastrand::u8(1..u8::MAX)).map_err(Explain::explain)?);
+        let engine = Arc::new(
+            Engine::start(mode, ports, xroce_datapath::random().u8(1..u8::MAX)).map_err(Explain::explain)?,
+        );
         Self::assemble(link, engine, config)
     }
 

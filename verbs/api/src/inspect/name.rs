@@ -36,7 +36,7 @@ impl RunningDevice {
             process_id: std::process::id(),
             serial: OPENED.fetch_add(1, Ordering::Relaxed),
             user_id: rustix::process::geteuid().as_raw(),
-            salt: fastrand::u32(..),
+            salt: xroce_datapath::random().u32(..),
         }
     }
 

@@ -195,7 +195,7 @@ impl ProtectionDomain {
             receives,
             state,
             doorbell,
-            first_psn: Psn::new(fastrand::u32(..)),
+            first_psn: Psn::new(xroce_datapath::random().u32(..)),
             last_fault,
             address: Mutex::default(),
             groups: Mutex::default(),

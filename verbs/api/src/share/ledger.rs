@@ -106,7 +106,9 @@ impl Ledger {
     ) -> Result<(u8, u64, Descriptor), Objection> {
         check_room(user, "processes", self.accounts_of(user).count(), MAX_PROCESSES)?;
         let free: Vec<_> = choice.filter(|block| !self.accounts.contains_key(block)).collect();
-        let block = fastrand::choice(free).ok_or_else(|| Objection::Exhausted(crowding(local.name())))?;
+        let block = xroce_datapath::random()
+            .choice(free)
+            .ok_or_else(|| Objection::Exhausted(crowding(local.name())))?;
         let known_key = self.accounts_of(user).next().map(|account| account.holder.key);
         let key = known_key.map_or_else(random, Ok).map_err(unrecorded)?;
         let holder = Holder { user, key, tenant: random().map_err(unrecorded)? };
