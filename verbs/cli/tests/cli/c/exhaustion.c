@@ -90,7 +90,8 @@ static const struct {
 	void *(*make)(void);
 	int (*destroy)(void *);
 } kinds[] = {
-	KIND(make_qp, ibv_destroy_qp), KIND(make_large_qp, ibv_destroy_qp), KIND(make_cq, ibv_destroy_cq),
+	/* The largest comes first: whether the others leave the heap in long enough pieces is up to chance. */
+	KIND(make_large_qp, ibv_destroy_qp), KIND(make_qp, ibv_destroy_qp), KIND(make_cq, ibv_destroy_cq),
 	KIND(make_srq, ibv_destroy_srq), KIND(make_pd, ibv_dealloc_pd), KIND(make_mr, ibv_dereg_mr),
 	KIND(make_mw, ibv_dealloc_mw), KIND(make_ah, ibv_destroy_ah), KIND(make_id, rdma_destroy_id),
 	KIND(make_addrinfo, free_addrinfo),

@@ -63,6 +63,8 @@ static inline void loop_back(struct end *end)
 		struct ibv_qp_init_attr_ex shape = qp_shape(end);
 		CHECK(end->qp->qp_context = ibv_create_qp_ex(end->context, &shape));
 	}
+	/* Packets of the last connection may still be on their way, and must not pass for this one's. */
+	end->attr.rq_psn = end->attr.sq_psn = (end->attr.sq_psn + (1 << 18)) % (1 << 24);
 	struct end responder = *end;
 	responder.qp = end->qp->qp_context;
 	OK(move_to(end, IBV_QPS_RESET, IBV_QP_STATE));
