@@ -69,12 +69,29 @@ pub struct Icrc(u32);
 impl Icrc {
     /// Over `packet`, which starts with the IP header or GRH and has the whole BTH in its head.
     #[inline(always)]
-    pub(super) fn of(framing: Framing, packet: Frame<'_>) -> Self {
+    pub(crate) fn of(framing: Framing, packet: Frame<'_>) -> Self {
         let front_bytes =
             if packet.head.len() <= FRONT_BYTES { packet.head.len() & !3 } else { FRONT_BYTES / 2 };
         let (front, head) = packet.head.split_at(front_bytes);
         let mut icrc = Self::of_front(Mask::of(framing), front);
         icrc.update(Frame { head, tail: packet.tail });
+        icrc
+    }
+
+    /// Over `outer`, which is just the IP and UDP headers or the GRH.
+    #[allow(dead_code)]
+    pub(crate) fn of_envelope(framing: Framing, outer: &[u8]) -> Self {
+        Self::of_front(Mask::of(framing), &outer[..framing.header_bytes()])
+    }
+
+    /// Goes on from the envelope over `bytes`, a whole number of words with the BTH at the start of its head.
+    #[allow(dead_code)]
+    pub(crate) fn add_transport(self, bytes: Frame<'_>) -> Self {
+        let (bth, head) = bytes.head.split_first_chunk::<12>().expect("the head holds the BTH");
+        let mut bth = *bth;
+        bth[4] = 0xff;
+        let mut icrc = self.followed_by(&bth);
+        icrc.update(Frame { head, tail: bytes.tail });
         icrc
     }
 
@@ -106,7 +123,7 @@ impl Icrc {
 
     /// Whether what it has taken in ends with the right ICRC.
     #[inline]
-    pub(super) fn checks_out(self) -> bool {
+    pub(crate) fn checks_out(self) -> bool {
         self.0 == RESIDUE
     }
 
@@ -123,13 +140,13 @@ impl Icrc {
 
     /// As it goes on the wire.
     #[inline]
-    pub(super) fn to_bytes(self) -> [u8; 4] {
+    pub(crate) fn to_bytes(self) -> [u8; 4] {
         self.0.to_le_bytes()
     }
 
     /// Whether a payload of this size is best taken in while it is copied.
     #[inline]
-    pub(super) fn fuses(payload_bytes: usize) -> bool {
+    pub(crate) fn fuses(payload_bytes: usize) -> bool {
         #[cfg(target_arch = "x86_64")]
         if payload_bytes >= 4 * Lanes::BLOCK_BYTES {
             return folding::is_worth_fusing();
@@ -147,6 +164,17 @@ impl Icrc {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_envelope_and_then_the_transport_make_the_whole() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let packet: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(300).collect();
+        for framing in [Framing::Ipv4, Framing::Ipv6, Framing::Grh] {
+            let (outer, transport) = packet.split_at(framing.header_bytes());
+            let parts = Icrc::of_envelope(framing, outer).add_transport(transport.into());
+            assert_eq!(parts, Icrc::of(framing, packet[..].into()));
+        }
+    }
 
     #[test]
     fn the_vector_and_the_portable_way_agree_on_every_front() {
