@@ -1,8 +1,10 @@
 //! librdmacm: the stock programs that connect through it, and the cases in `c/connections.c`.
 
-use xroce_lab::{Host, LIMIT, Output, Process, Wire, exclusive, poll, require, veth_pair};
+use xroce_lab::{Host, LIMIT, Process, Wire, exclusive, require, veth_pair};
 
-use crate::support::{assert_explains, converse, finish, lone_case, two_ended_case, xroce_run};
+use crate::support::{
+    assert_explains, converse, finish, lone_case, start_cm_server, two_ended_case, xroce_run,
+};
 
 /// Starts a command line in which `SERVER` stands for the second host's IPv4 address.
 fn start(hosts: &[Host; 2], host: usize, line: &str) -> Process {
@@ -10,27 +12,25 @@ fn start(hosts: &[Host; 2], host: usize, line: &str) -> Process {
     Process::spawn(xroce_run(&hosts[host], "stdbuf").arg("-oL").args(line.split_whitespace()))
 }
 
-/// Runs a client to its end. Nothing outside a server shows when it starts to listen, so a client that
-/// came too early is run again.
+/// The same for a server on the second host. Returns once it listens.
 #[track_caller]
-fn run_client(hosts: &[Host; 2], line: &str) -> Output {
-    let attempt =
-        || Some(start(hosts, 0, line).wait(LIMIT)).filter(|it| !it.stderr.contains("nothing listens"));
-    poll(LIMIT, attempt).expect("the server never listened").succeeded()
+fn start_server(hosts: &[Host; 2], line: &str) -> Process {
+    let line = line.replace("SERVER", &hosts[1].ipv4.to_string());
+    start_cm_server(xroce_run(&hosts[1], "stdbuf").arg("-oL"), &line)
 }
 
 /// Runs a server and a client, which must both succeed with no word from xroce. Returns the client's output.
 #[track_caller]
 fn serve(hosts: &[Host; 2], server: &str, client: &str) -> String {
-    let server = start(hosts, 1, server);
-    let (client, server) = (run_client(hosts, client), server.succeed(LIMIT));
+    let server = start_server(hosts, server);
+    let (client, server) = (start(hosts, 0, client).succeed(LIMIT), server.succeed(LIMIT));
     assert!(!client.stderr.contains("xroce") && !server.stderr.contains("xroce"), "{client}\n{server}");
     client.stdout
 }
 
 #[test]
 fn rping_validates_its_data() {
-    require!("rping");
+    require!("cc", "rping");
     let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
     let (ipv4, ipv6) = ("SERVER".to_owned(), hosts[1].ipv6.to_string());
     // With -q the program takes its queue pair through the states itself.
@@ -45,7 +45,7 @@ fn rping_validates_its_data() {
 
 #[test]
 fn ucmatose_makes_many_connections_and_migrates_them() {
-    require!("ucmatose");
+    require!("cc", "ucmatose");
     let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
     let client = serve(&hosts, "ucmatose -c 50 -m", "ucmatose -c 50 -m -t 96 -s SERVER");
     assert!(client.contains("test complete\nreturn status 0"), "{client}");
@@ -53,7 +53,7 @@ fn ucmatose_makes_many_connections_and_migrates_them() {
 
 #[test]
 fn udaddy_looks_up_its_peer() {
-    require!("udaddy");
+    require!("cc", "udaddy");
     let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
     let client = serve(&hosts, "udaddy -c 4", "udaddy -c 4 -s SERVER");
     assert!(client.contains("test complete\nreturn status 0"), "{client}");
@@ -72,14 +72,14 @@ fn mckey_reaches_a_group() {
 
 #[test]
 fn synchronous_endpoints_exchange_a_message() {
-    require!("rdma_server", "rdma_client");
+    require!("cc", "rdma_server", "rdma_client");
     let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
     assert!(serve(&hosts, "rdma_server", "rdma_client -s SERVER").contains("rdma_client: end 0"));
 }
 
 #[test]
 fn perftest_connects_through_the_connection_manager() {
-    require!("ib_write_bw");
+    require!("cc", "ib_write_bw");
     let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
     for operation in ["write", "read", "send", "atomic"] {
         for measure in ["bw", "lat"] {
@@ -109,19 +109,19 @@ fn ucx_matches_tags() {
 
 #[test]
 fn killed_peer_restarts_on_its_port_and_is_accepted_at_once() {
-    require!("rping");
+    require!("cc", "rping");
     let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
     let (server, client) = ("rping -s -P -V", "rping -c -V -a SERVER -C");
-    let mut first_server = start(&hosts, 1, server);
-    run_client(&hosts, &format!("{client} 1"));
+    let mut first_server = start_server(&hosts, server);
+    start(&hosts, 0, &format!("{client} 1")).succeed(LIMIT);
     let mut doomed = start(&hosts, 0, &format!("{client} 1000000 -v"));
     doomed.wait_for_line("rdma-ping-1:", LIMIT);
     doomed.kill();
     start(&hosts, 0, &format!("{client} 3")).succeed(LIMIT);
 
     first_server.kill();
-    let _second_server = start(&hosts, 1, server);
-    run_client(&hosts, &format!("{client} 3"));
+    let _second_server = start_server(&hosts, server);
+    start(&hosts, 0, &format!("{client} 3")).succeed(LIMIT);
 }
 
 #[test]

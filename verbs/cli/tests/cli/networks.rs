@@ -6,10 +6,10 @@ use std::process::Command;
 use serde_json::Value;
 use xroce_lab::{
     Bridge, Capture, GUEST_LIMIT, Guest, Host, LIMIT, Output, Process, Router, Wire, eventually, exclusive,
-    poll, require, veth_pair,
+    require, veth_pair,
 };
 
-use crate::support::{MEETING_PORT, XROCE, assert_explains, converse, finish, xroce_run};
+use crate::support::{MEETING_PORT, XROCE, assert_explains, converse, finish, start_cm_server, xroce_run};
 
 /// The index that `xroce status` gives for an address.
 fn gid_index(host: &Host, address: impl ToString, version: &str) -> u64 {
@@ -40,20 +40,17 @@ fn pingpong(hosts: &[Host; 2], address: fn(&Host) -> String, version: &str) {
     }
 }
 
-/// Nothing shows when a server starts to listen, so a client that came too early is run again.
 #[track_caller]
 fn rping([client, server]: &[Host; 2], address: &str) {
-    let arguments = ["-V", "-C", "3", "-a", address];
-    let server = Process::spawn(xroce_run(server, "rping").arg("-s").args(arguments));
-    let attempt = || finish(xroce_run(client, "rping").args(["-c", "-v"]).args(arguments));
-    let output = poll(LIMIT, || Some(attempt()).filter(|it| !it.stderr.contains("nothing listens"))).unwrap();
+    let server = start_cm_server(&mut xroce_run(server, "env"), &format!("rping -s -V -C 3 -a {address}"));
+    let output = finish(xroce_run(client, "rping").args(["-c", "-v", "-V", "-C", "3", "-a", address]));
     assert!(output.status.success() && output.stdout.contains("rdma-ping-2:"), "{output}");
     server.succeed(LIMIT);
 }
 
 #[test]
 fn both_families_cross_a_router_with_the_hop_limit_of_the_route() {
-    require!("ibv_rc_pingpong", "rping", "tcpdump", "tshark");
+    require!("cc", "ibv_rc_pingpong", "rping", "tcpdump", "tshark");
     let (_alone, (router, hosts)) = (exclusive(), Router::with_hosts(Wire::default()));
     hosts[0].ip("route change default via 198.18.0.254 hoplimit 9");
     let capture =

@@ -6,16 +6,17 @@
 //! Sizes and loss are spread over the runs, since emulation leaves no time for every combination.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
 use std::time::Instant;
 
 use xroce_lab::{
-    Bridge, GUEST_LIMIT, Guest, Host, INTERFACE, LIMIT, Output, Process, Wire, binary, exclusive, poll,
+    Bridge, GUEST_LIMIT, Guest, Host, INTERFACE, LIMIT, Output, Process, Wire, binary, exclusive,
     require_guest,
 };
 
 use crate::networks;
 use crate::stock::measured_sizes;
-use crate::support::{MEETING_PORT, XROCE, compile};
+use crate::support::{MEETING_PORT, XROCE, compile, start_cm_server};
 
 #[test]
 fn xroce_works_with_rxe_as_client_and_as_server() {
@@ -170,15 +171,6 @@ enum Listens {
     Cm(u16),
 }
 
-/// What rping, ucmatose, udaddy and perftest say when their first request finds no listener. perftest has
-/// other words for its second, whose rejection is a failure.
-const TOO_EARLY: [&str; 4] = [
-    "RDMA_CM_EVENT_REJECTED, error 8",
-    "RDMA_CM_EVENT_REJECTED, error: 8",
-    "RDMA_CM_EVENT_UNREACHABLE, error: 1\n",
-    "Unexpected CM event bl blka 8",
-];
-
 #[derive(Clone, Copy)]
 struct Pair<'a> {
     bridge: &'a Bridge,
@@ -210,24 +202,30 @@ impl Pair<'_> {
             let client = self.on_xroce(&client.replace("SERVER", &self.guest.ipv4.to_string()));
             return [client.succeed(LIMIT), server.succeed(LIMIT)];
         }
-        let mut server = self.on_xroce(server);
-        if let Listens::Tcp = listens {
-            server.wait_for_listener(MEETING_PORT, LIMIT);
-        }
-        // Nothing outside shows when xroce's connection manager listens.
+        let server = match listens {
+            Listens::Tcp => {
+                let mut server = self.on_xroce(server);
+                server.wait_for_listener(MEETING_PORT, LIMIT);
+                server
+            }
+            Listens::Cm(_) => start_cm_server(&mut self.launcher(server), server),
+        };
         let script = format!("exec {} 2>&1", client.replace("SERVER", &self.host.ipv4.to_string()));
-        let in_time = |client: &Output| !TOO_EARLY.iter().any(|words| client.stdout.contains(words));
-        let client = poll(LIMIT, || Some(self.guest.spawn(&script).wait(LIMIT)).filter(in_time));
-        [client.expect("the server never listened").succeeded(), server.succeed(LIMIT)]
+        [self.guest.spawn(&script).succeed(LIMIT), server.succeed(LIMIT)]
     }
 
-    /// At a lower priority, so that polling leaves the emulator the processor that it needs.
     fn on_xroce(self, line: &str) -> Process {
+        Process::spawn(self.launcher(line).args(line.split_whitespace()))
+    }
+
+    /// What goes before `line`. It lowers the priority, so that polling leaves the emulator the processor
+    /// that it needs.
+    fn launcher(self, line: &str) -> Command {
         let mut command = self.host.command("nice");
         command.args(["-n", "3"]);
         if !line.contains("xroce-bench") {
             command.args([XROCE, "run", "-d", INTERFACE, "--"]);
         }
-        Process::spawn(command.args(line.split_whitespace()))
+        command
     }
 }

@@ -62,7 +62,8 @@ fn run(host: &Host, program: impl AsRef<OsStr>, arguments: &str) -> Command {
     command
 }
 
-/// Runs a client until it finds its server: `rping` says that it listens just before it does.
+/// Runs a client until it finds its server: `rping` says that it listens just before it does. Its
+/// one request is either accepted or never seen by the server, so a try that came too early does no harm.
 fn rping_client(command: &mut Command) {
     let pinged = poll(LIMIT, || Some(finish(command)).filter(|it| !it.stderr.contains("REJECTED")));
     assert!(pinged.unwrap().succeeded().stdout.contains("rdma-ping-4"));

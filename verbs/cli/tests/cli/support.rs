@@ -45,6 +45,18 @@ pub fn converse(hosts: &[Host; 2], program: impl AsRef<OsStr>, arguments: &str, 
     [client, server.succeed(LIMIT)]
 }
 
+/// Has `run`, an `xroce run` that lacks only its program, start `line`, and returns once that listens through
+/// the connection manager. Trying a client until it gets through would not do: one that makes several
+/// requests may have only some accepted, and by withdrawing those it ends the server.
+#[track_caller]
+pub fn start_cm_server(run: &mut Command, line: &str) -> Process {
+    run.args(["sh", "-c", r#"LD_PRELOAD="$0:$LD_PRELOAD" exec "$@""#]);
+    run.arg(compile_with("listening", &["-shared", "-fPIC"]));
+    let mut server = Process::spawn(run.args(line.split_whitespace()));
+    server.wait_for_line("rdma_listen has returned", LIMIT);
+    server
+}
+
 /// Runs a case of `c/PROGRAM.c` that has two ends. Returns the client's output and the server's.
 #[track_caller]
 pub fn two_ended_case(program: &str, case: &str) -> [Output; 2] {
@@ -61,6 +73,11 @@ pub fn lone_case(program: &str, case: &str) -> Output {
 /// Compiles `c/NAME.c` against the system's libraries, once, and returns the program.
 #[track_caller]
 pub fn compile(name: &str) -> PathBuf {
+    compile_with(name, &["-libverbs", "-lrdmacm"])
+}
+
+#[track_caller]
+fn compile_with(name: &str, flags: &[&str]) -> PathBuf {
     static BUILT: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
     let mut built = BUILT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
@@ -68,7 +85,7 @@ pub fn compile(name: &str) -> PathBuf {
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cli/c/{name}.c"));
         let mut cc = Command::new("cc");
         cc.args(["-Wall", "-Werror", "-pthread", "-o"]).arg(&program).arg(source);
-        finish(cc.args(["-libverbs", "-lrdmacm"])).succeeded();
+        finish(cc.args(flags)).succeeded();
         built.push(program.clone());
     }
     program
