@@ -16,7 +16,7 @@ impl Engine {
         let (lock, mailbox) = (&self.shared.workers[worker], &self.shared.board.mailboxes[worker]);
         if let Some(mut guard) = if self.mode == Mode::Manual { Some(lock.lock()) } else { lock.try_lock() } {
             let result = command(&mut guard);
-            if guard.core.roster.has_work() && self.mode == Mode::Inline {
+            if guard.core.scheduler.has_work() && self.mode == Mode::Inline {
                 self.step_for_caller(worker, &mut guard);
             }
             return result;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::numbering::slot_of;
-use super::roster::Resident;
+use super::scheduler::Scheduled;
 use super::{Doorbell, Engine, Worker};
 use crate::counters::Counters;
 use crate::memory::{Region, Window};
@@ -50,7 +50,7 @@ impl Engine {
         let doorbell = Arc::clone(doorbell);
         self.shared.board.set_home(number, worker);
         self.call(worker, move |worker| {
-            worker.core.roster.admit(Resident::new(QueuePair::new(number, parts), doorbell))
+            worker.core.scheduler.admit(Scheduled::new(QueuePair::new(number, parts), doorbell))
         });
     }
 
@@ -63,7 +63,7 @@ impl Engine {
     ) -> R {
         self.at_home(number, |worker, number| {
             let result = worker.settle(number).map(command).expect("it is at home");
-            worker.core.roster.review_path(number);
+            worker.core.scheduler.review_path(number);
             result
         })
     }
@@ -71,11 +71,11 @@ impl Engine {
     /// Destroys a queue pair that exists, once what was posted has left. Its outstanding requests never complete.
     pub fn destroy_queue_pair(&self, number: Qpn) {
         self.drain_queue_pair(number);
-        let resident = self.at_home(number, |worker, number| {
+        let scheduled = self.at_home(number, |worker, number| {
             worker.settle(number);
-            worker.core.roster.remove(number)
+            worker.core.scheduler.remove(number)
         });
-        drop(resident);
+        drop(scheduled);
         self.strike_ack(number);
         self.numbers.lock().give_back(number);
     }
@@ -92,7 +92,7 @@ impl Engine {
     {
         loop {
             let outcome = self.call(self.home_of(number), move |worker| {
-                if worker.core.roster.touch(number).is_some() {
+                if worker.core.scheduler.touch(number).is_some() {
                     return Ok(command(worker, number));
                 }
                 // It is on its way here, and we may be the only thread that runs this worker.
@@ -113,7 +113,7 @@ impl Engine {
         visit: impl Fn(usize, &mut QueuePair) -> R + Clone + Send + 'static,
     ) -> Vec<R> {
         let each = self.call_each(move |worker| {
-            let (id, numbers) = (worker.core.id, worker.core.roster.numbers());
+            let (id, numbers) = (worker.core.id, worker.core.scheduler.numbers());
             numbers
                 .into_iter()
                 .filter_map(|number| Some(visit(id, worker.settle(number)?)))
@@ -145,7 +145,7 @@ impl Engine {
 impl Worker {
     /// Sends a queue pair's held ACK, and returns the queue pair.
     pub(super) fn settle(&mut self, number: Qpn) -> Option<&mut QueuePair> {
-        let queue_pair = &mut self.core.roster.touch(number)?.queue_pair;
+        let queue_pair = &mut self.core.scheduler.touch(number)?.queue_pair;
         queue_pair.flush_acknowledgement(&mut self.core.cx, &mut self.links);
         self.links.flush();
         Some(queue_pair)

@@ -34,7 +34,7 @@ impl Engine {
         if inline
             && !corked
             && let Some(mut worker) = self.shared.workers[home].try_lock()
-            && worker.core.roster.touch(number).is_some()
+            && worker.core.scheduler.touch(number).is_some()
         {
             // The request leaves first. The steps are for the rest, and for a caller that never polls.
             self.run_for_caller(home, |now| worker.transmit(now));
@@ -142,7 +142,7 @@ pub(super) fn spawn_pinned(
         let mut worker = shared.workers[id].lock();
         let is_pinned = core < libc::CPU_SETSIZE as usize
             && core_affinity::set_for_current(core_affinity::CoreId { id: core });
-        worker.move_in();
+        worker.localize();
         let _ = report.send(is_pinned);
         while is_pinned && !shared.stopping.load(Ordering::Relaxed) {
             if worker.step(Instant::now()).frames == 0 {

@@ -55,7 +55,7 @@ impl Engine {
 
     /// Enters the ACK of a reliable queue pair that is about to be connected.
     pub fn enter_ack(&self, number: Qpn, path: &Path, peer: Qpn) -> Result<(), NoCloser> {
-        let header = ack_header(Ack { peer: peer.get(), psn: 0, messages: 0, at_nanos: 0 });
+        let header = ack_header(Ack { peer: peer.get(), psn: 0, msn: 0, at_nanos: 0 });
         self.journal().map_or(Ok(()), |journal| journal.enter(Subject::QueuePair(number), path, &header, &[]))
     }
 
@@ -79,7 +79,7 @@ impl Engine {
         });
         self.call_each(move |worker| {
             let _ = (0..BATCHES).all(|_| worker.core.read_mail() != 0);
-            for number in worker.core.roster.numbers() {
+            for number in worker.core.scheduler.numbers() {
                 worker.take_last_ack(number, |peer| (block_of(peer) == block).then(|| last_ack(peer))?);
             }
         });
@@ -89,7 +89,7 @@ impl Engine {
     pub fn drain(&self) {
         let deadline = Instant::now() + DRAIN_LIMIT;
         for id in 0..self.workers() {
-            for number in self.call(id, |worker| worker.core.roster.numbers()) {
+            for number in self.call(id, |worker| worker.core.scheduler.numbers()) {
                 self.drain_queue_pair_until(number, deadline);
             }
         }
@@ -128,9 +128,9 @@ impl Worker {
     fn send_posted(&mut self, number: Qpn) -> Obstacle {
         self.settle(number);
         let _ = (0..BATCHES)
-            .all(|_| self.transmit(Instant::now()).frames != 0 && self.core.roster.is_ready(number));
-        let is_ready = self.core.roster.is_ready(number);
-        let Some(queue_pair) = self.core.roster.touch(number).map(|it| &mut it.queue_pair) else {
+            .all(|_| self.transmit(Instant::now()).frames != 0 && self.core.scheduler.is_ready(number));
+        let is_ready = self.core.scheduler.is_ready(number);
+        let Some(queue_pair) = self.core.scheduler.touch(number).map(|it| &mut it.queue_pair) else {
             return Obstacle::None;
         };
         let is_held = queue_pair.service() == Service::UnreliableDatagram && self.links.switch.is_holding();
@@ -147,7 +147,7 @@ impl Worker {
     /// The ACK takes the way of any other, so it can do no more than one that the process had sent.
     fn take_last_ack(&mut self, number: Qpn, last_ack: impl Fn(Qpn) -> Option<Ack>) -> Option<()> {
         let queue_pair =
-            self.core.roster.touch(number).map(|it| &it.queue_pair).filter(|it| it.awaits_peer())?;
+            self.core.scheduler.touch(number).map(|it| &it.queue_pair).filter(|it| it.awaits_peer())?;
         let path = queue_pair.settings().path.as_ref().filter(|path| path.local)?;
         let header = ack_header(last_ack(queue_pair.settings().peer).filter(|ack| ack.peer == number.get())?);
         let ours = *path.envelope.addressing();
@@ -159,9 +159,9 @@ impl Worker {
     }
 }
 
-fn ack_header(Ack { peer, psn, messages, .. }: Ack) -> Header {
+fn ack_header(Ack { peer, psn, msn, .. }: Ack) -> Header {
     Header {
-        aeth: Aeth { syndrome: Syndrome::Ack, messages },
+        aeth: Aeth { syndrome: Syndrome::Ack, msn },
         ..Header::new(Opcode::reliable(Kind::Acknowledge), Qpn::new(peer), Psn::new(psn))
     }
 }

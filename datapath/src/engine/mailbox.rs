@@ -10,7 +10,7 @@ use crossbeam_utils::CachePadded;
 use super::Worker;
 use super::numbering::{SLOTS, Slot, slot_of};
 use super::presence::Presence;
-use super::roster::Resident;
+use super::scheduler::Scheduled;
 use crate::limits::MAX_WORKERS;
 use crate::pages::{LockError, PageLock};
 use crate::port::{Frame, Loan, MAX_FRAME_BYTES};
@@ -28,13 +28,13 @@ pub(super) type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 pub(super) type Buffer = Box<[u8]>;
 
 /// A frame on its way between workers.
-pub(super) enum Parcel {
+pub(super) enum HeldPacket {
     /// Still in the UMEM.
     Lent(Loan),
     Copied(Buffer, usize),
 }
 
-impl Parcel {
+impl HeldPacket {
     pub fn frame(&self) -> Frame<'_> {
         match self {
             Self::Lent(loan) => loan.frame(),
@@ -48,7 +48,7 @@ pub(super) enum Mail {
     /// A frame for this queue pair, with the worker at whose port it arrived, if any did.
     Frame {
         to: Qpn,
-        parcel: Parcel,
+        packet: HeldPacket,
         arrived_at: Option<u8>,
     },
     /// The steps of a move; see [`super::migration`].
@@ -60,7 +60,7 @@ pub(super) enum Mail {
         number: Qpn,
         from: u8,
     },
-    Arrival(Option<Box<Resident>>),
+    Arrival(Option<Box<Scheduled>>),
 }
 
 /// A queue pair's flag that work was posted. Only the post that raises it tells the worker.
@@ -154,7 +154,8 @@ impl Switchboard {
             homes: (0..SLOTS).map(|_| AtomicU8::new(0)).collect(),
             spares: ArrayQueue::new(SPARE_BUFFERS),
         };
-        (0..SPARE_BUFFERS).for_each(|_| board.recycle(Parcel::Copied(vec![0; MAX_FRAME_BYTES].into(), 0)));
+        (0..SPARE_BUFFERS)
+            .for_each(|_| board.recycle(HeldPacket::Copied(vec![0; MAX_FRAME_BYTES].into(), 0)));
         Ok(board)
     }
 
@@ -164,7 +165,7 @@ impl Switchboard {
         lock.add(&self.homes)?;
         (0..self.spares.len()).map_while(|_| self.spare()).try_for_each(|buffer| {
             let locked = lock.add(&buffer);
-            self.recycle(Parcel::Copied(buffer, 0));
+            self.recycle(HeldPacket::Copied(buffer, 0));
             locked
         })
     }
@@ -182,26 +183,26 @@ impl Switchboard {
         self.spares.pop()
     }
 
-    pub fn copy(&self, frame: Frame<'_>) -> Option<Parcel> {
+    pub fn copy(&self, frame: Frame<'_>) -> Option<HeldPacket> {
         let mut buffer = self.spare()?;
         frame.copy_to(&mut buffer[..frame.len()]);
-        Some(Parcel::Copied(buffer, frame.len()))
+        Some(HeldPacket::Copied(buffer, frame.len()))
     }
 
-    pub fn recycle(&self, parcel: Parcel) {
-        if let Parcel::Copied(buffer, _) = parcel {
+    pub fn recycle(&self, packet: HeldPacket) {
+        if let HeldPacket::Copied(buffer, _) = packet {
             // The queue has a place for every buffer that exists.
             let _ = self.spares.push(buffer);
         }
     }
 
     /// Hands a frame to a worker. Returns whether it had room.
-    pub fn forward(&self, worker: usize, to: Qpn, parcel: Parcel, arrived_at: Option<u8>) -> bool {
+    pub fn forward(&self, worker: usize, to: Qpn, packet: HeldPacket, arrived_at: Option<u8>) -> bool {
         let fits = self.mailboxes[worker].inbox.len() < INBOX_FRAMES;
         if fits {
-            self.send(worker, Mail::Frame { to, parcel, arrived_at });
+            self.send(worker, Mail::Frame { to, packet, arrived_at });
         } else {
-            self.recycle(parcel);
+            self.recycle(packet);
         }
         fits
     }

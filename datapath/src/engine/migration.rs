@@ -7,9 +7,9 @@
 
 use std::collections::VecDeque;
 
-use super::mailbox::{Mail, Parcel, Switchboard};
-use super::roster::Resident;
-use super::worker::Core;
+use super::mailbox::{HeldPacket, Mail, Switchboard};
+use super::scheduler::Scheduled;
+use super::worker::Dispatcher;
 use crate::pages::{LockError, PageLock};
 use crate::wire::Qpn;
 
@@ -45,7 +45,7 @@ impl Streak {
 /// The one queue pair that a worker is waiting for, and its frames meanwhile.
 pub(super) struct Adoption {
     awaited: Option<Qpn>,
-    held: VecDeque<Parcel>,
+    held: VecDeque<HeldPacket>,
 }
 
 impl Adoption {
@@ -62,18 +62,18 @@ impl Adoption {
     }
 
     /// Returns whether there was room.
-    pub fn hold(&mut self, parcel: Parcel, board: &Switchboard) -> bool {
+    pub fn hold(&mut self, packet: HeldPacket, board: &Switchboard) -> bool {
         let fits = self.held.len() < HELD_FRAMES;
         if fits {
-            self.held.push_back(parcel)
+            self.held.push_back(packet)
         } else {
-            board.recycle(parcel)
+            board.recycle(packet)
         }
         fits
     }
 }
 
-impl Core {
+impl Dispatcher {
     #[cold]
     pub fn offer(&self, number: Qpn, worker: u8) {
         self.board.send(worker.into(), Mail::Offer { number, from: self.id as u8 });
@@ -81,7 +81,7 @@ impl Core {
 
     /// An offer that is passed over comes again after another streak.
     pub fn consider_offer(&mut self, number: Qpn, home: u8) {
-        if self.adoption.awaited.is_none() && self.roster.touch(number).is_none() {
+        if self.adoption.awaited.is_none() && self.scheduler.touch(number).is_none() {
             self.adoption.awaited = Some(number);
             self.board.send(home.into(), Mail::Ready { number, from: self.id as u8 });
         }
@@ -89,22 +89,22 @@ impl Core {
 
     /// The queue pair may have been destroyed since the offer, and the other worker must hear that too.
     pub fn release_to(&mut self, number: Qpn, worker: u8) {
-        let resident = self.roster.remove(number);
-        if resident.is_some() {
+        let scheduled = self.scheduler.remove(number);
+        if scheduled.is_some() {
             self.board.set_home(number, worker.into());
         }
-        self.board.send(worker.into(), Mail::Arrival(resident));
+        self.board.send(worker.into(), Mail::Arrival(scheduled));
     }
 
-    pub fn welcome(&mut self, resident: Option<Box<Resident>>) {
-        if let Some(mut resident) = resident {
-            resident.streak.moves = (resident.streak.moves + 1).min(16);
-            self.roster.admit(resident);
+    pub fn welcome(&mut self, scheduled: Option<Box<Scheduled>>) {
+        if let Some(mut scheduled) = scheduled {
+            scheduled.streak.moves = (scheduled.streak.moves + 1).min(16);
+            self.scheduler.admit(scheduled);
             self.cx.counters.moved_queue_pairs += 1;
         }
         let Some(number) = self.adoption.awaited.take() else { return };
-        while let Some(parcel) = self.adoption.held.pop_front() {
-            self.take_parcel(number, parcel, Some(self.id as u8));
+        while let Some(packet) = self.adoption.held.pop_front() {
+            self.take_held(number, packet, Some(self.id as u8));
         }
     }
 }

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::mailbox::{Buffer, Parcel, Switchboard};
+use super::mailbox::{Buffer, HeldPacket, Switchboard};
 use super::moderation::Moderation;
 use super::numbering::slot_of;
 use super::switch::{Switch, Way, send};
 use super::tap::{Direction, Tap};
-use super::worker::Core;
+use super::worker::Dispatcher;
 use crate::counters::{DropReason, Drops};
 use crate::path::Path;
 use crate::port::{Frame, FrameMut, Handover, LentFrame, Port};
@@ -72,7 +72,7 @@ impl Links {
 
     /// Takes a batch from every port and lane. Returns how many frames that was.
     #[inline]
-    pub fn receive(&mut self, core: &mut Core) -> usize {
+    pub fn receive(&mut self, core: &mut Dispatcher) -> usize {
         let (is_up, Self { ports, switch, drops, tap, moderation, .. }) = (self.is_up(), self);
         let tap = tap.as_deref();
         let take = |frame: Frame<'_>| {
@@ -88,7 +88,7 @@ impl Links {
                 frames += core.receive(&mut **port, |frame| switch.keeps(frame, drops) && take(frame));
             }
             if frames != 0 && ports[0].minds_polling() {
-                let (counters, awaited) = (&mut core.cx.counters, core.roster.packets_in_flight());
+                let (counters, awaited) = (&mut core.cx.counters, core.scheduler.packets_in_flight());
                 let taken = (counters.received_packets - taken_before) as u32;
                 counters.receive_pauses += u64::from(moderation.note_arrivals(core.cx.now, taken, awaited));
             }
@@ -171,7 +171,12 @@ impl Links {
         self.send_held();
         if !is_ours {
             self.buffer = Some(buffer);
-        } else if !self.board.forward(self.board.home(slot_of(to)), to, Parcel::Copied(buffer, bytes), None) {
+        } else if !self.board.forward(
+            self.board.home(slot_of(to)),
+            to,
+            HeldPacket::Copied(buffer, bytes),
+            None,
+        ) {
             self.drops.count(DropReason::HandOverFull);
         }
     }

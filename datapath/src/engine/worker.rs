@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::mailbox::{Mail, Parcel, Switchboard};
+use super::mailbox::{HeldPacket, Mail, Switchboard};
 use super::migration::Adoption;
 use super::numbering::slot_of;
 use super::outlet::Links;
-use super::roster::Roster;
+use super::scheduler::Scheduler;
 use crate::counters::{Counters, DropReason};
 use crate::memory::Keys;
 use crate::port::{Frame, Port};
 use crate::time::Instant;
-use crate::transport::{Context, Keep};
+use crate::transport::{Context, ReorderBuffer};
 use crate::wire::{Gid, Kind, Packet, Qpn};
 
 /// The most frames that one step takes from a port or the inbox.
@@ -36,15 +36,15 @@ pub struct Activity {
 /// One core's share of a device.
 pub struct Worker {
     pub(super) links: Links,
-    pub(super) core: Core,
+    pub(super) core: Dispatcher,
 }
 
 /// A worker without its ports, so that it can work on a frame that one of them still holds.
-pub(super) struct Core {
+pub(super) struct Dispatcher {
     pub id: usize,
     pub board: Arc<Switchboard>,
     pub cx: Context,
-    pub roster: Roster,
+    pub scheduler: Scheduler,
     /// The queue pairs of all workers that are attached to each multicast group.
     pub groups: FxHashMap<Gid, Arc<[Qpn]>>,
     pub adoption: Adoption,
@@ -58,15 +58,23 @@ impl Worker {
             now: Instant(0),
             keys: Keys::default(),
             counters: Counters::default(),
-            keep: Keep::default(),
+            reorder: ReorderBuffer::default(),
             acks: Vec::new(),
             dcqcn: None,
             crowded: false,
         };
-        let (roster, groups, adoption) = (Roster::new(), FxHashMap::default(), Adoption::new());
+        let (scheduler, groups, adoption) = (Scheduler::new(), FxHashMap::default(), Adoption::new());
         Self {
             links: Links::new(ports, board),
-            core: Core { id, board: Arc::clone(board), cx, roster, groups, adoption, occupancy: 0.0 },
+            core: Dispatcher {
+                id,
+                board: Arc::clone(board),
+                cx,
+                scheduler,
+                groups,
+                adoption,
+                occupancy: 0.0,
+            },
         }
     }
 
@@ -78,7 +86,7 @@ impl Worker {
         // Frames come before timers, so that a worker that was descheduled sees its ACKs first.
         let received = links.receive(core) + core.read_mail();
         core.answer_doorbells();
-        core.roster.fire_timers(&mut core.cx);
+        core.scheduler.fire_timers(&mut core.cx);
         self.send(received)
     }
 
@@ -91,20 +99,20 @@ impl Worker {
     #[inline]
     fn send(&mut self, received: usize) -> Activity {
         let Self { links, core } = self;
-        let sent = if core.roster.has_work() {
-            core.roster.transmit(&mut core.cx, links, TRANSMIT_BATCH)
+        let sent = if core.scheduler.has_work() {
+            core.scheduler.transmit(&mut core.cx, links, TRANSMIT_BATCH)
         } else {
             0
         };
         links.moderation.note_departures(sent);
         let pending =
-            links.flush() || core.roster.has_work() || !core.board.mailboxes[core.id].inbox.is_empty();
+            links.flush() || core.scheduler.has_work() || !core.board.mailboxes[core.id].inbox.is_empty();
         Activity { frames: received as u32 + sent, pending }
     }
 
     /// When a step is next needed if nothing arrives and nothing is pending.
     pub fn next_deadline(&self) -> Instant {
-        self.core.roster.next_deadline()
+        self.core.scheduler.next_deadline()
     }
 
     /// Its counters, with what its ports dropped.
@@ -127,7 +135,7 @@ impl Worker {
     }
 }
 
-impl Core {
+impl Dispatcher {
     /// Takes a batch from `port`, and leaves alone the frames that are not `ours`.
     #[inline]
     pub fn receive(&mut self, port: &mut dyn Port, mut ours: impl FnMut(Frame<'_>) -> bool) -> usize {
@@ -141,9 +149,9 @@ impl Core {
                 && let Some(to) = self.take_frame(frame, None, Some(self.id as u8))
             {
                 self.cx.counters.handed_over_packets += 1;
-                let parcel =
-                    port.lend(index).map(Parcel::Lent).or_else(|| self.board.copy(port.frame(index)));
-                self.hand_over(to, parcel, Some(self.id as u8));
+                let packet =
+                    port.lend(index).map(HeldPacket::Lent).or_else(|| self.board.copy(port.frame(index)));
+                self.hand_over(to, packet, Some(self.id as u8));
             }
         }
         if count != 0 {
@@ -169,10 +177,10 @@ impl Core {
             && let Some(mail) = inbox.pop()
         {
             match mail {
-                Mail::Frame { to, parcel, arrived_at } => self.take_parcel(to, parcel, arrived_at),
+                Mail::Frame { to, packet, arrived_at } => self.take_held(to, packet, arrived_at),
                 Mail::Offer { number, from } => self.consider_offer(number, from),
                 Mail::Ready { number, from } => self.release_to(number, from),
-                Mail::Arrival(resident) => self.welcome(resident),
+                Mail::Arrival(scheduled) => self.welcome(scheduled),
             }
             count += 1;
         }
@@ -183,17 +191,17 @@ impl Core {
     fn answer_doorbells(&mut self) {
         let doorbells = &self.board.mailboxes[self.id].doorbells;
         for slot in (0..doorbells.len()).map_while(|_| doorbells.pop()) {
-            if !self.roster.answer_doorbell(slot) && self.board.home(slot) != self.id {
+            if !self.scheduler.answer_doorbell(slot) && self.board.home(slot) != self.id {
                 self.board.ring(slot).alert();
             }
         }
     }
 
     #[inline(never)]
-    pub fn take_parcel(&mut self, to: Qpn, parcel: Parcel, arrived_at: Option<u8>) {
-        match self.take_frame(parcel.frame(), Some(to), arrived_at) {
-            Some(to) => self.hand_over(to, Some(parcel), arrived_at),
-            None => self.board.recycle(parcel),
+    pub fn take_held(&mut self, to: Qpn, packet: HeldPacket, arrived_at: Option<u8>) {
+        match self.take_frame(packet.frame(), Some(to), arrived_at) {
+            Some(to) => self.hand_over(to, Some(packet), arrived_at),
+            None => self.board.recycle(packet),
         }
     }
 
@@ -218,13 +226,13 @@ impl Core {
         arrived_at: Option<u8>,
     ) -> Option<Qpn> {
         let to = to.unwrap_or(packet.header.destination);
-        let Some((resident, path)) = self.roster.touch_with_path(to) else {
+        let Some((scheduled, path)) = self.scheduler.touch_with_path(to) else {
             return self.take_stranger(frame, packet, to);
         };
         let outcome = if packet.is_intact() {
             self.cx.counters.received_packets += 1;
             self.cx.counters.received_bytes += packet.payload.len() as u64;
-            resident.queue_pair.handle_packet(&mut self.cx, path, packet)
+            scheduled.queue_pair.handle_packet(&mut self.cx, path, packet)
         } else {
             Err(DropReason::BadIcrc)
         };
@@ -233,8 +241,8 @@ impl Core {
             (Ok(()), Some(worker))
                 if !matches!(packet.header.opcode.kind, Kind::Acknowledge | Kind::Congestion) =>
             {
-                if resident.streak.note(worker, self.id as u8)
-                    && resident.queue_pair.settings().path.is_some()
+                if scheduled.streak.note(worker, self.id as u8)
+                    && scheduled.queue_pair.settings().path.is_some()
                 {
                     self.offer(to, worker);
                 }
@@ -263,10 +271,10 @@ impl Core {
     }
 
     #[inline(never)]
-    fn hand_over(&mut self, to: Qpn, parcel: Option<Parcel>, arrived_at: Option<u8>) {
-        let handed = parcel.is_some_and(|parcel| match self.adoption.awaits(to) {
-            true => self.adoption.hold(parcel, &self.board),
-            false => self.board.forward(self.board.home(slot_of(to)), to, parcel, arrived_at),
+    fn hand_over(&mut self, to: Qpn, packet: Option<HeldPacket>, arrived_at: Option<u8>) {
+        let handed = packet.is_some_and(|packet| match self.adoption.awaits(to) {
+            true => self.adoption.hold(packet, &self.board),
+            false => self.board.forward(self.board.home(slot_of(to)), to, packet, arrived_at),
         });
         if !handed {
             self.cx.counters.drops.count(DropReason::HandOverFull);

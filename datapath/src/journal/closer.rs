@@ -56,7 +56,7 @@ pub fn read(journal: &[u8], now: Duration) -> (Vec<Record>, Vec<Record>) {
     let complete = |mut record: Record| {
         let words = table[usize::from(record.slot) * ACK_BYTES..].as_chunks().0;
         let ack = Ack::from_words([words[0], words[1]].map(u64::from_ne_bytes))?;
-        for (at, field) in [(PSN_AT, ack.psn), (MSN_AT, ack.messages)] {
+        for (at, field) in [(PSN_AT, ack.psn), (MSN_AT, ack.msn)] {
             record.head[at..][..3].copy_from_slice(&field.to_be_bytes()[1..]);
         }
         let age = now.saturating_sub(Duration::from_nanos(ack.at_nanos));

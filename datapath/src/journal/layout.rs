@@ -25,7 +25,7 @@ pub struct Ack {
     /// The PSN of the message's last packet.
     pub psn: u32,
     /// The MSN.
-    pub messages: u32,
+    pub msn: u32,
     /// When the message came, on the monotonic clock.
     pub at_nanos: u64,
 }
@@ -34,13 +34,13 @@ impl Ack {
     /// The first word is what the ACK says. The second is zero while there is none.
     #[inline(always)]
     pub(super) fn to_words(self) -> [u64; 2] {
-        let says = u64::from(self.psn) << 32 | u64::from(self.messages);
+        let says = u64::from(self.psn) << 32 | u64::from(self.msn);
         [says, self.at_nanos >> TIME_SHIFT << 24 | u64::from(self.peer)]
     }
 
     pub(super) fn from_words([says, stamp]: [u64; 2]) -> Option<Self> {
-        let [peer, psn, messages] = [stamp, says >> 32, says].map(|field| (field & LOW_24) as u32);
-        (stamp != 0).then_some(Self { peer, psn, messages, at_nanos: stamp >> 24 << TIME_SHIFT })
+        let [peer, psn, msn] = [stamp, says >> 32, says].map(|field| (field & LOW_24) as u32);
+        (stamp != 0).then_some(Self { peer, psn, msn, at_nanos: stamp >> 24 << TIME_SHIFT })
     }
 }
 

@@ -45,9 +45,9 @@ fn owed(journal: &Journal, now_seconds: u64) -> (Vec<Record>, Vec<Record>) {
     closer::read(&bytes[..length], Duration::from_secs(now_seconds))
 }
 
-fn ack_header(psn: u32, messages: u32) -> Header {
+fn ack_header(psn: u32, msn: u32) -> Header {
     let header = Header::new(Opcode::reliable(Kind::Acknowledge), PEER, Psn::new(psn));
-    Header { aeth: Aeth { messages, ..header.aeth }, ..header }
+    Header { aeth: Aeth { msn, ..header.aeth }, ..header }
 }
 
 #[test]
@@ -56,9 +56,7 @@ fn the_closer_sends_the_ack_that_the_queue_pair_would_have() {
         let (journal, number) = (journal(), Qpn::new(0x07_fffe));
         journal.enter(Subject::QueuePair(number), &path, &ack_header(0, 0), &[]).unwrap();
         assert_eq!(owed(&journal, 0).0, [], "nothing has arrived yet");
-        journal
-            .acks()
-            .set(number, Ack { peer: PEER.get(), psn: 0xab_cdef, messages: 0x0165_4321, at_nanos: 0 });
+        journal.acks().set(number, Ack { peer: PEER.get(), psn: 0xab_cdef, msn: 0x0165_4321, at_nanos: 0 });
 
         let header = ack_header(0xab_cdef, 0x65_4321);
         let mut frame = vec![0; path.envelope.frame_bytes(&header, 0)];
@@ -73,7 +71,7 @@ fn acks_go_latest_first_and_old_ones_not_at_all() {
     for (slot, seconds) in [(20, 95), (21, 80), (22, 99), (23, 97)] {
         let (number, at_nanos) = (Qpn::new(slot), seconds * 1_000_000_000);
         journal.enter(Subject::QueuePair(number), &path, &ack_header(0, 0), &[]).unwrap();
-        journal.acks().set(number, Ack { peer: PEER.get(), psn: 0, messages: 1, at_nanos });
+        journal.acks().set(number, Ack { peer: PEER.get(), psn: 0, msn: 1, at_nanos });
     }
     journal.acks().clear(Qpn::new(23));
     assert_eq!(Vec::from_iter(owed(&journal, 100).0.iter().map(|record| record.slot)), [22, 20]);

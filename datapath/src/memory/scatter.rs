@@ -1,4 +1,4 @@
-//! Scatter and gather: a message as a list of pieces of registered memory.
+//! Scatter and gather: a message as a list of SGEs of registered memory.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use super::{Access, AccessError, Domain, Grant, Keys};
 use crate::port::{Frame, FrameMut};
 use crate::wire::Icrc;
 
-/// A piece of a local region, laid out like `ibv_sge`. It is only a name: every use is checked
+/// A SGE of a local region, laid out like `ibv_sge`. It is only a name: every use is checked
 /// against the key, so a slice that outlives its region fails its work request and harms nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -21,12 +21,11 @@ pub struct Slice {
     pub key: u32,
 }
 
-/// The key and address of `bytes` at `offset`, in the usual case that the first piece holds them all.
+/// The key and address of `bytes` at `offset`, in the usual case that the first SGE holds them all.
 #[inline(always)]
-fn within_first(pieces: &[Slice], offset: u32, bytes: usize) -> Option<(u32, u64)> {
-    let first = pieces
-        .first()
-        .filter(|first| bytes != 0 && u64::from(offset) + bytes as u64 <= first.length.into())?;
+fn within_first(sges: &[Slice], offset: u32, bytes: usize) -> Option<(u32, u64)> {
+    let first =
+        sges.first().filter(|first| bytes != 0 && u64::from(offset) + bytes as u64 <= first.length.into())?;
     Some((first.key, first.address.saturating_add(offset.into())))
 }
 
@@ -36,18 +35,18 @@ impl Keys {
     pub fn gather(
         &self,
         domain: Domain,
-        pieces: &[Slice],
+        sges: &[Slice],
         offset: u32,
         target: FrameMut<'_>,
         mut icrc: Option<&mut Icrc>,
     ) -> Result<(), AccessError> {
-        if let Some((key, address)) = within_first(pieces, offset, target.len()) {
+        if let Some((key, address)) = within_first(sges, offset, target.len()) {
             let source = self.local(domain, key, address, target.len() as u64, Access::empty())?;
             return source.read(target, icrc);
         }
         // Taken apart, so that the usual way above need not keep it in memory.
         let mut target = FrameMut { head: target.head, tail: target.tail };
-        self.walk(domain, pieces, offset, target.len(), Access::empty(), move |grant, part| {
+        self.walk(domain, sges, offset, target.len(), Access::empty(), move |grant, part| {
             grant.read(target.slice(part), icrc.as_deref_mut())
         })
     }
@@ -57,48 +56,48 @@ impl Keys {
     pub fn scatter(
         &self,
         domain: Domain,
-        pieces: &[Slice],
+        sges: &[Slice],
         offset: u32,
         source: Frame<'_>,
     ) -> Result<(), AccessError> {
-        if let Some((key, address)) = within_first(pieces, offset, source.len()) {
+        if let Some((key, address)) = within_first(sges, offset, source.len()) {
             return self
                 .local(domain, key, address, source.len() as u64, Access::LOCAL_WRITE)?
                 .write(source, offset);
         }
-        self.walk(domain, pieces, offset, source.len(), Access::LOCAL_WRITE, move |grant, part| {
+        self.walk(domain, sges, offset, source.len(), Access::LOCAL_WRITE, move |grant, part| {
             grant.write(source.slice(part.clone()), offset + part.start as u32)
         })
     }
 
     /// Checks that the whole message may be written.
-    pub fn check_writable(&self, domain: Domain, pieces: &[Slice]) -> Result<(), AccessError> {
-        self.walk(domain, pieces, 0, usize::MAX, Access::LOCAL_WRITE, |_, _| Ok(()))
+    pub fn check_writable(&self, domain: Domain, sges: &[Slice]) -> Result<(), AccessError> {
+        self.walk(domain, sges, 0, usize::MAX, Access::LOCAL_WRITE, |_, _| Ok(()))
     }
 
-    /// Visits the pieces that hold `bytes` from `offset` on, each with its range within those bytes.
+    /// Visits the SGEs that hold `bytes` from `offset` on, each with its range within those bytes.
     #[inline(never)]
     fn walk(
         &self,
         domain: Domain,
-        pieces: &[Slice],
+        sges: &[Slice],
         mut offset: u32,
         bytes: usize,
         needed: Access,
         mut visit: impl FnMut(Grant<'_>, Range<usize>) -> Result<(), AccessError>,
     ) -> Result<(), AccessError> {
         let mut done = 0;
-        for piece in pieces {
+        for sge in sges {
             if done == bytes {
                 break;
             }
-            if offset >= piece.length {
-                offset -= piece.length;
+            if offset >= sge.length {
+                offset -= sge.length;
                 continue;
             }
-            let length = ((piece.length - offset) as usize).min(bytes - done);
-            let address = piece.address.saturating_add(offset.into());
-            visit(self.local(domain, piece.key, address, length as u64, needed)?, done..done + length)?;
+            let length = ((sge.length - offset) as usize).min(bytes - done);
+            let address = sge.address.saturating_add(offset.into());
+            visit(self.local(domain, sge.key, address, length as u64, needed)?, done..done + length)?;
             (done, offset) = (done + length, 0);
         }
         Ok(())

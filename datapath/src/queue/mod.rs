@@ -7,11 +7,11 @@ mod completion_queue;
 mod notice;
 mod receive;
 pub(crate) mod ring;
-mod send;
+mod wqe;
 
 pub use completion::{Completion, CompletionKind, Status, WorkError};
 pub use completion_queue::{CompletionQueue, CompletionWriter, Overrun};
 pub use notice::{Cause, Event, Fault, Notice, Observer};
 pub use receive::{Receive, ReceiveQueue};
 pub use ring::{Consumer, Producer};
-pub use send::{Destination, Operation, Payload, SendEntry, send_queue};
+pub use wqe::{Destination, Operation, Payload, Wqe, send_queue};

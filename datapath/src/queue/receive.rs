@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use zerocopy::IntoBytes;
 
 use super::ring::{Consumer, Producer, ring};
-use super::send::pieces;
+use super::wqe::sges;
 use super::{Event, Notice, Observer};
 use crate::memory::{Domain, Slice};
 use crate::pages::LockError;
@@ -16,7 +16,7 @@ use crate::sync::Mutex;
 #[derive(Clone, Copy, Default)]
 struct Entry {
     id: u64,
-    pieces: u8,
+    sges: u8,
 }
 
 /// A receive request that a responder has taken.
@@ -25,8 +25,8 @@ pub struct Receive {
     /// The application's name for it.
     pub id: u64,
     /// Where the message goes.
-    pub pieces: Vec<Slice>,
-    /// The size of all the pieces.
+    pub sges: Vec<Slice>,
+    /// The size of all the SGEs.
     pub capacity_bytes: u64,
 }
 
@@ -34,8 +34,8 @@ pub struct Receive {
 pub struct ReceiveQueue {
     /// The domain of the memory that its requests name.
     pub domain: Domain,
-    /// The most pieces in one request.
-    pub max_pieces: u32,
+    /// The most SGEs in one request.
+    pub max_sges: u32,
     producer: Mutex<Producer<Entry>>,
     consumer: Mutex<Consumer<Entry>>,
     /// With fewer requests left than this, the observer is told once.
@@ -46,10 +46,10 @@ pub struct ReceiveQueue {
 
 impl ReceiveQueue {
     /// An empty queue. It is a shared one if it has an observer.
-    pub fn new(domain: Domain, depth: u32, max_pieces: u32, observer: Option<Observer>) -> Self {
-        let (producer, consumer) = ring(depth, max_pieces as usize * size_of::<Slice>());
+    pub fn new(domain: Domain, depth: u32, max_sges: u32, observer: Option<Observer>) -> Self {
+        let (producer, consumer) = ring(depth, max_sges as usize * size_of::<Slice>());
         let (producer, consumer) = (Mutex::new(producer), Mutex::new(consumer));
-        Self { domain, max_pieces, producer, consumer, limit: AtomicU32::new(0), observer }
+        Self { domain, max_sges, producer, consumer, limit: AtomicU32::new(0), observer }
     }
 
     /// Whether it outlives any one queue pair, and so is not flushed with it.
@@ -57,19 +57,19 @@ impl ReceiveQueue {
         self.observer.is_some()
     }
 
-    /// Adds a request of at most [`max_pieces`](Self::max_pieces); `false` if the queue is full.
+    /// Adds a request of at most [`max_sges`](Self::max_sges); `false` if the queue is full.
     #[inline]
-    pub fn post(&self, id: u64, pieces: &[Slice]) -> bool {
+    pub fn post(&self, id: u64, sges: &[Slice]) -> bool {
         let mut producer = self.producer.lock();
-        let Some(spare) = producer.stage(Entry { id, pieces: pieces.len() as u8 }) else { return false };
-        spare[..size_of_val(pieces)].copy_from_slice(pieces.as_bytes());
+        let Some(spare) = producer.stage(Entry { id, sges: sges.len() as u8 }) else { return false };
+        spare[..size_of_val(sges)].copy_from_slice(sges.as_bytes());
         producer.publish();
         true
     }
 
     /// Room for one of this queue's requests.
     pub fn empty_receive(&self) -> Receive {
-        Receive { id: 0, pieces: Vec::with_capacity(self.max_pieces as usize), capacity_bytes: 0 }
+        Receive { id: 0, sges: Vec::with_capacity(self.max_sges as usize), capacity_bytes: 0 }
     }
 
     /// Moves the oldest request into `receive`; `false` if there is none.
@@ -80,9 +80,9 @@ impl ReceiveQueue {
         consumer.reaches(oldest);
         let Some((entry, spare)) = consumer.get(oldest) else { return false };
         receive.id = entry.id;
-        receive.pieces.clear();
-        receive.pieces.extend_from_slice(pieces(spare, entry.pieces));
-        receive.capacity_bytes = receive.pieces.iter().map(|piece| u64::from(piece.length)).sum();
+        receive.sges.clear();
+        receive.sges.extend_from_slice(sges(spare, entry.sges));
+        receive.capacity_bytes = receive.sges.iter().map(|sge| u64::from(sge.length)).sum();
         consumer.release();
 
         let limit = self.limit.load(Ordering::Relaxed);
@@ -118,7 +118,7 @@ impl ReceiveQueue {
 
     /// Changes the depth and keeps every request. If they would not fit, returns how many they are.
     pub fn resize(&self, depth: u32) -> Result<(), u32> {
-        let (mut new_producer, new_consumer) = ring(depth, self.max_pieces as usize * size_of::<Slice>());
+        let (mut new_producer, new_consumer) = ring(depth, self.max_sges as usize * size_of::<Slice>());
         let (mut producer, mut consumer) = (self.producer.lock(), self.consumer.lock());
         let posted = consumer.refresh();
         for (entry, spare) in

@@ -1,7 +1,7 @@
 //! A single-producer, single-consumer ring whose entries stay in place until the consumer lets go.
 //!
 //! A work request is read again for every packet and retransmission, so the consumer sees any entry
-//! from its tail to the head. Each slot has a fixed number of spare bytes for pieces or inline data.
+//! from its tail to the head. Each slot has a fixed number of spare bytes for SGEs or inline data.
 //! Indices count up and wrap at 2^32; slots from tail to head are the consumer's, the rest the
 //! producer's.
 #![allow(unsafe_code)]

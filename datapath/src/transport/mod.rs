@@ -6,8 +6,8 @@
 
 mod congestion;
 mod endpoint;
-mod keep;
 mod queue_pair;
+mod reorder;
 mod requester;
 mod responder;
 mod rtt;
@@ -15,8 +15,8 @@ mod settings;
 mod window;
 
 pub use congestion::Dcqcn;
-pub use keep::Keep;
 pub use queue_pair::{Parts, QueuePair};
+pub use reorder::ReorderBuffer;
 pub use settings::{Settings, SharedState, State};
 pub use window::{Standing, TURN_PACKETS, Window};
 
@@ -39,7 +39,7 @@ pub struct Context {
     /// The worker's counters.
     pub counters: Counters,
     /// Room for packets that arrive after a gap.
-    pub keep: Keep,
+    pub reorder: ReorderBuffer,
     /// Where each message is noted, for whoever outlives this process to acknowledge.
     pub acks: Vec<Arc<AckTable>>,
     /// Congestion control, unless it is off.

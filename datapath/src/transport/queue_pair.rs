@@ -11,7 +11,7 @@ use super::{
 };
 use crate::counters::{DropReason, QueuePairCounters};
 use crate::memory::{Accessor, Domain};
-use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, ReceiveQueue, SendEntry};
+use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, ReceiveQueue, Wqe};
 use crate::time::Instant;
 use crate::wire::{Kind, Packet, Psn, Qpn, Service};
 
@@ -20,7 +20,7 @@ use crate::wire::{Kind, Packet, Psn, Qpn, Service};
 pub struct Parts {
     pub service: Service,
     pub domain: Domain,
-    pub sends: Consumer<SendEntry>,
+    pub sends: Consumer<Wqe>,
     pub receives: Arc<ReceiveQueue>,
     pub send_completions: CompletionWriter,
     pub receive_completions: CompletionWriter,

@@ -7,7 +7,7 @@
 //! More senders may share a queue than it holds packets. So the window can shrink to a fraction of a
 //! packet, which is one packet with a rest after each answer.
 
-use super::keep::REACH_PACKETS;
+use super::reorder::REACH_PACKETS;
 use crate::time::{Instant, Nanos};
 
 /// The most that a queue pair sends before the next one's turn.
@@ -92,7 +92,7 @@ impl Window {
         self.opens_at
     }
 
-    /// Room is given out in no smaller pieces than this, since each costs an ACK or a READ request.
+    /// Room is given out in no smaller SGEs than this, since each costs an ACK or a READ request.
     #[inline]
     pub(super) fn least_turn(&self) -> u32 {
         self.ack_interval().min(TURN_PACKETS)

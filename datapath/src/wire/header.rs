@@ -124,7 +124,7 @@ pub struct Aeth {
     /// The verdict.
     pub syndrome: Syndrome,
     /// How many messages the responder has taken, modulo 2^24.
-    pub messages: u32,
+    pub msn: u32,
 }
 
 /// Every transport header of one packet. Fields that the opcode does not carry are zero.
@@ -236,7 +236,7 @@ impl Header {
         }
         if opcode.has(extension::AETH) {
             let word = take::<U32>(bytes)?.get();
-            self.aeth = Aeth { syndrome: Syndrome::from_code((word >> 24) as u8), messages: word << 8 >> 8 };
+            self.aeth = Aeth { syndrome: Syndrome::from_code((word >> 24) as u8), msn: word << 8 >> 8 };
         }
         if opcode.has(extension::ATOMIC_ACK) {
             self.operand = take::<U64>(bytes)?.get();
@@ -278,7 +278,7 @@ impl Header {
             );
         }
         if opcode.has(extension::AETH) {
-            put(bytes, U32::new(u32::from(self.aeth.syndrome.code()) << 24 | self.aeth.messages << 8 >> 8));
+            put(bytes, U32::new(u32::from(self.aeth.syndrome.code()) << 24 | self.aeth.msn << 8 >> 8));
         }
         if opcode.has(extension::ATOMIC_ACK) {
             put(bytes, U64::new(self.operand));

@@ -31,8 +31,8 @@ fn check_sizes(depth: u32, pieces: u32) -> Result<Claim> {
 /// Posts to a shared receive queue or a queue pair's own.
 #[inline]
 pub(crate) fn post(queue: &ReceiveQueue, id: u64, pieces: &[Slice]) -> Result<()> {
-    if pieces.len() > queue.max_pieces as usize {
-        let (count, limit) = (pieces.len(), queue.max_pieces);
+    if pieces.len() > queue.max_sges as usize {
+        let (count, limit) = (pieces.len(), queue.max_sges);
         return Err(Error::invalid(format!(
             "a receive of {count} pieces is more than its queue's {limit}; create the queue with more"
         )));
@@ -77,7 +77,7 @@ impl SharedReceiveQueue {
 
     /// The most pieces in one receive.
     pub fn pieces(&self) -> u32 {
-        self.0.queue.max_pieces
+        self.0.queue.max_sges
     }
 
     /// The limit that is armed, or zero.

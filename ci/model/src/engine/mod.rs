@@ -30,8 +30,8 @@ mod numbering {
     }
 }
 
-mod roster {
-    pub struct Resident;
+mod scheduler {
+    pub struct Scheduled;
 }
 
 #[derive(PartialEq, Eq)]

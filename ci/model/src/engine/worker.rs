@@ -28,7 +28,7 @@ pub struct Parts {
 
 pub struct Worker {
     pub links: Links,
-    pub core: Core,
+    pub core: Dispatcher,
     /// Written in every step.
     pub region: Option<Arc<Memory>>,
     board: Arc<Switchboard>,
@@ -38,11 +38,11 @@ pub struct Worker {
 
 pub struct Links(Option<ShmPort>);
 
-pub struct Core {
-    pub roster: Roster,
+pub struct Dispatcher {
+    pub scheduler: Scheduler,
 }
 
-pub struct Roster {
+pub struct Scheduler {
     requests: Consumer<u8>,
     is_ready: bool,
 }
@@ -57,7 +57,7 @@ impl Links {
     }
 }
 
-impl Roster {
+impl Scheduler {
     pub fn touch(&mut self, _: Qpn) -> Option<()> {
         self.is_ready = true;
         Some(())
@@ -77,7 +77,7 @@ impl Roster {
 
 impl Worker {
     pub(super) fn new(Parts { port, requests, doorbell, served }: Parts, board: &Arc<Switchboard>) -> Self {
-        let core = Core { roster: Roster { requests, is_ready: false } };
+        let core = Dispatcher { scheduler: Scheduler { requests, is_ready: false } };
         Self { links: Links(port), core, region: None, board: Arc::clone(board), doorbell, served }
     }
 
@@ -95,7 +95,7 @@ impl Worker {
         frames += (0..mailbox.inbox.len()).map_while(|_| mailbox.inbox.pop()).count();
         for _ in (0..mailbox.doorbells.len()).map_while(|_| mailbox.doorbells.pop()) {
             self.doorbell.lower();
-            self.core.roster.is_ready = true;
+            self.core.scheduler.is_ready = true;
         }
         self.send(frames)
     }
@@ -105,15 +105,15 @@ impl Worker {
     }
 
     fn send(&mut self, received: usize) -> Activity {
-        let frames = received + self.core.roster.transmit();
+        let frames = received + self.core.scheduler.transmit();
         self.region.iter().for_each(|region| region.write(1));
         (0..frames).for_each(|_| self.served.write());
-        Activity { frames: frames as u32, pending: self.core.roster.has_work() }
+        Activity { frames: frames as u32, pending: self.core.scheduler.has_work() }
     }
 
     pub fn next_deadline(&self) -> Instant {
         Instant::NEVER
     }
 
-    pub fn move_in(&mut self) {}
+    pub fn localize(&mut self) {}
 }

@@ -5,8 +5,8 @@
 //! still rewrite a frame that is being read, so whoever polices frames must check a copy.
 
 mod doorbell;
+mod mapping;
 mod ring;
-mod segment;
 #[cfg(test)]
 mod tests;
 
@@ -15,9 +15,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use doorbell::Doorbell;
+pub use mapping::Depth;
+use mapping::{Mapping, Side};
 use ring::{Consumer, Producer};
-pub use segment::Depth;
-use segment::{Segment, Side};
 
 use super::{Frame, FrameMut, Port, PortDrops};
 use crate::fork::NotInherited;
@@ -36,27 +36,27 @@ pub struct ShmPort {
 impl ShmPort {
     /// Both ends of a new link, for one process.
     pub fn pair() -> io::Result<(Self, Self)> {
-        let ((segment, _), [first, second]) = (Segment::create(Depth::Shallow)?, doorbell::sockets()?);
-        Ok((Self::new(&segment, Side::Creator, first)?, Self::new(&segment, Side::Adopter, second)?))
+        let ((mapping, _), [first, second]) = (Mapping::create(Depth::Shallow)?, doorbell::sockets()?);
+        Ok((Self::new(&mapping, Side::Creator, first)?, Self::new(&mapping, Side::Adopter, second)?))
     }
 
     /// One end of a new link, and the descriptors from which another process [adopts](Self::adopt) the
     /// other. Frames may be sent before it does.
     pub fn create(depth: Depth) -> io::Result<(Self, ShmDescriptors)> {
-        let ((segment, memory), [own, theirs]) = (Segment::create(depth)?, doorbell::sockets()?);
-        Ok((Self::new(&segment, Side::Creator, own)?, [memory, theirs]))
+        let ((mapping, memory), [own, theirs]) = (Mapping::create(depth)?, doorbell::sockets()?);
+        Ok((Self::new(&mapping, Side::Creator, own)?, [memory, theirs]))
     }
 
     /// The other end of a link that [`create`](Self::create) made. It refuses memory that could
     /// shrink, or that has another layout.
     pub fn adopt([memory, doorbell]: ShmDescriptors) -> io::Result<Self> {
-        Self::new(&Segment::adopt(&memory)?, Side::Adopter, doorbell)
+        Self::new(&Mapping::adopt(&memory)?, Side::Adopter, doorbell)
     }
 
-    fn new(segment: &Arc<Segment>, side: Side, doorbell: NotInherited<OwnedFd>) -> io::Result<Self> {
+    fn new(mapping: &Arc<Mapping>, side: Side, doorbell: NotInherited<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
-            incoming: Consumer::new(segment.ring_from(side.other())),
-            outgoing: Producer::new(segment.ring_from(side)),
+            incoming: Consumer::new(mapping.ring_from(side.other())),
+            outgoing: Producer::new(mapping.ring_from(side)),
             doorbell: Doorbell::new(doorbell)?,
         })
     }

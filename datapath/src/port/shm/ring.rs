@@ -7,7 +7,7 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::segment::{Depth, FIRST_CURSOR, LINE_BYTES, Ring, record_bytes};
+use super::mapping::{Depth, FIRST_CURSOR, LINE_BYTES, Ring, record_bytes};
 use crate::port::{MAX_FRAME_BYTES, prefetch};
 
 /// The most frames in one batch.

@@ -6,12 +6,12 @@ use fastrand::Rng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
-use super::segment::{FIRST_CURSOR, Ring, record_bytes};
+use super::mapping::{FIRST_CURSOR, Ring, record_bytes};
 use super::*;
 use crate::port::MAX_FRAME_BYTES;
 
 const RING_BYTES: u32 = Depth::Shallow as u32;
-const SEGMENT_BYTES: usize = Depth::Shallow.segment_bytes();
+const SEGMENT_BYTES: usize = Depth::Shallow.mapping_bytes();
 
 fn send(port: &mut ShmPort, frame: &[u8]) -> bool {
     let sent = port.reserve(frame.len()).map(|room| room.head.copy_from_slice(frame)).is_some();
@@ -35,8 +35,8 @@ fn readable(port: &ShmPort, within: Duration) -> bool {
 /// A port, with the other end's raw view of the rings into it and out of it.
 fn exposed() -> (ShmPort, Ring, Ring) {
     let (port, [memory, ..]) = ShmPort::create(Depth::Shallow).unwrap();
-    let segment = Segment::adopt(&memory).unwrap();
-    (port, segment.ring_from(Side::Adopter), segment.ring_from(Side::Creator))
+    let mapping = Mapping::adopt(&memory).unwrap();
+    (port, mapping.ring_from(Side::Adopter), mapping.ring_from(Side::Creator))
 }
 
 #[test]
@@ -216,7 +216,7 @@ fn memory_cannot_shrink_and_memory_that_could_is_refused() {
 fn a_doorbell_that_is_never_answered_or_is_closed_blocks_and_wakes_nobody() {
     let (mut port, [memory, doorbell]) = ShmPort::create(Depth::Shallow).unwrap();
     rustix::fs::fcntl_setfl(&doorbell, rustix::fs::OFlags::empty()).unwrap();
-    let outward = Segment::adopt(&memory).unwrap().ring_from(Side::Creator);
+    let outward = Mapping::adopt(&memory).unwrap().ring_from(Side::Creator);
     // Far more rings than the socket holds.
     for _ in 0..4000 {
         outward.control().watched.0.store(1, Relaxed);

@@ -10,7 +10,7 @@ use crate::memory::{Domain, FrameLayout, FrameRegion};
 use crate::netdev::NextHop;
 use crate::path::Path;
 use crate::port::{FramePool, Handover, Lease, MAX_FRAME_BYTES, Port, Posted};
-use crate::queue::{CompletionQueue, Observer, Producer, ReceiveQueue, SendEntry, Status, send_queue};
+use crate::queue::{CompletionQueue, Observer, Producer, ReceiveQueue, Status, Wqe, send_queue};
 use crate::time::{Instant, Nanos};
 use crate::transport::{Parts, Settings, State};
 use crate::wire::*;
@@ -89,7 +89,7 @@ struct Sender {
     engine: Engine,
     number: Qpn,
     doorbell: Arc<Doorbell>,
-    sends: Producer<SendEntry>,
+    sends: Producer<Wqe>,
     completions: Arc<CompletionQueue>,
     now: Instant,
 }
@@ -151,12 +151,12 @@ impl Sender {
         let layout = FrameLayout::new(&envelope(1, 2), Mtu::Bytes4096, Kind::Send, Trailer::None);
         let mut region = FrameRegion::new(&self.model.driver().pool, layout, bytes).unwrap();
         region.parts_mut(bytes).unwrap().for_each(|part| part.fill(value));
-        self.post(SendEntry { id: value.into(), frames: region.post(), bytes, ..SendEntry::default() });
+        self.post(Wqe { id: value.into(), frames: region.post(), bytes, ..Wqe::default() });
         region
     }
 
-    fn post(&mut self, entry: SendEntry) {
-        self.sends.stage(SendEntry { signaled: true, pieces: Some(0), ..entry }).unwrap();
+    fn post(&mut self, entry: Wqe) {
+        self.sends.stage(Wqe { signaled: true, sges: Some(0), ..entry }).unwrap();
         self.sends.publish();
         self.engine.ring(self.number, &self.doorbell, || 0);
         self.run(Nanos(0));
@@ -195,7 +195,7 @@ impl Sender {
 fn an_acknowledged_send_and_those_behind_it_complete_when_the_last_frame_is_back() {
     let mut sender = Sender::new();
     let mut region = sender.send(5000, 7);
-    sender.post(SendEntry { id: 8, ..SendEntry::default() });
+    sender.post(Wqe { id: 8, ..Wqe::default() });
     sender.acknowledge(2);
     for _ in 0..2 {
         assert_eq!(sender.run(Nanos::millis(5000)), (vec![], true));

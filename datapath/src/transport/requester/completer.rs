@@ -127,8 +127,8 @@ impl Requester {
         let mut mark = self.oldest;
         let reached = loop {
             match self.queue.get(mark.index) {
-                Some((entry, _)) if !entry.operation.needs_response() => {
-                    mark = mark.after(packets(endpoint, entry))
+                Some((wqe, _)) if !wqe.operation.needs_response() => {
+                    mark = mark.after(packets(endpoint, wqe))
                 }
                 _ => break false,
             }
@@ -145,12 +145,12 @@ impl Requester {
     #[inline]
     fn place(&mut self, endpoint: &Endpoint, cx: &Context, packet: &Packet<'_>) -> Result<(), SendFailure> {
         let mismatch = || self.failure(Status::BadResponse, Cause::BadResponse);
-        let (entry, spare) = self.queue.get(self.oldest.index).ok_or_else(mismatch)?;
+        let (wqe, spare) = self.queue.get(self.oldest.index).ok_or_else(mismatch)?;
         let (mtu, index) = (endpoint.settings.mtu, (self.acknowledged - self.oldest.first) as u32);
         let (offset, original) = (index * mtu.bytes(), packet.header.operand.to_ne_bytes());
-        let data = match (entry.operation, packet.header.opcode.kind) {
+        let data = match (wqe.operation, packet.header.opcode.kind) {
             (Operation::Read { .. }, Kind::ReadResponse) => {
-                if packet.payload.len() != (entry.bytes - offset).min(mtu.bytes()) as usize {
+                if packet.payload.len() != (wqe.bytes - offset).min(mtu.bytes()) as usize {
                     return Err(self.failure(
                         Status::BadResponse,
                         Cause::UnequalMtu { bytes: packet.payload.len(), mtu },
@@ -166,12 +166,12 @@ impl Requester {
             }
             _ => return Err(mismatch()),
         };
-        if let Payload::Pieces(pieces) = entry.payload(spare) {
+        if let Payload::Sges(sges) = wqe.payload(spare) {
             cx.keys
-                .scatter(endpoint.identity.domain, pieces, offset, data)
+                .scatter(endpoint.identity.domain, sges, offset, data)
                 .map_err(|error| self.failure(Status::LocalProtection, Cause::Local(error)))?;
         }
-        if index + 1 == packets(endpoint, entry) || self.cuts.remove(self.acknowledged) {
+        if index + 1 == packets(endpoint, wqe) || self.cuts.remove(self.acknowledged) {
             self.reads = self.reads.saturating_sub(1);
         }
         self.acknowledged += 1;
@@ -182,22 +182,17 @@ impl Requester {
     #[inline]
     pub(super) fn retire(&mut self, endpoint: &Endpoint) -> Result<(), Overrun> {
         while self.oldest.index != self.unstarted
-            && let Some((entry, _)) = self.queue.get(self.oldest.index)
-            && let following = self.oldest.after(packets(endpoint, entry))
+            && let Some((wqe, _)) = self.queue.get(self.oldest.index)
+            && let following = self.oldest.after(packets(endpoint, wqe))
             && following.first <= self.acknowledged
         {
-            if entry.frames.is_some() | self.is_lingering() {
+            if wqe.frames.is_some() | self.is_lingering() {
                 self.oldest = following;
                 self.complete_lingering(endpoint)?;
                 continue;
             }
-            let completion = entry.signaled.then(|| {
-                Completion::success(
-                    entry.id,
-                    entry.operation.kind(),
-                    endpoint.identity.queue_pair,
-                    entry.bytes,
-                )
+            let completion = wqe.signaled.then(|| {
+                Completion::success(wqe.id, wqe.operation.kind(), endpoint.identity.queue_pair, wqe.bytes)
             });
             // The slot is free before the completion shows, since the application may post at once.
             self.queue.release();

@@ -4,7 +4,7 @@
 //! regardless, and the request *lingers* between the send queue's tail and `oldest`, with all that
 //! are acknowledged behind it, until its frames are back.
 
-use super::packetizer::Segment;
+use super::packetizer::RequestPacket;
 use super::{Requester, SendFailure};
 use crate::counters::Counters;
 use crate::memory::PostedFrames;
@@ -25,21 +25,21 @@ pub(super) fn emit(
     endpoint: &Endpoint,
     frames: &PostedFrames,
     message_bytes: u32,
-    segment: &Segment,
+    packet: &RequestPacket,
 ) -> Result<bool, Misfit> {
-    let (path, mtu, header) = (endpoint.path(), endpoint.settings.mtu, &segment.header);
-    let (envelope, packet) = (&path.envelope, segment.offset / mtu.bytes());
-    if !frames.suits(mtu, packet, message_bytes, envelope.payload_offset(header)) {
+    let (path, mtu, header) = (endpoint.path(), endpoint.settings.mtu, &packet.header);
+    let (envelope, index) = (&path.envelope, packet.offset / mtu.bytes());
+    if !frames.suits(mtu, index, message_bytes, envelope.payload_offset(header)) {
         return Err(Misfit);
     }
-    let Some(mut frame) = frames.claim(packet, envelope.frame_bytes(header, segment.payload_bytes)) else {
+    let Some(mut frame) = frames.claim(index, envelope.frame_bytes(header, packet.payload_bytes)) else {
         return Ok(false);
     };
     let next_hop = path.next_hop.mac().unwrap_or_default();
-    envelope.seal(&mut frame.frame_mut(), next_hop, header, segment.payload_bytes);
+    envelope.seal(&mut frame.frame_mut(), next_hop, header, packet.payload_bytes);
     let handover = outlet.send_lent(path, header.destination, frame);
     if handover == Handover::Copied {
-        counters.copied_bytes += segment.payload_bytes as u64;
+        counters.copied_bytes += packet.payload_bytes as u64;
     }
     Ok(handover != Handover::Full)
 }
@@ -62,11 +62,11 @@ impl Requester {
     #[inline(never)]
     pub(super) fn complete_lingering(&mut self, endpoint: &Endpoint) -> Result<(), Overrun> {
         while self.is_lingering()
-            && let Some((entry, _)) = self.queue.get(self.queue.tail())
-            && !entry.frames.as_ref().is_some_and(PostedFrames::is_with_driver)
+            && let Some((wqe, _)) = self.queue.get(self.queue.tail())
+            && !wqe.frames.as_ref().is_some_and(PostedFrames::is_with_driver)
         {
-            let (kind, number) = (entry.operation.kind(), endpoint.identity.queue_pair);
-            let completion = entry.signaled.then(|| Completion::success(entry.id, kind, number, entry.bytes));
+            let (kind, number) = (wqe.operation.kind(), endpoint.identity.queue_pair);
+            let completion = wqe.signaled.then(|| Completion::success(wqe.id, kind, number, wqe.bytes));
             self.queue.discard_oldest();
             if let Some(completion) = completion {
                 self.completions.push(completion, false)?;

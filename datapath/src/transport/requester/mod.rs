@@ -16,7 +16,7 @@ mod recovery;
 use std::sync::Arc;
 
 use self::lent::Misfit;
-use self::packetizer::Segment;
+use self::packetizer::RequestPacket;
 use self::reads::Cuts;
 use self::recovery::{Expiry, Recovery};
 use super::endpoint::{Endpoint, emit};
@@ -24,7 +24,7 @@ use super::window::{Allowance, Epoch};
 use super::{Backlog, Context, Outlet, PathState, Standing, State, TURN_PACKETS, Turn, Wait};
 use crate::memory::AccessError;
 use crate::queue::{
-    Cause, Completion, CompletionWriter, Consumer, Fault, Operation, Overrun, Payload, SendEntry, Status,
+    Cause, Completion, CompletionWriter, Consumer, Fault, Operation, Overrun, Payload, Status, Wqe,
 };
 use crate::time::{Instant, Nanos};
 use crate::wire::{Psn, Service};
@@ -66,7 +66,7 @@ enum Probe {
 }
 
 pub(super) struct Requester {
-    queue: Consumer<SendEntry>,
+    queue: Consumer<Wqe>,
     completions: CompletionWriter,
     /// The request that holds packet `acknowledged`.
     oldest: Mark,
@@ -96,7 +96,7 @@ const PACED_ACK_INTERVAL: Nanos = Nanos::micros(50);
 const IDLE: Result<Turn, SendFailure> = Ok(Turn::Waiting(Backlog::None));
 
 impl Requester {
-    pub fn new(queue: Consumer<SendEntry>, completions: CompletionWriter) -> Self {
+    pub fn new(queue: Consumer<Wqe>, completions: CompletionWriter) -> Self {
         let mark = Mark { index: queue.tail(), first: 0 };
         Self {
             queue,
@@ -200,23 +200,23 @@ impl Requester {
                 return Ok(Backlog::None);
             }
             let followed = self.queue.reaches(self.current.index.wrapping_add(1));
-            let Some((entry, _)) = self.queue.get(self.current.index) else { return Ok(Backlog::None) };
+            let Some((wqe, _)) = self.queue.get(self.current.index) else { return Ok(Backlog::None) };
             let unstarted = self.current.index == self.unstarted;
             if unstarted && endpoint.state == State::SendQueueDrained {
                 return Ok(self.wait_for_earlier());
             }
-            if unstarted && entry.fenced && self.reads != 0 {
+            if unstarted && wqe.fenced && self.reads != 0 {
                 return Ok(Backlog::None);
             }
-            if !entry.operation.is_local() {
-                match self.transmit_segment(endpoint, cx, outlet, path, allowance, followed)? {
+            if !wqe.operation.is_local() {
+                match self.transmit_packet(endpoint, cx, outlet, path, allowance, followed)? {
                     Turn::Sent => *sent += 1,
                     Turn::Waiting(backlog) => return Ok(backlog),
                 }
                 continue;
             }
             if unstarted {
-                let (status, outcome) = match entry.operation {
+                let (status, outcome) = match wqe.operation {
                     Operation::Bind(bind) => (Status::WindowBind, cx.keys.bind(endpoint.identity, bind)),
                     Operation::Invalidate { key } => {
                         (Status::LocalOperation, cx.keys.invalidate(endpoint.identity, key))
@@ -246,7 +246,7 @@ impl Requester {
     }
 
     #[inline(always)]
-    fn transmit_segment(
+    fn transmit_packet(
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
@@ -255,17 +255,17 @@ impl Requester {
         allowance: Allowance,
         followed: bool,
     ) -> Result<Turn, SendFailure> {
-        let Some((entry, spare)) = self.queue.get(self.current.index) else { return IDLE };
+        let Some((wqe, spare)) = self.queue.get(self.current.index) else { return IDLE };
         let settings = &endpoint.settings;
-        if endpoint.service == Service::UnreliableDatagram && entry.bytes > settings.mtu.bytes() {
+        if endpoint.service == Service::UnreliableDatagram && wqe.bytes > settings.mtu.bytes() {
             return self
                 .fail_in_turn(
                     Status::LocalLength,
-                    Cause::DatagramTooLong { bytes: entry.bytes, mtu: settings.mtu },
+                    Cause::DatagramTooLong { bytes: wqe.bytes, mtu: settings.mtu },
                 )
                 .map(Turn::Waiting);
         }
-        let (again, needs_response) = (self.next < self.sent, entry.operation.needs_response());
+        let (again, needs_response) = (self.next < self.sent, wqe.operation.needs_response());
         let (index, flying) = ((self.next - self.current.first) as u32, self.packets_in_flight());
         // A retry does not wait for the pace, since its timer is running.
         let is_retry = again && flying == 0;
@@ -279,13 +279,13 @@ impl Requester {
         }
         let mut span = 1;
         if needs_response {
-            let (left, room) = (packetizer::packets(endpoint, entry) - index, limit.saturating_sub(flying));
+            let (left, room) = (packetizer::packets(endpoint, wqe) - index, limit.saturating_sub(flying));
             let Some(responses) = self.responses_to_ask_for(endpoint, &path.window, left, room) else {
                 return IDLE;
             };
             span = responses;
         }
-        let mut segment = Segment::new(endpoint, entry, index, span, Psn::of(self.next));
+        let mut packet = RequestPacket::new(endpoint, wqe, index, span, Psn::of(self.next));
         if endpoint.is_reliable() {
             // A READ may not fit the window until everything before it is acknowledged.
             let carries_on = || {
@@ -294,18 +294,18 @@ impl Requester {
                         !next.operation.is_local() && !matches!(next.operation, Operation::Read { .. })
                     })
             };
-            segment.header.ack_request = needs_response
+            packet.header.ack_request = needs_response
                 || flying + 1 >= limit
                 || self.unrequested + 1 >= path.window.ack_interval()
                 || endpoint.pacer.gap().times((self.unrequested + 1).into()) >= PACED_ACK_INTERVAL
-                || segment.ends
-                    && (entry.signaled || !carries_on() || endpoint.state == State::SendQueueDrained);
+                || packet.ends
+                    && (wqe.signaled || !carries_on() || endpoint.state == State::SendQueueDrained);
         }
 
-        let emitted = match &entry.frames {
-            None => emit_copy(outlet, cx, endpoint, entry, spare, &segment).map_err(Some),
-            // A copy of the segment, so that the usual way can keep it in registers.
-            Some(frames) => lent::emit(outlet, &mut cx.counters, endpoint, frames, entry.bytes, &{ segment })
+        let emitted = match &wqe.frames {
+            None => emit_copy(outlet, cx, endpoint, wqe, spare, &packet).map_err(Some),
+            // A copy of the packet, so that the usual way can keep it in registers.
+            Some(frames) => lent::emit(outlet, &mut cx.counters, endpoint, frames, wqe.bytes, &{ packet })
                 .map_err(|Misfit| None),
         };
         match emitted {
@@ -321,9 +321,9 @@ impl Requester {
                 return self.fail_in_turn(Status::LocalOperation, Cause::FramesMisfit).map(Turn::Waiting);
             }
         }
-        endpoint.pacer.charge(cx.now, segment.payload_bytes, &cx.dcqcn);
-        endpoint.count_sent(cx, segment.payload_bytes, again);
-        self.advance(endpoint, cx.now, path, &segment, needs_response)?;
+        endpoint.pacer.charge(cx.now, packet.payload_bytes, &cx.dcqcn);
+        endpoint.count_sent(cx, packet.payload_bytes, again);
+        self.advance(endpoint, cx.now, path, &packet, needs_response)?;
         Ok(Turn::Sent)
     }
 
@@ -335,23 +335,23 @@ impl Requester {
         IDLE
     }
 
-    /// Accounts for a segment that has left.
+    /// Accounts for a packet that has left.
     #[inline(always)]
     fn advance(
         &mut self,
         endpoint: &Endpoint,
         now: Instant,
         path: &PathState,
-        segment: &Segment,
+        packet: &RequestPacket,
         needs_response: bool,
     ) -> Result<(), Overrun> {
         let (sequence, again) = (self.next, self.next < self.sent);
         if self.current.index == self.unstarted {
             self.unstarted = self.unstarted.wrapping_add(1);
         }
-        self.next += u64::from(segment.span);
+        self.next += u64::from(packet.span);
         self.sent = self.sent.max(self.next);
-        if segment.ends {
+        if packet.ends {
             self.current = self.current.after((self.next - self.current.first) as u32);
         } else if needs_response {
             self.cuts.insert(self.next - 1);
@@ -361,12 +361,12 @@ impl Requester {
             return self.retire(endpoint);
         }
         self.reads += u8::from(needs_response);
-        self.unrequested = if segment.header.ack_request { 0 } else { self.unrequested + 1 };
+        self.unrequested = if packet.header.ack_request { 0 } else { self.unrequested + 1 };
         self.recovery.note_sent(
             now,
             &endpoint.settings,
             &path.rtt,
-            (segment.header.ack_request && !again).then_some(sequence),
+            (packet.header.ack_request && !again).then_some(sequence),
         );
         Ok(())
     }
@@ -441,8 +441,8 @@ impl Requester {
         while self.is_lingering() {
             self.abandon_oldest(endpoint, Status::Flushed, Some(Arc::clone(fault)));
         }
-        while let Some((entry, _)) = self.queue.get(self.oldest.index) {
-            self.oldest = self.oldest.after(packetizer::packets(endpoint, entry));
+        while let Some((wqe, _)) = self.queue.get(self.oldest.index) {
+            self.oldest = self.oldest.after(packetizer::packets(endpoint, wqe));
             let culprit = sequence == 0 || sequence < self.oldest.first;
             self.abandon_oldest(
                 endpoint,
@@ -464,44 +464,39 @@ impl Requester {
     }
 
     fn abandon_oldest(&mut self, endpoint: &Endpoint, status: Status, fault: Option<Arc<Fault>>) {
-        let Some((entry, _)) = self.queue.get(self.queue.tail()) else { return };
-        let completion = Completion::failure(
-            entry.id,
-            entry.operation.kind(),
-            endpoint.identity.queue_pair,
-            status,
-            fault,
-        );
+        let Some((wqe, _)) = self.queue.get(self.queue.tail()) else { return };
+        let completion =
+            Completion::failure(wqe.id, wqe.operation.kind(), endpoint.identity.queue_pair, status, fault);
         self.queue.discard_oldest();
         // An overrun has raised its own event, and this queue pair is failing already.
         let _ = self.completions.push(completion, false);
     }
 }
 
-/// Builds a segment's packet in a frame of the link's, and sends it. Returns whether there was room.
+/// Builds a packet's packet in a frame of the link's, and sends it. Returns whether there was room.
 #[inline(always)]
 fn emit_copy(
     outlet: &mut impl Outlet,
     cx: &mut Context,
     endpoint: &Endpoint,
-    entry: &SendEntry,
+    wqe: &Wqe,
     spare: &[u8],
-    segment: &Segment,
+    packet: &RequestPacket,
 ) -> Result<bool, AccessError> {
-    let (domain, payload) = (endpoint.identity.domain, entry.payload(spare));
-    let path = entry.destination.as_ref().map_or_else(|| endpoint.path(), |to| &to.path);
+    let (domain, payload) = (endpoint.identity.domain, wqe.payload(spare));
+    let path = wqe.destination.as_ref().map_or_else(|| endpoint.path(), |to| &to.path);
     // The response must have somewhere to go before the request has any effect.
-    if let Payload::Pieces(pieces) = payload
-        && entry.operation.fetches()
+    if let Payload::Sges(sges) = payload
+        && wqe.operation.fetches()
     {
-        cx.keys.check_writable(domain, pieces)?;
+        cx.keys.check_writable(domain, sges)?;
     }
-    emit(outlet, &cx.keys, path, &segment.header, segment.payload_bytes, |keys, mut room, icrc| {
-        cx.counters.copied_bytes += segment.payload_bytes as u64;
+    emit(outlet, &cx.keys, path, &packet.header, packet.payload_bytes, |keys, mut room, icrc| {
+        cx.counters.copied_bytes += packet.payload_bytes as u64;
         match payload {
-            Payload::Pieces(pieces) => keys.gather(domain, pieces, segment.offset, room, icrc),
+            Payload::Sges(sges) => keys.gather(domain, sges, packet.offset, room, icrc),
             Payload::Inline(bytes) => {
-                room.write(0, &bytes[segment.offset as usize..][..segment.payload_bytes]);
+                room.write(0, &bytes[packet.offset as usize..][..packet.payload_bytes]);
                 icrc.into_iter().for_each(|icrc| icrc.update(room.as_frame()));
                 Ok(())
             }

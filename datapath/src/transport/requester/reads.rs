@@ -75,10 +75,10 @@ impl Requester {
     /// The READs and atomics among the oldest `most` requests that would be outstanding if none were cut.
     fn posted_reads(&self, most: u8) -> u8 {
         let started = self.unstarted.wrapping_sub(self.oldest.index);
-        let entries = (0..u32::from(most)).map_while(|offset| {
-            let (entry, _) = self.queue.get(self.oldest.index.wrapping_add(offset))?;
-            (offset < started.max(1) || !entry.fenced).then_some(entry)
+        let wqes = (0..u32::from(most)).map_while(|offset| {
+            let (wqe, _) = self.queue.get(self.oldest.index.wrapping_add(offset))?;
+            (offset < started.max(1) || !wqe.fenced).then_some(wqe)
         });
-        entries.filter(|entry| entry.operation.needs_response()).count().max(1) as u8
+        wqes.filter(|wqe| wqe.operation.needs_response()).count().max(1) as u8
     }
 }

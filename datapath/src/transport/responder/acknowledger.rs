@@ -21,13 +21,13 @@ const MAX_LOSSES: u8 = 10;
 const FORGOTTEN: Nanos = Nanos::micros(200);
 
 #[derive(Default)]
-struct Bet {
+struct Backoff {
     losses: u8,
     /// Chances to pass over before the next try.
     rest: u16,
 }
 
-impl Bet {
+impl Backoff {
     #[inline]
     fn is_worth_making(&mut self) -> bool {
         let ready = self.rest == 0;
@@ -59,8 +59,8 @@ pub(super) struct Acknowledger {
     messages: u8,
     /// Whether this end has sent a request since the last message arrived.
     spoke: bool,
-    hold: Bet,
-    linger: Bet,
+    hold: Backoff,
+    linger: Backoff,
 }
 
 impl Acknowledger {

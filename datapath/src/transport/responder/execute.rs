@@ -206,7 +206,7 @@ impl Executor {
         if header.opcode.trailer == Trailer::Invalidate {
             keys.invalidate(endpoint.identity, header.trailer).map_err(denied)?;
         }
-        keys.scatter(self.receives.domain, &self.receive.pieces, offset, payload).map_err(bad_receive)
+        keys.scatter(self.receives.domain, &self.receive.sges, offset, payload).map_err(bad_receive)
     }
 
     /// A datagram goes behind 40 bytes that tell where it came from (IBA 11.4.1.2).
@@ -230,9 +230,9 @@ impl Executor {
             self.fail_receive(endpoint, Status::LocalLength, Some(endpoint.report(cause)));
             return Err(Rejected::Dropped(DropReason::Invalid));
         }
-        let (domain, pieces) = (self.receives.domain, &self.receive.pieces);
-        keys.scatter(domain, pieces, 0, packet.network.grh()[..].into()).map_err(bad_receive)?;
-        keys.scatter(domain, pieces, GRH_BYTES as u32, payload).map_err(bad_receive)?;
+        let (domain, sges) = (self.receives.domain, &self.receive.sges);
+        keys.scatter(domain, sges, 0, packet.network.grh()[..].into()).map_err(bad_receive)?;
+        keys.scatter(domain, sges, GRH_BYTES as u32, payload).map_err(bad_receive)?;
         let completion = Completion {
             source: Some(header.source),
             service_level: packet.network.vlan().map_or(0, |vlan| vlan.priority),

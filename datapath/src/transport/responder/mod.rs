@@ -14,7 +14,7 @@ use self::acknowledger::Acknowledger;
 use self::execute::Executor;
 use self::replies::Replies;
 use super::endpoint::{Endpoint, emit_bare};
-use super::keep::{Place, REACH_PACKETS};
+use super::reorder::{Place, REACH_PACKETS};
 use super::{Backlog, Context, Outlet, Turn};
 use crate::counters::DropReason;
 use crate::journal::{Ack, AckTable};
@@ -76,7 +76,7 @@ pub(super) struct Responder {
     /// The end of the packets that were seen beyond a gap.
     seen_until: u64,
     /// Messages completed.
-    messages: u32,
+    msn: u32,
     /// Whether a NAK has named `expected`. Only one may (IBA 9.7.5.2.1).
     complained: bool,
 }
@@ -90,7 +90,7 @@ impl Responder {
             connection: 0,
             expected: 0,
             seen_until: 0,
-            messages: 0,
+            msn: 0,
             complained: false,
         }
     }
@@ -100,7 +100,7 @@ impl Responder {
         self.connection = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
         // One lap in, so that a duplicate from before the start still has a number.
         self.expected = (1 << 24) + u64::from(psn.get());
-        (self.seen_until, self.messages, self.complained) = (0, 0, false);
+        (self.seen_until, self.msn, self.complained) = (0, 0, false);
     }
 
     /// Drops everything, posted receives included, without a completion.
@@ -205,14 +205,14 @@ impl Responder {
         rnr_naks: &mut u64,
     ) -> Result<(), Rejected> {
         let opcode = header.opcode;
-        let messages = self.messages.wrapping_add(opcode.position.ends().into());
+        let msn = self.msn.wrapping_add(opcode.position.ends().into());
         self.executor.check_order(opcode)?;
         let span = match opcode.kind {
             Kind::Send | Kind::Write => {
                 let outcome = self.executor.place(endpoint, keys, header, payload, || {
                     // The application may end as soon as it sees the message, with the ACK still owed.
                     let (peer, psn) = (endpoint.settings.peer.get(), header.psn.get());
-                    let ack = Ack { peer, psn, messages, at_nanos: now.0 };
+                    let ack = Ack { peer, psn, msn, at_nanos: now.0 };
                     acks.iter().for_each(|table| table.set(endpoint.identity.queue_pair, ack));
                 });
                 if let Err(Rejected::Dropped(DropReason::NoReceive)) = outcome {
@@ -223,9 +223,9 @@ impl Responder {
                 }
                 outcome.map(|()| 1)?
             }
-            _ => self.replies.execute(endpoint, keys, header, payload, self.expected, messages)?,
+            _ => self.replies.execute(endpoint, keys, header, payload, self.expected, msn)?,
         };
-        (self.expected, self.messages, self.complained) = (self.expected + u64::from(span), messages, false);
+        (self.expected, self.msn, self.complained) = (self.expected + u64::from(span), msn, false);
         Ok(())
     }
 
@@ -234,7 +234,7 @@ impl Responder {
     fn catch_up(&mut self, endpoint: &Endpoint, cx: &mut Context) -> Result<(), Rejected> {
         let gap = self.expected;
         while let Some((header, payload)) =
-            cx.keep.find(Place { connection: self.connection, sequence: self.expected })
+            cx.reorder.find(Place { connection: self.connection, sequence: self.expected })
         {
             self.accept(
                 endpoint,
@@ -259,7 +259,9 @@ impl Responder {
             self.acknowledger.owe(Syndrome::Nak(Nak::Sequence));
         }
         let place = Place { connection: self.connection, sequence };
-        if sequence - self.expected > REACH_PACKETS || !cx.keep.store(place, &packet.header, packet.payload) {
+        if sequence - self.expected > REACH_PACKETS
+            || !cx.reorder.store(place, &packet.header, packet.payload)
+        {
             return Err(Rejected::Dropped(DropReason::OutOfSequence));
         }
         cx.counters.kept_packets += 1;
@@ -278,7 +280,7 @@ impl Responder {
     ) -> Result<(), Rejected> {
         cx.counters.duplicate_packets += 1;
         if !header.opcode.kind.is_acknowledged() {
-            return self.replies.replay(endpoint, cx, header, sequence..self.expected, self.messages);
+            return self.replies.replay(endpoint, cx, header, sequence..self.expected, self.msn);
         }
         if header.ack_request && self.acknowledger.owed().is_none() {
             self.acknowledger.owe(Syndrome::Ack);
@@ -372,7 +374,7 @@ impl Responder {
         // An ACK names the last packet taken, and a NAK the one that was not.
         let psn = Psn::of(self.expected - u64::from(syndrome == Syndrome::Ack));
         let header = Header {
-            aeth: Aeth { syndrome, messages: self.messages },
+            aeth: Aeth { syndrome, msn: self.msn },
             ..Header::new(Opcode::reliable(Kind::Acknowledge), endpoint.settings.peer, psn)
         };
         let sent = emit_bare(outlet, &cx.keys, endpoint.path(), &header);

@@ -39,7 +39,7 @@ struct Reply {
     content: Content,
     /// The number of its next packet.
     sequence: u64,
-    messages: u32,
+    msn: u32,
     started: bool,
     replayed: bool,
 }
@@ -97,7 +97,7 @@ impl Replies {
         header: &Header,
         payload: Frame<'_>,
         sequence: u64,
-        messages: u32,
+        msn: u32,
     ) -> Result<u32, Rejected> {
         self.make_room();
         let kind = header.opcode.kind;
@@ -128,7 +128,7 @@ impl Replies {
         } else {
             (self.run_atomic(endpoint, keys, header, payload, sequence)?, 1)
         };
-        self.queue.push_back(Reply { content, sequence, messages, started: false, replayed: false });
+        self.queue.push_back(Reply { content, sequence, msn, started: false, replayed: false });
         Ok(span)
     }
 
@@ -172,7 +172,7 @@ impl Replies {
         cx: &Context,
         header: &Header,
         past: Range<u64>,
-        messages: u32,
+        msn: u32,
     ) -> Result<(), Rejected> {
         const STALE: Rejected = Rejected::Dropped(DropReason::Stale);
         let (sequence, at, bytes) = (past.start, header.remote, header.message_bytes);
@@ -206,7 +206,7 @@ impl Replies {
         if self.queue.len() == usize::from(MAX_READS) {
             return Err(Rejected::Dropped(DropReason::TooManyReads));
         }
-        self.queue.push_back(Reply { content, sequence, messages, started: false, replayed: true });
+        self.queue.push_back(Reply { content, sequence, msn, started: false, replayed: true });
         Ok(())
     }
 
@@ -236,7 +236,7 @@ impl Replies {
             Trailer::None,
         );
         let header = Header {
-            aeth: Aeth { syndrome: Syndrome::Ack, messages: reply.messages },
+            aeth: Aeth { syndrome: Syndrome::Ack, msn: reply.msn },
             operand,
             ..Header::new(opcode, endpoint.settings.peer, Psn::of(reply.sequence))
         };

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use xroce_datapath::limits;
 use xroce_datapath::memory::Slice;
-use xroce_datapath::queue::SendEntry;
+use xroce_datapath::queue::Wqe;
 use xroce_datapath::reserve::Claim;
 
 use crate::error::Explain;
@@ -89,7 +89,7 @@ pub(crate) fn engine_bytes(workers: usize) -> usize {
 /// No less than a work queue takes.
 pub(crate) fn work_queue_bytes(depth: u32, pieces: u32, inline_bytes: u32) -> usize {
     let spare_bytes = (pieces as usize * size_of::<Slice>()).max(inline_bytes as usize).next_multiple_of(8);
-    depth.next_power_of_two() as usize * (size_of::<SendEntry>() + spare_bytes)
+    depth.next_power_of_two() as usize * (size_of::<Wqe>() + spare_bytes)
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use xroce_datapath::counters::QueuePairCounters;
 use xroce_datapath::engine::Doorbell;
-use xroce_datapath::queue::{Fault, Notice, Producer, ReceiveQueue, SendEntry, send_queue};
+use xroce_datapath::queue::{Fault, Notice, Producer, ReceiveQueue, Wqe, send_queue};
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::transport::{Parts, SharedState, State};
@@ -122,7 +122,7 @@ struct Inner {
     number: Qpn,
     options: QueuePairOptions,
     domain: ProtectionDomain,
-    sends: Mutex<Producer<SendEntry>>,
+    sends: Mutex<Producer<Wqe>>,
     receives: Arc<ReceiveQueue>,
     state: Arc<SharedState>,
     doorbell: Arc<Doorbell>,

@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use xroce_datapath::limits::MAX_MESSAGE_BYTES;
 use xroce_datapath::memory::Slice;
-use xroce_datapath::queue::{Destination, Operation, Producer, SendEntry};
+use xroce_datapath::queue::{Destination, Operation, Producer, Wqe};
 use xroce_datapath::sync::MutexGuard;
 use xroce_datapath::transport::State;
 use xroce_datapath::wire::Service;
@@ -56,7 +56,7 @@ impl QueuePair {
 pub struct SendBatch<'a> {
     owner: &'a Inner,
     state: State,
-    queue: MutexGuard<'a, Producer<SendEntry>>,
+    queue: MutexGuard<'a, Producer<Wqe>>,
 }
 
 impl SendBatch<'_> {
@@ -98,17 +98,8 @@ impl SendBatch<'_> {
         let to = if is_datagram { Some(self.destination(&request)?) } else { None };
         // Field by field, since a whole entry would be built on the stack and copied twice.
         let (entry, spare) = self.queue.stage_in_place().ok_or_else(queue_full)?;
-        let SendEntry {
-            id,
-            operation,
-            destination,
-            frames,
-            bytes: size,
-            pieces: count,
-            signaled,
-            solicited,
-            fenced,
-        } = entry;
+        let Wqe { id, operation, destination, frames, bytes: size, sges: count, signaled, solicited, fenced } =
+            entry;
         (*destination, *frames) = (to, None);
         (*id, *operation, *size) = (request.id, request.operation, bytes as u32);
         *count = pieces.map(|pieces| pieces.len() as u8);
@@ -129,13 +120,13 @@ impl SendBatch<'_> {
                 "a datagram cannot be sent from a frame buffer; use registered memory",
             ));
         }
-        let entry = SendEntry {
+        let entry = Wqe {
             id: request.id,
             operation: request.operation,
             destination: None,
             frames: Some(buffer.post(&request.operation)?),
             bytes: buffer.len() as u32,
-            pieces: Some(0),
+            sges: Some(0),
             signaled: request.signaled || options.signal_all,
             solicited: request.solicited,
             fenced: request.fenced,

@@ -135,7 +135,7 @@ impl Member {
                     local.engine.copy_acks_to(adopt_acks(descriptors).map_err(|_| Parting::Orphaned)?.into())
                 }
                 Message::LastAck { from, to, psn } => {
-                    self.last_acks.insert(from, Ack { peer: to, psn, messages: 0, at_nanos: 0 });
+                    self.last_acks.insert(from, Ack { peer: to, psn, msn: 0, at_nanos: 0 });
                 }
                 Message::Gone { block, died } => {
                     if !self.last_acks.is_empty() {

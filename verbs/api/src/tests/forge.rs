@@ -31,7 +31,7 @@ pub fn header_for(end: &End, code: u8, packets: u32) -> Header {
 
 pub fn acknowledgement(end: &End, packets: u32, syndrome: Syndrome) -> Header {
     let code = Opcode::reliable(Kind::Acknowledge).code;
-    Header { aeth: Aeth { syndrome, messages: 0 }, ..header_for(end, code, packets) }
+    Header { aeth: Aeth { syndrome, msn: 0 }, ..header_for(end, code, packets) }
 }
 
 pub fn forge(source: Gid, destination: Gid, header: &Header, payload: &[u8]) -> Vec<u8> {

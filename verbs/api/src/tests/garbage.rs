@@ -44,7 +44,7 @@ fn plausible(random: &mut Rng, end: &End, grant: Remote) -> (Header, Vec<u8>) {
         remote: grant.offset(i64::from(edge(random) as i32) as u64),
         message_bytes: if random.bool() { bytes } else { edge(random) },
         operand: 1,
-        aeth: Aeth { syndrome: syndromes.get(random.usize(..9)).copied().unwrap_or_default(), messages: 0 },
+        aeth: Aeth { syndrome: syndromes.get(random.usize(..9)).copied().unwrap_or_default(), msn: 0 },
         queue_key: QUEUE_KEY,
         ..Header::new(opcode, end.queue_pair.number(), Psn::new(next.unwrap().get().wrapping_add_signed(off)))
     };

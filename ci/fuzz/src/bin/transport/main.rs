@@ -157,7 +157,7 @@ impl World<'_> {
             message_bytes,
             operand: 2,
             compare: 0x1010_1010_1010_1010,
-            aeth: Aeth { syndrome: input.pick([others, naks].as_flattened()), messages: 0 },
+            aeth: Aeth { syndrome: input.pick([others, naks].as_flattened()), msn: 0 },
             trailer: remote.key,
             queue_key: QUEUE_KEY + u32::from(flag(4) && flag(7)),
             ..Header::new(opcode, queue_pair.number(), Psn::new(psn))

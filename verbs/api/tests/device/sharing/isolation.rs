@@ -157,7 +157,7 @@ fn the_next_process_in_a_block_inherits_no_right_to_send_across_a_restart() {
     assert!(!gets_through(&server, &mut heir, &frame(&a, &a, RC_SEND, (stale, 0), &[])));
 
     // Nor can it acknowledge in the name of the process before it.
-    let ack = Ack { peer: stale.get(), psn: 7, messages: 1, at_nanos: 1 };
+    let ack = Ack { peer: stale.get(), psn: 7, msn: 1, at_nanos: 1 };
     AckTable::map(&heir.acks).unwrap().set(Qpn::new(20), ack);
     drop(heir);
     let news = hear(&receiver.server).0;
@@ -247,7 +247,7 @@ fn a_member_that_ends_leaves_one_ack_at_most_and_only_where_it_could_send() {
     survivor.want(json!({"Sender": {"number": connected, "block": ending.block}})).unwrap();
     let acks = AckTable::map(&ending.acks).unwrap();
     for (slot, peer) in (0..1 << 16).zip([connected, other, 0xff_ffff].into_iter().cycle()) {
-        acks.set(Qpn::new(slot), Ack { peer, psn: 7, messages: 1, at_nanos: 1 });
+        acks.set(Qpn::new(slot), Ack { peer, psn: 7, msn: 1, at_nanos: 1 });
     }
     drop(ending);
     let [ack, gone] = [(); 2].map(|()| hear(&survivor.server).0);

@@ -4,24 +4,25 @@
 //! tables itself, and locks them itself, since locking touches them.
 
 use super::migration::Adoption;
-use super::roster::Roster;
+use super::scheduler::Scheduler;
 use super::{Engine, Worker};
 use crate::pages::{LockError, PageLock};
-use crate::transport::Keep;
+use crate::transport::ReorderBuffer;
 
 impl Worker {
     /// Makes the tables anew on the calling thread. It must come before the first step.
-    pub(super) fn move_in(&mut self) {
+    pub(super) fn localize(&mut self) {
         let core = &mut self.core;
-        (core.roster, core.adoption, core.cx.keep) = (Roster::new(), Adoption::new(), Keep::default());
+        (core.scheduler, core.adoption, core.cx.reorder) =
+            (Scheduler::new(), Adoption::new(), ReorderBuffer::default());
     }
 
     fn lock_tables(&self) -> Result<PageLock, LockError> {
         let mut lock = PageLock::default();
         lock.add(std::slice::from_ref(self))?;
-        self.core.roster.lock_pages(&mut lock)?;
+        self.core.scheduler.lock_pages(&mut lock)?;
         self.core.adoption.lock_pages(&mut lock)?;
-        self.core.cx.keep.lock_pages(&mut lock)?;
+        self.core.cx.reorder.lock_pages(&mut lock)?;
         Ok(lock)
     }
 }

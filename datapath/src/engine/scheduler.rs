@@ -17,7 +17,7 @@ use crate::transport::{Backlog, Context, Outlet, PathState, QueuePair, Standing,
 use crate::wire::Qpn;
 
 /// A queue pair, with what its worker knows of it.
-pub(super) struct Resident {
+pub(super) struct Scheduled {
     pub queue_pair: QueuePair,
     pub streak: Streak,
     doorbell: Arc<Doorbell>,
@@ -26,7 +26,7 @@ pub(super) struct Resident {
     counted: u32,
 }
 
-impl Resident {
+impl Scheduled {
     pub fn new(queue_pair: QueuePair, doorbell: Arc<Doorbell>) -> Box<Self> {
         Box::new(Self {
             queue_pair,
@@ -39,12 +39,12 @@ impl Resident {
 }
 
 /// Slots in order of arrival, each at most once.
-struct Line {
+struct ReadyList {
     slots: VecDeque<Slot>,
     present: Box<[bool]>,
 }
 
-impl Line {
+impl ReadyList {
     fn new() -> Self {
         Self { slots: VecDeque::with_capacity(SLOTS), present: vec![false; SLOTS].into() }
     }
@@ -77,19 +77,19 @@ struct Turn {
     next_in_line: Option<Slot>,
 }
 
-pub(super) struct Roster {
-    residents: Box<[Option<Box<Resident>>]>,
-    ready: Line,
+pub(super) struct Scheduler {
+    queue_pairs: Box<[Option<Box<Scheduled>>]>,
+    ready: ReadyList,
     paths: Paths,
     timers: Timers,
     in_flight: u32,
 }
 
-impl Roster {
+impl Scheduler {
     pub fn new() -> Self {
         Self {
-            residents: (0..SLOTS).map(|_| None).collect(),
-            ready: Line::new(),
+            queue_pairs: (0..SLOTS).map(|_| None).collect(),
+            ready: ReadyList::new(),
             paths: Paths::new(),
             timers: Timers::new(),
             in_flight: 0,
@@ -100,54 +100,55 @@ impl Roster {
         lock.add_deque(&self.ready.slots)?;
         lock.add(&self.ready.present)?;
         self.paths.lock_pages(lock)?;
-        lock.add(&self.residents)?;
+        lock.add(&self.queue_pairs)?;
         self.timers.lock_pages(lock)
     }
 
-    pub fn admit(&mut self, mut resident: Box<Resident>) {
-        let slot = slot_of(resident.queue_pair.number());
-        (resident.path, resident.counted) = (self.paths.join(&resident.queue_pair), 0);
-        self.residents[usize::from(slot)] = Some(resident);
+    pub fn admit(&mut self, mut scheduled: Box<Scheduled>) {
+        let slot = slot_of(scheduled.queue_pair.number());
+        (scheduled.path, scheduled.counted) = (self.paths.join(&scheduled.queue_pair), 0);
+        self.queue_pairs[usize::from(slot)] = Some(scheduled);
         self.answer_doorbell(slot);
     }
 
     /// The slot may linger in the ready line or the heap, where it is skipped.
-    pub fn remove(&mut self, number: Qpn) -> Option<Box<Resident>> {
-        let resident =
-            self.residents[usize::from(slot_of(number))].take_if(|it| it.queue_pair.number() == number)?;
-        self.in_flight -= resident.counted;
-        self.paths.state(resident.path).window.in_flight -= resident.counted;
-        self.paths.leave(resident.path, slot_of(number));
-        if let Some(next) = self.paths.next_to_send(resident.path) {
+    pub fn remove(&mut self, number: Qpn) -> Option<Box<Scheduled>> {
+        let scheduled =
+            self.queue_pairs[usize::from(slot_of(number))].take_if(|it| it.queue_pair.number() == number)?;
+        self.in_flight -= scheduled.counted;
+        self.paths.state(scheduled.path).window.in_flight -= scheduled.counted;
+        self.paths.leave(scheduled.path, slot_of(number));
+        if let Some(next) = self.paths.next_to_send(scheduled.path) {
             self.ready.join(next);
         }
-        Some(resident)
+        Some(scheduled)
     }
 
     /// Moves a queue pair to another path, if its settings now name one.
     pub fn review_path(&mut self, number: Qpn) {
-        if let Some(resident) = &self.residents[usize::from(slot_of(number))]
-            && !self.paths.suits(resident.path, &resident.queue_pair)
-            && let Some(resident) = self.remove(number)
+        if let Some(scheduled) = &self.queue_pairs[usize::from(slot_of(number))]
+            && !self.paths.suits(scheduled.path, &scheduled.queue_pair)
+            && let Some(scheduled) = self.remove(number)
         {
-            self.admit(resident);
+            self.admit(scheduled);
         }
     }
 
     /// The queue pair, if it lives here. It gets a turn, since whatever is done to it may need one.
     #[inline]
-    pub fn touch(&mut self, number: Qpn) -> Option<&mut Resident> {
-        self.touch_with_path(number).map(|(resident, _)| resident)
+    pub fn touch(&mut self, number: Qpn) -> Option<&mut Scheduled> {
+        self.touch_with_path(number).map(|(scheduled, _)| scheduled)
     }
 
     #[inline]
-    pub fn touch_with_path(&mut self, number: Qpn) -> Option<(&mut Resident, &mut PathState)> {
+    pub fn touch_with_path(&mut self, number: Qpn) -> Option<(&mut Scheduled, &mut PathState)> {
         let slot = slot_of(number);
-        let resident =
-            self.residents[usize::from(slot)].as_deref_mut().filter(|it| it.queue_pair.number() == number)?;
+        let scheduled = self.queue_pairs[usize::from(slot)]
+            .as_deref_mut()
+            .filter(|it| it.queue_pair.number() == number)?;
         self.ready.join(slot);
-        let path = self.paths.state(resident.path);
-        Some((resident, path))
+        let path = self.paths.state(scheduled.path);
+        Some((scheduled, path))
     }
 
     /// Whether the queue pair wants another turn.
@@ -156,14 +157,14 @@ impl Roster {
     }
 
     pub fn numbers(&self) -> Vec<Qpn> {
-        self.residents.iter().flatten().map(|resident| resident.queue_pair.number()).collect()
+        self.queue_pairs.iter().flatten().map(|scheduled| scheduled.queue_pair.number()).collect()
     }
 
     /// Returns whether the slot's queue pair lives here.
     #[inline]
     pub fn answer_doorbell(&mut self, slot: Slot) -> bool {
-        let Some(resident) = &self.residents[usize::from(slot)] else { return false };
-        resident.doorbell.lower();
+        let Some(scheduled) = &self.queue_pairs[usize::from(slot)] else { return false };
+        scheduled.doorbell.lower();
         self.ready.join(slot);
         true
     }
@@ -186,8 +187,8 @@ impl Roster {
     #[inline]
     pub fn fire_timers(&mut self, cx: &mut Context) {
         while let Some(slot) = self.timers.pop_due(cx.now) {
-            if let Some(resident) = &mut self.residents[usize::from(slot)] {
-                resident.queue_pair.handle_timeout(cx, self.paths.state(resident.path));
+            if let Some(scheduled) = &mut self.queue_pairs[usize::from(slot)] {
+                scheduled.queue_pair.handle_timeout(cx, self.paths.state(scheduled.path));
                 self.ready.join(slot);
             }
         }
@@ -222,8 +223,8 @@ impl Roster {
     /// `None` if the slot's queue pair has gone.
     #[inline]
     fn turn(&mut self, slot: Slot, cx: &mut Context, outlet: &mut impl Outlet) -> Option<Turn> {
-        let Resident { queue_pair, path: id, counted, .. } =
-            self.residents[usize::from(slot)].as_deref_mut()?;
+        let Scheduled { queue_pair, path: id, counted, .. } =
+            self.queue_pairs[usize::from(slot)].as_deref_mut()?;
         let (standing, path) = (self.paths.standing(*id, slot), self.paths.state(*id));
         path.window.in_flight -= *counted;
         let before = queue_pair.packets_in_flight();

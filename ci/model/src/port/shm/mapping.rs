@@ -41,12 +41,12 @@ pub struct Control {
     records: [(AtomicU32, UnsafeCell<[u8; 1]>); RECORDS],
 }
 
-pub struct Segment([Control; 2]);
+pub struct Mapping([Control; 2]);
 
 // SAFETY: loom fails the model at any access to a frame that races with another.
-unsafe impl Sync for Segment {}
+unsafe impl Sync for Mapping {}
 
-impl Segment {
+impl Mapping {
     pub fn create(_: Depth) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
         let control = |_| Control {
             produced: (AtomicU32::new(FIRST_CURSOR),),
@@ -66,7 +66,7 @@ impl Segment {
     }
 }
 
-pub struct Ring(Arc<Segment>, Side);
+pub struct Ring(Arc<Mapping>, Side);
 
 impl Ring {
     pub fn bytes(&self) -> u32 {

@@ -89,21 +89,21 @@ pub struct Destination {
     pub queue_key: u32,
 }
 
-/// One work request. Its pieces or inline data lie in the slot's spare bytes.
+/// One work request. Its SGEs or inline data lie in the slot's spare bytes.
 #[derive(Debug, Default)]
-pub struct SendEntry {
+pub struct Wqe {
     /// The application's name for it.
     pub id: u64,
     /// What it does.
     pub operation: Operation,
     /// For datagrams.
     pub destination: Option<Destination>,
-    /// The lent frames that hold the message, in place of any pieces.
+    /// The lent frames that hold the message, in place of any SGEs.
     pub frames: Option<PostedFrames>,
     /// The size of the message.
     pub bytes: u32,
-    /// How many pieces it has, or `None` for inline data.
-    pub pieces: Option<u8>,
+    /// How many SGEs it has, or `None` for inline data.
+    pub sges: Option<u8>,
     /// Whether success yields a completion.
     pub signaled: bool,
     /// Whether the receiver gets a solicited event.
@@ -116,37 +116,30 @@ pub struct SendEntry {
 #[derive(Clone, Copy, Debug)]
 pub enum Payload<'a> {
     /// In registered memory.
-    Pieces(&'a [Slice]),
+    Sges(&'a [Slice]),
     /// Copied when the request was posted.
     Inline(&'a [u8]),
 }
 
-impl SendEntry {
+impl Wqe {
     /// Reads the slot's spare bytes as the entry describes them.
     #[inline]
     pub fn payload<'a>(&self, spare: &'a [u8]) -> Payload<'a> {
-        match self.pieces {
-            Some(count) => Payload::Pieces(pieces(spare, count)),
+        match self.sges {
+            Some(count) => Payload::Sges(sges(spare, count)),
             None => Payload::Inline(&spare[..self.bytes as usize]),
         }
     }
 }
 
 #[inline]
-pub(super) fn pieces(spare: &[u8], count: u8) -> &[Slice] {
+pub(super) fn sges(spare: &[u8], count: u8) -> &[Slice] {
     <[Slice]>::ref_from_prefix_with_elems(spare, count.into())
-        .expect("slots are aligned and sized for their pieces")
+        .expect("slots are aligned and sized for their SGEs")
         .0
 }
 
 /// A send queue. Every slot has room for the eight inline bytes of an ATOMIC WRITE.
-pub fn send_queue(
-    depth: u32,
-    max_pieces: u32,
-    max_inline_bytes: u32,
-) -> (Producer<SendEntry>, Consumer<SendEntry>) {
-    ring(
-        depth,
-        (max_pieces as usize * size_of::<Slice>()).max(max_inline_bytes as usize).max(size_of::<u64>()),
-    )
+pub fn send_queue(depth: u32, max_sges: u32, max_inline_bytes: u32) -> (Producer<Wqe>, Consumer<Wqe>) {
+    ring(depth, (max_sges as usize * size_of::<Slice>()).max(max_inline_bytes as usize).max(size_of::<u64>()))
 }

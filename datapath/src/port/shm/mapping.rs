@@ -32,7 +32,7 @@ impl Depth {
         self as usize + OVERHANG_BYTES
     }
 
-    pub(super) const fn segment_bytes(self) -> usize {
+    pub(super) const fn mapping_bytes(self) -> usize {
         size_of::<Header>() + 2 * self.area_bytes()
     }
 }
@@ -98,41 +98,41 @@ impl Side {
 }
 
 /// A mapping of a [`Header`] and two areas of records.
-pub(super) struct Segment {
+pub(super) struct Mapping {
     base: NonNull<u8>,
     depth: Depth,
     process: u32,
 }
 
 // SAFETY: the mapping belongs to no thread.
-unsafe impl Send for Segment {}
+unsafe impl Send for Mapping {}
 // SAFETY: a shared reference reaches only atomics.
-unsafe impl Sync for Segment {}
+unsafe impl Sync for Mapping {}
 
-impl Segment {
+impl Mapping {
     pub fn create(depth: Depth) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
         let _forks = fork::postpone();
         let memory = memfd_create("xroce-link", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&memory, depth.segment_bytes() as u64)?;
+        ftruncate(&memory, depth.mapping_bytes() as u64)?;
         fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let segment = Self::map(&memory, depth)?;
-        segment.header().magic.store(MAGIC, Relaxed);
-        for control in &segment.header().controls {
+        let mapping = Self::map(&memory, depth)?;
+        mapping.header().magic.store(MAGIC, Relaxed);
+        for control in &mapping.header().controls {
             control.produced.0.store(FIRST_CURSOR, Relaxed);
             control.consumed.0.store(FIRST_CURSOR, Relaxed);
         }
-        Ok((segment, NotInherited::new(memory)))
+        Ok((mapping, NotInherited::new(memory)))
     }
 
     pub fn adopt(memory: &OwnedFd) -> io::Result<Arc<Self>> {
         // The seal is checked first: without it the size could change after its own check.
         let sealed = fcntl_get_seals(memory).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         let bytes = fstat(memory)?.st_size as usize;
-        let depth = [Depth::Shallow, Depth::Deep].into_iter().find(|depth| depth.segment_bytes() == bytes);
+        let depth = [Depth::Shallow, Depth::Deep].into_iter().find(|depth| depth.mapping_bytes() == bytes);
         if let Some(depth) = depth.filter(|_| sealed) {
-            let segment = Self::map(memory, depth)?;
-            if segment.header().magic.load(Relaxed) == MAGIC {
-                return Ok(segment);
+            let mapping = Self::map(memory, depth)?;
+            if mapping.header().magic.load(Relaxed) == MAGIC {
+                return Ok(mapping);
             }
         }
         let message =
@@ -141,15 +141,15 @@ impl Segment {
     }
 
     fn map(memory: &OwnedFd, depth: Depth) -> io::Result<Arc<Self>> {
-        let (_forks, bytes) = (fork::postpone(), depth.segment_bytes());
+        let (_forks, bytes) = (fork::postpone(), depth.mapping_bytes());
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let base = unsafe { mmap(std::ptr::null_mut(), bytes, access, flags, memory, 0) }?;
         let base = NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?;
-        let segment = Self { base: base.cast(), depth, process: std::process::id() };
+        let mapping = Self { base: base.cast(), depth, process: std::process::id() };
         // SAFETY: this is the range just mapped, and the advice changes nothing in this process.
         unsafe { madvise(base.as_ptr(), bytes, Advice::LinuxDontFork) }?;
-        Ok(Arc::new(segment))
+        Ok(Arc::new(mapping))
     }
 
     fn header(&self) -> &Header {
@@ -160,18 +160,18 @@ impl Segment {
     /// The direction in which `sender` sends.
     pub fn ring_from(self: &Arc<Self>, sender: Side) -> Ring {
         let control = NonNull::from(&self.header().controls[sender as usize]);
-        // SAFETY: both areas lie within the segment.
+        // SAFETY: both areas lie within the mapping.
         let area = unsafe { self.base.add(size_of::<Header>() + sender as usize * self.depth.area_bytes()) };
-        Ring { control, area, bytes: self.depth as u32, _segment: Arc::clone(self) }
+        Ring { control, area, bytes: self.depth as u32, _mapping: Arc::clone(self) }
     }
 }
 
-impl Drop for Segment {
+impl Drop for Mapping {
     fn drop(&mut self) {
         // A forked child has no such mapping, and may have put another in its place.
         if self.process == std::process::id() {
             // SAFETY: every pointer into the mapping is in a `Ring`, which would keep `self` alive.
-            let _ = unsafe { munmap(self.base.as_ptr().cast(), self.depth.segment_bytes()) };
+            let _ = unsafe { munmap(self.base.as_ptr().cast(), self.depth.mapping_bytes()) };
         }
     }
 }
@@ -181,10 +181,10 @@ pub(super) struct Ring {
     control: NonNull<Control>,
     area: NonNull<u8>,
     bytes: u32,
-    _segment: Arc<Segment>,
+    _mapping: Arc<Mapping>,
 }
 
-// SAFETY: the pointers lead into the segment, which is `Send` and is kept alive.
+// SAFETY: the pointers lead into the mapping, which is `Send` and is kept alive.
 unsafe impl Send for Ring {}
 
 impl Ring {

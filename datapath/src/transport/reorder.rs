@@ -28,18 +28,18 @@ impl Place {
 }
 
 /// A worker's room for early packets: 2 MiB, of which a link without loss touches nothing.
-pub struct Keep {
+pub struct ReorderBuffer {
     headers: Box<[Option<(Place, Header, u16)>]>,
     payloads: Box<[u8]>,
 }
 
-impl Default for Keep {
+impl Default for ReorderBuffer {
     fn default() -> Self {
         Self { headers: vec![None; SLOTS].into(), payloads: vec![0; SLOTS * SLOT_BYTES].into() }
     }
 }
 
-impl Keep {
+impl ReorderBuffer {
     pub(crate) fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
         lock.add(&self.headers)?;
         lock.add(&self.payloads)
