@@ -36,10 +36,10 @@ const KIND_BITS: u32 = 2;
 const SUBJECT_BITS: u32 = 33;
 const _: () = assert!(INTERFACE_BITS + KIND_BITS + SUBJECT_BITS + u8::BITS < i64::BITS);
 
-// A port's subject is: number, cover, tenure.
+// A port's subject is: number, cover, mode.
 const COVER_BITS: u32 = 15;
-const TENURE_BITS: u32 = 2;
-const _: () = assert!(u16::BITS + COVER_BITS + TENURE_BITS == SUBJECT_BITS);
+const MODE_BITS: u32 = 2;
+const _: () = assert!(u16::BITS + COVER_BITS + MODE_BITS == SUBJECT_BITS);
 
 /// The most questions that one look-up puts to the kernel: enough for a claim by every block.
 const MAX_QUESTIONS: u32 = 1024;
@@ -158,7 +158,7 @@ impl Cover {
 
 /// How a port is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
-pub enum Tenure {
+pub enum BindMode {
     /// Together with any others who share it.
     Shared,
     /// Alone.
@@ -171,7 +171,7 @@ pub enum Tenure {
     Chosen,
 }
 
-impl Tenure {
+impl BindMode {
     /// Whether a port that one device holds so cannot be had by another as `wanted`.
     pub fn excludes(self, wanted: Self) -> bool {
         self != Self::Former && (self, wanted) != (Self::Shared, Self::Shared)
@@ -260,22 +260,22 @@ impl Directory {
     }
 
     /// Takes a port, unless another device holds it on any of the same addresses.
-    pub fn claim_port(self: &Arc<Self>, port: ServicePort, tenure: Tenure) -> io::Result<Option<Claim>> {
+    pub fn claim_port(self: &Arc<Self>, port: ServicePort, mode: BindMode) -> io::Result<Option<Claim>> {
         let chosen = self.chosen_offset(port);
-        let port = if tenure == Tenure::Chosen { ServicePort { cover: Cover::ANY, ..port } } else { port };
-        let offset = |tenure: Tenure| {
-            let subject = u64::from(port.cover.0) << TENURE_BITS | tenure as u64;
+        let port = if mode == BindMode::Chosen { ServicePort { cover: Cover::ANY, ..port } } else { port };
+        let offset = |mode: BindMode| {
+            let subject = u64::from(port.cover.0) << MODE_BITS | mode as u64;
             let own = self.port_range(port).start | subject << u8::BITS | u64::from(self.block);
-            if tenure == Tenure::Chosen { chosen } else { own }
+            if mode == BindMode::Chosen { chosen } else { own }
         };
         let has_rival = || {
             // The holder is shown only the locks of others.
             let mut found = find(&self.holder, &(chosen..chosen + 1)).is_some();
-            self.visit_port(port, |block, theirs| found |= block != self.block && theirs.excludes(tenure));
+            self.visit_port(port, |block, theirs| found |= block != self.block && theirs.excludes(mode));
             found
         };
-        if tenure == Tenure::Former {
-            return self.claim(offset(tenure)).map(Some);
+        if mode == BindMode::Former {
+            return self.claim(offset(mode)).map(Some);
         }
         // Each claims and then looks, so of two at once at most one wins. If neither does, both go again.
         for _ in 0..8 {
@@ -283,9 +283,9 @@ impl Directory {
                 break;
             }
             let attempt =
-                self.claim(offset(if tenure == Tenure::Listening { Tenure::Exclusive } else { tenure }))?;
+                self.claim(offset(if mode == BindMode::Listening { BindMode::Exclusive } else { mode }))?;
             if !has_rival() {
-                return self.claim(offset(tenure)).map(Some);
+                return self.claim(offset(mode)).map(Some);
             }
             drop(attempt);
             std::thread::sleep(Duration::from_micros(crate::random().u64(100..1000)));
@@ -296,10 +296,10 @@ impl Directory {
     /// The block that requests for a port go to.
     pub fn listener(&self, port: ServicePort) -> Option<u8> {
         let (mut listeners, mut former) = (Blocks::default(), None);
-        self.visit_port(port, |block, tenure| match tenure {
-            Tenure::Listening => listeners.insert(block),
-            Tenure::Former => former = Some(block),
-            Tenure::Shared | Tenure::Exclusive | Tenure::Chosen => {}
+        self.visit_port(port, |block, mode| match mode {
+            BindMode::Listening => listeners.insert(block),
+            BindMode::Former => former = Some(block),
+            BindMode::Shared | BindMode::Exclusive | BindMode::Chosen => {}
         });
         listeners.next().or(former).filter(|_| listeners.is_empty())
     }
@@ -320,16 +320,16 @@ impl Directory {
 
     fn port_range(&self, port: ServicePort) -> Range<u64> {
         let kind = if port.datagram { Kind::DatagramPort } else { Kind::ConnectedPort };
-        let start = self.offset(kind, u64::from(port.number) << (COVER_BITS + TENURE_BITS));
-        start..start + (1 << (COVER_BITS + TENURE_BITS + u8::BITS))
+        let start = self.offset(kind, u64::from(port.number) << (COVER_BITS + MODE_BITS));
+        start..start + (1 << (COVER_BITS + MODE_BITS + u8::BITS))
     }
 
-    fn visit_port(&self, port: ServicePort, mut visit: impl FnMut(u8, Tenure)) {
+    fn visit_port(&self, port: ServicePort, mut visit: impl FnMut(u8, BindMode)) {
         self.visit(self.port_range(port), &mut { MAX_QUESTIONS }, &mut |offset| {
             let subject = offset >> u8::BITS;
-            let tenures = [Tenure::Shared, Tenure::Exclusive, Tenure::Listening, Tenure::Former];
-            if Cover((subject >> TENURE_BITS) as u16 % (1 << COVER_BITS)).overlaps(port.cover) {
-                visit(offset as u8, tenures[subject as usize % tenures.len()]);
+            let modes = [BindMode::Shared, BindMode::Exclusive, BindMode::Listening, BindMode::Former];
+            if Cover((subject >> MODE_BITS) as u16 % (1 << COVER_BITS)).overlaps(port.cover) {
+                visit(offset as u8, modes[subject as usize % modes.len()]);
             }
         });
     }
@@ -346,7 +346,7 @@ impl Directory {
     fn visit(&self, mut range: Range<u64>, questions: &mut u32, visit: &mut impl FnMut(u64)) {
         while !range.is_empty() {
             let Some(left) = questions.checked_sub(1) else {
-                return visit((Tenure::Listening as u64) << u8::BITS);
+                return visit((BindMode::Listening as u64) << u8::BITS);
             };
             *questions = left;
             let Some(found) = find(&self.reader, &range) else { return };
@@ -430,8 +430,8 @@ mod tests {
     #[test]
     fn a_port_is_taken_only_where_addresses_overlap_and_only_until_drop() {
         let [first, second, _] = devices();
-        let held = first.claim_port(port(host(1)), Tenure::Exclusive).unwrap().unwrap();
-        let is_free = |port| second.claim_port(port, Tenure::Shared).unwrap().is_some();
+        let held = first.claim_port(port(host(1)), BindMode::Exclusive).unwrap().unwrap();
+        let is_free = |port| second.claim_port(port, BindMode::Shared).unwrap().is_some();
         let covers = [host(1), Cover::ANY_IPV4, Cover::ANY, host(2), Cover::ANY_IPV6];
         assert_eq!(covers.map(|cover| is_free(port(cover))), [false, false, false, true, true]);
         assert!(is_free(ServicePort { datagram: true, ..port(host(1)) }));
@@ -443,7 +443,7 @@ mod tests {
     fn a_chosen_port_excludes_every_other_claim_whichever_comes_first() {
         let [first, second, _third] = devices();
         for (earlier, later) in
-            [Tenure::Shared, Tenure::Listening, Tenure::Chosen].map(|it| (it, Tenure::Chosen))
+            [BindMode::Shared, BindMode::Listening, BindMode::Chosen].map(|it| (it, BindMode::Chosen))
         {
             for (earlier, later) in [(earlier, later), (later, earlier)] {
                 let _held = first.claim_port(port(host(1)), earlier).unwrap().unwrap();
@@ -457,19 +457,19 @@ mod tests {
     fn a_shared_port_can_be_listened_on_once_the_others_leave() {
         let [first, second, third] = devices();
         let share =
-            |device: &Arc<Directory>| device.claim_port(port(Cover::ANY), Tenure::Shared).unwrap().unwrap();
+            |device: &Arc<Directory>| device.claim_port(port(Cover::ANY), BindMode::Shared).unwrap().unwrap();
         let (_ours, theirs, theirs_again) = (share(&first), share(&second), share(&second));
-        let listen = || first.claim_port(port(Cover::ANY), Tenure::Listening).unwrap();
+        let listen = || first.claim_port(port(Cover::ANY), BindMode::Listening).unwrap();
         drop(theirs);
         assert!(listen().is_none() && third.listener(port(host(1))).is_none());
         drop(theirs_again);
         let _listening = listen().unwrap();
         assert_eq!(third.listener(port(host(1))), Some(1));
 
-        let _former = second.claim_port(port(Cover::ANY), Tenure::Former).unwrap();
+        let _former = second.claim_port(port(Cover::ANY), BindMode::Former).unwrap();
         assert_eq!(third.listener(port(host(1))), Some(1));
         let _forged =
-            third.claim(third.port_range(port(Cover::ANY)).start | (Tenure::Listening as u64) << 8 | 254);
+            third.claim(third.port_range(port(Cover::ANY)).start | (BindMode::Listening as u64) << 8 | 254);
         assert_eq!(third.listener(port(host(1))), None);
     }
 

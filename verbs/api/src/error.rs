@@ -67,12 +67,7 @@ impl Error {
 
     /// The error for a system call that failed for want of descriptors or memory, if it did.
     fn exhaustion(cause: &io::Error) -> Option<Self> {
-        let message = match cause.raw_os_error()? {
-            libc::EMFILE => "out of file descriptors; raise `ulimit -n`",
-            libc::ENFILE => "the host is out of file descriptors; raise fs.file-max",
-            libc::ENOMEM => "out of memory; free some, or raise `ulimit -v` and `-d`",
-            _ => return None,
-        };
+        let message = xroce_share::shortage(cause)?;
         Some(Self { errno: cause.raw_os_error(), ..Self::new(ErrorKind::Exhausted, message) })
     }
 
@@ -161,6 +156,24 @@ impl Explain for io::Error {
             Ok(inner) => inner.explain(),
             Err(error) => Error::exhaustion(&error).unwrap_or_else(|| Error::new(kind, error.to_string())),
         }
+    }
+}
+
+impl Explain for xroce_share::Error {
+    fn explain(self) -> Error {
+        let kind = match self {
+            Self::Queues(error) => return error.explain(),
+            Self::System(error) => return error.explain(),
+            Self::PortInUse => ErrorKind::AddressInUse,
+            Self::Invalid(_) => ErrorKind::InvalidInput,
+            Self::Denied(_) => ErrorKind::PermissionDenied,
+            Self::Busy(_) => ErrorKind::Busy,
+            Self::Exhausted(_) => ErrorKind::Exhausted,
+            Self::TimedOut(_) => ErrorKind::TimedOut,
+            Self::NoServer(_) => ErrorKind::LinkDown,
+            Self::Incompatible(_) => ErrorKind::Unsupported,
+        };
+        Error::new(kind, self.to_string())
     }
 }
 

@@ -68,7 +68,6 @@ pub mod parse;
 mod private_link;
 mod queue_pair;
 mod server;
-mod share;
 mod shared_receive;
 mod signal;
 #[cfg(test)]

@@ -1,9 +1,10 @@
 //! An owner of an interface that has no application.
 
 use xroce_datapath::privileges::{self, CapabilitySet};
+use xroce_share::Group;
 
 use crate::device::Adapter;
-use crate::share::Group;
+use crate::error::Explain;
 use crate::{Config, Device, Error, ErrorKind, Event, PathReport, Result};
 
 /// Owns an interface on behalf of a group of users, whose processes then [open](Device::open) it with no
@@ -19,7 +20,7 @@ impl Server {
     /// The server keeps its members' claims under `/run/xroce`. Its threads have no capabilities, but for
     /// CAP_IPC_LOCK if it locks its memory. The calling thread keeps its own.
     pub fn start(interface: &str, group: &str, config: &Config) -> Result<Self> {
-        let group = Group::find(group)?;
+        let group = Group::find(group).map_err(Explain::explain)?;
         if !rustix::process::geteuid().is_root() {
             return Err(Error::new(
                 ErrorKind::PermissionDenied,

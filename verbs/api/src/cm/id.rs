@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xroce_datapath::directory::Tenure;
+use xroce_datapath::directory::BindMode;
 use xroce_datapath::netdev::NetdevError;
 use xroce_datapath::sync::Mutex;
 
@@ -406,18 +406,18 @@ impl State {
         mut address: SocketAddr,
     ) -> Result<(SocketAddr, Vec<Reservation>)> {
         let scope = self.scope(address.ip());
-        let take = |port, tenure| {
+        let take = |port, mode| {
             let ports = devices.iter().map(|device| &device.connection_manager().ports);
             let reservations =
-                ports.map(|ports| ports.reserve(Binding { space, scope, port }, tenure).transpose());
+                ports.map(|ports| ports.reserve(Binding { space, scope, port }, mode).transpose());
             // Nothing if the port is taken, and an error if none can be had.
             Some(reservations.collect::<Option<Result<Vec<_>>>>()?.map(|all| (port, all)))
         };
         let (port, reservations) = match address.port() {
-            0 => ports::choose(|port| take(port, Tenure::Chosen)).ok_or_else(no_free_port)??,
+            0 => ports::choose(|port| take(port, BindMode::Chosen)).ok_or_else(no_free_port)??,
             port => {
-                let tenure = if self.options.reuse_address { Tenure::Shared } else { Tenure::Exclusive };
-                take(port, tenure).ok_or_else(|| port_in_use(address))??
+                let mode = if self.options.reuse_address { BindMode::Shared } else { BindMode::Exclusive };
+                take(port, mode).ok_or_else(|| port_in_use(address))??
             }
         };
         address.set_port(port);

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
-use xroce_datapath::directory::{Cover, ServicePort, Tenure};
+use xroce_datapath::directory::{BindMode, Cover, ServicePort};
 use xroce_datapath::sync::Mutex;
+use xroce_share::{Hold, ShareHandle};
 
 use super::PortSpace;
 use super::protocol::{Binding, Scope};
-use crate::share::{Hold, Seat};
-use crate::{ErrorKind, Result};
+use crate::Result;
+use crate::error::Explain;
 
 /// The ports that a bind to port 0 chooses from, as in Linux.
 pub(super) const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
@@ -42,7 +43,7 @@ type Table = HashMap<(PortSpace, u16), Vec<Holder>>;
 pub(super) struct Ports {
     table: Arc<Mutex<Table>>,
     /// A link in memory has none.
-    seat: Option<Arc<Seat>>,
+    share: Option<Arc<ShareHandle>>,
     /// Claims that keep requests coming for the last few ports whose listeners closed, in case they reopen.
     former: Arc<Mutex<VecDeque<Vec<Hold>>>>,
 }
@@ -57,13 +58,13 @@ pub(super) struct Reservation {
 }
 
 impl Ports {
-    pub fn new(seat: Option<Arc<Seat>>) -> Self {
-        Self { seat, ..Self::default() }
+    pub fn new(share: Option<Arc<ShareHandle>>) -> Self {
+        Self { share, ..Self::default() }
     }
 
     /// `None` if it is taken.
-    pub fn reserve(&self, binding: Binding, tenure: Tenure) -> Result<Option<Reservation>> {
-        let shared = tenure == Tenure::Shared;
+    pub fn reserve(&self, binding: Binding, mode: BindMode) -> Result<Option<Reservation>> {
+        let shared = mode == BindMode::Shared;
         let (mut table, key) = (self.table.lock(), (binding.space, binding.port));
         let mut holders = table.get(&key).into_iter().flatten();
         if holders.any(|other| other.scope.overlaps(binding.scope) && !(shared && other.shared)) {
@@ -74,14 +75,14 @@ impl Ports {
         drop(table);
         let mut reservation =
             Reservation { ports: self.clone(), binding, shared, claims: Vec::new(), listening: false };
-        Ok(self.claim(binding, tenure)?.map(|claims| {
+        Ok(self.claim(binding, mode)?.map(|claims| {
             reservation.claims = claims;
             reservation
         }))
     }
 
     /// `None` if another process has the port.
-    fn claim(&self, Binding { space, scope, port }: Binding, tenure: Tenure) -> Result<Option<Vec<Hold>>> {
+    fn claim(&self, Binding { space, scope, port }: Binding, mode: BindMode) -> Result<Option<Vec<Hold>>> {
         let cover = match scope {
             Scope::Address(ip) => Cover::address(ip),
             Scope::AnyIpv4 => Cover::ANY_IPV4,
@@ -89,9 +90,9 @@ impl Ports {
             Scope::Any => Cover::ANY,
         };
         let port = ServicePort { datagram: space == PortSpace::Udp, number: port, cover };
-        match self.seat.iter().map(|seat| seat.claim_port(port, tenure)).collect::<Result<_>>() {
-            Err(error) if error.kind() == ErrorKind::AddressInUse => Ok(None),
-            claims => claims.map(Some),
+        match self.share.iter().map(|share| share.claim_port(port, mode)).collect::<Result<_, _>>() {
+            Err(xroce_share::Error::PortInUse) => Ok(None),
+            claims => claims.map(Some).map_err(Explain::explain),
         }
     }
 }
@@ -107,7 +108,7 @@ impl Reservation {
         // Nobody here can join it while the claim waits for a server.
         (own.shared, self.shared) = (false, false);
         drop(table);
-        let Some(claims) = self.ports.claim(self.binding, Tenure::Listening)? else { return Ok(false) };
+        let Some(claims) = self.ports.claim(self.binding, BindMode::Listening)? else { return Ok(false) };
         (self.claims, self.listening) = (claims, true);
         Ok(true)
     }
@@ -119,7 +120,7 @@ impl Drop for Reservation {
             let mut former = self.ports.former.lock();
             former.truncate(MAX_FORMER_PORTS - 1);
             former.push_front(
-                self.ports.claim(self.binding, Tenure::Former).ok().flatten().unwrap_or_default(),
+                self.ports.claim(self.binding, BindMode::Former).ok().flatten().unwrap_or_default(),
             );
         }
         let Binding { space, scope, port } = self.binding;
@@ -146,7 +147,7 @@ mod tests {
     fn port_is_taken_only_where_scopes_overlap_and_only_until_drop() {
         let [one, other] = [1, 2].map(|host| Scope::Address([198, 18, 0, host].into()));
         let ports = Ports::default();
-        let held = ports.reserve(binding(one), Tenure::Exclusive).unwrap().unwrap();
+        let held = ports.reserve(binding(one), BindMode::Exclusive).unwrap().unwrap();
         for (scope, free) in [
             (one, false),
             (Scope::AnyIpv4, false),
@@ -154,11 +155,11 @@ mod tests {
             (other, true),
             (Scope::AnyIpv6, true),
         ] {
-            assert_eq!(ports.reserve(binding(scope), Tenure::Shared).unwrap().is_some(), free, "{scope:?}");
+            assert_eq!(ports.reserve(binding(scope), BindMode::Shared).unwrap().is_some(), free, "{scope:?}");
         }
         assert!(
             ports
-                .reserve(Binding { space: PortSpace::Udp, ..binding(one) }, Tenure::Exclusive)
+                .reserve(Binding { space: PortSpace::Udp, ..binding(one) }, BindMode::Exclusive)
                 .unwrap()
                 .is_some()
         );
@@ -170,10 +171,10 @@ mod tests {
     fn shared_port_cannot_be_listened_on_until_the_others_leave() {
         let ports = Ports::default();
         let [mut first, second] =
-            [(); 2].map(|()| ports.reserve(binding(Scope::Any), Tenure::Shared).unwrap().unwrap());
+            [(); 2].map(|()| ports.reserve(binding(Scope::Any), BindMode::Shared).unwrap().unwrap());
         assert!(!first.make_exclusive().unwrap());
         drop(second);
         assert!(first.make_exclusive().unwrap());
-        assert!(ports.reserve(binding(Scope::Any), Tenure::Shared).unwrap().is_none());
+        assert!(ports.reserve(binding(Scope::Any), BindMode::Shared).unwrap().is_none());
     }
 }

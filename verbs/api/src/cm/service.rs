@@ -104,9 +104,8 @@ impl Service {
             alarm_at: None,
             stopping: false,
         });
-        let seat = device.adapter.link.seat();
-        let ports = Ports::new(seat.cloned());
-        let departures = seat.map_or_else(EventQueue::new, |seat| Ok(Arc::clone(&seat.departures)))?;
+        let ports = Ports::new(device.adapter.link.share().cloned());
+        let departures = device.adapter.link.departures()?;
         let shared = Arc::new(Shared { core, device, doorbell, alarm: Signal::new()?, departures });
         let theirs = Arc::clone(&shared);
         let thread = xroce_datapath::thread::spawn("xroce-cm".into(), move || theirs.run())

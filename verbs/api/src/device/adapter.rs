@@ -7,13 +7,13 @@ use xroce_datapath::memory::KeySource;
 use xroce_datapath::pages::LockError;
 use xroce_datapath::port::{FramePool, Port};
 use xroce_datapath::sync::Mutex;
+use xroce_share::Group;
 
 use super::limits::{Quotas, claim_memory};
 use super::link::Link;
 use super::multicast::Groups;
 use super::port::PortState;
 use crate::error::Explain;
-use crate::share::Group;
 use crate::{Config, Result, inspect};
 
 pub(crate) struct Adapter {

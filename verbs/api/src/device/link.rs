@@ -6,10 +6,11 @@ use std::sync::Arc;
 use xroce_datapath::engine::Engine;
 use xroce_datapath::netdev::{Interface, LinkState, LocalAddress, Mac, NextHop, Route};
 use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
+use xroce_share::{Group, Settings, Share, ShareHandle};
 
 use super::limits::{claim_memory, engine_bytes};
 use crate::error::Explain;
-use crate::share::{Group, Seat, Share};
+use crate::events::EventQueue;
 use crate::{Config, Error, ErrorKind, Result};
 
 const MEMORY_INTERFACE: &str = "memory";
@@ -21,6 +22,8 @@ pub(crate) enum Link {
     Network {
         interface: Interface,
         share: Share,
+        /// The blocks of processes on this host that have gone.
+        departures: Arc<EventQueue<u8>>,
     },
     /// Host `198.18.0.N` on a link that has no kernel behind it.
     Memory(LocalAddress),
@@ -34,16 +37,21 @@ fn memory_mac(ip: Ipv4Addr) -> Mac {
 impl Link {
     /// The link, and the engine that is attached to it.
     pub fn open(name: &str, config: &Config, serving: Option<Group>) -> Result<(Self, Arc<Engine>)> {
-        let _engine = claim_memory("the device", engine_bytes(config.mode()?.1))?;
+        let (mode, workers) = config.mode()?;
+        let _engine = claim_memory("the device", engine_bytes(workers))?;
         let interface = Interface::open(name).map_err(Explain::explain)?;
         let state = interface.state();
         state.check_usable().map_err(Explain::explain)?;
         if state.loopback && serving.is_some() {
             return Err(Error::invalid("the loopback interface needs no server; any user can open it"));
         }
-        let share = Share::open(state, config, serving)?;
-        let engine = Arc::clone(&share.seat.engine);
-        Ok((Self::Network { interface, share }, engine))
+        let departures = EventQueue::new()?;
+        let queue = Arc::clone(&departures);
+        let on_departure = Arc::new(move |block| _ = queue.push(0, block));
+        let settings = Settings { mode, workers, port: config.port(), serving, on_departure };
+        let share = Share::open(state, &settings).map_err(Explain::explain)?;
+        let engine = Arc::clone(&share.handle.engine);
+        Ok((Self::Network { interface, share, departures }, engine))
     }
 
     pub fn memory(host: u8) -> Self {
@@ -78,21 +86,29 @@ impl Link {
     }
 
     /// Its place among the other processes on the interface.
-    pub fn seat(&self) -> Option<&Arc<Seat>> {
+    pub fn share(&self) -> Option<&Arc<ShareHandle>> {
         match self {
-            Self::Network { share, .. } => Some(&share.seat),
+            Self::Network { share, .. } => Some(&share.handle),
             Self::Memory(_) => None,
+        }
+    }
+
+    /// The blocks of processes on this host that have gone. A link in memory never has any.
+    pub fn departures(&self) -> Result<Arc<EventQueue<u8>>> {
+        match self {
+            Self::Network { departures, .. } => Ok(Arc::clone(departures)),
+            Self::Memory(_) => EventQueue::new(),
         }
     }
 
     /// The frames that the ports can send in place, if they are this process's own sockets.
     pub fn frame_pool(&self) -> Option<Arc<FramePool>> {
-        self.seat()?.frame_pool()
+        self.share()?.frame_pool()
     }
 
     /// The largest IP packet that the ports carry, whatever the interface's MTU.
     pub fn max_packet_bytes(&self) -> u32 {
-        let reach = self.seat().and_then(|seat| seat.reach());
+        let reach = self.share().and_then(|share| share.reach());
         (reach.map_or(MAX_FRAME_BYTES, |reach| reach.sockets.max_frame_bytes) - LINK_HEADER_BYTES) as u32
     }
 

@@ -112,7 +112,7 @@ impl Device {
     pub fn flush(&self) {
         if !self.is_inherited() {
             self.engine().drain();
-            self.adapter.link.seat().inspect(|seat| seat.say_goodbye());
+            self.adapter.link.share().inspect(|share| share.say_goodbye());
         }
     }
 

@@ -7,10 +7,10 @@ use xroce_datapath::engine::GROUP_DELAY;
 use xroce_datapath::netdev::Membership;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::{Gid, Qpn};
+use xroce_share::Hold;
 
 use super::{Adapter, Limits, Link};
 use crate::error::Explain;
-use crate::share::Hold;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]
@@ -70,15 +70,16 @@ impl Adapter {
                 "{gid} is not a multicast GID; use one in ff00::/8, or 224.0.0.0/4 mapped into IPv6"
             )));
         }
-        let Link::Network { interface, share } = &self.link else { return Ok(group) };
+        let Link::Network { interface, share, .. } = &self.link else { return Ok(group) };
         let state = interface.state();
         if state.loopback {
-            group.joined.insert(None, (None, share.seat.claim_group(ip, None)?));
+            group.joined.insert(None, (None, share.handle.claim_group(ip, None).map_err(Explain::explain)?));
         }
         for source in state.addresses.iter().filter(|source| source.ip.is_ipv4() == ip.is_ipv4()) {
             if let Entry::Vacant(place) = group.joined.entry(source.vlan) {
                 let membership = interface.join_multicast(ip, source).map_err(Explain::explain)?;
-                place.insert((Some(membership), share.seat.claim_group(ip, source.vlan)?));
+                let hold = share.handle.claim_group(ip, source.vlan).map_err(Explain::explain)?;
+                place.insert((Some(membership), hold));
             }
         }
         // After this, no worker of any process remembers the group without us.

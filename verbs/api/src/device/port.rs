@@ -7,12 +7,12 @@ use xroce_datapath::netdev::{LinkState, LocalAddress};
 use xroce_datapath::queue::{Cause, Event};
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::Mtu;
+use xroce_share::ShareHandle;
 
 use super::gids::{GidEntry, GidTable};
 use super::link::Link;
 use crate::error::Explain;
 use crate::events::EventQueue;
-use crate::share::Seat;
 use crate::{AsyncEvent, Error, ErrorKind, Result, Source, diagnostics};
 
 /// The state of a device's port.
@@ -57,7 +57,7 @@ impl PortStatus {
 
 pub(crate) struct PortState {
     engine: Arc<Engine>,
-    seat: Option<Arc<Seat>>,
+    share: Option<Arc<ShareHandle>>,
     max_packet_bytes: u32,
     known: Mutex<Known>,
     subscribers: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
@@ -82,7 +82,7 @@ impl PortState {
     pub(super) fn follow(link: &Link, engine: &Arc<Engine>) -> Result<Arc<Self>> {
         let port = Arc::new(Self {
             engine: Arc::clone(engine),
-            seat: link.seat().cloned(),
+            share: link.share().cloned(),
             max_packet_bytes: link.max_packet_bytes(),
             known: Mutex::new(Known {
                 link: link.state(),
@@ -94,9 +94,9 @@ impl PortState {
         });
         // Holding the lock makes a change that comes meanwhile wait its turn.
         let mut known = port.known.lock();
-        if let Link::Network { interface, share } = link {
+        if let Link::Network { interface, share, .. } = link {
             let weak = Arc::downgrade(&port);
-            share.seat.watch(move |in_reach| {
+            share.handle.watch(move |in_reach| {
                 weak.upgrade()
                     .inspect(|port| port.change(&mut port.known.lock(), |known| known.in_reach = in_reach));
             });
@@ -128,8 +128,11 @@ impl PortState {
             known.gid_complaint = complaint;
         }
         let addresses = table.into_iter().map(|entry| entry.address).collect();
-        let steered =
-            self.seat.as_ref().map_or(Ok(()), |seat| seat.set_link(LinkState { addresses, ..link.clone() }));
+        let steered = self
+            .share
+            .as_ref()
+            .map_or(Ok(()), |share| share.set_link(LinkState { addresses, ..link.clone() }))
+            .map_err(Explain::explain);
         self.change(known, |known| known.link = link.clone());
         if changed {
             self.raise(Event::GidChange);

@@ -69,7 +69,7 @@ impl Link {
             Mode::Pinned(cores) => cores.iter().map(|&core| core as u32).collect(),
             Mode::Inline | Mode::Manual => Vec::new(),
         };
-        let reach = self.seat().and_then(|seat| seat.reach());
+        let reach = self.share().and_then(|share| share.reach());
         let (sockets, owner_process) =
             (reach.as_ref().map(|it| &it.sockets), reach.as_ref().and_then(|it| it.owner));
         let (xdp_mode, generic_reason) = match sockets.map(|sockets| &sockets.xdp_mode) {

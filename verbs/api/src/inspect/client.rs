@@ -11,11 +11,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use xroce_datapath::descriptors;
 use xroce_datapath::engine::Tap;
+use xroce_share::Credentials;
 
 use super::protocol::{self, Refusal, Reply, Request};
 use super::{CapturedFrame, RunningDevice, Snapshot};
 use crate::error::Explain;
-use crate::share::Credentials;
 use crate::{Error, ErrorKind, Result};
 
 /// For the whole exchange, from connecting to the end of the reply.

@@ -17,10 +17,10 @@ use xroce_datapath::engine::{Engine, Tap};
 use xroce_datapath::fork::{self, NotInherited};
 use xroce_datapath::reserve::{Claim, start_thread};
 use xroce_datapath::{descriptors, thread};
+use xroce_share::{Credentials, ROOT, refuse_descriptors};
 
 use super::protocol::{self, Refusal, Reply, Request};
 use super::{RunningDevice, Snapshot};
-use crate::share::{Credentials, ROOT, refuse_descriptors};
 
 const MAX_CLIENTS: usize = 8;
 const MAX_REQUEST_BYTES: u64 = 256;

@@ -289,7 +289,7 @@ impl Drop for Inner {
             device.adapter.detach(group, self.number).unwrap_or_else(crate::diagnostics::say);
         }
         device.engine().destroy_queue_pair(self.number);
-        device.adapter.link.seat().inspect(|seat| seat.disconnect(self.number));
+        device.adapter.link.share().inspect(|share| share.disconnect(self.number));
         device.events.forget(self.ticket.serial);
     }
 }

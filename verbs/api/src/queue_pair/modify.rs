@@ -6,6 +6,7 @@ use xroce_datapath::transport::{self, Settings, State};
 use xroce_datapath::wire::{Framing, Service};
 
 use super::{Attributes, QueuePair};
+use crate::error::Explain;
 use crate::{Error, ErrorKind, Result, diagnostics};
 
 /// ECT(0), which asks switches to mark a packet where they would have dropped it.
@@ -32,15 +33,16 @@ impl QueuePair {
                 ));
             }
             let settings = self.apply(attributes, settings)?;
-            let (seat, ends) = (self.device().adapter.link.seat(), matches!(to, State::Reset | State::Error));
-            if let Some((seat, path)) = seat.zip(settings.path.as_ref()).filter(|_| !ends) {
-                seat.connect(self.number(), path, settings.peer)?;
+            let (share, ends) =
+                (self.device().adapter.link.share(), matches!(to, State::Reset | State::Error));
+            if let Some((share, path)) = share.zip(settings.path.as_ref()).filter(|_| !ends) {
+                share.connect(self.number(), path, settings.peer).map_err(Explain::explain)?;
             }
             self.prepare_journal(from, attributes, &settings);
             // A worker may have failed the queue pair meanwhile, and then the rules are others.
             if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
                 *address = attributes.address.or(*address).filter(|_| to != State::Reset);
-                seat.filter(|_| ends).inspect(|seat| seat.disconnect(self.number()));
+                share.filter(|_| ends).inspect(|share| share.disconnect(self.number()));
                 if to == State::Reset {
                     self.device().engine().strike_ack(self.number());
                     self.0.options.send_completions.purge(self.number());

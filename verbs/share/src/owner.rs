@@ -15,21 +15,21 @@ use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::port::xsk::{Attachment, XskPort};
 
-use super::admission::{check_application, check_block, check_user};
-use super::ledger::Denial;
-use super::message::{Application, End, Interest, Message, Objection};
-use super::service::Local;
-use super::serving::Serving;
-use super::socket::{self, Connection, Listener, Lobby, Ready, Watched};
-use crate::error::Explain;
-use crate::{Error, Result, diagnostics};
+use crate::admission::{check_application, check_block, check_user};
+use crate::diagnostics;
+use crate::error::{Error, Result};
+use crate::ledger::Denial;
+use crate::local::Local;
+use crate::message::{Application, End, Interest, IpcMessage, Objection};
+use crate::serving::Serving;
+use crate::socket::{self, Connection, Listener, Lobby, Ready, Watched};
 
 /// The most messages that one user's members may leave unread.
 const MAX_BACKLOG: usize = 2 * MAX_QUEUE_PAIRS as usize;
 
 type Steered = (IpAddr, Option<u16>);
 
-pub(super) struct Owner {
+pub(crate) struct Owner {
     pub attachment: Attachment,
     /// Its name is our claim to the interface, and so goes after the program.
     listener: Listener,
@@ -58,7 +58,7 @@ impl Owner {
     ) -> Result<Self> {
         let (workers, queues) = (local.engine.workers(), ports.len());
         if queues < workers {
-            return Err(Error::invalid(format!(
+            return Err(Error::Invalid(format!(
                 "{workers} workers need a queue each, and {} has {queues} in use; use fewer workers or add queues with `ethtool -L`",
                 local.name()
             )));
@@ -83,7 +83,7 @@ impl Owner {
             isolated: local.serving.is_some(),
         });
         let guarded = self.attachment.set_host_addresses(&local.link.host_addresses);
-        self.steer(local).and(guarded.map_err(Explain::explain))
+        self.steer(local).and(guarded.map_err(Error::from))
     }
 
     /// Brings the XDP program's table into line with our addresses and everyone's groups.
@@ -94,11 +94,11 @@ impl Owner {
         let wanted: Vec<_> = addresses.chain(groups).chain(served).chain(local.claims.groups()).collect();
         let kept: HashSet<_> = wanted.iter().collect();
         for (ip, vlan) in self.steered.extract_if(|steered| !kept.contains(steered)) {
-            self.attachment.remove_address(ip, vlan).map_err(Explain::explain)?;
+            self.attachment.remove_address(ip, vlan)?;
         }
         for &(ip, vlan) in &wanted {
             if !self.steered.contains(&(ip, vlan)) {
-                self.attachment.add_address(ip, vlan).map_err(Explain::explain)?;
+                self.attachment.add_address(ip, vlan)?;
                 self.steered.insert((ip, vlan));
             }
         }
@@ -125,7 +125,7 @@ impl Owner {
         for mut connection in self.listener.accept(ready) {
             match check_user(local, &connection) {
                 Ok(_) => self.lobby.enter(connection),
-                Err(objection) => connection.send(&Message::Refusal(objection)),
+                Err(objection) => connection.send(&IpcMessage::Refusal(objection)),
             }
         }
         // Lanes take long to make, so a user gets one process admitted in a turn.
@@ -138,7 +138,9 @@ impl Owner {
         }
         self.dismiss_deaf(local);
         for (mut connection, message) in applicants {
-            let (Message::Apply(application), Some(user)) = (message, connection.peer.user) else { continue };
+            let (IpcMessage::Apply(application), Some(user)) = (message, connection.peer.user) else {
+                continue;
+            };
             match &self.serving {
                 // Frames that are lent to the application keep the queues bound.
                 None if application.serving && self.attachment.frame_pool().capacity() == 0 => {
@@ -151,7 +153,7 @@ impl Owner {
                 Ok((block, lanes)) => {
                     self.members.insert(block, Member { connection, lanes, groups: HashSet::new() });
                 }
-                Err(objection) => connection.send(&Message::Refusal(objection)),
+                Err(objection) => connection.send(&IpcMessage::Refusal(objection)),
             }
         }
         None
@@ -170,7 +172,7 @@ impl Owner {
         if let Ok(mut descriptors) = self.attachment.share() {
             descriptors.push(self.listener.0);
             let blocks = self.members.keys().copied().chain([local.engine.block()]).collect();
-            server.send_with(&Message::Yield { sockets: self.attachment.report(), blocks }, descriptors);
+            server.send_with(&IpcMessage::Yield { sockets: self.attachment.report(), blocks }, descriptors);
         }
     }
 
@@ -195,7 +197,7 @@ impl Owner {
             None => check_block(local, connection, application.block)?,
         };
         if let Some(directory) = local.claims.directory() {
-            connection.send_with(&Message::Directory, vec![directory.share()?]);
+            connection.send_with(&IpcMessage::Directory, vec![directory.share()?]);
         }
         // Whoever has the program can redirect the interface's frames.
         let inherits = application.privileged && user == local.user;
@@ -211,10 +213,10 @@ impl Owner {
         for (number, (lane, descriptors)) in lanes.into_iter().enumerate() {
             lane.descriptor().into_iter().for_each(socket::refuse_descriptors);
             local.engine.add_member(number, block, user, lane);
-            connection.send_with(&Message::Lane { number }, descriptors.into());
+            connection.send_with(&IpcMessage::Lane { number }, descriptors.into());
         }
         let served = self.serving.as_ref().map(|serving| serving.ledger.blocks());
-        connection.send_with(&Message::Welcome { sockets: self.attachment.report(), served }, program);
+        connection.send_with(&IpcMessage::Welcome { sockets: self.attachment.report(), served }, program);
         Ok((block, kept))
     }
 
@@ -270,13 +272,13 @@ impl Owner {
         });
         let obey = |message| {
             match message {
-                Message::Want(interest) => {
+                IpcMessage::Want(interest) => {
                     let objection = self.grant(local, block, interest.canonical(), rivals).err();
                     let member = self.members.get_mut(&block).ok_or(End::Closed)?;
-                    member.connection.send(&Message::Answer { objection });
+                    member.connection.send(&IpcMessage::Answer { objection });
                 }
-                Message::Unwant(interest) => self.withdraw(local, block, interest.canonical()),
-                Message::Restated => {
+                IpcMessage::Unwant(interest) => self.withdraw(local, block, interest.canonical()),
+                IpcMessage::Restated => {
                     self.serving.iter_mut().for_each(|serving| serving.note_restated(local, block));
                     self.steer(local).unwrap_or_else(diagnostics::say);
                 }

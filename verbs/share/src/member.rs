@@ -4,20 +4,18 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use xroce_datapath::directory::{Blocks, Tenure};
+use xroce_datapath::directory::{BindMode, Blocks};
 use xroce_datapath::journal::Ack;
 use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::port::xsk::{self, ProgramDescriptors, XskReport};
 
-use super::denied;
-use super::message::{Application, End, Interest, Message};
-use super::peers::{Peers, adopt_acks, adopt_lane};
-use super::service::Local;
-use super::socket::{Connection, Descriptor};
-use crate::error::Explain;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::local::Local;
+use crate::message::{Application, End, Interest, IpcMessage};
+use crate::peers::{Peers, adopt_acks, adopt_lane};
+use crate::socket::{Connection, Descriptor};
 
-pub(super) struct Member {
+pub(crate) struct Member {
     pub connection: Connection,
     /// Whether the owner is a server, once it has admitted us.
     pub served: Option<bool>,
@@ -30,13 +28,13 @@ pub(super) struct Member {
 }
 
 /// What an owner leaves to its successor.
-pub(super) struct Legacy {
+pub(crate) struct Handover {
     pub sockets: XskReport,
     pub program: Option<ProgramDescriptors>,
 }
 
 /// How a membership ended.
-pub(super) enum Parting {
+pub(crate) enum Parting {
     /// The owner has gone.
     Orphaned,
     Refused(Error),
@@ -52,13 +50,13 @@ impl Member {
         mut application: Application,
     ) -> Result<Self> {
         if !connection.trusted {
-            return Err(denied(format!(
+            return Err(Error::Denied(format!(
                 "{name} belongs to {}, which would see this user's frames; end it, and share {name} with `sudo xroce serve {name}`",
                 connection.peer
             )));
         }
         application.privileged &= xsk::check_capabilities().is_ok();
-        connection.send(&Message::Apply(application));
+        connection.send(&IpcMessage::Apply(application));
         Ok(Self {
             connection,
             served: None,
@@ -73,14 +71,14 @@ impl Member {
         self.matters(interest).then(|| {
             let (asker, answer) = channel();
             self.askers.push_back(asker);
-            self.connection.send(&Message::Want(interest));
+            self.connection.send(&IpcMessage::Want(interest));
             answer
         })
     }
 
     pub fn unwant(&mut self, interest: Interest) {
         if self.matters(interest) {
-            self.connection.send(&Message::Unwant(interest));
+            self.connection.send(&IpcMessage::Unwant(interest));
         }
     }
 
@@ -93,7 +91,7 @@ impl Member {
         &mut self,
         local: &mut Local,
         peers: &mut Peers,
-        legacy: &mut Option<Legacy>,
+        handover: &mut Option<Handover>,
     ) -> Result<(), Parting> {
         let mut messages = Vec::new();
         let outcome = self.connection.converse(|_, message, descriptors| {
@@ -102,42 +100,42 @@ impl Member {
         });
         for (message, mut descriptors) in messages {
             match message {
-                Message::Lane { number } => {
+                IpcMessage::Lane { number } => {
                     self.lanes.push((number, adopt_lane(descriptors).map_err(|_| Parting::Orphaned)?))
                 }
-                Message::Block { key, .. } => {
-                    peers.take_block(key, descriptors).map_err(|error| Parting::Refused(error.explain()))?
-                }
-                Message::Directory => {
+                IpcMessage::Block { key, .. } => peers
+                    .take_block(key, descriptors)
+                    .map_err(|error| Parting::Refused(Error::from(error)))?,
+                IpcMessage::Directory => {
                     let (ours, theirs) =
                         local.claims.directory().zip(descriptors.first()).ok_or(Parting::Orphaned)?;
-                    let joined = ours.join(theirs).map_err(|error| Parting::Refused(error.explain()))?;
+                    let joined = ours.join(theirs).map_err(|error| Parting::Refused(Error::from(error)))?;
                     joined.into_iter().for_each(|directory| local.use_directory(directory));
                 }
-                Message::Welcome { sockets, served } => {
-                    *legacy = Some(Legacy { sockets, program: descriptors.try_into().ok() });
+                IpcMessage::Welcome { sockets, served } => {
+                    *handover = Some(Handover { sockets, program: descriptors.try_into().ok() });
                     self.settle_in(local, peers, served);
                 }
-                Message::Yield { sockets, blocks } => {
+                IpcMessage::Yield { sockets, blocks } => {
                     let listener = descriptors.pop().ok_or(Parting::Orphaned)?;
-                    *legacy = Some(Legacy { sockets, program: descriptors.try_into().ok() });
+                    *handover = Some(Handover { sockets, program: descriptors.try_into().ok() });
                     return Err(Parting::Succeeded(listener, blocks));
                 }
-                Message::Refusal(objection) => return Err(Parting::Refused(objection.into())),
-                Message::Answer { objection } => {
+                IpcMessage::Refusal(objection) => return Err(Parting::Refused(objection.into())),
+                IpcMessage::Answer { objection } => {
                     let answer = objection.map_or(Ok(()), |objection| Err(objection.into()));
                     // Nobody waits for what was asked again of a new owner.
                     if let Some(Err(unheard)) = self.askers.pop_front().map(|asker| asker.send(answer)) {
                         unheard.0.unwrap_or_else(crate::diagnostics::say);
                     }
                 }
-                Message::Acks => {
+                IpcMessage::Acks => {
                     local.engine.copy_acks_to(adopt_acks(descriptors).map_err(|_| Parting::Orphaned)?.into())
                 }
-                Message::LastAck { from, to, psn } => {
+                IpcMessage::LastAck { from, to, psn } => {
                     self.last_acks.insert(from, Ack { peer: to, psn, msn: 0, at_nanos: 0 });
                 }
-                Message::Gone { block, died } => {
+                IpcMessage::Gone { block, died } => {
                     if !self.last_acks.is_empty() {
                         let acks = Arc::new(std::mem::take(&mut self.last_acks));
                         local.engine.take_last_acks(block, move |from| acks.get(&from.get()).copied());
@@ -161,9 +159,9 @@ impl Member {
         }
         // A server grants a former listener's claim only as the listener closes.
         let lasting =
-            local.claims.all().filter(|it| !matches!(it, Interest::Port { tenure: Tenure::Former, .. }));
+            local.claims.all().filter(|it| !matches!(it, Interest::Port { mode: BindMode::Former, .. }));
         lasting.for_each(|interest| _ = self.want(interest));
-        self.connection.send(&Message::Restated);
+        self.connection.send(&IpcMessage::Restated);
         self.lanes.drain(..).for_each(|(number, lane)| local.engine.add_port(number, Box::new(lane)));
     }
 }

@@ -11,15 +11,14 @@ use xroce_datapath::engine::block_of;
 use xroce_datapath::journal::ServedAcks;
 use xroce_datapath::wire::Qpn;
 
-use super::TAKEOVER_TIMEOUT;
-use super::credentials::ROOT;
-use super::ledger::Ledger;
-use super::message::{Message, Objection};
-use super::run_directory::RunDirectory;
-use super::service::Local;
-use super::socket::Connection;
-use crate::Result;
-use crate::error::Explain;
+use crate::credentials::ROOT;
+use crate::error::Result;
+use crate::ledger::Ledger;
+use crate::local::Local;
+use crate::message::{IpcMessage, Objection};
+use crate::run_directory::RunDirectory;
+use crate::socket::Connection;
+use crate::timeouts::TAKEOVER_TIMEOUT;
 
 /// The limit for one user, since each lane is 4 MiB of the server's memory.
 const MAX_LANES: usize = 256;
@@ -28,7 +27,7 @@ const MAX_LANES: usize = 256;
 const FIRST_LOOK: Duration = Duration::from_millis(1);
 const LATEST_LOOK: Duration = Duration::from_millis(256);
 
-pub(super) struct Serving {
+pub(crate) struct Serving {
     pub ledger: Ledger,
     /// The blocks that are no member's just now, and whether each said goodbye.
     absent: HashMap<u8, bool>,
@@ -44,7 +43,7 @@ pub(super) struct Serving {
 
 impl Serving {
     pub fn new(local: &Local, directory: RunDirectory, expected: Blocks) -> Result<Self> {
-        let (ledger, now) = (Ledger::open(local, directory).map_err(Explain::explain)?, Instant::now());
+        let (ledger, now) = (Ledger::open(local, directory)?, Instant::now());
         Ok(Self {
             absent: ledger.blocks().map(|block| (block, false)).collect(),
             ledger,
@@ -90,11 +89,11 @@ impl Serving {
             {
                 Blocks::only(block)
             }
-            (Some(block), _) => return Err(super::admission::foreign_block(local, block)),
+            (Some(block), _) => return Err(crate::admission::foreign_block(local, block)),
             (None, _) => BLOCKS.filter(|&block| !self.expected.0.has(block)).collect(),
         };
         let (block, key, socket) = self.ledger.allot(local, user, choice)?;
-        applicant.send_with(&Message::Block { block, key }, vec![socket]);
+        applicant.send_with(&IpcMessage::Block { block, key }, vec![socket]);
         self.note_absent(block, false);
         Ok(block)
     }
@@ -102,18 +101,18 @@ impl Serving {
     /// Has a new member note its ACKs where we can read them.
     pub fn ask_for_acks(&mut self, block: u8, member: &mut Connection) -> Result<(), Objection> {
         let (acks, theirs) = ServedAcks::create()?;
-        member.send_with(&Message::Acks, vec![theirs]);
+        member.send_with(&IpcMessage::Acks, vec![theirs]);
         self.acks.insert(block, acks);
         Ok(())
     }
 
     /// The ACKs that an ended process left, each with the block that it is for. There is at most one for
     /// each queue pair that had let that process send to it.
-    pub fn last_acks(&mut self, block: u8) -> impl Iterator<Item = (u8, Message)> + use<> {
+    pub fn last_acks(&mut self, block: u8) -> impl Iterator<Item = (u8, IpcMessage)> + use<> {
         let noted = self.acks.remove(&block).into_iter().flat_map(|acks| acks.read(block));
         let owed = noted.filter_map(|(from, ack)| {
             let (to, recipient) = (ack.peer, block_of(Qpn::new(ack.peer)));
-            let message = Message::LastAck { from: from.get(), to, psn: ack.psn };
+            let message = IpcMessage::LastAck { from: from.get(), to, psn: ack.psn };
             self.ledger.hears(recipient, to, block).then_some((to, (recipient, message)))
         });
         owed.collect::<HashMap<_, _>>().into_values()
@@ -144,9 +143,9 @@ impl Serving {
     }
 
     /// Frees the block of a process that has ended, and returns the news.
-    pub fn release(&mut self, local: &Local, block: u8) -> Message {
+    pub fn release(&mut self, local: &Local, block: u8) -> IpcMessage {
         self.ledger.release(local, block);
-        Message::Gone { block, died: self.absent.remove(&block) != Some(true) }
+        IpcMessage::Gone { block, died: self.absent.remove(&block) != Some(true) }
     }
 
     pub fn absent(&self) -> Blocks {

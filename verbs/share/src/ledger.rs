@@ -9,17 +9,17 @@ use std::io;
 use std::net::IpAddr;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use xroce_datapath::directory::{BLOCKS, Blocks, Cover, FIRST_UNPRIVILEGED_PORT, ServicePort, Tenure};
+use xroce_datapath::directory::{BLOCKS, BindMode, Blocks, Cover, FIRST_UNPRIVILEGED_PORT, ServicePort};
 use xroce_datapath::engine::{Target, block_of};
 use xroce_datapath::wire::Qpn;
 
-use super::claim_file::{ClaimFile, Holder};
-use super::credentials::ROOT;
-use super::message::{Interest, Objection};
-use super::run_directory::RunDirectory;
-use super::service::{Local, crowding};
-use super::socket::{self, Descriptor};
+use crate::claim_file::{ClaimFile, Holder};
+use crate::credentials::ROOT;
 use crate::diagnostics;
+use crate::local::{Local, crowding};
+use crate::message::{Interest, Objection};
+use crate::run_directory::RunDirectory;
+use crate::socket::{self, Descriptor};
 
 // What one user may hold. None is all that the interface has of its kind.
 const MAX_PROCESSES: usize = 192;
@@ -27,11 +27,11 @@ const MAX_PORTS: usize = 16_384;
 const MAX_GROUPS: usize = 128;
 const MAX_CONNECTIONS: usize = 262_144;
 
-pub(super) struct Ledger {
+pub(crate) struct Ledger {
     directory: RunDirectory,
     accounts: BTreeMap<u8, Account>,
     /// Everyone's ports, and their blocks.
-    ports: BTreeSet<(ServicePort, Tenure, u8)>,
+    ports: BTreeSet<(ServicePort, BindMode, u8)>,
 }
 
 struct Account {
@@ -45,7 +45,7 @@ struct Account {
 }
 
 /// A claim that was not granted.
-pub(super) struct Denial {
+pub(crate) struct Denial {
     pub objection: Objection,
     /// The block whose claim is in the way.
     pub rival: Option<u8>,
@@ -157,9 +157,9 @@ impl Ledger {
         let tenant = if let Interest::Sender { block, .. } = interest { self.tenant(block) } else { None };
         self.account(block).claims.insert(interest, tenant).map_err(unrecorded)?;
         if let Interest::Port { port, .. } = interest {
-            let former: Vec<_> = self.others_on(port, block).filter(|it| it.1 == Tenure::Former).collect();
-            for (port, tenure, block) in former {
-                self.withdraw(local, block, Interest::Port { port, tenure });
+            let former: Vec<_> = self.others_on(port, block).filter(|it| it.1 == BindMode::Former).collect();
+            for (port, mode, block) in former {
+                self.withdraw(local, block, Interest::Port { port, mode });
             }
         }
         self.apply(local, block, interest, true);
@@ -184,13 +184,13 @@ impl Ledger {
             Interest::Port { port, .. } if port.number < FIRST_UNPRIVILEGED_PORT && user != ROOT => forbid(
                 format!("only root may bind port {}; use {FIRST_UNPRIVILEGED_PORT} or above", port.number),
             ),
-            Interest::Port { port, tenure: Tenure::Former }
-                if !claims.contains(&Interest::Port { port, tenure: Tenure::Listening }) =>
+            Interest::Port { port, mode: BindMode::Former }
+                if !claims.contains(&Interest::Port { port, mode: BindMode::Listening }) =>
             {
                 Err(Objection::PortInUse.into())
             }
-            Interest::Port { port, tenure } => {
-                if let Some((.., rival)) = self.others_on(port, block).find(|it| it.1.excludes(tenure)) {
+            Interest::Port { port, mode } => {
+                if let Some((.., rival)) = self.others_on(port, block).find(|it| it.1.excludes(mode)) {
                     return Err(Denial { objection: Objection::PortInUse, rival: Some(rival) });
                 }
                 Ok(check_room(user, "ports", self.accounts_of(user).map(|it| it.ports).sum(), MAX_PORTS)?)
@@ -229,13 +229,13 @@ impl Ledger {
     fn apply(&mut self, local: &Local, block: u8, interest: Interest, held: bool) {
         let (engine, account) = (&local.engine, self.account(block));
         match interest {
-            Interest::Port { port, tenure } => {
+            Interest::Port { port, mode } => {
                 account.ports = if held { account.ports + 1 } else { account.ports - 1 };
-                let entry = (port, tenure, block);
+                let entry = (port, mode, block);
                 _ = if held { self.ports.insert(entry) } else { self.ports.remove(&entry) };
-                let hearing = [Tenure::Listening, Tenure::Former];
-                if hearing.contains(&tenure) {
-                    let hears = hearing.iter().any(|&tenure| self.ports.contains(&(port, tenure, block)));
+                let hearing = [BindMode::Listening, BindMode::Former];
+                if hearing.contains(&mode) {
+                    let hears = hearing.iter().any(|&mode| self.ports.contains(&(port, mode, block)));
                     engine.set_listener(port, hears.then_some(block));
                 }
             }
@@ -264,8 +264,8 @@ impl Ledger {
     }
 
     /// The claims of other blocks to the same port, on any of the same addresses.
-    fn others_on(&self, port: ServicePort, block: u8) -> impl Iterator<Item = (ServicePort, Tenure, u8)> {
-        let first = (ServicePort { cover: Cover::ANY, ..port }, Tenure::Shared, 0);
+    fn others_on(&self, port: ServicePort, block: u8) -> impl Iterator<Item = (ServicePort, BindMode, u8)> {
+        let first = (ServicePort { cover: Cover::ANY, ..port }, BindMode::Shared, 0);
         let onward = self.ports.range(first..).copied();
         onward
             .take_while(move |(other, ..)| (other.datagram, other.number) == (port.datagram, port.number))

@@ -6,15 +6,16 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::{fmt, fs, io};
 
-use super::socket::read_option;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::socket_option::read_option;
 
-pub(crate) const ROOT: u32 = 0;
+/// The superuser's uid.
+pub const ROOT: u32 = 0;
 const USUAL_OVERFLOW_UID: u32 = 65534;
 
 /// A process, as it was when it connected or began to listen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Credentials {
+pub struct Credentials {
     /// 0 if it is outside our PID namespace.
     pub process: u32,
     /// `None` if our user namespace has no number for it, and then it is nobody whom we know.
@@ -22,6 +23,7 @@ pub(crate) struct Credentials {
 }
 
 impl Credentials {
+    /// Of the other end of `socket`.
     pub fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let [process, user, _group] = read_option::<[u32; 3]>(socket, libc::SO_PEERCRED)?;
         // The kernel gives one number to every user that it cannot map, and a real one may have it too.
@@ -70,16 +72,16 @@ fn may_signal_peer(socket: BorrowedFd<'_>) -> bool {
 
 /// A group of users.
 #[derive(Clone, Debug)]
-pub(crate) struct Group {
+pub struct Group {
     name: String,
-    pub(super) id: u32,
+    pub(crate) id: u32,
 }
 
 impl Group {
     /// By its name, or else its number.
-    pub(crate) fn find(name: &str) -> Result<Self> {
+    pub fn find(name: &str) -> Result<Self> {
         let missing =
-            || Error::invalid(format!("there is no group {name:?}; make it with `groupadd --system`"));
+            || Error::Invalid(format!("there is no group {name:?}; make it with `groupadd --system`"));
         let id = look_up(name).or_else(|| name.parse().ok()).ok_or_else(missing)?;
         Ok(Self { name: name.to_owned(), id })
     }

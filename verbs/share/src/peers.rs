@@ -17,11 +17,11 @@ use xroce_datapath::limits::MAX_WORKERS;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::time::{Instant, Nanos};
 
-use super::message::{End, Message};
-use super::service::Local;
-use super::socket::{Connection, Descriptor, Listener, Lobby, Name, Ready, Watched};
-use crate::error::Explain;
-use crate::{Error, Result, diagnostics};
+use crate::diagnostics;
+use crate::error::{Error, Result};
+use crate::local::Local;
+use crate::message::{End, IpcMessage};
+use crate::socket::{Connection, Descriptor, Listener, Lobby, Name, Ready, Watched};
 
 /// How long frames for a block that nobody has are dropped, before another asks again.
 const VACANT_FOR: Nanos = Nanos::millis(10);
@@ -31,7 +31,7 @@ const REFUSED_FOR: Nanos = Nanos::millis(500);
 type Acks = HashMap<u8, Arc<AckTable>>;
 
 #[derive(Default)]
-pub(super) struct Peers {
+pub(crate) struct Peers {
     /// Our claim to our block where there is no server. Anyone can call it.
     public: Option<Listener>,
     /// Our claim to it with a server, and the key to our user's sockets. Only who has that can call it.
@@ -90,7 +90,7 @@ impl Peers {
             self.lobby.enter(connection);
         }
         for (mut connection, message) in self.lobby.take_introduced(|_, _| true) {
-            if let Message::Hello { block, workers: workers @ 1..=MAX_WORKERS } = message
+            if let IpcMessage::Hello { block, workers: workers @ 1..=MAX_WORKERS } = message
                 && BLOCKS.contains(&block)
                 && block != local.engine.block()
             {
@@ -109,7 +109,7 @@ impl Peers {
 
     pub fn say_goodbye(&mut self) {
         if !std::mem::replace(&mut self.leaving, true) {
-            self.links.iter_mut().for_each(|(_, connection)| connection.send(&Message::Goodbye));
+            self.links.iter_mut().for_each(|(_, connection)| connection.send(&IpcMessage::Goodbye));
         }
     }
 
@@ -134,16 +134,16 @@ impl Peers {
             Some((key, directory)) => Connection::dial(directory.block_socket(block, key).as_path()),
             None => Connection::dial((local.link.ifindex, Name::Block(block))),
         };
-        match connection.map_err(Explain::explain)? {
+        match connection? {
             Some(mut connection) if key.is_some() || connection.peer.user == Some(local.user) => {
                 connection.trusted = true;
                 let workers = local.engine.workers();
-                connection.send(&Message::Hello { block: local.engine.block(), workers });
+                connection.send(&IpcMessage::Hello { block: local.engine.block(), workers });
                 offer_lanes(local, block, &mut connection, 0..workers)?;
                 self.add(block, connection);
             }
             Some(stranger) => {
-                return Err(super::denied(format!(
+                return Err(Error::Denied(format!(
                     "the peer on this host is {}, and only `xroce serve` carries frames between users; run both as one user",
                     stranger.peer
                 )));
@@ -164,7 +164,7 @@ impl Peers {
 
     fn add(&mut self, block: u8, mut connection: Connection) {
         if self.leaving {
-            connection.send(&Message::Goodbye);
+            connection.send(&IpcMessage::Goodbye);
         }
         self.distant.remove(block);
         self.links.push((block, connection));
@@ -206,8 +206,8 @@ impl Peers {
 fn hear(local: &Local, block: u8, connection: &mut Connection, acks: &mut Acks) -> Result<(), End> {
     connection.converse(|_, message, descriptors| {
         match message {
-            Message::Acks => _ = acks.insert(block, adopt_acks(descriptors)?),
-            Message::Lane { number } => local.engine.add_lane(number, block, adopt_lane(descriptors)?),
+            IpcMessage::Acks => _ = acks.insert(block, adopt_acks(descriptors)?),
+            IpcMessage::Lane { number } => local.engine.add_lane(number, block, adopt_lane(descriptors)?),
             _ => return Err(End::Closed),
         }
         Ok(())
@@ -216,21 +216,21 @@ fn hear(local: &Local, block: u8, connection: &mut Connection, acks: &mut Acks) 
 
 fn offer_lanes(local: &Local, block: u8, connection: &mut Connection, numbers: Range<usize>) -> Result<()> {
     if let Some(journal) = local.engine.journal() {
-        connection.send_with(&Message::Acks, vec![journal.share().map_err(Explain::explain)?]);
+        connection.send_with(&IpcMessage::Acks, vec![journal.share()?]);
     }
     for number in numbers {
-        let (lane, descriptors) = ShmPort::create(Depth::Shallow).map_err(Explain::explain)?;
-        connection.send_with(&Message::Lane { number }, descriptors.into());
+        let (lane, descriptors) = ShmPort::create(Depth::Shallow)?;
+        connection.send_with(&IpcMessage::Lane { number }, descriptors.into());
         local.engine.add_lane(number, block, lane);
     }
     Ok(())
 }
 
-pub(super) fn adopt_lane(descriptors: Vec<Descriptor>) -> Result<ShmPort, End> {
+pub(crate) fn adopt_lane(descriptors: Vec<Descriptor>) -> Result<ShmPort, End> {
     adopt(descriptors, ShmPort::adopt)
 }
 
-pub(super) fn adopt_acks(descriptors: Vec<Descriptor>) -> Result<Arc<AckTable>, End> {
+pub(crate) fn adopt_acks(descriptors: Vec<Descriptor>) -> Result<Arc<AckTable>, End> {
     adopt(descriptors, |[memory]| AckTable::map(memory))
 }
 
@@ -241,7 +241,7 @@ fn adopt<const N: usize, T>(
     // The kernel leaves out the descriptors that we have no numbers for.
     let descriptors = descriptors.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE));
     descriptors.and_then(map).map_err(|error| {
-        diagnostics::say(format_args!("cannot link to another process: {}", error.explain()));
+        diagnostics::say(format_args!("cannot link to another process: {}", Error::from(error)));
         End::Closed
     })
 }

@@ -11,13 +11,13 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::message::Interest;
+use crate::message::Interest;
 
 /// It divides a page, so a line is written whole or not at all.
 const LINE_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub(super) struct Holder {
+pub(crate) struct Holder {
     pub user: u32,
     /// The secret part of the names of this user's sockets.
     pub key: u64,
@@ -25,7 +25,7 @@ pub(super) struct Holder {
     pub tenant: u64,
 }
 
-pub(super) struct ClaimFile {
+pub(crate) struct ClaimFile {
     file: File,
     lines: Vec<Interest>,
     /// Each one's line, and the [tenant](Holder::tenant) of the block that it names, when it was granted.

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | `server` | 0660, of the group | The server's socket, so the kernel keeps everyone else out |
 //! | `group` | 0644 | The group's name, for telling them why |
-//! | `BLOCK.claims` | 0600 | A member's [claims](super::claim_file) |
+//! | `BLOCK.claims` | 0600 | A member's [claims](crate::claim_file) |
 //! | `BLOCK.KEY` | 0666 | The socket where its peers call. Only its user's processes are told the key |
 //!
 //! The server binds a member's socket and gives it away. The block is the member's for as long as that
@@ -17,11 +17,9 @@ use std::path::{Path, PathBuf};
 
 use xroce_datapath::directory::Blocks;
 
-use super::credentials::{Group, ROOT};
-use super::denied;
-use super::socket::{self, Connection, Descriptor, Listener};
-use crate::error::Explain;
-use crate::{Error, Result};
+use crate::credentials::{Group, ROOT};
+use crate::error::{Error, Result};
+use crate::socket::{self, Connection, Descriptor, Listener};
 
 const RUN: &str = "/run";
 const TOP: &str = "/run/xroce";
@@ -31,7 +29,7 @@ const CLAIMS: &str = "claims";
 
 /// An interface's directory, which need not exist.
 #[derive(Clone)]
-pub(super) struct RunDirectory(PathBuf);
+pub(crate) struct RunDirectory(PathBuf);
 
 impl RunDirectory {
     /// For an interface of the calling thread's network namespace, which shares `/run` with the others.
@@ -62,7 +60,7 @@ impl RunDirectory {
     /// What to tell a user whom the server's socket keeps out.
     pub fn exclusion(&self, interface: impl std::fmt::Display, user: u32) -> Error {
         let group = fs::read_to_string(self.0.join(GROUP)).unwrap_or_default();
-        denied(format!(
+        Error::Denied(format!(
             "`xroce serve` admits only group {group} to {interface}, and user {user} is not in it; \
              add the user with `sudo usermod -aG {group} USER`, and log in again"
         ))
@@ -84,8 +82,8 @@ impl RunDirectory {
     /// Makes the directory if need be, and listens in it. The caller must own the interface.
     pub fn listen(&self, group: &Group) -> Result<Listener> {
         self.try_listen(group).map_err(|error| match error.raw_os_error() {
-            Some(libc::EMFILE) => error.explain(),
-            _ => denied(format!(
+            Some(libc::EMFILE) => Error::from(error),
+            _ => Error::Denied(format!(
                 "cannot set up {}: {error}; `xroce serve` needs CAP_CHOWN, and {TOP} must be a directory \
                  that root alone can write",
                 self.0.display()

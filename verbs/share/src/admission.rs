@@ -3,13 +3,13 @@
 use xroce_datapath::directory::BLOCKS;
 use xroce_datapath::limits::MAX_WORKERS;
 
-use super::message::{Application, Objection};
-use super::service::Local;
-use super::socket::{Connection, Name};
+use crate::local::Local;
+use crate::message::{Application, Objection};
+use crate::socket::{Connection, Name};
 
 /// Returns the caller's user. An application sees all of its members' frames, so it admits no user but its
 /// own. Only root and a server's group can open a server's socket.
-pub(super) fn check_user(local: &Local, caller: &Connection) -> Result<u32, Objection> {
+pub(crate) fn check_user(local: &Local, caller: &Connection) -> Result<u32, Objection> {
     let name = local.name();
     match caller.peer.user {
         Some(user) if user == local.user || local.serving.is_some() => Ok(user),
@@ -24,7 +24,7 @@ pub(super) fn check_user(local: &Local, caller: &Connection) -> Result<u32, Obje
     }
 }
 
-pub(super) fn check_application(local: &Local, application: Application) -> Result<(), Objection> {
+pub(crate) fn check_application(local: &Local, application: Application) -> Result<(), Objection> {
     let (name, udp_port) = (local.name(), local.config.udp_port);
     Err(Objection::Busy(if application.serving {
         let holds = if local.serving.is_some() { "serves" } else { "lends frames of" };
@@ -42,7 +42,7 @@ pub(super) fn check_application(local: &Local, application: Application) -> Resu
 }
 
 /// Without a server, whoever listens on a block's name has the block.
-pub(super) fn check_block(local: &Local, applicant: &Connection, named: Option<u8>) -> Result<u8, Objection> {
+pub(crate) fn check_block(local: &Local, applicant: &Connection, named: Option<u8>) -> Result<u8, Objection> {
     let block = named.unwrap_or_default();
     let holder = Connection::dial((local.link.ifindex, Name::Block(block)))?;
     match holder {
@@ -51,7 +51,7 @@ pub(super) fn check_block(local: &Local, applicant: &Connection, named: Option<u
     }
 }
 
-pub(super) fn foreign_block(local: &Local, block: u8) -> Objection {
+pub(crate) fn foreign_block(local: &Local, block: u8) -> Objection {
     Objection::Forbidden(format!(
         "block {block} of {} is not this process's; open the device again",
         local.name()

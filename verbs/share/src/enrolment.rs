@@ -6,20 +6,19 @@ use std::time::{Duration, Instant};
 use xroce_datapath::port::xsk;
 use xroce_datapath::thread::Waker;
 
-use super::member::Member;
-use super::message::{Application, End, Message};
-use super::peers::Peers;
-use super::run_directory::RunDirectory;
-use super::socket::Watched;
-use super::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
-use crate::error::Explain;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
+use crate::member::Member;
+use crate::message::{Application, End, IpcMessage};
+use crate::peers::Peers;
+use crate::run_directory::RunDirectory;
+use crate::socket::Watched;
+use crate::timeouts::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Applies to the interface's server, and returns with the block that it gives. `None` if there is no
 /// server for this user.
-pub(super) fn enrol(
+pub(crate) fn enrol(
     interface: &str,
     directory: &RunDirectory,
     application: Application,
@@ -46,17 +45,17 @@ pub(super) fn enrol(
                     }
                 };
                 match first_words {
-                    Ok((Message::Block { block, key }, descriptors)) => {
-                        peers.take_block(key, descriptors).map_err(Explain::explain)?;
+                    Ok((IpcMessage::Block { block, key }, descriptors)) => {
+                        peers.take_block(key, descriptors)?;
                         return Ok(Some((member, block)));
                     }
-                    Ok((Message::Refusal(objection), _)) => return Err(objection.into()),
+                    Ok((IpcMessage::Refusal(objection), _)) => return Err(objection.into()),
                     Ok(_) | Err(End::Closed) => {}
                     Err(end) => end.mismatch(format!("the server of {interface}")).map_or(Ok(()), Err)?,
                 }
             }
             Ok(None) if directory.is_served() || may_return() => {}
-            Err(error) if error.kind() != io::ErrorKind::PermissionDenied => return Err(error.explain()),
+            Err(error) if error.kind() != io::ErrorKind::PermissionDenied => return Err(error.into()),
             Ok(None) | Err(_) => return Ok(None),
         }
         std::thread::sleep(RETRY_INTERVAL.min(left()?));
@@ -65,5 +64,5 @@ pub(super) fn enrol(
 
 fn silence(interface: &str) -> Error {
     let message = format!("`xroce serve {interface}` does not answer; if it is stopped, continue or end it");
-    Error::new(ErrorKind::TimedOut, message)
+    Error::TimedOut(message)
 }

@@ -7,12 +7,11 @@ use std::io;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use xroce_datapath::directory::{Blocks, ServicePort, Tenure};
+use xroce_datapath::directory::{BindMode, Blocks, ServicePort};
 use xroce_datapath::port::xsk::XskReport;
 use xroce_datapath::wire::Qpn;
 
-use crate::error::Explain;
-use crate::{Error, ErrorKind};
+use crate::error::Error;
 
 /// Changes with these messages, the layout of a lane, or the offsets in the directory.
 const PROTOCOL: u32 = 2;
@@ -20,7 +19,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Something that a member needs of the owner for as long as it lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
-pub(super) enum Interest {
+pub(crate) enum Interest {
     /// A multicast group's frames.
     Group { group: IpAddr, vlan: Option<u16> },
     /// The right to send to a queue pair on another host, as its connected peer.
@@ -28,7 +27,11 @@ pub(super) enum Interest {
     /// That a process on this host may send to one of the member's queue pairs.
     Sender { number: u32, block: u8 },
     /// A port of the connection manager.
-    Port { port: ServicePort, tenure: Tenure },
+    Port {
+        port: ServicePort,
+        #[serde(rename = "tenure")]
+        mode: BindMode,
+    },
 }
 
 impl Interest {
@@ -47,7 +50,7 @@ impl Interest {
 
 /// Why an owner says no.
 #[derive(Debug, Deserialize, Serialize)]
-pub(super) enum Objection {
+pub(crate) enum Objection {
     PortInUse,
     Busy(String),
     Forbidden(String),
@@ -56,26 +59,24 @@ pub(super) enum Objection {
 
 impl From<Objection> for Error {
     fn from(objection: Objection) -> Self {
-        let (kind, reason) = match objection {
-            Objection::PortInUse => {
-                (ErrorKind::AddressInUse, "another process has the port; use another".into())
-            }
-            Objection::Busy(reason) => (ErrorKind::Busy, reason),
-            Objection::Forbidden(reason) => (ErrorKind::PermissionDenied, reason),
-            Objection::Exhausted(reason) => (ErrorKind::Exhausted, reason),
-        };
-        Self::new(kind, reason.replace(char::is_control, " "))
+        let clean = |reason: String| reason.replace(char::is_control, " ");
+        match objection {
+            Objection::PortInUse => Self::PortInUse,
+            Objection::Busy(reason) => Self::Busy(clean(reason)),
+            Objection::Forbidden(reason) => Self::Denied(clean(reason)),
+            Objection::Exhausted(reason) => Self::Exhausted(clean(reason)),
+        }
     }
 }
 
 impl From<io::Error> for Objection {
     fn from(error: io::Error) -> Self {
-        Self::Exhausted(format!("the interface's owner has failed: {}", error.explain()))
+        Self::Exhausted(format!("the interface's owner has failed: {}", Error::from(error)))
     }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub(super) struct Application {
+pub(crate) struct Application {
     /// `None` asks a server for one.
     pub block: Option<u8>,
     pub workers: usize,
@@ -87,7 +88,7 @@ pub(super) struct Application {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub(super) enum Message {
+pub(crate) enum IpcMessage {
     /// The first word to a peer. A lane for each of the sender's workers follows.
     Hello {
         block: u8,
@@ -155,7 +156,7 @@ struct Letter<T> {
 
 /// Why a connection is of no more use.
 #[derive(Debug)]
-pub(super) enum End {
+pub(crate) enum End {
     /// It was closed, or carried something that made no sense.
     Closed,
     /// The other process has this version.
@@ -171,11 +172,11 @@ impl End {
             "{whom} runs xroce {version} (sharing protocol {protocol}), and this process runs xroce {VERSION} \
              (sharing protocol {PROTOCOL}); use one version for all processes on an interface"
         );
-        Some(Error::new(ErrorKind::Unsupported, message))
+        Some(Error::Incompatible(message))
     }
 }
 
-impl Message {
+impl IpcMessage {
     pub fn encode(&self) -> Vec<u8> {
         let letter = Letter { protocol: PROTOCOL, version: VERSION.to_owned(), message: Some(self) };
         serde_json::to_vec(&letter).expect("every field has a JSON form")

@@ -16,10 +16,10 @@ use rustix::net::{
 };
 use xroce_datapath::fork::{self, NotInherited};
 use xroce_datapath::thread::Waker;
-use zerocopy::FromBytes;
 
-use super::credentials::Credentials;
-use super::message::{End, Message, Objection};
+use crate::credentials::Credentials;
+use crate::message::{End, IpcMessage, Objection};
+use crate::socket_option::read_option;
 
 const BACKLOG: i32 = 1024;
 const MAX_MESSAGE_BYTES: usize = 8192;
@@ -31,17 +31,17 @@ const TURN: usize = 128;
 const RESEND_INTERVAL: Duration = Duration::from_millis(5);
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(super) type Descriptor = NotInherited<OwnedFd>;
+pub(crate) type Descriptor = NotInherited<OwnedFd>;
 
 /// Something on an interface that one process at a time can be.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Name {
+pub(crate) enum Name {
     Owner,
     Block(u8),
 }
 
 /// Where a socket may be: at a path, or under a name on an interface.
-pub(super) trait Place {
+pub(crate) trait Place {
     fn address(self) -> rustix::io::Result<SocketAddrUnix>;
 }
 
@@ -66,7 +66,7 @@ fn open(kind: SocketType) -> rustix::io::Result<Descriptor> {
     net::socket_with(AddressFamily::UNIX, kind, FLAGS, None).map(NotInherited::new)
 }
 
-pub(super) fn bind(place: impl Place) -> io::Result<Descriptor> {
+pub(crate) fn bind(place: impl Place) -> io::Result<Descriptor> {
     let socket = open(SocketType::SEQPACKET)?;
     net::bind(&socket, &place.address()?)?;
     Ok(socket)
@@ -74,40 +74,23 @@ pub(super) fn bind(place: impl Place) -> io::Result<Descriptor> {
 
 /// Whether a socket that was bound to `path` is still open anywhere, or may be. The call is of the wrong type,
 /// so the socket never hears of it.
-pub(super) fn is_bound(path: &Path) -> bool {
+pub(crate) fn is_bound(path: &Path) -> bool {
     let called = open(SocketType::DGRAM).and_then(|socket| net::connect(&socket, &path.address()?));
     !matches!(called, Err(Errno::CONNREFUSED | Errno::NOENT))
 }
 
 /// A number that no other network namespace has had since boot.
-pub(super) fn namespace_cookie() -> io::Result<u64> {
+pub(crate) fn namespace_cookie() -> io::Result<u64> {
     read_option(open(SocketType::DGRAM)?.as_fd(), libc::SO_NETNS_COOKIE)
 }
 
 /// Lets nobody send descriptors to a socket, or to those that it accepts, where the kernel can see to that.
 /// Even discarding one can block, if it is the last of a socket that lingers.
-pub(crate) fn refuse_descriptors(socket: impl AsFd) {
+pub fn refuse_descriptors(socket: impl AsFd) {
     xroce_datapath::descriptors::set_welcome(socket, false);
 }
 
-pub(super) fn read_option<T: FromBytes>(socket: BorrowedFd<'_>, option: i32) -> io::Result<T> {
-    let (mut value, mut bytes) = (T::new_zeroed(), size_of::<T>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `bytes` bytes, and any bytes make a valid value.
-    match unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            option,
-            (&raw mut value).cast(),
-            &raw mut bytes,
-        )
-    } {
-        0 => Ok(value),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-pub(super) struct Listener(pub Descriptor);
+pub(crate) struct Listener(pub Descriptor);
 
 impl Listener {
     /// `None` if another process has the name.
@@ -142,7 +125,7 @@ impl Listener {
     }
 }
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     socket: Descriptor,
     pub peer: Credentials,
     /// Whether the peer's descriptors are taken. Using one of a stranger's could block.
@@ -177,11 +160,11 @@ impl Connection {
         })
     }
 
-    pub fn send(&mut self, message: &Message) {
+    pub fn send(&mut self, message: &IpcMessage) {
         self.send_with(message, Vec::new());
     }
 
-    pub fn send_with(&mut self, message: &Message, descriptors: Vec<Descriptor>) {
+    pub fn send_with(&mut self, message: &IpcMessage, descriptors: Vec<Descriptor>) {
         self.outbox.push_back((message.encode(), descriptors));
         self.flush();
     }
@@ -230,12 +213,12 @@ impl Connection {
     /// Sends what waits, and shows `hear` what has arrived, until either fails.
     pub fn converse(
         &mut self,
-        mut hear: impl FnMut(&mut Self, Message, Vec<Descriptor>) -> Result<(), End>,
+        mut hear: impl FnMut(&mut Self, IpcMessage, Vec<Descriptor>) -> Result<(), End>,
     ) -> Result<(), End> {
         self.flush();
         for _ in 0..TURN {
             match self.receive()? {
-                Some((Message::Goodbye, _)) => self.leaving = true,
+                Some((IpcMessage::Goodbye, _)) => self.leaving = true,
                 Some((message, descriptors)) => hear(self, message, descriptors)?,
                 None => break,
             }
@@ -243,7 +226,7 @@ impl Connection {
         Ok(())
     }
 
-    pub fn receive(&mut self) -> Result<Option<(Message, Vec<Descriptor>)>, End> {
+    pub fn receive(&mut self) -> Result<Option<(IpcMessage, Vec<Descriptor>)>, End> {
         let (mut bytes, mut space) = ([0; MAX_MESSAGE_BYTES], [MaybeUninit::uninit(); CONTROL_BYTES]);
         let mut control = RecvAncillaryBuffer::new(if self.trusted { &mut space } else { &mut [] });
         let (_forks, flags) = (fork::postpone(), RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
@@ -261,7 +244,7 @@ impl Connection {
             _ => None,
         });
         let descriptors = rights.flatten().map(NotInherited::new).collect();
-        Ok(Some((Message::decode(&bytes[..length])?, descriptors)))
+        Ok(Some((IpcMessage::decode(&bytes[..length])?, descriptors)))
     }
 }
 
@@ -273,14 +256,14 @@ impl AsFd for Connection {
 
 /// Sockets to sleep on. Only the thread that sleeps closes any, so their numbers stay good.
 #[derive(Default)]
-pub(super) struct Watched {
+pub(crate) struct Watched {
     sockets: Vec<libc::pollfd>,
     /// Those that count as ready after any sleep, which they keep short.
     held_back: Vec<RawFd>,
 }
 
 /// The sockets that ended a sleep.
-pub(super) struct Ready(Option<HashSet<RawFd>>);
+pub(crate) struct Ready(Option<HashSet<RawFd>>);
 
 impl Watched {
     pub fn listener(&mut self, listener: &Listener) {
@@ -320,7 +303,7 @@ impl Ready {
 
 /// Connections that have been accepted, and have yet to say who they are.
 #[derive(Default)]
-pub(super) struct Lobby(VecDeque<Connection>);
+pub(crate) struct Lobby(VecDeque<Connection>);
 
 impl Lobby {
     /// Beyond this many, the user who has the most loses the one that has been silent longest.
@@ -345,8 +328,8 @@ impl Lobby {
     /// users, given who has been taken. One of another version is told so.
     pub fn take_introduced(
         &mut self,
-        has_turn: impl Fn(&[(Connection, Message)], &Connection) -> bool,
-    ) -> Vec<(Connection, Message)> {
+        has_turn: impl Fn(&[(Connection, IpcMessage)], &Connection) -> bool,
+    ) -> Vec<(Connection, IpcMessage)> {
         let mut introduced = Vec::new();
         for mut connection in std::mem::take(&mut self.0) {
             match if has_turn(&introduced, &connection) { connection.receive() } else { Ok(None) } {
@@ -354,7 +337,7 @@ impl Lobby {
                 Ok(None) => self.0.push_back(connection),
                 Err(end) => {
                     if let Some(mismatch) = end.mismatch(connection.peer) {
-                        connection.send(&Message::Refusal(Objection::Busy(mismatch.to_string())));
+                        connection.send(&IpcMessage::Refusal(Objection::Busy(mismatch.to_string())));
                         crate::diagnostics::say(mismatch);
                     }
                 }

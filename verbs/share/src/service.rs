@@ -9,27 +9,25 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use xroce_datapath::directory::{BLOCKS, Blocks, Directory, SERVER_BLOCK};
+use xroce_datapath::directory::{BLOCKS, Blocks, SERVER_BLOCK};
 use xroce_datapath::engine::{Engine, Exchange, Lookup, Table};
 use xroce_datapath::netdev::LinkState;
 use xroce_datapath::port::FramePool;
-use xroce_datapath::port::xsk::{self, XskError};
-use xroce_datapath::wire::Qpn;
+use xroce_datapath::port::xsk::{self, XskError, XskReport};
 
-use super::claims::Claims;
-use super::credentials::ROOT;
-use super::enrolment::enrol;
-use super::member::{Legacy, Member, Parting};
-use super::message::{Application, Interest, Message};
-use super::owner::Owner;
-use super::peers::Peers;
-use super::run_directory::RunDirectory;
-use super::serving::Serving;
-use super::socket::{Connection, Listener, Name, Ready, Watched};
-use super::{Group, Reach, denied};
-use crate::error::Explain;
-use crate::events::EventQueue;
-use crate::{Config, Error, ErrorKind, Result, diagnostics};
+use crate::claims::Claims;
+use crate::credentials::ROOT;
+use crate::diagnostics;
+use crate::enrolment::enrol;
+use crate::error::{Error, Result};
+use crate::local::{Local, Settings, crowding};
+use crate::member::{Handover, Member, Parting};
+use crate::message::{Application, Interest, IpcMessage};
+use crate::owner::Owner;
+use crate::peers::Peers;
+use crate::run_directory::RunDirectory;
+use crate::serving::Serving;
+use crate::socket::{Connection, Listener, Name, Ready, Watched};
 
 /// How long the port stays up without an owner. A takeover is over by then, and shows only as a delay.
 const GRACE: Duration = Duration::from_millis(500);
@@ -37,72 +35,12 @@ const GRACE: Duration = Duration::from_millis(500);
 const EAGER_INTERVAL: Duration = Duration::from_millis(2);
 const PATIENT_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The device, as every role needs to know it.
-pub(super) struct Local {
-    pub engine: Arc<Engine>,
-    pub exchange: Arc<Exchange>,
-    pub departures: Arc<EventQueue<u8>>,
-    pub link: LinkState,
-    pub config: Config,
-    pub user: u32,
-    /// The group that a server admits.
-    pub serving: Option<Group>,
-    /// Where a server would be. The loopback interface has none.
-    pub run_directory: Option<RunDirectory>,
-    /// The public directory, while there is no server. On an interface with an owner it only says who is there.
-    pub presence: Option<Arc<Directory>>,
-    /// What any owner must be told.
-    pub claims: Claims,
-    /// Which of those each connected queue pair has made.
-    pub targets: HashMap<Qpn, Interest>,
-}
-
-impl Local {
-    /// The interface, for messages.
-    pub fn name(&self) -> impl std::fmt::Display {
-        self.link.name.escape_debug()
-    }
-
-    /// Whether a server keeps its claims, though none may run just now.
-    pub fn is_served(&self) -> bool {
-        self.claims.directory().is_none()
-    }
-
-    /// Starts to do without a server. Until an owner shares its directory, this device has one of its own.
-    fn open_directories(&mut self) -> Result<()> {
-        let block = self.engine.block();
-        let public = Directory::public(self.link.ifindex, block).map_err(Explain::explain)?;
-        let directory = if self.link.loopback { Ok(Arc::clone(&public)) } else { Directory::private(block) };
-        self.use_directory(directory.map_err(Explain::explain)?);
-        self.presence = Some(public);
-        Ok(())
-    }
-
-    /// Moves its claims there, and has the workers look there.
-    pub fn use_directory(&mut self, directory: Arc<Directory>) {
-        self.claims.set_directory(Some(Arc::clone(&directory)));
-        self.engine.set_lookup(Lookup::Directory(directory));
-    }
-
-    /// Leaves its claims, and those questions, to a server.
-    pub fn use_server(&mut self) {
-        self.engine.set_lookup(Lookup::AtServer);
-        self.claims.set_directory(None);
-        self.presence = None;
-    }
-
-    /// The other devices that have the interface open without a server. Any user can add to them.
-    pub fn others(&self) -> Blocks {
-        self.presence.as_ref().map(|directory| directory.others()).unwrap_or_default()
-    }
-
-    pub fn report_departure(&self, block: u8, died: bool) {
-        // One that left in good order may have peers that are still reading their last completions.
-        if died {
-            self.engine.abort_connections_to(block);
-        }
-        self.departures.push(0, block);
-    }
+/// How a device reaches the network.
+pub struct Reach {
+    /// The owner's sockets.
+    pub sockets: XskReport,
+    /// The owner's process ID, if it is another process.
+    pub owner: Option<u32>,
 }
 
 enum Role {
@@ -115,15 +53,15 @@ enum Role {
 }
 
 /// Why there is no way to the network.
-pub(super) struct Setback {
+pub(crate) struct Setback {
     pub error: Error,
     /// Whether another process may be about to put it right.
     pub may_pass: bool,
 }
 
-pub(super) struct Service {
+pub(crate) struct Service {
     role: Role,
-    legacy: Option<Legacy>,
+    handover: Option<Handover>,
     peers: Option<Peers>,
     pub local: Local,
     pub setback: Option<Setback>,
@@ -136,11 +74,10 @@ pub(super) struct Service {
 }
 
 impl Service {
-    pub fn new(link: LinkState, config: &Config, serving: Option<Group>) -> Result<Self> {
-        let (mode, workers) = config.mode()?;
-        let exchange = Exchange::new().map_err(Explain::explain)?;
-        let run_directory =
-            (!link.loopback).then(|| RunDirectory::of(link.ifindex)).transpose().map_err(Explain::explain)?;
+    pub fn new(link: LinkState, settings: &Settings) -> Result<Self> {
+        let Settings { mode, workers, port: config, serving, on_departure } = settings.clone();
+        let exchange = Exchange::new()?;
+        let run_directory = (!link.loopback).then(|| RunDirectory::of(link.ifindex)).transpose()?;
         let (mut peers, name) = (Peers::default(), link.name.escape_debug().to_string());
         let application =
             Application { block: None, workers, udp_port: config.udp_port, privileged: true, serving: false };
@@ -155,20 +92,19 @@ impl Service {
                 // A server's members may be waiting for it to return.
                 let taken = run_directory.as_ref().map(RunDirectory::live_blocks).unwrap_or_default();
                 let block = peers.claim_block(link.ifindex, BLOCKS.filter(|&block| !taken.has(block)));
-                let crowding = || Error::new(ErrorKind::Exhausted, crowding(&name));
+                let crowding = || Error::Exhausted(crowding(&name));
                 let role = if link.loopback { Role::None } else { Role::Seeking(Instant::now()) };
-                (role, block.map_err(Explain::explain)?.ok_or_else(crowding)?)
+                (role, block?.ok_or_else(crowding)?)
             }
         };
-        let engine = Engine::start(mode, (0..workers).map(|_| Vec::new()).collect(), block)
-            .map_err(Explain::explain)?;
-        engine.open_journal().map_err(Explain::explain)?;
+        let engine = Engine::start(mode, (0..workers).map(|_| Vec::new()).collect(), block)?;
+        engine.open_journal()?;
         let mut local = Local {
             engine: Arc::new(engine),
             exchange,
-            departures: EventQueue::new()?,
+            on_departure,
             link,
-            config: config.clone(),
+            config,
             user: rustix::process::geteuid().as_raw(),
             serving,
             run_directory,
@@ -186,7 +122,7 @@ impl Service {
         }
         Ok(Self {
             role,
-            legacy: None,
+            handover: None,
             peers: Some(peers),
             local,
             setback: None,
@@ -221,7 +157,7 @@ impl Service {
             Role::Member(member) => member.connection.peer.process,
             Role::None | Role::Seeking(_) => 0,
         };
-        Some(Reach { sockets: self.legacy.as_ref()?.sockets.clone(), owner: Some(owner) })
+        Some(Reach { sockets: self.handover.as_ref()?.sockets.clone(), owner: Some(owner) })
     }
 
     /// The frames that the queues can send in place, if there are any and they are ours.
@@ -237,10 +173,9 @@ impl Service {
             _ => "the process that `ss -xlp | grep xroce` shows".to_owned(),
         };
         let name = self.local.name();
-        Error::new(
-            ErrorKind::TimedOut,
-            format!("{name} belongs to {owner}, which does not answer; if it is stopped, continue or end it"),
-        )
+        Error::TimedOut(format!(
+            "{name} belongs to {owner}, which does not answer; if it is stopped, continue or end it"
+        ))
     }
 
     pub fn set_link(&mut self, link: LinkState) -> Result<()> {
@@ -279,7 +214,7 @@ impl Service {
     pub fn say_goodbye(&mut self) {
         self.peers.iter_mut().for_each(Peers::say_goodbye);
         if let Role::Member(member) = &mut self.role {
-            member.connection.send(&Message::Goodbye);
+            member.connection.send(&IpcMessage::Goodbye);
         }
     }
 
@@ -290,7 +225,7 @@ impl Service {
         if let Role::Owner(owner) = &mut self.role {
             owner.resign(&self.local);
         }
-        (self.legacy, self.role, self.peers) = (None, Role::None, None);
+        (self.handover, self.role, self.peers) = (None, Role::None, None);
     }
 
     /// What to sleep on, and until when.
@@ -314,7 +249,7 @@ impl Service {
         peers.serve(&self.local, ready);
         let outcome = match std::mem::replace(&mut self.role, Role::None) {
             Role::Member(mut member) if ready.has(&member.connection) => {
-                match member.serve(&mut self.local, peers, &mut self.legacy) {
+                match member.serve(&mut self.local, peers, &mut self.handover) {
                     Ok(()) => Ok(Some(Role::Member(member))),
                     Err(parting) => self.part(member, parting),
                 }
@@ -322,7 +257,7 @@ impl Service {
             Role::Owner(mut owner) => match owner.serve(&self.local, ready) {
                 None => Ok(Some(Role::Owner(owner))),
                 Some(server) => {
-                    self.legacy = Some(Legacy { sockets: owner.attachment.report(), program: None });
+                    self.handover = Some(Handover { sockets: owner.attachment.report(), program: None });
                     owner.give_way(&self.local, server);
                     self.cut_off_at = Instant::now();
                     Ok(None)
@@ -349,12 +284,10 @@ impl Service {
             Parting::Orphaned => Ok(None),
             Parting::Refused(error) => {
                 // An owner that will not have us must not find the program kept attached by us.
-                self.legacy.iter_mut().for_each(|legacy| legacy.program = None);
+                self.handover.iter_mut().for_each(|handover| handover.program = None);
                 Err(error.into())
             }
-            Parting::Succeeded(listener, blocks) => {
-                self.own(Some(Listener::on(listener).map_err(Explain::explain)?), blocks).map(Some)
-            }
+            Parting::Succeeded(listener, blocks) => self.own(Some(Listener::on(listener)?), blocks).map(Some),
         }
     }
 
@@ -367,17 +300,17 @@ impl Service {
             Ok(None) if directory.is_served() => return Ok(None),
             Ok(None) => false,
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => true,
-            Err(error) => return Err(error.explain().into()),
+            Err(error) => return Err(error.into()),
         };
         if self.cut_off_at.elapsed() > GRACE && !is_server {
             // No takeover is coming, and a server could not attach its program while we hold this one.
-            self.legacy.iter_mut().for_each(|legacy| legacy.program = None);
+            self.handover.iter_mut().for_each(|handover| handover.program = None);
         }
         if self.local.is_served() && !is_server && !self.leave_server()? {
             let message = format!("`xroce serve {}` has ended; start it again", self.local.name());
-            return Err(Setback { error: Error::new(ErrorKind::LinkDown, message), may_pass: true });
+            return Err(Setback { error: Error::NoServer(message), may_pass: true });
         }
-        if let Some(mut owner) = Connection::dial((ifindex, Name::Owner)).map_err(Explain::explain)? {
+        if let Some(mut owner) = Connection::dial((ifindex, Name::Owner))? {
             owner.trusted = [Some(self.local.user), Some(ROOT)].contains(&owner.peer.user);
             if owner.trusted || !is_server {
                 return self.apply(owner);
@@ -388,7 +321,7 @@ impl Service {
             if is_excluded {
                 return Err(directory.exclusion(name, self.local.user).into());
             }
-            let error = denied(format!(
+            let error = Error::Denied(format!(
                 "{missing}; or have root run `xroce serve {name}`, and in a container mount /run/xroce"
             ));
             return Err(Setback { error, may_pass: !self.local.others().is_empty() });
@@ -396,7 +329,7 @@ impl Service {
         if !self.may_own {
             return Ok(None);
         }
-        match Listener::claim(ifindex, Name::Owner).map_err(Explain::explain)? {
+        match Listener::claim(ifindex, Name::Owner)? {
             // Anyone can have taken the name. To a server, only the XDP program says who owns the interface.
             None if !is_server => Ok(None),
             name => self.own(name, Blocks::default()).map(Some),
@@ -420,7 +353,7 @@ impl Service {
     fn leave_server(&mut self) -> Result<bool> {
         let Some(peers) = self.peers.as_mut().filter(|_| self.local.user == ROOT) else { return Ok(false) };
         let own = Blocks::only(self.local.engine.block());
-        if peers.claim_block(self.local.link.ifindex, own).map_err(Explain::explain)?.is_none() {
+        if peers.claim_block(self.local.link.ifindex, own)?.is_none() {
             return Ok(false);
         }
         peers.forget_distant(&self.local);
@@ -430,17 +363,17 @@ impl Service {
 
     /// A server is told the blocks of an owner that gave way to it, and of that one's members.
     fn own(&mut self, name: Option<Listener>, expected: Blocks) -> Result<Role, Setback> {
-        let (link, mut config) = (&self.local.link, self.local.config.port());
+        let (link, mut config) = (&self.local.link, self.local.config.clone());
         // The NIC may have been set up to steer RoCE to just these.
-        config.queues = config.queues.or_else(|| Some(self.legacy.as_ref()?.sockets.queues.clone()));
-        if self.legacy.is_some() {
+        config.queues = config.queues.or_else(|| Some(self.handover.as_ref()?.sockets.queues.clone()));
+        if self.handover.is_some() {
             // A device that began as a member has its pool on the heap.
             config.pool_chunks = 0;
         }
-        let program = self.legacy.as_mut().and_then(|legacy| legacy.program.take());
-        let opened = match program.as_ref().zip(self.legacy.as_ref()) {
-            Some((program, legacy)) => {
-                xsk::take_over(&link.name, link.mtu, &config, (program, &legacy.sockets))
+        let program = self.handover.as_mut().and_then(|handover| handover.program.take());
+        let opened = match program.as_ref().zip(self.handover.as_ref()) {
+            Some((program, handover)) => {
+                xsk::take_over(&link.name, link.mtu, &config, (program, &handover.sockets))
             }
             None => xsk::open(&link.name, link.ifindex, link.mtu, &config),
         };
@@ -450,7 +383,7 @@ impl Service {
             || !local.others().is_empty()
             || local.run_directory.as_ref().is_some_and(RunDirectory::is_served);
         let may_pass = matches!(opened, Err(XskError::InterfaceHeld { .. })) && is_contested;
-        let owner = opened.map_err(Explain::explain).and_then(|(attachment, ports)| {
+        let owner = opened.map_err(Error::from).and_then(|(attachment, ports)| {
             match local.serving.as_ref().zip(local.run_directory.as_ref()) {
                 Some((group, directory)) => {
                     let listener = directory.listen(group)?;
@@ -468,13 +401,8 @@ impl Service {
     }
 }
 
-/// What to say when no block is free.
-pub(super) fn crowding(interface: impl std::fmt::Display) -> String {
-    format!("{interface} is open in {} processes, which is the limit; end one", BLOCKS.len())
-}
-
-impl From<Error> for Setback {
-    fn from(error: Error) -> Self {
-        Self { error, may_pass: false }
+impl<E: Into<Error>> From<E> for Setback {
+    fn from(error: E) -> Self {
+        Self { error: error.into(), may_pass: false }
     }
 }

@@ -1,140 +1,103 @@
-//! Several processes on one interface.
-//!
-//! Each has a block of queue pair numbers, and runs its own transport on its own memory. One is the
-//! [`owner`] of the NIC's queues, and the others are its [`member`]s. Those of one user are also [`peers`],
-//! and talk directly. Blocks and the ownership are names of Unix sockets, and ports and groups are claims
-//! in a [directory](xroce_datapath::directory), so the kernel frees them all when a process dies. A closed
-//! connection is the news of that.
-//!
-//! Every user can take those names, and whoever has the directory can write to it. So where the owner is a server for several
-//! users, it hands out blocks, ports and groups itself, and keeps them in its [`ledger`].
-//!
-//! A thread for each device sleeps on the sockets and rewires the engine. It waits for no other process,
-//! and no worker waits for it.
+//! The thread that serves a device's sockets, and what the device may ask of it.
 
-mod admission;
-mod claim_file;
-mod claims;
-mod credentials;
-mod enrolment;
-mod ledger;
-mod member;
-mod message;
-mod owner;
-mod peers;
-mod run_directory;
-mod service;
-mod serving;
-mod socket;
-
+use std::fmt;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use xroce_datapath::directory::{BindMode, Cover, ServicePort};
 use xroce_datapath::engine::{Engine, Exchange, block_of};
 use xroce_datapath::netdev::LinkState;
 use xroce_datapath::path::Path;
 use xroce_datapath::port::FramePool;
-use xroce_datapath::port::xsk::XskReport;
-use xroce_datapath::sync::Mutex;
+use xroce_datapath::sync::{Mutex, MutexGuard};
 use xroce_datapath::wire::Qpn;
 
-pub(crate) use self::claims::Hold;
-pub(crate) use self::credentials::{Credentials, Group, ROOT};
-use self::message::Interest;
-use self::service::Service;
-pub(crate) use self::socket::refuse_descriptors;
-use crate::error::Explain;
-use crate::events::EventQueue;
-use crate::{Config, Error, ErrorKind, Result, diagnostics};
+use crate::diagnostics;
+use crate::error::{Error, Result};
+use crate::local::Settings;
+use crate::message::Interest;
+use crate::service::{Reach, Service};
+use crate::timeouts::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
 
-/// How long opening waits for an owner to answer. It may be busy restarting the NIC.
-const OWNER_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long opening waits for one of the other processes to take the interface over.
-const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a bind looks whether the server is back.
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a verb waits for the owner's answer. After that the request stands, and any verb but a bind succeeds.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long closing waits for a datagram that has no lane yet.
 const LINGER: Duration = Duration::from_millis(200);
 
 /// A device's place among the others, until this is dropped.
-pub(crate) struct Share {
-    pub seat: Arc<Seat>,
+pub struct Share {
+    /// What the device's objects keep.
+    pub handle: Arc<ShareHandle>,
     thread: Option<JoinHandle<()>>,
 }
 
 /// What the device and the thread have in common.
-pub(crate) struct Seat {
+pub struct ShareHandle {
+    /// The device's engine.
     pub engine: Arc<Engine>,
-    /// The blocks of processes on this host that have gone.
-    pub departures: Arc<EventQueue<u8>>,
     exchange: Arc<Exchange>,
     service: Mutex<Service>,
     on_reach: OnceLock<Box<dyn Fn(bool) + Send + Sync>>,
     stopping: AtomicBool,
 }
 
-/// How a device reaches the network.
-pub(crate) struct Reach {
-    /// The owner's sockets.
-    pub sockets: XskReport,
-    /// The owner's process ID, if it is another process.
-    pub owner: Option<u32>,
-}
-
 impl Share {
-    /// Starts a device's engine, and returns once it is the interface's owner or one of its members. With
-    /// a group to serve, it will only be the owner.
-    pub fn open(link: LinkState, config: &Config, serving: Option<Group>) -> Result<Self> {
-        let mut share = Self::new(Service::new(link.clone(), config, serving)?);
-        if let Err(error) = share.seat.settle() {
-            if !share.seat.service.lock().has_missed_server() {
+    /// Starts a device's engine, and returns once it is the interface's owner or one of its members.
+    pub fn open(link: LinkState, settings: &Settings) -> Result<Self> {
+        let mut share = Self::new(Service::new(link.clone(), settings)?);
+        if let Err(error) = share.handle.settle() {
+            if !share.handle.service.lock().has_missed_server() {
                 return Err(error);
             }
             drop(share);
-            share = Self::new(Service::new(link, config, None)?);
-            share.seat.settle()?;
+            share = Self::new(Service::new(link, &Settings { serving: None, ..settings.clone() })?);
+            share.handle.settle()?;
         }
-        let seat = Arc::clone(&share.seat);
-        let thread = xroce_datapath::thread::spawn("xroce-share".into(), move || seat.run());
-        share.thread = Some(thread.map_err(Explain::explain)?);
+        let handle = Arc::clone(&share.handle);
+        let thread = xroce_datapath::thread::spawn("xroce-share".into(), move || handle.run());
+        share.thread = Some(thread?);
         Ok(share)
     }
 
     fn new(service: Service) -> Self {
-        let seat = Arc::new(Seat {
+        let handle = Arc::new(ShareHandle {
             engine: Arc::clone(&service.local.engine),
-            departures: Arc::clone(&service.local.departures),
             exchange: Arc::clone(&service.local.exchange),
             service: Mutex::new(service),
             on_reach: OnceLock::new(),
             stopping: AtomicBool::new(false),
         });
-        Self { seat, thread: None }
+        Self { handle, thread: None }
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
         let deadline = Instant::now() + LINGER;
-        while self.seat.engine.is_holding_datagrams() && Instant::now() < deadline {
+        while self.handle.engine.is_holding_datagrams() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.seat.stopping.store(true, Ordering::SeqCst);
-        self.seat.exchange.waker.wake();
+        self.handle.stopping.store(true, Ordering::SeqCst);
+        self.handle.exchange.waker.wake();
         // A thread that panicked has said so itself.
         let _ = self.thread.take().map(JoinHandle::join);
-        self.seat.service.lock().close();
+        self.handle.service.lock().close();
     }
 }
 
-impl Seat {
+impl ShareHandle {
     /// The way to the network, or the last that there was. `None` on the loopback interface.
     pub fn reach(&self) -> Option<Reach> {
         self.service.lock().reach()
     }
 
+    /// The frames that the queues can send in place, if they are this process's own.
     pub fn frame_pool(&self) -> Option<Arc<FramePool>> {
         self.service.lock().frame_pool()
     }
@@ -170,7 +133,7 @@ impl Seat {
         if path.local {
             self.exchange.request(block);
         }
-        claims::hope_for(answer).inspect_err(|_| self.service.lock().unwant(target))?;
+        hope_for(answer).inspect_err(|_| self.service.lock().unwant(target))?;
         self.disconnect(number);
         self.service.lock().local.targets.insert(number, target);
         Ok(())
@@ -229,7 +192,7 @@ impl Seat {
                 on_reach(in_reach);
                 last_said = None;
             }
-            if let Some(error) = setback.map(|setback| setback.error)
+            if let Some(error) = setback.map(|setback| setback.error.to_string())
                 && last_said.as_ref() != Some(&error)
             {
                 diagnostics::say(format_args!(
@@ -241,6 +204,72 @@ impl Seat {
     }
 }
 
-fn denied(message: String) -> Error {
-    Error::new(ErrorKind::PermissionDenied, message)
+/// A port or a multicast group, held until drop.
+pub struct Hold {
+    handle: Arc<ShareHandle>,
+    interest: Interest,
+}
+
+impl ShareHandle {
+    /// Has a multicast group's frames on one VLAN come to this device.
+    pub fn claim_group(self: &Arc<Self>, group: IpAddr, vlan: Option<u16>) -> Result<Hold> {
+        let (hold, answer) = self.ask(self.service.lock(), Interest::Group { group, vlan })?;
+        hope_for(answer).map(|()| hold)
+    }
+
+    /// Takes a port. Fails with [`Error::PortInUse`] if another process has it.
+    ///
+    /// Only a server knows what is free on its interface, so while there is none this waits.
+    pub fn claim_port(self: &Arc<Self>, port: ServicePort, mode: BindMode) -> Result<Hold> {
+        let port = if mode == BindMode::Chosen { ServicePort { cover: Cover::ANY, ..port } } else { port };
+        let deadline = Instant::now() + OWNER_TIMEOUT;
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            let service = self.service.lock();
+            if mode != BindMode::Former && service.is_regrouping() {
+                drop(service);
+                std::thread::sleep(RETRY_INTERVAL);
+                continue;
+            }
+            let (hold, answer) = self.ask(service, Interest::Port { port, mode })?;
+            // A listener that closes must not wait, and loses little if it is refused.
+            let Some(answer) = answer.filter(|_| mode != BindMode::Former) else { return Ok(hold) };
+            match answer.recv_timeout(left) {
+                Ok(verdict) => return verdict.map(|()| hold),
+                Err(RecvTimeoutError::Timeout) => break,
+                Err(RecvTimeoutError::Disconnected) => drop(hold),
+            }
+            std::thread::sleep(RETRY_INTERVAL);
+        }
+        let message = "no port can be bound while `xroce serve` does not answer; start it again";
+        Err(Error::NoServer(message.to_owned()))
+    }
+
+    fn ask(
+        self: &Arc<Self>,
+        mut service: MutexGuard<'_, Service>,
+        interest: Interest,
+    ) -> Result<(Hold, Option<Receiver<Result<()>>>)> {
+        let answer = service.want(interest)?;
+        Ok((Hold { handle: Arc::clone(self), interest }, answer))
+    }
+}
+
+/// Waits a little for the owner's answer. Without one the request stands, and counts as granted.
+fn hope_for(answer: Option<Receiver<Result<()>>>) -> Result<()> {
+    answer.and_then(|answer| answer.recv_timeout(ANSWER_TIMEOUT).ok()).unwrap_or(Ok(()))
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        // In a forked child it is the parent's, and the lock may be held for good.
+        if !self.handle.engine.is_inherited() {
+            self.handle.service.lock().unwant(self.interest);
+        }
+    }
+}
+
+impl fmt::Debug for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.interest.fmt(f)
+    }
 }

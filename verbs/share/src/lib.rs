@@ -1,0 +1,43 @@
+//! Several processes on one interface.
+//!
+//! This crate is part of the inside of [`xroce`](https://docs.rs/xroce), and promises nothing to other users.
+//!
+//! Each has a block of queue pair numbers, and runs its own transport on its own memory. One is the
+//! owner of the NIC's queues, and the others are its members. Those of one user are also peers,
+//! and talk directly. Blocks and the ownership are names of Unix sockets, and ports and groups are claims
+//! in a directory, so the kernel frees them all when a process dies. A closed
+//! connection is the news of that.
+//!
+//! Every user can take those names, and whoever has the directory can write to it. So where the owner is a
+//! server for several users, it hands out blocks, ports and groups itself, and keeps them in its ledger.
+//!
+//! A thread for each device sleeps on the sockets and rewires the engine. It waits for no other process,
+//! and no worker waits for it.
+
+mod admission;
+mod claim_file;
+mod claims;
+mod credentials;
+pub mod diagnostics;
+mod enrolment;
+mod error;
+mod handle;
+mod ledger;
+mod local;
+mod member;
+mod message;
+mod owner;
+mod peers;
+mod run_directory;
+mod service;
+mod serving;
+mod socket;
+mod socket_option;
+mod timeouts;
+
+pub use credentials::{Credentials, Group, ROOT};
+pub use error::{Error, Result, shortage};
+pub use handle::{Hold, Share, ShareHandle};
+pub use local::Settings;
+pub use service::Reach;
+pub use socket::refuse_descriptors;

@@ -1,0 +1,103 @@
+//! This process's device, as every role needs to know it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use xroce_datapath::directory::{BLOCKS, Blocks, Directory};
+use xroce_datapath::engine::{Engine, Exchange, Lookup, Mode};
+use xroce_datapath::netdev::LinkState;
+use xroce_datapath::port::xsk::XskConfig;
+use xroce_datapath::wire::Qpn;
+
+use crate::claims::Claims;
+use crate::credentials::Group;
+use crate::error::Result;
+use crate::message::Interest;
+use crate::run_directory::RunDirectory;
+
+/// What a device brings to an interface.
+#[derive(Clone)]
+pub struct Settings {
+    /// Who runs the workers.
+    pub mode: Mode,
+    /// How many they are.
+    pub workers: usize,
+    /// How to take the queues, should it come to own them.
+    pub port: XskConfig,
+    /// With a group to serve, it will only be the owner.
+    pub serving: Option<Group>,
+    /// Is told the block of each process on this host that has gone.
+    pub on_departure: Arc<dyn Fn(u8) + Send + Sync>,
+}
+
+pub(crate) struct Local {
+    pub engine: Arc<Engine>,
+    pub exchange: Arc<Exchange>,
+    pub on_departure: Arc<dyn Fn(u8) + Send + Sync>,
+    pub link: LinkState,
+    pub config: XskConfig,
+    pub user: u32,
+    /// The group that a server admits.
+    pub serving: Option<Group>,
+    /// Where a server would be. The loopback interface has none.
+    pub run_directory: Option<RunDirectory>,
+    /// The public directory, while there is no server. On an interface with an owner it only says who is there.
+    pub presence: Option<Arc<Directory>>,
+    /// What any owner must be told.
+    pub claims: Claims,
+    /// Which of those each connected queue pair has made.
+    pub targets: HashMap<Qpn, Interest>,
+}
+
+impl Local {
+    /// The interface, for messages.
+    pub fn name(&self) -> impl std::fmt::Display {
+        self.link.name.escape_debug()
+    }
+
+    /// Whether a server keeps its claims, though none may run just now.
+    pub fn is_served(&self) -> bool {
+        self.claims.directory().is_none()
+    }
+
+    /// Starts to do without a server. Until an owner shares its directory, this device has one of its own.
+    pub fn open_directories(&mut self) -> Result<()> {
+        let block = self.engine.block();
+        let public = Directory::public(self.link.ifindex, block)?;
+        let directory = if self.link.loopback { Ok(Arc::clone(&public)) } else { Directory::private(block) };
+        self.use_directory(directory?);
+        self.presence = Some(public);
+        Ok(())
+    }
+
+    /// Moves its claims there, and has the workers look there.
+    pub fn use_directory(&mut self, directory: Arc<Directory>) {
+        self.claims.set_directory(Some(Arc::clone(&directory)));
+        self.engine.set_lookup(Lookup::Directory(directory));
+    }
+
+    /// Leaves its claims, and those questions, to a server.
+    pub fn use_server(&mut self) {
+        self.engine.set_lookup(Lookup::AtServer);
+        self.claims.set_directory(None);
+        self.presence = None;
+    }
+
+    /// The other devices that have the interface open without a server. Any user can add to them.
+    pub fn others(&self) -> Blocks {
+        self.presence.as_ref().map(|directory| directory.others()).unwrap_or_default()
+    }
+
+    pub fn report_departure(&self, block: u8, died: bool) {
+        // One that left in good order may have peers that are still reading their last completions.
+        if died {
+            self.engine.abort_connections_to(block);
+        }
+        (self.on_departure)(block);
+    }
+}
+
+/// What to say when no block is free.
+pub(crate) fn crowding(interface: impl std::fmt::Display) -> String {
+    format!("{interface} is open in {} processes, which is the limit; end one", BLOCKS.len())
+}
