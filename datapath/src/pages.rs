@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use std::{io, ptr};
 
 use rustix::io::Errno;
-use rustix::mm::{MsyncFlags, mlock, msync, munlock};
+use rustix::mm::{Advice, MsyncFlags, madvise, mlock, msync, munlock};
 use rustix::process::{Resource, getrlimit};
 
 use crate::fork;
@@ -104,6 +104,37 @@ pub fn is_locked(pages: Range<usize>) -> bool {
     outcome == Err(Errno::BUSY)
 }
 
+/// Whether all of these whole pages are mapped.
+pub fn is_mapped(pages: Range<usize>) -> bool {
+    // SAFETY: on Linux this call does nothing but refuse addresses that are not mapped.
+    unsafe { msync(ptr::without_provenance_mut(pages.start), pages.len(), MsyncFlags::ASYNC) }.is_ok()
+}
+
+/// Faults pages in, from a page's start. It fails where a read, or a write, would.
+pub fn populate(pages: Range<usize>, writable: bool) -> Result<(), Errno> {
+    let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+    // SAFETY: populating changes neither a byte nor a mapping.
+    unsafe { madvise(ptr::without_provenance_mut(pages.start), pages.len(), advice) }
+}
+
+/// Where a thread's stack lies.
+///
+/// # Safety
+/// The thread is running, or has yet to be joined.
+pub unsafe fn stack_of(thread: libc::pthread_t) -> io::Result<Range<usize>> {
+    let (mut attributes, mut lowest, mut bytes) = (MaybeUninit::uninit(), ptr::null_mut(), 0);
+    // SAFETY: the caller answers for the thread, and the attributes are read only once filled.
+    unsafe {
+        let status = libc::pthread_getattr_np(thread, attributes.as_mut_ptr());
+        if status != 0 {
+            return Err(io::Error::from_raw_os_error(status));
+        }
+        libc::pthread_attr_getstack(attributes.as_ptr(), &mut lowest, &mut bytes);
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+    }
+    Ok(lowest.addr()..lowest.addr() + bytes)
+}
+
 /// Memory that stays resident until this is dropped. Adding to it never changes a byte.
 #[derive(Debug, Default)]
 pub struct PageLock(Vec<Range<usize>>);
@@ -150,18 +181,11 @@ impl PageLock {
 
     /// Adds the part of a thread's stack that it will use.
     pub(crate) fn add_stack(&mut self, thread: &JoinHandle<()>) -> Result<(), LockError> {
-        let (mut attributes, mut lowest, mut bytes) = (MaybeUninit::uninit(), ptr::null_mut(), 0);
-        // SAFETY: the thread has not been joined, and the attributes are read only once filled.
-        unsafe {
-            let status = libc::pthread_getattr_np(thread.as_pthread_t(), attributes.as_mut_ptr());
-            if status != 0 {
-                let cause = io::Error::from_raw_os_error(status);
-                return Err(LockError::System { needed_kib: STACK_BYTES / 1024, cause });
-            }
-            libc::pthread_attr_getstack(attributes.as_ptr(), &mut lowest, &mut bytes);
-            libc::pthread_attr_destroy(attributes.as_mut_ptr());
-        }
-        self.add_range(lowest.addr() + bytes.saturating_sub(STACK_BYTES), bytes.min(STACK_BYTES))
+        // SAFETY: joining it would take the handle.
+        let stack = unsafe { stack_of(thread.as_pthread_t()) }
+            .map_err(|cause| LockError::System { needed_kib: STACK_BYTES / 1024, cause })?;
+        let bytes = stack.len().min(STACK_BYTES);
+        self.add_range(stack.end - bytes, bytes)
     }
 
     /// Adds the code and statics of the object that xroce is linked into, and of the C library.

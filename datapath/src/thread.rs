@@ -1,6 +1,7 @@
 //! The system calls behind xroce's own threads: starting, sleeping, waking and priority.
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -36,16 +37,25 @@ pub(crate) fn run_apart<T: Send>(body: impl FnOnce() -> T + Send) -> io::Result<
 
 /// Runs `spawn` with every signal blocked. A thread inherits that mask from its first instruction.
 pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: that is the function meant.
+    unsafe { with_signals_blocked_by(|how, new, old| libc::pthread_sigmask(how, new, old), spawn) }
+}
+
+/// The same through a function of the caller's, for a library that stands in front of libc's.
+///
+/// # Safety
+/// `set_mask` does what `pthread_sigmask` does.
+pub unsafe fn with_signals_blocked_by<T>(
+    set_mask: impl Fn(c_int, *const libc::sigset_t, *mut libc::sigset_t) -> c_int,
+    work: impl FnOnce() -> T,
+) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is written by one call before the next reads it.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let thread = spawn();
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    thread
+    // SAFETY: it only writes the set.
+    unsafe { libc::sigfillset(all.as_mut_ptr()) };
+    set_mask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    let outcome = work();
+    set_mask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+    outcome
 }
 
 /// Ends another thread's [`Sleeper::sleep`], now or the next time that it sleeps.

@@ -1,11 +1,10 @@
 //! Faulting a region's pages in when it is registered, as pinning them does. That also shows whether
 //! they are all there, with the protection needed.
-#![allow(unsafe_code)]
 
 use std::ops::Range;
 
 use rustix::io::Errno;
-use rustix::mm::{Advice, MsyncFlags, madvise, msync};
+use xroce_datapath::pages::{self, is_mapped};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -19,7 +18,7 @@ pub(super) fn populate(range: Range<usize>, writable: bool) -> Result<()> {
     }
     let pages = start / page_bytes..range.end.div_ceil(page_bytes);
     // Trying would only summon the kernel's OOM killer.
-    if writable && bytes > memory_bytes() && is_mapped(&pages) {
+    if writable && bytes > memory_bytes() && is_mapped(addresses(&pages)) {
         return Err(refuse(
             ErrorKind::Exhausted,
             "that is more than this host's memory and swap; register less",
@@ -28,12 +27,12 @@ pub(super) fn populate(range: Range<usize>, writable: bool) -> Result<()> {
     let Err((page, errno)) = fault_in(pages, writable) else { return Ok(()) };
     let (address, page) = ((page * page_bytes).max(start), page..page + 1);
     let is = match errno {
-        _ if !is_mapped(&page) => "not mapped; check the pointer and the length",
+        _ if !is_mapped(addresses(&page)) => "not mapped; check the pointer and the length",
         Errno::NOMEM => {
             return Err(refuse(ErrorKind::Exhausted, "there is no memory for its pages; free some"));
         }
         Errno::FAULT => "beyond the end of its file, or the file has no room; extend it, or register less",
-        _ if writable && advise(&page, Advice::LinuxPopulateRead).is_ok() => {
+        _ if writable && pages::populate(addresses(&page), false).is_ok() => {
             "read-only; register it without write access"
         }
         _ => "not readable, or is a device's memory; change its protection or register less",
@@ -43,34 +42,21 @@ pub(super) fn populate(range: Range<usize>, writable: bool) -> Result<()> {
 
 /// Fails with the first page that cannot be had, which it finds by halving.
 fn fault_in(pages: Range<usize>, writable: bool) -> Result<(), (usize, Errno)> {
-    // Memory that is mapped only for writing can be read too, though the kernel does not say so.
-    let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
-    match advise(&pages, advice) {
+    match pages::populate(addresses(&pages), writable) {
         Ok(()) => Ok(()),
         Err(_) if pages.len() > 1 => {
             let middle = pages.start + pages.len() / 2;
             fault_in(pages.start..middle, writable).and_then(|()| fault_in(middle..pages.end, writable))
         }
+        // Memory that is mapped only for writing can be read too, though the kernel does not say so.
         Err(Errno::INVAL) if !writable => fault_in(pages, true),
         Err(errno) => Err((pages.start, errno)),
     }
 }
 
-fn advise(pages: &Range<usize>, advice: Advice) -> Result<(), Errno> {
-    let (start, bytes) = extent(pages);
-    // SAFETY: populating changes neither a byte nor a mapping.
-    unsafe { madvise(start, bytes, advice) }
-}
-
-fn is_mapped(pages: &Range<usize>) -> bool {
-    let (start, bytes) = extent(pages);
-    // SAFETY: on Linux this call does nothing but refuse addresses that are not mapped.
-    unsafe { msync(start, bytes, MsyncFlags::ASYNC) }.is_ok()
-}
-
-fn extent(pages: &Range<usize>) -> (*mut std::ffi::c_void, usize) {
+fn addresses(pages: &Range<usize>) -> Range<usize> {
     let page_bytes = rustix::param::page_size();
-    (std::ptr::without_provenance_mut(pages.start * page_bytes), pages.len().saturating_mul(page_bytes))
+    pages.start * page_bytes..pages.end.saturating_mul(page_bytes)
 }
 
 fn memory_bytes() -> usize {

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 
 use libc::{SA_ONSTACK, SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, sighandler_t, siginfo_t, sigset_t};
+use xroce_datapath::thread::with_signals_blocked_by;
 
 next! {
     fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
@@ -187,13 +188,6 @@ pub(crate) fn unblock_faults() {
 
 /// Runs `work` with no handler in between, which might call one of this library's functions again.
 pub(super) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: a set is plain data.
-    unsafe {
-        let (mut all, mut before) = (zeroed(), zeroed());
-        libc::sigfillset(&mut all);
-        next::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let result = work();
-        next::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
-        result
-    }
+    // SAFETY: it is libc's function. The one exported here would leave the two faults unblocked.
+    unsafe { with_signals_blocked_by(|how, new, old| next::pthread_sigmask(how, new, old), work) }
 }

@@ -7,8 +7,9 @@ use std::ops::Range;
 use std::ptr::without_provenance_mut;
 
 use libc::off_t;
-use rustix::mm::{MremapFlags, MsyncFlags};
+use rustix::mm::MremapFlags;
 use xroce_datapath::fork;
+use xroce_datapath::pages::is_mapped;
 use xroce_datapath::sync::Mutex;
 
 use super::regions::{self, Withdrawn, pages};
@@ -122,11 +123,6 @@ fn unmap(address: usize, bytes: usize, call: impl FnOnce() -> c_long) -> c_long 
     // A mapping that fails may have removed the old one first.
     withdrawn.settle(result == FAILED && is_mapped(pages(address, bytes)));
     result
-}
-
-fn is_mapped(pages: Range<usize>) -> bool {
-    // SAFETY: on Linux this call does nothing but refuse addresses that are not mapped.
-    unsafe { rustix::mm::msync(without_provenance_mut(pages.start), pages.len(), MsyncFlags::ASYNC) }.is_ok()
 }
 
 fn map(address: usize, bytes: usize, replaces: bool, call: impl FnOnce() -> c_long) -> c_long {

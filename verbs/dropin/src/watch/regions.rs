@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use intrusive_collections::{Bound, KeyAdapter, RBTree, RBTreeAtomicLink, intrusive_adapter};
 use rustix::io::Errno;
-use rustix::mm::{Advice, madvise};
 use xroce_datapath::memory::{Region, Withdrawal, wait_out_copies};
+use xroce_datapath::pages::populate;
 use xroce_datapath::sync::Mutex;
 
 use super::anchor::Anchor;
@@ -170,8 +170,7 @@ pub(super) fn lose(pages: Range<usize>) {
 
 /// Whether a page can be read.
 pub(super) fn probe(page: usize) -> Result<(), Errno> {
-    // SAFETY: populating changes neither a byte nor a mapping.
-    unsafe { madvise(std::ptr::without_provenance_mut(page), 1, Advice::LinuxPopulateRead) }
+    populate(page..page + 1, false)
 }
 
 /// After a call that has cut a file or unloaded an object, and does not say where those were mapped: asks

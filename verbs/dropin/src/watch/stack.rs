@@ -2,9 +2,10 @@
 
 use std::cell::OnceCell;
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::LazyLock;
+
+use xroce_datapath::pages::stack_of;
 
 use super::regions;
 
@@ -35,15 +36,9 @@ pub(super) fn note_region(pages: &Range<usize>) {
 
 /// Empty for the main thread, whose stack stays.
 fn own_stack() -> Range<usize> {
-    let (mut attributes, mut lowest, mut bytes) = (MaybeUninit::uninit(), std::ptr::null_mut(), 0);
-    // SAFETY: the attributes are read only once they are filled.
-    unsafe {
-        if rustix::thread::gettid() != rustix::process::getpid()
-            && libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0
-        {
-            libc::pthread_attr_getstack(attributes.as_ptr(), &mut lowest, &mut bytes);
-            libc::pthread_attr_destroy(attributes.as_mut_ptr());
-        }
+    if rustix::thread::gettid() == rustix::process::getpid() {
+        return 0..0;
     }
-    lowest.addr()..lowest.addr() + bytes
+    // SAFETY: this thread is running.
+    unsafe { stack_of(libc::pthread_self()) }.unwrap_or_default()
 }
