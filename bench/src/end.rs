@@ -129,7 +129,7 @@ async fn agree_on_workload(session: &mut Session<'_>, ours: Workload) -> Result<
     agreed.check()?;
     let plain = |workload| Workload { verify: false, managed: false, ..workload };
     if plain(ours) != Workload::usual(ours.test) && plain(ours) != plain(agreed) {
-        crate::output::remark(
+        crate::error::remark(
             "the client asks for another workload than this server was given, and the client decides",
         );
     }

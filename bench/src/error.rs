@@ -1,6 +1,7 @@
 //! Why a run ended early, as the one line that the user reads.
 
 use std::fmt::{self, Write};
+use std::io;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -46,3 +47,8 @@ macro_rules! ensure {
     }};
 }
 pub(crate) use ensure;
+
+/// Writes a line to standard error, whether or not that has a reader.
+pub fn remark(text: impl fmt::Display) {
+    let _ = io::Write::write_fmt(&mut io::stderr(), format_args!("xroce-bench: {text}\n"));
+}

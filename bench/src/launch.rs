@@ -125,7 +125,7 @@ fn open_pair(plan: &Plan, link: Option<Link>, cpus: [&[u32]; 2]) -> Result<(&'st
             Ok(devices) => return Ok(("veth", devices)),
             Err(error) if error.kind() != ErrorKind::PermissionDenied => return Err(error.into()),
             Err(error) if link.is_some() => return Err(Error::new(format!("{error}; or use --link memory"))),
-            Err(_) => output::remark(
+            Err(_) => crate::error::remark(
                 "a veth pair needs root, so the ends are joined in memory; use sudo to run over AF_XDP",
             ),
         }

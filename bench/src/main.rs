@@ -54,6 +54,6 @@ fn exit(outcome: error::Result<error::Result<()>>) -> ExitCode {
         Ok(Err(error)) => (error, ExitCode::FAILURE),
         Err(error) => (error, ExitCode::from(USAGE)),
     };
-    output::remark(error);
+    crate::error::remark(error);
     status
 }

@@ -5,6 +5,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
+use aya::maps::{Map, MapFd};
 use aya_obj::generated::{bpf_attach_type, bpf_cmd};
 use netlink_packet_core::{NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NlasIterator};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -27,6 +28,11 @@ pub(crate) fn detach(link: BorrowedFd<'_>) {
     let (command, link) = (bpf_cmd::BPF_LINK_DETACH as libc::c_long, link.as_raw_fd());
     // SAFETY: the kernel only reads `link`, which is all of `bpf_attr.link_detach`.
     unsafe { libc::syscall(libc::SYS_bpf, command, &raw const link, size_of_val(&link)) };
+}
+
+/// Of a map of any kind that the program has.
+pub(crate) fn descriptor_of(map: &Map) -> Option<&MapFd> {
+    if let Map::Array(map) | Map::HashMap(map) | Map::XskMap(map) = map { Some(map.fd()) } else { None }
 }
 
 /// # Safety

@@ -14,7 +14,6 @@ use aya_obj::generated::{
 };
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::program::descriptor_of;
 use crate::{OBJECT, link};
 
 const NAME: &str = "xroce_metadata";
@@ -47,7 +46,7 @@ pub(crate) fn load(loaded: &Ebpf, ifindex: u32) -> Option<OwnedFd> {
     let mut object = Object::parse(OBJECT).ok()?;
     let definitions = std::mem::take(&mut object.maps);
     let maps = definitions.iter().filter_map(|(name, definition)| {
-        Some((name.as_str(), descriptor_of(loaded.map(name)?)?.as_fd().as_raw_fd(), definition))
+        Some((name.as_str(), link::descriptor_of(loaded.map(name)?)?.as_fd().as_raw_fd(), definition))
     });
     object.relocate_maps(maps, &HashSet::new()).ok()?;
 

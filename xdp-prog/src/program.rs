@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
 
-use aya::maps::{Map, MapData, MapFd, XskMap};
+use aya::maps::{Map, MapData, XskMap};
 use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader};
 
@@ -156,7 +156,7 @@ impl Program {
 
     /// Starts the count of refused frames from zero.
     pub fn count_refusals(&self) -> Result<Refusals, Error> {
-        let map = descriptor_of(&self.refusals).ok_or_else(|| missing("refusals"))?;
+        let map = link::descriptor_of(&self.refusals).ok_or_else(|| missing("refusals"))?;
         Refusals::start(map.as_fd().try_clone_to_owned().map_err(Error::load)?)
     }
 
@@ -168,7 +168,8 @@ impl Program {
 
     /// Every descriptor that this holds, the link's first. All are close-on-exec.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let others = [&self.sockets, &self.refusals].into_iter().filter_map(descriptor_of).map(AsFd::as_fd);
+        let others =
+            [&self.sockets, &self.refusals].into_iter().filter_map(link::descriptor_of).map(AsFd::as_fd);
         [self.link.as_fd(), self.destinations.as_fd(), self.host_addresses.as_fd()].into_iter().chain(others)
     }
 }
@@ -180,11 +181,6 @@ impl Drop for Program {
             link::detach(self.link.as_fd());
         }
     }
-}
-
-/// Of a map of any kind that the program has.
-pub(crate) fn descriptor_of(map: &Map) -> Option<&MapFd> {
-    if let Map::Array(map) | Map::HashMap(map) | Map::XskMap(map) = map { Some(map.fd()) } else { None }
 }
 
 fn missing(name: &str) -> Error {

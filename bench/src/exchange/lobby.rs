@@ -88,7 +88,7 @@ impl Lobby {
         self.strangers += 1;
         if self.strangers <= MAX_REMARKS {
             let (ip, last) = (address.ip().to_canonical(), self.strangers == MAX_REMARKS);
-            crate::output::remark(format_args!(
+            crate::error::remark(format_args!(
                 "closed a connection from {ip} that did not open as a client's does; still waiting{}",
                 if last { ", and will mention no more of these" } else { "" }
             ));

@@ -90,7 +90,7 @@ pub fn run(options: &Options) -> Result<()> {
             report.set(index, runs.judge(row));
             write(&options.output, &report, &runs)?;
             let line = markdown::cells(&report.rows[index])[1..].join("  ");
-            output::remark(format_args!("round {round} of {}: {}  {line}", options.rounds, row.name));
+            crate::error::remark(format_args!("round {round} of {}: {}  {line}", options.rounds, row.name));
         }
     }
     output::print(markdown::render(&report))?;

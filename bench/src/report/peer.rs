@@ -12,7 +12,6 @@ use super::child::{self, Line};
 use super::probe::{Miss, Outcome, Sample};
 use crate::error::{Error, Result, ensure};
 use crate::exchange::{Lobby, tcp};
-use crate::output;
 
 const MOST_LINE_BYTES: u64 = 1 << 16;
 
@@ -31,7 +30,7 @@ impl Peer {
             Some(server) => tcp::connect(server, port)?,
             None => {
                 let lobby = Lobby::new(tcp::listen(port)?, |greeting| greeting.starts_with(b"\"--"))?;
-                output::remark(format_args!("waiting for the client's report on TCP port {port}"));
+                crate::error::remark(format_args!("waiting for the client's report on TCP port {port}"));
                 lobby.await_client()?
             }
         };

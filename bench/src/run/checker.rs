@@ -1,16 +1,15 @@
 //! Writes patterns into the region and checks them there, a cache-sized piece at a time.
 
-use super::Round;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, Result, ensure};
 use crate::pattern::Patterns;
+use crate::round::Round;
 use crate::workload::Role;
 
 const PIECE_BYTES: usize = 16 << 10;
 
-/// Names a message.
 #[derive(Clone, Copy)]
-pub struct Message {
+pub struct MessageId {
     pub lane: usize,
     pub sequence: u64,
 }
@@ -39,7 +38,7 @@ impl Checker {
         })
     }
 
-    pub fn fill(&mut self, endpoint: &Endpoint, offset: usize, message: Message) {
+    pub fn fill(&mut self, endpoint: &Endpoint, offset: usize, message: MessageId) {
         let pattern = self.patterns.message(message.lane, message.sequence);
         for start in (0..self.patterned_bytes).step_by(PIECE_BYTES) {
             let piece = &mut self.expected[..PIECE_BYTES.min(self.patterned_bytes - start)];
@@ -48,7 +47,7 @@ impl Checker {
         }
     }
 
-    pub fn check(&mut self, endpoint: &Endpoint, offset: usize, message: Message) -> Result<()> {
+    pub fn check(&mut self, endpoint: &Endpoint, offset: usize, message: MessageId) -> Result<()> {
         let pattern = self.patterns.message(message.lane, message.sequence);
         for start in (0..self.patterned_bytes).step_by(PIECE_BYTES) {
             let length = PIECE_BYTES.min(self.patterned_bytes - start);
@@ -69,7 +68,7 @@ impl Checker {
         Ok(())
     }
 
-    pub fn check_length(&self, bytes: usize, message: Message) -> Result<()> {
+    pub fn check_length(&self, bytes: usize, message: MessageId) -> Result<()> {
         let size = self.message_bytes;
         ensure!(bytes == size, "{}", damaged(message, &format!("its length is {bytes} bytes, not {size}")));
         Ok(())
@@ -80,7 +79,7 @@ impl Checker {
         &self,
         endpoint: &Endpoint,
         offset: usize,
-        message: Message,
+        message: MessageId,
         what: &str,
     ) -> Result<()> {
         let mut word = [0; 8];
@@ -96,7 +95,7 @@ impl Checker {
     }
 }
 
-pub fn damaged(Message { lane, sequence }: Message, how: &str) -> Error {
+pub fn damaged(MessageId { lane, sequence }: MessageId, how: &str) -> Error {
     Error::new(format!(
         "verification failed at message {sequence} of queue pair {lane}: {how}; suspect the memory of either host, or a device between them that rewrites packets"
     ))

@@ -6,12 +6,12 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::Round;
-use super::checker::{Checker, Message};
+use super::checker::{Checker, MessageId};
 use crate::endpoint::{Endpoint, Request};
 use crate::error::{Error, Result};
 use crate::exchange::{Channel, Note, Peer};
 use crate::measure::{Findings, Meter, RoundTrips};
+use crate::round::Round;
 use crate::workload::{Atomic, Metric, Verb};
 
 #[derive(Clone, Copy, Default)]
@@ -92,7 +92,7 @@ impl Requester {
             && matches!(verb, Verb::Write | Verb::Send)
         {
             for sequence in sequences.clone() {
-                checker.fill(endpoint, layout.own(index, sequence), Message { lane: index, sequence });
+                checker.fill(endpoint, layout.own(index, sequence), MessageId { lane: index, sequence });
             }
         }
         if let Some((_, posted_at)) = round_trips {
@@ -128,7 +128,7 @@ impl Requester {
             round_trips.record(posted_at.elapsed());
         }
         let lane = &mut self.lanes[index];
-        let message = Message { lane: index, sequence: lane.completed };
+        let message = MessageId { lane: index, sequence: lane.completed };
         lane.completed += u64::from(count);
         self.completed += u64::from(count);
         if let Some(checker) = &mut self.checker {

@@ -4,11 +4,12 @@ use std::time::Instant;
 
 use super::requester::Requester;
 use super::target::Target;
-use super::{Round, Traffic};
+use super::traffic::Traffic;
 use crate::endpoint::{Endpoint, Event};
 use crate::error::{Error, Result};
 use crate::exchange::{Channel, Note};
 use crate::measure::Findings;
+use crate::round::Round;
 use crate::workload::Role;
 
 /// The client's requester, the server's target, or under `-b` both.

@@ -5,12 +5,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::Round;
-use super::checker::{Checker, Message};
+use super::checker::{Checker, MessageId};
 use crate::endpoint::{Arrival, Endpoint};
 use crate::error::{Error, Result, ensure};
 use crate::exchange::{Channel, Note, Peer};
 use crate::measure::{Findings, Meter};
+use crate::round::Round;
 use crate::workload::{Length, Verb};
 
 /// perftest does not say when it has sent its last message, so silence has to.
@@ -70,7 +70,7 @@ impl Target {
             self.received += 1;
             self.heard.0 = true;
             if let Some(checker) = &mut self.checker {
-                let message = Message { lane: arrival.lane, sequence };
+                let message = MessageId { lane: arrival.lane, sequence };
                 let slot = if workload.test.verb == Verb::Send { arrival.slot } else { sequence };
                 checker.check_length(arrival.bytes, message)?;
                 checker.check(
@@ -137,7 +137,7 @@ impl Target {
         let Round { layout, workload, .. } = &self.round;
         let (lane, Some(checker)) = (&mut self.lanes[index], &mut self.checker) else { return Ok(()) };
         let limit = (lane.announced + layout.slots).min(workload.length.most_messages());
-        let place = |sequence| (layout.served(index, sequence), Message { lane: index, sequence });
+        let place = |sequence| (layout.served(index, sequence), MessageId { lane: index, sequence });
         match workload.test.verb {
             Verb::Write if !self.counts => {
                 (lane.next..lane.announced)
@@ -167,7 +167,7 @@ impl Target {
             && workload.test.verb == Verb::Atomic
         {
             for (index, lane) in self.lanes.iter().enumerate() {
-                let message = Message { lane: index, sequence: lane.announced };
+                let message = MessageId { lane: index, sequence: lane.announced };
                 checker.check_atomic(endpoint, layout.served(index, 0), message, "the final value")?;
             }
         }

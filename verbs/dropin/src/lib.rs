@@ -10,6 +10,7 @@
 mod abi;
 mod files;
 mod ibverbs;
+mod per_process;
 mod process;
 mod rdmacm;
 mod watch;

@@ -3,7 +3,7 @@
 //! A device opens with its first context and stays open until the process ends. Programs open and close
 //! contexts many times as they start, and attaching XDP anew restarts some NICs.
 
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,7 @@ use xroce_datapath::reserve::start_thread;
 use xroce_datapath::sync::Mutex;
 
 use crate::abi::{Errno, Result, enable_diagnostics};
+use crate::per_process::PerProcess;
 
 /// How long an exiting process waits for a lock, which the exiting thread itself may hold.
 const LOCK_SECONDS: u64 = 1;
@@ -19,35 +20,6 @@ const LOCK_SECONDS: u64 = 1;
 const FLUSH_SECONDS: u64 = 2;
 /// And for peers that keep confirming its disconnections.
 const HANG_UP_SECONDS: u64 = 30;
-
-/// A value of which a forked child gets a new one, since the parent's may be locked by a thread that the
-/// child does not have. The parent's is left as it is, never dropped.
-pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
-
-impl<T: Default + Sync> PerProcess<T> {
-    pub const fn new() -> Self {
-        Self(AtomicPtr::new(std::ptr::null_mut()))
-    }
-
-    pub fn get(&self) -> &T {
-        loop {
-            let current = self.0.load(Ordering::Acquire);
-            if let Some(value) = self.peek() {
-                return value;
-            }
-            let fresh = Box::into_raw(Box::new((std::process::id(), T::default())));
-            // The loser of a race leaks one empty value.
-            let _ = self.0.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
-        }
-    }
-
-    /// The value, if this process has made it. It allocates nothing.
-    pub fn peek(&self) -> Option<&T> {
-        // SAFETY: the pointer is null or from a box that is never freed.
-        let (owner, value) = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
-        (*owner == std::process::id()).then_some(value)
-    }
-}
 
 /// Each open device, with its place in [`interfaces`].
 static OPEN: PerProcess<Mutex<Vec<(usize, Device)>>> = PerProcess::new();

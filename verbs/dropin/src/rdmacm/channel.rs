@@ -10,7 +10,7 @@ use xroce_datapath::sync::Mutex;
 
 use super::devices;
 use crate::abi::{Errno, Pointee, Result, sys};
-use crate::process::PerProcess;
+use crate::per_process::PerProcess;
 
 #[repr(C)]
 pub(crate) struct EventChannel {

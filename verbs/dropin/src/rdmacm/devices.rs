@@ -11,7 +11,8 @@ use crate::abi::{Pointee, Result, made, sys};
 use crate::ibverbs::context::{Context, Opener};
 use crate::ibverbs::device::Listing;
 use crate::ibverbs::memory::ibv_alloc_pd;
-use crate::process::{self, PerProcess};
+use crate::per_process::PerProcess;
+use crate::process;
 
 #[derive(Clone)]
 pub(super) struct Opened {

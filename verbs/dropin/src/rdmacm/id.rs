@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use xroce::cm::{self, PortSpace};
@@ -12,7 +12,6 @@ use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::channel::EventChannel;
-use super::multicast::Group;
 use super::{address, devices, registry};
 use crate::abi::{Errno, MinusOne, OrZero, Pointee, Result, claim_memory, slice, sys};
 
@@ -73,6 +72,15 @@ pub(super) struct Hidden {
     _memory: Claim,
 }
 
+/// A multicast group that the id has joined.
+#[derive(Clone, Copy)]
+pub(super) struct Group {
+    pub address: IpAddr,
+    pub context: *mut c_void,
+    pub send_only: bool,
+    pub attached: bool,
+}
+
 impl Pointee for CmId {
     type C = sys::rdma_cm_id;
 
@@ -82,6 +90,13 @@ impl Pointee for CmId {
                 .because("a forked child cannot use its parent's ids; create new ones in the child"));
         }
         Ok(())
+    }
+}
+
+impl registry::Hold {
+    pub(super) fn id(&self) -> &CmId {
+        // SAFETY: only a `CmId` is registered, and it is not freed while there is a hold on it.
+        unsafe { &*self.id.cast() }
     }
 }
 
@@ -114,7 +129,7 @@ impl CmId {
             fork_generation: fork::generation(),
         }));
         published.refresh();
-        registry::register(published);
+        registry::register(published.id.key(), published.as_c());
         published.report_to(channel, own_channel);
         Ok(published)
     }
@@ -150,7 +165,7 @@ impl CmId {
             return Ok(());
         }
         published.acknowledge_own_event();
-        registry::unregister(published);
+        registry::unregister(published.id.key());
         // SAFETY: `publish` leaked this box, and now no event refers to it either.
         drop(unsafe { Box::from_raw(id.cast::<Self>()) });
         Ok(())
@@ -267,7 +282,7 @@ export! {
         }
         let own_channel = channel.is_none().then(EventChannel::new).transpose()?;
         id.acknowledge_own_event();
-        registry::when_acknowledged(id, || id.report_to(channel, own_channel));
+        registry::when_acknowledged(id.id.key(), || id.report_to(channel, own_channel));
         Ok(())
     }
 

@@ -7,17 +7,9 @@ use xroce::Qpn;
 use xroce::cm::DATAGRAM_QKEY;
 
 use super::address;
-use super::id::CmId;
+use super::id::{CmId, Group};
 use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, check, claim_memory, sys};
 use crate::ibverbs::queue_pair::{ibv_attach_mcast, ibv_detach_mcast};
-
-#[derive(Clone, Copy)]
-pub(super) struct Group {
-    address: IpAddr,
-    context: *mut c_void,
-    send_only: bool,
-    attached: bool,
-}
 
 impl Pointee for sys::rdma_cm_join_mc_attr_ex {
     type C = Self;

@@ -9,9 +9,8 @@ use std::sync::Condvar;
 use xroce::cm::{Channel, Event, Key};
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
-use super::id::CmId;
-use crate::abi::Pointee;
-use crate::process::PerProcess;
+use crate::abi::sys::rdma_cm_id;
+use crate::per_process::PerProcess;
 
 /// The ids that events may be about, each with the number of its events that the program holds.
 #[derive(Default)]
@@ -32,21 +31,19 @@ fn ids() -> MutexGuard<'static, HashMap<Key, Registered>> {
     REGISTRY.get().ids.lock()
 }
 
-pub(super) fn register(id: &CmId) {
-    ids().insert(id.id.key(), Registered { id: Some(id.as_c().expose_provenance()), held_events: 0 });
+pub(super) fn register(key: Key, id: *mut rdma_cm_id) {
+    ids().insert(key, Registered { id: Some(id.expose_provenance()), held_events: 0 });
 }
 
 /// Stops the id's events, and waits for those that the program holds.
-pub(super) fn unregister(id: &CmId) {
-    let key = id.id.key();
+pub(super) fn unregister(key: Key) {
     ids().entry(key).and_modify(|registered| registered.id = None);
-    when_acknowledged(id, || ());
+    when_acknowledged(key, || ());
     ids().remove(&key);
 }
 
-/// Waits until the program holds no event of `id`, and lets it take none while `action` runs.
-pub(super) fn when_acknowledged(id: &CmId, action: impl FnOnce()) {
-    let key = id.id.key();
+/// Waits until the program holds no event of an id, and lets it take none while `action` runs.
+pub(super) fn when_acknowledged(key: Key, action: impl FnOnce()) {
     let _ids = REGISTRY
         .get()
         .acknowledged
@@ -61,24 +58,20 @@ pub(super) fn take(channel: &Channel) -> Option<(Hold, Event)> {
         let (key, event) = channel.take()?;
         if let Some(Registered { id: Some(address), held_events }) = ids.get_mut(&key) {
             *held_events += 1;
-            return Some((Hold(std::ptr::with_exposed_provenance(*address)), event));
+            return Some((Hold { key, id: std::ptr::with_exposed_provenance(*address) }, event));
         }
     }
 }
 
-/// Keeps an id alive.
-pub(super) struct Hold(*const CmId);
-
-impl Hold {
-    pub fn id(&self) -> &CmId {
-        // SAFETY: `unregister` waits for every hold before the id is freed.
-        unsafe { &*self.0 }
-    }
+/// Keeps an id alive, since [`unregister`] waits for it.
+pub(super) struct Hold {
+    key: Key,
+    pub id: *const rdma_cm_id,
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        ids().entry(self.id().id.key()).and_modify(|registered| registered.held_events -= 1);
+        ids().entry(self.key).and_modify(|registered| registered.held_events -= 1);
         REGISTRY.get().acknowledged.notify_all();
     }
 }

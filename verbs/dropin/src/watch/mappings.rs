@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_long, c_void};
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::ptr::without_provenance_mut;
 
 use libc::off_t;
@@ -12,8 +11,9 @@ use xroce_datapath::fork;
 use xroce_datapath::pages::is_mapped;
 use xroce_datapath::sync::Mutex;
 
+use super::errno::keeping_errno;
 use super::regions::{self, Withdrawn, pages};
-use super::{keeping_errno, truncation};
+use super::truncation;
 
 const FAILED: c_long = -1;
 /// Linux 6.13. It discards the pages that it guards.

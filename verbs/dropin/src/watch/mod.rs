@@ -22,6 +22,7 @@
 #[macro_use]
 mod next;
 mod anchor;
+mod errno;
 mod faults;
 mod heap;
 mod mappings;
@@ -50,12 +51,4 @@ impl Watch {
         stack::note_region(listed.pages());
         Self { _listed: listed }
     }
-}
-
-/// Runs `work`, and leaves `errno` as it was.
-fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
-    let before = std::io::Error::last_os_error();
-    let result = work();
-    crate::abi::Errno::from(before).set();
-    result
 }

@@ -14,9 +14,9 @@ use xroce_datapath::pages::populate;
 use xroce_datapath::sync::Mutex;
 
 use super::anchor::Anchor;
+use super::errno::keeping_errno;
 use super::faults::without_signals;
-use super::keeping_errno;
-use crate::process::PerProcess;
+use crate::per_process::PerProcess;
 
 static INDEX: PerProcess<Mutex<Index>> = PerProcess::new();
 /// Spares a program that has no region everything else.

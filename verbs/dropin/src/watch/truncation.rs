@@ -6,7 +6,8 @@ use std::mem::MaybeUninit;
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD, O_TRUNC, off_t};
 
-use super::{keeping_errno, regions};
+use super::errno::keeping_errno;
+use super::regions;
 
 /// Defines functions, each with the file that it means and the size that it leaves, if it sets one. In C
 /// `openat` is variadic, which Linux's calling conventions pass like any other argument.

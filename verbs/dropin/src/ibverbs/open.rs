@@ -1,0 +1,85 @@
+//! Opening and closing contexts, with the tables through which the header's inline functions call. A null
+//! slot makes the header answer `EOPNOTSUPP`.
+
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::context::{Context, Opener};
+use super::device::Listing;
+use super::{completion, memory, post, query, queue_pair};
+use crate::abi::sys::*;
+use crate::abi::{Errno, MinusOne, Pointee, Result};
+use crate::process;
+
+impl Context {
+    pub fn open(listing: &Listing, opener: Opener) -> Result<Arc<Self>> {
+        let device = process::open(listing.index)?.with_own_events()?;
+        let command = eventfd(0, EventfdFlags::CLOEXEC)?;
+        let context = ibv_context {
+            device: listing.as_c(),
+            ops: operations(),
+            cmd_fd: command.as_raw_fd(),
+            async_fd: device.event_descriptor().as_raw_fd(),
+            num_comp_vectors: 1,
+            // All ones says that a `verbs_context` comes before.
+            abi_compat: std::ptr::without_provenance_mut(usize::MAX),
+            ..Default::default()
+        };
+        let c = verbs_context {
+            query_port: Some(query::query_port),
+            query_device_ex: Some(query::query_device_ex),
+            create_cq_ex: Some(completion::create_cq_ex),
+            create_qp_ex: Some(queue_pair::create_qp_ex),
+            modify_qp_rate_limit: Some(queue_pair::modify_qp_rate_limit),
+            sz: size_of::<verbs_context>(),
+            context,
+            ..Default::default()
+        };
+        Ok(Self::new(c, device, command, opener))
+    }
+}
+
+fn operations() -> ibv_context_ops {
+    ibv_context_ops {
+        alloc_mw: Some(memory::alloc_mw),
+        bind_mw: Some(post::bind_mw),
+        dealloc_mw: Some(memory::dealloc_mw),
+        poll_cq: Some(completion::poll_cq),
+        req_notify_cq: Some(completion::req_notify_cq),
+        post_send: Some(post::post_send),
+        post_recv: Some(post::post_recv),
+        post_srq_recv: Some(post::post_srq_recv),
+        ..Default::default()
+    }
+}
+
+export! {
+    "IBVERBS_1.1":
+
+    fn ibv_open_device(listing: &Listing) -> *mut ibv_context {
+        let context = Context::open(listing, Opener::Program)?;
+        Ok(Arc::into_raw(context).wrapping_byte_add(Context::OFFSET).cast_mut().cast())
+    }
+
+    fn ibv_close_device(context: *mut ibv_context) -> MinusOne {
+        if context.is_null() {
+            return Err(Errno::INVALID);
+        }
+        let context = context.wrapping_byte_sub(Context::OFFSET).cast::<Context>();
+        // Some programs close `id->verbs`, which other ids go on using.
+        // SAFETY: the context is open.
+        if unsafe { (*context).opener } != Opener::Program {
+            return Ok(());
+        }
+        // SAFETY: this takes back the reference that `ibv_open_device` gave the program.
+        let context = unsafe { Arc::from_raw(context) };
+        if context.device.is_inherited() {
+            std::mem::forget(context);
+        } else {
+            context.objects.clear();
+        }
+        Ok(())
+    }
+}
