@@ -5,7 +5,7 @@
 
 mod envelope;
 mod header;
-mod icrc;
+pub(crate) mod icrc;
 mod network;
 mod numbers;
 mod opcode;
@@ -17,8 +17,6 @@ mod tests;
 pub use envelope::{Addressing, Envelope};
 pub use header::{Aeth, Header, Nak, Remote, Syndrome};
 pub use icrc::Icrc;
-#[cfg(target_arch = "x86_64")]
-pub use icrc::Lanes;
 pub use network::Network;
 pub use numbers::{Gid, Mtu, Psn, Qpn};
 pub use opcode::{Kind, Opcode, Position, Service, Trailer};

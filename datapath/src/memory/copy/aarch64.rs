@@ -3,6 +3,12 @@
 use std::arch::{asm, naked_asm};
 
 use super::{Fault, Order, Outcome};
+use crate::wire::icrc::Level;
+use crate::wire::icrc::polynomial::distance;
+
+/// What [`load_folding`] needs of the processor, and the unit of its length.
+pub(super) const FOLDING_LEVEL: Level = Level::WIDE;
+pub(super) const FOLDING_BYTES: usize = 64;
 
 /// The end of a long message that lands last, in order.
 const END_BYTES: usize = 64;
@@ -71,6 +77,34 @@ copy!(from_user, user: "x1", store: "str", bulk: by_cache_lines!());
 copy!(to_user, user: "x0", store: "str", bulk: by_cache_lines!());
 copy!(to_user_ascending, user: "x0", store: "stlr", bulk: "");
 
+/// Folds each block of four 16-byte lanes into the next by PMULL, and sums the last by CRC32.
+#[unsafe(naked)]
+#[unsafe(link_section = "xroce_copy")]
+unsafe extern "C" fn from_user_folding(
+    target: *mut u8,
+    source: *const u8,
+    bytes: usize,
+    register: u32,
+    by_block: &[u64; 2],
+) -> Outcome {
+    naked_asm!(
+        ".arch_extension aes; .arch_extension crc",
+        "ldp q0, q1, [x1]; ldp q2, q3, [x1, 32]; stp q0, q1, [x0]; stp q2, q3, [x0, 32]",
+        "fmov s4, w3; eor v0.16b, v0.16b, v4.16b; ldr q4, [x4]; b 3f",
+        "2: ldp q20, q21, [x1, 64]!; ldp q22, q23, [x1, 32]; stp q20, q21, [x0, 64]!; stp q22, q23, [x0, 32]",
+        ".irp lane, 0, 1, 2, 3",
+        "pmull v5.1q, v\\lane\\().1d, v4.1d; eor v5.16b, v5.16b, v2\\lane\\().16b",
+        "pmull2 v\\lane\\().1q, v\\lane\\().2d, v4.2d; eor v\\lane\\().16b, v\\lane\\().16b, v5.16b",
+        ".endr",
+        "3: subs x2, x2, 64; b.ne 2b",
+        "mov x1, 0",
+        ".irp lane, 0, 1, 2, 3",
+        "mov x2, v\\lane\\().d[0]; crc32x w1, w1, x2; mov x2, v\\lane\\().d[1]; crc32x w1, w1, x2",
+        ".endr",
+        "mov x0, 0; ret",
+    )
+}
+
 #[unsafe(naked)]
 #[unsafe(link_section = "xroce_copy")]
 pub(super) unsafe extern "C" fn add_to_word(word: *mut u64, addend: u64) -> Outcome {
@@ -106,6 +140,24 @@ pub(in crate::memory) fn thread_pointer() -> usize {
     // SAFETY: it only reads a register.
     unsafe { asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags)) };
     pointer
+}
+
+/// Loads, and finds the CRC register after what was loaded.
+///
+/// # Safety
+/// `source` is granted for the length of `target`, and [`can_fold`](super::can_fold) holds.
+#[inline(always)]
+pub(super) unsafe fn load_folding(source: *const u8, target: &mut [u8], register: u32, _: Level) -> Outcome {
+    // SAFETY: as the caller promises.
+    unsafe {
+        from_user_folding(
+            target.as_mut_ptr(),
+            source,
+            target.len(),
+            register,
+            &const { distance(FOLDING_BYTES) },
+        )
+    }
 }
 
 /// # Safety

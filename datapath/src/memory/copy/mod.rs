@@ -17,9 +17,12 @@ mod arch;
 #[cfg(test)]
 mod tests;
 
-#[cfg(target_arch = "x86_64")]
-pub(super) use arch::load_summing;
 pub(super) use arch::{store, thread_pointer};
+
+use crate::wire::icrc::{Icrc, Level};
+
+/// What the source of a folding copy is aligned to.
+const LANE_BYTES: usize = 16;
 
 /// A message of up to this size becomes visible in ascending order.
 const ASCENDING_BYTES: usize = 4096;
@@ -48,7 +51,7 @@ pub(super) struct Fault;
 #[repr(C)]
 struct Outcome {
     faulted: u64,
-    /// What an atomic found. Other routines leave anything here.
+    /// What an atomic found, or the CRC register. Other routines leave anything here.
     found: u64,
 }
 
@@ -72,18 +75,60 @@ pub(super) unsafe fn load(source: *const u8, target: &mut [u8]) -> Result<(), Fa
     unsafe { arch::from_user(target.as_mut_ptr(), source, target.len()) }.done()
 }
 
-/// Loads, and has `icrc` take in what was loaded.
+/// Loads, and has `icrc` take in what was loaded, in one pass if the processor can.
 ///
 /// # Safety
 /// As for [`load`].
-#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
 pub(super) unsafe fn load_summing(
     source: *const u8,
     target: &mut [u8],
-    icrc: &mut crate::wire::Icrc,
+    icrc: &mut Icrc,
 ) -> Result<(), Fault> {
+    let level = Level::known();
     // SAFETY: as the caller promises.
-    unsafe { load(source, target) }.map(|()| icrc.update((&*target).into()))
+    *icrc = unsafe {
+        if can_fold(source, target.len(), level) {
+            Icrc(arch::load_folding(source, target, icrc.0, level).found()? as u32)
+        } else {
+            load_summing_unevenly(source, target, *icrc)?
+        }
+    };
+    Ok(())
+}
+
+#[inline(always)]
+fn can_fold(source: *const u8, bytes: usize, level: Level) -> bool {
+    (source.addr() % LANE_BYTES) | (bytes % arch::FOLDING_BYTES) == 0
+        && bytes != 0
+        && level >= arch::FOLDING_LEVEL
+}
+
+/// Folds the aligned middle of a long copy. The rest is summed where it has landed.
+#[inline(never)]
+unsafe fn load_summing_unevenly(
+    mut source: *const u8,
+    target: &mut [u8],
+    mut icrc: Icrc,
+) -> Result<Icrc, Fault> {
+    let level = Level::known();
+    let front_bytes =
+        if Icrc::fuses(target.len()) { source.addr().wrapping_neg() % LANE_BYTES } else { target.len() };
+    let (front, rest) = target.split_at_mut(front_bytes);
+    let (middle, back) = rest.split_at_mut(rest.len() - rest.len() % arch::FOLDING_BYTES);
+    for part in [front, middle, back] {
+        // SAFETY: the three parts together are the granted range.
+        unsafe {
+            if can_fold(source, part.len(), level) {
+                icrc = Icrc(arch::load_folding(source, part, icrc.0, level).found()? as u32);
+            } else if !part.is_empty() {
+                load(source, part)?;
+                icrc.update((&*part).into());
+            }
+            source = source.add(part.len());
+        }
+    }
+    Ok(icrc)
 }
 
 /// # Safety

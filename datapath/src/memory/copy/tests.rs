@@ -2,16 +2,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::*;
 use crate::memory::grant::{read_in_parts, write_in_parts};
-use crate::wire::Icrc;
 
 const ORDERS: [Order; 2] = [Order::Ascending, Order::EndLast];
 
 #[test]
 fn copies_move_exactly_their_bytes_at_every_alignment_length_and_seam() {
+    Level::at_each(copy_everything);
+}
+
+fn copy_everything() {
     let mut random = fastrand::Rng::with_seed(1);
     let pattern: Vec<u8> = std::iter::repeat_with(|| random.u8(1..)).take(4200).collect();
     for (start, bytes) in
-        (0..32).flat_map(|start| (0..300).chain([1024, 4096]).map(move |bytes| (start, bytes)))
+        (0..32).flat_map(|start| (0..600).chain([1024, 4096]).map(move |bytes| (start, bytes)))
     {
         let (source, seam) = (&pattern[start..][..bytes], random.usize(..=bytes));
         let mut expected = vec![0; bytes + 48];
@@ -23,16 +26,15 @@ fn copies_move_exactly_their_bytes_at_every_alignment_length_and_seam() {
             assert_eq!(user, expected, "{bytes} bytes to offset {start}");
         }
 
-        let (mut frame, mut summed, mut plain) = (vec![0; expected.len()], Icrc::seeded(7), Icrc::seeded(7));
-        for icrc in [None, Some(&mut summed)] {
-            frame.fill(0);
+        for (seam, is_summed) in [(seam, false), (seam, true), (bytes, true)] {
+            let (mut frame, mut icrc) = (vec![0; expected.len()], Icrc(!0));
             let (head, tail) = frame[start..][..bytes].split_at_mut(seam);
             // SAFETY: the source is as long as both parts.
-            unsafe { read_in_parts(source.as_ptr(), head, tail, icrc) }.unwrap();
+            unsafe { read_in_parts(source.as_ptr(), head, tail, is_summed.then_some(&mut icrc)) }.unwrap();
             assert_eq!(frame, expected, "{bytes} bytes from offset {start}");
+            let sum = crc32fast::hash(if is_summed { source } else { &[] });
+            assert_eq!(icrc.to_bytes(), sum.to_le_bytes(), "{bytes} bytes from offset {start}");
         }
-        plain.update(source.into());
-        assert_eq!(summed, plain);
     }
 }
 
@@ -71,21 +73,22 @@ fn race(other: impl Fn(&[AtomicU64]) + Sync, rounds: impl FnOnce(*mut u8)) {
 }
 
 #[test]
-fn a_load_tears_no_word_that_is_changing() {
+fn a_load_tears_no_word_that_is_changing_and_sums_what_it_copied() {
     let flip = |words: &[AtomicU64]| {
         words.iter().for_each(|word| word.store(!word.load(Ordering::Relaxed), Ordering::Relaxed))
     };
-    race(flip, |user| {
+    let load = |user: *mut u8| {
         let (mut random, mut frame) = (fastrand::Rng::with_seed(2), [0; 8 * WORDS]);
         for round in 0..ROUNDS {
-            let (start, mut icrc) = (random.usize(..64), Icrc::seeded(0));
+            let (start, mut icrc, is_summed) = (random.usize(..64), Icrc(!0), round % 2 == 0);
             let (head, tail) = frame[start..].split_at_mut(random.usize(..1024));
             // SAFETY: the words are as long as the frame.
-            unsafe { read_in_parts(user.add(start), head, tail, (round % 2 == 0).then_some(&mut icrc)) }
-                .unwrap();
+            unsafe { read_in_parts(user.add(start), head, tail, is_summed.then_some(&mut icrc)) }.unwrap();
             assert!(frame[64..].chunks(8).all(|word| word == [0; 8] || word == [0xff; 8]), "round {round}");
+            assert!(!is_summed || icrc.to_bytes() == crc32fast::hash(&frame[start..]).to_le_bytes());
         }
-    });
+    };
+    Level::at_each(|| race(flip, load));
 }
 
 #[test]
@@ -136,7 +139,7 @@ fn every_routine_survives_a_fault() {
         for (open, bytes) in [(0, 1), (0, 8), (3, 8), (512, 513), (512, 1024)] {
             let (user, frame) = (closed.sub(open), &mut [0; 1024][..bytes]);
             assert_eq!(load(user, frame), Err(Fault));
-            assert_eq!(load_summing(user, frame, &mut Icrc::seeded(0)), Err(Fault));
+            Level::at_each(|| assert_eq!(load_summing(user, frame, &mut Icrc(0)), Err(Fault)));
             assert_eq!(ORDERS.map(|order| store(frame, user, order)), [Err(Fault); 2]);
         }
         assert_eq!([fetch_add(closed.cast(), 1), compare_swap(closed.cast(), 0, 1)], [Err(Fault); 2]);

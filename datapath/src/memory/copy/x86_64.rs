@@ -1,10 +1,17 @@
 //! x86-64 keeps stores in order by itself. Sixteen aligned bytes are the most that Intel and AMD
-//! promise to move as one, so nothing wider is used.
+//! promise to move as one, and a wider access may be split anywhere and in any order. So none touches
+//! user memory.
 
+use std::arch::x86_64::_mm256_zeroupper;
 use std::arch::{asm, naked_asm};
 
-use super::{Fault, Order, Outcome, load};
-use crate::wire::{Icrc, Lanes};
+use super::{Fault, Order, Outcome};
+use crate::wire::icrc::Level;
+use crate::wire::icrc::arch::{CONSTANTS, Constants};
+
+/// What [`load_folding`] needs of the processor, and the unit of its length.
+pub(super) const FOLDING_LEVEL: Level = Level::NARROW;
+pub(super) const FOLDING_BYTES: usize = 16;
 
 /// Moves `$bytes` from rsi to rdi through `$register`, and advances both.
 macro_rules! piece {
@@ -77,36 +84,21 @@ macro_rules! copy {
 copy!(from_user, user: "sil", load: "movdqa", store: "movdqu");
 copy!(to_user, user: "dil", load: "movdqu", store: "movdqa");
 
-/// Copies whole blocks, one at least, from an aligned source. It adds the first to `lanes`, and folds
-/// in the others.
 #[unsafe(naked)]
 #[unsafe(link_section = "xroce_copy")]
 unsafe extern "C" fn from_user_folding(
     target: *mut u8,
     source: *const u8,
     bytes: usize,
-    lanes: &mut Lanes,
+    register: u32,
+    level: Level,
+    constants: &Constants,
 ) -> Outcome {
     naked_asm!(
-        ".irp lane, 0, 1, 2, 3, 4",
-        "movdqa xmm\\lane, [rcx + 16 * \\lane]",
-        ".endr",
-        ".irp lane, 0, 1, 2, 3",
-        "movdqa xmm5, [rsi + 16 * \\lane]; movdqu [rdi + 16 * \\lane], xmm5; pxor xmm\\lane, xmm5",
-        ".endr",
-        "mov eax, 64; jmp 3f",
-        ".p2align 4; 2:",
-        ".irp lane, 0, 1, 2, 3",
-        "movdqa xmm5, [rsi + rax + 16 * \\lane]; movdqu [rdi + rax + 16 * \\lane], xmm5",
-        "movdqa xmm6, xmm\\lane; pclmulqdq xmm6, xmm4, 0x00; pclmulqdq xmm\\lane, xmm4, 0x11",
-        "pxor xmm5, xmm6; pxor xmm\\lane, xmm5",
-        ".endr",
-        "add rax, 64",
-        "3: cmp rax, rdx; jb 2b",
-        ".irp lane, 0, 1, 2, 3",
-        "movdqa [rcx + 16 * \\lane], xmm\\lane",
-        ".endr",
-        "xor eax, eax; ret",
+        include_str!("../../wire/icrc/x86_64.s"),
+        "vmovdqa xmm1, [rsi]; vmovdqu [rdi], xmm1; vmovd xmm0, ecx; vpxor xmm0, xmm0, xmm1",
+        "add rsi, rdx; add rdi, rdx; mov eax, 16; sub rax, rdx",
+        "finish 1",
     )
 }
 
@@ -141,34 +133,26 @@ pub(in crate::memory) fn thread_pointer() -> usize {
     pointer
 }
 
-/// Loads, and has `icrc` take in what was loaded, in one pass.
+/// Loads, and finds the CRC register after what was loaded.
 ///
 /// # Safety
-/// As for [`load`].
-#[inline(never)]
-pub(in crate::memory) unsafe fn load_summing(
+/// `source` is granted for the length of `target`, and [`can_fold`](super::can_fold) holds.
+#[inline(always)]
+pub(super) unsafe fn load_folding(
     source: *const u8,
     target: &mut [u8],
-    icrc: &mut Icrc,
-) -> Result<(), Fault> {
-    let lead = source.align_offset(size_of::<u128>()).min(target.len());
-    let (front, rest) = target.split_at_mut(lead);
-    let (blocks, back) = rest.split_at_mut(rest.len() - rest.len() % Lanes::BLOCK_BYTES);
-    // SAFETY: the three parts together are the granted range.
+    register: u32,
+    level: Level,
+) -> Outcome {
+    // SAFETY: as the caller promises. The level includes AVX.
     unsafe {
-        let in_two_passes = |source, part: &mut [u8], icrc: &mut Icrc| match part {
-            [] => Ok(()),
-            _ => load(source, part).map(|()| icrc.update((&*part).into())),
-        };
-        in_two_passes(source, front, icrc)?;
-        match icrc.spread().filter(|_| !blocks.is_empty()) {
-            Some(mut lanes) => {
-                from_user_folding(blocks.as_mut_ptr(), source.add(lead), blocks.len(), &mut lanes).done()?;
-                *icrc = lanes.into();
-            }
-            None => in_two_passes(source.add(lead), blocks, icrc)?,
+        let outcome =
+            from_user_folding(target.as_mut_ptr(), source, target.len(), register, level, &CONSTANTS);
+        if outcome.faulted != 0 {
+            // The routine was abandoned with wide vectors in use, which would slow the SSE code that follows.
+            _mm256_zeroupper();
         }
-        in_two_passes(source.add(lead + blocks.len()), back, icrc)
+        outcome
     }
 }
 

@@ -1,194 +1,131 @@
 //! The invariant CRC (IBA 7.8.1, RoCEv2 annex A17.3.3): CRC-32 of the packet from its IP header
 //! or GRH through its padding, with every field that the network may change taken as all ones.
 
-#[cfg(target_arch = "x86_64")]
-mod folding;
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+pub(crate) mod arch;
+mod level;
+mod mask;
+pub(crate) mod polynomial;
+mod portable;
+#[cfg(test)]
+mod tests;
 
-use crc32fast::Hasher;
-
-#[cfg(target_arch = "x86_64")]
-pub use self::folding::Lanes;
+pub(crate) use self::level::Level;
+use self::mask::Mask;
 use super::Framing;
 use crate::port::Frame;
 
-/// The CRC of the eight 0xff bytes that stand in for InfiniBand's local route header.
-const AFTER_LOCAL_ROUTE_HEADER: u32 = !0xdebb_20e3;
-
-/// The CRC of any message that ends in its own CRC.
-const RESIDUE: u32 = 0x2144_df1c;
-
-/// The most of a packet that is read through its mask. Every variant field lies in the first half.
-const FRONT_BYTES: usize = 128;
-const LEAD_BYTES: usize = 16;
-
-/// What to OR into the front of a packet. A lead of zeros and four 0xff bytes comes before it, which
-/// takes a zeroed register to where the local route header would.
-#[repr(align(64))]
-struct Mask {
-    bytes: [u8; LEAD_BYTES + FRONT_BYTES],
-}
-
-impl Mask {
-    const fn new(framing: Framing, variant_bytes: &[usize]) -> Self {
-        let mut bytes = [0; LEAD_BYTES + FRONT_BYTES];
-        let (lead, mask) = bytes.split_at_mut(LEAD_BYTES);
-        *lead.last_chunk_mut().unwrap() = [0xff; 4];
-        let mut index = 0;
-        while index < variant_bytes.len() {
-            mask[variant_bytes[index]] = 0xff;
-            index += 1;
-        }
-        if !matches!(framing, Framing::Ipv4) {
-            // The traffic class starts in the middle of the first byte.
-            mask[0] = 0x0f;
-        }
-        // The BTH's congestion bits.
-        mask[framing.header_bytes() + 4] = 0xff;
-        Self { bytes }
-    }
-
-    #[inline]
-    fn of(framing: Framing) -> &'static Self {
-        /// Type of service, time to live, header checksum, UDP checksum.
-        static IPV4: Mask = Mask::new(Framing::Ipv4, &[1, 8, 10, 11, 26, 27]);
-        /// Traffic class and flow label, hop limit, UDP checksum.
-        static IPV6: Mask = Mask::new(Framing::Ipv6, &[1, 2, 3, 7, 46, 47]);
-        static GRH: Mask = Mask::new(Framing::Grh, &[1, 2, 3, 7]);
-        match framing {
-            Framing::Ipv4 => &IPV4,
-            Framing::Ipv6 => &IPV6,
-            Framing::Grh => &GRH,
-        }
-    }
-}
-
-/// An ICRC in the making.
+/// An ICRC in the making: the CRC register, which is inverted only for the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Icrc(u32);
+pub struct Icrc(pub(crate) u32);
 
 impl Icrc {
-    /// Over `packet`, which starts with the IP header or GRH and has the whole BTH in its head.
+    /// After the eight 0xff bytes that stand in for InfiniBand's local route header.
+    const START: Self = Self(0xdebb_20e3);
+    /// After any message that ends in its own CRC.
+    const RESIDUE: Self = Self(0xdebb_20e3);
+
+    /// Over `packet`, a whole number of words that starts with the IP header or GRH and has the BTH in its head.
     #[inline(always)]
     pub(crate) fn of(framing: Framing, packet: Frame<'_>) -> Self {
-        let front_bytes =
-            if packet.head.len() <= FRONT_BYTES { packet.head.len() & !3 } else { FRONT_BYTES / 2 };
-        let (front, head) = packet.head.split_at(front_bytes);
-        let mut icrc = Self::of_front(Mask::of(framing), front);
-        icrc.update(Frame { head, tail: packet.tail });
-        icrc
+        match framing {
+            Framing::Ipv4 => Self::START.add_frame::<2>(&mask::IPV4, packet),
+            Framing::Ipv6 => Self::START.add_frame::<4>(&mask::IPV6, packet),
+            Framing::Grh => Self::START.add_frame::<4>(&mask::GRH, packet),
+        }
     }
 
     /// Over `outer`, which is just the IP and UDP headers or the GRH.
     #[allow(dead_code)]
+    #[inline]
     pub(crate) fn of_envelope(framing: Framing, outer: &[u8]) -> Self {
-        Self::of_front(Mask::of(framing), &outer[..framing.header_bytes()])
+        let outer = &outer[..framing.header_bytes()];
+        match framing {
+            Framing::Ipv4 => Self::START.add_words::<1>(&mask::IPV4, outer),
+            Framing::Ipv6 => Self::START.add_words::<2>(&mask::IPV6, outer),
+            Framing::Grh => Self::START.add_words::<2>(&mask::GRH, outer),
+        }
     }
 
     /// Goes on from the envelope over `bytes`, a whole number of words with the BTH at the start of its head.
     #[allow(dead_code)]
-    pub(crate) fn add_transport(self, bytes: Frame<'_>) -> Self {
-        let (bth, head) = bytes.head.split_first_chunk::<12>().expect("the head holds the BTH");
-        let mut bth = *bth;
-        bth[4] = 0xff;
-        let mut icrc = self.followed_by(&bth);
-        icrc.update(Frame { head, tail: bytes.tail });
-        icrc
-    }
-
     #[inline(always)]
-    #[allow(unsafe_code)]
-    fn of_front(mask: &Mask, front: &[u8]) -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if folding::is_possible() {
-            // SAFETY: the processor has just been asked.
-            return Self(!unsafe { folding::masked(mask, front) });
-        }
-        Self::of_front_portably(mask, front)
-    }
-
-    #[cfg_attr(target_arch = "x86_64", inline(never))]
-    fn of_front_portably(mask: &Mask, front: &[u8]) -> Self {
-        let mut masked = mask.bytes;
-        let masked = &mut masked[LEAD_BYTES..][..front.len()];
-        masked.iter_mut().zip(front).for_each(|(masked, byte)| *masked |= byte);
-        Self(AFTER_LOCAL_ROUTE_HEADER).followed_by(masked)
-    }
-
-    #[inline(never)]
-    fn followed_by(self, bytes: &[u8]) -> Self {
-        let mut hasher = Hasher::new_with_initial(self.0);
-        hasher.update(bytes);
-        Self(hasher.finalize())
-    }
-
-    /// Whether what it has taken in ends with the right ICRC.
-    #[inline]
-    pub(crate) fn checks_out(self) -> bool {
-        self.0 == RESIDUE
+    pub(crate) fn add_transport(self, bytes: Frame<'_>) -> Self {
+        self.add_frame::<1>(&mask::BTH, bytes)
     }
 
     /// Takes in more of the packet.
     #[inline(always)]
     pub fn update(&mut self, bytes: Frame<'_>) {
-        if !bytes.head.is_empty() {
-            *self = self.followed_by(bytes.head);
+        if !bytes.is_empty() {
+            *self = self.add_bytes(bytes.head, bytes.tail);
         }
-        if !bytes.tail.is_empty() {
-            *self = self.followed_by(bytes.tail);
-        }
+    }
+
+    /// Whether what it has taken in ends with the right ICRC.
+    #[inline]
+    pub(crate) fn checks_out(self) -> bool {
+        self == Self::RESIDUE
     }
 
     /// As it goes on the wire.
     #[inline]
     pub(crate) fn to_bytes(self) -> [u8; 4] {
-        self.0.to_le_bytes()
+        (!self.0).to_le_bytes()
     }
 
     /// Whether a payload of this size is best taken in while it is copied.
     #[inline]
     pub(crate) fn fuses(payload_bytes: usize) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        if payload_bytes >= 4 * Lanes::BLOCK_BYTES {
-            return folding::is_worth_fusing();
-        }
-        let _ = payload_bytes;
-        false
+        payload_bytes >= 256
     }
 
-    #[cfg(test)]
-    pub(crate) fn seeded(register: u32) -> Self {
-        Self(register)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_envelope_and_then_the_transport_make_the_whole() {
-        let mut random = fastrand::Rng::with_seed(2);
-        let packet: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(300).collect();
-        for framing in [Framing::Ipv4, Framing::Ipv6, Framing::Grh] {
-            let (outer, transport) = packet.split_at(framing.header_bytes());
-            let parts = Icrc::of_envelope(framing, outer).add_transport(transport.into());
-            assert_eq!(parts, Icrc::of(framing, packet[..].into()));
+    #[inline(always)]
+    fn add_frame<const MASKED: usize>(self, mask: &Mask, frame: Frame<'_>) -> Self {
+        if frame.tail.is_empty() {
+            self.add_words::<MASKED>(mask, frame.head)
+        } else {
+            self.add_segments(mask, frame.head, frame.tail)
         }
     }
 
-    #[test]
-    fn the_vector_and_the_portable_way_agree_on_every_front() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for framing in [Framing::Ipv4, Framing::Ipv6, Framing::Grh] {
-            for bytes in (framing.header_bytes() + 12..=FRONT_BYTES).step_by(4) {
-                let front: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(bytes).collect();
-                let mask = Mask::of(framing);
-                assert_eq!(
-                    Icrc::of_front(mask, &front),
-                    Icrc::of_front_portably(mask, &front),
-                    "{bytes} bytes"
-                );
+    #[inline(never)]
+    fn add_segments(self, mask: &Mask, head: &[u8], tail: &[u8]) -> Self {
+        let (words, odd) = head.split_at(head.len() & !3);
+        self.add_words::<4>(mask, words).add_bytes(odd, tail)
+    }
+
+    #[inline(never)]
+    fn add_bytes(mut self, head: &[u8], tail: &[u8]) -> Self {
+        for bytes in [head, tail] {
+            let (odd, words) = bytes.split_at(bytes.len() % 4);
+            if !odd.is_empty() {
+                self.0 = portable::bytes(odd, self.0);
+            }
+            if !words.is_empty() {
+                self = self.add_words::<0>(&mask::NONE, words);
             }
         }
+        self
+    }
+
+    /// The mask must reach no further into `words` than one word and `MASKED` times 16 bytes.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn add_words<const MASKED: usize>(self, mask: &Mask, words: &[u8]) -> Self {
+        debug_assert_eq!(words.len() % 4, 0);
+        let level = Level::known();
+        if level < Level::NARROW {
+            return self.add_portably(mask, words);
+        }
+        // SAFETY: the processor has that level.
+        Self(unsafe { arch::sum::<MASKED>(mask, words, self.0, level) })
+    }
+
+    #[cold]
+    fn add_portably(self, mask: &Mask, words: &[u8]) -> Self {
+        Level::ask();
+        Self(portable::sum(mask, words, self.0))
     }
 }

@@ -1,0 +1,116 @@
+// CRC-32 by carry-less multiplication (Gopal et al., Intel, 2009), as macros for the routines that
+// sum a frame and for the one that copies user memory as well.
+//
+// A lane is 16 bytes of the message. Folding moves a lane further along, where it is added to a
+// later one, until the last is reduced to the CRC register.
+//
+//   xmm0  the sum so far                  rdi  the end of the target, when copying
+//   rax   minus the bytes that are left   r8b  the `Level`
+//   rsi   the end of the source           r9   the `Constants`
+//
+// `v` is x or y, for vectors of one lane or two.
+
+.ifndef xroce_folding
+.set xroce_folding, 1
+
+// Offsets in `Constants`. Each 32 bytes after BY_LANE, the distance doubles.
+.set TO_THE_END, 0
+.set BY_LANE, 32
+.set BARRETT, 160
+.set POLYNOMIAL, 176
+
+// Moves vector `sum` on by the distance `by`, and adds `next`.
+.macro fold v, sum, by, next
+    vpclmulqdq \v\()mm5, \v\()mm\sum, \by, 0x00
+    vpclmulqdq \v\()mm\sum, \v\()mm\sum, \by, 0x11
+    vpxor \v\()mm5, \v\()mm5, \next
+    vpxor \v\()mm\sum, \v\()mm\sum, \v\()mm5
+.endm
+
+// Loads a vector. A copy reads each aligned lane once, so what it sums is what it stores.
+.macro take copies, v, into, at
+  .if \copies
+    vmovdqa xmm\into, [rsi + rax + \at]
+    .ifc \v, y
+      vmovdqa xmm6, [rsi + rax + \at + 16]
+      vinserti128 ymm\into, ymm\into, xmm6, 1
+    .endif
+    vmovdqu [rdi + rax + \at], \v\()mm\into
+  .else
+    vmovdqu \v\()mm\into, [rsi + rax + \at]
+  .endif
+.endm
+
+.macro take_and_fold copies, v, sum, by, at
+  .if \copies
+    take 1, \v, 4, \at
+    fold \v, \sum, \by, \v\()mm4
+  .else
+    fold \v, \sum, \by, [rsi+rax+\at]
+  .endif
+.endm
+
+// Takes in blocks of four vectors, each with a sum of its own to hide the multiplier's latency.
+// The sum so far is the first block's first lane. Sets the zero flag if nothing is left.
+.macro blocks copies, v, bytes, by_vector
+  .ifc \v, y
+    take \copies, x, 1, 0
+    vinserti128 ymm0, ymm0, xmm1, 1
+  .endif
+  .irp sum, 1, 2, 3
+    take \copies, \v, \sum, (\sum*\bytes-16)
+  .endr
+    vmovdqa \v\()mm7, [r9 + \by_vector + 64]
+    // In the loop, rax counts from the end of the block.
+    add rax, 8 * \bytes - 16
+    jg 3f
+2:
+  .irp sum, 0, 1, 2, 3
+    take_and_fold \copies, \v, \sum, \v\()mm7, (\sum*\bytes-4*\bytes)
+  .endr
+    add rax, 4 * \bytes
+    jle 2b
+3:  fold \v, 0, [r9+\by_vector], \v\()mm1
+    fold \v, 2, [r9+\by_vector], \v\()mm3
+    fold \v, 0, [r9+\by_vector+32], \v\()mm2
+  .ifc \v, y
+    vextracti128 xmm1, ymm0, 1
+    vzeroupper
+    fold x, 0, [r9+BY_LANE], xmm1
+  .endif
+    sub rax, 4 * \bytes
+.endm
+
+// Leaves the CRC register in edx: half a fold, then Barrett's reduction.
+.macro reduce
+    vpclmulqdq xmm1, xmm0, [r9 + BARRETT], 0x00
+    vpsrldq xmm0, xmm0, 8
+    vpxor xmm0, xmm0, xmm1
+    vpclmulqdq xmm1, xmm0, [r9 + BARRETT], 0x10
+    vpclmulqdq xmm1, xmm1, [r9 + POLYNOMIAL], 0x00
+    vpxor xmm0, xmm0, xmm1
+    vpextrd edx, xmm0, 2
+.endm
+
+// Takes in the lanes that are left, and returns with zero in rax and the CRC register in edx.
+// The zero flag must say whether there are none.
+.macro finish copies
+    jz 5f
+    cmp rax, 16 - 128
+    jle 6f
+4:  take_and_fold \copies, x, 0, [r9+BY_LANE], 0
+    add rax, 16
+    jnz 4b
+5:  reduce
+    ret
+6:  cmp r8b, 2
+    ja 7f
+    blocks \copies, x, 16, BY_LANE
+    jz 5b
+    jmp 4b
+7:  blocks \copies, y, 32, (BY_LANE+32)
+    jz 5b
+    jmp 4b
+.endm
+
+.endif
