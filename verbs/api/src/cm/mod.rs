@@ -15,8 +15,10 @@ mod blocking;
 mod channel;
 mod failure;
 mod id;
+mod inbox;
 mod mailbox;
 mod network;
+mod operations;
 mod ports;
 mod protocol;
 mod service;
@@ -24,9 +26,10 @@ mod service;
 mod tests;
 
 pub use blocking::{Connection, Listener, Request, connect, connect_with};
-pub use channel::{Channel, Event, Key};
+pub use channel::Channel;
 pub use failure::Failure;
-pub use id::{Id, Options};
+pub use id::{Event, Id, Options};
+pub use inbox::Key;
 pub use protocol::{
     Counters, DATAGRAM_QKEY, LookupStatus, MAX_BACKLOG, Offer, PortSpace, RejectReason, Route, Terms,
 };

@@ -16,7 +16,7 @@ use xroce_datapath::netdev::NextHop;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::transport::SharedState;
 
-use super::channel::Inbox;
+use super::inbox::Inbox;
 use super::mailbox::Mailbox;
 use super::ports::Ports;
 use super::protocol::{Binding, CommunicationId, Manager, Notice};
@@ -65,20 +65,20 @@ pub(super) struct Core {
 }
 
 pub(super) struct Owner {
-    pub inbox: Arc<Inbox>,
+    pub inbox: Arc<Inbox<Event>>,
     pub peer: SocketAddr,
     /// Runs when the connection ends, before the owner hears of it.
     pub on_end: Option<Box<dyn FnOnce() + Send>>,
 }
 
 pub(super) struct Listener {
-    pub inbox: Arc<Inbox>,
+    pub inbox: Arc<Inbox<Event>>,
     pub device: Device,
 }
 
 /// An id that waits for a neighbour.
 pub(super) struct Resolution {
-    pub inbox: Arc<Inbox>,
+    pub inbox: Arc<Inbox<Event>>,
     pub next_hop: Arc<NextHop>,
     pub deadline: Instant,
 }
@@ -263,8 +263,9 @@ impl Core {
     fn report(&mut self, id: CommunicationId, notice: Notice) {
         if let Notice::Requested { listener, path, remote_port, offer } = notice {
             let Listener { inbox, device } = &self.listeners[&listener];
-            let (requested, owner) = Id::requested(device, listener, path, remote_port, id);
-            self.owners.insert(id, owner);
+            let requested = Id::requested(device, listener, path, remote_port, id);
+            let peer = (path.remote, remote_port).into();
+            self.owners.insert(id, Owner { inbox: Arc::clone(&requested.inbox), peer, on_end: None });
             return inbox.post(Event::Requested(requested, offer));
         }
         let Some(Owner { inbox, peer, on_end }) = self.owners.get_mut(&id) else { return };

@@ -7,16 +7,16 @@ use xroce_datapath::wire::{Gid, Mtu, Psn, Qpn};
 use zerocopy::{FromBytes, FromZeros, transmute};
 
 use super::layout::{self, DATAGRAM_BYTES};
-use super::message::{
-    Addressing, Body, CommunicationId, Detail, Ids, Lookup, LookupReply, LookupStatus, Message, Offer,
-    PortSpace, Reject, RejectReason, Reply, Request, Route, Subject, Timeout,
+use super::mad::{
+    Addressing, Body, CommunicationId, Detail, Ids, LookupStatus, Mad, Offer, PortSpace, Rej, RejectReason,
+    Rep, Req, Route, SidrRep, SidrReq, Subject, Timeout,
 };
 
 const DEFAULT_PKEY: u16 = 0xffff;
 /// RoCE has no LIDs, and Linux writes the permissive one.
 const PERMISSIVE_LID: u16 = 0xffff;
 
-impl Message {
+impl Mad {
     /// `None` unless `bytes` is a well-formed message of a kind that xroce takes part in.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mad = layout::Mad::ref_from_bytes(bytes).ok().filter(|mad| mad.preamble == layout::PREAMBLE)?;
@@ -25,23 +25,23 @@ impl Message {
             confirmation.ids.into()
         };
         let body = match mad.attribute.get() {
-            layout::REQ => Body::Request(Request::decode(transmute!(mad.body))?),
+            layout::REQ => Body::Req(Req::decode(transmute!(mad.body))?),
             layout::MRA => {
                 let mra: layout::Mra = transmute!(mad.body);
                 let service_timeout = Timeout(mra.service_timeout >> 3);
-                Body::Wait { ids: mra.ids.into(), subject: Subject::decode(mra.subject), service_timeout }
+                Body::Mra { ids: mra.ids.into(), subject: Subject::decode(mra.subject), service_timeout }
             }
-            layout::REJ => Body::Reject(Reject::decode(transmute!(mad.body))),
-            layout::REP => Body::Reply(Reply::decode(transmute!(mad.body))),
-            layout::RTU => Body::Ready { ids: confirmed() },
+            layout::REJ => Body::Rej(Rej::decode(transmute!(mad.body))),
+            layout::REP => Body::Rep(Rep::decode(transmute!(mad.body))),
+            layout::RTU => Body::Rtu { ids: confirmed() },
             layout::DREQ => {
                 let dreq: layout::Dreq = transmute!(mad.body);
                 let receiver_queue_pair = Qpn::new(from_24(dreq.receiver_qpn));
-                Body::Disconnect { ids: dreq.ids.into(), receiver_queue_pair }
+                Body::Dreq { ids: dreq.ids.into(), receiver_queue_pair }
             }
-            layout::DREP => Body::Disconnected { ids: confirmed() },
-            layout::SIDR_REQ => Body::Lookup(Lookup::decode(transmute!(mad.body))),
-            layout::SIDR_REP => Body::LookupReply(LookupReply::decode(transmute!(mad.body))),
+            layout::DREP => Body::Drep { ids: confirmed() },
+            layout::SIDR_REQ => Body::SidrReq(SidrReq::decode(transmute!(mad.body))),
+            layout::SIDR_REP => Body::SidrRep(SidrRep::decode(transmute!(mad.body))),
             _ => return None,
         };
         Some(Self { transaction: mad.transaction.get(), body })
@@ -50,23 +50,23 @@ impl Message {
     pub fn encode(&self) -> [u8; DATAGRAM_BYTES] {
         let confirm = |ids: Ids| transmute!(layout::Confirmation { ids: ids.into(), private_data: [0; _] });
         let (attribute, body) = match self.body {
-            Body::Request(ref request) => (layout::REQ, transmute!(request.encode())),
-            Body::Wait { ids, subject, service_timeout } => {
+            Body::Req(ref request) => (layout::REQ, transmute!(request.encode())),
+            Body::Mra { ids, subject, service_timeout } => {
                 let (subject, service_timeout) = (subject.encode(), service_timeout.0 << 3);
                 let mra = layout::Mra { ids: ids.into(), subject, service_timeout, private_data: [0; _] };
                 (layout::MRA, transmute!(mra))
             }
-            Body::Reject(ref reject) => (layout::REJ, transmute!(reject.encode())),
-            Body::Reply(ref reply) => (layout::REP, transmute!(reply.encode())),
-            Body::Ready { ids } => (layout::RTU, confirm(ids)),
-            Body::Disconnect { ids, receiver_queue_pair } => {
+            Body::Rej(ref reject) => (layout::REJ, transmute!(reject.encode())),
+            Body::Rep(ref reply) => (layout::REP, transmute!(reply.encode())),
+            Body::Rtu { ids } => (layout::RTU, confirm(ids)),
+            Body::Dreq { ids, receiver_queue_pair } => {
                 let receiver_qpn = to_24(receiver_queue_pair.get());
                 let dreq = layout::Dreq { ids: ids.into(), receiver_qpn, ..FromZeros::new_zeroed() };
                 (layout::DREQ, transmute!(dreq))
             }
-            Body::Disconnected { ids } => (layout::DREP, confirm(ids)),
-            Body::Lookup(ref lookup) => (layout::SIDR_REQ, transmute!(lookup.encode())),
-            Body::LookupReply(ref reply) => (layout::SIDR_REP, transmute!(reply.encode())),
+            Body::Drep { ids } => (layout::DREP, confirm(ids)),
+            Body::SidrReq(ref lookup) => (layout::SIDR_REQ, transmute!(lookup.encode())),
+            Body::SidrRep(ref reply) => (layout::SIDR_REP, transmute!(reply.encode())),
         };
         transmute!(layout::Mad {
             preamble: layout::PREAMBLE,
@@ -78,7 +78,7 @@ impl Message {
     }
 }
 
-impl Request {
+impl Req {
     fn decode(req: layout::Req) -> Option<Self> {
         let path = &req.primary;
         Some(Self {
@@ -149,7 +149,7 @@ impl Request {
     }
 }
 
-impl Reply {
+impl Rep {
     fn decode(rep: layout::Rep) -> Self {
         Self {
             ids: rep.ids.into(),
@@ -186,7 +186,7 @@ impl Reply {
     }
 }
 
-impl Reject {
+impl Rej {
     fn decode(rej: layout::Rej) -> Self {
         let reason = RejectReason(rej.reason.get());
         let detail = match (reason, rej.detail_length >> 1) {
@@ -218,7 +218,7 @@ impl Reject {
     }
 }
 
-impl Lookup {
+impl SidrReq {
     fn decode(req: layout::SidrReq) -> Self {
         Self {
             sender: CommunicationId(req.sender.get()),
@@ -240,7 +240,7 @@ impl Lookup {
     }
 }
 
-impl LookupReply {
+impl SidrRep {
     fn decode(rep: layout::SidrRep) -> Self {
         Self {
             receiver: CommunicationId(rep.receiver.get()),
@@ -313,8 +313,8 @@ impl Addressing {
 impl Subject {
     fn decode(byte: u8) -> Self {
         match byte >> 6 {
-            0 => Self::Request,
-            1 => Self::Reply,
+            0 => Self::Req,
+            1 => Self::Rep,
             _ => Self::Other,
         }
     }

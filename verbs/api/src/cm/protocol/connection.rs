@@ -6,7 +6,7 @@ use std::time::Instant;
 use xroce_datapath::wire::{Psn, Qpn};
 
 use super::listeners::Binding;
-use super::message::{Body, CommunicationId, Ids, Message, Offer, Route, Timeout};
+use super::mad::{Body, CommunicationId, Ids, Mad, Offer, Route, Timeout};
 use super::retry::Retry;
 
 /// The addresses that management datagrams travel between.
@@ -67,18 +67,18 @@ impl Terms {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
-    RequestSent,
-    ReplyReceived,
-    RequestReceived {
+    ReqSent,
+    RepReceived,
+    ReqReceived {
         peer_timeout: Timeout,
     },
-    ReplySent,
+    RepSent,
     Established,
-    DisconnectSent,
+    DreqSent,
     /// Disconnected, while packets for the queue pair may still be on their way.
     Draining,
-    LookupSent,
-    LookupReceived {
+    SidrReqSent,
+    SidrReqReceived {
         port: u16,
     },
     /// Over, and kept only until the owner releases it.
@@ -100,7 +100,7 @@ pub(super) struct Connection {
     pub confirmed: bool,
     /// The backlog that this takes a place in.
     pub waiting_at: Option<Binding>,
-    pub unanswered: Option<(Message, Retry)>,
+    pub unanswered: Option<(Mad, Retry)>,
     pub deadline: Option<Instant>,
     pub rejections_ignored: u8,
     /// Whether the owner has let go, so that only a DREQ keeps the record alive.
@@ -131,13 +131,13 @@ impl Connection {
         self.ids.sender
     }
 
-    pub fn message(&self, body: Body) -> Message {
-        Message { transaction: self.transaction, body }
+    pub fn message(&self, body: Body) -> Mad {
+        Mad { transaction: self.transaction, body }
     }
 
     /// Whether a message with these ids, along this path, comes from this connection's peer.
     pub fn is_from_peer(&self, path: Path, ids: Ids) -> bool {
-        let unnamed = matches!(self.state, State::RequestSent | State::LookupSent);
+        let unnamed = matches!(self.state, State::ReqSent | State::SidrReqSent);
         path.remote == self.path.remote && (unnamed || ids.sender == self.ids.receiver)
     }
 }

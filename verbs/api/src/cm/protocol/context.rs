@@ -10,7 +10,7 @@ use xroce_datapath::wire::Qpn;
 use super::connection::{Connection, Path, State};
 use super::grace::Grace;
 use super::listeners::Listeners;
-use super::message::{Body, CommunicationId, Message, Reject, RejectReason, Subject};
+use super::mad::{Body, CommunicationId, Mad, Rej, RejectReason, Subject};
 use super::retry::Retry;
 use super::timewait::Timewait;
 use super::{Counters, Notice, Transmit};
@@ -36,7 +36,7 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub fn send(&mut self, path: Path, message: &Message) {
+    pub fn send(&mut self, path: Path, message: &Mad) {
         self.counters.sent += 1;
         self.transmits.push_back(Transmit { path, bytes: message.encode() });
     }
@@ -82,7 +82,7 @@ impl Context {
 
     /// The listening side has learnt that its REP arrived.
     pub fn confirm(&mut self, connection: &mut Connection) {
-        if connection.state == State::ReplySent {
+        if connection.state == State::RepSent {
             connection.confirmed = true;
             self.settle(connection, State::Established);
             self.notify(connection, Notice::Established);
@@ -105,14 +105,22 @@ impl Context {
     }
 
     pub fn close(&mut self, connection: &mut Connection) {
-        let reject = Reject::new(connection.ids, Subject::Request, RejectReason::STALE_CONNECTION);
-        self.close_with(connection, Body::Reject(reject));
+        let reject = Rej::new(connection.ids, Subject::Req, RejectReason::STALE_CONNECTION);
+        self.close_with(connection, Body::Rej(reject));
     }
 
     /// Sends `last_word`, and ends the connection.
     pub fn answer_and_close(&mut self, connection: &mut Connection, last_word: Body) {
         self.send_once(connection, last_word.clone());
         self.close_with(connection, last_word);
+    }
+
+    /// Stops waiting for an answer. The peer may have heard us all along, so it is told.
+    pub fn give_up(&mut self, guid: u64, connection: &mut Connection) {
+        match connection.state {
+            State::SidrReqSent => self.close(connection),
+            _ => self.answer_and_close(connection, Body::Rej(Rej::timeout(connection.ids, guid))),
+        }
     }
 
     /// Ends a connection whose queue pairs may have carried traffic.
@@ -128,7 +136,7 @@ impl Context {
     /// Ends a connection in any state, because the peer is done with it.
     pub fn abort(&mut self, now: Instant, connection: &mut Connection, reason: RejectReason, data: Vec<u8>) {
         match connection.state {
-            State::Established | State::DisconnectSent => self.drain(now, connection),
+            State::Established | State::DreqSent => self.drain(now, connection),
             State::Draining | State::Closed => {}
             _ => {
                 self.close(connection);

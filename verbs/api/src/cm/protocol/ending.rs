@@ -3,8 +3,7 @@
 use std::time::Instant;
 
 use super::connection::{Connection, State};
-use super::context::Context;
-use super::message::{Body, CommunicationId, Detail, Reject, RejectReason, Subject};
+use super::mad::{Body, CommunicationId, Rej, RejectReason, Subject};
 use super::{Manager, Transmit};
 
 impl Manager {
@@ -20,7 +19,7 @@ impl Manager {
             && self.disconnect(now, id).is_err()
             && let Some(connection) = self.connections.get_mut(&id)
         {
-            give_up(self.guid, connection, &mut self.context);
+            self.context.give_up(self.guid, connection);
         }
     }
 
@@ -38,28 +37,15 @@ impl Manager {
 
 fn last_word(guid: u64, connection: &Connection) -> Option<Transmit> {
     let ids = connection.ids;
-    let refusal = |subject| Body::Reject(Reject::new(ids, subject, RejectReason::REFUSED));
+    let refusal = |subject| Body::Rej(Rej::new(ids, subject, RejectReason::REFUSED));
     let body = match connection.state {
-        State::RequestSent => timeout(guid, connection),
-        State::RequestReceived { .. } => refusal(Subject::Request),
-        State::ReplyReceived => refusal(Subject::Reply),
-        State::ReplySent | State::Established | State::DisconnectSent => {
-            Body::Disconnect { ids, receiver_queue_pair: connection.terms?.remote_queue_pair }
+        State::ReqSent => Body::Rej(Rej::timeout(ids, guid)),
+        State::ReqReceived { .. } => refusal(Subject::Req),
+        State::RepReceived => refusal(Subject::Rep),
+        State::RepSent | State::Established | State::DreqSent => {
+            Body::Dreq { ids, receiver_queue_pair: connection.terms?.remote_queue_pair }
         }
-        State::LookupSent | State::LookupReceived { .. } | State::Draining | State::Closed => return None,
+        State::SidrReqSent | State::SidrReqReceived { .. } | State::Draining | State::Closed => return None,
     };
     Some(Transmit { path: connection.path, bytes: connection.message(body).encode() })
-}
-
-/// Stops waiting for an answer. The peer may have heard us all along, so it is told.
-pub(super) fn give_up(guid: u64, connection: &mut Connection, context: &mut Context) {
-    match connection.state {
-        State::LookupSent => context.close(connection),
-        _ => context.answer_and_close(connection, timeout(guid, connection)),
-    }
-}
-
-fn timeout(guid: u64, connection: &Connection) -> Body {
-    let reject = Reject::new(connection.ids, Subject::Other, RejectReason::TIMEOUT);
-    Body::Reject(Reject { detail: Detail::SenderGuid(guid), ..reject })
 }

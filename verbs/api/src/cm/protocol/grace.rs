@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::Path;
 use super::listeners::Binding;
-use super::message::{Addressing, CommunicationId, Message, PortSpace};
+use super::mad::{Addressing, CommunicationId, Mad, PortSpace};
 
 /// How long a request is kept before it is rejected after all.
 const GRACE: Duration = Duration::from_millis(500);
@@ -23,7 +23,7 @@ const MAX_REQUESTS: usize = 256;
 #[derive(Debug, Default)]
 pub(super) struct Grace {
     closed: VecDeque<(PortSpace, u16, Instant)>,
-    kept: VecDeque<(Instant, Path, Message)>,
+    kept: VecDeque<(Instant, Path, Mad)>,
     /// The latest connection that this side asked for and got, and the port that accepted it.
     pub latest_accepted: Option<(CommunicationId, SocketAddr)>,
 }
@@ -40,14 +40,14 @@ impl Grace {
     }
 
     /// Returns false if there is no room. The sender then repeats its request.
-    pub fn keep(&mut self, now: Instant, path: Path, request: Message) -> bool {
+    pub fn keep(&mut self, now: Instant, path: Path, request: Mad) -> bool {
         let room = self.kept.len() < MAX_REQUESTS;
         self.kept.extend(room.then_some((now + GRACE, path, request)));
         room
     }
 
     /// Gives up the requests that `is_due` picks by their deadline, path and contents, oldest first.
-    pub fn take(&mut self, is_due: impl Fn(Instant, Path, &Message) -> bool) -> Vec<(Path, Message)> {
+    pub fn take(&mut self, is_due: impl Fn(Instant, Path, &Mad) -> bool) -> Vec<(Path, Mad)> {
         let (due, kept): (VecDeque<_>, _) = self.kept.drain(..).partition(|it| is_due(it.0, it.1, &it.2));
         self.kept = kept;
         due.into_iter().map(|(_, path, request)| (path, request)).collect()

@@ -8,15 +8,13 @@ impl Manager {
     pub fn assert_consistent(&self) {
         let Self { connections, context, .. } = self;
         for (&id, it) in connections {
-            let awaits_answer = matches!(
-                it.state,
-                State::RequestSent | State::ReplySent | State::DisconnectSent | State::LookupSent
-            );
+            let awaits_answer =
+                matches!(it.state, State::ReqSent | State::RepSent | State::DreqSent | State::SidrReqSent);
             assert_eq!(it.id(), id);
             assert_eq!(it.unanswered.is_some(), awaits_answer, "{it:?}");
             assert_eq!(it.deadline.is_some(), awaits_answer || it.state == State::Draining, "{it:?}");
             assert!(it.deadline.is_none_or(|at| context.deadlines.contains(&(at, id))), "{it:?}");
-            assert!(!it.released || it.state == State::DisconnectSent, "{it:?}");
+            assert!(!it.released || it.state == State::DreqSent, "{it:?}");
             if let Some(origin) = it.origin {
                 assert_eq!(context.by_remote_id.get(&(origin.peer, origin.id)), Some(&id), "{it:?}");
             }

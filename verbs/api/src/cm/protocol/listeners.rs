@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use super::message::{Addressing, PortSpace};
+use super::mad::{Addressing, PortSpace};
 
 /// The most requests that wait for one listener.
 pub const MAX_BACKLOG: usize = 1024;

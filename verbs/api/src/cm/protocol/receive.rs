@@ -12,9 +12,9 @@ use xroce_datapath::wire::{Psn, Qpn};
 use super::connection::{Connection, Origin, Path, State, Terms};
 use super::context::Context;
 use super::listeners::Admission;
-use super::message::{
-    Addressing, Body, CommunicationId, Detail, Ids, Lookup, LookupReply, LookupStatus, Message, Offer,
-    PortSpace, Reject, RejectReason, Reply, Request, Subject, Timeout,
+use super::mad::{
+    Addressing, Body, CommunicationId, Detail, Ids, LookupStatus, Mad, Offer, PortSpace, Rej, RejectReason,
+    Rep, Req, SidrRep, SidrReq, Subject, Timeout,
 };
 use super::retry::{Retry, SERVICE_TIMEOUT};
 use super::timewait::Memory;
@@ -38,7 +38,7 @@ impl Manager {
     pub fn handle_datagram(&mut self, now: Instant, path: Path, bytes: &[u8]) {
         self.context.counters.received += 1;
         let Context { listeners, grace, counters, .. } = &mut self.context;
-        let Some(message) = Message::decode(bytes) else { return counters.malformed += 1 };
+        let Some(message) = Mad::decode(bytes) else { return counters.malformed += 1 };
         if message
             .addressing()
             .is_some_and(|it| grace.expects_back(now, it) && !listeners.hears(path.local, it))
@@ -52,7 +52,7 @@ impl Manager {
     /// Takes up the kept requests that have a listener now, or have waited long enough for one.
     pub(super) fn review_kept_requests(&mut self, now: Instant) {
         let Context { listeners, grace, .. } = &mut self.context;
-        let is_due = |deadline, path: Path, request: &Message| {
+        let is_due = |deadline, path: Path, request: &Mad| {
             deadline <= now || request.addressing().is_some_and(|it| listeners.hears(path.local, it))
         };
         for (path, request) in grace.take(is_due) {
@@ -60,25 +60,23 @@ impl Manager {
         }
     }
 
-    fn handle_message(&mut self, now: Instant, path: Path, Message { transaction, body }: Message) {
+    fn handle_message(&mut self, now: Instant, path: Path, Mad { transaction, body }: Mad) {
         let arrival = Arrival { now, path, transaction };
         let ids = match body {
-            Body::Request(request) => return self.handle_request(arrival, request),
-            Body::Lookup(lookup) => return self.handle_lookup(arrival, lookup),
-            Body::LookupReply(LookupReply { receiver, .. }) => {
-                Ids { sender: CommunicationId::UNKNOWN, receiver }
-            }
+            Body::Req(request) => return self.handle_request(arrival, request),
+            Body::SidrReq(lookup) => return self.handle_lookup(arrival, lookup),
+            Body::SidrRep(SidrRep { receiver, .. }) => Ids { sender: CommunicationId::UNKNOWN, receiver },
             // A peer that gives up before it has heard from us can name only its own end.
-            Body::Reject(Reject { ids, .. }) if ids.receiver == CommunicationId::UNKNOWN => {
+            Body::Rej(Rej { ids, .. }) if ids.receiver == CommunicationId::UNKNOWN => {
                 let known = self.context.by_remote_id.get(&(path.remote, ids.sender));
                 Ids { receiver: known.copied().unwrap_or(ids.receiver), ..ids }
             }
-            Body::Reject(Reject { ids, .. })
-            | Body::Reply(Reply { ids, .. })
-            | Body::Wait { ids, .. }
-            | Body::Ready { ids }
-            | Body::Disconnect { ids, .. }
-            | Body::Disconnected { ids } => ids,
+            Body::Rej(Rej { ids, .. })
+            | Body::Rep(Rep { ids, .. })
+            | Body::Mra { ids, .. }
+            | Body::Rtu { ids }
+            | Body::Dreq { ids, .. }
+            | Body::Drep { ids } => ids,
         };
         let served_by =
             self.context.grace.latest_accepted.and_then(|(id, port)| {
@@ -88,38 +86,38 @@ impl Manager {
         let Some(connection) = connection else { return self.context.handle_unmatched(arrival, &body) };
         let context = &mut self.context;
         match (body, connection.state) {
-            (Body::Reply(reply), State::RequestSent) => self.handle_reply(now, reply),
-            (Body::Reply(_), State::ReplyReceived) => context.ask_to_wait(connection, Subject::Reply),
-            (Body::Reply(_), State::Established) => {
-                context.send_once(connection, Body::Ready { ids: connection.ids });
+            (Body::Rep(reply), State::ReqSent) => self.handle_reply(now, reply),
+            (Body::Rep(_), State::RepReceived) => context.ask_to_wait(connection, Subject::Rep),
+            (Body::Rep(_), State::Established) => {
+                context.send_once(connection, Body::Rtu { ids: connection.ids });
             }
-            (body @ Body::Reply(_), State::Draining | State::Closed) => {
+            (body @ Body::Rep(_), State::Draining | State::Closed) => {
                 context.handle_unmatched(arrival, &body)
             }
-            (Body::Wait { subject: Subject::Request, service_timeout, .. }, State::RequestSent)
-            | (Body::Wait { subject: Subject::Reply, service_timeout, .. }, State::ReplySent) => {
+            (Body::Mra { subject: Subject::Req, service_timeout, .. }, State::ReqSent)
+            | (Body::Mra { subject: Subject::Rep, service_timeout, .. }, State::RepSent) => {
                 context.handle_wait(now, connection, service_timeout);
             }
-            (Body::Ready { .. }, _) => context.confirm(connection),
-            (Body::Reject(reject), _) => context.handle_reject(now, connection, reject, served_by),
-            (Body::Disconnect { receiver_queue_pair, .. }, _) => {
+            (Body::Rtu { .. }, _) => context.confirm(connection),
+            (Body::Rej(reject), _) => context.handle_reject(now, connection, reject, served_by),
+            (Body::Dreq { receiver_queue_pair, .. }, _) => {
                 context.handle_disconnect(now, connection, receiver_queue_pair);
-                context.answer(arrival, Body::Disconnected { ids: ids.reversed() });
+                context.answer(arrival, Body::Drep { ids: ids.reversed() });
             }
-            (Body::Disconnected { .. }, State::DisconnectSent) => context.drain(now, connection),
-            (Body::LookupReply(reply), State::LookupSent) => context.handle_lookup_reply(connection, reply),
+            (Body::Drep { .. }, State::DreqSent) => context.drain(now, connection),
+            (Body::SidrRep(reply), State::SidrReqSent) => context.handle_lookup_reply(connection, reply),
             // What is left is a duplicate that a later message has overtaken.
             _ => {}
         }
         self.forget_if_over(ids.receiver);
     }
 
-    fn handle_request(&mut self, arrival: Arrival, request: Request) {
-        let Request { sender, offer, psn, route, .. } = request;
+    fn handle_request(&mut self, arrival: Arrival, request: Req) {
+        let Req { sender, offer, psn, route, .. } = request;
         let fingerprint = u64::from(offer.queue_pair.get()) << 24 | u64::from(psn.get());
         let origin = Origin { peer: arrival.path.remote, id: sender, fingerprint };
         let refusal = |reason| {
-            Reject::new(Ids { sender: CommunicationId::UNKNOWN, receiver: sender }, Subject::Request, reason)
+            Rej::new(Ids { sender: CommunicationId::UNKNOWN, receiver: sender }, Subject::Req, reason)
         };
         if self.handle_duplicate(arrival, origin, Some(refusal(RejectReason::STALE_CONNECTION))) {
             return;
@@ -131,46 +129,43 @@ impl Manager {
         } else if !request.reliable {
             Some(refusal(RejectReason::INVALID_TRANSPORT))
         } else if route.mtu > self.largest_mtu {
-            Some(Reject {
-                detail: Detail::LargestMtu(self.largest_mtu),
-                ..refusal(RejectReason::INVALID_MTU)
-            })
+            Some(Rej { detail: Detail::LargestMtu(self.largest_mtu), ..refusal(RejectReason::INVALID_MTU) })
         } else {
             None
         };
         if let Some(reject) = objection {
-            return self.context.answer(arrival, Body::Reject(reject));
+            return self.context.answer(arrival, Body::Rej(reject));
         }
-        let no_listener = Body::Reject(refusal(RejectReason::NO_LISTENER));
+        let no_listener = Body::Rej(refusal(RejectReason::NO_LISTENER));
         let Some(admitted) = self.admit(arrival, PortSpace::Tcp, request.addressing, no_listener) else {
             return;
         };
         self.take_remote_queue_pair(arrival.now, (arrival.path, offer.queue_pair), admitted.id);
         let terms = Terms::answering(&offer, route, psn, Psn::new(self.random.u32(..)));
-        let state = State::RequestReceived { peer_timeout: request.sender_timeout };
+        let state = State::ReqReceived { peer_timeout: request.sender_timeout };
         self.open(arrival, origin, admitted, (state, Some(terms)), offer);
     }
 
-    fn handle_lookup(&mut self, arrival: Arrival, Lookup { sender, addressing, private_data }: Lookup) {
+    fn handle_lookup(&mut self, arrival: Arrival, SidrReq { sender, addressing, private_data }: SidrReq) {
         let origin = Origin { peer: arrival.path.remote, id: sender, fingerprint: arrival.transaction };
         if self.handle_duplicate(arrival, origin, None) {
             return;
         }
         let port = addressing.map_or(0, |it| it.destination.port());
-        let no_listener = Body::LookupReply(LookupReply::refusal(sender, LookupStatus::NO_LISTENER, port));
+        let no_listener = Body::SidrRep(SidrRep::refusal(sender, LookupStatus::NO_LISTENER, port));
         if let Some(admitted) = self.admit(arrival, PortSpace::Udp, addressing, no_listener) {
             let offer = Offer { private_data, ..Offer::new(Qpn::default()) };
-            self.open(arrival, origin, admitted, (State::LookupReceived { port }, None), offer);
+            self.open(arrival, origin, admitted, (State::SidrReqReceived { port }, None), offer);
         }
     }
 
     /// Answers a request that has been seen before, and returns whether it had. One whose answer is
     /// forgotten gets `refusal`.
-    fn handle_duplicate(&mut self, arrival: Arrival, origin: Origin, refusal: Option<Reject>) -> bool {
+    fn handle_duplicate(&mut self, arrival: Arrival, origin: Origin, refusal: Option<Rej>) -> bool {
         if let Some(memory) = self.context.timewait.recall(origin) {
             let answer = match memory {
                 Memory::Answer(answer) => Some(answer.body.clone()),
-                Memory::Digest => refusal.map(Body::Reject),
+                Memory::Digest => refusal.map(Body::Rej),
             };
             answer.into_iter().for_each(|answer| self.context.answer(arrival, answer));
             return true;
@@ -181,8 +176,8 @@ impl Manager {
             return false;
         };
         match (connection.state, &connection.unanswered) {
-            (State::RequestReceived { .. }, _) => self.context.ask_to_wait(connection, Subject::Request),
-            (State::ReplySent, Some((reply, _))) => self.context.send(connection.path, reply),
+            (State::ReqReceived { .. }, _) => self.context.ask_to_wait(connection, Subject::Req),
+            (State::RepSent, Some((reply, _))) => self.context.send(connection.path, reply),
             _ => {}
         }
         true
@@ -236,9 +231,9 @@ impl Manager {
         self.connections.insert(id, connection);
     }
 
-    fn handle_reply(&mut self, now: Instant, Reply { ids, offer, psn, .. }: Reply) {
+    fn handle_reply(&mut self, now: Instant, Rep { ids, offer, psn, .. }: Rep) {
         let Some(connection) = self.connections.get_mut(&ids.receiver) else { return };
-        let Some((Message { body: Body::Request(request), .. }, _)) = &connection.unanswered else { return };
+        let Some((Mad { body: Body::Req(request), .. }, _)) = &connection.unanswered else { return };
         self.context.grace.latest_accepted = request.addressing.map(|it| (ids.receiver, it.destination));
         let terms = Terms::answering(&offer, request.route, psn, request.psn);
         connection.terms = Some(Terms {
@@ -248,7 +243,7 @@ impl Manager {
             ..terms
         });
         connection.ids = ids.reversed();
-        self.context.settle(connection, State::ReplyReceived);
+        self.context.settle(connection, State::RepReceived);
         let remote = (connection.path, offer.queue_pair);
         self.take_remote_queue_pair(now, remote, ids.receiver);
         self.context.notices.push_back((ids.receiver, Notice::Replied(offer)));
@@ -259,7 +254,7 @@ impl Manager {
         if let Some(old) = self.context.by_remote_queue_pair.insert((path.remote, qpn), id) {
             // Should the peer still believe in the old connection, this puts it right.
             if let Some(old) = self.connections.get(&old).filter(|it| it.state == State::Established) {
-                self.context.send_once(old, Body::Disconnect { ids: old.ids, receiver_queue_pair: qpn });
+                self.context.send_once(old, Body::Dreq { ids: old.ids, receiver_queue_pair: qpn });
             }
             self.end_stale(now, old);
         }
@@ -295,17 +290,17 @@ struct Admitted {
 
 impl Context {
     fn answer(&mut self, arrival: Arrival, body: Body) {
-        self.send(arrival.path, &Message { transaction: arrival.transaction, body });
+        self.send(arrival.path, &Mad { transaction: arrival.transaction, body });
     }
 
     /// Spares the sender its retries when it waits for an answer about a connection that is gone.
     fn handle_unmatched(&mut self, arrival: Arrival, body: &Body) {
         self.counters.unmatched += 1;
         match *body {
-            Body::Disconnect { ids, .. } => self.answer(arrival, Body::Disconnected { ids: ids.reversed() }),
-            Body::Reply(Reply { ids, .. }) => {
-                let reject = Reject::new(ids.reversed(), Subject::Reply, RejectReason::UNKNOWN_CONNECTION);
-                self.answer(arrival, Body::Reject(reject));
+            Body::Dreq { ids, .. } => self.answer(arrival, Body::Drep { ids: ids.reversed() }),
+            Body::Rep(Rep { ids, .. }) => {
+                let reject = Rej::new(ids.reversed(), Subject::Rep, RejectReason::UNKNOWN_CONNECTION);
+                self.answer(arrival, Body::Rej(reject));
             }
             _ => {}
         }
@@ -314,7 +309,7 @@ impl Context {
     fn ask_to_wait(&mut self, connection: &Connection, subject: Subject) {
         self.send_once(
             connection,
-            Body::Wait { ids: connection.ids, subject, service_timeout: SERVICE_TIMEOUT },
+            Body::Mra { ids: connection.ids, subject, service_timeout: SERVICE_TIMEOUT },
         );
     }
 
@@ -333,13 +328,13 @@ impl Context {
         &mut self,
         now: Instant,
         connection: &mut Connection,
-        reject: Reject,
+        reject: Rej,
         served_by: Option<SocketAddr>,
     ) {
         let patient = connection.rejections_ignored < REJECTIONS_IGNORED;
         let unanswered = connection.unanswered.as_mut().map(|(message, _)| &mut message.body);
         match (reject.reason, reject.detail, unanswered) {
-            (_, Detail::LargestMtu(mtu), Some(Body::Request(request))) => {
+            (_, Detail::LargestMtu(mtu), Some(Body::Req(request))) => {
                 // No queue pair has been told the MTU yet, so the request can simply ask for less.
                 if mtu < request.route.mtu {
                     request.route.mtu = mtu;
@@ -347,12 +342,12 @@ impl Context {
                 }
             }
             (RejectReason::STALE_CONNECTION, ..) if patient => connection.rejections_ignored += 1,
-            (RejectReason::NO_LISTENER, _, Some(Body::Request(request)))
+            (RejectReason::NO_LISTENER, _, Some(Body::Req(request)))
                 if patient && request.addressing.is_some_and(|it| Some(it.destination) == served_by) =>
             {
                 connection.rejections_ignored += 1;
             }
-            (_, _, Some(Body::Lookup(_))) => {}
+            (_, _, Some(Body::SidrReq(_))) => {}
             _ => self.abort(now, connection, reject.reason, reject.private_data),
         }
     }
@@ -361,8 +356,8 @@ impl Context {
         match connection.state {
             _ if queue_pair != connection.queue_pair => self.counters.unmatched += 1,
             // The peer accepted and left again, and its REP was lost.
-            State::RequestSent => self.abort(now, connection, RejectReason::REFUSED, Vec::new()),
-            State::ReplySent | State::ReplyReceived | State::Established | State::DisconnectSent => {
+            State::ReqSent => self.abort(now, connection, RejectReason::REFUSED, Vec::new()),
+            State::RepSent | State::RepReceived | State::Established | State::DreqSent => {
                 // A DREQ proves that the REP arrived, even if the RTU did not.
                 self.confirm(connection);
                 self.drain(now, connection);
@@ -371,8 +366,8 @@ impl Context {
         }
     }
 
-    fn handle_lookup_reply(&mut self, connection: &mut Connection, reply: LookupReply) {
-        let LookupReply { status, queue_pair, qkey, private_data, .. } = reply;
+    fn handle_lookup_reply(&mut self, connection: &mut Connection, reply: SidrRep) {
+        let SidrRep { status, queue_pair, qkey, private_data, .. } = reply;
         self.close(connection);
         let notice = match status {
             LookupStatus::FOUND => Notice::Found { queue_pair, qkey, private_data },

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::message::Timeout;
+use super::mad::Timeout;
 
 /// The response time that xroce asks of peers and promises them: 1.07 s.
 pub(super) const RESPONSE_TIMEOUT: Timeout = Timeout(18);

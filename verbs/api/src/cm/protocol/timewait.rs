@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 use super::connection::Origin;
-use super::message::Message;
+use super::mad::Mad;
 
 /// How long a request is remembered after it was last seen. Linux and xroce repeat one for 69 s at most,
 /// or after an MRA, at intervals of no more than that.
@@ -22,13 +22,13 @@ pub(super) const GENERATION: usize = 1 << 20;
 
 /// What is remembered of a request.
 pub(super) enum Memory<'a> {
-    Answer(&'a Message),
+    Answer(&'a Mad),
     Digest,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Timewait {
-    answers: BTreeMap<Origin, Message>,
+    answers: BTreeMap<Origin, Mad>,
     oldest_first: VecDeque<Origin>,
     /// Secret, so that nobody can choose a request that passes for another's.
     key: RandomState,
@@ -72,7 +72,7 @@ impl Timewait {
     }
 
     /// `confirmed` says that the sender is known to have had our answer.
-    pub fn insert(&mut self, origin: Origin, answer: Message, confirmed: bool) {
+    pub fn insert(&mut self, origin: Origin, answer: Mad, confirmed: bool) {
         let digests = if confirmed { &mut self.confirmed } else { &mut self.unconfirmed };
         digests.young.insert(self.key.hash_one(origin));
         if self.answers.insert(origin, answer).is_some() {

@@ -2,7 +2,7 @@
 
 use pcap_file::pcap::PcapReader;
 
-use super::super::message::{Addressing, Request};
+use super::super::mad::{Addressing, Req, Timeout};
 use super::*;
 
 const RPING: &[u8] = include_bytes!("captures/cm-rping.pcap");
@@ -23,8 +23,8 @@ fn datagrams(pcap: &[u8]) -> Vec<Vec<u8>> {
     found
 }
 
-fn request(bytes: &[u8]) -> Request {
-    let Body::Request(request) = Message::decode(bytes).unwrap().body else { panic!("not a REQ") };
+fn request(bytes: &[u8]) -> Req {
+    let Body::Req(request) = Mad::decode(bytes).unwrap().body else { panic!("not a REQ") };
     request
 }
 
@@ -37,13 +37,13 @@ fn every_message_from_linux_encodes_back_to_the_same_bytes() {
     let all = [RPING, REJECT, UDADDY].map(datagrams).concat();
     assert_eq!(all.len(), 9);
     for bytes in all {
-        assert_eq!(Message::decode(&bytes).unwrap().encode()[..], bytes);
+        assert_eq!(Mad::decode(&bytes).unwrap().encode()[..], bytes);
     }
 }
 
 #[test]
 fn request_from_linux_reads_as_tshark_shows_it() {
-    let expected = Request {
+    let expected = Req {
         sender: CommunicationId(0x2a10_0925),
         addressing: Some(Addressing {
             space: PortSpace::Tcp,

@@ -1,6 +1,7 @@
 //! One behaviour at a time.
 
-use super::super::message::{Ids, Reject, Subject};
+use super::super::mad::{Ids, Rej, Subject};
+use super::super::manager::MAX_CONNECTIONS;
 use super::*;
 
 fn rejection(reason: RejectReason, private_data: &[u8]) -> Notice {
@@ -36,7 +37,7 @@ fn ipv6_addresses_survive_the_wire() {
     let mut client = manager(1);
     let path = Path { local, remote, gid_index: 2 };
     client.connect(Instant::now(), PortSpace::Tcp, path, (1, 2), ROUTE, offer(5)).unwrap();
-    let [Body::Request(request)] = &sent(&mut client)[..] else { panic!("one REQ") };
+    let [Body::Req(request)] = &sent(&mut client)[..] else { panic!("one REQ") };
     let addressing = request.addressing.unwrap();
     assert_eq!((addressing.source, addressing.destination), ((local, 1).into(), (remote, 2).into()));
     assert_eq!((request.sender_gid, request.receiver_gid), (local, remote));
@@ -206,8 +207,8 @@ fn stale_rejection_by_linux_is_waited_out() {
     let client = link.connect(PortSpace::Tcp, offer(10));
     link.sides[CLIENT].poll_transmit();
     let ids = Ids { sender: CommunicationId(9), receiver: client };
-    let body = Body::Reject(Reject::new(ids, Subject::Request, RejectReason::STALE_CONNECTION));
-    link.sides[CLIENT].handle_datagram(link.now, path(CLIENT), &Message { transaction: 0, body }.encode());
+    let body = Body::Rej(Rej::new(ids, Subject::Req, RejectReason::STALE_CONNECTION));
+    link.sides[CLIENT].handle_datagram(link.now, path(CLIENT), &Mad { transaction: 0, body }.encode());
     link.advance(None);
     assert_eq!(link.notices[CLIENT], []);
     assert!(matches!(link.last_notice(SERVER), (_, Notice::Requested { .. })));

@@ -8,7 +8,9 @@ mod faults;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use super::message::{Body, Message};
+use xroce_datapath::wire::{Mtu, Psn, Qpn};
+
+use super::mad::{Body, Mad};
 use super::*;
 
 const CLIENT: usize = 0;
@@ -47,7 +49,7 @@ fn padded(data: &[u8], bytes: usize) -> Vec<u8> {
 
 fn sent(manager: &mut Manager) -> Vec<Body> {
     let transmits = std::iter::from_fn(|| manager.poll_transmit());
-    transmits.map(|transmit| Message::decode(&transmit.bytes).unwrap().body).collect()
+    transmits.map(|transmit| Mad::decode(&transmit.bytes).unwrap().body).collect()
 }
 
 /// What the link does to one message.

@@ -168,8 +168,8 @@ impl LookupStatus {
 /// The message that an MRA or a REJ is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Subject {
-    Request = 0,
-    Reply = 1,
+    Req = 0,
+    Rep = 1,
     Other = 2,
 }
 
@@ -182,18 +182,19 @@ pub(super) enum Detail {
     LargestMtu(Mtu),
 }
 
+/// A management datagram of the CM class.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Message {
+pub(super) struct Mad {
     /// Chosen by whoever opens an exchange, and echoed throughout it.
     pub transaction: u64,
     pub body: Body,
 }
 
-impl Message {
+impl Mad {
     /// The service that a REQ or a SIDR_REQ asks for.
     pub fn addressing(&self) -> Option<Addressing> {
         match self.body {
-            Body::Request(Request { addressing, .. }) | Body::Lookup(Lookup { addressing, .. }) => addressing,
+            Body::Req(Req { addressing, .. }) | Body::SidrReq(SidrReq { addressing, .. }) => addressing,
             _ => None,
         }
     }
@@ -201,28 +202,31 @@ impl Message {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Body {
-    /// REQ.
-    Request(Request),
-    /// MRA: the message arrived, and its answer may take this long.
-    Wait { ids: Ids, subject: Subject, service_timeout: Timeout },
-    /// REJ.
-    Reject(Reject),
-    /// REP.
-    Reply(Reply),
-    /// RTU.
-    Ready { ids: Ids },
-    /// DREQ.
-    Disconnect { ids: Ids, receiver_queue_pair: Qpn },
-    /// DREP.
-    Disconnected { ids: Ids },
-    /// SIDR_REQ.
-    Lookup(Lookup),
-    /// SIDR_REP.
-    LookupReply(LookupReply),
+    Req(Req),
+    /// The message arrived, and its answer may take this long.
+    Mra {
+        ids: Ids,
+        subject: Subject,
+        service_timeout: Timeout,
+    },
+    Rej(Rej),
+    Rep(Rep),
+    Rtu {
+        ids: Ids,
+    },
+    Dreq {
+        ids: Ids,
+        receiver_queue_pair: Qpn,
+    },
+    Drep {
+        ids: Ids,
+    },
+    SidrReq(SidrReq),
+    SidrRep(SidrRep),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Request {
+pub(super) struct Req {
     pub sender: CommunicationId,
     /// `None` for a service that is not addressed by IP and port.
     pub addressing: Option<Addressing>,
@@ -242,7 +246,7 @@ pub(super) struct Request {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Reply {
+pub(super) struct Rep {
     pub ids: Ids,
     pub guid: u64,
     pub offer: Offer,
@@ -253,7 +257,7 @@ pub(super) struct Reply {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Reject {
+pub(super) struct Rej {
     pub ids: Ids,
     pub subject: Subject,
     pub reason: RejectReason,
@@ -261,14 +265,19 @@ pub(super) struct Reject {
     pub private_data: Vec<u8>,
 }
 
-impl Reject {
+impl Rej {
     pub fn new(ids: Ids, subject: Subject, reason: RejectReason) -> Self {
         Self { ids, subject, reason, detail: Detail::None, private_data: Vec::new() }
+    }
+
+    /// From the device with this GUID, which has stopped waiting.
+    pub fn timeout(ids: Ids, guid: u64) -> Self {
+        Self { detail: Detail::SenderGuid(guid), ..Self::new(ids, Subject::Other, RejectReason::TIMEOUT) }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Lookup {
+pub(super) struct SidrReq {
     pub sender: CommunicationId,
     /// `None` for a service that is not addressed by IP and port.
     pub addressing: Option<Addressing>,
@@ -276,7 +285,7 @@ pub(super) struct Lookup {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct LookupReply {
+pub(super) struct SidrRep {
     pub receiver: CommunicationId,
     pub status: LookupStatus,
     pub port: u16,
@@ -285,7 +294,7 @@ pub(super) struct LookupReply {
     pub private_data: Vec<u8>,
 }
 
-impl LookupReply {
+impl SidrRep {
     pub fn refusal(receiver: CommunicationId, status: LookupStatus, port: u16) -> Self {
         Self { receiver, status, port, queue_pair: Qpn::default(), qkey: 0, private_data: Vec::new() }
     }

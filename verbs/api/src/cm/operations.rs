@@ -1,0 +1,369 @@
+//! What can be done with an [`Id`], in the life cycle of an `rdma_cm_id`.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use xroce_datapath::directory::BindMode;
+use xroce_datapath::netdev::NetdevError;
+
+use super::id::{Event, Id, Options, Role, State};
+use super::ports::{self, EPHEMERAL, Reservation};
+use super::protocol::{Binding, CommunicationId, Manager, Path, Refusal, Scope};
+use super::service::{Listener, Owner, Resolution};
+use super::{Channel, Offer, PortSpace, Route, Terms, network};
+use crate::error::Explain;
+use crate::{Device, Error, ErrorKind, QueuePair, Result};
+
+impl Id {
+    /// Sends this id's events to `channel`, those that have not been taken yet included.
+    pub fn report_to(&self, channel: &Channel) {
+        self.inbox.redirect(&channel.0);
+        self.inspect(Manager::claim);
+    }
+
+    /// Changes the options.
+    pub fn configure(&self, change: impl FnOnce(&mut Options)) {
+        change(&mut self.state.lock().options);
+    }
+
+    /// Takes a port on one address, or on all of them. Port 0 asks for a free one.
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.local.is_some() {
+            return Err(Refusal::WrongState.explain("bind"));
+        }
+        state.bind(self.space, address)
+    }
+
+    /// Admits requests, of which up to `backlog` wait untaken; 0 asks for the [most](super::MAX_BACKLOG).
+    pub fn listen(&self, backlog: usize) -> Result<()> {
+        let mut state = self.state.lock();
+        if !matches!(state.role, Role::Undecided | Role::Listening(_)) {
+            return Err(Refusal::WrongState.explain("listen"));
+        }
+        if state.local.is_none() {
+            state.bind(self.space, ANYWHERE)?;
+        }
+        let address = state.local.unwrap_or(ANYWHERE);
+        if state.gid_index.is_none() && !address.ip().is_unspecified() {
+            return Err(network::not_local(&state.devices, address.ip()));
+        }
+        for reservation in &mut state.reservations {
+            if !reservation.make_exclusive()? {
+                return Err(port_in_use(address));
+            }
+        }
+        let binding = match state.role {
+            Role::Listening(binding) => binding,
+            _ => Binding { space: self.space, scope: state.scope(address.ip()), port: address.port() },
+        };
+        for device in &state.devices {
+            device.connection_manager().with(|core, now| {
+                core.manager.listen(now, binding, backlog);
+                core.listeners
+                    .insert(binding, Listener { inbox: Arc::clone(&self.inbox), device: device.clone() });
+            });
+        }
+        state.role = Role::Listening(binding);
+        Ok(())
+    }
+
+    /// Finds the device and source address that lead to `peer`, and waits up to `timeout` for the next
+    /// hop to answer. Reports [`Event::AddressResolved`] or [`Event::AddressFailed`].
+    pub fn resolve_address(
+        &self,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+        timeout: Duration,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.role != Role::Undecided {
+            return Err(Refusal::WrongState.explain("resolve an address"));
+        }
+        let source = state.local.or(source).unwrap_or(ANYWHERE);
+        let way = network::find_way(&state.devices, source, peer)?;
+        let local = SocketAddr::new(way.path.local, source.port());
+        let (local, reservations) = match state.local {
+            Some(_) => (local, std::mem::take(&mut state.reservations)),
+            None => state.reserve(std::slice::from_ref(&way.device), self.space, local)?,
+        };
+        (state.local, state.peer) = (Some(local), Some((way.path.remote, peer.port()).into()));
+        (state.gid_index, state.route, state.reservations) =
+            (Some(way.path.gid_index), Some(way.route), reservations);
+        way.device.connection_manager().with(|core, now| {
+            // The kernel gives a neighbour up within seconds, so no longer timeout could matter.
+            let deadline = now + timeout.min(Duration::from_secs(3600));
+            let resolution = Resolution { inbox: Arc::clone(&self.inbox), next_hop: way.next_hop, deadline };
+            if !resolution.conclude(now) {
+                core.resolutions.push(resolution);
+            }
+        });
+        state.devices = vec![way.device];
+        Ok(())
+    }
+
+    /// Settles the [`route`](Self::route), and reports [`Event::RouteResolved`].
+    pub fn resolve_route(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.role != Role::Undecided || state.route.is_none() {
+            return Err(Refusal::WrongState.explain("resolve a route"));
+        }
+        state.role = Role::Routed;
+        self.inbox.post(Event::RouteResolved);
+        Ok(())
+    }
+
+    /// Asks the peer for a connection, or in the UDP port space for its queue pair. Reports
+    /// [`Event::Accepted`], [`Event::Found`] or [`Event::Failed`].
+    pub fn connect(&self, offer: Offer) -> Result<()> {
+        let mut state = self.state.lock();
+        let (Role::Routed, Some(local), Some(peer), Some(gid_index), Some(route)) =
+            (state.role, state.local, state.peer, state.gid_index, state.own_route())
+        else {
+            return Err(Refusal::WrongState.explain("connect"));
+        };
+        let path = Path { local: local.ip(), remote: peer.ip(), gid_index };
+        let connection = state.devices[0].connection_manager().with(|core, now| {
+            let id =
+                core.manager.connect(now, self.space, path, (local.port(), peer.port()), route, offer)?;
+            core.owners.insert(id, Owner { inbox: Arc::clone(&self.inbox), peer, on_end: None });
+            Ok(id)
+        });
+        state.role = Role::Connection(connection.map_err(|refusal: Refusal| refusal.explain("connect"))?);
+        Ok(())
+    }
+
+    /// Grants a request, once the queue pair has the [`terms`](Self::terms). In the TCP port space it
+    /// reports [`Event::Established`] or [`Event::Failed`].
+    pub fn accept(&self, offer: Offer) -> Result<()> {
+        self.with_connection("accept", |manager, now, id| manager.accept(now, id, offer))
+    }
+
+    /// [`accept`](Self::accept) for a caller that will block until the outcome. The peer gets five seconds
+    /// to confirm, and cannot ask for more.
+    #[doc(hidden)]
+    pub fn accept_in_haste(&self, offer: Offer) -> Result<()> {
+        self.with_connection("accept", |manager, now, id| {
+            manager.accept(now, id, offer).map(|()| manager.hurry(now, id))
+        })
+    }
+
+    /// Refuses a request, or the peer's acceptance of ours.
+    pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        self.with_connection("reject", |manager, _, id| manager.reject(id, private_data))
+    }
+
+    /// Completes the connection after [`Event::Accepted`], once the queue pair has the [`terms`](Self::terms).
+    pub fn establish(&self) -> Result<()> {
+        self.with_connection("establish", |manager, _, id| manager.establish(id))
+    }
+
+    /// Says that a packet has reached the accepted queue pair, which establishes the connection even if
+    /// the peer's confirmation was lost. Returns whether it was not established yet.
+    pub fn notify_first_packet(&self) -> Result<bool> {
+        self.with_connection("notify", |manager, _, id| Ok(manager.handle_first_packet(id)))
+    }
+
+    /// After [`accept`](Self::accept), has the first packet that reaches `queue_pair` do what
+    /// [`notify_first_packet`](Self::notify_first_packet) does.
+    pub fn watch_for_first_packet(&self, queue_pair: &QueuePair) {
+        let state = self.state.lock();
+        if let Role::Connection(id) = state.role {
+            let service = state.devices[0].connection_manager();
+            service.with(|core, now| core.watch(now, id, queue_pair.shared_state()));
+        }
+    }
+
+    /// Ends the connection. Both sides get one [`Event::Disconnected`], whichever of them calls this.
+    pub fn disconnect(&self) -> Result<()> {
+        self.with_connection("disconnect", |manager, now, id| manager.disconnect(now, id))
+    }
+
+    /// Reports [`Event::Joined`]. RoCE has no one to ask: attaching a queue pair is what joins the IP group.
+    pub fn join_multicast(&self, group: IpAddr) -> Result<()> {
+        if self.space != PortSpace::Udp || self.device().is_none() {
+            return Err(Refusal::WrongState.explain("join a multicast group"));
+        }
+        if !group.is_multicast() {
+            return Err(NetdevError::NotMulticast { group }.explain());
+        }
+        self.inbox.post(Event::Joined(group));
+        Ok(())
+    }
+
+    /// The address and port on this side, once there are any.
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.state.lock().local
+    }
+
+    /// The address and port on the other side, once there are any.
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        self.state.lock().peer
+    }
+
+    /// The device that has the local address, and that address's index in its GID table.
+    pub fn device(&self) -> Option<(Device, u32)> {
+        let state = self.state.lock();
+        state.gid_index.map(|index| (state.devices[0].clone(), index))
+    }
+
+    /// The options as they are now.
+    pub fn options(&self) -> Options {
+        self.state.lock().options
+    }
+
+    /// How packets travel to the peer, once its address is resolved or its request has arrived.
+    pub fn route(&self) -> Option<Route> {
+        self.terms().map(|terms| terms.route).or_else(|| self.state.lock().own_route())
+    }
+
+    /// What the queue pair must be told, once the peer's request or acceptance has arrived.
+    pub fn terms(&self) -> Option<Terms> {
+        let mut terms = self.inspect(|manager, id| manager.terms(id))??;
+        terms.route.ack_timeout = self.options().ack_timeout.unwrap_or(terms.route.ack_timeout);
+        Some(terms)
+    }
+
+    /// Has `on_end` run when the connection ends, whether or not anyone is looking at events.
+    pub(super) fn on_end(&self, on_end: Box<dyn FnOnce() + Send>) {
+        let state = self.state.lock();
+        if let Role::Connection(id) = state.role {
+            state.devices[0].connection_manager().with(|core, _| match core.owners.get_mut(&id) {
+                Some(owner) if !core.manager.is_over(id) => owner.on_end = Some(on_end),
+                _ => on_end(),
+            });
+        }
+    }
+
+    /// Runs `action` if the id is a connection.
+    fn inspect<T>(&self, action: impl FnOnce(&mut Manager, CommunicationId) -> T) -> Option<T> {
+        let state = self.state.lock();
+        let Role::Connection(id) = state.role else { return None };
+        Some(state.devices[0].connection_manager().with(|core, _| action(&mut core.manager, id)))
+    }
+
+    fn with_connection<T>(
+        &self,
+        operation: &'static str,
+        action: impl FnOnce(&mut Manager, std::time::Instant, CommunicationId) -> Result<T, Refusal>,
+    ) -> Result<T> {
+        let state = self.state.lock();
+        let Role::Connection(id) = state.role else { return Err(Refusal::WrongState.explain(operation)) };
+        let service = state.devices[0].connection_manager();
+        service
+            .with(|core, now| action(&mut core.manager, now, id))
+            .map_err(|refusal| refusal.explain(operation))
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        let state = self.state.lock();
+        if state.devices.iter().any(Device::is_inherited) {
+            return;
+        }
+        for service in state.devices.iter().map(Device::connection_manager) {
+            match state.role {
+                Role::Listening(binding) => drop(service.with(|core, now| {
+                    core.manager.stop_listening(now, binding);
+                    core.listeners.remove(&binding)
+                })),
+                Role::Connection(id) => drop(service.with(|core, now| {
+                    core.manager.release(now, id);
+                    core.owners.remove(&id)
+                })),
+                Role::Undecided | Role::Routed => {}
+            }
+        }
+        self.inbox.clear();
+    }
+}
+
+impl std::fmt::Debug for Id {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Id")
+            .field("local", &self.local_address())
+            .field("peer", &self.peer_address())
+            .finish()
+    }
+}
+
+const ANYWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
+
+impl State {
+    fn bind(&mut self, space: PortSpace, address: SocketAddr) -> Result<()> {
+        let ip = address.ip().to_canonical();
+        let (devices, gid_index) = match network::find_holder(&self.devices, address) {
+            Some((device, gid_index)) => (vec![device], Some(gid_index)),
+            // libfabric binds to the loopback address just to see whether there is a connection manager.
+            None if network::means_this_host(ip) && !self.devices.is_empty() => (self.devices.clone(), None),
+            None => return Err(network::not_local(&self.devices, ip)),
+        };
+        let (local, reservations) = self.reserve(&devices, space, address)?;
+        (self.devices, self.local, self.gid_index, self.reservations) =
+            (devices, Some(local), gid_index, reservations);
+        Ok(())
+    }
+
+    /// Takes the port on all of `devices` or on none. Returns the address with the port that it got.
+    fn reserve(
+        &self,
+        devices: &[Device],
+        space: PortSpace,
+        mut address: SocketAddr,
+    ) -> Result<(SocketAddr, Vec<Reservation>)> {
+        let scope = self.scope(address.ip());
+        let take = |port, mode| {
+            let ports = devices.iter().map(|device| &device.connection_manager().ports);
+            let reservations =
+                ports.map(|ports| ports.reserve(Binding { space, scope, port }, mode).transpose());
+            // Nothing if the port is taken, and an error if none can be had.
+            Some(reservations.collect::<Option<Result<Vec<_>>>>()?.map(|all| (port, all)))
+        };
+        let (port, reservations) = match address.port() {
+            0 => ports::choose(|port| take(port, BindMode::Chosen)).ok_or_else(no_free_port)??,
+            port => {
+                let mode = if self.options.reuse_address { BindMode::Shared } else { BindMode::Exclusive };
+                take(port, mode).ok_or_else(|| port_in_use(address))??
+            }
+        };
+        address.set_port(port);
+        Ok((address, reservations))
+    }
+
+    fn scope(&self, ip: IpAddr) -> Scope {
+        match ip.to_canonical() {
+            ip if !ip.is_unspecified() => Scope::Address(ip),
+            IpAddr::V4(_) => Scope::AnyIpv4,
+            IpAddr::V6(_) if self.options.ipv6_only => Scope::AnyIpv6,
+            IpAddr::V6(_) => Scope::Any,
+        }
+    }
+
+    /// The route that this side would propose. Options may be set after the address is resolved.
+    fn own_route(&self) -> Option<Route> {
+        let Options { traffic_class, service_level, mtu, ack_timeout, .. } = self.options;
+        self.route.map(|route| Route {
+            traffic_class,
+            service_level: service_level & 0xf,
+            mtu: route.mtu.min(mtu.unwrap_or(route.mtu)),
+            ack_timeout: ack_timeout.unwrap_or(route.ack_timeout),
+            ..route
+        })
+    }
+}
+
+fn port_in_use(address: SocketAddr) -> Error {
+    Error::new(
+        ErrorKind::AddressInUse,
+        format!("{address} is already bound; use another port, or 0 for a free one"),
+    )
+}
+
+fn no_free_port() -> Error {
+    let message = format!(
+        "all ports in {EPHEMERAL:?} are taken; end some connections, or bind to a port outside that range"
+    );
+    Error::new(ErrorKind::AddressNotAvailable, message)
+}
