@@ -3,16 +3,15 @@
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum};
-use xroce::{Config, Limits, Mtu, parse};
+use xroce::{Limits, Mtu, parse};
 
+use crate::device_options::DeviceOptions;
 use crate::error::{Error, Result, ensure};
 use crate::plan::{Link, Place, Plan, Style, Tuning};
 use crate::workload::{Atomic, Connection, Length, Metric, Sizes, Test, Verb, Workload};
 
 /// Under another name clap takes it for one value, not for an option that repeats.
 type List = Vec<u32>;
-/// And this for a value that is always there.
-type Queues = Option<List>;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -186,38 +185,6 @@ struct TuningOptions {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Device")]
-struct DeviceOptions {
-    /// The receive queues to bind
-    #[arg(long, value_name = "LIST", value_parser = parse::queues, default_value = "all")]
-    queues: Queues,
-    /// RoCE's UDP port, the same on both ends [default: 4791]
-    #[arg(long, value_name = "PORT")]
-    udp_port: Option<u16>,
-    /// Run the driver from the polling thread, this many microseconds at a time
-    #[arg(long, value_name = "MICROSECONDS", value_parser = parse::busy_poll, num_args = 0..=1, require_equals = true, default_missing_value = "on")]
-    busy_poll: Option<u32>,
-    /// Workers, driven by the thread that polls
-    #[arg(long, value_name = "COUNT", default_value_t = 1)]
-    workers: u32,
-    /// Pin a worker to each of these cores instead; with --local, the client's and then the server's
-    #[arg(long, value_name = "LIST", value_parser = parse::list, conflicts_with = "workers")]
-    worker_cpus: Option<List>,
-    /// The most memory to lock for frames [default: 64M]
-    #[arg(long, value_name = "SIZE", value_parser = parse::size)]
-    memory_budget: Option<u64>,
-    /// Send and write from lent frames, out of a pool of this size, with no copy of the payload
-    #[arg(long, value_name = "SIZE", value_parser = parse::size, num_args = 0..=1, require_equals = true, default_missing_value = "64M")]
-    zero_copy: Option<u64>,
-    /// Fault in and lock the messages' memory and the workers' own
-    #[arg(long)]
-    lock_memory: bool,
-    /// Use AF_XDP's copy mode even where the driver has zero-copy
-    #[arg(long)]
-    copy_mode: bool,
-}
-
-#[derive(Args)]
 #[command(next_help_heading = "Output")]
 struct OutputOptions {
     /// Print one JSON document instead of the table
@@ -259,7 +226,7 @@ impl Command {
             max_memory_bytes: place.max_memory,
             cpus: place.cpus.take().unwrap_or_default(),
             place: place.check()?,
-            device: device.config(),
+            device: device.config,
             style: Style { json: output.json, gigabits: output.report_gbits },
         })
     }
@@ -319,22 +286,6 @@ impl WorkloadOptions {
             managed: self.managed,
         };
         workload.check().map(|()| workload)
-    }
-}
-
-impl DeviceOptions {
-    fn config(self) -> Config {
-        let mut config = Config::default();
-        config.queues = self.queues;
-        config.udp_port = self.udp_port.unwrap_or(config.udp_port);
-        config.busy_poll_micros = self.busy_poll.unwrap_or(0);
-        config.workers = self.workers;
-        config.cores = self.worker_cpus.unwrap_or_default();
-        config.memory_budget_bytes = self.memory_budget.unwrap_or(config.memory_budget_bytes);
-        config.frame_pool_bytes = self.zero_copy.unwrap_or(0);
-        config.lock_memory = self.lock_memory;
-        config.copy_mode = self.copy_mode;
-        config
     }
 }
 

@@ -4,6 +4,7 @@
 //! peer through `exchange`, keeps its verbs objects in an `Endpoint`, and has `run` do the timed part.
 
 mod cli;
+mod device_options;
 mod end;
 mod endpoint;
 mod error;

@@ -1,13 +1,11 @@
 //! How a device is opened.
 
-use std::ffi::OsString;
-
 use xroce_datapath::engine::Mode;
 use xroce_datapath::limits::{MAX_FRAME_POOL_BYTES, MAX_WORKERS};
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{BusyPoll, XskConfig, ZeroCopy};
 
-use crate::{Dcqcn, Error, Result, parse};
+use crate::{Dcqcn, Error, Result};
 
 /// The most frames that one busy poll takes from the driver.
 const BUSY_POLL_BUDGET: u16 = 64;
@@ -39,7 +37,7 @@ pub struct Config {
     pub lock_memory: bool,
     /// `XROCE_COPY_MODE`: use AF_XDP's copy mode even where the driver has zero-copy.
     pub copy_mode: bool,
-    /// `XROCE_DCQCN`: congestion control, on by default. See [`parse::dcqcn`] for the spelling.
+    /// `XROCE_DCQCN`: congestion control, on by default. See [`parse::dcqcn`](crate::parse::dcqcn) for the spelling.
     pub dcqcn: Option<Dcqcn>,
 }
 
@@ -63,37 +61,6 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The defaults, changed by whichever `XROCE_*` variables are set and not empty.
-    pub fn from_env() -> Result<Self> {
-        Self::from_env_with(&[])
-    }
-
-    /// The same as if these variables had these values, for a command whose flags override them.
-    #[doc(hidden)]
-    pub fn from_env_with(overrides: &[(&str, String)]) -> Result<Self> {
-        let (env, defaults) = (Environment(overrides), Self::default());
-        let config = Self {
-            cores: env.read("XROCE_CPUS", parse::list)?.unwrap_or(defaults.cores),
-            workers: env.read("XROCE_WORKERS", up_to(MAX_WORKERS as u32))?.unwrap_or(defaults.workers),
-            queues: env.read("XROCE_QUEUES", parse::queues)?.flatten(),
-            udp_port: env.read("XROCE_UDP_PORT", up_to(u16::MAX))?.unwrap_or(defaults.udp_port),
-            memory_budget_bytes: env
-                .read("XROCE_MEMORY_BUDGET", parse::size)?
-                .unwrap_or(defaults.memory_budget_bytes),
-            frame_pool_bytes: env.read("XROCE_FRAME_POOL", parse::size)?.unwrap_or(defaults.frame_pool_bytes),
-            busy_poll_micros: env
-                .read("XROCE_BUSY_POLL", parse::busy_poll)?
-                .unwrap_or(defaults.busy_poll_micros),
-            huge_pages: env.read("XROCE_HUGE_PAGES", parse::switch)?.unwrap_or(defaults.huge_pages),
-            lock_memory: env.read("XROCE_LOCK_MEMORY", parse::switch)?.unwrap_or(defaults.lock_memory),
-            copy_mode: env.read("XROCE_COPY_MODE", parse::switch)?.unwrap_or(defaults.copy_mode),
-            dcqcn: env.read("XROCE_DCQCN", parse::dcqcn)?.unwrap_or(defaults.dcqcn),
-        };
-        // It is no setting of a device's, but a wrong value would be reported nowhere else.
-        env.is_quiet()?;
-        config.mode().map(|_| config)
-    }
-
     /// Who runs the workers, and how many they are.
     pub(crate) fn mode(&self) -> Result<(Mode, usize)> {
         let (mode, workers) = match self.cores.len() {
@@ -140,32 +107,5 @@ impl Config {
             huge_pages: self.huge_pages,
             zero_copy: if self.copy_mode { ZeroCopy::Never } else { ZeroCopy::Prefer },
         }
-    }
-}
-
-/// The process's variables, but for those that are overridden. An empty one counts as not set.
-pub(crate) struct Environment<'a>(pub &'a [(&'a str, String)]);
-
-impl Environment<'_> {
-    pub fn is_quiet(&self) -> Result<bool> {
-        Ok(self.read("XROCE_QUIET", parse::switch)? == Some(true))
-    }
-
-    fn read<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-        let given = self.0.iter().find(|(overridden, _)| *overridden == name);
-        let value = given.map(|(_, value)| OsString::from(value)).or_else(|| std::env::var_os(name));
-        let value = value.unwrap_or_default().to_string_lossy().into_owned();
-        let parsed = (!value.trim().is_empty()).then(|| parse(&value)).transpose();
-        parsed.map_err(|error| Error::invalid(format!("{name}: {error}")))
-    }
-}
-
-fn up_to<T: TryFrom<u64> + Into<u64>>(most: T) -> impl Fn(&str) -> Result<T> {
-    let most = most.into();
-    move |text| {
-        let number = text.trim().parse().ok().filter(|number| (1..=most).contains(number));
-        number
-            .and_then(|number| T::try_from(number).ok())
-            .ok_or_else(|| Error::invalid(format!("{text:?} is not a number from 1 to {most}")))
     }
 }

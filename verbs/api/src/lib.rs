@@ -68,6 +68,8 @@ pub mod parse;
 mod private_link;
 mod queue_pair;
 mod server;
+#[doc(hidden)]
+pub mod settings;
 mod shared_receive;
 mod signal;
 #[cfg(test)]

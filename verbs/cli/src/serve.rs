@@ -4,6 +4,7 @@ use std::convert::Infallible;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
+use xroce::settings::{CPUS, GROUP, WORKERS};
 use xroce::{Config, Server};
 use xroce_datapath::privileges::{self, CapabilitySet};
 
@@ -20,12 +21,12 @@ pub struct Arguments {
     #[arg(value_name = "IFACE")]
     interface: String,
 
-    /// The group whose users are admitted, by name or number
-    #[arg(long, default_value = USUAL_GROUP, env = "XROCE_GROUP")]
+    #[arg(long = GROUP.flag, value_name = GROUP.value_name, env = GROUP.variable, help = GROUP.help())]
+    #[arg(default_value = USUAL_GROUP)]
     group: String,
 
-    /// The cores for its workers to spin on, such as 2,4-5 [default: XROCE_CPUS, or the last core]
-    #[arg(long, value_name = "LIST", value_parser = tool::checked(xroce::parse::list))]
+    #[arg(long = CPUS.flag, value_name = CPUS.value_name, value_parser = CPUS.checker())]
+    #[arg(help = format!("{} [default: {}, or the last core]", CPUS.help(), CPUS.variable))]
     cpus: Option<String>,
 }
 
@@ -34,7 +35,7 @@ pub fn execute(arguments: &Arguments) -> tool::Result<Infallible> {
     let flags = arguments
         .cpus
         .iter()
-        .flat_map(|list| [("XROCE_CPUS", list.clone()), ("XROCE_WORKERS", String::new())]);
+        .flat_map(|list| [(CPUS.variable, list.clone()), (WORKERS.variable, String::new())]);
     let mut config = Config::from_env_with(&flags.collect::<Vec<_>>())?;
     if config.cores.is_empty() {
         config.cores = vec![last_core()];

@@ -28,7 +28,7 @@ static OPEN: PerProcess<Mutex<Vec<(usize, Device)>>> = PerProcess::new();
 pub(crate) fn interfaces() -> &'static [String] {
     static INTERFACES: OnceLock<Vec<String>> = OnceLock::new();
     INTERFACES.get_or_init(|| {
-        let list = std::env::var("XROCE_DEVICES").unwrap_or_default();
+        let list = xroce::settings::DEVICES.read(&[]).unwrap_or_default();
         list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect()
     })
 }

@@ -13,6 +13,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use xroce::settings::{DEVICES, LIBRARY};
 use xroce::{Config, Device, diagnostics};
 
 use crate::tool;
@@ -21,16 +22,14 @@ use crate::tool;
 #[derive(clap::Args)]
 #[command(after_help = "Example: xroce run -d eth0 -- ib_write_bw")]
 pub struct Arguments {
-    /// The interface of device xroce0; repeat for xroce1 and so on
-    #[arg(short = 'd', long = "device", value_name = "IFACE", env = "XROCE_DEVICES")]
-    #[arg(required = true, value_delimiter = ',')]
+    #[arg(long = DEVICES.flag, value_name = DEVICES.value_name, env = DEVICES.variable, help = DEVICES.help())]
+    #[arg(short = 'd', required = true, value_delimiter = ',')]
     interfaces: Vec<String>,
 
     #[command(flatten)]
     settings: settings::Settings,
 
-    /// The drop-in library [default: libxroce_dropin.so beside this command, or in ../lib/xroce]
-    #[arg(long, value_name = "FILE", env = "XROCE_LIBRARY")]
+    #[arg(long = LIBRARY.flag, value_name = LIBRARY.value_name, env = LIBRARY.variable, help = LIBRARY.help())]
     library: Option<OsString>,
 
     /// The program and its arguments
@@ -65,10 +64,10 @@ impl Error {
 
 /// Returns only if the program could not be started.
 pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
-    let quiet = arguments.settings.quiet || diagnostics::is_silenced();
+    let quiet = arguments.settings.is_quiet() || diagnostics::is_silenced();
     let (interfaces, variables) = (split_names(&arguments.interfaces)?, arguments.settings.variables());
     check_interfaces(&interfaces, quiet)?;
-    Config::from_env_with(&variables)?;
+    Config::from_env_with(variables)?;
     let library = arguments.library.as_deref().filter(|path| !path.is_empty()).map(Path::new);
     let links = library::link_directory(&library::find(library)?)?;
     if !quiet {
@@ -79,8 +78,8 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
     let error = Command::new(program)
         .args(rest)
-        .env("XROCE_DEVICES", interfaces.join(","))
-        .envs(variables)
+        .env(DEVICES.variable, interfaces.join(","))
+        .envs(variables.iter().cloned())
         .envs([prepend("LD_LIBRARY_PATH", &links)])
         // A program's own RPATH would win over the search path, and the library must also come before libc.
         .envs([prepend("LD_PRELOAD", &links.join(library::SONAME))])

@@ -51,11 +51,6 @@ pub fn keep_working<T>(
     fatal.map_or(Ok(working), Err)
 }
 
-/// An option's parser that checks the text and keeps it, to be passed on as a variable.
-pub fn checked<T>(parse: fn(&str) -> xroce::Result<T>) -> impl Fn(&str) -> xroce::Result<String> + Clone {
-    move |text| parse(text).map(|_| text.to_owned())
-}
-
 /// A count to stop after.
 pub fn positive_count(text: &str) -> Result<u64> {
     Some(xroce::parse::count(text)?).filter(|&count| count != 0).ok_or(Error::Other("use 1 or more".into()))

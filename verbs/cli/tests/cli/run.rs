@@ -161,7 +161,7 @@ fn flags_override_variables() {
         "echo $XROCE_DEVICES $XROCE_CPUS $XROCE_UDP_PORT $XROCE_MEMORY_BUDGET $XROCE_QUEUES $XROCE_DCQCN",
     );
     command.envs([("XROCE_DEVICES", "lo"), ("XROCE_CPUS", "7"), ("XROCE_QUEUES", "1")]);
-    assert_eq!(finish(&mut command).succeeded().stdout, "lo 2-3 5000 8388608 1 min_mbps=100\n");
+    assert_eq!(finish(&mut command).succeeded().stdout, "lo 2-3 5000 8M 1 min_mbps=100\n");
 }
 
 #[test]

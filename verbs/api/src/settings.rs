@@ -1,0 +1,222 @@
+//! Every setting, declared once. The commands make their flags and their help from these, and
+//! [`Config::from_env`] reads their variables.
+#![allow(missing_docs, reason = "each setting states its purpose")]
+
+use xroce_datapath::limits::MAX_WORKERS;
+
+use crate::{Config, Error, Result, parse};
+
+pub struct Setting {
+    pub variable: &'static str,
+    /// The long flag, unless only the variable sets it.
+    pub flag: Option<&'static str>,
+    /// What help calls its value. A switch has none, and its flag means "1".
+    pub value_name: Option<&'static str>,
+    default: Option<&'static str>,
+    purpose: &'static str,
+    /// Checks a value, and stores it if it is a device's.
+    pub apply: fn(&mut Config, &str) -> Result<()>,
+}
+
+pub const CPUS: Setting = Setting {
+    variable: "XROCE_CPUS",
+    flag: Some("cpus"),
+    value_name: Some("LIST"),
+    default: None,
+    purpose: "Pin a spinning worker to each of these cores, such as 2-5,8",
+    apply: |config, text| parse::list(text).map(|value| config.cores = value),
+};
+pub const WORKERS: Setting = Setting {
+    variable: "XROCE_WORKERS",
+    flag: Some("workers"),
+    value_name: Some("N"),
+    default: Some("1"),
+    purpose: "The number of workers when none is pinned",
+    apply: |config, text| up_to(MAX_WORKERS as u32, text).map(|value| config.workers = value),
+};
+pub const QUEUES: Setting = Setting {
+    variable: "XROCE_QUEUES",
+    flag: Some("queues"),
+    value_name: Some("LIST"),
+    default: Some("all"),
+    purpose: "The receive queues to take",
+    apply: |config, text| parse::queues(text).map(|value| config.queues = value),
+};
+pub const UDP_PORT: Setting = Setting {
+    variable: "XROCE_UDP_PORT",
+    flag: Some("udp-port"),
+    value_name: Some("PORT"),
+    default: Some("4791"),
+    purpose: "The UDP port of RoCEv2, the same on both ends",
+    apply: |config, text| up_to(u16::MAX, text).map(|value| config.udp_port = value),
+};
+pub const BUSY_POLL: Setting = Setting {
+    variable: "XROCE_BUSY_POLL",
+    flag: Some("busy-poll"),
+    value_name: Some("MICROSECONDS"),
+    default: None,
+    purpose: "Run the NIC's driver from the polling thread, for this long at a time",
+    apply: |config, text| parse::busy_poll(text).map(|value| config.busy_poll_micros = value),
+};
+pub const MEMORY_BUDGET: Setting = Setting {
+    variable: "XROCE_MEMORY_BUDGET",
+    flag: Some("memory-budget"),
+    value_name: Some("SIZE"),
+    default: Some("64M"),
+    purpose: "The most memory to lock for frames",
+    apply: |config, text| parse::size(text).map(|value| config.memory_budget_bytes = value),
+};
+pub const FRAME_POOL: Setting = Setting {
+    variable: "XROCE_FRAME_POOL",
+    flag: None,
+    value_name: Some("SIZE"),
+    default: Some("0"),
+    purpose: "Further memory, to be lent as frames",
+    apply: |config, text| parse::size(text).map(|value| config.frame_pool_bytes = value),
+};
+pub const HUGE_PAGES: Setting = Setting {
+    variable: "XROCE_HUGE_PAGES",
+    flag: None,
+    value_name: None,
+    default: Some("on"),
+    purpose: "Put frames on huge pages if enough are free",
+    apply: |config, text| parse::switch(text).map(|value| config.huge_pages = value),
+};
+pub const LOCK_MEMORY: Setting = Setting {
+    variable: "XROCE_LOCK_MEMORY",
+    flag: Some("lock-memory"),
+    value_name: None,
+    default: None,
+    purpose: "Fault in and lock registered memory and the workers' own",
+    apply: |config, text| parse::switch(text).map(|value| config.lock_memory = value),
+};
+pub const COPY_MODE: Setting = Setting {
+    variable: "XROCE_COPY_MODE",
+    flag: Some("copy-mode"),
+    value_name: None,
+    default: None,
+    purpose: "Use AF_XDP's copy mode even where the driver has zero-copy",
+    apply: |config, text| parse::switch(text).map(|value| config.copy_mode = value),
+};
+pub const DCQCN: Setting = Setting {
+    variable: "XROCE_DCQCN",
+    flag: Some("dcqcn"),
+    value_name: Some("SETTINGS"),
+    default: Some("on"),
+    purpose: "Congestion control: on, off, or parameters such as min_mbps=100",
+    apply: |config, text| parse::dcqcn(text).map(|value| config.dcqcn = value),
+};
+pub const QUIET: Setting = Setting {
+    variable: "XROCE_QUIET",
+    flag: Some("quiet"),
+    value_name: None,
+    default: None,
+    purpose: "Write no lines that explain failures",
+    apply: |_, text| parse::switch(text).map(drop),
+};
+pub const DEVICES: Setting = Setting {
+    variable: "XROCE_DEVICES",
+    flag: Some("device"),
+    value_name: Some("IFACE"),
+    default: None,
+    purpose: "The interface of device xroce0; repeat for xroce1 and so on",
+    apply: |_, _| Ok(()),
+};
+pub const LIBRARY: Setting = Setting {
+    variable: "XROCE_LIBRARY",
+    flag: Some("library"),
+    value_name: Some("FILE"),
+    default: None,
+    purpose: "The drop-in library [default: libxroce_dropin.so beside this command, or in ../lib/xroce]",
+    apply: |_, _| Ok(()),
+};
+pub const GROUP: Setting = Setting {
+    variable: "XROCE_GROUP",
+    flag: Some("group"),
+    value_name: Some("GROUP"),
+    default: None,
+    purpose: "The group whose users are admitted, by name or number",
+    apply: |_, _| Ok(()),
+};
+
+/// Those that a process reads when it opens a device. A wrong [`QUIET`] would be reported nowhere else.
+pub const OF_PROCESS: &[Setting] = &[
+    CPUS,
+    WORKERS,
+    QUEUES,
+    UDP_PORT,
+    BUSY_POLL,
+    MEMORY_BUDGET,
+    FRAME_POOL,
+    HUGE_PAGES,
+    LOCK_MEMORY,
+    COPY_MODE,
+    DCQCN,
+    QUIET,
+];
+/// Those that say what to open, and for whom.
+pub const OF_COMMANDS: &[Setting] = &[DEVICES, LIBRARY, GROUP];
+
+/// Variables with the values that a command's flags give them.
+pub type Overrides = [(&'static str, String)];
+
+impl Setting {
+    /// Its line of help, which leaves the variable for the commands that read it to name.
+    pub fn help(&self) -> String {
+        self.default
+            .map_or(self.purpose.to_owned(), |default| format!("{} [default: {default}]", self.purpose))
+    }
+
+    /// A flag's parser, which checks the text and keeps it.
+    pub fn checker(&self) -> impl Fn(&str) -> Result<String> + Clone + use<> {
+        let apply = self.apply;
+        move |text| apply(&mut Config::default(), text).map(|()| text.to_owned())
+    }
+
+    /// Its variable's value. An empty one counts as not set.
+    pub fn read(&self, overrides: &Overrides) -> Option<String> {
+        let given = overrides.iter().find(|(name, _)| *name == self.variable).map(|(_, value)| value.clone());
+        let value = given.or_else(|| Some(std::env::var_os(self.variable)?.to_string_lossy().into_owned()));
+        value.filter(|value| !value.trim().is_empty())
+    }
+}
+
+impl Config {
+    /// The defaults, changed by whichever `XROCE_*` variables are set and not empty.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(&[])
+    }
+
+    /// The same for a command whose flags override some.
+    #[doc(hidden)]
+    pub fn from_env_with(overrides: &Overrides) -> Result<Self> {
+        let mut config = Self::default();
+        for setting in OF_PROCESS {
+            let applied = setting.read(overrides).map_or(Ok(()), |text| (setting.apply)(&mut config, &text));
+            applied.map_err(|error| Error::invalid(format!("{}: {error}", setting.variable)))?;
+        }
+        config.mode().map(|_| config)
+    }
+}
+
+fn up_to<T: TryFrom<u64> + Into<u64>>(most: T, text: &str) -> Result<T> {
+    let most = most.into();
+    let number = text.trim().parse().ok().filter(|number| (1..=most).contains(number));
+    number
+        .and_then(|number| T::try_from(number).ok())
+        .ok_or_else(|| Error::invalid(format!("{text:?} is not a number from 1 to {most}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_defaults_that_help_states_are_the_real_ones() {
+        let mut config = Config::default();
+        for Setting { variable, default, apply, .. } in OF_PROCESS {
+            default.inspect(|text| apply(&mut config, text).unwrap());
+            assert_eq!(config, Config::default(), "{variable}");
+        }
+    }
+}
