@@ -24,6 +24,9 @@ use crate::wire::icrc::{Icrc, Level};
 /// What the source of a folding copy is aligned to.
 const LANE_BYTES: usize = 16;
 
+/// Below this, summing the ragged ends of a copy apart costs more than a second pass over all of it.
+const UNEVEN_FOLDING_BYTES: usize = 2048;
+
 /// A message of up to this size becomes visible in ascending order.
 const ASCENDING_BYTES: usize = 4096;
 
@@ -99,21 +102,25 @@ pub(super) unsafe fn load_summing(
 
 #[inline(always)]
 fn can_fold(source: *const u8, bytes: usize, level: Level) -> bool {
-    (source.addr() % LANE_BYTES) | (bytes % arch::FOLDING_BYTES) == 0
+    level >= arch::FOLDING_LEVEL
+        && (source.addr() % LANE_BYTES) | (bytes % arch::FOLDING_BYTES) == 0
         && bytes != 0
-        && level >= arch::FOLDING_LEVEL
 }
 
-/// Folds the aligned middle of a long copy. The rest is summed where it has landed.
+/// Folds the aligned middle of a long copy. All else is summed where it has landed.
 #[inline(never)]
 unsafe fn load_summing_unevenly(
     mut source: *const u8,
     target: &mut [u8],
     mut icrc: Icrc,
 ) -> Result<Icrc, Fault> {
-    let level = Level::known();
-    let front_bytes =
-        if Icrc::fuses(target.len()) { source.addr().wrapping_neg() % LANE_BYTES } else { target.len() };
+    if target.len() < UNEVEN_FOLDING_BYTES {
+        // SAFETY: as the caller promises.
+        unsafe { load(source, target)? };
+        icrc.update((&*target).into());
+        return Ok(icrc);
+    }
+    let (level, front_bytes) = (Level::known(), source.addr().wrapping_neg() % LANE_BYTES);
     let (front, rest) = target.split_at_mut(front_bytes);
     let (middle, back) = rest.split_at_mut(rest.len() - rest.len() % arch::FOLDING_BYTES);
     for part in [front, middle, back] {

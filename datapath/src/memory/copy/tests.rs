@@ -13,8 +13,8 @@ fn copies_move_exactly_their_bytes_at_every_alignment_length_and_seam() {
 fn copy_everything() {
     let mut random = fastrand::Rng::with_seed(1);
     let pattern: Vec<u8> = std::iter::repeat_with(|| random.u8(1..)).take(4200).collect();
-    for (start, bytes) in
-        (0..32).flat_map(|start| (0..600).chain([1024, 4096]).map(move |bytes| (start, bytes)))
+    for (start, bytes) in (0..32)
+        .flat_map(|start| (0..600).chain(2040..2180).chain([1024, 4096]).map(move |bytes| (start, bytes)))
     {
         let (source, seam) = (&pattern[start..][..bytes], random.usize(..=bytes));
         let mut expected = vec![0; bytes + 48];
@@ -52,7 +52,7 @@ fn atomics_return_what_they_found() {
     assert_eq!((found, word), ([Ok(5), Ok(4), Ok(4)], 9));
 }
 
-const WORDS: usize = 160;
+const WORDS: usize = 320;
 const ROUNDS: usize = 40_000;
 
 /// Has another thread run `other` again and again while this one runs `rounds` on the same words.
@@ -136,8 +136,8 @@ fn every_routine_survives_a_fault() {
         let closed = libc::mmap(std::ptr::null_mut(), 2 * page, usual, private, -1, 0).cast::<u8>().add(page);
         assert_eq!(libc::mprotect(closed.cast(), page, libc::PROT_NONE), 0);
 
-        for (open, bytes) in [(0, 1), (0, 8), (3, 8), (512, 513), (512, 1024)] {
-            let (user, frame) = (closed.sub(open), &mut [0; 1024][..bytes]);
+        for (open, bytes) in [(0, 1), (0, 8), (3, 8), (512, 513), (512, 1024), (2001, 3000)] {
+            let (user, frame) = (closed.sub(open), &mut [0; 3000][..bytes]);
             assert_eq!(load(user, frame), Err(Fault));
             Level::at_each(|| assert_eq!(load_summing(user, frame, &mut Icrc(0)), Err(Fault)));
             assert_eq!(ORDERS.map(|order| store(frame, user, order)), [Err(Fault); 2]);

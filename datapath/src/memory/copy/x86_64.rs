@@ -98,7 +98,8 @@ unsafe extern "C" fn from_user_folding(
         include_str!("../../wire/icrc/x86_64.s"),
         "vmovdqa xmm1, [rsi]; vmovdqu [rdi], xmm1; vmovd xmm0, ecx; vpxor xmm0, xmm0, xmm1",
         "add rsi, rdx; add rdi, rdx; mov eax, 16; sub rax, rdx",
-        "finish 1",
+        // It ends with zero in rax, which says that there was no fault.
+        "finish 1, edx",
     )
 }
 

@@ -1,14 +1,14 @@
 //! Which instructions the processor has for the CRC.
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// A set of instructions that this processor has. Each includes the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
-pub(crate) struct Level(u8);
+pub(crate) struct Level(u32);
 
 /// Zero until the processor is asked. That counts as portable, so one comparison chooses the way.
-static KNOWN: AtomicU8 = AtomicU8::new(0);
+static KNOWN: AtomicU32 = AtomicU32::new(0);
 
 impl Level {
     const PORTABLE: Self = Self(1);

@@ -27,13 +27,6 @@ pub(crate) static CONSTANTS: Constants = Constants {
     polynomial: [POLYNOMIAL, 0],
 };
 
-/// Returned in rax and edx, as a copy's outcome is.
-#[repr(C)]
-struct Sum {
-    _zero: u64,
-    register: u32,
-}
-
 /// Zeros in front of a message leave its CRC alone, so it is the first lane that is short. That and
 /// `MASKED` more are read through the mask.
 #[unsafe(naked)]
@@ -44,7 +37,7 @@ unsafe extern "C" fn lanes<const MASKED: usize>(
     register: u32,
     level: Level,
     constants: &Constants,
-) -> Sum {
+) -> u32 {
     naked_asm!(
         include_str!("x86_64.s"),
         "vmovd xmm0, ecx; vmovdqu xmm1, [rsi]; vpor xmm1, xmm1, [rdi]; vpxor xmm0, xmm0, xmm1",
@@ -56,7 +49,7 @@ unsafe extern "C" fn lanes<const MASKED: usize>(
         "fold x, 0, [r9+BY_LANE], xmm1",
         ".endif; .endr",
         "add rsi, rdx; sub rax, rdx; add rax, 1 + 16 * {masked}",
-        "finish 0",
+        "finish 0, eax",
         masked = const MASKED,
     )
 }
@@ -65,17 +58,17 @@ unsafe extern "C" fn lanes<const MASKED: usize>(
 #[inline(always)]
 unsafe fn one_lane(mask: &Mask, mut register: u32, words: &[u8]) -> u32 {
     #[unsafe(naked)]
-    unsafe extern "C" fn reduce(lane: u128, constants: &Constants) -> Sum {
+    unsafe extern "C" fn reduce(lane: u128, constants: &Constants) -> u32 {
         naked_asm!(
             include_str!("x86_64.s"),
-            "vmovq xmm0, rdi; vpinsrq xmm0, xmm0, rsi, 1; mov r9, rdx; reduce; ret"
+            "vmovq xmm0, rdi; vpinsrq xmm0, xmm0, rsi, 1; mov r9, rdx; reduce eax; ret"
         )
     }
     let lane = mask
         .words(words)
         .fold(0, |lane, word| lane >> 32 | u128::from(word ^ std::mem::take(&mut register)) << 96);
     // SAFETY: as the caller promises.
-    unsafe { reduce(lane, &CONSTANTS) }.register
+    unsafe { reduce(lane, &CONSTANTS) }
 }
 
 /// The register after `words`, of which the mask reaches no further than a word and `MASKED` lanes.
@@ -88,10 +81,12 @@ pub(super) unsafe fn sum<const MASKED: usize>(mask: &Mask, words: &[u8], registe
     unsafe {
         match words.len() {
             bytes if bytes > MASKED.max(1) * LANE_BYTES => {
-                lanes::<MASKED>(mask, words.as_ptr(), bytes, register, level, &CONSTANTS).register
+                lanes::<MASKED>(mask, words.as_ptr(), bytes, register, level, &CONSTANTS)
             }
             // A BTH alone, as in front of most long payloads.
             12 if MASKED == 1 => one_lane(mask, register, words),
+            // An acknowledgement.
+            16 if MASKED == 1 => lanes::<0>(mask, words.as_ptr(), 16, register, level, &CONSTANTS),
             _ => few_lanes(mask, words, register, level),
         }
     }
@@ -107,5 +102,5 @@ unsafe fn few_lanes(mask: &Mask, words: &[u8], register: u32, level: Level) -> u
         bytes => [lanes::<0>, lanes::<1>, lanes::<2>, lanes::<3>][(bytes - 1) / LANE_BYTES],
     };
     // SAFETY: there are as many lanes as the routine masks.
-    unsafe { lanes(mask, words.as_ptr(), words.len(), register, level, &CONSTANTS) }.register
+    unsafe { lanes(mask, words.as_ptr(), words.len(), register, level, &CONSTANTS) }
 }

@@ -5,7 +5,7 @@
 // later one, until the last is reduced to the CRC register.
 //
 //   xmm0  the sum so far                  rdi  the end of the target, when copying
-//   rax   minus the bytes that are left   r8b  the `Level`
+//   rax   minus the bytes that are left   r8d  the `Level`
 //   rsi   the end of the source           r9   the `Constants`
 //
 // `v` is x or y, for vectors of one lane or two.
@@ -18,6 +18,8 @@
 .set BY_LANE, 32
 .set BARRETT, 160
 .set POLYNOMIAL, 176
+
+.set NARROW_LEVEL, 2
 
 // Moves vector `sum` on by the distance `by`, and adds `next`.
 .macro fold v, sum, by, next
@@ -81,29 +83,28 @@
     sub rax, 4 * \bytes
 .endm
 
-// Leaves the CRC register in edx: half a fold, then Barrett's reduction.
-.macro reduce
+// Finds the CRC register: half a fold, then Barrett's reduction.
+.macro reduce register
     vpclmulqdq xmm1, xmm0, [r9 + BARRETT], 0x00
     vpsrldq xmm0, xmm0, 8
     vpxor xmm0, xmm0, xmm1
     vpclmulqdq xmm1, xmm0, [r9 + BARRETT], 0x10
     vpclmulqdq xmm1, xmm1, [r9 + POLYNOMIAL], 0x00
     vpxor xmm0, xmm0, xmm1
-    vpextrd edx, xmm0, 2
+    vpextrd \register, xmm0, 2
 .endm
 
-// Takes in the lanes that are left, and returns with zero in rax and the CRC register in edx.
-// The zero flag must say whether there are none.
-.macro finish copies
+// Takes in the lanes that are left, and returns. The zero flag must say whether there are none.
+.macro finish copies, register
     jz 5f
     cmp rax, 16 - 128
     jle 6f
 4:  take_and_fold \copies, x, 0, [r9+BY_LANE], 0
     add rax, 16
     jnz 4b
-5:  reduce
+5:  reduce \register
     ret
-6:  cmp r8b, 2
+6:  cmp r8d, NARROW_LEVEL
     ja 7f
     blocks \copies, x, 16, BY_LANE
     jz 5b
