@@ -99,7 +99,7 @@ unsafe extern "C" fn from_user_folding(
         "vmovdqa xmm1, [rsi]; vmovdqu [rdi], xmm1; vmovd xmm0, ecx; vpxor xmm0, xmm0, xmm1",
         "add rsi, rdx; add rdi, rdx; mov eax, 16; sub rax, rdx",
         // It ends with zero in rax, which says that there was no fault.
-        "finish 1, edx",
+        "finish USER, edx",
     )
 }
 

@@ -12,7 +12,12 @@ use super::portable;
 /// # Safety
 /// The processor has `level`, which is not the portable one.
 #[target_feature(enable = "crc")]
-pub(super) unsafe fn sum<const MASKED: usize>(mask: &Mask, words: &[u8], register: u32, _: Level) -> u32 {
+pub(super) unsafe fn sum<const MASKED: usize, const IS_FRESH: bool>(
+    mask: &Mask,
+    words: &[u8],
+    register: u32,
+    _: Level,
+) -> u32 {
     let register = mask.words(words).fold(register, |register, word| __crc32w(register, word));
     portable::bytes(words.get(Mask::BYTES..).unwrap_or_default(), register)
 }

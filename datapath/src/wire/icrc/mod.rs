@@ -30,9 +30,9 @@ impl Icrc {
     #[inline(always)]
     pub(crate) fn of(framing: Framing, packet: Frame<'_>) -> Self {
         match framing {
-            Framing::Ipv4 => Self::START.add_frame::<2>(&mask::IPV4, packet),
-            Framing::Ipv6 => Self::START.add_frame::<4>(&mask::IPV6, packet),
-            Framing::Grh => Self::START.add_frame::<4>(&mask::GRH, packet),
+            Framing::Ipv4 => Self::START.add_frame::<2, false>(&mask::IPV4, packet),
+            Framing::Ipv6 => Self::START.add_frame::<4, false>(&mask::IPV6, packet),
+            Framing::Grh => Self::START.add_frame::<4, false>(&mask::GRH, packet),
         }
     }
 
@@ -42,17 +42,18 @@ impl Icrc {
     pub(crate) fn of_envelope(framing: Framing, outer: &[u8]) -> Self {
         let outer = &outer[..framing.header_bytes()];
         match framing {
-            Framing::Ipv4 => Self::START.add_words::<1>(&mask::IPV4, outer),
-            Framing::Ipv6 => Self::START.add_words::<2>(&mask::IPV6, outer),
-            Framing::Grh => Self::START.add_words::<2>(&mask::GRH, outer),
+            Framing::Ipv4 => Self::START.add_words::<1, false>(&mask::IPV4, outer),
+            Framing::Ipv6 => Self::START.add_words::<2, false>(&mask::IPV6, outer),
+            Framing::Grh => Self::START.add_words::<2, false>(&mask::GRH, outer),
         }
     }
 
     /// Goes on from the envelope over `bytes`, a whole number of words with the BTH at the start of its head.
+    /// It is fastest if no word of them was written in parts.
     #[allow(dead_code)]
     #[inline(always)]
     pub(crate) fn add_transport(self, bytes: Frame<'_>) -> Self {
-        self.add_frame::<1>(&mask::BTH, bytes)
+        self.add_frame::<1, true>(&mask::BTH, bytes)
     }
 
     /// Takes in more of the packet.
@@ -82,9 +83,9 @@ impl Icrc {
     }
 
     #[inline(always)]
-    fn add_frame<const MASKED: usize>(self, mask: &Mask, frame: Frame<'_>) -> Self {
+    fn add_frame<const MASKED: usize, const IS_FRESH: bool>(self, mask: &Mask, frame: Frame<'_>) -> Self {
         if frame.tail.is_empty() {
-            self.add_words::<MASKED>(mask, frame.head)
+            self.add_words::<MASKED, IS_FRESH>(mask, frame.head)
         } else {
             self.add_segments(mask, frame.head, frame.tail)
         }
@@ -93,7 +94,7 @@ impl Icrc {
     #[inline(never)]
     fn add_segments(self, mask: &Mask, head: &[u8], tail: &[u8]) -> Self {
         let (words, odd) = head.split_at(head.len() & !3);
-        self.add_words::<4>(mask, words).add_bytes(odd, tail)
+        self.add_words::<4, false>(mask, words).add_bytes(odd, tail)
     }
 
     #[inline(never)]
@@ -104,23 +105,24 @@ impl Icrc {
                 self.0 = portable::bytes(odd, self.0);
             }
             if !words.is_empty() {
-                self = self.add_words::<0>(&mask::NONE, words);
+                self = self.add_words::<0, false>(&mask::NONE, words);
             }
         }
         self
     }
 
     /// The mask must reach no further into `words` than one word and `MASKED` times 16 bytes.
+    /// `IS_FRESH` says that they have just been written.
     #[inline(always)]
     #[allow(unsafe_code)]
-    fn add_words<const MASKED: usize>(self, mask: &Mask, words: &[u8]) -> Self {
+    fn add_words<const MASKED: usize, const IS_FRESH: bool>(self, mask: &Mask, words: &[u8]) -> Self {
         debug_assert_eq!(words.len() % 4, 0);
         let level = Level::known();
         if level < Level::NARROW {
             return self.add_portably(mask, words);
         }
         // SAFETY: the processor has that level.
-        Self(unsafe { arch::sum::<MASKED>(mask, words, self.0, level) })
+        Self(unsafe { arch::sum::<MASKED, IS_FRESH>(mask, words, self.0, level) })
     }
 
     #[cold]

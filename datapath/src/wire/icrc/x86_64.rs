@@ -30,7 +30,7 @@ pub(crate) static CONSTANTS: Constants = Constants {
 /// Zeros in front of a message leave its CRC alone, so it is the first lane that is short. That and
 /// `MASKED` more are read through the mask.
 #[unsafe(naked)]
-unsafe extern "C" fn lanes<const MASKED: usize>(
+unsafe extern "C" fn lanes<const MASKED: usize, const IS_FRESH: bool>(
     mask: &Mask,
     words: *const u8,
     bytes: usize,
@@ -40,21 +40,22 @@ unsafe extern "C" fn lanes<const MASKED: usize>(
 ) -> u32 {
     naked_asm!(
         include_str!("x86_64.s"),
-        "vmovd xmm0, ecx; vmovdqu xmm1, [rsi]; vpor xmm1, xmm1, [rdi]; vpxor xmm0, xmm0, xmm1",
+        "vmovd xmm0, ecx; load {from}, x, 1, rsi; vpor xmm1, xmm1, [rdi]; vpxor xmm0, xmm0, xmm1",
         // The place of the first lane's last byte.
         "lea eax, [rdx - 1]; and eax, 15",
         "vpshufb xmm0, xmm0, [r9 + TO_THE_END + rax + 1]",
         ".irp lane, 0, 1, 2, 3; .if \\lane < {masked}",
-        "vmovdqu xmm1, [rsi + rax + 1 + 16 * \\lane]; vpor xmm1, xmm1, [rdi + rax + 1 + 16 * \\lane]",
+        "load {from}, x, 1, rsi+rax+1+16*\\lane; vpor xmm1, xmm1, [rdi + rax + 1 + 16 * \\lane]",
         "fold x, 0, [r9+BY_LANE], xmm1",
         ".endif; .endr",
         "add rsi, rdx; sub rax, rdx; add rax, 1 + 16 * {masked}",
-        "finish 0, eax",
+        "finish {from}, eax",
         masked = const MASKED,
+        from = const IS_FRESH as u8,
     )
 }
 
-/// A lane at most. It is loaded by words, which stores that are still under way can supply.
+/// Less than a lane, loaded by words.
 #[inline(always)]
 unsafe fn one_lane(mask: &Mask, mut register: u32, words: &[u8]) -> u32 {
     #[unsafe(naked)]
@@ -76,17 +77,22 @@ unsafe fn one_lane(mask: &Mask, mut register: u32, words: &[u8]) -> u32 {
 /// # Safety
 /// The processor has `level`, which is not the portable one.
 #[inline(always)]
-pub(super) unsafe fn sum<const MASKED: usize>(mask: &Mask, words: &[u8], register: u32, level: Level) -> u32 {
+pub(super) unsafe fn sum<const MASKED: usize, const IS_FRESH: bool>(
+    mask: &Mask,
+    words: &[u8],
+    register: u32,
+    level: Level,
+) -> u32 {
     // SAFETY: a whole lane can be loaded from the start, and `MASKED` from the end of the first.
     unsafe {
         match words.len() {
             bytes if bytes > MASKED.max(1) * LANE_BYTES => {
-                lanes::<MASKED>(mask, words.as_ptr(), bytes, register, level, &CONSTANTS)
+                lanes::<MASKED, IS_FRESH>(mask, words.as_ptr(), bytes, register, level, &CONSTANTS)
             }
             // A BTH alone, as in front of most long payloads.
-            12 if MASKED == 1 => one_lane(mask, register, words),
+            12 if IS_FRESH => one_lane(mask, register, words),
             // An acknowledgement.
-            16 if MASKED == 1 => lanes::<0>(mask, words.as_ptr(), 16, register, level, &CONSTANTS),
+            16 if IS_FRESH => lanes::<0, true>(mask, words.as_ptr(), 16, register, level, &CONSTANTS),
             _ => few_lanes(mask, words, register, level),
         }
     }
@@ -99,7 +105,8 @@ unsafe fn few_lanes(mask: &Mask, words: &[u8], register: u32, level: Level) -> u
         0 => return register,
         // SAFETY: as the caller promises.
         1..16 => return unsafe { one_lane(mask, register, words) },
-        bytes => [lanes::<0>, lanes::<1>, lanes::<2>, lanes::<3>][(bytes - 1) / LANE_BYTES],
+        bytes => [lanes::<0, false>, lanes::<1, false>, lanes::<2, false>, lanes::<3, false>]
+            [(bytes - 1) / LANE_BYTES],
     };
     // SAFETY: there are as many lanes as the routine masks.
     unsafe { lanes(mask, words.as_ptr(), words.len(), register, level, &CONSTANTS) }

@@ -8,7 +8,12 @@
 //   rax   minus the bytes that are left   r8d  the `Level`
 //   rsi   the end of the source           r9   the `Constants`
 //
-// `v` is x or y, for vectors of one lane or two.
+// `v` is x or y, for vectors of one lane or two. `from` is one of these:
+//
+//   FRAME  plain memory
+//   FRESH  memory that has just been written. A load that spans two stores would wait for both to reach
+//          the cache, so lanes are loaded by words
+//   USER   aligned user memory, to be copied. Each lane is read once, so what is summed is what is stored
 
 .ifndef xroce_folding
 .set xroce_folding, 1
@@ -20,6 +25,9 @@
 .set POLYNOMIAL, 176
 
 .set NARROW_LEVEL, 2
+.set FRAME, 0
+.set FRESH, 1
+.set USER, 2
 
 // Moves vector `sum` on by the distance `by`, and adds `next`.
 .macro fold v, sum, by, next
@@ -29,38 +37,48 @@
     vpxor \v\()mm\sum, \v\()mm\sum, \v\()mm5
 .endm
 
-// Loads a vector. A copy reads each aligned lane once, so what it sums is what it stores.
-.macro take copies, v, into, at
-  .if \copies
-    vmovdqa xmm\into, [rsi + rax + \at]
+.macro load from, v, into, address
+  .if \from == USER
+    vmovdqa xmm\into, [\address]
     .ifc \v, y
-      vmovdqa xmm6, [rsi + rax + \at + 16]
+      vmovdqa xmm6, [\address + 16]
       vinserti128 ymm\into, ymm\into, xmm6, 1
     .endif
-    vmovdqu [rdi + rax + \at], \v\()mm\into
+  .elseif \from == FRESH
+    vmovd xmm\into, dword ptr [\address]
+    .irp place, 1, 2, 3
+      vpinsrd xmm\into, xmm\into, dword ptr [\address + 4 * \place], \place
+    .endr
   .else
-    vmovdqu \v\()mm\into, [rsi + rax + \at]
+    vmovdqu \v\()mm\into, [\address]
   .endif
 .endm
 
-.macro take_and_fold copies, v, sum, by, at
-  .if \copies
-    take 1, \v, 4, \at
-    fold \v, \sum, \by, \v\()mm4
-  .else
+.macro take from, v, into, at
+    load \from, \v, \into, rsi+rax+\at
+  .if \from == USER
+    vmovdqu [rdi + rax + \at], \v\()mm\into
+  .endif
+.endm
+
+.macro take_and_fold from, v, sum, by, at
+  .if \from == FRAME
     fold \v, \sum, \by, [rsi+rax+\at]
+  .else
+    take \from, \v, 4, \at
+    fold \v, \sum, \by, \v\()mm4
   .endif
 .endm
 
 // Takes in blocks of four vectors, each with a sum of its own to hide the multiplier's latency.
 // The sum so far is the first block's first lane. Sets the zero flag if nothing is left.
-.macro blocks copies, v, bytes, by_vector
+.macro blocks from, v, bytes, by_vector
   .ifc \v, y
-    take \copies, x, 1, 0
+    take \from, x, 1, 0
     vinserti128 ymm0, ymm0, xmm1, 1
   .endif
   .irp sum, 1, 2, 3
-    take \copies, \v, \sum, (\sum*\bytes-16)
+    take \from, \v, \sum, (\sum*\bytes-16)
   .endr
     vmovdqa \v\()mm7, [r9 + \by_vector + 64]
     // In the loop, rax counts from the end of the block.
@@ -68,7 +86,7 @@
     jg 3f
 2:
   .irp sum, 0, 1, 2, 3
-    take_and_fold \copies, \v, \sum, \v\()mm7, (\sum*\bytes-4*\bytes)
+    take_and_fold \from, \v, \sum, \v\()mm7, (\sum*\bytes-4*\bytes)
   .endr
     add rax, 4 * \bytes
     jle 2b
@@ -95,21 +113,22 @@
 .endm
 
 // Takes in the lanes that are left, and returns. The zero flag must say whether there are none.
-.macro finish copies, register
+.macro finish from, register
     jz 5f
     cmp rax, 16 - 128
     jle 6f
-4:  take_and_fold \copies, x, 0, [r9+BY_LANE], 0
+4:  take_and_fold \from, x, 0, [r9+BY_LANE], 0
     add rax, 16
     jnz 4b
 5:  reduce \register
     ret
+    // In blocks, FRESH counts as FRAME: loading by words would cost more than the wait.
 6:  cmp r8d, NARROW_LEVEL
     ja 7f
-    blocks \copies, x, 16, BY_LANE
+    blocks (\from&USER), x, 16, BY_LANE
     jz 5b
     jmp 4b
-7:  blocks \copies, y, 32, (BY_LANE+32)
+7:  blocks (\from&USER), y, 32, (BY_LANE+32)
     jz 5b
     jmp 4b
 .endm
