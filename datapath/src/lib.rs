@@ -14,7 +14,7 @@
 //! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
 //! | [`directory`] | Which process on an interface has which port and multicast group |
 //! | [`privileges`] | Giving up capabilities, on every thread |
-//! | [`netdev`] | Addresses, routes, neighbours and link state, from netlink |
+//! | [`netdev`] | A NIC's queues and features, the next hop's MAC, and netlink |
 //! | [`reserve`] | Memory set aside, so that running out of it is an error and no abort |
 
 pub mod counters;

@@ -28,7 +28,7 @@ pub fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<J
 }
 
 /// Runs `body` to its end on such a thread, for what must not change the caller's.
-pub(crate) fn run_apart<T: Send>(body: impl FnOnce() -> T + Send) -> io::Result<T> {
+pub fn run_apart<T: Send>(body: impl FnOnce() -> T + Send) -> io::Result<T> {
     std::thread::scope(|scope| {
         let thread = with_signals_blocked(|| start_thread(|thread| thread.spawn_scoped(scope, body)))?;
         Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))

@@ -5,12 +5,6 @@ use std::io;
 /// A failure, as one line with its cause and remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The interface has an XDP program already.
-    #[error("XDP program {program_id} holds the interface; stop its owner or detach it")]
-    InterfaceHeld {
-        /// The kernel's number for that program.
-        program_id: u32,
-    },
     /// The kernel refused for want of privilege.
     #[error("loading an XDP program needs CAP_BPF and CAP_NET_ADMIN outside any user namespace; use sudo")]
     NotPermitted,

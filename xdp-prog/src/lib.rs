@@ -12,7 +12,6 @@ mod refusals;
 
 pub use address::{MAX_ADDRESSES, MAX_HOST_ADDRESSES, address_key, destination_key};
 pub use error::Error;
-pub use link::attached_program_id;
 pub use program::{DESCRIPTORS, Mode, Program};
 pub use refusals::Refusals;
 

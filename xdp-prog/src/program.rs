@@ -10,7 +10,7 @@ use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader};
 
 use crate::address::{MAX_ADDRESSES, MAX_HOST_ADDRESSES, Table, address_key, destination_key};
-use crate::{Error, OBJECT, Refusals, attached_program_id, link, metadata};
+use crate::{Error, OBJECT, Refusals, link, metadata};
 
 /// How many descriptors a [`Program`] holds.
 pub const DESCRIPTORS: usize = 5;
@@ -57,8 +57,6 @@ impl Program {
     /// Also returns whether it sees the VLAN tags that the NIC strips, which takes a driver that
     /// `gives_tags` as metadata. If not, it takes such a frame for untagged.
     pub fn attach(ifindex: u32, queues: u32, udp_port: u16, gives_tags: bool) -> Result<(Self, bool), Error> {
-        // The kernel would refuse too, except beside an offloaded program; this is also quicker.
-        refuse_if_held(ifindex)?;
         let mut object = EbpfLoader::new()
             .btf(None)
             .override_global("udp_port", &udp_port, true)
@@ -194,13 +192,6 @@ fn load(object: &mut Ebpf, name: &str) -> Result<OwnedFd, Error> {
     program.fd().map_err(Error::load)?.as_fd().try_clone_to_owned().map_err(Error::load)
 }
 
-fn refuse_if_held(ifindex: u32) -> Result<(), Error> {
-    match attached_program_id(ifindex).map_err(attach_error)? {
-        Some(program_id) => Err(Error::InterfaceHeld { program_id }),
-        None => Ok(()),
-    }
-}
-
 fn attach_in_best_mode(program: BorrowedFd<'_>, ifindex: u32) -> Result<(OwnedFd, Mode), Error> {
     let reason = match link::create(program, ifindex, link::NATIVE_MODE) {
         Ok(link) => return Ok((link, Mode::Native)),
@@ -209,14 +200,8 @@ fn attach_in_best_mode(program: BorrowedFd<'_>, ifindex: u32) -> Result<(OwnedFd
         }
         Err(error) => format!("the driver refused native XDP: {error}; check the MTU, LRO and queue count"),
     };
-    match link::create(program, ifindex, link::GENERIC_MODE) {
-        Ok(link) => Ok((link, Mode::Generic { reason })),
-        Err(error) => {
-            // Someone may have attached since we looked.
-            refuse_if_held(ifindex)?;
-            Err(attach_error(error))
-        }
-    }
+    let link = link::create(program, ifindex, link::GENERIC_MODE).map_err(attach_error)?;
+    Ok((link, Mode::Generic { reason }))
 }
 
 fn attach_error(error: io::Error) -> Error {

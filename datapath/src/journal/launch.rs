@@ -19,7 +19,6 @@ use rustix::process::{self, Pid, Resource, WaitOptions};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::fork::{self, NotInherited};
-use crate::netdev::Namespace;
 use crate::thread::with_signals_blocked;
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/closer"));
@@ -32,13 +31,16 @@ const IMAGE_PATH: &CStr = c"/proc/self/fd/3";
 struct Launch<'a> {
     /// What is to have the numbers from 0 on. Each has a higher one now.
     descriptors: [BorrowedFd<'a>; IMAGE_DESCRIPTOR as usize + 1],
-    namespace: &'a Namespace,
+    namespace: BorrowedFd<'a>,
     second_stack: &'a mut [u128],
     outcome: io::Result<()>,
 }
 
 /// Starts a closer in `namespace`. It reads `journal` once the descriptor that this returns is closed.
-pub(super) fn launch(journal: BorrowedFd<'_>, namespace: &Namespace) -> io::Result<NotInherited<OwnedFd>> {
+pub(super) fn launch(
+    journal: BorrowedFd<'_>,
+    namespace: BorrowedFd<'_>,
+) -> io::Result<NotInherited<OwnedFd>> {
     let _forks = fork::postpone();
     let (input, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
     let lift = |descriptor: BorrowedFd<'_>| fcntl_dupfd_cloexec(descriptor, IMAGE_DESCRIPTOR + 1);
@@ -104,12 +106,12 @@ extern "C" fn become_closer(launch: *mut c_void) -> c_int {
     1
 }
 
-fn execute(descriptors: [BorrowedFd<'_>; 4], namespace: &Namespace) -> io::Result<Infallible> {
+fn execute(descriptors: [BorrowedFd<'_>; 4], namespace: BorrowedFd<'_>) -> io::Result<Infallible> {
     // Signals to the program's group or terminal pass it by.
     process::setsid()?;
     process::chdir(c"/")?;
     // Without the privilege for this, the thread is inside already.
-    let _ = rustix::thread::move_into_link_name_space(namespace.as_fd(), None);
+    let _ = rustix::thread::move_into_link_name_space(namespace, None);
     let none = CapabilitySet::empty();
     let _ = rustix::thread::set_capabilities(
         None,

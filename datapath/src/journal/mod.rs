@@ -30,7 +30,6 @@ pub use self::acks::{AckTable, ServedAcks};
 pub use self::layout::Ack;
 use self::layout::{Flow, HEAD_BYTES, RECORD_BYTES, Record, TABLE_BYTES};
 use crate::fork::{self, NotInherited};
-use crate::netdev::Namespace;
 use crate::path::Path;
 use crate::sync::Mutex;
 use crate::wire::{Header, ICRC_BYTES, Qpn};
@@ -57,7 +56,8 @@ pub struct NoCloser(io::Error);
 pub struct Journal {
     memory: NotInherited<OwnedFd>,
     acks: Arc<AckTable>,
-    namespace: Namespace,
+    /// The network namespace that its closer must run in.
+    namespace: std::fs::File,
     index: Mutex<Index>,
 }
 
@@ -84,7 +84,7 @@ impl Journal {
     pub fn new() -> io::Result<Self> {
         let memory = acks::create(SealFlags::empty())?;
         let acks = AckTable::map(&memory)?;
-        let namespace = Namespace::current().map_err(io::Error::other)?;
+        let namespace = std::fs::File::open("/proc/thread-self/ns/net")?;
         Ok(Self { memory, acks, namespace, index: Mutex::default() })
     }
 
@@ -138,7 +138,7 @@ impl Journal {
         if !matches!(closer, Closer::NotStarted) || rustix::process::getpid().is_init() {
             return Ok(());
         }
-        let launched = launch::launch(self.memory.as_fd(), &self.namespace).inspect_err(|error| {
+        let launched = launch::launch(self.memory.as_fd(), self.namespace.as_fd()).inspect_err(|error| {
             let shortages = [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EAGAIN];
             if !error.raw_os_error().is_some_and(|code| shortages.contains(&code)) {
                 *closer = Closer::Impossible;

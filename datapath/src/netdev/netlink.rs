@@ -1,7 +1,7 @@
-//! Blocking requests to the kernel's routing netlink, and its notifications.
+//! Blocking requests to the kernel over netlink, and its notifications.
 //!
-//! Requests are built from `netlink-packet-route`'s types. Replies are searched for the few attributes
-//! that matter, since decoding them whole fails whenever a newer kernel grows an unrelated one.
+//! Replies are searched for the few attributes that matter, since decoding them whole
+//! fails whenever a newer kernel grows an unrelated one.
 
 use std::io;
 use std::net::IpAddr;
@@ -9,13 +9,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
-    NetlinkMessage, NlasIterator,
+    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
-use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
-use netlink_sys::protocols::NETLINK_ROUTE;
-
-use super::NetdevError;
+use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 /// Twice the largest datagram that the kernel fills for a dump.
 const BUFFER_BYTES: usize = 64 * 1024;
@@ -23,37 +20,42 @@ const BUFFER_BYTES: usize = 64 * 1024;
 /// How often a dump is started again because its table changed under it.
 const DUMP_ATTEMPTS: usize = 16;
 
-/// A routing netlink socket, in the namespace of the thread that opened it.
-pub(super) struct Netlink {
+/// A netlink socket, in the namespace of the thread that opened it.
+pub struct Netlink {
     socket: Socket,
     sequence: u32,
     buffer: Vec<u8>,
 }
 
 impl Netlink {
-    pub fn open() -> Result<Self, NetdevError> {
-        Self::subscribe(&[])
+    /// A socket for the routing tables, which is told of changes in `groups`.
+    pub fn routing(groups: &[u32]) -> io::Result<Self> {
+        let netlink = Self::open(NETLINK_ROUTE)?;
+        groups.iter().try_for_each(|&group| netlink.socket.add_membership(group))?;
+        Ok(netlink)
     }
 
-    /// A socket that is told of changes in `groups`.
-    pub fn subscribe(groups: &[u32]) -> Result<Self, NetdevError> {
-        let open = || -> io::Result<Socket> {
-            let mut socket = Socket::new(NETLINK_ROUTE)?;
-            socket.bind_auto()?;
-            groups.iter().try_for_each(|&group| socket.add_membership(group))?;
-            Ok(socket)
-        };
-        let socket = open().map_err(NetdevError::system("open a netlink socket"))?;
+    pub(super) fn generic() -> io::Result<Self> {
+        Self::open(NETLINK_GENERIC)
+    }
+
+    fn open(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
+        socket.bind_auto()?;
         Ok(Self { socket, sequence: 0, buffer: Vec::with_capacity(BUFFER_BYTES) })
     }
 
     /// Asks for a change, and waits for the verdict.
-    pub fn change(&mut self, request: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
+    pub fn change(&mut self, request: impl NetlinkSerializable, flags: u16) -> io::Result<()> {
         self.exchange(request, NLM_F_ACK | flags, |_| ()).map(drop)
     }
 
     /// Asks for one object.
-    pub fn get<T>(&mut self, request: RouteNetlinkMessage, parse: fn(&[u8]) -> Option<T>) -> io::Result<T> {
+    pub fn get<T>(
+        &mut self,
+        request: impl NetlinkSerializable,
+        parse: fn(&[u8]) -> Option<T>,
+    ) -> io::Result<T> {
         let mut found = None;
         self.exchange(request, NLM_F_ACK, |payload| found = parse(payload))?;
         found.ok_or_else(|| io::ErrorKind::InvalidData.into())
@@ -62,7 +64,7 @@ impl Netlink {
     /// Reads a whole table, leaving out the rows that `parse` has no use for.
     pub fn dump<T>(
         &mut self,
-        request: RouteNetlinkMessage,
+        request: impl NetlinkSerializable + Clone,
         parse: fn(&[u8]) -> Option<T>,
     ) -> io::Result<Vec<T>> {
         for _ in 0..DUMP_ATTEMPTS {
@@ -86,12 +88,13 @@ impl Netlink {
     /// Passes each reply to `each`, and returns the union of their flags.
     fn exchange(
         &mut self,
-        request: RouteNetlinkMessage,
+        request: impl NetlinkSerializable,
         flags: u16,
         mut each: impl FnMut(&[u8]),
     ) -> io::Result<u16> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut request = NetlinkMessage::from(request);
+        let mut request =
+            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
         request.header.flags = NLM_F_REQUEST | flags;
         request.header.sequence_number = self.sequence;
         request.finalize();
@@ -134,6 +137,23 @@ impl AsFd for Netlink {
     }
 }
 
+/// A request that is spelled out: its type, and all that follows the netlink header.
+pub(super) struct Raw(pub u16, pub Vec<u8>);
+
+impl NetlinkSerializable for Raw {
+    fn message_type(&self) -> u16 {
+        self.0
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.1.len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        buffer.copy_from_slice(&self.1);
+    }
+}
+
 fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
     std::iter::from_fn(move || {
         let message = NetlinkBuffer::new_checked(datagram).ok()?;
@@ -144,8 +164,9 @@ fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
 
 /// A list of attributes, or the value of one. Looking into one that is absent finds nothing.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Attributes<'a>(pub &'a [u8]);
+pub struct Attributes<'a>(pub &'a [u8]);
 
+#[allow(missing_docs, reason = "each gives the attributes of a kind, or a value of the type that it names")]
 impl<'a> Attributes<'a> {
     pub fn all(self, kind: u16) -> impl Iterator<Item = Attributes<'a>> {
         NlasIterator::new(self.0).map_while(Result::ok).filter(move |nla| nla.kind() == kind).map(|nla| {
@@ -173,8 +194,4 @@ impl<'a> Attributes<'a> {
     pub fn text(self) -> String {
         String::from_utf8_lossy(self.0.strip_suffix(&[0]).unwrap_or(self.0)).into_owned()
     }
-}
-
-pub(super) fn family(address: IpAddr) -> AddressFamily {
-    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }

@@ -9,9 +9,21 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Condvar, PoisonError};
 use std::time::Duration;
 
-use super::{LocalAddress, Mac, NetdevError};
+use super::{LocalAddress, Mac};
 use crate::sync::Mutex;
 use crate::thread::Waker;
+
+/// A neighbour that does not answer.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{address} does not answer on {} ({}); check that it is up, and on the same network and VLAN",
+    .interface.escape_debug(), .vlan.map_or("untagged".to_owned(), |id| format!("VLAN {id}"))
+)]
+pub struct NoNeighbour {
+    address: IpAddr,
+    interface: String,
+    vlan: Option<u16>,
+}
 
 /// A neighbour: the peer itself, or the gateway that leads to it.
 #[derive(Debug)]
@@ -41,7 +53,8 @@ impl NextHop {
         hop
     }
 
-    pub(super) fn unresolved(ip: IpAddr, via: &LocalAddress, monitor: Arc<Waker>) -> Arc<Self> {
+    /// One that a monitor resolves, which is woken whenever it is suspected.
+    pub fn unresolved(ip: IpAddr, via: &LocalAddress, monitor: Arc<Waker>) -> Arc<Self> {
         Self::new(ip, via.interface.clone(), via.vlan, Some(monitor))
     }
 
@@ -70,7 +83,7 @@ impl NextHop {
     }
 
     /// Blocks until the MAC is known, resolution fails or `timeout` passes.
-    pub fn wait(&self, timeout: Duration) -> Result<Mac, NetdevError> {
+    pub fn wait(&self, timeout: Duration) -> Result<Mac, NoNeighbour> {
         let failures = self.failures.lock();
         let before = *failures;
         let pending = |failures: &mut u64| self.mac().is_none() && !self.failed() && *failures == before;
@@ -83,8 +96,8 @@ impl NextHop {
     }
 
     /// The error that describes this neighbour not answering.
-    pub fn absent(&self) -> NetdevError {
-        NetdevError::NoNeighbour { address: self.ip, interface: self.interface.clone(), vlan: self.vlan }
+    pub fn absent(&self) -> NoNeighbour {
+        NoNeighbour { address: self.ip, interface: self.interface.clone(), vlan: self.vlan }
     }
 
     /// Has the kernel ask for the MAC again. It neither blocks nor allocates, and while a probe is
@@ -99,11 +112,13 @@ impl NextHop {
         }
     }
 
-    pub(super) fn is_suspected(&self) -> bool {
+    /// Whether it asks for a probe.
+    pub fn is_suspected(&self) -> bool {
         self.suspected.load(Acquire)
     }
 
-    pub(super) fn learn(&self, [a, b, c, d, e, f]: Mac) {
+    /// Takes the MAC that the kernel has found.
+    pub fn learn(&self, [a, b, c, d, e, f]: Mac) {
         let _failures = self.failures.lock();
         self.mac.store(u64::from_le_bytes([a, b, c, d, e, f, 1, 0]), Relaxed);
         self.failed.store(false, Release);
@@ -111,7 +126,7 @@ impl NextHop {
     }
 
     /// Ends a probe, as a failure if there is still no MAC.
-    pub(super) fn conclude(&self) {
+    pub fn conclude(&self) {
         let mut failures = self.failures.lock();
         self.suspected.store(false, Release);
         if self.mac().is_none() {
@@ -122,7 +137,7 @@ impl NextHop {
     }
 
     /// Forgets an earlier failure, and probes.
-    pub(super) fn start_afresh(&self) {
+    pub fn start_afresh(&self) {
         let _failures = self.failures.lock();
         self.failed.store(false, Release);
         self.suspect();

@@ -10,9 +10,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::{fs, io};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use zerocopy::IntoBytes;
-
-use super::sys;
 
 // From linux/ethtool.h.
 const ETHTOOL_GSET: u32 = 0x01;
@@ -143,7 +142,7 @@ impl Nic {
 }
 
 fn any_socket() -> io::Result<OwnedFd> {
-    sys::udp_socket([0; 4].into())
+    Ok(socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
 }
 
 /// PCI devices belong to no network namespace, so any `/sys` will do for them.
@@ -152,7 +151,7 @@ fn pci_directory(address: &str) -> PathBuf {
 }
 
 /// The speed of `interface` in the namespace of `socket`, which may be of any family.
-pub(super) fn speed_mbps(socket: impl AsFd, interface: &str) -> Option<u32> {
+pub fn speed_mbps(socket: impl AsFd, interface: &str) -> Option<u32> {
     let settings = Ethtool { socket: socket.as_fd(), interface }.ask(ETHTOOL_GSET, 0).ok()?;
     let halves: [u16; 2 * REPLY_WORDS] = zerocopy::transmute!(settings);
     // `ethtool_cmd.speed_hi` and `speed`. Drivers say "unknown" in three ways.

@@ -1,12 +1,8 @@
-//! What a driver declares that it can do with XDP, from the `netdev` family of generic netlink.
+//! What a driver declares that it can do with XDP, and which program it runs.
 
 use std::io;
 
-use netlink_packet_core::{NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer};
-use netlink_sys::Socket;
-use netlink_sys::protocols::NETLINK_GENERIC;
-
-use super::netlink::Attributes;
+use super::netlink::{Attributes, Netlink, Raw};
 
 // From linux/netdev.h.
 const NETDEV_CMD_DEV_GET: u8 = 1;
@@ -19,8 +15,11 @@ const NETDEV_XDP_ACT_REDIRECT: u64 = 1 << 1;
 const NETDEV_XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
 const NETDEV_XDP_ACT_RX_SG: u64 = 1 << 5;
 
-/// The netlink header and the generic one.
-const HEADER_BYTES: usize = 16 + 4;
+// From linux/if_link.h: the ids of the programs in the driver, in the stack and in the NIC.
+const IFLA_XDP_PROG_IDS: [u16; 3] = [5, 6, 7];
+
+const GENERIC_HEADER_BYTES: usize = 4;
+const LINK_HEADER_BYTES: usize = 16;
 
 /// A driver's own account of its XDP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,13 +39,13 @@ pub struct XdpSupport {
 impl XdpSupport {
     /// Asks about an interface of the calling thread's namespace. Kernels before 6.3 do not say.
     pub fn query(ifindex: u32) -> Option<Self> {
-        let socket = Socket::new(NETLINK_GENERIC).ok()?;
+        let socket = &mut Netlink::generic().ok()?;
         let (controller, get_family) = (libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8);
         let family =
-            ask(&socket, controller, get_family, libc::CTRL_ATTR_FAMILY_NAME as u16, b"netdev\0").ok()?;
+            ask(socket, controller, get_family, libc::CTRL_ATTR_FAMILY_NAME as u16, b"netdev\0").ok()?;
         let family = u16::from_ne_bytes(Attributes(&family).get(libc::CTRL_ATTR_FAMILY_ID as u16).array()?);
         let device =
-            ask(&socket, family, NETDEV_CMD_DEV_GET, NETDEV_A_DEV_IFINDEX, &ifindex.to_ne_bytes()).ok()?;
+            ask(socket, family, NETDEV_CMD_DEV_GET, NETDEV_A_DEV_IFINDEX, &ifindex.to_ne_bytes()).ok()?;
         let device = Attributes(&device);
         let features = u64::from_ne_bytes(device.get(NETDEV_A_DEV_XDP_FEATURES).array()?);
         let metadata =
@@ -62,23 +61,20 @@ impl XdpSupport {
 }
 
 /// Sends a command with one attribute, and returns the attributes of the reply.
-fn ask(socket: &Socket, family: u16, command: u8, attribute: u16, value: &[u8]) -> io::Result<Vec<u8>> {
-    let mut request = vec![0; HEADER_BYTES - 4];
-    request.extend([command, 1, 0, 0]);
-    request.extend((4 + value.len() as u16).to_ne_bytes());
-    request.extend(attribute.to_ne_bytes());
-    request.extend(value);
-    let bytes = request.len().next_multiple_of(4);
-    request.resize(bytes, 0);
-    let mut header = NetlinkBuffer::new(&mut request);
-    header.set_length(bytes as u32);
-    header.set_message_type(family);
-    header.set_flags(NLM_F_REQUEST);
-    socket.send(&request, 0)?;
+fn ask(socket: &mut Netlink, family: u16, command: u8, attribute: u16, value: &[u8]) -> io::Result<Vec<u8>> {
+    let length = (4 + value.len() as u16).to_ne_bytes();
+    let mut request = [&[command, 1, 0, 0][..], &length, &attribute.to_ne_bytes(), value].concat();
+    request.resize(request.len().next_multiple_of(4), 0);
+    socket.get(Raw(family, request), |reply| reply.get(GENERIC_HEADER_BYTES..).map(<[u8]>::to_vec))
+}
 
-    let (reply, _) = socket.recv_from_full()?;
-    match NetlinkBuffer::new_checked(&reply).map_err(io::Error::other)?.message_type() {
-        NLMSG_ERROR => Err(io::ErrorKind::Unsupported.into()),
-        _ => Ok(reply.get(HEADER_BYTES..).unwrap_or_default().to_vec()),
-    }
+/// The id of the XDP program on an interface of the calling thread's namespace, in any mode. It needs no
+/// privilege.
+pub fn attached_program_id(ifindex: u32) -> io::Result<Option<u32>> {
+    let mut request = vec![0; LINK_HEADER_BYTES];
+    request[4..8].copy_from_slice(&ifindex.to_ne_bytes());
+    Netlink::routing(&[])?.get(Raw(libc::RTM_GETLINK, request), |link| {
+        let xdp = Attributes(link.get(LINK_HEADER_BYTES..)?).get(libc::IFLA_XDP);
+        Some(IFLA_XDP_PROG_IDS.iter().find_map(|&kind| xdp.get(kind).u32()))
+    })
 }

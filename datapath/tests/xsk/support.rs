@@ -34,7 +34,7 @@ pub fn open(host: &Host) -> Opened {
 }
 
 pub fn program_id(namespace: &Namespace) -> Option<u32> {
-    namespace.run(|| xroce_xdp::attached_program_id(ifindex(INTERFACE))).unwrap()
+    namespace.run(|| xroce_datapath::netdev::attached_program_id(ifindex(INTERFACE))).unwrap()
 }
 
 /// A frame that the program takes for RoCEv2, with a payload that depends on `seed`.

@@ -3,10 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use xroce_datapath::netdev::{LocalAddress, NextHop, is_link_local};
+use xroce_datapath::netdev::NextHop;
 use xroce_datapath::path::Path;
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::wire::{Addressing, Envelope, Framing, GRH_BYTES, Gid, Vlan};
+use xroce_netdev::{LocalAddress, is_link_local};
 
 use crate::device::{Adapter, Resource, Ticket};
 use crate::error::Explain;

@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::{fmt, io};
 
-use xroce_datapath::netdev::NetdevError;
+use xroce_datapath::netdev::NoNeighbour;
 use xroce_datapath::pages::LockError;
 use xroce_datapath::port::xsk::XskError;
 use xroce_datapath::queue::WorkError;
+use xroce_netdev::NetdevError;
 
 /// The result of a verb.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -152,10 +153,7 @@ impl Explain for io::Error {
             io::ErrorKind::OutOfMemory => ErrorKind::Exhausted,
             _ => ErrorKind::System,
         };
-        match self.downcast::<NetdevError>() {
-            Ok(inner) => inner.explain(),
-            Err(error) => Error::exhaustion(&error).unwrap_or_else(|| Error::new(kind, error.to_string())),
-        }
+        Error::exhaustion(&self).unwrap_or_else(|| Error::new(kind, self.to_string()))
     }
 }
 
@@ -183,6 +181,12 @@ impl Explain for LockError {
     }
 }
 
+impl Explain for NoNeighbour {
+    fn explain(self) -> Error {
+        Error::new(ErrorKind::TimedOut, self.to_string())
+    }
+}
+
 impl Explain for NetdevError {
     fn explain(self) -> Error {
         if let Self::System { error, .. } = &self
@@ -197,7 +201,6 @@ impl Explain for NetdevError {
             | Self::NoRoute { .. }
             | Self::OtherInterface { .. }
             | Self::OtherLocalAddress { .. } => ErrorKind::Unreachable,
-            Self::NoNeighbour { .. } => ErrorKind::TimedOut,
             Self::NotPermitted { .. } => ErrorKind::PermissionDenied,
             Self::System { ref error, .. } if error.kind() == io::ErrorKind::OutOfMemory => {
                 ErrorKind::Exhausted

@@ -1,6 +1,6 @@
 //! Two hosts on one machine, for benchmarks and tests over real AF_XDP sockets.
 
-use xroce_datapath::netdev::veth::{self, Namespace};
+use xroce_netdev::veth::{self, Namespace};
 
 use crate::Result;
 use crate::error::Explain;

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 use xroce::{GidEntry, Mtu, RoceVersion};
-use xroce_datapath::netdev::{self, Interface, LinkState, Nic, XdpSupport};
-use xroce_datapath::port::xsk;
+use xroce_datapath::netdev::{Nic, XdpSupport, attached_program_id};
+use xroce_netdev::{Interface, LinkState};
 
 use crate::kernel;
 use crate::tool::{self, Holder, Result, cells, or_dash, table};
@@ -62,7 +62,7 @@ struct GidRow {
 pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     let links = match &arguments.interface {
         Some(name) => vec![Interface::open(name)?.state()],
-        None => netdev::interfaces()?,
+        None => xroce_netdev::interfaces()?,
     };
     let holders = Holder::all()?;
     let report = Report { interfaces: links.iter().map(|link| Row::new(link, &holders)).collect() };
@@ -124,7 +124,7 @@ impl Row {
             multi_buffer: xdp.map(|xdp| xdp.multi_buffer),
             zero_copy: xdp.map(|xdp| xdp.zero_copy),
             addresses: link.addresses.iter().map(|address| address.ip).collect(),
-            xdp_program_id: xsk::attached_program_id(link.ifindex).ok().flatten(),
+            xdp_program_id: attached_program_id(link.ifindex).ok().flatten(),
             used_by: holders
                 .iter()
                 .filter(|it| it.running.interface_index == link.ifindex)

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use xroce_datapath::directory::{BindMode, Cover, ServicePort};
 use xroce_datapath::engine::{Engine, Exchange, block_of};
-use xroce_datapath::netdev::LinkState;
 use xroce_datapath::path::Path;
 use xroce_datapath::port::FramePool;
 use xroce_datapath::sync::{Mutex, MutexGuard};
 use xroce_datapath::wire::Qpn;
+use xroce_netdev::LinkState;
 
 use crate::diagnostics;
 use crate::error::{Error, Result};

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use xroce_datapath::directory::{BLOCKS, Blocks, Directory};
 use xroce_datapath::engine::{Engine, Exchange, Lookup, Mode};
-use xroce_datapath::netdev::LinkState;
 use xroce_datapath::port::xsk::XskConfig;
 use xroce_datapath::wire::Qpn;
+use xroce_netdev::LinkState;
 
 use crate::claims::Claims;
 use crate::credentials::Group;

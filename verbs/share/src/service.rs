@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use xroce_datapath::directory::{BLOCKS, Blocks, SERVER_BLOCK};
 use xroce_datapath::engine::{Engine, Exchange, Lookup, Table};
-use xroce_datapath::netdev::LinkState;
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{self, XskError, XskReport};
+use xroce_netdev::LinkState;
 
 use crate::claims::Claims;
 use crate::credentials::ROOT;

@@ -19,7 +19,7 @@ use super::socket::{Bound, Order, Socket};
 use super::umem::Umem;
 use super::{FramePool, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
 use crate::fork::{self, NotInherited};
-use crate::netdev::{Nic, XdpSupport};
+use crate::netdev::{Nic, XdpSupport, attached_program_id};
 use crate::port::MAX_FRAME_BYTES;
 use crate::reserve::Claim;
 
@@ -101,10 +101,21 @@ pub fn open(
     let attach = |Plan { nic, blame, .. }: &Plan<'_>| {
         let _loader =
             Claim::new(LOADER_BYTES).map_err(|cause| blame.system("load the XDP program", cause, ""))?;
+        let held = |program_id| XskError::InterfaceHeld { interface: blame.interface(), program_id };
+        // The kernel would refuse too, except beside an offloaded program; this is also quicker.
+        match attached_program_id(ifindex) {
+            Ok(None) => {}
+            Ok(Some(program_id)) => return Err(held(program_id)),
+            Err(cause) => {
+                return Err(blame.system("look for an XDP program", cause, "allow netlink sockets"));
+            }
+        }
         let gives_tags = XdpSupport::query(ifindex).is_some_and(|xdp| xdp.gives_vlan_tags);
         let (program, sees_stripped_tags) =
-            Program::attach(ifindex, nic.receive_queues, config.udp_port, gives_tags)
-                .map_err(|error| blame.program(error))?;
+            Program::attach(ifindex, nic.receive_queues, config.udp_port, gives_tags).map_err(|error| {
+                // Someone may have attached since we looked.
+                attached_program_id(ifindex).ok().flatten().map_or_else(|| blame.program(error), held)
+            })?;
         // It stays off. A killed process could not turn it on again, and each change restarts some NICs.
         if !sees_stripped_tags {
             Nic::stop_stripping(interface_name).map_err(|cause| {

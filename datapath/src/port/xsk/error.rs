@@ -88,9 +88,6 @@ impl Blame {
     pub(super) fn program(&self, cause: xroce_xdp::Error) -> XskError {
         let interface = self.interface();
         match cause {
-            xroce_xdp::Error::InterfaceHeld { program_id } => {
-                XskError::InterfaceHeld { interface, program_id }
-            }
             xroce_xdp::Error::NoSuchInterface => XskError::NoSuchInterface { interface },
             // The capabilities were there when we looked, so they are only a user namespace's.
             xroce_xdp::Error::NotPermitted => XskError::MissingCapability {

@@ -29,7 +29,7 @@ pub use error::XskError;
 pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};
 pub use port::RingPort;
 pub use rings::Rings;
-pub use xroce_xdp::{Mode as XdpMode, attached_program_id};
+pub use xroce_xdp::Mode as XdpMode;
 
 /// One queue of a network interface. A forked child may drop its copy, and must not use it.
 pub type XskPort = RingPort<socket::Socket>;

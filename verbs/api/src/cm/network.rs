@@ -3,7 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use xroce_datapath::netdev::{NextHop, is_link_local};
+use xroce_datapath::netdev::NextHop;
+use xroce_netdev::is_link_local;
 
 use super::Route;
 use super::protocol::Path;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xroce_datapath::directory::BindMode;
-use xroce_datapath::netdev::NetdevError;
+use xroce_netdev::NetdevError;
 
 use super::id::{Event, Id, Options, Role, State};
 use super::ports::{self, EPHEMERAL, Reservation};

@@ -6,8 +6,8 @@
 
 use std::fmt;
 
-use xroce_datapath::netdev::{LinkState, LocalAddress};
 use xroce_datapath::wire::Gid;
+use xroce_netdev::{LinkState, LocalAddress};
 
 use super::Limits;
 

@@ -4,8 +4,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use xroce_datapath::engine::Engine;
-use xroce_datapath::netdev::{Interface, LinkState, LocalAddress, Mac, NextHop, Route};
+use xroce_datapath::netdev::{Mac, NextHop};
 use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
+use xroce_netdev::{Interface, LinkState, LocalAddress, Route};
 use xroce_share::{Group, Settings, Share, ShareHandle};
 
 use super::limits::{claim_memory, engine_bytes};

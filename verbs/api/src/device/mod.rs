@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use xroce_datapath::counters::Counters;
 use xroce_datapath::engine::Engine;
-use xroce_datapath::netdev::Interface;
 use xroce_datapath::queue::{Notice, Observer};
+use xroce_netdev::Interface;
 
 pub(crate) use self::adapter::Adapter;
 pub use self::gids::{GidEntry, RoceVersion};

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use xroce_datapath::engine::GROUP_DELAY;
-use xroce_datapath::netdev::Membership;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::{Gid, Qpn};
+use xroce_netdev::Membership;
 use xroce_share::Hold;
 
 use super::{Adapter, Limits, Link};

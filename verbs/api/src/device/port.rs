@@ -3,10 +3,10 @@
 use std::sync::{Arc, Weak};
 
 use xroce_datapath::engine::Engine;
-use xroce_datapath::netdev::{LinkState, LocalAddress};
 use xroce_datapath::queue::{Cause, Event};
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::Mtu;
+use xroce_netdev::{LinkState, LocalAddress};
 use xroce_share::ShareHandle;
 
 use super::gids::{GidEntry, GidTable};

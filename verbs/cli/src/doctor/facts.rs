@@ -5,8 +5,9 @@ use std::fs;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use xroce::{Config, parse};
-use xroce_datapath::netdev::{LinkState, Nic, XdpSupport};
+use xroce_datapath::netdev::{Nic, XdpSupport, attached_program_id};
 use xroce_datapath::port::xsk::{self, Needs, XskError};
+use xroce_netdev::LinkState;
 
 use crate::tool::{Error, Holder, Result};
 
@@ -49,7 +50,7 @@ impl Facts {
             kernel_release: rustix::system::uname().release().to_string_lossy().into_owned(),
             missing_capabilities: xsk::check_capabilities().err(),
             lockable_bytes: getrlimit(Resource::Memlock).current.filter(|_| !may_lock_all),
-            xdp_program_id: xsk::attached_program_id(link.ifindex).ok().flatten(),
+            xdp_program_id: attached_program_id(link.ifindex).ok().flatten(),
             users: users.map(|holder| holder.process()).collect(),
             udp_port_is_bound: udp_port_is_bound(config.udp_port),
             rxe_devices: rxe_devices(&link),

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 use xroce::Config;
-use xroce_datapath::netdev::Interface;
+use xroce_netdev::Interface;
 
 use self::facts::Facts;
 use crate::tool::{self, Result};

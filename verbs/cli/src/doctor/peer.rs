@@ -3,7 +3,8 @@
 use std::net::{IpAddr, ToSocketAddrs};
 
 use xroce::Mtu;
-use xroce_datapath::netdev::{Interface, NextHop, Route, echo, mac_text};
+use xroce_datapath::netdev::{NextHop, mac_text};
+use xroce_netdev::{Interface, Route, echo};
 
 use super::Finding;
 use super::checks::word;

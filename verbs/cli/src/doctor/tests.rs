@@ -1,7 +1,7 @@
 //! The findings that need hardware, on readings such as that hardware gives.
 
 use xroce::Config;
-use xroce_datapath::netdev::{self, Nic, Stripping, XdpSupport};
+use xroce_datapath::netdev::{Nic, Stripping, XdpSupport};
 use xroce_datapath::port::xsk::Needs;
 
 use super::facts::Facts;
@@ -9,7 +9,7 @@ use super::{Verdict, checks};
 
 /// A ConnectX with eight queues and nothing wrong with it, and then `change`.
 fn connectx(change: impl FnOnce(&mut Facts)) -> Facts {
-    let mut link = netdev::interfaces().unwrap().swap_remove(0);
+    let mut link = xroce_netdev::interfaces().unwrap().swap_remove(0);
     (link.name, link.mtu, link.loopback) = ("eth0".into(), 3498, false);
     let mut facts = Facts {
         config: Config::default(),

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use xroce::inspect::{self, RunningDevice};
-use xroce_datapath::netdev::{self, Interface};
+use xroce_netdev::Interface;
 
 use super::Result;
 
@@ -22,7 +22,7 @@ pub struct Holder {
 impl Holder {
     /// Every open device in this network namespace.
     pub fn all() -> Result<Vec<Self>> {
-        let links = netdev::interfaces()?;
+        let links = xroce_netdev::interfaces()?;
         let holder = |running: RunningDevice| {
             let link = links.iter().find(|link| link.ifindex == running.interface_index);
             let command = std::fs::read(format!("/proc/{}/comm", running.process_id)).ok();

@@ -6,7 +6,7 @@ mod output;
 use std::io;
 use std::process::ExitCode;
 
-use xroce_datapath::netdev::NetdevError;
+use xroce_netdev::NetdevError;
 
 pub use self::holder::{Holder, Selection};
 pub use self::output::{cells, or_dash, print, print_json, table};

@@ -1,7 +1,7 @@
 //! Many development kernels lack 802.1Q and bonding, so this binary runs itself in the guest.
 
-use xroce_datapath::netdev::Interface;
 use xroce_lab::{Bridge, GUEST_LIMIT, Guest, LIMIT, Wire, eventually, require_guest, veth_pair};
+use xroce_netdev::Interface;
 
 use crate::{assert_says, ip, open};
 

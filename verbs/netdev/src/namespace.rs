@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use xroce_datapath::thread::run_apart;
 
-use super::{NetdevError, sys};
-use crate::thread::run_apart;
+use crate::{NetdevError, sys};
 
 /// A network namespace, which lives at least as long as this handle.
 #[derive(Debug)]
@@ -27,7 +27,7 @@ impl Namespace {
     }
 
     /// A new namespace without a name, so that nothing outlives the process.
-    pub(super) fn create() -> Result<Self, NetdevError> {
+    pub(crate) fn create() -> Result<Self, NetdevError> {
         on_own_thread(|| {
             sys::unshare_network().map_err(NetdevError::privileged("make a network namespace"))?;
             Self::current()
@@ -41,7 +41,7 @@ impl Namespace {
     }
 
     /// Runs `body` inside, and leaves the caller where it is. A caller inside needs no privilege.
-    pub(super) fn run<T: Send>(
+    pub(crate) fn run<T: Send>(
         &self,
         body: impl FnOnce() -> Result<T, NetdevError> + Send,
     ) -> Result<T, NetdevError> {

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery, Timeout};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, ipproto};
 
-use super::{LocalAddress, sys};
+use crate::{LocalAddress, sys};
 
 const ROUNDS: usize = 3;
 const ROUND_TIME: Duration = Duration::from_millis(400);
@@ -58,7 +58,7 @@ impl Echo {
         sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(ROUND_TIME / 8))?;
         rustix::net::bind(&socket, &SocketAddr::new(source.ip, 0))?;
         rustix::net::connect(&socket, &SocketAddr::new(peer, 0))?;
-        Ok(Self { socket, ipv4, token: crate::random().u64(..).to_ne_bytes() })
+        Ok(Self { socket, ipv4, token: xroce_datapath::random().u64(..).to_ne_bytes() })
     }
 
     /// The request's sequence number is its size. One that cannot be sent stays unanswered.

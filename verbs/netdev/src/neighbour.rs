@@ -16,10 +16,12 @@ use netlink_packet_route::neighbour::{
     NeighbourState,
 };
 use rustix::net::SendFlags;
+use xroce_datapath::netdev::netlink::{Attributes, Netlink};
+use xroce_datapath::netdev::{Mac, NextHop};
+use xroce_datapath::thread::Waker;
 
-use super::netlink::{Attributes, Netlink, family};
-use super::{LocalAddress, Mac, NextHop, sys};
-use crate::thread::Waker;
+use crate::link::family;
+use crate::{LocalAddress, sys};
 
 /// The time between a probe's looks at the kernel's entry. It is well inside the half second that
 /// stock programs retry for, so that a connection survives a change of MAC.
@@ -51,7 +53,7 @@ enum Status {
 }
 
 /// A row of the kernel's neighbour table.
-pub(super) struct Entry {
+pub(crate) struct Entry {
     key: Key,
     status: Status,
     mac: Option<Mac>,
@@ -176,7 +178,7 @@ struct Tracked {
 
 /// Every next hop that somebody holds.
 #[derive(Default)]
-pub(super) struct Neighbours {
+pub(crate) struct Neighbours {
     tracked: HashMap<Key, Tracked>,
 }
 

@@ -1,9 +1,9 @@
 use std::net::UdpSocket;
 use std::thread;
 
-use xroce_datapath::netdev::veth::{ADDRESSES, INTERFACE, private_pair};
-use xroce_datapath::netdev::{Interface, NetdevError};
 use xroce_lab::{LIMIT, Namespace, require};
+use xroce_netdev::veth::{ADDRESSES, INTERFACE, private_pair};
+use xroce_netdev::{Interface, NetdevError};
 
 use crate::{assert_says, unprivileged};
 

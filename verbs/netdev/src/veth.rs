@@ -11,11 +11,11 @@ use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
 };
+use xroce_datapath::netdev::netlink::Netlink;
 
-pub use super::Namespace;
-use super::NetdevError;
-use super::link::Link;
-use super::netlink::{Netlink, family};
+pub use crate::Namespace;
+use crate::NetdevError;
+use crate::link::{Link, family, open_netlink};
 
 /// The name of the interface in both namespaces.
 pub const INTERFACE: &str = "wire";
@@ -36,7 +36,7 @@ pub fn private_pair(mtu: u32, queues: u32) -> Result<[Namespace; 2], NetdevError
         return Err(NetdevError::VethShape { mtu, queues });
     }
     let namespaces = [Namespace::create()?, Namespace::create()?];
-    let mut sockets = [namespaces[0].run(Netlink::open)?, namespaces[1].run(Netlink::open)?];
+    let mut sockets = [namespaces[0].run(|| open_netlink(&[]))?, namespaces[1].run(|| open_netlink(&[]))?];
     let [mut near, far] = namespaces.each_ref().map(|namespace| end(namespace, mtu, queues));
     let info = vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(far)))];
     near.attributes.push(LinkAttribute::LinkInfo(info));

@@ -3,12 +3,14 @@
 use std::io;
 use std::net::IpAddr;
 
+use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
 use netlink_packet_route::address::{AddressMessage, AddressMessageBuffer};
 use netlink_packet_route::link::{LinkMessage, LinkMessageBuffer};
+use xroce_datapath::netdev::Mac;
+use xroce_datapath::netdev::netlink::{Attributes, Netlink};
 
-use super::Mac;
-use super::netlink::{Attributes, Netlink};
+use crate::NetdevError;
 
 // From linux/if_link.h, linux/if_bonding.h and linux/ipv6.h.
 const IFLA_VLAN_ID: u16 = 1;
@@ -19,9 +21,17 @@ const IFLA_INET6_CONF: u16 = 2;
 const BOND_MODE_ACTIVEBACKUP: u8 = 1;
 const DEVCONF_HOPLIMIT: usize = 1;
 
+pub(crate) fn open_netlink(groups: &[u32]) -> Result<Netlink, NetdevError> {
+    Netlink::routing(groups).map_err(NetdevError::system("open a netlink socket"))
+}
+
+pub(crate) fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
 /// What an interface is, as far as that decides where its frames pass.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     #[default]
     Ethernet,
     Loopback,
@@ -39,7 +49,7 @@ pub(super) enum Kind {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Link {
+pub(crate) struct Link {
     pub ifindex: u32,
     pub name: String,
     pub alternative_names: Vec<String>,
@@ -121,7 +131,7 @@ fn ethernet_kind(attributes: Attributes<'_>) -> Kind {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Address {
+pub(crate) struct Address {
     pub ifindex: u32,
     pub ip: IpAddr,
     /// Duplicate address detection has not cleared it.

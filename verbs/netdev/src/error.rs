@@ -77,12 +77,6 @@ pub enum NetdevError {
     )]
     OtherLocalAddress { destination: IpAddr, interface: String },
 
-    #[error(
-        "{address} does not answer on {} ({}); check that it is up, and on the same network and VLAN",
-        text(.interface), .vlan.map_or("untagged".to_owned(), |id| format!("VLAN {id}"))
-    )]
-    NoNeighbour { address: IpAddr, interface: String, vlan: Option<u16> },
-
     #[error("{group} is not a multicast address; use one in 224.0.0.0/4 or ff00::/8")]
     NotMulticast { group: IpAddr },
 
@@ -100,12 +94,12 @@ pub enum NetdevError {
 
 impl NetdevError {
     /// For `map_err`: a system call failed while trying to `action`.
-    pub(super) fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
         move |error| Self::System { action, error: error.into() }
     }
 
     /// The same, for a call that needs privileges.
-    pub(super) fn privileged<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+    pub(crate) fn privileged<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
         move |error| match error.into() {
             error if error.kind() == io::ErrorKind::PermissionDenied => Self::NotPermitted { action },
             error => Self::System { action, error },

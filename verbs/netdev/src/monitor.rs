@@ -11,14 +11,16 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use super::link::{Address, Link, is_link_local};
-use super::neighbour::{Entry, Neighbours};
-use super::netlink::Netlink;
-use super::topology::{Device, Topology};
-use super::{LinkState, NetdevError, nic, sys};
-use crate::sync::Mutex;
-use crate::thread::{Sleeper, Waker};
-use crate::time::Nanos;
+use xroce_datapath::netdev::netlink::Netlink;
+use xroce_datapath::netdev::speed_mbps;
+use xroce_datapath::sync::Mutex;
+use xroce_datapath::thread::{Sleeper, Waker};
+use xroce_datapath::time::Nanos;
+
+use crate::link::{Address, Link, is_link_local, open_netlink};
+use crate::neighbour::{Entry, Neighbours};
+use crate::topology::{Device, Topology};
+use crate::{LinkState, NetdevError, sys};
 
 /// The pause before reading the tables again after a failure.
 const RETRY: Duration = Duration::from_millis(100);
@@ -27,7 +29,7 @@ const RETRY: Duration = Duration::from_millis(100);
 const NOTIFICATION_BATCH: usize = 256;
 
 /// One lock covers both, so that a MAC read by request cannot overwrite a newer announced one.
-pub(super) struct Kernel {
+pub(crate) struct Kernel {
     pub netlink: Netlink,
     pub neighbours: Neighbours,
 }
@@ -35,7 +37,7 @@ pub(super) struct Kernel {
 type Watcher = Arc<dyn Fn(&LinkState) + Send + Sync>;
 
 /// What an interface and its thread share. No lock is held while another is taken, or a watcher runs.
-pub(super) struct Shared {
+pub(crate) struct Shared {
     pub kernel: Mutex<Kernel>,
     pub state: Mutex<LinkState>,
     pub watchers: Mutex<Vec<Watcher>>,
@@ -46,7 +48,7 @@ pub(super) struct Shared {
 }
 
 /// Stops the thread on drop.
-pub(super) struct Monitor {
+pub(crate) struct Monitor {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
     process: u32,
@@ -56,8 +58,8 @@ impl Monitor {
     pub fn start(name: &str) -> Result<(Arc<Shared>, Self), NetdevError> {
         let groups =
             [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_NEIGH];
-        let notifications = Netlink::subscribe(&groups)?;
-        let mut netlink = Netlink::open()?;
+        let notifications = open_netlink(&groups)?;
+        let mut netlink = open_netlink(&[])?;
         let topology = Topology::read(&mut netlink)?;
         let device = topology.device(name)?;
         let state = state_of(&topology, device, &netlink);
@@ -72,7 +74,7 @@ impl Monitor {
         let related = topology.related(device);
         let follower =
             Follower { shared: Arc::clone(&shared), notifications, device, related, outdated: false };
-        let thread = crate::thread::spawn("xroce-netdev".into(), || follower.run())
+        let thread = xroce_datapath::thread::spawn("xroce-netdev".into(), || follower.run())
             .map_err(NetdevError::system("start a thread"))?;
         Ok((Arc::clone(&shared), Self { shared, thread: Some(thread), process: std::process::id() }))
     }
@@ -99,7 +101,7 @@ fn state_of(topology: &Topology, device: Device, netlink: &Netlink) -> Option<Li
     if accepts_local(&state) {
         state.host_addresses.retain(|&ip| state.addresses.iter().any(|own| own.ip == ip));
     }
-    Some(LinkState { speed_mbps: nic::speed_mbps(netlink, &state.name), ..state })
+    Some(LinkState { speed_mbps: speed_mbps(netlink, &state.name), ..state })
 }
 
 /// Whether the host is set up to hear its other interfaces over the wire, as when a cable joins two ports.

@@ -1,8 +1,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xroce_datapath::netdev::{Interface, Mac, NextHop};
+use xroce_datapath::netdev::{Mac, NextHop};
 use xroce_lab::{Bridge, LIMIT, Wire, eventually, require, veth_pair};
+use xroce_netdev::Interface;
 
 use crate::{assert_says, ip, open, unprivileged};
 

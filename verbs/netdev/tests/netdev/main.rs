@@ -8,8 +8,8 @@ mod vlans;
 
 use std::net::IpAddr;
 
-use xroce_datapath::netdev::Interface;
 use xroce_lab::Namespace;
+use xroce_netdev::Interface;
 
 /// Opens inside `namespace`. The tests then use the interface from outside, as applications may.
 fn open(namespace: &Namespace, name: &str) -> Interface {

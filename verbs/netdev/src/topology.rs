@@ -7,18 +7,19 @@ mod tests;
 
 use std::collections::HashSet;
 
-use super::link::{Address, Kind, Link, is_link_local};
-use super::netlink::Netlink;
-use super::{LinkState, LocalAddress, NetdevError};
+use xroce_datapath::netdev::netlink::Netlink;
+
+use crate::link::{Address, Kind, Link, is_link_local};
+use crate::{LinkState, LocalAddress, NetdevError};
 
 /// The interface that frames pass through, and the VLAN above it if the user named one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Device {
+pub(crate) struct Device {
     pub ifindex: u32,
     pub named_vlan: Option<u32>,
 }
 
-pub(super) struct Topology {
+pub(crate) struct Topology {
     links: Vec<Link>,
     addresses: Vec<Address>,
 }

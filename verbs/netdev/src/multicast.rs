@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 
 use rustix::net::sockopt::{set_ip_add_membership_with_ifindex, set_ipv6_add_membership};
+use xroce_datapath::netdev::Mac;
 
-use super::{LocalAddress, Mac, Namespace, NetdevError, sys};
+use crate::{LocalAddress, Namespace, NetdevError, sys};
 
 /// Keeps an interface in a multicast group until it is dropped.
 #[derive(Debug)]
@@ -17,7 +18,7 @@ pub struct Membership {
 }
 
 impl Membership {
-    pub(super) fn join(
+    pub(crate) fn join(
         namespace: &Namespace,
         group: IpAddr,
         source: &LocalAddress,
@@ -45,7 +46,7 @@ impl Membership {
 }
 
 /// The group's low 23 bits under 01:00:5e (RFC 1112), or its low 32 under 33:33 (RFC 2464).
-pub(super) fn group_mac(group: IpAddr) -> Mac {
+pub(crate) fn group_mac(group: IpAddr) -> Mac {
     match group {
         IpAddr::V4(group) => {
             let [_, b, c, d] = group.octets();

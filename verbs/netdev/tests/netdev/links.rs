@@ -1,8 +1,8 @@
 use std::fmt::Write;
 use std::sync::mpsc::{Receiver, channel, sync_channel};
 
-use xroce_datapath::netdev::{Interface, LinkState, interfaces};
 use xroce_lab::{LIMIT, Wire, eventually, require, veth_pair};
+use xroce_netdev::{Interface, LinkState, interfaces};
 
 use crate::{assert_says, ip, open, unprivileged};
 

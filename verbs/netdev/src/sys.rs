@@ -9,13 +9,13 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::UnshareFlags;
 
 /// An unbound UDP socket of the same family as `like`.
-pub(super) fn udp_socket(like: IpAddr) -> io::Result<OwnedFd> {
+pub(crate) fn udp_socket(like: IpAddr) -> io::Result<OwnedFd> {
     let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     Ok(rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
 }
 
 /// Needs no privilege for a socket that is not yet bound to one.
-pub(super) fn bind_to_interface(socket: &OwnedFd, ifindex: u32) -> io::Result<()> {
+pub(crate) fn bind_to_interface(socket: &OwnedFd, ifindex: u32) -> io::Result<()> {
     let (value, bytes) = ((&raw const ifindex).cast(), size_of_val(&ifindex) as libc::socklen_t);
     // SAFETY: `value` points to `bytes` readable bytes.
     match unsafe {
@@ -27,7 +27,7 @@ pub(super) fn bind_to_interface(socket: &OwnedFd, ifindex: u32) -> io::Result<()
 }
 
 /// Gives the calling thread a new network namespace.
-pub(super) fn unshare_network() -> io::Result<()> {
+pub(crate) fn unshare_network() -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?)
 }

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use netlink_packet_route::RouteNetlinkMessage::GetRoute;
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteMessageBuffer};
+use xroce_datapath::netdev::NextHop;
+use xroce_datapath::netdev::netlink::{Attributes, Netlink};
 
-use super::link::{Link, is_link_local};
-use super::monitor::{Kernel, Shared};
-use super::multicast::group_mac;
-use super::netlink::{Attributes, Netlink, family};
-use super::{LinkState, LocalAddress, NetdevError, NextHop};
+use crate::link::{Link, family, is_link_local};
+use crate::monitor::{Kernel, Shared};
+use crate::multicast::group_mac;
+use crate::{LinkState, LocalAddress, NetdevError};
 
 // From linux/rtnetlink.h.
 const RTA_VIA: u16 = 18;
@@ -95,16 +96,16 @@ fn ask_through(
     netlink.get(GetRoute(message), Answer::parse)
 }
 
-pub(super) fn own_address(state: &LinkState, ip: IpAddr) -> Result<&LocalAddress, NetdevError> {
+pub(crate) fn own_address(state: &LinkState, ip: IpAddr) -> Result<&LocalAddress, NetdevError> {
     state.addresses.iter().find(|own| own.ip == ip).ok_or_else(|| foreign_source(state, ip))
 }
 
-pub(super) fn foreign_source(state: &LinkState, address: IpAddr) -> NetdevError {
+pub(crate) fn foreign_source(state: &LinkState, address: IpAddr) -> NetdevError {
     let foreign = || NetdevError::ForeignSource { address, interface: state.name.clone() };
     state.check_usable().err().unwrap_or_else(foreign)
 }
 
-pub(super) fn find(
+pub(crate) fn find(
     shared: &Shared,
     state: &LinkState,
     source: Option<&LocalAddress>,

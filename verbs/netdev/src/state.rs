@@ -1,0 +1,47 @@
+//! What is known of an interface at one moment.
+
+use std::net::IpAddr;
+
+use xroce_datapath::netdev::Mac;
+
+use crate::{LocalAddress, NetdevError};
+
+/// A device at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LinkState {
+    /// The name of the interface that frames pass through.
+    pub name: String,
+    /// Its index.
+    pub ifindex: u32,
+    /// Its MAC.
+    pub mac: Mac,
+    /// Its IP MTU.
+    pub mtu: u32,
+    /// Whether it is set up and has carrier.
+    pub up: bool,
+    /// False for good once it was deleted or left the namespace.
+    pub exists: bool,
+    /// Whether it is the loopback interface.
+    pub loopback: bool,
+    /// The speed, when the driver knows it.
+    pub speed_mbps: Option<u32>,
+    /// Usable addresses, the primary first. A VLAN that was opened by name leads. Otherwise
+    /// link-local addresses come last, a VLAN's after the device's, and IPv6 after IPv4.
+    pub addresses: Vec<LocalAddress>,
+    /// What no frame from the wire may have as its source: those addresses, and then the host's others
+    /// that mean the same host on this link.
+    pub host_addresses: Vec<IpAddr>,
+}
+
+impl LinkState {
+    /// Says what keeps the device from carrying traffic, and the command that mends it.
+    pub fn check_usable(&self) -> Result<(), NetdevError> {
+        let interface = self.name.clone();
+        match self {
+            Self { exists: false, .. } => Err(NetdevError::Removed { interface }),
+            Self { up: false, .. } => Err(NetdevError::LinkDown { interface }),
+            _ if self.addresses.is_empty() => Err(NetdevError::NoAddress { interface }),
+            _ => Ok(()),
+        }
+    }
+}
