@@ -13,7 +13,6 @@
 //! | [`wire`] | Headers, opcodes, ICRC |
 //! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
 //! | [`directory`] | Which process on an interface has which port and multicast group |
-//! | [`privileges`] | Giving up capabilities, on every thread |
 //! | [`netdev`] | A NIC's queues and features, the next hop's MAC, and netlink |
 //! | [`reserve`] | Memory set aside, so that running out of it is an error and no abort |
 
@@ -29,7 +28,6 @@ pub mod netdev;
 pub mod pages;
 pub mod path;
 pub mod port;
-pub mod privileges;
 pub mod queue;
 mod random;
 pub mod reserve;

@@ -1,6 +1,7 @@
 //! The system calls behind xroce's own threads: starting, sleeping, waking and priority.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
@@ -14,15 +15,28 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::reserve::start_thread;
 use crate::time::Nanos;
 
+thread_local! {
+    static PROLOGUE: Cell<Option<fn()>> = const { Cell::new(None) };
+}
+
+/// Runs `body`. Each thread that it [spawns](spawn) runs `prologue` first.
+pub fn with_prologue<T>(prologue: fn(), body: impl FnOnce() -> T) -> T {
+    let before = PROLOGUE.replace(Some(prologue));
+    let outcome = body();
+    PROLOGUE.set(before);
+    outcome
+}
+
 /// Starts a thread that takes none of the application's signals. It returns once the thread runs, so that
 /// the caller cannot take the memory that starting needs.
 pub fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let running = Arc::new(Barrier::new(2));
-    let theirs = Arc::clone(&running);
-    let body = crate::privileges::confined(move || {
+    let (theirs, prologue) = (Arc::clone(&running), PROLOGUE.get());
+    let body = move || {
+        prologue.inspect(|prologue| prologue());
         theirs.wait();
         body();
-    });
+    };
     with_signals_blocked(|| start_thread(|thread| thread.name(name).spawn(body)))
         .inspect(|_| _ = running.wait())
 }

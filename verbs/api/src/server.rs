@@ -1,7 +1,6 @@
 //! An owner of an interface that has no application.
 
-use xroce_datapath::privileges::{self, CapabilitySet};
-use xroce_share::Group;
+use xroce_share::{Group, privileges};
 
 use crate::device::Adapter;
 use crate::error::Explain;
@@ -27,9 +26,8 @@ impl Server {
                 "other users' processes trust only a server of root's; run it with sudo",
             ));
         }
-        let kept = if config.lock_memory { CapabilitySet::IPC_LOCK } else { CapabilitySet::empty() };
         let start = || Device::start(Adapter::open(interface, config, Some(group))?);
-        privileges::confine_new_threads(kept, start).map(Self)
+        privileges::confine_new_threads(config.lock_memory, start).map(Self)
     }
 
     /// The path that its members' frames take.

@@ -42,7 +42,7 @@ fn main() -> ExitCode {
     match Arguments::parse().command {
         Command::Run(arguments) => {
             let Err(error) = run::execute(&arguments);
-            fail(&error, error.exit_status())
+            tool::fail(&error, error.exit_status())
         }
         Command::Status(arguments) => tool::finish(status::execute(&arguments)),
         Command::Doctor(arguments) => tool::finish(doctor::execute(&arguments)),
@@ -51,12 +51,7 @@ fn main() -> ExitCode {
         Command::Manual(arguments) => tool::finish(manual::execute(&arguments, Arguments::command())),
         Command::Serve(arguments) => {
             let Err(error) = serve::execute(&arguments);
-            fail(&error, 1)
+            tool::fail(&error, 1)
         }
     }
-}
-
-fn fail(error: &dyn std::error::Error, status: u8) -> ExitCode {
-    eprintln!("xroce: {error}");
-    ExitCode::from(status)
 }

@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use xroce::settings::{CPUS, GROUP, WORKERS};
 use xroce::{Config, Server};
-use xroce_datapath::privileges::{self, CapabilitySet};
+use xroce_share::privileges::{self, CapabilitySet};
 
 use crate::tool;
 

@@ -28,6 +28,7 @@ mod member;
 mod message;
 mod owner;
 mod peers;
+pub mod privileges;
 mod run_directory;
 mod service;
 mod serving;

@@ -7,6 +7,7 @@ use xroce_datapath::memory::KeySource;
 use xroce_datapath::pages::LockError;
 use xroce_datapath::port::{FramePool, Port};
 use xroce_datapath::sync::Mutex;
+use xroce_datapath::wire::{Gid, Qpn};
 use xroce_share::Group;
 
 use super::limits::{Quotas, claim_memory};
@@ -26,7 +27,7 @@ pub(crate) struct Adapter {
     pub frames: Arc<FramePool>,
     pub keys: Mutex<KeySource>,
     pub quotas: Arc<Quotas>,
-    pub groups: Groups,
+    groups: Groups,
     pub config: Config,
 }
 
@@ -81,6 +82,14 @@ impl Adapter {
     /// Runs `lock` if the device keeps its memory locked.
     pub fn if_locking(&self, lock: impl FnOnce() -> Result<(), LockError>) -> Result<()> {
         if self.config.lock_memory { lock().map_err(Explain::explain) } else { Ok(()) }
+    }
+
+    pub fn attach(&self, group: Gid, queue_pair: Qpn) -> Result<()> {
+        self.groups.attach(&self.link, &self.engine, group, queue_pair)
+    }
+
+    pub fn detach(&self, group: Gid, queue_pair: Qpn) -> Result<()> {
+        self.groups.detach(&self.engine, group, queue_pair)
     }
 
     /// Ends a key: when this returns, no worker is using its memory or ever will.

@@ -3,8 +3,8 @@
 use xroce::{GidEntry, Mtu};
 use xroce_datapath::netdev::Stripping;
 
-use super::Finding;
 use super::facts::Facts;
+use super::finding::Finding;
 use crate::kernel;
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];

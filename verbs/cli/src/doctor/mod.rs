@@ -5,6 +5,7 @@
 
 mod checks;
 mod facts;
+mod finding;
 mod peer;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use xroce::Config;
 use xroce_netdev::Interface;
 
 use self::facts::Facts;
+use self::finding::{Finding, Verdict};
 use crate::tool::{self, Result};
 
 /// Check that an interface is fit for RoCE, and say how to mend it
@@ -33,44 +35,6 @@ pub struct Arguments {
     /// Print one JSON document
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Verdict {
-    Ok,
-    /// It works, but not as well as it could, or it could not be checked.
-    Warning,
-    Failure,
-}
-
-/// The outcome of one check. Names in its text are already escaped.
-#[derive(Debug, Serialize)]
-struct Finding {
-    verdict: Verdict,
-    detail: String,
-    remedy: Option<String>,
-}
-
-impl Finding {
-    fn ok(detail: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Ok, detail: detail.into(), remedy: None }
-    }
-
-    fn warning(detail: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Warning, detail: detail.into(), remedy: Some(remedy.into()) }
-    }
-
-    fn failure(detail: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Failure, ..Self::warning(detail, remedy) }
-    }
-
-    /// xroce's errors give a cause, a semicolon and a remedy.
-    fn from_error(error: impl ToString) -> Self {
-        let line = error.to_string();
-        let (cause, remedy) = line.split_once("; ").unwrap_or((&line, "see `dmesg`"));
-        Self::failure(cause, remedy)
-    }
 }
 
 #[derive(Serialize)]

@@ -6,8 +6,8 @@ use xroce::Mtu;
 use xroce_datapath::netdev::{NextHop, mac_text};
 use xroce_netdev::{Interface, Route, echo};
 
-use super::Finding;
 use super::checks::word;
+use super::finding::Finding;
 
 pub fn check(interface: &Interface, name: &str) -> Vec<(&'static str, Finding)> {
     let (peer, route) = match find_route(interface, name) {

@@ -1,17 +1,15 @@
 //! `xroce stats`: the counters of running devices, as tables, JSON or Prometheus text.
 
 mod prometheus;
+mod report;
 mod text;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use serde::Serialize;
-use xroce::ErrorKind;
-use xroce::inspect::{Snapshot, WorkerSnapshot};
-
-use crate::tool::{self, Holder, Result, Selection};
+use self::report::Report;
+use crate::tool::{self, Result, Selection};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -48,23 +46,6 @@ fn interval(text: &str) -> std::result::Result<Duration, &'static str> {
     interval.ok_or("give a time from 0.1 to 3600 seconds, such as 2 or 500ms")
 }
 
-#[derive(Default, Serialize)]
-struct Report {
-    devices: Vec<Reading>,
-}
-
-#[derive(Serialize)]
-struct Reading {
-    #[serde(flatten)]
-    holder: Holder,
-    #[serde(flatten)]
-    total: WorkerSnapshot,
-    #[serde(flatten)]
-    snapshot: Snapshot,
-    #[serde(skip)]
-    taken: Instant,
-}
-
 pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     let (mut earlier, mut status) = (Report::default(), ExitCode::SUCCESS);
     let readings = arguments.watch.map_or(1, |_| arguments.count.unwrap_or(u64::MAX));
@@ -85,25 +66,8 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
             };
             tool::print(&format!("{}{text}", if clear { CLEAR_SCREEN } else { "" }))?;
         }
-        failures.iter().for_each(|failure| status = crate::fail(failure, 1));
+        failures.iter().for_each(|failure| status = tool::fail(failure, 1));
         earlier = report;
     }
     Ok(status)
-}
-
-impl Report {
-    /// A device that cannot be read does not keep the others from being shown.
-    fn take(selection: &Selection) -> Result<(Self, Vec<xroce::Error>)> {
-        let (mut devices, mut failures) = (Vec::new(), Vec::new());
-        for holder in selection.holders()? {
-            match holder.running.snapshot() {
-                Ok(snapshot) => {
-                    devices.push(Reading { holder, total: snapshot.total(), snapshot, taken: Instant::now() })
-                }
-                Err(error) if error.kind() == ErrorKind::NoDevice => {}
-                Err(error) => failures.push(error),
-            }
-        }
-        Ok((Self { devices }, failures))
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Report;
+use super::report::Report;
 
 /// The format wants all samples of a metric together, behind its description.
 #[derive(Default)]

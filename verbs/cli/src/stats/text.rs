@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use xroce::inspect::{Counts, QueuePairSnapshot, WorkerSnapshot};
 
-use super::{Reading, Report};
+use super::report::{Reading, Report};
 use crate::tool::{cells, or_dash, table};
 
 /// Without `--all`, only this many of the busiest are listed.
