@@ -22,7 +22,7 @@ pub struct Card {
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Message {
+pub enum Note {
     Offer {
         seat: usize,
         card: Card,
@@ -55,7 +55,7 @@ impl Control {
     }
 
     /// A connection has few messages under way, so the socket's buffer never fills.
-    pub fn send(&self, connection: u64, message: Message) -> Result {
+    pub fn send(&self, connection: u64, message: Note) -> Result {
         let line = serde_json::to_string(&(connection, message))? + "\n";
         match self.stream.get_ref().write_all(line.as_bytes()) {
             Err(error) if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
@@ -65,7 +65,7 @@ impl Control {
         }
     }
 
-    pub fn receive(&mut self) -> Result<Option<(u64, Message)>> {
+    pub fn receive(&mut self) -> Result<Option<(u64, Note)>> {
         match self.stream.read_until(b'\n', &mut self.line) {
             Ok(_) if self.line.ends_with(b"\n") => {
                 return Ok(Some(serde_json::from_slice(&std::mem::take(&mut self.line))?));

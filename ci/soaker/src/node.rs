@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use xroce::{Access, Config, Device, DropReason};
 
 use crate::connection::{Commons, Connection, SEATS};
-use crate::control::{Control, Message};
+use crate::control::{Control, Note};
 use crate::tally::Report;
 use crate::{Result, script};
 
@@ -114,7 +114,7 @@ impl Node {
         }
         for peer in self.peers.iter_mut().filter(|peer| !peer.control.is_closed()) {
             while let Some((id, message)) = peer.control.receive()? {
-                if let Message::Offer { seat, .. } = message {
+                if let Note::Offer { seat, .. } = message {
                     peer.connections.insert(id, Connection::new(&mut self.commons, id, seat, false)?);
                 }
                 if let Some(connection) = peer.connections.get_mut(&id)
@@ -147,7 +147,7 @@ impl Node {
                 if peer.connections.values().all(|connection| connection.seat != seat) {
                     let id = self.random.u64(..);
                     let connection = Connection::new(&mut self.commons, id, seat, true)?;
-                    peer.control.send(id, Message::Offer { seat, card: connection.card() })?;
+                    peer.control.send(id, Note::Offer { seat, card: connection.card() })?;
                     peer.connections.insert(id, connection);
                 }
             }

@@ -9,7 +9,7 @@ use xroce_datapath::reserve::Claim;
 use xroce_datapath::wire::{Addressing, Envelope, Framing, GRH_BYTES, Gid, Vlan};
 use xroce_netdev::{LocalAddress, is_link_local};
 
-use crate::device::{Adapter, Resource, Ticket};
+use crate::device::{Adapter, QuotaGuard, Resource};
 use crate::error::Explain;
 use crate::{Error, GidEntry, ProtectionDomain, Result, RoceVersion};
 
@@ -20,6 +20,7 @@ const NEXT_HEADER_UDP: u8 = 17;
 /// Where packets go, and how they are marked. The hop limit is the route's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_ah_attr")]
 pub struct Address {
     /// The peer, or a multicast group.
     pub destination: Gid,
@@ -135,31 +136,34 @@ impl Adapter {
 }
 
 /// A resolved destination for datagrams.
+#[doc(alias("AH", "ibv_ah"))]
 pub struct AddressHandle {
     pub(crate) path: Arc<Path>,
     pub(crate) domain: ProtectionDomain,
-    _ticket: Ticket,
+    _quota: QuotaGuard,
 }
 
 impl ProtectionDomain {
     /// Resolves an address, waiting for the next hop to answer.
+    #[doc(alias = "ibv_create_ah")]
     pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
         let adapter = &self.device().adapter;
-        let ticket = adapter.quotas.take(self.charge(Resource::AddressHandle))?;
-        let path = Arc::new(adapter.resolve(address, ticket.serial as u32)?.wait()?.path);
-        Ok(AddressHandle { path, domain: self.clone(), _ticket: ticket })
+        let quota = adapter.quotas.take(self.charge(Resource::AddressHandle))?;
+        let path = Arc::new(adapter.resolve(address, quota.serial as u32)?.wait()?.path);
+        Ok(AddressHandle { path, domain: self.clone(), _quota: quota })
     }
 
     /// The same without waiting. Nothing should be sent to it before `path.next_hop` has a MAC.
     pub(crate) fn create_unresolved_address_handle(&self, address: &Address) -> Result<AddressHandle> {
         let adapter = &self.device().adapter;
         let path = Arc::new(adapter.resolve(address, 1)?.path);
-        Ok(AddressHandle { path, domain: self.clone(), _ticket: adapter.quotas.take(Resource::Internal)? })
+        Ok(AddressHandle { path, domain: self.clone(), _quota: adapter.quotas.take(Resource::Internal)? })
     }
 }
 
 impl crate::Device {
     /// The way back to the sender of a datagram, from the first 40 bytes of its receive buffer.
+    #[doc(alias = "ibv_init_ah_from_wc")]
     pub fn reply_address(&self, grh: &[u8; GRH_BYTES]) -> Result<Address> {
         let field = |at: usize| Gid::new(std::array::from_fn(|index| grh[at + index]));
         let ipv4 =

@@ -4,31 +4,33 @@ use std::sync::Arc;
 
 use xroce_datapath::memory::Domain;
 
-use crate::device::{Resource, Ticket};
+use crate::device::{QuotaGuard, Resource};
 use crate::{Device, Result};
 
 /// A set of queue pairs and the memory that they may use. Clones are the same domain.
 #[derive(Clone, Debug)]
+#[doc(alias("PD", "ibv_pd"))]
 pub struct ProtectionDomain(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
     device: Device,
-    ticket: Ticket,
+    quota: QuotaGuard,
     internal: bool,
 }
 
 impl Device {
     /// Creates a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn create_domain(&self) -> Result<ProtectionDomain> {
-        let ticket = self.adapter.quotas.take(Resource::Domain)?;
-        Ok(ProtectionDomain(Arc::new(Inner { device: self.clone(), ticket, internal: false })))
+        let quota = self.adapter.quotas.take(Resource::Domain)?;
+        Ok(ProtectionDomain(Arc::new(Inner { device: self.clone(), quota, internal: false })))
     }
 
     /// A domain for the device's own use, whose objects count against none of the user's limits.
     pub(crate) fn create_internal_domain(&self) -> Result<ProtectionDomain> {
-        let ticket = self.adapter.quotas.take(Resource::Internal)?;
-        Ok(ProtectionDomain(Arc::new(Inner { device: self.clone(), ticket, internal: true })))
+        let quota = self.adapter.quotas.take(Resource::Internal)?;
+        Ok(ProtectionDomain(Arc::new(Inner { device: self.clone(), quota, internal: true })))
     }
 }
 
@@ -46,7 +48,7 @@ impl ProtectionDomain {
     }
 
     pub(crate) fn id(&self) -> Domain {
-        Domain(self.0.ticket.serial)
+        Domain(self.0.quota.serial)
     }
 
     /// What an object of this domain counts against.

@@ -37,6 +37,7 @@ pub enum Source {
 /// Something that happened outside any work request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_async_event")]
 pub struct AsyncEvent {
     /// What happened.
     pub event: Event,

@@ -76,7 +76,10 @@ mod signal;
 mod tests;
 
 pub use address::{Address, AddressHandle};
-pub use completion::{CompletionChannel, CompletionQueue};
+#[doc(alias = "ibv_comp_channel")]
+pub use completion::CompletionChannel;
+#[doc(alias("CQ", "ibv_cq", "ibv_create_cq", "ibv_poll_cq"))]
+pub use completion::CompletionQueue;
 pub use config::Config;
 pub use device::{Device, GidEntry, Limits, PathReport, PortStatus, RoceVersion};
 pub use domain::ProtectionDomain;
@@ -84,15 +87,29 @@ pub use error::{Error, ErrorKind, Result};
 pub use events::{AsyncEvent, Source};
 pub use memory::{MemoryRegion, MemoryWindow, RawRegion};
 pub use private_link::PrivateLink;
+#[doc(alias("WQE", "ibv_send_wr", "ibv_post_send"))]
+pub use queue_pair::SendRequest;
 pub use queue_pair::{
     Attributes, Capacities, ConnectOptions, Data, Endpoint, FrameBuffer, FrameUse, QueuePair,
-    QueuePairOptions, SendBatch, SendRequest,
+    QueuePairOptions, SendBatch,
 };
 pub use server::Server;
 pub use shared_receive::SharedReceiveQueue;
 pub use xroce_datapath::counters::{Counters, DropReason, Drops, QueuePairCounters};
-pub use xroce_datapath::memory::{Access, Slice, WindowType};
-pub use xroce_datapath::queue::{Completion, CompletionKind, Event, Status, WorkError};
+#[doc(alias = "ibv_access_flags")]
+pub use xroce_datapath::memory::Access;
+#[doc(alias("SGE", "ibv_sge"))]
+pub use xroce_datapath::memory::Slice;
+pub use xroce_datapath::memory::WindowType;
+#[doc(alias("CQE", "ibv_wc"))]
+pub use xroce_datapath::queue::Completion;
+#[doc(alias = "ibv_wc_status")]
+pub use xroce_datapath::queue::Status;
+pub use xroce_datapath::queue::{CompletionKind, Event, WorkError};
 pub use xroce_datapath::reserve::Allocator;
-pub use xroce_datapath::transport::{Dcqcn, State};
-pub use xroce_datapath::wire::{GRH_BYTES, Gid, Mtu, Psn, Qpn, Remote, Service};
+pub use xroce_datapath::transport::Dcqcn;
+#[doc(alias = "ibv_qp_state")]
+pub use xroce_datapath::transport::State;
+#[doc(alias = "ibv_qp_type")]
+pub use xroce_datapath::wire::Service;
+pub use xroce_datapath::wire::{GRH_BYTES, Gid, Mtu, Psn, Qpn, Remote};

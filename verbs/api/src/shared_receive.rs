@@ -6,17 +6,18 @@ use xroce_datapath::memory::Slice;
 use xroce_datapath::queue::ReceiveQueue;
 use xroce_datapath::reserve::Claim;
 
-use crate::device::{Resource, Ticket, claim_memory, work_queue_bytes};
+use crate::device::{QuotaGuard, Resource, claim_memory, work_queue_bytes};
 use crate::{Error, ErrorKind, Limits, ProtectionDomain, Result, Source};
 
 /// Receives that several queue pairs draw on. Clones are the same queue.
 #[derive(Clone)]
+#[doc(alias("SRQ", "ibv_srq"))]
 pub struct SharedReceiveQueue(Arc<Inner>);
 
 struct Inner {
     queue: Arc<ReceiveQueue>,
     domain: ProtectionDomain,
-    ticket: Ticket,
+    quota: QuotaGuard,
 }
 
 fn check_sizes(depth: u32, pieces: u32) -> Result<Claim> {
@@ -48,6 +49,7 @@ pub(crate) fn post(queue: &ReceiveQueue, id: u64, pieces: &[Slice]) -> Result<()
 
 impl ProtectionDomain {
     /// Creates a queue of `depth` receives with up to `pieces` pieces each. Events name it by `tag`.
+    #[doc(alias = "ibv_create_srq")]
     pub fn create_shared_receive_queue(
         &self,
         depth: u32,
@@ -55,17 +57,18 @@ impl ProtectionDomain {
         tag: u64,
     ) -> Result<SharedReceiveQueue> {
         let _memory = check_sizes(depth, pieces)?;
-        let ticket = self.device().adapter.quotas.take(Resource::SharedReceiveQueue)?;
-        let observer = self.device().observer(&ticket, Source::SharedReceiveQueue(tag), |_| {});
+        let quota = self.device().adapter.quotas.take(Resource::SharedReceiveQueue)?;
+        let observer = self.device().observer(&quota, Source::SharedReceiveQueue(tag), |_| {});
         let queue = Arc::new(ReceiveQueue::new(self.id(), depth, pieces, Some(observer)));
         self.device().adapter.if_locking(|| queue.lock_memory())?;
-        Ok(SharedReceiveQueue(Arc::new(Inner { queue, domain: self.clone(), ticket })))
+        Ok(SharedReceiveQueue(Arc::new(Inner { queue, domain: self.clone(), quota })))
     }
 }
 
 impl SharedReceiveQueue {
     /// Posts a receive for the next message on any of its queue pairs.
     #[inline]
+    #[doc(alias = "ibv_post_srq_recv")]
     pub fn post_receive(&self, id: u64, pieces: &[Slice]) -> Result<()> {
         post(&self.0.queue, id, pieces)
     }
@@ -86,6 +89,7 @@ impl SharedReceiveQueue {
     }
 
     /// Asks for one event when a message leaves fewer than `limit` receives. Zero disarms it.
+    #[doc(alias = "ibv_modify_srq")]
     pub fn set_limit(&self, limit: u32) -> Result<()> {
         let depth = self.depth();
         if limit > depth {
@@ -125,13 +129,13 @@ impl SharedReceiveQueue {
 impl Drop for Inner {
     fn drop(&mut self) {
         if !self.domain.device().is_inherited() {
-            self.domain.device().events.forget(self.ticket.serial);
+            self.domain.device().events.forget(self.quota.serial);
         }
     }
 }
 
 impl std::fmt::Debug for SharedReceiveQueue {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("SharedReceiveQueue").field(&self.0.ticket.serial).finish()
+        f.debug_tuple("SharedReceiveQueue").field(&self.0.quota.serial).finish()
     }
 }

@@ -17,7 +17,7 @@ use xroce::{
 
 use self::traffic::Traffic;
 use crate::Result;
-use crate::control::{Card, Message};
+use crate::control::{Card, Note};
 use crate::script::{INLINE_BYTES, MAX_PIECES, MAX_STEPS};
 use crate::tally::Tally;
 
@@ -133,15 +133,15 @@ impl Connection {
     }
 
     /// Takes a message of the peer's, and returns the answer.
-    pub fn hear(&mut self, message: Message) -> Result<Option<Message>> {
+    pub fn hear(&mut self, message: Note) -> Result<Option<Note>> {
         match message {
-            Message::Offer { card, .. } | Message::Accept { card } if !self.connect(card)? => {
-                return self.drain().map(|()| Some(Message::Cut));
+            Note::Offer { card, .. } | Note::Accept { card } if !self.connect(card)? => {
+                return self.drain().map(|()| Some(Note::Cut));
             }
-            Message::Offer { .. } => return Ok(Some(Message::Accept { card: self.card })),
-            Message::Accept { .. } => {}
-            Message::Done { rounds } => self.peer_rounds = Some(rounds),
-            Message::Cut => self.drain()?,
+            Note::Offer { .. } => return Ok(Some(Note::Accept { card: self.card })),
+            Note::Accept { .. } => {}
+            Note::Done { rounds } => self.peer_rounds = Some(rounds),
+            Note::Cut => self.drain()?,
         }
         Ok(None)
     }
@@ -188,14 +188,14 @@ impl Connection {
     }
 
     /// Does what is due, and returns what the peer must be told.
-    pub fn advance(&mut self, commons: &Commons, now: Instant) -> Result<Option<Message>> {
+    pub fn advance(&mut self, commons: &Commons, now: Instant) -> Result<Option<Note>> {
         let (idle, rounds) = (self.traffic.outgoing.ledger.is_empty(), self.traffic.outgoing.rounds_checked);
         let ending = commons.stopping || self.peer_rounds.is_some() || rounds >= self.planned_rounds;
         match (self.phase, self.peer) {
             (Phase::Running, _) if self.queue_pair.state() == State::Error => {}
             (Phase::Running, _) if idle && ending => {
                 (self.phase, self.last_progress) = (Phase::Done, now);
-                return Ok(Some(Message::Done { rounds }));
+                return Ok(Some(Note::Done { rounds }));
             }
             (Phase::Running, Some(peer)) if idle && now >= self.next_round_at => {
                 self.traffic.post_round(&self.queue_pair, &peer, &commons.table)?;
@@ -203,7 +203,7 @@ impl Connection {
                 let rest = commons.mean_rest.mul_f32(if rests { 2.0 * self.random.f32() } else { 0.0 });
                 (self.next_round_at, self.last_progress) = (now + rest, now);
                 if self.cuts && rounds + 1 == self.planned_rounds {
-                    return self.drain().map(|()| Some(Message::Cut));
+                    return self.drain().map(|()| Some(Note::Cut));
                 }
             }
             (Phase::Running, _) if idle => self.last_progress = now,

@@ -10,6 +10,7 @@ use crate::Result;
 
 /// A queue of [`Event`]s from any number of ids, with a descriptor to wait on.
 #[derive(Clone, Debug)]
+#[doc(alias = "rdma_event_channel")]
 pub struct Channel(pub(super) Arc<Queue<Event>>);
 
 impl Channel {
@@ -19,6 +20,7 @@ impl Channel {
     }
 
     /// The oldest event and whose it is, if there is one.
+    #[doc(alias = "rdma_get_cm_event")]
     pub fn take(&self) -> Option<(Key, Event)> {
         self.0.take()
     }

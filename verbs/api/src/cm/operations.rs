@@ -17,6 +17,7 @@ use crate::{Device, Error, ErrorKind, QueuePair, Result};
 
 impl Id {
     /// Sends this id's events to `channel`, those that have not been taken yet included.
+    #[doc(alias = "rdma_migrate_id")]
     pub fn report_to(&self, channel: &Channel) {
         self.inbox.redirect(&channel.0);
         self.inspect(Manager::claim);
@@ -28,6 +29,7 @@ impl Id {
     }
 
     /// Takes a port on one address, or on all of them. Port 0 asks for a free one.
+    #[doc(alias = "rdma_bind_addr")]
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let mut state = self.state.lock();
         if state.local.is_some() {
@@ -37,6 +39,7 @@ impl Id {
     }
 
     /// Admits requests, of which up to `backlog` wait untaken; 0 asks for the [most](super::MAX_BACKLOG).
+    #[doc(alias = "rdma_listen")]
     pub fn listen(&self, backlog: usize) -> Result<()> {
         let mut state = self.state.lock();
         if !matches!(state.role, Role::Undecided | Role::Listening(_)) {
@@ -71,6 +74,7 @@ impl Id {
 
     /// Finds the device and source address that lead to `peer`, and waits up to `timeout` for the next
     /// hop to answer. Reports [`Event::AddressResolved`] or [`Event::AddressFailed`].
+    #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve_address(
         &self,
         source: Option<SocketAddr>,
@@ -104,6 +108,7 @@ impl Id {
     }
 
     /// Settles the [`route`](Self::route), and reports [`Event::RouteResolved`].
+    #[doc(alias = "rdma_resolve_route")]
     pub fn resolve_route(&self) -> Result<()> {
         let mut state = self.state.lock();
         if state.role != Role::Undecided || state.route.is_none() {
@@ -116,6 +121,7 @@ impl Id {
 
     /// Asks the peer for a connection, or in the UDP port space for its queue pair. Reports
     /// [`Event::Accepted`], [`Event::Found`] or [`Event::Failed`].
+    #[doc(alias = "rdma_connect")]
     pub fn connect(&self, offer: Offer) -> Result<()> {
         let mut state = self.state.lock();
         let (Role::Routed, Some(local), Some(peer), Some(gid_index), Some(route)) =
@@ -136,6 +142,7 @@ impl Id {
 
     /// Grants a request, once the queue pair has the [`terms`](Self::terms). In the TCP port space it
     /// reports [`Event::Established`] or [`Event::Failed`].
+    #[doc(alias = "rdma_accept")]
     pub fn accept(&self, offer: Offer) -> Result<()> {
         self.with_connection("accept", |manager, now, id| manager.accept(now, id, offer))
     }
@@ -150,17 +157,20 @@ impl Id {
     }
 
     /// Refuses a request, or the peer's acceptance of ours.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
         self.with_connection("reject", |manager, _, id| manager.reject(id, private_data))
     }
 
     /// Completes the connection after [`Event::Accepted`], once the queue pair has the [`terms`](Self::terms).
+    #[doc(alias = "rdma_establish")]
     pub fn establish(&self) -> Result<()> {
         self.with_connection("establish", |manager, _, id| manager.establish(id))
     }
 
     /// Says that a packet has reached the accepted queue pair, which establishes the connection even if
     /// the peer's confirmation was lost. Returns whether it was not established yet.
+    #[doc(alias = "rdma_notify")]
     pub fn notify_first_packet(&self) -> Result<bool> {
         self.with_connection("notify", |manager, _, id| Ok(manager.handle_first_packet(id)))
     }
@@ -176,11 +186,13 @@ impl Id {
     }
 
     /// Ends the connection. Both sides get one [`Event::Disconnected`], whichever of them calls this.
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&self) -> Result<()> {
         self.with_connection("disconnect", |manager, now, id| manager.disconnect(now, id))
     }
 
     /// Reports [`Event::Joined`]. RoCE has no one to ask: attaching a queue pair is what joins the IP group.
+    #[doc(alias = "rdma_join_multicast")]
     pub fn join_multicast(&self, group: IpAddr) -> Result<()> {
         if self.space != PortSpace::Udp || self.device().is_none() {
             return Err(Refusal::WrongState.explain("join a multicast group"));

@@ -25,6 +25,7 @@ pub enum RoceVersion {
 
 /// A source address that the device can use.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_gid_entry")]
 pub struct GidEntry {
     /// Its place in the table.
     pub index: u32,

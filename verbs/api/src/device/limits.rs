@@ -14,6 +14,7 @@ use crate::{Error, ErrorKind, Result};
 /// The sizes that a device supports. Each works at its value and is refused beyond it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_device_attr")]
 pub struct Limits {
     /// The longest message.
     pub message_bytes: u32,
@@ -148,7 +149,7 @@ impl Quotas {
         }
     }
 
-    pub fn take(self: &Arc<Self>, resource: Resource) -> Result<Ticket> {
+    pub fn take(self: &Arc<Self>, resource: Resource) -> Result<QuotaGuard> {
         let (limit, name) = resource.limit();
         let _memory = match resource {
             // They are few, and a process that is out of memory must still be able to disconnect.
@@ -163,7 +164,7 @@ impl Quotas {
                     format!("the device has its limit of {limit} {name}; destroy some first"),
                 )
             })?;
-        Ok(Ticket {
+        Ok(QuotaGuard {
             serial: self.issued.fetch_add(1, Ordering::Relaxed) + 1,
             resource,
             quotas: Arc::clone(self),
@@ -174,7 +175,7 @@ impl Quotas {
 
 /// One object's place in the count.
 #[derive(Debug)]
-pub(crate) struct Ticket {
+pub(crate) struct QuotaGuard {
     /// Never zero, and different for every object of the process, since devices may share a channel.
     pub serial: u64,
     resource: Resource,
@@ -182,7 +183,7 @@ pub(crate) struct Ticket {
     _memory: Claim,
 }
 
-impl Drop for Ticket {
+impl Drop for QuotaGuard {
     fn drop(&mut self) {
         self.quotas.live[self.resource as usize].fetch_sub(1, Ordering::Relaxed);
     }

@@ -21,7 +21,8 @@ use xroce_netdev::Interface;
 pub(crate) use self::adapter::Adapter;
 pub use self::gids::{GidEntry, RoceVersion};
 pub use self::limits::Limits;
-pub(crate) use self::limits::{Resource, Ticket, claim_memory, engine_bytes, work_queue_bytes};
+pub(crate) use self::limits::QuotaGuard as Ticket;
+pub(crate) use self::limits::{QuotaGuard, Resource, claim_memory, engine_bytes, work_queue_bytes};
 pub(crate) use self::link::Link;
 pub use self::port::PortStatus;
 pub use self::report::PathReport;
@@ -32,6 +33,7 @@ use crate::{AsyncEvent, Result, Source, diagnostics};
 /// A soft RoCE adapter with one port. Clones are the same device, which closes when they and
 /// everything made on it are gone.
 #[derive(Clone)]
+#[doc(alias("ibv_context", "HCA"))]
 pub struct Device {
     pub(crate) adapter: Arc<Adapter>,
     pub(crate) events: Arc<EventQueue<AsyncEvent>>,
@@ -62,21 +64,25 @@ impl Device {
     }
 
     /// The sizes that it supports.
+    #[doc(alias = "ibv_query_device")]
     pub fn limits(&self) -> Limits {
         Limits::DEVICE
     }
 
     /// The state of its port now.
+    #[doc(alias = "ibv_query_port")]
     pub fn port(&self) -> PortStatus {
         self.adapter.port.status()
     }
 
     /// The filled entries of its GID table. Indexes 0 and 1 are both the primary address.
+    #[doc(alias = "ibv_query_gid_table")]
     pub fn gids(&self) -> Vec<GidEntry> {
         self.adapter.port.gids()
     }
 
     /// One entry of the GID table, or an error that lists those that exist.
+    #[doc(alias = "ibv_query_gid")]
     pub fn gid(&self, index: u32) -> Result<GidEntry> {
         self.adapter.port.gid(index)
     }
@@ -123,6 +129,7 @@ impl Device {
     }
 
     /// The next asynchronous event, waiting for up to `timeout`, or without end if there is none.
+    #[doc(alias = "ibv_get_async_event")]
     pub fn next_event(&self, timeout: Option<Duration>) -> Option<AsyncEvent> {
         self.events.wait(timeout)
     }
@@ -137,15 +144,15 @@ impl Device {
         &self.adapter.engine
     }
 
-    /// An observer that queues the events of the object with this ticket, reports its faults, and
+    /// An observer that queues the events of the object that holds `quota`, reports its faults, and
     /// shows every notice to `also`.
     pub(crate) fn observer(
         &self,
-        ticket: &Ticket,
+        quota: &QuotaGuard,
         source: Source,
         also: impl Fn(&Notice) + Send + Sync + 'static,
     ) -> Observer {
-        let (events, owner) = (Arc::clone(&self.events), ticket.serial);
+        let (events, owner) = (Arc::clone(&self.events), quota.serial);
         Arc::new(move |notice| {
             also(&notice);
             match notice {

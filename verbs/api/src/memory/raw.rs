@@ -8,16 +8,17 @@ use xroce_datapath::memory::{Access, Backing, Buffer, Region};
 use xroce_datapath::pages::PageLock;
 
 use super::populate::populate;
-use crate::device::{Resource, Ticket};
+use crate::device::{QuotaGuard, Resource};
 use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
 /// The caller's own memory, registered in place. Once it is dropped, that memory is never touched.
 #[derive(Debug)]
+#[doc(alias("MR", "ibv_mr"))]
 pub struct RawRegion {
     region: Arc<Region>,
     pages: PageLock,
     domain: ProtectionDomain,
-    _ticket: Ticket,
+    _quota: QuotaGuard,
 }
 
 /// A region that the workers know, and its pages if the device locks them.
@@ -31,6 +32,7 @@ impl ProtectionDomain {
     /// Until the region is dropped the memory must stay mapped, with its protection. Workers may read
     /// it at any time, and write it if `access` has `LOCAL_WRITE`, so no Rust reference to it may
     /// exist that such an access would break.
+    #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn register_raw(
         &self,
         memory: *mut u8,
@@ -38,10 +40,10 @@ impl ProtectionDomain {
         start: u64,
         access: Access,
     ) -> Result<RawRegion> {
-        let ticket = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
+        let quota = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
         // SAFETY: passed on to the caller.
         let (region, pages) = unsafe { self.add_borrowed(None, memory, bytes, start, access) }?;
-        Ok(RawRegion { region, pages, domain: self.clone(), _ticket: ticket })
+        Ok(RawRegion { region, pages, domain: self.clone(), _quota: quota })
     }
 
     /// # Safety
@@ -77,9 +79,9 @@ impl ProtectionDomain {
 
     pub(super) fn register_buffer(&self, buffer: &Buffer, start: u64, access: Access) -> Result<RawRegion> {
         check(buffer.len(), start, access)?;
-        let ticket = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
+        let quota = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
         let (region, pages) = self.add_owned(None, buffer, start, access)?;
-        Ok(RawRegion { region, pages, domain: self.clone(), _ticket: ticket })
+        Ok(RawRegion { region, pages, domain: self.clone(), _quota: quota })
     }
 
     fn add_owned(
@@ -135,6 +137,7 @@ fn check(bytes: usize, start: u64, access: Access) -> Result<()> {
 impl RawRegion {
     /// Its key, for local and remote use alike.
     #[inline]
+    #[doc(alias("lkey", "rkey"))]
     pub fn key(&self) -> u32 {
         self.region.key
     }

@@ -37,6 +37,7 @@ use crate::{ProtectionDomain, Result};
 /// # }
 /// ```
 #[derive(Debug)]
+#[doc(alias("MR", "ibv_mr"))]
 pub struct MemoryRegion {
     raw: RawRegion,
     buffer: Buffer,
@@ -44,12 +45,14 @@ pub struct MemoryRegion {
 
 impl ProtectionDomain {
     /// Registers a buffer where it lies, without copying it. Its pages are faulted in.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register(&self, buffer: Vec<u8>, access: Access) -> Result<MemoryRegion> {
         let start = buffer.as_ptr().addr() as u64;
         self.register_at(buffer, start, access)
     }
 
     /// The same, with `start` as the address by which work requests and peers name its first byte.
+    #[doc(alias = "ibv_reg_mr_iova")]
     pub fn register_at(&self, buffer: Vec<u8>, start: u64, access: Access) -> Result<MemoryRegion> {
         let buffer = Buffer::from(buffer);
         Ok(MemoryRegion { raw: self.register_buffer(&buffer, start, access)?, buffer })
@@ -68,6 +71,7 @@ impl MemoryRegion {
     }
 
     /// Its key, for local and remote use alike.
+    #[doc(alias("lkey", "rkey"))]
     pub fn key(&self) -> u32 {
         self.raw.key()
     }
@@ -117,11 +121,13 @@ impl MemoryRegion {
     }
 
     /// Changes its domain and rights, and keeps its key. If this fails, the old ones stand.
+    #[doc(alias = "ibv_rereg_mr")]
     pub fn reregister(&mut self, domain: &ProtectionDomain, access: Access) -> Result<()> {
         self.raw.reregister_buffer(domain, &self.buffer, self.raw.start(), access)
     }
 
     /// Ends the registration and returns the buffer. Requests that still name it fail.
+    #[doc(alias = "ibv_dereg_mr")]
     pub fn deregister(self) -> Vec<u8> {
         let Self { raw, buffer } = self;
         drop(raw);

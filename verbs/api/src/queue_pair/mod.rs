@@ -23,7 +23,7 @@ pub use self::connect::{ConnectOptions, Endpoint};
 pub use self::frames::{FrameBuffer, FrameUse};
 pub use self::post::SendBatch;
 pub use self::request::{Data, SendRequest};
-use crate::device::{Resource, Ticket, claim_memory, work_queue_bytes};
+use crate::device::{QuotaGuard, Resource, claim_memory, work_queue_bytes};
 use crate::{
     Address, CompletionQueue, Device, Error, ErrorKind, Limits, ProtectionDomain, Result, SharedReceiveQueue,
     Source,
@@ -32,6 +32,7 @@ use crate::{
 /// The sizes of a queue pair's work queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_cap")]
 pub struct Capacities {
     /// Requests on the send queue, 128 by default. Each holds its place until it has completed.
     pub send_depth: u32,
@@ -54,6 +55,7 @@ impl Default for Capacities {
 /// What a queue pair is created with.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_init_attr")]
 pub struct QueuePairOptions {
     /// Its transport service.
     pub service: Service,
@@ -116,6 +118,7 @@ impl QueuePairOptions {
 /// same queue pair. When the last is dropped, what was posted leaves first, and requests that are still
 /// outstanding then end without completions.
 #[derive(Clone)]
+#[doc(alias("QP", "ibv_qp"))]
 pub struct QueuePair(Arc<Inner>);
 
 struct Inner {
@@ -131,11 +134,12 @@ struct Inner {
     /// Held throughout a transition.
     address: Mutex<Option<Address>>,
     groups: Mutex<Vec<Gid>>,
-    ticket: Ticket,
+    quota: QuotaGuard,
 }
 
 impl ProtectionDomain {
     /// Creates a queue pair in the reset state.
+    #[doc(alias = "ibv_create_qp")]
     pub fn create_queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
         self.create_numbered(options, |parts, doorbell| {
             self.device().engine().create_queue_pair(parts, doorbell, options.worker)
@@ -159,7 +163,7 @@ impl ProtectionDomain {
             (options.capacities.receive_depth, options.capacities.receive_pieces) = (0, 0);
         }
         let _memory = options.check(device)?;
-        let (sizes, ticket) =
+        let (sizes, quota) =
             (options.capacities, device.adapter.quotas.take(self.charge(Resource::QueuePair))?);
         let receives = match &options.shared_receives {
             Some(shared) => shared.queue(self)?,
@@ -178,7 +182,7 @@ impl ProtectionDomain {
             send_completions: options.send_completions.writer(device)?,
             receive_completions: options.receive_completions.writer(device)?,
             shared_state: Arc::clone(&state),
-            observer: device.observer(&ticket, Source::QueuePair(options.tag), move |notice| {
+            observer: device.observer(&quota, Source::QueuePair(options.tag), move |notice| {
                 if let Notice::Fault(fault) = notice {
                     *remembered.lock() = Some(Arc::clone(fault));
                 }
@@ -199,7 +203,7 @@ impl ProtectionDomain {
             last_fault,
             address: Mutex::default(),
             groups: Mutex::default(),
-            ticket,
+            quota,
         })))
     }
 }
@@ -207,6 +211,7 @@ impl ProtectionDomain {
 impl QueuePair {
     /// Its number.
     #[inline]
+    #[doc(alias("QPN", "qp_num"))]
     pub fn number(&self) -> Qpn {
         self.0.number
     }
@@ -248,6 +253,7 @@ impl QueuePair {
     }
 
     /// Has a datagram queue pair get one copy of everything sent to a group, and joins the IP group.
+    #[doc(alias = "ibv_attach_mcast")]
     pub fn attach(&self, group: Gid) -> Result<()> {
         if self.0.options.service != Service::UnreliableDatagram {
             return Err(Error::invalid("only a UD queue pair can be attached to a multicast group"));
@@ -261,6 +267,7 @@ impl QueuePair {
     }
 
     /// Undoes [`attach`](Self::attach), as dropping the queue pair also does.
+    #[doc(alias = "ibv_detach_mcast")]
     pub fn detach(&self, group: Gid) -> Result<()> {
         let mut groups = self.0.groups.lock();
         groups.retain(|&attached| attached != group);
@@ -290,7 +297,7 @@ impl Drop for Inner {
         }
         device.engine().destroy_queue_pair(self.number);
         device.adapter.link.share().inspect(|share| share.disconnect(self.number));
-        device.events.forget(self.ticket.serial);
+        device.events.forget(self.quota.serial);
     }
 }
 

@@ -16,6 +16,7 @@ impl QueuePair {
     /// Makes one transition, as `ibv_modify_qp` does; [`connect`](Self::connect) makes them all. A
     /// new address is resolved first, which waits for the next hop. On an error nothing changes.
     /// A reset also removes the queue pair's completions that are not yet polled, as adapters do.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, attributes: &Attributes) -> Result<()> {
         let mut address = self.0.address.lock();
         if self.device().adapter.config.lock_memory {
@@ -108,6 +109,7 @@ impl QueuePair {
     }
 
     /// Every attribute as it is now. The PSNs are the next to be sent and expected.
+    #[doc(alias = "ibv_query_qp")]
     pub fn attributes(&self) -> Attributes {
         let address = *self.0.address.lock();
         let (state, settings, (send_psn, receive_psn)) =

@@ -32,6 +32,7 @@ impl Ids {
 /// Which kind of service a port number belongs to. These ports are apart from the kernel's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "rdma_port_space")]
 pub enum PortSpace {
     /// Reliable connections.
     Tcp,
@@ -60,6 +61,7 @@ impl Timeout {
 /// What one side tells the other about its queue pair when it connects or accepts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "rdma_conn_param")]
 pub struct Offer {
     /// The queue pair's number.
     pub queue_pair: Qpn,
