@@ -5,9 +5,9 @@
 #![no_main]
 
 /// The peer's own view of the memory.
-#[path = "../../../../datapath/src/port/shm/segment.rs"]
+#[path = "../../../../datapath/src/port/shm/mapping.rs"]
 #[allow(dead_code)]
-mod segment;
+mod mapping;
 
 use std::net::Shutdown;
 use std::ops::Range;
@@ -17,19 +17,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
 use fork::NotInherited;
+use mapping::{Depth, FIRST_CURSOR, LINE_BYTES, Mapping, Ring, Side, record_bytes};
 use port::shm::ShmPort;
 use port::{MAX_FRAME_BYTES, Port};
 use rustix::net::{RecvFlags, SendFlags};
-use segment::{Depth, FIRST_CURSOR, LINE_BYTES, Ring, Segment, Side, record_bytes};
 use xroce_datapath::wire::Packet;
 use xroce_datapath::{fork, port};
 use xroce_fuzz::{Input, reached, script};
 
 const STEP_BYTES: usize = 8;
 
-/// Making a segment takes longer than a run, so each is wiped and used again.
-static SEGMENTS: LazyLock<[(Arc<Segment>, NotInherited<OwnedFd>); 2]> =
-    LazyLock::new(|| [Depth::Shallow, Depth::Deep].map(|depth| Segment::create(depth).unwrap()));
+/// Making a mapping takes longer than a run, so each is wiped and used again.
+static MAPPINGS: LazyLock<[(Arc<Mapping>, NotInherited<OwnedFd>); 2]> =
+    LazyLock::new(|| [Depth::Shallow, Depth::Deep].map(|depth| Mapping::create(depth).unwrap()));
 
 xroce_fuzz::steps! {
     Receive, Release, Send, Flush, Watch,
@@ -59,8 +59,8 @@ fn distance(input: &mut Input, ring_bytes: u32) -> u32 {
 }
 
 impl World {
-    fn new((segment, memory): &(Arc<Segment>, NotInherited<OwnedFd>)) -> Self {
-        let rings = [Side::Creator, Side::Adopter].map(|side| segment.ring_from(side));
+    fn new((mapping, memory): &(Arc<Mapping>, NotInherited<OwnedFd>)) -> Self {
+        let rings = [Side::Creator, Side::Adopter].map(|side| mapping.ring_from(side));
         for control in rings.iter().map(Ring::control) {
             control.produced.0.store(FIRST_CURSOR, Relaxed);
             control.consumed.0.store(FIRST_CURSOR, Relaxed);
@@ -170,7 +170,7 @@ fn assert_within(bytes: &[u8], area: &Range<usize>) {
 
 fn run(mut input: Input) {
     let depth = input.array::<STEP_BYTES>()[0] & 1;
-    let mut world = World::new(&SEGMENTS[usize::from(depth)]);
+    let mut world = World::new(&MAPPINGS[usize::from(depth)]);
     input.steps(STEP_BYTES, 48).for_each(|mut step| world.step(&mut step));
     reached(if world.port.is_broken() { "a broken port" } else { "a working port" });
     let consumed_bytes = world.rings[0].control().consumed.0.load(Relaxed).wrapping_sub(FIRST_CURSOR);
