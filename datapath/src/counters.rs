@@ -120,7 +120,11 @@ impl Drops {
     }
 
     pub(crate) fn count(&mut self, reason: DropReason) {
-        self.0[reason as usize] += 1;
+        self.add(reason, 1);
+    }
+
+    pub(crate) fn add(&mut self, reason: DropReason, frames: u64) {
+        self.0[reason as usize] += frames;
     }
 
     pub(crate) fn include(&mut self, port: PortDrops) {
@@ -201,7 +205,7 @@ counters! {
         sent_cnps,
         /// Congestion notifications received.
         received_cnps,
-        /// Times that a worker left its rings alone for a moment, to take a stream in larger batches.
+        /// Times that a worker left a ring alone for a moment, since the workers that it hands packets to were behind.
         receive_pauses,
         /// Frames that arrived at one worker for a queue pair of another.
         handed_over_packets,

@@ -10,6 +10,7 @@
 //! | [`journal`] | What is owed to peers, kept where it outlives the process |
 //! | [`queue`] | Work requests in, completions and events out |
 //! | [`memory`] | Regions, windows and keys: the only door to user memory |
+//! | [`link`] | Runs of packets, and all that lies below their BTH |
 //! | [`wire`] | Headers, opcodes, ICRC |
 //! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
 //! | [`directory`] | Which process on an interface has which port and multicast group |
@@ -23,6 +24,7 @@ pub mod engine;
 pub mod fork;
 pub mod journal;
 pub mod limits;
+pub mod link;
 pub mod memory;
 pub mod netdev;
 pub mod pages;

@@ -21,8 +21,8 @@ pub struct Path {
 impl Path {
     /// Whether a packet came the other way along it. Several VLANs can have the same two addresses, as
     /// they do the link-local ones. Within a host, each end tags for its own.
-    #[inline(always)]
-    pub fn leads_back(&self, network: &Network<'_>) -> bool {
+    #[inline]
+    pub fn leads_back(&self, network: &Network) -> bool {
         let flow = self.envelope.addressing();
         let id = |vlan: Option<Vlan>| vlan.map_or(0, |vlan| vlan.id);
         network.answers(flow) && (id(network.vlan()) == id(flow.vlan) || self.local)

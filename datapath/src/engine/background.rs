@@ -17,34 +17,15 @@ use std::sync::atomic::fence;
 
 use super::mailbox::Mailbox;
 use super::presence::{AWAKE, DOZING, RESTING, WATCHING};
-use super::{Shared, Worker};
-use crate::port::Port;
+use super::shared::Shared;
+use super::timing::{
+    AWAY, FULL_LINK_SPIN, GIVE_WAY, LONG_NAP, NAP, PATIENCE, POLL_GAP, RETRY, SHARE_CHECK, SHORT_NAPS,
+    SPIN_AFTER_FRAMES, SPIN_SILENCE,
+};
+use super::worker::Worker;
 use crate::sync::{Mutex, MutexGuard};
 use crate::thread::{Priority, Sleeper, Wake, processor_time};
 use crate::time::{Instant, Nanos};
-
-/// The longest that anything waits when the application leaves without a word.
-const NAP: Nanos = Nanos::millis(1);
-/// The same after it has polled through some naps. Each look takes its core for some microseconds, which
-/// at one a millisecond would be the 99th percentile of its latency.
-const LONG_NAP: Nanos = Nanos::millis(4);
-const SHORT_NAPS: u32 = 16;
-/// An application whose last step is older than this is not polling.
-const POLL_GAP: Nanos = Nanos::micros(500);
-/// The sleep while a link is full, which nothing announces the end of.
-const RETRY: Nanos = Nanos::micros(100);
-/// One whose last call is older than this is away.
-const AWAY: Nanos = Nanos::millis(2);
-/// Frames that make traffic worth spinning for, and the silence that ends it.
-const SPIN_AFTER_FRAMES: u32 = 64;
-const SPIN_SILENCE: Nanos = Nanos::micros(500);
-/// How long it tries a full link before it sleeps.
-const FULL_LINK_SPIN: Nanos = Nanos::micros(10);
-/// How often a spinning thread checks that it has the core to itself, and how long it gives way if not.
-const SHARE_CHECK: Nanos = Nanos::millis(10);
-const GIVE_WAY: Nanos = Nanos::millis(100);
-/// Wake-ups before it tries dozing: at first, and after that has proved wrong.
-const PATIENCE: std::ops::RangeInclusive<u32> = 32..=8192;
 
 /// Tells whether a spinning thread has its core to itself.
 #[derive(Default)]
@@ -88,7 +69,7 @@ pub(super) fn run(shared: &Shared, id: usize) {
     let mut thread = Background {
         shared,
         worker: &shared.workers[id],
-        mailbox: &shared.board.mailboxes[id],
+        mailbox: &shared.mailboxes[id],
         sleeper: Sleeper::default(),
         priority: Priority::default(),
         share: CoreShare::default(),
@@ -99,7 +80,7 @@ pub(super) fn run(shared: &Shared, id: usize) {
     };
     while !thread.is_stopping() {
         let mut worker = thread.worker.lock();
-        worker.links.watch(false);
+        worker.link.watch(None);
         let pending = thread.serve(&mut worker);
         if thread.wakes >= thread.patience {
             drop(worker);
@@ -177,12 +158,7 @@ impl Background<'_> {
             (false, true) => Nanos::FOREVER,
         };
         let timeout = (worker.next_deadline() - now).min(limit);
-        worker.links.watch(true);
-        worker
-            .links
-            .all_ports()
-            .filter_map(|port| Port::descriptor(port))
-            .for_each(|port| self.sleeper.watch(port.as_raw_fd()));
+        worker.link.watch(Some(&mut |descriptor| self.sleeper.watch(descriptor.as_raw_fd())));
         presence.posture.store(if resting { RESTING } else { WATCHING }, SeqCst);
         drop(worker);
 
@@ -226,11 +202,12 @@ impl Background<'_> {
 mod tests {
     use super::*;
     use crate::engine::{Engine, Mode};
+    use crate::link::Nic;
 
     #[test]
     fn a_poller_that_will_sleep_does_not_yield_for_a_worker_that_is_taken() {
-        let engine = Engine::start(Mode::Inline, vec![Vec::new()], 1).unwrap();
-        let (_taken, mailbox) = (engine.shared.workers[0].lock(), &engine.shared.board.mailboxes[0]);
+        let engine = Engine::start(Mode::Inline, vec![Nic::new(Vec::new()).unwrap()], 1).unwrap();
+        let (_taken, mailbox) = (engine.shared.workers[0].lock(), &engine.shared.mailboxes[0]);
         mailbox.alert();
         let asks = |will_sleep| {
             engine.poll_as(|| will_sleep);

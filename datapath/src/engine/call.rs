@@ -3,7 +3,12 @@
 //! When a command has returned, the worker has finished every step that began before it. So once a
 //! key is revoked or a queue pair destroyed, its memory is never touched again.
 
-use super::{Engine, Mode, Worker};
+use std::any::Any;
+
+use super::handle::{Engine, Mode};
+use super::worker::Worker;
+use crate::link::{Link, Sink};
+use crate::time::Instant;
 
 impl Engine {
     /// Runs `command` on a worker. It must not be called from one.
@@ -13,19 +18,39 @@ impl Engine {
         command: impl FnOnce(&mut Worker) -> R + Send + 'static,
     ) -> R {
         assert!(!self.is_inherited(), "a forked child cannot use its parent's device; open the device again");
-        let (lock, mailbox) = (&self.shared.workers[worker], &self.shared.board.mailboxes[worker]);
+        let (lock, mailbox) = (&self.shared.workers[worker], &self.shared.mailboxes[worker]);
         if let Some(mut guard) = if self.mode == Mode::Manual { Some(lock.lock()) } else { lock.try_lock() } {
             let result = command(&mut guard);
-            if guard.core.scheduler.has_work() && self.mode == Mode::Inline {
+            if guard.dispatcher.scheduler.has_work() && self.mode == Mode::Inline {
                 self.step_for_caller(worker, &mut guard);
             }
             return result;
         }
         let (reply, result) = crate::sync::one_shot();
         let command = Box::new(move |worker: &mut Worker| reply.send(command(worker)));
-        mailbox.deposit(|| mailbox.commands.0.send(command)).expect("the mailbox holds the receiver");
+        mailbox
+            .deposit(|| self.shared.commands[worker].send(command))
+            .expect("the worker holds the receiver");
         mailbox.waker.wake();
         result.recv().expect("a worker panicked")
+    }
+
+    /// Runs `command` on a worker's link, which is an `L`, with the sink for any runs that it receives meanwhile.
+    pub fn with_link<L: Link + Any, R: Send + 'static>(
+        &self,
+        worker: usize,
+        command: impl FnOnce(&mut L, &mut dyn Sink) -> R + Send + 'static,
+    ) -> R {
+        let result = self.call(worker, |Worker { link, dispatcher, .. }| {
+            dispatcher.cx.now = Instant::now();
+            command(
+                (&mut **link as &mut dyn Any).downcast_mut().expect("the link is as it was given"),
+                dispatcher,
+            )
+        });
+        // Its thread may be asleep on descriptors that the link no longer has.
+        self.shared.mailboxes[worker].waker.wake();
+        result
     }
 
     /// Runs `command` on each worker in turn.

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use super::doorbell::Doorbell;
+use super::handle::Engine;
 use super::numbering::slot_of;
 use super::scheduler::Scheduled;
-use super::{Doorbell, Engine, Worker};
+use super::worker::Worker;
 use crate::counters::Counters;
+use crate::link::Tap;
 use crate::memory::{Region, Window};
 use crate::transport::{Dcqcn, Parts, QueuePair};
 use crate::wire::{Gid, Qpn};
@@ -14,18 +17,18 @@ impl Engine {
     /// Makes a region reachable by its key.
     pub fn add_region(&self, region: &Arc<Region>) {
         let region = Arc::clone(region);
-        self.call_each(move |worker| worker.core.cx.keys.add_region(Arc::clone(&region)));
+        self.call_each(move |worker| worker.dispatcher.cx.keys.add_region(Arc::clone(&region)));
     }
 
     /// Makes a window reachable by its key.
     pub fn add_window(&self, window: &Arc<Window>) {
         let window = Arc::clone(window);
-        self.call_each(move |worker| worker.core.cx.keys.add_window(Arc::clone(&window)));
+        self.call_each(move |worker| worker.dispatcher.cx.keys.add_window(Arc::clone(&window)));
     }
 
     /// Revokes a region's key or a window's base key.
     pub fn revoke(&self, key: u32) {
-        self.call_each(move |worker| worker.core.cx.keys.remove(key));
+        self.call_each(move |worker| worker.dispatcher.cx.keys.remove(key));
     }
 
     /// Creates a queue pair on the given worker, or on each in rotation. `None` if there are too many.
@@ -48,9 +51,9 @@ impl Engine {
 
     fn install(&self, number: Qpn, parts: Parts, doorbell: &Arc<Doorbell>, worker: usize) {
         let doorbell = Arc::clone(doorbell);
-        self.shared.board.set_home(number, worker);
+        self.shared.mailboxes.set_home(number, worker);
         self.call(worker, move |worker| {
-            worker.core.scheduler.admit(Scheduled::new(QueuePair::new(number, parts), doorbell))
+            worker.dispatcher.scheduler.admit(Scheduled::new(QueuePair::new(number, parts), doorbell))
         });
     }
 
@@ -63,7 +66,7 @@ impl Engine {
     ) -> R {
         self.at_home(number, |worker, number| {
             let result = worker.settle(number).map(command).expect("it is at home");
-            worker.core.scheduler.review_path(number);
+            worker.dispatcher.scheduler.review_path(number);
             result
         })
     }
@@ -73,7 +76,7 @@ impl Engine {
         self.drain_queue_pair(number);
         let scheduled = self.at_home(number, |worker, number| {
             worker.settle(number);
-            worker.core.scheduler.remove(number)
+            worker.dispatcher.scheduler.remove(number)
         });
         drop(scheduled);
         self.strike_ack(number);
@@ -82,7 +85,7 @@ impl Engine {
 
     /// The worker that a queue pair lives on at the moment.
     pub fn home_of(&self, number: Qpn) -> usize {
-        self.shared.board.home(slot_of(number))
+        self.shared.mailboxes.home(slot_of(number))
     }
 
     fn at_home<R, F>(&self, number: Qpn, mut command: F) -> R
@@ -92,11 +95,11 @@ impl Engine {
     {
         loop {
             let outcome = self.call(self.home_of(number), move |worker| {
-                if worker.core.scheduler.touch(number).is_some() {
+                if worker.dispatcher.scheduler.touch(number).is_some() {
                     return Ok(command(worker, number));
                 }
                 // It is on its way here, and we may be the only thread that runs this worker.
-                worker.core.read_mail();
+                worker.dispatcher.read_mail();
                 Err(command)
             });
             match outcome {
@@ -113,7 +116,7 @@ impl Engine {
         visit: impl Fn(usize, &mut QueuePair) -> R + Clone + Send + 'static,
     ) -> Vec<R> {
         let each = self.call_each(move |worker| {
-            let (id, numbers) = (worker.core.id, worker.core.scheduler.numbers());
+            let (id, numbers) = (worker.dispatcher.id, worker.dispatcher.scheduler.numbers());
             numbers
                 .into_iter()
                 .filter_map(|number| Some(visit(id, worker.settle(number)?)))
@@ -126,28 +129,33 @@ impl Engine {
     pub fn set_group(&self, group: Gid, members: &[Qpn]) {
         let members: Arc<[Qpn]> = members.into();
         self.call_each(move |worker| match members.is_empty() {
-            true => worker.core.groups.remove(&group),
-            false => worker.core.groups.insert(group, Arc::clone(&members)),
+            true => worker.dispatcher.groups.remove(&group),
+            false => worker.dispatcher.groups.insert(group, Arc::clone(&members)),
         });
     }
 
     /// Turns congestion control on with these parameters, or off.
     pub fn set_dcqcn(&self, dcqcn: Option<Dcqcn>) {
-        self.call_each(move |worker| worker.core.cx.dcqcn = dcqcn);
+        self.call_each(move |worker| worker.dispatcher.cx.dcqcn = dcqcn);
+    }
+
+    /// Tells the links whether the interface has a carrier.
+    pub fn set_link_up(&self, up: bool) {
+        self.call_each(move |worker| worker.link.set_carrier(up));
+    }
+
+    /// Has every worker copy its frames to `tap`, or with `None`, stop.
+    pub fn set_tap(&self, tap: Option<Arc<Tap>>) {
+        self.call_each(move |worker| worker.tap = tap.clone());
+    }
+
+    /// Leaves every packet to the general paths, for a test that holds the fast ones to them.
+    pub fn forgo_fast_paths(&self) {
+        self.call_each(|worker| worker.dispatcher.cx.is_fast = false);
     }
 
     /// Each worker's counters.
     pub fn counters(&self) -> Vec<Counters> {
         self.call_each(|worker| worker.counters())
-    }
-}
-
-impl Worker {
-    /// Sends a queue pair's held ACK, and returns the queue pair.
-    pub(super) fn settle(&mut self, number: Qpn) -> Option<&mut QueuePair> {
-        let queue_pair = &mut self.core.scheduler.touch(number)?.queue_pair;
-        queue_pair.flush_acknowledgement(&mut self.core.cx, &mut self.links);
-        self.links.flush();
-        Some(queue_pair)
     }
 }

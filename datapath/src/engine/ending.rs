@@ -4,13 +4,18 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::handle::{Engine, Mode};
 use super::numbering::block_of;
-use super::{Engine, Mode, Worker};
+use super::worker::Worker;
 use crate::journal::{Ack, AckTable, Journal, NoCloser, Subject};
+use crate::link::{Run, Sink};
 use crate::path::Path;
+use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
 use crate::transport::Wait;
-use crate::wire::{Addressing, Aeth, Envelope, Header, Kind, Opcode, Psn, Qpn, Service, Syndrome};
+use crate::wire::{
+    Addressing, Aeth, Envelope, Header, Kind, Opcode, OpenedFrame, Psn, Qpn, Service, Syndrome,
+};
 
 /// The longest that posted requests hold up the end of a queue pair or a process.
 const DRAIN_LIMIT: Nanos = Nanos::millis(1000);
@@ -50,7 +55,7 @@ impl Engine {
     pub fn copy_acks_to(&self, table: Option<Arc<AckTable>>) {
         let tables: Vec<_> =
             self.journal().map(|it| Arc::clone(it.acks())).into_iter().chain(table).collect();
-        self.call_each(move |worker| worker.core.cx.acks = tables.clone());
+        self.call_each(move |worker| worker.dispatcher.cx.acks = tables.clone());
     }
 
     /// Enters the ACK of a reliable queue pair that is about to be connected.
@@ -64,7 +69,7 @@ impl Engine {
         if let Some(journal) = self.journal() {
             journal.strike(Subject::QueuePair(number));
             self.call(self.home_of(number), move |worker| {
-                worker.core.cx.acks.iter().for_each(|table| table.clear(number))
+                worker.dispatcher.cx.acks.iter().for_each(|table| table.clear(number))
             });
         }
     }
@@ -73,14 +78,25 @@ impl Engine {
     /// that of one of its queue pairs.
     pub fn take_last_acks(&self, block: u8, last_ack: impl Fn(Qpn) -> Option<Ack> + Clone + Send + 'static) {
         // Its responses to READs must come first, and may pass from one worker to another.
-        self.call_each(|Worker { links, core }| {
-            core.cx.now = Instant::now();
-            (0..BATCHES).all(|_| links.receive(core) != 0)
+        self.call_each(|worker| {
+            worker.dispatcher.cx.now = Instant::now();
+            worker.with_link(|link, dispatcher| (0..BATCHES).all(|_| link.receive(dispatcher, None) != 0))
         });
         self.call_each(move |worker| {
-            let _ = (0..BATCHES).all(|_| worker.core.read_mail() != 0);
-            for number in worker.core.scheduler.numbers() {
+            let _ = (0..BATCHES).all(|_| worker.dispatcher.read_mail() != 0);
+            for number in worker.dispatcher.scheduler.numbers() {
                 worker.take_last_ack(number, |peer| (block_of(peer) == block).then(|| last_ack(peer))?);
+            }
+        });
+    }
+
+    /// Fails the queue pairs that are connected to `block` on this host, whose process has died.
+    pub fn abort_connections_to(&self, block: u8) {
+        self.call_each(|worker| (0..BATCHES).all(|_| worker.dispatcher.read_mail() != 0));
+        self.with_each_queue_pair(move |_, queue_pair| {
+            let (peer, path) = (queue_pair.settings().peer, &queue_pair.settings().path);
+            if block_of(peer) == block && path.as_ref().is_some_and(|path| path.local) {
+                queue_pair.abort(Cause::PeerDied { peer });
             }
         });
     }
@@ -89,11 +105,11 @@ impl Engine {
     pub fn drain(&self) {
         let deadline = Instant::now() + DRAIN_LIMIT;
         for id in 0..self.workers() {
-            for number in self.call(id, |worker| worker.core.scheduler.numbers()) {
+            for number in self.call(id, |worker| worker.dispatcher.scheduler.numbers()) {
                 self.drain_queue_pair_until(number, deadline);
             }
         }
-        while self.call_each(|worker| worker.links.flush()).contains(&true) && Instant::now() < deadline {
+        while self.call_each(|worker| worker.link.flush()).contains(&true) && Instant::now() < deadline {
             std::thread::sleep(DRAIN_INTERVAL);
         }
     }
@@ -128,15 +144,17 @@ impl Worker {
     fn send_posted(&mut self, number: Qpn) -> Obstacle {
         self.settle(number);
         let _ = (0..BATCHES)
-            .all(|_| self.transmit(Instant::now()).frames != 0 && self.core.scheduler.is_ready(number));
-        let is_ready = self.core.scheduler.is_ready(number);
-        let Some(queue_pair) = self.core.scheduler.touch(number).map(|it| &mut it.queue_pair) else {
+            .all(|_| self.transmit(Instant::now()).frames != 0 && self.dispatcher.scheduler.is_ready(number));
+        let is_ready = self.dispatcher.scheduler.is_ready(number);
+        let Some(queue_pair) = self.dispatcher.scheduler.touch(number).map(|it| &mut it.queue_pair) else {
             return Obstacle::None;
         };
-        let is_held = queue_pair.service() == Service::UnreliableDatagram && self.links.switch.is_holding();
+        let is_held = queue_pair.service() == Service::UnreliableDatagram && self.link.is_holding();
         match queue_pair.waits_for() {
             _ if is_ready || is_held => Obstacle::Link,
-            Wait::Window | Wait::WindowUrgently => Obstacle::Window(self.core.cx.counters.received_packets),
+            Wait::Window | Wait::WindowUrgently => {
+                Obstacle::Window(self.dispatcher.cx.counters.received_packets)
+            }
             _ if queue_pair.sends_more_when_answered() => {
                 Obstacle::Answers(queue_pair.counters().received_packets)
             }
@@ -147,7 +165,7 @@ impl Worker {
     /// The ACK takes the way of any other, so it can do no more than one that the process had sent.
     fn take_last_ack(&mut self, number: Qpn, last_ack: impl Fn(Qpn) -> Option<Ack>) -> Option<()> {
         let queue_pair =
-            self.core.scheduler.touch(number).map(|it| &it.queue_pair).filter(|it| it.awaits_peer())?;
+            self.dispatcher.scheduler.touch(number).map(|it| &it.queue_pair).filter(|it| it.awaits_peer())?;
         let path = queue_pair.settings().path.as_ref().filter(|path| path.local)?;
         let header = ack_header(last_ack(queue_pair.settings().peer).filter(|ack| ack.peer == number.get())?);
         let ours = *path.envelope.addressing();
@@ -155,7 +173,9 @@ impl Worker {
             Envelope::new(Addressing { source: ours.destination, destination: ours.source, ..ours });
         let mut frame = vec![0; envelope.frame_bytes(&header, 0)];
         envelope.seal(&mut frame.as_mut_slice().into(), ours.source_mac, &header, 0);
-        self.core.take_frame(frame.as_slice().into(), Some(number), None).map(drop)
+        let frame = OpenedFrame::new(frame.as_slice().into()).ok()?;
+        self.dispatcher.take(&Run::one(&frame.network, number, &frame.packet()));
+        Some(())
     }
 }
 

@@ -1,52 +1,32 @@
 //! Everything of a worker that other threads may touch.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering, fence};
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
 
-use crossbeam_channel::{Receiver, Sender};
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
 
-use super::Worker;
+use super::held::{HeldPacket, Spares};
 use super::numbering::{SLOTS, Slot, slot_of};
 use super::presence::Presence;
 use super::scheduler::Scheduled;
 use crate::limits::MAX_WORKERS;
 use crate::pages::{LockError, PageLock};
-use crate::port::{Frame, Loan, MAX_FRAME_BYTES};
 use crate::thread::Waker;
 use crate::wire::Qpn;
 
-/// Frames that may wait for one worker.
-const INBOX_FRAMES: usize = 2048;
+/// Packets that may wait for one worker.
+const INBOX_PACKETS: usize = 2048;
 /// Room beyond those, so that the steps of a move always fit.
 const INBOX_RESERVE: usize = 4 * MAX_WORKERS;
-/// Buffers for frames that stay on the device, or whose port cannot lend them.
-const SPARE_BUFFERS: usize = 512;
-
-pub(super) type Command = Box<dyn FnOnce(&mut Worker) + Send>;
-pub(super) type Buffer = Box<[u8]>;
-
-/// A frame on its way between workers.
-pub(super) enum HeldPacket {
-    /// Still in the UMEM.
-    Lent(Loan),
-    Copied(Buffer, usize),
-}
-
-impl HeldPacket {
-    pub fn frame(&self) -> Frame<'_> {
-        match self {
-            Self::Lent(loan) => loan.frame(),
-            Self::Copied(buffer, bytes) => buffer[..*bytes].into(),
-        }
-    }
-}
+/// What a finished deposit adds to a mailbox's count. The bits below count those under way.
+const DEPOSIT: u64 = 1 << 24;
 
 /// What workers send each other. Mail from one worker to another stays in order.
 pub(super) enum Mail {
-    /// A frame for this queue pair, with the worker at whose port it arrived, if any did.
-    Frame {
+    /// A packet for this queue pair, with the worker at whose port it arrived, if any did.
+    Packet {
         to: Qpn,
         packet: HeldPacket,
         arrived_at: Option<u8>,
@@ -63,55 +43,39 @@ pub(super) enum Mail {
     Arrival(Option<Box<Scheduled>>),
 }
 
-/// A queue pair's flag that work was posted. Only the post that raises it tells the worker.
-#[derive(Debug, Default)]
-pub struct Doorbell {
-    rung: AtomicBool,
-}
-
-impl Doorbell {
-    /// Returns whether this post is the one that must tell the worker.
-    #[inline]
-    pub(super) fn raise(&self) -> bool {
-        !self.rung.swap(true, Ordering::AcqRel)
-    }
-
-    /// A swap, so that the worker sees everything that was posted by those who found it raised.
-    #[inline]
-    pub(super) fn lower(&self) {
-        self.rung.swap(false, Ordering::AcqRel);
-    }
-}
-
 pub(super) struct Mailbox {
     pub inbox: ArrayQueue<Mail>,
     pub doorbells: ArrayQueue<Slot>,
-    pub commands: (Sender<Command>, Receiver<Command>),
     pub waker: Waker,
-    /// Threads in the middle of adding to one of the three queues.
-    depositors: AtomicU32,
+    deposits: AtomicU64,
     pub presence: CachePadded<Presence>,
 }
 
 impl Mailbox {
-    /// Runs `push`, which adds to one of the queues. The caller alerts the worker afterwards.
+    /// Runs `push`, which adds to one of these queues or to the worker's commands. The caller alerts the worker afterwards.
     #[inline]
     pub fn deposit<R>(&self, push: impl FnOnce() -> R) -> R {
-        self.depositors.fetch_add(1, Ordering::SeqCst);
+        self.deposits.fetch_add(1, Ordering::SeqCst);
         let result = push();
-        self.depositors.fetch_sub(1, Ordering::SeqCst);
+        self.deposits.fetch_add(DEPOSIT - 1, Ordering::SeqCst);
         result
+    }
+
+    /// A number that changes with each finished deposit, so that one load tells a worker that nothing came.
+    #[inline]
+    pub fn deposits(&self) -> u64 {
+        self.deposits.load(Ordering::Acquire) / DEPOSIT
     }
 
     /// Whether an entry may be half written. Taking one spins until it is whole, which a thread at
     /// real-time priority must not do: it may have preempted the writer.
     #[inline]
     pub fn is_being_written(&self) -> bool {
-        self.depositors.load(Ordering::SeqCst) != 0
+        !self.deposits.load(Ordering::SeqCst).is_multiple_of(DEPOSIT)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.inbox.is_empty() && self.doorbells.is_empty() && self.commands.1.is_empty()
+        self.inbox.is_empty() && self.doorbells.is_empty()
     }
 
     /// Wakes the background thread if the worker's progress depends on it.
@@ -126,48 +90,45 @@ impl Mailbox {
 }
 
 /// What a device's workers share.
-pub(super) struct Switchboard {
-    pub mailboxes: Box<[Mailbox]>,
-    pub block: u8,
-    pub link_up: AtomicBool,
+pub(super) struct Mailboxes {
+    each: Box<[Mailbox]>,
     /// Each slot's worker.
     homes: Box<[AtomicU8]>,
-    spares: ArrayQueue<Buffer>,
+    pub spares: Spares,
 }
 
-impl Switchboard {
-    pub fn new(workers: usize, block: u8) -> io::Result<Self> {
+impl Deref for Mailboxes {
+    type Target = [Mailbox];
+
+    #[inline]
+    fn deref(&self) -> &[Mailbox] {
+        &self.each
+    }
+}
+
+impl Mailboxes {
+    pub fn new(workers: usize) -> io::Result<Self> {
         let mailbox = |_| {
             Ok(Mailbox {
-                inbox: ArrayQueue::new(INBOX_FRAMES + INBOX_RESERVE),
+                inbox: ArrayQueue::new(INBOX_PACKETS + INBOX_RESERVE),
                 doorbells: ArrayQueue::new(SLOTS),
-                commands: crossbeam_channel::unbounded(),
                 waker: Waker::new()?,
-                depositors: AtomicU32::new(0),
+                deposits: AtomicU64::new(0),
                 presence: CachePadded::default(),
             })
         };
-        let board = Self {
-            mailboxes: (0..workers).map(mailbox).collect::<io::Result<_>>()?,
-            block,
-            link_up: AtomicBool::new(true),
+        Ok(Self {
+            each: (0..workers).map(mailbox).collect::<io::Result<_>>()?,
             homes: (0..SLOTS).map(|_| AtomicU8::new(0)).collect(),
-            spares: ArrayQueue::new(SPARE_BUFFERS),
-        };
-        (0..SPARE_BUFFERS)
-            .for_each(|_| board.recycle(HeldPacket::Copied(vec![0; MAX_FRAME_BYTES].into(), 0)));
-        Ok(board)
+            spares: Spares::new(workers),
+        })
     }
 
     /// The queues do not tell where they lie, but were written when they were made.
     pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
-        lock.add(&self.mailboxes)?;
+        lock.add(&self.each)?;
         lock.add(&self.homes)?;
-        (0..self.spares.len()).map_while(|_| self.spare()).try_for_each(|buffer| {
-            let locked = lock.add(&buffer);
-            self.recycle(HeldPacket::Copied(buffer, 0));
-            locked
-        })
+        self.spares.lock_pages(lock)
     }
 
     #[inline]
@@ -179,46 +140,28 @@ impl Switchboard {
         self.homes[usize::from(slot_of(number))].store(worker as u8, Ordering::Release);
     }
 
-    pub fn spare(&self) -> Option<Buffer> {
-        self.spares.pop()
-    }
-
-    pub fn copy(&self, frame: Frame<'_>) -> Option<HeldPacket> {
-        let mut buffer = self.spare()?;
-        frame.copy_to(&mut buffer[..frame.len()]);
-        Some(HeldPacket::Copied(buffer, frame.len()))
-    }
-
-    pub fn recycle(&self, packet: HeldPacket) {
-        if let HeldPacket::Copied(buffer, _) = packet {
-            // The queue has a place for every buffer that exists.
-            let _ = self.spares.push(buffer);
+    /// Hands a packet to its queue pair's worker, or gives it back if that has no room.
+    pub fn forward(&self, to: Qpn, packet: HeldPacket, arrived_at: Option<u8>) -> Result<(), HeldPacket> {
+        let worker = self.home(slot_of(to));
+        if self[worker].inbox.len() >= INBOX_PACKETS {
+            return Err(packet);
         }
-    }
-
-    /// Hands a frame to a worker. Returns whether it had room.
-    pub fn forward(&self, worker: usize, to: Qpn, packet: HeldPacket, arrived_at: Option<u8>) -> bool {
-        let fits = self.mailboxes[worker].inbox.len() < INBOX_FRAMES;
-        if fits {
-            self.send(worker, Mail::Frame { to, packet, arrived_at });
-        } else {
-            self.recycle(packet);
-        }
-        fits
+        self.send(worker, Mail::Packet { to, packet, arrived_at });
+        Ok(())
     }
 
     pub fn send(&self, worker: usize, mut mail: Mail) {
-        while let Err(refused) = self.mailboxes[worker].deposit(|| self.mailboxes[worker].inbox.push(mail)) {
+        while let Err(refused) = self[worker].deposit(|| self[worker].inbox.push(mail)) {
             mail = refused;
             std::thread::yield_now();
         }
-        self.mailboxes[worker].alert();
+        self[worker].alert();
     }
 
     /// Tells a slot's worker to look at it, and returns that worker's mailbox.
     #[inline]
     pub fn ring(&self, slot: Slot) -> &Mailbox {
-        let mailbox = &self.mailboxes[self.home(slot)];
+        let mailbox = &self[self.home(slot)];
         while mailbox.deposit(|| mailbox.doorbells.push(slot)).is_err() {
             mailbox.alert();
             std::thread::yield_now();

@@ -2,19 +2,17 @@
 //!
 //! 1. Its home sees a long streak of packets handed over by one worker, and *offers* it.
 //! 2. That worker stops handing over, holds what arrives, and says that it is *ready*. This mail
-//!    queues behind every frame that it handed over before.
-//! 3. The home, having taken those frames, sends the queue pair, and the held frames follow them.
+//!    queues behind every packet that it handed over before.
+//! 3. The home, having taken those packets, sends the queue pair, and the held packets follow them.
 
 use std::collections::VecDeque;
 
-use super::mailbox::{HeldPacket, Mail, Switchboard};
-use super::scheduler::Scheduled;
-use super::worker::Dispatcher;
+use super::held::HeldPacket;
 use crate::pages::{LockError, PageLock};
 use crate::wire::Qpn;
 
 const FIRST_STREAK_PACKETS: u32 = 128;
-const HELD_FRAMES: usize = 1024;
+const HELD_PACKETS: usize = 1024;
 
 /// Where a queue pair's data has been arriving.
 #[derive(Default)]
@@ -40,9 +38,13 @@ impl Streak {
         }
         due
     }
+
+    pub fn note_move(&mut self) {
+        self.moves = (self.moves + 1).min(16);
+    }
 }
 
-/// The one queue pair that a worker is waiting for, and its frames meanwhile.
+/// The one queue pair that a worker is waiting for, and its packets meanwhile.
 pub(super) struct Adoption {
     awaited: Option<Qpn>,
     held: VecDeque<HeldPacket>,
@@ -50,7 +52,7 @@ pub(super) struct Adoption {
 
 impl Adoption {
     pub fn new() -> Self {
-        Self { awaited: None, held: VecDeque::with_capacity(HELD_FRAMES) }
+        Self { awaited: None, held: VecDeque::with_capacity(HELD_PACKETS) }
     }
 
     pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
@@ -61,50 +63,26 @@ impl Adoption {
         self.awaited == Some(number)
     }
 
-    /// Returns whether there was room.
-    pub fn hold(&mut self, packet: HeldPacket, board: &Switchboard) -> bool {
-        let fits = self.held.len() < HELD_FRAMES;
-        if fits {
-            self.held.push_back(packet)
-        } else {
-            board.recycle(packet)
-        }
-        fits
-    }
-}
-
-impl Dispatcher {
-    #[cold]
-    pub fn offer(&self, number: Qpn, worker: u8) {
-        self.board.send(worker.into(), Mail::Offer { number, from: self.id as u8 });
+    /// Starts to wait for a queue pair, unless it waits for another. Returns whether it did.
+    pub fn begin(&mut self, number: Qpn) -> bool {
+        self.awaited.is_none() && self.awaited.replace(number).is_none()
     }
 
-    /// An offer that is passed over comes again after another streak.
-    pub fn consider_offer(&mut self, number: Qpn, home: u8) {
-        if self.adoption.awaited.is_none() && self.scheduler.touch(number).is_none() {
-            self.adoption.awaited = Some(number);
-            self.board.send(home.into(), Mail::Ready { number, from: self.id as u8 });
+    /// Gives the packet back if there is no room.
+    pub fn hold(&mut self, packet: HeldPacket) -> Result<(), HeldPacket> {
+        if self.held.len() == HELD_PACKETS {
+            return Err(packet);
         }
+        self.held.push_back(packet);
+        Ok(())
     }
 
-    /// The queue pair may have been destroyed since the offer, and the other worker must hear that too.
-    pub fn release_to(&mut self, number: Qpn, worker: u8) {
-        let scheduled = self.scheduler.remove(number);
-        if scheduled.is_some() {
-            self.board.set_home(number, worker.into());
-        }
-        self.board.send(worker.into(), Mail::Arrival(scheduled));
+    /// Stops waiting, and returns for whom.
+    pub fn end(&mut self) -> Option<Qpn> {
+        self.awaited.take()
     }
 
-    pub fn welcome(&mut self, scheduled: Option<Box<Scheduled>>) {
-        if let Some(mut scheduled) = scheduled {
-            scheduled.streak.moves = (scheduled.streak.moves + 1).min(16);
-            self.scheduler.admit(scheduled);
-            self.cx.counters.moved_queue_pairs += 1;
-        }
-        let Some(number) = self.adoption.awaited.take() else { return };
-        while let Some(packet) = self.adoption.held.pop_front() {
-            self.take_held(number, packet, Some(self.id as u8));
-        }
+    pub fn next_held(&mut self) -> Option<HeldPacket> {
+        self.held.pop_front()
     }
 }

@@ -6,14 +6,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::Doorbell;
+use super::doorbell::Doorbell;
 use super::migration::Streak;
 use super::numbering::{SLOTS, Slot, slot_of};
 use super::paths::{PathId, Paths};
 use super::timers::Timers;
+use crate::link::Link;
 use crate::pages::{LockError, PageLock};
 use crate::time::Instant;
-use crate::transport::{Backlog, Context, Outlet, PathState, QueuePair, Standing, Wait};
+use crate::transport::{Backlog, Context, PathState, QueuePair, Standing, Wait};
 use crate::wire::Qpn;
 
 /// A queue pair, with what its worker knows of it.
@@ -22,7 +23,7 @@ pub(super) struct Scheduled {
     pub streak: Streak,
     doorbell: Arc<Doorbell>,
     path: PathId,
-    /// Its part of the packets in flight, on its path and in all.
+    /// Its part of the packets in flight on its path.
     counted: u32,
 }
 
@@ -82,7 +83,6 @@ pub(super) struct Scheduler {
     ready: ReadyList,
     paths: Paths,
     timers: Timers,
-    in_flight: u32,
 }
 
 impl Scheduler {
@@ -92,7 +92,6 @@ impl Scheduler {
             ready: ReadyList::new(),
             paths: Paths::new(),
             timers: Timers::new(),
-            in_flight: 0,
         }
     }
 
@@ -115,7 +114,6 @@ impl Scheduler {
     pub fn remove(&mut self, number: Qpn) -> Option<Box<Scheduled>> {
         let scheduled =
             self.queue_pairs[usize::from(slot_of(number))].take_if(|it| it.queue_pair.number() == number)?;
-        self.in_flight -= scheduled.counted;
         self.paths.state(scheduled.path).window.in_flight -= scheduled.counted;
         self.paths.leave(scheduled.path, slot_of(number));
         if let Some(next) = self.paths.next_to_send(scheduled.path) {
@@ -175,11 +173,6 @@ impl Scheduler {
     }
 
     #[inline]
-    pub fn packets_in_flight(&self) -> u32 {
-        self.in_flight
-    }
-
-    #[inline]
     pub fn has_work(&self) -> bool {
         !self.ready.slots.is_empty()
     }
@@ -196,14 +189,14 @@ impl Scheduler {
 
     /// Gives turns until about `limit` packets have left or nobody can send. Returns how many left.
     #[inline]
-    pub fn transmit(&mut self, cx: &mut Context, outlet: &mut impl Outlet, limit: u32) -> u32 {
+    pub fn transmit(&mut self, cx: &mut Context, link: &mut dyn Link, limit: u32) -> u32 {
         let mut sent = 0;
         loop {
             let mut again = false;
             for _ in 0..self.ready.slots.len() {
                 let Some(mut slot) = (sent < limit).then(|| self.ready.next()).flatten() else { break };
                 // A turn may free room on its path, and then those that wait for it follow at once.
-                while let Some(turn) = self.turn(slot, cx, outlet) {
+                while let Some(turn) = self.turn(slot, cx, link) {
                     sent += turn.packets;
                     again |= turn.backlog == Backlog::More;
                     let Some(next) = turn.next_in_line else { break };
@@ -222,16 +215,16 @@ impl Scheduler {
 
     /// `None` if the slot's queue pair has gone.
     #[inline]
-    fn turn(&mut self, slot: Slot, cx: &mut Context, outlet: &mut impl Outlet) -> Option<Turn> {
+    fn turn(&mut self, slot: Slot, cx: &mut Context, link: &mut dyn Link) -> Option<Turn> {
         let Scheduled { queue_pair, path: id, counted, .. } =
             self.queue_pairs[usize::from(slot)].as_deref_mut()?;
         let (standing, path) = (self.paths.standing(*id, slot), self.paths.state(*id));
         path.window.in_flight -= *counted;
         let before = queue_pair.packets_in_flight();
-        let (packets, backlog) = queue_pair.transmit(cx, outlet, path, standing);
+        let (packets, backlog) = queue_pair.transmit(cx, link, path, standing);
         let after = queue_pair.packets_in_flight();
         path.window.in_flight += after;
-        self.in_flight = self.in_flight - std::mem::replace(counted, after) + after;
+        *counted = after;
         self.timers.arm(slot, queue_pair.next_deadline());
 
         let wait = queue_pair.waits_for();

@@ -88,7 +88,7 @@ impl AckTable {
     }
 
     /// Notes a message. It must come before the message's completion can be seen.
-    #[inline(always)]
+    #[inline]
     pub fn set(&self, number: Qpn, ack: Ack) {
         let ([says, stamp], words) = (self.slot(number), ack.to_words());
         says.store(words[0], Relaxed);
@@ -107,7 +107,7 @@ impl AckTable {
         Ack::from_words([says.load(Relaxed), stamp])
     }
 
-    #[inline(always)]
+    #[inline]
     fn slot(&self, number: Qpn) -> &[AtomicU64; 2] {
         // SAFETY: the mapping is aligned, has this size, cannot shrink, and lasts as long as `self`.
         &(unsafe { self.slots.as_ref() })[number.get() as usize % SLOTS]

@@ -48,7 +48,7 @@ impl Backing {
     }
 
     /// Whether no page is withdrawn or lost.
-    #[inline(always)]
+    #[inline]
     pub fn is_whole(&self) -> bool {
         self.missing.load(Relaxed) == 0
     }

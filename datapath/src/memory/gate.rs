@@ -65,7 +65,7 @@ impl Drop for Gate {
 
 impl Gate {
     /// The last pass must have been dropped.
-    #[inline(always)]
+    #[inline]
     pub fn enter(&self) -> Pass<'_> {
         let holder = &self.0.holder;
         debug_assert_eq!(holder.load(Ordering::Relaxed), 0);
@@ -80,7 +80,7 @@ impl Gate {
 pub(super) struct Pass<'a>(&'a AtomicUsize);
 
 impl Drop for Pass<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.0.store(0, Ordering::Release);
     }

@@ -16,7 +16,8 @@ pub struct Grant<'a> {
     start: *mut u8,
     bytes: usize,
     key: u32,
-    _pass: Pass<'a>,
+    /// `None` if it is borrowed from an [`OpenRegion`](super::OpenRegion).
+    _pass: Option<Pass<'a>>,
 }
 
 /// Where a frame's two buffers meet inside a word of the user's, that word goes by way of a third.
@@ -39,9 +40,9 @@ impl Seam {
 impl<'a> Grant<'a> {
     /// # Safety
     /// The range was registered as `key`, for writing if the grant is used to write, and was found to be
-    /// present while `pass` was held.
+    /// present under `pass`, or under another that is held for `'a`.
     #[inline(always)]
-    pub(super) unsafe fn new(start: *mut u8, bytes: usize, key: u32, pass: Pass<'a>) -> Self {
+    pub(super) unsafe fn new(start: *mut u8, bytes: usize, key: u32, pass: Option<Pass<'a>>) -> Self {
         Self { start, bytes, key, _pass: pass }
     }
 

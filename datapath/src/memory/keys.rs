@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::gate::{Gate, Pass};
 use super::key_source::{WINDOW_BIT, WINDOW_TAG_BITS};
-use super::{Access, AccessError, Accessor, Bind, Domain, Grant, Region, Window};
+use super::{Access, AccessError, Accessor, Bind, Domain, Grant, OpenRegion, Region, Window};
 use crate::wire::Remote;
 
 /// Regions and windows by key. It gives one [`Grant`] at a time.
@@ -35,7 +35,7 @@ impl Keys {
     }
 
     /// Checks an access by a local work request.
-    #[inline(always)]
+    #[inline]
     pub fn local(
         &self,
         domain: Domain,
@@ -48,8 +48,14 @@ impl Keys {
         region.authorize(self.gate.enter(), domain, address, length, needed)
     }
 
+    /// Keeps a region for a run. On `None`, each access must be checked by itself, which tells what is amiss.
+    #[inline]
+    pub fn open(&self, domain: Domain, key: u32, needed: Access) -> Option<OpenRegion<'_>> {
+        self.regions.get(&key)?.open(self.gate.enter(), domain, needed)
+    }
+
     /// Checks an access by a peer.
-    #[inline(always)]
+    #[inline]
     pub fn remote(
         &self,
         by: Accessor,

@@ -25,7 +25,7 @@ pub use gate::wait_out_copies;
 pub use grant::Grant;
 pub use key_source::KeySource;
 pub use keys::Keys;
-pub use region::Region;
+pub use region::{OpenRegion, Region};
 pub use scatter::Slice;
 pub use window::{Bind, Window, WindowType};
 

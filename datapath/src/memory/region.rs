@@ -83,7 +83,7 @@ impl Region {
     }
 
     /// Checks the domain, the rights, the range and its pages, in that order.
-    #[inline(always)]
+    #[inline]
     pub(super) fn authorize<'a>(
         &'a self,
         pass: Pass<'a>,
@@ -105,7 +105,37 @@ impl Region {
             return Err(AccessError::Gone { key });
         }
         // SAFETY: the range lies inside the region, which the table that lent `self` still holds.
-        Ok(unsafe { Grant::new(start, bytes, key, pass) })
+        Ok(unsafe { Grant::new(start, bytes, key, Some(pass)) })
+    }
+
+    /// Makes the checks that hold for every range, if all of its pages are there.
+    #[inline]
+    pub(super) fn open<'a>(
+        &'a self,
+        pass: Pass<'a>,
+        domain: Domain,
+        needed: Access,
+    ) -> Option<OpenRegion<'a>> {
+        let passes = domain == self.domain && self.access.contains(needed) && self.backing.is_whole();
+        passes.then_some(OpenRegion { region: self, _pass: pass })
+    }
+}
+
+/// A region that is kept for a run, so that each packet needs only its range checked. Unmapping waits
+/// until it is dropped, so nothing may allocate or take a lock meanwhile.
+pub struct OpenRegion<'a> {
+    region: &'a Region,
+    _pass: Pass<'a>,
+}
+
+impl OpenRegion<'_> {
+    /// `None` if the range reaches outside.
+    #[inline]
+    pub fn grant(&self, address: u64, bytes: usize) -> Option<Grant<'_>> {
+        let Region { key, start, length, .. } = *self.region;
+        let offset = offset_within(key, address, bytes as u64, start, length).ok()?;
+        // SAFETY: the range lies inside the region, all of which was present once our pass was held.
+        Some(unsafe { Grant::new(self.region.as_ptr().wrapping_add(offset as usize), bytes, key, None) })
     }
 }
 

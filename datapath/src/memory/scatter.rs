@@ -22,7 +22,7 @@ pub struct Slice {
 }
 
 /// The key and address of `bytes` at `offset`, in the usual case that the first SGE holds them all.
-#[inline(always)]
+#[inline]
 fn within_first(sges: &[Slice], offset: u32, bytes: usize) -> Option<(u32, u64)> {
     let first =
         sges.first().filter(|first| bytes != 0 && u64::from(offset) + bytes as u64 <= first.length.into())?;
@@ -31,7 +31,7 @@ fn within_first(sges: &[Slice], offset: u32, bytes: usize) -> Option<(u32, u64)>
 
 impl Keys {
     /// Copies the message's bytes from `offset` on into `target`, and has `icrc` take them in.
-    #[inline(always)]
+    #[inline]
     pub fn gather(
         &self,
         domain: Domain,

@@ -43,7 +43,7 @@ impl<'a> Frame<'a> {
     }
 
     /// The bytes in `range`. Panics if it reaches past the end.
-    #[inline(always)]
+    #[inline]
     pub fn slice(&self, range: Range<usize>) -> Frame<'a> {
         if range.end <= self.head.len() {
             return self.head[range].into();
@@ -104,7 +104,7 @@ impl FrameMut<'_> {
     }
 
     /// The bytes in `range`. Panics if it reaches past the end.
-    #[inline(always)]
+    #[inline]
     pub fn slice(&mut self, range: Range<usize>) -> FrameMut<'_> {
         if range.end <= self.head.len() {
             return (&mut self.head[range]).into();
@@ -114,7 +114,7 @@ impl FrameMut<'_> {
     }
 
     /// Writes `bytes` from offset `at`. Panics if they reach past the end.
-    #[inline(always)]
+    #[inline]
     pub fn write(&mut self, at: usize, bytes: &[u8]) {
         if let Some(target) = self.head.get_mut(at..at + bytes.len()) {
             return target.copy_from_slice(bytes);

@@ -5,7 +5,9 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::fmt;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -13,11 +15,11 @@ use crossbeam_queue::ArrayQueue;
 
 use super::Frame;
 
-/// What a port needs to find a loan's buffers again.
-pub(super) type Ticket = [Option<u32>; 2];
+/// The one or two that hold a loan's frame.
+pub(super) type Chunks = [Option<u32>; 2];
 
 struct Shared {
-    returned: ArrayQueue<Ticket>,
+    returned: ArrayQueue<Chunks>,
     /// A loan may outlive its port.
     _memory: Arc<dyn Send + Sync>,
 }
@@ -27,7 +29,7 @@ struct Shared {
 pub struct Loan {
     head: NonNull<[u8]>,
     tail: NonNull<[u8]>,
-    ticket: Ticket,
+    chunks: Chunks,
     shared: Arc<Shared>,
 }
 
@@ -40,15 +42,22 @@ impl Loan {
     /// The frame.
     #[inline]
     pub fn frame(&self) -> Frame<'_> {
-        // SAFETY: the lender leaves these bytes alone until the ticket is back.
+        // SAFETY: the lender leaves these bytes alone until the chunks are back.
         unsafe { Frame { head: self.head.as_ref(), tail: self.tail.as_ref() } }
+    }
+
+    /// The same loan, showing only this part of its frame.
+    pub fn slice(mut self, range: Range<usize>) -> Self {
+        let Frame { head, tail } = self.frame().slice(range);
+        (self.head, self.tail) = (head.into(), tail.into());
+        self
     }
 }
 
 impl Drop for Loan {
     #[inline]
     fn drop(&mut self) {
-        let pushed = self.shared.returned.push(self.ticket);
+        let pushed = self.shared.returned.push(self.chunks);
         debug_assert!(pushed.is_ok(), "more loans were out than the return queue holds");
     }
 }
@@ -62,7 +71,7 @@ impl fmt::Debug for Loan {
 /// A port's side of its loans.
 pub(super) struct Lender {
     shared: Arc<Shared>,
-    outstanding: usize,
+    outstanding: Cell<usize>,
 }
 
 impl Lender {
@@ -70,7 +79,7 @@ impl Lender {
     pub(super) fn new(limit: usize, memory: Arc<dyn Send + Sync>) -> Self {
         Self {
             shared: Arc::new(Shared { returned: ArrayQueue::new(limit), _memory: memory }),
-            outstanding: 0,
+            outstanding: 0.into(),
         }
     }
 
@@ -79,24 +88,24 @@ impl Lender {
     /// # Safety
     ///
     /// The frame lies in this lender's memory, and nothing writes to it until
-    /// [`reclaim`](Self::reclaim) has given `ticket` back.
+    /// [`reclaim`](Self::reclaim) has given `chunks` back.
     #[inline]
-    pub(super) unsafe fn lend(&mut self, frame: Frame<'_>, ticket: Ticket) -> Option<Loan> {
-        if self.outstanding == self.shared.returned.capacity() {
+    pub(super) unsafe fn lend(&self, frame: Frame<'_>, chunks: Chunks) -> Option<Loan> {
+        if self.outstanding.get() == self.shared.returned.capacity() {
             return None;
         }
-        self.outstanding += 1;
-        Some(Loan { head: frame.head.into(), tail: frame.tail.into(), ticket, shared: self.shared.clone() })
+        self.outstanding.update(|loans| loans + 1);
+        Some(Loan { head: frame.head.into(), tail: frame.tail.into(), chunks, shared: self.shared.clone() })
     }
 
-    /// The ticket of a loan that has ended. With none out, this reads no shared cache line.
+    /// The chunks of a loan that has ended. With none out, this reads no shared cache line.
     #[inline]
-    pub(super) fn reclaim(&mut self) -> Option<Ticket> {
-        if self.outstanding == 0 {
+    pub(super) fn reclaim(&mut self) -> Option<Chunks> {
+        if self.outstanding.get() == 0 {
             return None;
         }
-        let ticket = self.shared.returned.pop()?;
-        self.outstanding -= 1;
-        Some(ticket)
+        let chunks = self.shared.returned.pop()?;
+        self.outstanding.update(|loans| loans - 1);
+        Some(chunks)
     }
 }

@@ -34,18 +34,13 @@ pub trait Port: Send {
 
     /// Keeps a frame of the batch out of [`release`](Self::release), for another worker to read. `None`
     /// if this port does not lend, has too many loans out, or has lent that frame already.
-    fn lend(&mut self, _index: usize) -> Option<Loan> {
+    fn lend(&self, _index: usize) -> Option<Loan> {
         None
     }
 
     /// How much of the receive ring is still waiting, from 0 to 1, on a link that drops when it is full.
     fn occupancy(&mut self) -> f32 {
         0.0
-    }
-
-    /// Whether each look at the link slows down whatever fills it, so that a stream is best taken in batches.
-    fn minds_polling(&self) -> bool {
-        false
     }
 
     /// Gives the batch's buffers back to the link.

@@ -14,4 +14,4 @@ pub use completion_queue::{CompletionQueue, CompletionWriter, Overrun};
 pub use notice::{Cause, Event, Fault, Notice, Observer};
 pub use receive::{Receive, ReceiveQueue};
 pub use ring::{Consumer, Producer};
-pub use wqe::{Destination, Operation, Payload, Wqe, send_queue};
+pub use wqe::{Attachment, Flags, Operation, Payload, Request, Wqe, send_queue};

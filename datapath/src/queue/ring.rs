@@ -76,7 +76,7 @@ pub struct Producer<T> {
 impl<T> Producer<T> {
     /// Adds an entry that the consumer will not see before [`publish`](Self::publish), and returns
     /// its spare bytes to fill. `None` if the ring is full.
-    #[inline(always)]
+    #[inline]
     pub fn stage(&mut self, entry: T) -> Option<&mut [u8]> {
         let (slot, spare) = self.stage_in_place()?;
         *slot = entry;
@@ -84,7 +84,7 @@ impl<T> Producer<T> {
     }
 
     /// The same for a large entry, which the caller writes over the one that last had the slot.
-    #[inline(always)]
+    #[inline]
     pub fn stage_in_place(&mut self) -> Option<(&mut T, &mut [u8])> {
         if self.staged.wrapping_sub(self.tail) == self.capacity {
             self.tail = self.shared.tail.load(Ordering::Acquire);

@@ -1,115 +1,125 @@
-//! The entries of a send queue.
+//! Work queue entries of a send queue, compiled when they are posted into what the wire needs of them.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::CompletionKind;
+use super::completion::CompletionKind;
 use super::ring::{Consumer, Producer, ring};
-use crate::memory::{Bind, PostedFrames, Slice};
+use crate::memory::{Access, Bind, PostedFrames, Slice};
 use crate::path::Path;
-use crate::wire::{Qpn, Remote, Service};
+use crate::wire::{Kind, Mtu, Opcode, Position, Qpn, Remote, Reth, Service, Trailer};
 
-/// What a work request on the send queue does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a request does, in the terms of its packets.
+#[derive(Clone, Copy, Debug)]
+pub struct Operation {
+    /// How its completion names it.
+    pub kind: CompletionKind,
+    /// That of a reliable message of one packet. An operation that sends none has none of the wire's.
+    pub opcode: Opcode,
+    remote: Remote,
+    trailer: u32,
+    operands: [u64; 2],
+}
+
 #[allow(missing_docs)]
-pub enum Operation {
-    Send { immediate: Option<u32> },
-    SendInvalidate { key: u32 },
-    Write { remote: Remote, immediate: Option<u32> },
-    Read { remote: Remote },
-    CompareSwap { remote: Remote, compare: u64, swap: u64 },
-    FetchAdd { remote: Remote, add: u64 },
-    AtomicWrite { remote: Remote },
-    Invalidate { key: u32 },
-    Bind(Bind),
-}
-
-impl Default for Operation {
-    fn default() -> Self {
-        Self::Send { immediate: None }
-    }
-}
-
 impl Operation {
+    #[inline]
+    fn new(kind: CompletionKind, wire: Kind, remote: Remote, trailer: (Trailer, u32)) -> Self {
+        let opcode = Opcode::new(Service::ReliableConnected, wire, Position::Only, trailer.0);
+        Self { kind, opcode, remote, trailer: trailer.1, operands: [0; 2] }
+    }
+
+    #[inline]
+    pub fn send(trailer: (Trailer, u32)) -> Self {
+        Self::new(CompletionKind::Send, Kind::Send, Remote::default(), trailer)
+    }
+
+    #[inline]
+    pub fn write(remote: Remote, trailer: (Trailer, u32)) -> Self {
+        Self::new(CompletionKind::Write, Kind::Write, remote, trailer)
+    }
+
+    #[inline]
+    pub fn read(remote: Remote) -> Self {
+        Self::new(CompletionKind::Read, Kind::Read, remote, Trailer::NONE)
+    }
+
+    #[inline]
+    pub fn compare_swap(remote: Remote, compare: u64, swap: u64) -> Self {
+        let operation = Self::new(CompletionKind::CompareSwap, Kind::CompareSwap, remote, Trailer::NONE);
+        Self { operands: [swap, compare], ..operation }
+    }
+
+    #[inline]
+    pub fn fetch_add(remote: Remote, add: u64) -> Self {
+        Self {
+            operands: [add, 0],
+            ..Self::new(CompletionKind::FetchAdd, Kind::FetchAdd, remote, Trailer::NONE)
+        }
+    }
+
+    pub fn atomic_write(remote: Remote) -> Self {
+        Self::new(CompletionKind::AtomicWrite, Kind::AtomicWrite, remote, Trailer::NONE)
+    }
+
+    pub fn invalidate(key: u32) -> Self {
+        Self::new(CompletionKind::Invalidate, Kind::Unsupported, Remote { address: 0, key }, Trailer::NONE)
+    }
+
+    /// [`Wqe::bind`] reads it back.
+    pub fn bind(Bind { key, region_key, address, length, access }: Bind) -> Self {
+        let (window, region) = (Remote { address, key }, (Trailer::None, region_key));
+        let operation = Self::new(CompletionKind::Bind, Kind::Unsupported, window, region);
+        Self { operands: [length, access.bits().into()], ..operation }
+    }
+
     /// Whether the service has this operation.
     #[inline]
     pub fn suits(&self, service: Service) -> bool {
-        match service {
-            Service::ReliableConnected => true,
-            Service::UnreliableConnected => {
-                matches!(self, Self::Send { .. } | Self::Write { .. }) || self.is_local()
-            }
-            Service::UnreliableDatagram => matches!(self, Self::Send { .. }),
-        }
-    }
-
-    /// Whether it sends no packet.
-    #[inline]
-    pub fn is_local(&self) -> bool {
-        matches!(self, Self::Invalidate { .. } | Self::Bind(_))
-    }
-
-    /// Whether it brings data back.
-    #[inline]
-    pub fn fetches(&self) -> bool {
-        matches!(self, Self::Read { .. } | Self::CompareSwap { .. } | Self::FetchAdd { .. })
-    }
-
-    /// Whether only its own response completes it, and no later ACK.
-    #[inline]
-    pub fn needs_response(&self) -> bool {
-        self.fetches() || matches!(self, Self::AtomicWrite { .. })
-    }
-
-    /// How its completion names it.
-    #[inline]
-    pub fn kind(&self) -> CompletionKind {
-        match self {
-            Self::Send { .. } | Self::SendInvalidate { .. } => CompletionKind::Send,
-            Self::Write { .. } => CompletionKind::Write,
-            Self::Read { .. } => CompletionKind::Read,
-            Self::CompareSwap { .. } => CompletionKind::CompareSwap,
-            Self::FetchAdd { .. } => CompletionKind::FetchAdd,
-            Self::AtomicWrite { .. } => CompletionKind::AtomicWrite,
-            Self::Invalidate { .. } => CompletionKind::Invalidate,
-            Self::Bind(_) => CompletionKind::Bind,
-        }
+        let Opcode { kind, trailer, .. } = self.opcode;
+        service == Service::ReliableConnected
+            || trailer != Trailer::Invalidate
+                && (kind == Kind::Send
+                    || service == Service::UnreliableConnected
+                        && matches!(kind, Kind::Write | Kind::Unsupported))
     }
 }
 
-/// Where a datagram goes.
-#[derive(Clone, Debug)]
-pub struct Destination {
-    /// The way to its host.
-    pub path: Arc<Path>,
-    /// The queue pair there.
-    pub queue_pair: Qpn,
-    /// The key that it expects. With the top bit set, the sender's own is used (IBA 10.2.5).
-    pub queue_key: u32,
+bitflags::bitflags! {
+    /// What a poster asks of a WQE, and what compiling it found.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Flags: u8 {
+        /// Success yields a completion.
+        const SIGNALED = 1;
+        /// The receiver gets a solicited event.
+        const SOLICITED = 1 << 1;
+        /// It waits for earlier READs and atomics.
+        const FENCED = 1 << 2;
+        /// Its data was copied when it was posted.
+        const INLINE = 1 << 3;
+        /// It has an [`Attachment`].
+        const ATTACHED = 1 << 4;
+        /// A SEND or WRITE with one SGE at most, no fence and no attachment, which the fast path can send.
+        const SIMPLE = 1 << 5;
+    }
 }
 
-/// One work request. Its SGEs or inline data lie in the slot's spare bytes.
-#[derive(Debug, Default)]
-pub struct Wqe {
-    /// The application's name for it.
-    pub id: u64,
-    /// What it does.
-    pub operation: Operation,
-    /// For datagrams.
-    pub destination: Option<Destination>,
+/// What a WQE keeps alive.
+#[derive(Debug)]
+pub enum Attachment {
+    /// Where a datagram goes.
+    Destination {
+        /// The way to its host.
+        path: Arc<Path>,
+        /// The queue pair there.
+        queue_pair: Qpn,
+        /// The key that it expects. With the top bit set, the sender's own is used (IBA 10.2.5).
+        queue_key: u32,
+    },
     /// The lent frames that hold the message, in place of any SGEs.
-    pub frames: Option<PostedFrames>,
-    /// The size of the message.
-    pub bytes: u32,
-    /// How many SGEs it has, or `None` for inline data.
-    pub sges: Option<u8>,
-    /// Whether success yields a completion.
-    pub signaled: bool,
-    /// Whether the receiver gets a solicited event.
-    pub solicited: bool,
-    /// Whether it waits for earlier READs and atomics.
-    pub fenced: bool,
+    Frames(PostedFrames),
 }
 
 /// Where a message's bytes are.
@@ -117,18 +127,152 @@ pub struct Wqe {
 pub enum Payload<'a> {
     /// In registered memory.
     Sges(&'a [Slice]),
-    /// Copied when the request was posted.
+    /// Copied when the request is posted.
     Inline(&'a [u8]),
 }
 
+/// One work request. Its first cache line is plain data, and all that a SEND, WRITE or READ touches.
+#[derive(Debug)]
+#[repr(C, align(64))]
+pub struct Wqe {
+    pub(crate) id: u64,
+    pub(crate) reth: Reth,
+    /// Its only SGE, or as many inline bytes. Anything longer lies in the slot's spare bytes.
+    pub(crate) sge: Slice,
+    pub(crate) opcode: Opcode,
+    /// The size of the message.
+    pub(crate) bytes: u32,
+    /// The PSNs that it takes.
+    pub(crate) packets: u32,
+    pub(crate) trailer: u32,
+    pub(crate) flags: Flags,
+    sges: u8,
+    pub(crate) kind: CompletionKind,
+    /// The value to add or swap in, and that to compare with.
+    pub(crate) operands: [u64; 2],
+    attachment: Option<Attachment>,
+}
+
+const _: () = assert!(offset_of!(Wqe, operands) == 64 && size_of::<Wqe>() == 128);
+
+impl Default for Wqe {
+    fn default() -> Self {
+        let Operation { kind, opcode, trailer, operands, .. } = Operation::send(Trailer::NONE);
+        let (id, reth, sge, bytes, packets, flags, sges, attachment) = Default::default();
+        Self { id, reth, sge, opcode, bytes, packets, trailer, flags, sges, kind, operands, attachment }
+    }
+}
+
+/// A request that has passed the poster's checks.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Request<'a> {
+    pub id: u64,
+    pub operation: &'a Operation,
+    pub flags: Flags,
+    pub payload: Payload<'a>,
+    /// The size of the message.
+    pub bytes: u32,
+}
+
 impl Wqe {
-    /// Reads the slot's spare bytes as the entry describes them.
+    /// Compiles a request over the one that last had this slot.
     #[inline]
-    pub fn payload<'a>(&self, spare: &'a [u8]) -> Payload<'a> {
-        match self.sges {
-            Some(count) => Payload::Sges(sges(spare, count)),
-            None => Payload::Inline(&spare[..self.bytes as usize]),
+    pub fn compile(&mut self, spare: &mut [u8], request: Request<'_>, mtu: Mtu) {
+        let Request { id, operation, mut flags, payload, bytes } = request;
+        let Operation { kind, opcode, remote, trailer, operands } = *operation;
+        if self.flags.contains(Flags::ATTACHED) {
+            self.attachment = None;
         }
+        let is_pushed = opcode.kind.is_acknowledged();
+        flags.set(Flags::SIMPLE, is_pushed && !flags.contains(Flags::FENCED));
+        self.sges = match payload {
+            Payload::Sges(&[sge]) => {
+                self.sge = sge;
+                1
+            }
+            Payload::Sges(sges) => {
+                spare[..size_of_val(sges)].copy_from_slice(sges.as_bytes());
+                flags.set(Flags::SIMPLE, flags.contains(Flags::SIMPLE) && sges.is_empty());
+                sges.len() as u8
+            }
+            Payload::Inline(data) => {
+                let room = if data.len() <= size_of::<Slice>() { self.sge.as_mut_bytes() } else { spare };
+                room[..data.len()].copy_from_slice(data);
+                flags |= Flags::INLINE;
+                0
+            }
+        };
+        (self.id, self.reth, self.opcode, self.trailer) = (id, Reth::new(remote, bytes), opcode, trailer);
+        (self.bytes, self.packets, self.flags, self.kind) = (bytes, mtu.packets(bytes), flags, kind);
+        if !is_pushed && opcode.kind != Kind::Read {
+            (self.operands, self.packets) = (operands, (opcode.kind != Kind::Unsupported).into());
+        }
+    }
+
+    /// Adds to what was compiled.
+    #[inline]
+    pub fn attach(&mut self, attachment: Attachment) {
+        (self.attachment, self.flags) = (Some(attachment), (self.flags | Flags::ATTACHED) - Flags::SIMPLE);
+    }
+
+    #[inline]
+    pub(crate) fn attachment(&self) -> Option<&Attachment> {
+        self.flags.contains(Flags::ATTACHED).then_some(self.attachment.as_ref()).flatten()
+    }
+
+    #[inline]
+    pub(crate) fn frames(&self) -> Option<&PostedFrames> {
+        if let Some(Attachment::Frames(frames)) = self.attachment() { Some(frames) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn is_signaled(&self) -> bool {
+        self.flags.contains(Flags::SIGNALED)
+    }
+
+    /// Whether it sends no packet.
+    #[inline]
+    pub(crate) fn is_local(&self) -> bool {
+        self.packets == 0
+    }
+
+    /// Whether only its own response completes it, and no later ACK.
+    #[inline]
+    pub(crate) fn needs_response(&self) -> bool {
+        self.opcode.kind.fetches() || self.opcode.kind == Kind::AtomicWrite
+    }
+
+    /// Whether it can leave behind the WQE before it with no ACK in between. A READ may not fit the window
+    /// until everything before it is acknowledged.
+    #[inline]
+    pub(crate) fn follows_at_once(&self) -> bool {
+        !self.is_local() && self.opcode.kind != Kind::Read
+    }
+
+    pub(crate) fn bind(&self) -> Bind {
+        let (Remote { address, key }, [length, access]) = (self.reth.remote(), self.operands);
+        Bind {
+            key,
+            region_key: self.trailer,
+            address,
+            length,
+            access: Access::from_bits_retain(access as u32),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn payload<'a>(&'a self, spare: &'a [u8]) -> Payload<'a> {
+        match self.sges {
+            _ if self.flags.contains(Flags::INLINE) => Payload::Inline(self.inline(spare)),
+            1 => Payload::Sges(std::slice::from_ref(&self.sge)),
+            count => Payload::Sges(sges(spare, count)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn inline<'a>(&'a self, spare: &'a [u8]) -> &'a [u8] {
+        self.sge.as_bytes().get(..self.bytes as usize).unwrap_or_else(|| &spare[..self.bytes as usize])
     }
 }
 
@@ -139,7 +283,8 @@ pub(super) fn sges(spare: &[u8], count: u8) -> &[Slice] {
         .0
 }
 
-/// A send queue. Every slot has room for the eight inline bytes of an ATOMIC WRITE.
+/// A send queue for WQEs up to these sizes.
 pub fn send_queue(depth: u32, max_sges: u32, max_inline_bytes: u32) -> (Producer<Wqe>, Consumer<Wqe>) {
-    ring(depth, (max_sges as usize * size_of::<Slice>()).max(max_inline_bytes as usize).max(size_of::<u64>()))
+    let longest = (max_sges as usize * size_of::<Slice>()).max(max_inline_bytes as usize);
+    ring(depth, if longest > size_of::<Slice>() { longest } else { 0 })
 }

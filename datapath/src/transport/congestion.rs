@@ -146,6 +146,12 @@ impl Pacer {
         !self.waiting
     }
 
+    /// Whether any number of packets may leave now.
+    #[inline]
+    pub fn is_unlimited(&mut self, now: Instant) -> bool {
+        self.reaction.is_none() && self.limit.is_none() && self.gap == Nanos(0) && self.admits(now)
+    }
+
     #[inline]
     pub fn deadline(&self) -> Instant {
         if self.waiting { self.next_at } else { Instant::NEVER }
@@ -162,8 +168,8 @@ impl Pacer {
     }
 
     #[inline]
-    pub fn charge(&mut self, now: Instant, payload_bytes: usize, dcqcn: &Option<Dcqcn>) {
-        let bits = 8 * (payload_bytes + OVERHEAD_BYTES) as u64;
+    pub fn charge(&mut self, now: Instant, packets: u32, payload_bytes: usize, dcqcn: &Option<Dcqcn>) {
+        let bits = 8 * u64::from(packets) * (payload_bytes + OVERHEAD_BYTES) as u64;
         let (since, sent, _) = self.meter;
         if now - since > METER {
             self.meter = (now, 0, sent as f32 / (now - since).0 as f32);

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::congestion::{Notifier, Pacer};
-use super::{Context, Outlet, Settings, State};
+use super::{Context, Settings, State};
 use crate::counters::QueuePairCounters;
-use crate::memory::{AccessError, Accessor, Keys};
+use crate::link::{Link, Outbound};
+use crate::memory::{AccessError, Accessor};
 use crate::path::Path;
-use crate::port::FrameMut;
+use crate::port::{Frame, FrameMut};
 use crate::queue::{Cause, Event, Fault, Notice, Observer};
 use crate::wire::{Header, Icrc, Opcode, Psn, Service};
 
@@ -51,57 +52,61 @@ impl Endpoint {
     /// Sends the CNP that is owed, in its own traffic class so that it passes the queue it reports.
     /// If the link is full it is left out: the next marked packet brings another.
     #[cold]
-    pub fn notify_congestion(&mut self, cx: &mut Context, outlet: &mut impl Outlet) {
+    pub fn notify_congestion(&mut self, cx: &mut Context, link: &mut dyn Link) {
         self.notifier.owed = false;
         let (Some(dcqcn), Some(path)) = (&cx.dcqcn, &self.settings.path) else { return };
-        let envelope = path.envelope.with_traffic_class(dcqcn.notify_dscp << 2);
         let header = Header::new(Opcode::congestion(), self.settings.peer, Psn::default());
-        if let Some(mut frame) = outlet.reserve(path, header.destination, envelope.frame_bytes(&header, 0)) {
-            envelope.seal(&mut frame, path.next_hop.mac().unwrap_or_default(), &header, 0);
-            outlet.commit();
+        let run = Outbound { traffic_class: Some(dcqcn.notify_dscp << 2), ..Outbound::one(path, &header, 0) };
+        if emit_bare(link, &run, &header) {
             cx.counters.sent_cnps += 1;
-            self.count_sent(cx, 0, false);
+            self.count_sent(cx, 1, 0, false);
         }
     }
 
+    /// Counts packets that have left, each with this much payload.
     #[inline]
-    pub fn count_sent(&mut self, cx: &mut Context, payload_bytes: usize, again: bool) {
-        self.counters.sent_packets += 1;
-        self.counters.sent_bytes += payload_bytes as u64;
-        self.counters.retransmitted_packets += u64::from(again);
-        cx.counters.sent_packets += 1;
-        cx.counters.sent_bytes += payload_bytes as u64;
-        cx.counters.retransmitted_packets += u64::from(again);
+    pub fn count_sent(&mut self, cx: &mut Context, packets: u32, payload_bytes: usize, again: bool) {
+        let (packets, bytes) = (u64::from(packets), u64::from(packets) * payload_bytes as u64);
+        self.counters.sent_packets += packets;
+        self.counters.sent_bytes += bytes;
+        cx.counters.sent_packets += packets;
+        cx.counters.sent_bytes += bytes;
+        if again {
+            self.counters.retransmitted_packets += packets;
+            cx.counters.retransmitted_packets += packets;
+        }
+    }
+
+    /// The same for packets that obey the pace, and whose payload was copied.
+    #[inline]
+    pub fn note_copied(&mut self, cx: &mut Context, packets: u32, payload_bytes: usize, again: bool) {
+        cx.counters.copied_bytes += u64::from(packets) * payload_bytes as u64;
+        self.pacer.charge(cx.now, packets, payload_bytes, &cx.dcqcn);
+        self.count_sent(cx, packets, payload_bytes, again);
     }
 }
 
 /// Sends one packet whose payload `fill` provides. Returns whether the link had room.
-#[inline(always)]
+#[inline]
 pub(super) fn emit(
-    outlet: &mut impl Outlet,
-    keys: &Keys,
+    link: &mut dyn Link,
     path: &Path,
     header: &Header,
     payload_bytes: usize,
-    fill: impl FnOnce(&Keys, FrameMut<'_>, Option<&mut Icrc>) -> Result<(), AccessError>,
+    fill: impl Fn(FrameMut<'_>, Option<&mut Icrc>) -> Result<(), AccessError>,
 ) -> Result<bool, AccessError> {
-    let envelope = &path.envelope;
-    let Some(mut frame) =
-        outlet.reserve(path, header.destination, envelope.frame_bytes(header, payload_bytes))
-    else {
-        return Ok(false);
-    };
-    let mut icrc = envelope.open(&mut frame, path.next_hop.mac().unwrap_or_default(), header, payload_bytes);
-    if payload_bytes != 0 {
-        let at = envelope.payload_offset(header);
-        fill(keys, frame.slice(at..at + payload_bytes), icrc.as_mut())?;
-    }
-    envelope.close(&mut frame, payload_bytes, icrc);
-    outlet.commit();
-    Ok(true)
+    let mut outcome = Ok(());
+    let sent = link.send(&Outbound::one(path, header, payload_bytes), &mut |_, room| {
+        room.write(header, payload_bytes, &fill).map_err(|error| outcome = Err(error)).is_ok()
+    });
+    outcome.map(|()| sent != 0)
 }
 
 /// Sends one packet with no payload. Returns whether the link had room.
-pub(super) fn emit_bare(outlet: &mut impl Outlet, keys: &Keys, path: &Path, header: &Header) -> bool {
-    emit(outlet, keys, path, header, 0, |_, _, _| Ok(())) == Ok(true)
+#[inline]
+pub(super) fn emit_bare(link: &mut dyn Link, run: &Outbound<'_>, header: &Header) -> bool {
+    link.send(run, &mut |_, room| {
+        room.write_copy(header, Frame::default());
+        true
+    }) != 0
 }

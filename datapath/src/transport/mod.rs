@@ -1,11 +1,12 @@
 //! The InfiniBand transport (IBA chapter 9), with no I/O, no clock and no threads.
 //!
-//! A [`QueuePair`] is fed packets and the time, and asked to transmit into an [`Outlet`]. It builds
-//! each packet in a frame that is already reserved, so a full link leaves nothing to undo. Inside,
+//! A [`QueuePair`] is fed runs of packets and the time, and asked to transmit on a link. It builds
+//! each packet in room that is already reserved, so a full link leaves nothing to undo. Inside,
 //! packets are counted in 64 bits that never wrap; a PSN is only that count's low 24 bits.
 
 mod congestion;
 mod endpoint;
+mod middles;
 mod queue_pair;
 mod reorder;
 mod requester;
@@ -25,10 +26,7 @@ use std::sync::Arc;
 use crate::counters::Counters;
 use crate::journal::AckTable;
 use crate::memory::Keys;
-use crate::path::Path;
-use crate::port::{FrameMut, Handover, LentFrame};
 use crate::time::Instant;
-use crate::wire::Qpn;
 
 /// What a worker lends to its queue pairs for one call.
 pub struct Context {
@@ -44,8 +42,8 @@ pub struct Context {
     pub acks: Vec<Arc<AckTable>>,
     /// Congestion control, unless it is off.
     pub dcqcn: Option<Dcqcn>,
-    /// Whether the ring that the present packet came from is filling up.
-    pub crowded: bool,
+    /// Whether the fast paths are taken. A test turns them off, to hold them to the general ones.
+    pub is_fast: bool,
 }
 
 /// What the reliable queue pairs to one peer share, since they share its bottleneck.
@@ -54,30 +52,6 @@ pub struct PathState {
     /// The congestion window.
     pub window: Window,
     rtt: rtt::Rtt,
-}
-
-/// Where packets go.
-pub trait Outlet {
-    /// Room for a frame of exactly `bytes` to this queue pair, or `None` while its link is full.
-    fn reserve(&mut self, path: &Path, destination: Qpn, bytes: usize) -> Option<FrameMut<'_>>;
-
-    /// Sends the frame last reserved.
-    fn commit(&mut self);
-
-    /// Sends a frame that is complete in lent chunks, in place if its link can reach them.
-    fn send_lent(&mut self, path: &Path, destination: Qpn, frame: LentFrame<'_>) -> Handover {
-        self.copy_lent(path, destination, &frame)
-    }
-
-    /// Sends a copy of such a frame.
-    fn copy_lent(&mut self, path: &Path, destination: Qpn, frame: &LentFrame<'_>) -> Handover {
-        let Some(mut room) = self.reserve(path, destination, frame.frame().len()) else {
-            return Handover::Full;
-        };
-        room.copy_from(frame.frame());
-        self.commit();
-        Handover::Copied
-    }
 }
 
 /// Why a queue pair stopped transmitting.
@@ -104,9 +78,20 @@ pub enum Wait {
     WindowUrgently,
 }
 
-/// What came of asking a role for one packet.
+/// What came of asking a role for its next packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Turn {
-    Sent,
-    Waiting(Backlog),
+struct Turn {
+    sent: u32,
+    /// Why it should not be asked again.
+    then: Option<Backlog>,
+}
+
+impl Turn {
+    const fn sent(sent: u32) -> Self {
+        Self { sent, then: None }
+    }
+
+    const fn waiting(backlog: Backlog) -> Self {
+        Self { sent: 0, then: Some(backlog) }
+    }
 }

@@ -6,14 +6,14 @@ use std::sync::atomic::{Ordering, fence};
 use super::endpoint::Endpoint;
 use super::requester::{Requester, SendFailure};
 use super::responder::{Rejected, Responder};
-use super::{
-    Backlog, Context, Outlet, PathState, Settings, SharedState, Standing, State, TURN_PACKETS, Turn, Wait,
-};
+use super::{Backlog, Context, PathState, Settings, SharedState, Standing, State, TURN_PACKETS, Turn, Wait};
 use crate::counters::{DropReason, QueuePairCounters};
+use crate::link::{Link, Run};
 use crate::memory::{Accessor, Domain};
+use crate::port::Frame;
 use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, ReceiveQueue, Wqe};
 use crate::time::Instant;
-use crate::wire::{Kind, Packet, Psn, Qpn, Service};
+use crate::wire::{Bth, Header, Kind, Position, Psn, Qpn, Service, Trailer};
 
 /// What a queue pair is made of.
 #[allow(missing_docs)]
@@ -30,7 +30,7 @@ pub struct Parts {
 
 /// One queue pair, owned by one worker at a time.
 ///
-/// After [`handle_packet`](Self::handle_packet), [`handle_timeout`](Self::handle_timeout),
+/// After [`handle_run`](Self::handle_run), [`handle_timeout`](Self::handle_timeout),
 /// [`modify`](Self::modify) or a post, call [`transmit`](Self::transmit) until there is no
 /// [`Backlog`], and then heed [`next_deadline`](Self::next_deadline).
 pub struct QueuePair {
@@ -178,18 +178,91 @@ impl QueuePair {
         }
     }
 
-    /// Takes a packet whose ICRC is right.
+    /// Takes a run, and counts what it drops. Returns whether it took any request or data.
     #[inline]
-    pub fn handle_packet(
+    pub fn handle_run(&mut self, cx: &mut Context, path: &mut PathState, run: &Run<'_>) -> bool {
+        let (endpoint, mut packets, mut took_data) = (&self.endpoint, run.packets, false);
+        let is_usual = cx.is_fast
+            && endpoint.heard
+            && endpoint.is_reliable()
+            && !run.crowded
+            && !run.network.met_congestion()
+            && endpoint.settings.path.as_ref().is_some_and(|path| path.leads_back(run.network));
+        while let Some(&first) = packets.first() {
+            let predicted = is_usual.then(|| self.take_predicted(cx, path, packets)).flatten();
+            let (taken, is_data) = predicted.unwrap_or_else(|| (1, self.handle_packet(cx, path, run, first)));
+            (packets, took_data) = (&packets[taken..], took_data || is_data);
+        }
+        took_data
+    }
+
+    /// Offers packets of one run to the fast path for their opcode. Returns how many it took, and whether
+    /// they were data.
+    #[inline]
+    fn take_predicted(
         &mut self,
         cx: &mut Context,
         path: &mut PathState,
-        packet: &Packet<'_>,
-    ) -> Result<(), DropReason> {
-        let counters = &mut self.endpoint.counters;
-        counters.received_packets += 1;
-        counters.received_bytes += packet.payload.len() as u64;
-        self.dispatch(cx, path, packet).inspect_err(|_| self.endpoint.counters.dropped_packets += 1)
+        packets: &[Frame<'_>],
+    ) -> Option<(usize, bool)> {
+        let (Self { endpoint, requester, responder, .. }, first) = (&mut *self, packets[0]);
+        let bth = Bth::of(first.head)
+            .filter(|_| matches!(endpoint.state, State::ReadyToSend | State::ReadyToReceive))?;
+        let (opcode, bytes) = (bth.opcode(), bth.payload_bytes(first.len()).ok()?);
+        let is_full =
+            bytes == endpoint.settings.mtu.bytes() as usize && first.len() == size_of::<Bth>() + bytes;
+        let taken = match (opcode.kind, opcode.position) {
+            _ if !opcode.belongs_to(Service::ReliableConnected) => 0,
+            (Kind::Write, Position::Only) if opcode.trailer == Trailer::None => {
+                responder.place_writes(endpoint, cx, (opcode, bytes), packets, requester.is_full())
+            }
+            (Kind::Write | Kind::Send, Position::Middle) if is_full => {
+                responder.place_middles(endpoint, cx, opcode, packets)
+            }
+            (Kind::ReadResponse, Position::Middle) if is_full => {
+                requester.place_middles(endpoint, cx, path, packets)
+            }
+            (Kind::Acknowledge, _) => match requester.take_ack(endpoint, cx, path, first.head) {
+                Ok(taken) => taken.into(),
+                Err(failure) => {
+                    self.fail_send(failure);
+                    1
+                }
+            },
+            _ => 0,
+        };
+        self.count_received(cx, taken, bytes);
+        (taken != 0).then_some((taken, opcode.kind != Kind::Acknowledge))
+    }
+
+    #[inline]
+    fn count_received(&mut self, cx: &mut Context, packets: usize, payload_bytes: usize) {
+        let (packets, bytes) = (packets as u64, (packets * payload_bytes) as u64);
+        self.endpoint.counters.received_packets += packets;
+        self.endpoint.counters.received_bytes += bytes;
+        cx.counters.received_packets += packets;
+        cx.counters.received_bytes += bytes;
+    }
+
+    /// The general path. Returns whether the packet was taken, and was a request or data.
+    #[inline(never)]
+    fn handle_packet(
+        &mut self,
+        cx: &mut Context,
+        path: &mut PathState,
+        run: &Run<'_>,
+        packet: Frame<'_>,
+    ) -> bool {
+        let outcome = match &Header::read(packet) {
+            Ok((header, payload)) => {
+                self.count_received(cx, 1, payload.len());
+                let outcome = self.dispatch(cx, path, run, header, *payload);
+                self.endpoint.counters.dropped_packets += u64::from(outcome.is_err());
+                outcome.map(|()| !matches!(header.opcode.kind, Kind::Acknowledge | Kind::Congestion))
+            }
+            Err(malformed) => Err((*malformed).into()),
+        };
+        outcome.map_err(|reason| cx.counters.drops.count(reason)) == Ok(true)
     }
 
     #[inline]
@@ -197,13 +270,15 @@ impl QueuePair {
         &mut self,
         cx: &mut Context,
         path: &mut PathState,
-        packet: &Packet<'_>,
+        Run { network, crowded, .. }: &Run<'_>,
+        header: &Header,
+        payload: Frame<'_>,
     ) -> Result<(), DropReason> {
-        let (endpoint, opcode) = (&mut self.endpoint, packet.header.opcode);
+        let (endpoint, opcode) = (&mut self.endpoint, header.opcode);
         if !endpoint.state.takes_packets() {
             return Err(DropReason::WrongState);
         }
-        if endpoint.settings.path.as_ref().is_some_and(|path| !path.leads_back(&packet.network)) {
+        if endpoint.settings.path.as_ref().is_some_and(|path| !path.leads_back(network)) {
             return Err(DropReason::WrongPeer);
         }
         if opcode.kind == Kind::Congestion {
@@ -214,8 +289,8 @@ impl QueuePair {
             }
             return Ok(());
         }
-        let marked = packet.network.met_congestion();
-        if (marked || cx.crowded) && opcode.kind != Kind::Acknowledge {
+        let marked = network.met_congestion();
+        if (marked || *crowded) && opcode.kind != Kind::Acknowledge {
             cx.counters.marked_packets += u64::from(marked);
             if let Some(dcqcn) = &cx.dcqcn {
                 endpoint.notifier.note_congestion(cx.now, dcqcn);
@@ -232,15 +307,16 @@ impl QueuePair {
             }
         }
         if opcode.is_response() {
-            let outcome = self.requester.handle_response(endpoint, cx, path, packet);
+            let outcome = self.requester.handle_response(endpoint, cx, path, header, payload);
             self.notice_drained();
             return outcome.unwrap_or_else(|failure| {
                 self.fail_send(failure);
                 Ok(())
             });
         }
-        let mute = self.requester.is_full();
-        self.responder.handle_request(endpoint, cx, packet, mute).map_err(|rejected| self.reject(rejected))
+        let outcome =
+            self.responder.handle_request(endpoint, cx, network, header, payload, self.requester.is_full());
+        outcome.map_err(|rejected| self.reject(rejected))
     }
 
     /// Does what is due at `cx.now`; being early is harmless.
@@ -258,26 +334,27 @@ impl QueuePair {
     pub fn transmit(
         &mut self,
         cx: &mut Context,
-        outlet: &mut impl Outlet,
+        link: &mut dyn Link,
         path: &mut PathState,
         standing: Standing,
     ) -> (u32, Backlog) {
         let mut sent = 0;
         if self.endpoint.notifier.owed {
-            self.endpoint.notify_congestion(cx, outlet);
+            self.endpoint.notify_congestion(cx, link);
         }
         // Requests go first, so that an ACK never delays the reply that it could follow.
-        let requests = self.transmit_requests(cx, outlet, path, standing, &mut sent);
+        let requests = self.transmit_requests(cx, link, path, standing, &mut sent);
         if sent != 0 {
             self.responder.note_own_request(cx.now);
         }
         if !self.responder.has_output() {
             return (sent, requests);
         }
-        for _ in 0..TURN_PACKETS {
-            match self.responder.transmit(&mut self.endpoint, cx, outlet) {
-                Ok(Turn::Sent) => sent += 1,
-                Ok(Turn::Waiting(backlog)) => return (sent, backlog.max(requests)),
+        let limit = sent + TURN_PACKETS;
+        while sent < limit {
+            match self.responder.transmit(&mut self.endpoint, cx, link, limit - sent) {
+                Ok(Turn { sent: more, then: None }) => sent += more,
+                Ok(Turn { sent: more, then: Some(backlog) }) => return (sent + more, backlog.max(requests)),
                 Err(rejected) => cx.counters.drops.count(self.reject(rejected)),
             }
         }
@@ -285,15 +362,15 @@ impl QueuePair {
     }
 
     /// Sends an ACK that is being held back, as must happen before the queue pair goes away.
-    pub fn flush_acknowledgement(&mut self, cx: &mut Context, outlet: &mut impl Outlet) {
-        self.responder.flush_acknowledgement(&mut self.endpoint, cx, outlet);
+    pub fn flush_acknowledgement(&mut self, cx: &mut Context, link: &mut dyn Link) {
+        self.responder.flush_acknowledgement(&mut self.endpoint, cx, link);
     }
 
     #[inline]
     fn transmit_requests(
         &mut self,
         cx: &mut Context,
-        outlet: &mut impl Outlet,
+        link: &mut dyn Link,
         path: &mut PathState,
         standing: Standing,
         sent: &mut u32,
@@ -301,7 +378,7 @@ impl QueuePair {
         match self.endpoint.state {
             State::ReadyToSend | State::SendQueueDrained => {
                 let outcome =
-                    match self.requester.transmit(&mut self.endpoint, cx, outlet, path, standing, sent) {
+                    match self.requester.transmit(&mut self.endpoint, cx, link, path, standing, sent) {
                         Ok(backlog) if self.requester.is_lingering() => {
                             self.requester.linger(&self.endpoint, backlog)
                         }

@@ -47,6 +47,13 @@ pub(super) struct Allowance {
     pub ceiling: u32,
 }
 
+impl Allowance {
+    #[inline]
+    pub fn limit(self) -> u32 {
+        self.share.min(self.ceiling)
+    }
+}
+
 /// How far a queue pair had sent when it first saw the window at its present epoch. Packets before
 /// that went out under a larger window, and their loss has been answered.
 #[derive(Clone, Copy, Default)]

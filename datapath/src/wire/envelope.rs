@@ -1,5 +1,6 @@
 //! Writing a frame's outer headers, from a template that is laid out once for a flow.
 
+use std::convert::Infallible;
 use std::mem::offset_of;
 
 use zerocopy::IntoBytes;
@@ -9,13 +10,14 @@ use super::outer::{
     DONT_FRAGMENT, ETHERNET_BYTES, ETHERTYPE_VLAN, IPV4_NO_OPTIONS, Ipv4, Ipv6, NEXT_HEADER_BTH,
     PROTOCOL_UDP, TAG_BYTES, Udp,
 };
+use super::room::Room;
 use super::{Framing, Gid, Header, ICRC_BYTES, Icrc, Vlan};
-use crate::port::{Frame, FrameMut};
+use crate::port::FrameMut;
 
-/// The longest outer headers, and the longest with IPv4. No frame is shorter than its template, so
-/// that is copied whole, at a size that the compiler knows.
+/// The longest outer headers. No frame is shorter than the first part, nor one with longer headers
+/// than both, so they are copied whole, at sizes that the compiler knows.
 const TEMPLATE_BYTES: usize = ETHERNET_BYTES + TAG_BYTES + Framing::Ipv6.header_bytes();
-const IPV4_TEMPLATE_BYTES: usize = ETHERNET_BYTES + TAG_BYTES + Framing::Ipv4.header_bytes();
+const FIRST_PART_BYTES: usize = 48;
 
 /// Everything about a flow that its envelope states, but for the next hop's MAC, which may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,6 +122,12 @@ impl Envelope {
         &self.addressing
     }
 
+    /// What a frame has beside its packet: the outer headers and the ICRC.
+    #[inline]
+    pub fn outer_bytes(&self) -> usize {
+        usize::from(self.transport_at) + ICRC_BYTES
+    }
+
     /// Where the payload of a packet with this header starts.
     #[inline]
     pub fn payload_offset(&self, header: &Header) -> usize {
@@ -129,87 +137,70 @@ impl Envelope {
     /// The size of the frame that carries this header and payload.
     #[inline]
     pub fn frame_bytes(&self, header: &Header, payload_bytes: usize) -> usize {
-        self.payload_offset(header) + payload_bytes.next_multiple_of(4) + ICRC_BYTES
+        self.outer_bytes() + header.opcode.packet_bytes(payload_bytes)
     }
 
     /// Completes a frame of [`frame_bytes`](Self::frame_bytes) whose payload is already in place.
     pub fn seal(&self, frame: &mut FrameMut<'_>, next_hop: [u8; 6], header: &Header, payload_bytes: usize) {
-        self.write_headers(frame, next_hop, header, payload_bytes);
-        self.close(frame, payload_bytes, None);
+        let outer = self.outer(next_hop, header.opcode.packet_bytes(payload_bytes));
+        let mut room = outer.begin(FrameMut { head: frame.head, tail: frame.tail });
+        let Ok(()) = room.write::<Infallible>(header, payload_bytes, |payload, icrc| {
+            icrc.into_iter().for_each(|icrc| icrc.update(payload.as_frame()));
+            Ok(())
+        });
     }
 
-    /// Starts a frame of [`frame_bytes`](Self::frame_bytes) with its headers. If it returns an ICRC,
-    /// that is to take in the payload as it is copied.
-    #[inline(always)]
-    pub fn open(
-        &self,
-        frame: &mut FrameMut<'_>,
-        next_hop: [u8; 6],
-        header: &Header,
-        payload_bytes: usize,
-    ) -> Option<Icrc> {
-        self.write_headers(frame, next_hop, header, payload_bytes);
-        let headers = || frame.head[self.network_at.into()..self.payload_offset(header)].into();
-        Icrc::fuses(payload_bytes).then(|| Icrc::of(self.addressing.framing, headers()))
-    }
-
-    /// Ends a frame with its padding and ICRC, given what [`open`](Self::open) returned.
-    #[inline(always)]
-    pub fn close(&self, frame: &mut FrameMut<'_>, payload_bytes: usize, so_far: Option<Icrc>) {
-        let (icrc_at, pad_bytes) = (frame.len() - ICRC_BYTES, pad_bytes(payload_bytes));
-        if pad_bytes != 0 {
-            frame.write(icrc_at - pad_bytes, &[0; 3]);
-        }
-        let icrc = match so_far {
-            Some(mut icrc) => {
-                icrc.update(Frame::from(&[0; 3][..pad_bytes]));
-                icrc
-            }
-            None => {
-                Icrc::of(self.addressing.framing, frame.as_frame().slice(self.network_at.into()..icrc_at))
-            }
-        };
-        frame.write(icrc_at, &icrc.to_bytes());
-    }
-
-    #[inline(always)]
-    fn write_headers(
-        &self,
-        frame: &mut FrameMut<'_>,
-        next_hop: [u8; 6],
-        header: &Header,
-        payload_bytes: usize,
-    ) {
+    /// The outer headers of any packet that has `packet_bytes` from its BTH through its padding.
+    #[inline]
+    pub fn outer(&self, next_hop: [u8; 6], packet_bytes: usize) -> Outer {
+        let (framing, transport_at) = (self.addressing.framing, usize::from(self.transport_at));
+        let (mut bytes, frame_bytes) = (self.template, transport_at + packet_bytes + ICRC_BYTES);
+        bytes[..6].copy_from_slice(&next_hop);
         // The bound changes nothing, but spares each field below its own check.
-        let at = usize::from(self.network_at).min(ETHERNET_BYTES + TAG_BYTES);
-        let length = (frame.len() - at) as u16;
-        let set = |outer: &mut [u8], field: usize, value: u16| {
-            outer[at + field..][..2].copy_from_slice(&value.to_be_bytes());
-        };
-        if self.addressing.framing == Framing::Ipv4 {
-            let outer = &mut frame.head[..IPV4_TEMPLATE_BYTES];
-            outer.copy_from_slice(&self.template[..IPV4_TEMPLATE_BYTES]);
-            let sum = self.partial_sum + u32::from(length);
+        let network = &mut bytes[usize::from(self.network_at).min(ETHERNET_BYTES + TAG_BYTES)..];
+        let mut set =
+            |field: usize, value: usize| network[field..][..2].copy_from_slice(&(value as u16).to_be_bytes());
+        let length = frame_bytes - usize::from(self.network_at);
+        if framing == Framing::Ipv4 {
+            let sum = self.partial_sum as usize + length;
             let sum = (sum & 0xffff) + (sum >> 16);
-            set(outer, offset_of!(Ipv4, length), length);
-            set(outer, offset_of!(Ipv4, checksum), !((sum + (sum >> 16)) as u16));
-            set(outer, size_of::<Ipv4>() + offset_of!(Udp, length), length - size_of::<Ipv4>() as u16);
+            set(offset_of!(Ipv4, length), length);
+            set(offset_of!(Ipv4, checksum), !(sum + (sum >> 16)));
+            set(size_of::<Ipv4>() + offset_of!(Udp, length), length - size_of::<Ipv4>());
         } else {
-            let (outer, length) = (&mut frame.head[..TEMPLATE_BYTES], length - size_of::<Ipv6>() as u16);
-            outer.copy_from_slice(&self.template);
-            set(outer, offset_of!(Ipv6, payload_length), length);
-            if self.addressing.framing == Framing::Ipv6 {
-                set(outer, size_of::<Ipv6>() + offset_of!(Udp, length), length);
-            }
+            // Behind a GRH the second lands on the BTH, which is written later.
+            set(offset_of!(Ipv6, payload_length), length - size_of::<Ipv6>());
+            set(size_of::<Ipv6>() + offset_of!(Udp, length), length - size_of::<Ipv6>());
         }
-        frame.head[..6].copy_from_slice(&next_hop);
-        header.write(&mut frame.head[self.transport_at.into()..], pad_bytes(payload_bytes));
+        let icrc = Icrc::of_envelope(framing, &network[..framing.header_bytes()]);
+        Outer { bytes, transport_at, frame_bytes, icrc }
     }
 }
 
-#[inline]
-fn pad_bytes(payload_bytes: usize) -> usize {
-    payload_bytes.wrapping_neg() % 4
+/// The outer headers that all frames of a run share, and the ICRC over them.
+pub struct Outer {
+    bytes: [u8; TEMPLATE_BYTES],
+    transport_at: usize,
+    frame_bytes: usize,
+    icrc: Icrc,
+}
+
+impl Outer {
+    /// The size of each frame.
+    #[inline]
+    pub fn frame_bytes(&self) -> usize {
+        self.frame_bytes
+    }
+
+    /// Starts a frame of that size.
+    #[inline]
+    pub fn begin<'a>(&self, frame: FrameMut<'a>) -> Room<'a> {
+        frame.head[..FIRST_PART_BYTES].copy_from_slice(&self.bytes[..FIRST_PART_BYTES]);
+        if self.transport_at > FIRST_PART_BYTES {
+            frame.head[FIRST_PART_BYTES..TEMPLATE_BYTES].copy_from_slice(&self.bytes[FIRST_PART_BYTES..]);
+        }
+        Room { frame, transport_at: self.transport_at, icrc: self.icrc }
+    }
 }
 
 /// The parts one after another, and then zeros.

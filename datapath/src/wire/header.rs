@@ -1,14 +1,15 @@
 //! The BTH and its extension headers (IBA 9.2, 9.3), read into and written from one plain value.
 
 use zerocopy::byteorder::network_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::opcode::{BTH_BYTES, extension};
 use super::{Kind, Malformed, Opcode, Psn, Qpn};
+use crate::port::Frame;
 
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Bth {
+pub(crate) struct Bth {
     opcode: u8,
     flags: u8,
     partition: U16,
@@ -25,12 +26,12 @@ struct Deth {
     source: U32,
 }
 
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Reth {
-    address: U64,
-    key: U32,
-    length: U32,
+pub(crate) struct Reth {
+    pub address: U64,
+    pub key: U32,
+    pub length: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -51,6 +52,86 @@ const ACK_REQUEST: u32 = 1 << 31;
 const BACKWARD_CONGESTION: u32 = 1 << 30;
 const DEFAULT_PARTITION: u16 = 0xffff;
 const FULL_MEMBER: u16 = 0x8000;
+
+impl Bth {
+    /// The template of a run, whose packets differ only in what [`numbered`](Self::numbered) sets.
+    #[inline]
+    pub fn new(opcode: Opcode, destination: Qpn, solicited: bool, payload_bytes: usize) -> Self {
+        let (migrated, congestion) =
+            if opcode.kind == Kind::Congestion { (0, BACKWARD_CONGESTION) } else { (MIGRATED, 0) };
+        let pad_bytes = (payload_bytes.wrapping_neg() % 4) as u8;
+        Self {
+            opcode: opcode.code,
+            flags: if solicited { SOLICITED } else { 0 } | migrated | pad_bytes << PAD_SHIFT,
+            partition: DEFAULT_PARTITION.into(),
+            destination: (congestion | destination.get()).into(),
+            psn: U32::ZERO,
+        }
+    }
+
+    #[inline]
+    pub fn numbered(self, psn: Psn, ack_request: bool) -> Self {
+        Self { psn: (if ack_request { ACK_REQUEST } else { 0 } | psn.get()).into(), ..self }
+    }
+
+    /// Writes it at the start of `packet`, and returns the rest.
+    #[inline]
+    pub fn write(self, mut packet: &mut [u8]) -> &mut [u8] {
+        put(&mut packet, self);
+        packet
+    }
+
+    /// The one that `packet` starts with.
+    #[inline]
+    pub fn of(packet: &[u8]) -> Option<&Self> {
+        Self::ref_from_prefix(packet).ok().map(|(bth, _)| bth)
+    }
+
+    #[inline]
+    pub fn opcode(&self) -> Opcode {
+        Opcode::from_code(self.opcode)
+    }
+
+    #[inline]
+    pub fn destination(&self) -> Qpn {
+        Qpn::new(self.destination.get())
+    }
+
+    #[inline]
+    pub fn psn(&self) -> Psn {
+        Psn::new(self.psn.get())
+    }
+
+    #[inline]
+    pub fn ack_request(&self) -> bool {
+        self.psn.get() & ACK_REQUEST != 0
+    }
+
+    /// Checks the version, the partition and the size of its packet, and returns that of the payload.
+    #[inline]
+    pub fn payload_bytes(&self, packet_bytes: usize) -> Result<usize, Malformed> {
+        if self.flags & VERSION != 0 {
+            return Err(Malformed::UnknownVersion);
+        }
+        if self.partition.get() | FULL_MEMBER != DEFAULT_PARTITION {
+            return Err(Malformed::WrongPartition);
+        }
+        let pad_bytes = usize::from(self.flags >> PAD_SHIFT & 3);
+        packet_bytes.checked_sub(self.opcode().header_bytes() + pad_bytes).ok_or(Malformed::Truncated)
+    }
+}
+
+impl Reth {
+    #[inline]
+    pub fn new(Remote { address, key }: Remote, length: u32) -> Self {
+        Self { address: address.into(), key: key.into(), length: length.into() }
+    }
+
+    #[inline]
+    pub fn remote(&self) -> Remote {
+        Remote { address: self.address.get(), key: self.key.get() }
+    }
+}
 
 /// A place in a peer's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -96,7 +177,8 @@ pub enum Syndrome {
 impl Syndrome {
     const NO_CREDIT_COUNT: u8 = 0x1f;
 
-    fn from_code(code: u8) -> Self {
+    #[inline]
+    pub(crate) fn from_code(code: u8) -> Self {
         match code {
             0x00..=0x1f => Self::Ack,
             0x20..=0x3f => Self::ReceiverNotReady(code & 0x1f),
@@ -158,14 +240,14 @@ pub struct Header {
     pub source: Qpn,
 }
 
-#[inline(always)]
+#[inline]
 fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
     let (value, rest) = T::read_from_prefix(bytes).ok()?;
     *bytes = rest;
     Some(value)
 }
 
-#[inline(always)]
+#[inline]
 fn put<T: IntoBytes + Immutable>(bytes: &mut &mut [u8], value: T) {
     let (room, rest) = std::mem::take(bytes).split_at_mut(size_of::<T>());
     room.copy_from_slice(value.as_bytes());
@@ -193,32 +275,26 @@ impl Header {
         }
     }
 
-    /// Reads a BTH, and how many bytes pad the payload.
-    #[inline(always)]
-    pub(super) fn from_bth(bytes: &[u8; BTH_BYTES]) -> Result<(Self, usize), Malformed> {
-        let bth: &Bth = zerocopy::transmute_ref!(bytes);
-        if bth.flags & VERSION != 0 {
-            return Err(Malformed::UnknownVersion);
-        }
-        if bth.partition.get() | FULL_MEMBER != DEFAULT_PARTITION {
-            return Err(Malformed::WrongPartition);
-        }
-        let header = Self {
+    /// Parses a packet from its BTH through its padding, into its headers and its payload.
+    #[inline]
+    pub fn read(packet: Frame<'_>) -> Result<(Self, Frame<'_>), Malformed> {
+        let bth = Bth::of(packet.head).ok_or(Malformed::Truncated)?;
+        let (opcode, payload_bytes) = (bth.opcode(), bth.payload_bytes(packet.len())?);
+        let mut header = Self {
             solicited: bth.flags & SOLICITED != 0,
-            ack_request: bth.psn.get() & ACK_REQUEST != 0,
-            ..Self::new(
-                Opcode::from_code(bth.opcode),
-                Qpn::new(bth.destination.get()),
-                Psn::new(bth.psn.get()),
-            )
+            ack_request: bth.ack_request(),
+            ..Self::new(opcode, bth.destination(), bth.psn())
         };
-        Ok((header, usize::from(bth.flags >> PAD_SHIFT & 3)))
+        if opcode.extensions != 0 {
+            header.read_extensions(&packet.head[BTH_BYTES..]).ok_or(Malformed::Truncated)?;
+        }
+        Ok((header, packet.slice(opcode.header_bytes()..opcode.header_bytes() + payload_bytes)))
     }
 
-    /// Fills in the rest from what follows the BTH; `None` if that ends too soon. Inlined, it would
-    /// have every field take a register or a spill, whatever the opcode.
+    /// `None` if `bytes` end too soon. Inlined, it would have every field take a register or a spill,
+    /// whatever the opcode.
     #[inline(never)]
-    pub(super) fn read_extensions(&mut self, mut bytes: &[u8]) -> Option<()> {
+    fn read_extensions(&mut self, mut bytes: &[u8]) -> Option<()> {
         let (bytes, opcode) = (&mut bytes, self.opcode);
         if opcode.has(extension::DETH) {
             let deth: Deth = take(bytes)?;
@@ -226,8 +302,7 @@ impl Header {
         }
         if opcode.has(extension::RETH) {
             let reth: Reth = take(bytes)?;
-            self.remote = Remote { address: reth.address.get(), key: reth.key.get() };
-            self.message_bytes = reth.length.get();
+            (self.remote, self.message_bytes) = (reth.remote(), reth.length.get());
         }
         if opcode.has(extension::ATOMIC) {
             let atomic: AtomicEth = take(bytes)?;
@@ -244,23 +319,15 @@ impl Header {
         if opcode.has(extension::TRAILER) {
             self.trailer = take::<U32>(bytes)?.get();
         }
-        Some(())
+        (!opcode.has(extension::RESERVED) || bytes.len() >= 16).then_some(())
     }
 
     /// Writes to the start of `bytes`, which must hold [`Opcode::header_bytes`].
-    #[inline(always)]
-    pub(super) fn write(&self, mut bytes: &mut [u8], pad_bytes: usize) {
+    #[inline]
+    pub(super) fn write(&self, mut bytes: &mut [u8], payload_bytes: usize) {
         let (bytes, opcode) = (&mut bytes, self.opcode);
-        let (migrated, congestion) =
-            if opcode.kind == Kind::Congestion { (0, BACKWARD_CONGESTION) } else { (MIGRATED, 0) };
-        let bth = Bth {
-            opcode: opcode.code,
-            flags: if self.solicited { SOLICITED } else { 0 } | migrated | (pad_bytes as u8) << PAD_SHIFT,
-            partition: DEFAULT_PARTITION.into(),
-            destination: (congestion | self.destination.get()).into(),
-            psn: (if self.ack_request { ACK_REQUEST } else { 0 } | self.psn.get()).into(),
-        };
-        put(bytes, bth);
+        let bth = Bth::new(opcode, self.destination, self.solicited, payload_bytes);
+        put(bytes, bth.numbered(self.psn, self.ack_request));
         if opcode.extensions == 0 {
             return;
         }
@@ -269,7 +336,7 @@ impl Header {
             put(bytes, Deth { queue_key: self.queue_key.into(), source: self.source.get().into() });
         }
         if opcode.has(extension::RETH) {
-            put(bytes, Reth { address, key, length: self.message_bytes.into() });
+            put(bytes, Reth::new(self.remote, self.message_bytes));
         }
         if opcode.has(extension::ATOMIC) {
             put(

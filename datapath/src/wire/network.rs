@@ -14,21 +14,21 @@ use super::{Addressing, Framing, GRH_BYTES, Gid, Malformed, Vlan};
 
 /// The outer headers of a received frame.
 #[derive(Clone, Copy, Debug)]
-pub struct Network<'a> {
+pub struct Network {
     /// How the packet was carried.
     pub framing: Framing,
     tag: Option<u16>,
     /// From the IP header or GRH on. With the BTH, no packet is shorter.
-    front: &'a [u8; GRH_BYTES],
+    front: [u8; GRH_BYTES],
     /// RoCEv1 has none.
     destination_port: u16,
 }
 
-impl<'a> Network<'a> {
+impl Network {
     /// Returns the headers, and the part of the frame from the IP header through the ICRC, as the
     /// headers state it: Ethernet may have padded the frame beyond that.
-    #[inline(always)]
-    pub(super) fn read(head: &'a [u8]) -> Result<(Self, Range<usize>), Malformed> {
+    #[inline]
+    pub(super) fn read(head: &[u8]) -> Result<(Self, Range<usize>), Malformed> {
         const IPV4: u16 = Framing::Ipv4 as u16;
         const IPV6: u16 = Framing::Ipv6 as u16;
         const GRH: u16 = Framing::Grh as u16;
@@ -46,11 +46,11 @@ impl<'a> Network<'a> {
             GRH => Framing::Grh,
             _ => return Err(Malformed::NotRoce),
         };
-        let front = head[start..].first_chunk().ok_or(Malformed::Truncated)?;
-        let mut network = Self { framing, tag, front, destination_port: 0 };
+        let front = *head[start..].first_chunk().ok_or(Malformed::Truncated)?;
+        let network = Self { framing, tag, front, destination_port: 0 };
         let port_behind = |ip_bytes: usize| word(start + ip_bytes + offset_of!(Udp, destination_port));
 
-        let length = if framing == Framing::Ipv4 {
+        let (destination_port, length) = if framing == Framing::Ipv4 {
             let ip = network.ipv4();
             if ip.version != IPV4_NO_OPTIONS
                 || ip.protocol != PROTOCOL_UDP
@@ -58,28 +58,26 @@ impl<'a> Network<'a> {
             {
                 return Err(Malformed::NotRoce);
             }
-            network.destination_port = port_behind(size_of::<Ipv4>())?;
-            usize::from(ip.length.get())
+            (port_behind(size_of::<Ipv4>())?, usize::from(ip.length.get()))
         } else {
             let ip = network.ipv6();
             let next_header = if framing == Framing::Grh { NEXT_HEADER_BTH } else { PROTOCOL_UDP };
             if ip.version_class_flow.get() >> 28 != 6 || ip.next_header != next_header {
                 return Err(Malformed::NotRoce);
             }
-            network.destination_port = port_behind(size_of::<Ipv6>())?;
-            size_of::<Ipv6>() + usize::from(ip.payload_length.get())
+            (port_behind(size_of::<Ipv6>())?, size_of::<Ipv6>() + usize::from(ip.payload_length.get()))
         };
-        Ok((network, start..start + length))
+        Ok((Self { destination_port, ..network }, start..start + length))
     }
 
-    #[inline(always)]
-    fn ipv4(&self) -> &'a Ipv4 {
-        Ipv4::ref_from_prefix(self.front).expect("it is shorter than a GRH, and unaligned").0
+    #[inline]
+    fn ipv4(&self) -> &Ipv4 {
+        Ipv4::ref_from_prefix(&self.front).expect("it is shorter than a GRH, and unaligned").0
     }
 
-    #[inline(always)]
-    fn ipv6(&self) -> &'a Ipv6 {
-        zerocopy::transmute_ref!(self.front)
+    #[inline]
+    fn ipv6(&self) -> &Ipv6 {
+        zerocopy::transmute_ref!(&self.front)
     }
 
     /// Its tag, if it had one on the wire.
@@ -104,7 +102,7 @@ impl<'a> Network<'a> {
     }
 
     /// Whether it comes from the far end of `flow`, and is for the near one.
-    #[inline(always)]
+    #[inline]
     pub fn answers(&self, flow: &Addressing) -> bool {
         let (far, near) = (flow.destination.octets(), flow.source.octets());
         if self.framing == Framing::Ipv4 && flow.framing == Framing::Ipv4 {

@@ -48,6 +48,11 @@ impl Kind {
     pub const fn is_acknowledged(self) -> bool {
         matches!(self, Self::Send | Self::Write)
     }
+
+    /// Whether a request of this kind brings data back.
+    pub const fn fetches(self) -> bool {
+        matches!(self, Self::Read | Self::CompareSwap | Self::FetchAdd)
+    }
 }
 
 /// A packet's place in its message.
@@ -91,6 +96,11 @@ pub enum Trailer {
     Immediate,
     /// A key that the responder is to invalidate.
     Invalidate,
+}
+
+impl Trailer {
+    /// No trailer, with its value.
+    pub const NONE: (Self, u32) = (Self::None, 0);
 }
 
 /// The extension headers, as bits in the order that they take on the wire.
@@ -248,6 +258,17 @@ impl Opcode {
     #[inline]
     pub fn header_bytes(self) -> usize {
         usize::from(self.header_bytes)
+    }
+
+    /// The size of a packet from its BTH through its padding.
+    #[inline]
+    pub fn packet_bytes(self, payload_bytes: usize) -> usize {
+        self.header_bytes() + payload_bytes.next_multiple_of(4)
+    }
+
+    #[inline]
+    pub(crate) fn has_reth(self) -> bool {
+        self.has(extension::RETH)
     }
 
     #[inline]

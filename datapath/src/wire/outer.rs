@@ -3,6 +3,28 @@
 use zerocopy::byteorder::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+/// The UDP destination port of RoCEv2.
+pub const ROCE_UDP_PORT: u16 = 4791;
+
+/// The size of the invariant CRC that ends every packet.
+pub const ICRC_BYTES: usize = 4;
+
+/// The room for a global route header in front of every received datagram.
+pub const GRH_BYTES: usize = 40;
+
+/// Why a frame is no packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Malformed {
+    /// Another protocol, an IP fragment, or IP with options.
+    NotRoce,
+    /// Shorter than its headers say, or not a whole number of words.
+    Truncated,
+    /// A transport header version other than 0.
+    UnknownVersion,
+    /// A partition other than the default one.
+    WrongPartition,
+}
+
 pub(super) const ETHERNET_BYTES: usize = 14;
 pub(super) const TAG_BYTES: usize = 4;
 pub(super) const ETHERTYPE_VLAN: u16 = 0x8100;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use xroce_datapath::port::Port;
+use xroce_datapath::link::EthernetPort;
 use xroce_datapath::port::shm::ShmPort;
 
 use crate::device::{Adapter, Link, claim_memory, engine_bytes};
@@ -25,7 +25,8 @@ impl Device {
             "a pair of devices",
             engine_bytes(first.mode()?.1) + engine_bytes(second.mode()?.1),
         )?;
-        let (mut first_ports, mut second_ports) = (Vec::<Box<dyn Port>>::new(), Vec::<Box<dyn Port>>::new());
+        let (mut first_ports, mut second_ports) =
+            (Vec::<Box<dyn EthernetPort>>::new(), Vec::<Box<dyn EthernetPort>>::new());
         for _ in 0..first.mode()?.1.max(second.mode()?.1) {
             let (near, far) = ShmPort::pair().map_err(Explain::explain)?;
             first_ports.push(Box::new(near));
@@ -46,7 +47,7 @@ impl Device {
 }
 
 /// Shares ports among workers like cards.
-fn deal(ports: Vec<Box<dyn Port>>, workers: usize) -> Vec<Vec<Box<dyn Port>>> {
+fn deal(ports: Vec<Box<dyn EthernetPort>>, workers: usize) -> Vec<Vec<Box<dyn EthernetPort>>> {
     let mut hands: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
     ports.into_iter().enumerate().for_each(|(index, port)| hands[index % workers].push(port));
     hands

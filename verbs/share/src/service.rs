@@ -10,7 +10,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use xroce_datapath::directory::{BLOCKS, Blocks, SERVER_BLOCK};
-use xroce_datapath::engine::{Engine, Exchange, Lookup, Table};
+use xroce_datapath::engine::{Engine, Exchange, Lookup, SharedLink, Table};
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{self, XskError, XskReport};
 use xroce_netdev::LinkState;
@@ -97,7 +97,11 @@ impl Service {
                 (role, block?.ok_or_else(crowding)?)
             }
         };
-        let engine = Engine::start(mode, (0..workers).map(|_| Vec::new()).collect(), block)?;
+        let engine = Engine::start(
+            mode,
+            (0..workers).map(|_| SharedLink::new(block)).collect::<io::Result<_>>()?,
+            block,
+        )?;
         engine.open_journal()?;
         let mut local = Local {
             engine: Arc::new(engine),

@@ -6,16 +6,15 @@
 
 use std::sync::Arc;
 
+use super::link::SharedLink;
 use super::relay::Member;
 use super::served::key;
 use super::{Exchange, Lane, Lookup, Policy, Route, Table, Target};
 use crate::directory::ServicePort;
-use crate::engine::numbering::block_of;
-use crate::engine::{Engine, Worker};
+use crate::engine::Engine;
+use crate::link::{EthernetPort, Link, Sink};
 use crate::port::Port;
 use crate::port::shm::ShmPort;
-use crate::queue::Cause;
-use crate::time::Instant;
 use crate::wire::Gid;
 
 /// The most batches that are taken from a lane that is being closed, whose other end may still be sending.
@@ -25,26 +24,26 @@ impl Engine {
     /// From now on, frames for other blocks on this host go to other processes.
     pub fn share(&self, exchange: &Arc<Exchange>) {
         let exchange = Arc::clone(exchange);
-        self.call_each(move |worker| worker.links.switch.exchange = Some(Arc::clone(&exchange)));
+        self.each_link(move |link| link.switch.exchange = Some(Arc::clone(&exchange)));
     }
 
     /// Says how to find the processes that connection requests and multicast datagrams are for.
     pub fn set_lookup(&self, lookup: Lookup) {
-        self.call_each(move |worker| worker.links.switch.sorter.lookup = lookup.clone());
+        self.each_link(move |link| link.switch.sorter.lookup = lookup.clone());
     }
 
     /// Adds the port with this number: a queue of the interface, or a lane to its owner.
-    pub fn add_port(&self, number: usize, port: Box<dyn Port>) {
-        self.rewire(number, move |worker| worker.links.ports.push(port));
+    pub fn add_port(&self, number: usize, port: Box<dyn EthernetPort>) {
+        self.rewire(number, move |link, _| link.nic.ports.push(port));
     }
 
     /// Closes every port. Frames for the network are counted and dropped until there are new ones.
     pub fn remove_ports(&self) {
         for id in 0..self.workers() {
             // A queue takes milliseconds to close, so the worker is not the one to do it.
-            drop(self.rewire(id, |worker| {
-                let mut ports = std::mem::take(&mut worker.links.ports);
-                ports.iter_mut().for_each(|port| worker.close(&mut **port));
+            drop(self.rewire(id, |link, sink| {
+                let mut ports = std::mem::take(&mut link.nic.ports);
+                ports.iter_mut().for_each(|port| link.close(&mut **port, sink));
                 ports
             }));
         }
@@ -52,8 +51,8 @@ impl Engine {
 
     /// Adds a lane to the peer that has `block`.
     pub fn add_lane(&self, number: usize, block: u8, port: ShmPort) {
-        self.rewire(number, move |worker| {
-            let switch = &mut worker.links.switch;
+        self.rewire(number, move |link, _| {
+            let switch = &mut link.switch;
             let way = &mut switch.ways[usize::from(block)];
             *way = way.or(Ok(switch.lanes.len() as u16));
             switch.lanes.push(Lane { port, block, full_since: None });
@@ -63,44 +62,33 @@ impl Engine {
     /// Closes any lanes to the peer that has `block`, and says what is known of it instead.
     pub fn set_route(&self, block: u8, route: Route) {
         for id in 0..self.workers() {
-            drop(self.rewire(id, move |worker| {
-                let switch = &mut worker.links.switch;
+            drop(self.rewire(id, move |link, sink| {
+                let switch = &mut link.switch;
                 let mut closed: Vec<_> = switch.lanes.extract_if(.., |lane| lane.block == block).collect();
                 switch.ways[usize::from(block)] = Err(route);
                 for (index, lane) in switch.lanes.iter().enumerate().rev() {
                     switch.ways[usize::from(lane.block)] = Ok(index as u16);
                 }
-                closed.iter_mut().for_each(|lane| worker.close(&mut lane.port));
+                closed.iter_mut().for_each(|lane| link.close(&mut lane.port, sink));
                 closed
             }));
         }
     }
 
-    /// Fails the queue pairs that are connected to `block` on this host, whose process has died.
-    pub fn abort_connections_to(&self, block: u8) {
-        self.call_each(|worker| (0..DRAIN_BATCHES).all(|_| worker.core.read_mail() != 0));
-        self.with_each_queue_pair(move |_, queue_pair| {
-            let (peer, path) = (queue_pair.settings().peer, &queue_pair.settings().path);
-            if block_of(peer) == block && path.as_ref().is_some_and(|path| path.local) {
-                queue_pair.abort(Cause::PeerDied { peer });
-            }
-        });
-    }
-
     /// Sets what members may send.
     pub fn set_policy(&self, policy: Policy) {
-        self.call_each(move |worker| worker.links.switch.members.policy = policy.clone());
+        self.each_link(move |link| link.switch.members.policy = policy.clone());
     }
 
     /// Says whether other processes depend on this one for the network, as members or soon to be.
     pub fn set_company(&self, has_company: bool) {
-        self.call_each(move |worker| worker.links.switch.members.has_company = has_company);
+        self.each_link(move |link| link.switch.members.has_company = has_company);
     }
 
     /// Adds a lane to the member that has `block` and runs as `user`.
     pub fn add_member(&self, number: usize, block: u8, user: u32, port: ShmPort) {
-        self.rewire(number, move |worker| {
-            let members = &mut worker.links.switch.members;
+        self.rewire(number, move |link, _| {
+            let members = &mut link.switch.members;
             members.blocks.resize_with(256, Default::default);
             members.blocks[usize::from(block)].0.get_or_insert(members.lanes.len() as u16);
             members.lanes.push(Some(Box::new(Member { port, block, user, batch: 0..0 })));
@@ -109,10 +97,10 @@ impl Engine {
 
     /// Closes a member's lanes.
     pub fn remove_member(&self, block: u8) {
+        self.drain_member(block);
         for id in 0..self.workers() {
-            drop(self.rewire(id, move |worker| {
-                worker.drain_member(block);
-                let (members, drops) = (&mut worker.links.switch.members, &mut worker.links.drops);
+            drop(self.rewire(id, move |link, _| {
+                let (members, drops) = (&mut link.switch.members, &mut link.drops);
                 let is_its =
                     |lane: &mut Option<Box<Member>>| lane.as_ref().is_some_and(|it| it.block == block);
                 let closed: Vec<_> = members.lanes.extract_if(.., is_its).flatten().collect();
@@ -131,15 +119,15 @@ impl Engine {
 
     /// Tells a server's workers that a process has `block`, whether or not it has lanes.
     pub fn add_block(&self, block: u8) {
-        self.call_each(|worker| worker.links.switch.members.blocks.resize_with(256, Default::default));
+        self.each_link(|link| link.switch.members.blocks.resize_with(256, Default::default));
         self.change_table(move |table| table.alive.insert(block));
     }
 
     /// Undoes that, and all that was set for the block.
     pub fn forget_block(&self, block: u8) {
         self.change_table(move |table| table.forget(block));
-        self.call_each(move |worker| {
-            for (sender, (_, targets)) in worker.links.switch.members.blocks.iter_mut().enumerate() {
+        self.each_link(move |link| {
+            for (sender, (_, targets)) in link.switch.members.blocks.iter_mut().enumerate() {
                 targets.retain(|target| sender != usize::from(block) && !target.is_local_in(block));
             }
         });
@@ -169,8 +157,8 @@ impl Engine {
     }
 
     fn change_table(&self, change: impl Fn(&mut Table) + Clone + Send + Sync + 'static) {
-        self.call_each(move |worker| {
-            if let Lookup::Serving(table) = &mut worker.links.switch.sorter.lookup {
+        self.each_link(move |link| {
+            if let Lookup::Serving(table) = &mut link.switch.sorter.lookup {
                 change(table);
             }
         });
@@ -179,64 +167,71 @@ impl Engine {
     /// Lets a member send to `target`, or stops that once what it has already sent has left.
     pub fn set_target(&self, block: u8, target: Target, allowed: bool) {
         if !allowed {
-            (0..self.workers()).for_each(|id| self.rewire(id, move |worker| worker.drain_member(block)));
+            self.drain_member(block);
         }
-        self.call_each(move |worker| {
-            let (_, targets) = worker.links.switch.members.blocks.get_mut(usize::from(block))?;
+        self.each_link(move |link| {
+            let (_, targets) = link.switch.members.blocks.get_mut(usize::from(block))?;
             Some(if allowed { targets.insert(target) } else { targets.remove(&target) })
         });
     }
 
     /// Whether a datagram that counts as sent still waits for a lane.
     pub fn is_holding_datagrams(&self) -> bool {
-        self.call_each(|worker| worker.links.switch.is_holding()).contains(&true)
-    }
-
-    /// Runs `change` on the worker of a lane or port, whose thread may be asleep on the old descriptors.
-    fn rewire<R: Send + 'static>(
-        &self,
-        number: usize,
-        change: impl FnOnce(&mut Worker) -> R + Send + 'static,
-    ) -> R {
-        let id = number % self.workers();
-        let result = self.call(id, change);
-        self.shared.board.mailboxes[id].waker.wake();
-        result
-    }
-}
-
-impl Worker {
-    fn close(&mut self, port: &mut dyn Port) {
-        self.core.cx.now = Instant::now();
-        let _ = (0..DRAIN_BATCHES).all(|_| self.core.receive(port, |_| true) != 0);
-        port.flush();
-        self.links.drops.include(port.drops());
+        self.each_link(|link| link.switch.is_holding()).contains(&true)
     }
 
     /// Passes on what a member has sent. It may go on sending, so everyone else has a turn after each of its own.
-    fn drain_member(&mut self, block: u8) {
-        for _ in 0..DRAIN_BATCHES {
-            if !self.give_member_a_turn(block) {
-                break;
+    fn drain_member(&self, block: u8) {
+        for id in 0..self.workers() {
+            for _ in 0..DRAIN_BATCHES {
+                if !self.rewire(id, move |link, _| link.give_member_a_turn(block)) {
+                    break;
+                }
+                self.poll();
             }
-            self.core.cx.now = Instant::now();
-            self.links.receive(&mut self.core);
-            self.links.flush();
         }
+    }
+
+    /// Runs `change` on the link that has the lane or port with this number.
+    fn rewire<R: Send + 'static>(
+        &self,
+        number: usize,
+        change: impl FnOnce(&mut SharedLink, &mut dyn Sink) -> R + Send + 'static,
+    ) -> R {
+        self.with_link(number % self.workers(), change)
+    }
+
+    fn each_link<R: Send + 'static>(
+        &self,
+        change: impl Fn(&mut SharedLink) -> R + Clone + Send + 'static,
+    ) -> Vec<R> {
+        (0..self.workers())
+            .map(|id| {
+                let change = change.clone();
+                self.with_link(id, move |link, _| change(link))
+            })
+            .collect()
+    }
+}
+
+impl SharedLink {
+    fn close(&mut self, port: &mut dyn EthernetPort, sink: &mut dyn Sink) {
+        let _ = (0..DRAIN_BATCHES).all(|_| port.receive_runs(&mut self.nic.intake, sink, None) != 0);
+        port.flush();
+        self.drops.include(port.drops());
     }
 
     /// Returns whether it had any frames.
     fn give_member_a_turn(&mut self, block: u8) -> bool {
-        let (links, mut had_frames) = (&mut self.links, false);
-        for index in 0..links.switch.members.lanes.len() {
-            let Some(mut member) = links.switch.members.lanes[index].take_if(|it| it.block == block) else {
+        let (Self { nic, switch, drops }, mut had_frames) = (&mut *self, false);
+        for index in 0..switch.members.lanes.len() {
+            let Some(mut member) = switch.members.lanes[index].take_if(|it| it.block == block) else {
                 continue;
             };
-            let network = links.ports.first_mut().map(|port| &mut **port);
-            let frames = links.switch.give_turn(&mut member, network, &mut links.drops);
-            had_frames |= frames != 0 || !member.batch.is_empty();
-            links.switch.members.lanes[index] = Some(member);
+            had_frames |= switch.give_turn(&mut member, nic.uplink(), drops) != 0 || !member.batch.is_empty();
+            switch.members.lanes[index] = Some(member);
         }
+        self.flush();
         had_frames
     }
 }

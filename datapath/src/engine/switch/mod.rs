@@ -8,6 +8,7 @@
 //! again, and drops what it has for a process that has stopped reading.
 
 mod control;
+mod link;
 mod management;
 mod police;
 mod relay;
@@ -18,6 +19,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use self::link::SharedLink;
 pub use self::police::{Policy, Target};
 use self::relay::Members;
 pub use self::served::Table;
@@ -26,6 +28,7 @@ pub use self::sorting::{GROUP_DELAY, Lookup};
 use super::numbering::block_of;
 use crate::counters::{DropReason, Drops};
 use crate::directory::{BLOCKS, Blocks, SERVER_BLOCK};
+use crate::link::EthernetPort;
 use crate::port::shm::ShmPort;
 use crate::port::{Frame, MAX_FRAME_BYTES, Port};
 use crate::thread::Waker;
@@ -123,17 +126,6 @@ impl Switch {
         }
     }
 
-    /// The lanes to peers.
-    #[inline]
-    pub fn lanes(&mut self) -> impl Iterator<Item = &mut ShmPort> {
-        self.lanes.iter_mut().map(|lane| &mut lane.port)
-    }
-
-    #[inline]
-    pub fn lane(&mut self, index: usize) -> &mut ShmPort {
-        &mut self.lanes[index].port
-    }
-
     /// The lanes to peers and to members.
     #[inline]
     pub fn ports(&mut self) -> impl Iterator<Item = &mut ShmPort> {
@@ -188,25 +180,25 @@ impl Switch {
 
     /// Keeps a copy of our own multicast or management datagram for the other processes that it is for.
     /// Returns whether it is for this device too.
-    pub fn hold(&mut self, frame: &[u8]) -> bool {
-        let Ok(packet) = Packet::parse(frame.into()) else { return true };
+    pub fn hold(&mut self, frame: Frame<'_>) -> bool {
+        let Ok(packet) = Packet::parse(frame) else { return true };
         let mut recipients = self.sorter.recipients(&packet);
         let is_ours = recipients.remove(self.sorter.block);
-        self.held.frame[..frame.len()].copy_from_slice(frame);
+        frame.copy_to(&mut self.held.frame[..frame.len()]);
         (self.held.bytes, self.held.recipients) = (frame.len(), recipients);
         is_ours
     }
 
     /// Gives the held datagram to every recipient that can take it now.
-    pub fn send_held(&mut self, mut owner: Option<&mut (dyn Port + 'static)>, drops: &mut Drops) {
+    pub fn send_held(&mut self, mut owner: Option<&mut (dyn EthernetPort + 'static)>, drops: &mut Drops) {
         for block in self.held.recipients {
             let way =
                 if block == SERVER_BLOCK { Way::Owner } else { self.way_to_block(block, self.held.bytes) };
             let frame = self.held.frame[..self.held.bytes].into();
             let done = match (way, owner.as_deref_mut()) {
                 (Way::Wait, _) => false,
-                (Way::Lane(index), _) => send(&mut self.lanes[index].port, frame),
-                (Way::Owner, Some(owner)) => send(owner, frame),
+                (Way::Lane(index), _) => self.lanes[index].port.send_frame(frame),
+                (Way::Owner, Some(owner)) => owner.send_frame(frame),
                 (way, _) => {
                     drops.count(if let Way::Drop(reason) = way { reason } else { DropReason::LinkDown });
                     true
@@ -217,13 +209,4 @@ impl Switch {
             }
         }
     }
-}
-
-/// Queues a copy of `frame`, and returns whether there was room.
-#[inline]
-pub(super) fn send(port: &mut (impl Port + ?Sized), frame: Frame<'_>) -> bool {
-    let Some(mut room) = port.reserve(frame.len()) else { return false };
-    room.copy_from(frame);
-    port.commit();
-    true
 }

@@ -7,8 +7,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::police::{Policy, Target};
-use super::{Lookup, Switch, send};
+use super::{Lookup, Switch};
 use crate::counters::{DropReason, Drops};
+use crate::link::EthernetPort;
 use crate::port::shm::ShmPort;
 use crate::port::{Frame, Port};
 use crate::wire::{Packet, Qpn};
@@ -59,7 +60,7 @@ impl Members {
 
     #[inline]
     fn deliver(&mut self, block: u8, frame: Frame<'_>, drops: &mut Drops) {
-        match self.get(block).map(|member| send(&mut member.port, frame)) {
+        match self.get(block).map(|member| member.port.send_frame(frame)) {
             Some(true) => self.relayed_packets += 1,
             Some(false) => drops.count(DropReason::ProcessBehind),
             None => drops.count(DropReason::UnknownQueuePair),
@@ -69,13 +70,7 @@ impl Members {
 
 impl Switch {
     /// Gives a frame from the network to the members that it is for. Returns whether it is ours too.
-    #[inline]
-    pub fn keeps(&mut self, frame: Frame<'_>, drops: &mut Drops) -> bool {
-        !self.members.has_company || self.divert(frame, drops)
-    }
-
-    #[inline(never)]
-    fn divert(&mut self, frame: Frame<'_>, drops: &mut Drops) -> bool {
+    pub(super) fn divert(&mut self, frame: Frame<'_>, drops: &mut Drops) -> bool {
         let Ok(packet) = Packet::parse(frame) else { return true };
         let mut recipients = self.sorter.recipients(&packet);
         let is_ours = recipients.remove(self.sorter.block);
@@ -85,7 +80,11 @@ impl Switch {
 
     /// Gives every member a turn at the network, if there is one. Returns how many frames moved.
     #[inline(never)]
-    pub fn relay(&mut self, mut network: Option<&mut (dyn Port + 'static)>, drops: &mut Drops) -> usize {
+    pub fn relay(
+        &mut self,
+        mut network: Option<&mut (dyn EthernetPort + 'static)>,
+        drops: &mut Drops,
+    ) -> usize {
         let (count, mut frames) = (self.members.lanes.len(), 0);
         self.members.first = if self.members.first + 1 < count { self.members.first + 1 } else { 0 };
         self.members.is_backed_up = false;
@@ -102,7 +101,7 @@ impl Switch {
     pub(super) fn give_turn(
         &mut self,
         member: &mut Member,
-        mut network: Option<&mut (dyn Port + 'static)>,
+        mut network: Option<&mut (dyn EthernetPort + 'static)>,
         drops: &mut Drops,
     ) -> usize {
         if member.batch.is_empty() {
@@ -124,7 +123,7 @@ impl Switch {
         &mut self,
         member: &mut Member,
         index: usize,
-        network: Option<&mut (dyn Port + 'static)>,
+        network: Option<&mut (dyn EthernetPort + 'static)>,
         drops: &mut Drops,
     ) -> bool {
         let shared = member.port.frame(index).head;
@@ -147,7 +146,7 @@ impl Switch {
         let multicast = packet.header.destination == Qpn::MULTICAST;
         let is_local = members.policy.is_local(packet.network.destination());
         if !is_local {
-            match network.map(|network| send(network, frame)) {
+            match network.map(|network| network.send_frame(frame)) {
                 Some(true) => members.relayed_packets += 1,
                 Some(false) => return false,
                 None => drops.count(DropReason::LinkDown),
@@ -163,7 +162,7 @@ impl Switch {
                 && (is_for_nobody || recipients.remove(member.block))
             {
                 // The sender's own connection manager answers it.
-                members.relayed_packets += u64::from(send(&mut member.port, Frame::from(&*private)));
+                members.relayed_packets += u64::from(member.port.send_frame(Frame::from(&*private)));
                 return true;
             } else if recipients.is_empty() {
                 drops.count(DropReason::UnknownQueuePair);

@@ -247,7 +247,6 @@ impl<'a> Plan<'a> {
                 pool: pool.clone(),
                 max_frame_bytes: report.max_frame_bytes,
                 busy_poll: self.config.busy_poll.is_some(),
-                zero_copy: report.zero_copy,
             };
             #[allow(unsafe_code)]
             // SAFETY: the socket is new and on the arena's UMEM, and each position has its own chunks.

@@ -6,11 +6,15 @@ use std::sync::Arc;
 use super::layout::SEGMENT_BYTES;
 use super::model::{Model, POOL_CHUNKS};
 use crate::engine::{Doorbell, Engine, Mode};
+use crate::link::Nic;
 use crate::memory::{Domain, FrameLayout, FrameRegion};
 use crate::netdev::NextHop;
 use crate::path::Path;
 use crate::port::{FramePool, Handover, Lease, MAX_FRAME_BYTES, Port, Posted};
-use crate::queue::{CompletionQueue, Observer, Producer, ReceiveQueue, Status, Wqe, send_queue};
+use crate::queue::{
+    Attachment, CompletionQueue, Flags, Observer, Operation, Payload, Producer, ReceiveQueue, Request,
+    Status, Wqe, send_queue,
+};
 use crate::time::{Instant, Nanos};
 use crate::transport::{Parts, Settings, State};
 use crate::wire::*;
@@ -113,7 +117,7 @@ fn envelope(from: u8, to: u8) -> Envelope {
 impl Sender {
     fn new() -> Self {
         let (model, port) = Model::with_port();
-        let engine = Engine::start(Mode::Manual, vec![vec![Box::new(port)]], 1).unwrap();
+        let engine = Engine::start(Mode::Manual, vec![Nic::new(vec![Box::new(port)]).unwrap()], 1).unwrap();
         let (observer, doorbell): (Observer, _) = (Arc::new(drop), Arc::default());
         let completions = Arc::new(CompletionQueue::new(16, observer.clone()));
         let (sends, consumer) = send_queue(8, 1, 0);
@@ -151,12 +155,16 @@ impl Sender {
         let layout = FrameLayout::new(&envelope(1, 2), Mtu::Bytes4096, Kind::Send, Trailer::None);
         let mut region = FrameRegion::new(&self.model.driver().pool, layout, bytes).unwrap();
         region.parts_mut(bytes).unwrap().for_each(|part| part.fill(value));
-        self.post(Wqe { id: value.into(), frames: region.post(), bytes, ..Wqe::default() });
+        self.post(value.into(), bytes, region.post().map(Attachment::Frames));
         region
     }
 
-    fn post(&mut self, entry: Wqe) {
-        self.sends.stage(Wqe { signaled: true, sges: Some(0), ..entry }).unwrap();
+    fn post(&mut self, id: u64, bytes: u32, frames: Option<Attachment>) {
+        let ((wqe, spare), operation) =
+            (self.sends.stage_in_place().unwrap(), &Operation::send(Trailer::NONE));
+        let request = Request { id, operation, flags: Flags::SIGNALED, payload: Payload::Sges(&[]), bytes };
+        wqe.compile(spare, request, Mtu::Bytes4096);
+        frames.into_iter().for_each(|frames| wqe.attach(frames));
         self.sends.publish();
         self.engine.ring(self.number, &self.doorbell, || 0);
         self.run(Nanos(0));
@@ -195,7 +203,7 @@ impl Sender {
 fn an_acknowledged_send_and_those_behind_it_complete_when_the_last_frame_is_back() {
     let mut sender = Sender::new();
     let mut region = sender.send(5000, 7);
-    sender.post(Wqe { id: 8, ..Wqe::default() });
+    sender.post(8, 0, None);
     sender.acknowledge(2);
     for _ in 0..2 {
         assert_eq!(sender.run(Nanos::millis(5000)), (vec![], true));

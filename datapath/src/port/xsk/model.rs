@@ -142,16 +142,8 @@ impl Model {
             sent: Vec::new(),
         })));
         let (receive_chunks, transmit_chunks) = LAYOUT.share(0);
-        let share = Share {
-            queue: 0,
-            arena,
-            receive_chunks,
-            transmit_chunks,
-            pool,
-            max_frame_bytes,
-            busy_poll,
-            zero_copy: true,
-        };
+        let share =
+            Share { queue: 0, arena, receive_chunks, transmit_chunks, pool, max_frame_bytes, busy_poll };
         // SAFETY: the rings and the arena were just made, for this port alone.
         (model.clone(), unsafe { RingPort::new(model, share) })
     }

@@ -21,7 +21,6 @@ pub(super) struct Share {
     pub(super) pool: Arc<FramePool>,
     pub(super) max_frame_bytes: usize,
     pub(super) busy_poll: bool,
-    pub(super) zero_copy: bool,
 }
 
 /// The port on one queue's rings.
@@ -30,8 +29,6 @@ pub struct RingPort<R> {
     receiver: Receiver,
     transmitter: Transmitter,
     queue: u32,
-    /// With zero-copy or busy polling, the driver works in batches of its own.
-    minds_polling: bool,
 }
 
 impl<R: Rings> RingPort<R> {
@@ -39,16 +36,7 @@ impl<R: Rings> RingPort<R> {
     ///
     /// The rings are new, they and the pool are on the share's arena, and nothing else uses the share's chunks.
     pub(super) unsafe fn new(mut rings: R, share: Share) -> Self {
-        let Share {
-            queue,
-            arena,
-            receive_chunks,
-            transmit_chunks,
-            pool,
-            max_frame_bytes,
-            busy_poll,
-            zero_copy,
-        } = share;
+        let Share { queue, arena, receive_chunks, transmit_chunks, pool, max_frame_bytes, busy_poll } = share;
         // SAFETY: by the caller's promise, and since the three stay together from here on.
         let (mut receiver, transmitter) = unsafe {
             (
@@ -57,7 +45,7 @@ impl<R: Rings> RingPort<R> {
             )
         };
         receiver.release(&mut rings);
-        Self { rings, receiver, transmitter, queue, minds_polling: !zero_copy && !busy_poll }
+        Self { rings, receiver, transmitter, queue }
     }
 
     /// The interface's queue that this port is bound to.
@@ -87,12 +75,8 @@ impl<R: Rings> Port for RingPort<R> {
         self.rings.waiting() as f32 / self.receiver.chunks as f32
     }
 
-    fn minds_polling(&self) -> bool {
-        self.minds_polling
-    }
-
     #[inline]
-    fn lend(&mut self, index: usize) -> Option<Loan> {
+    fn lend(&self, index: usize) -> Option<Loan> {
         self.receiver.lend(index)
     }
 

@@ -5,11 +5,12 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::rings::{Arena, Rings, Segment};
 use crate::pages::touched_vec;
-use crate::port::loan::{Lender, Ticket};
+use crate::port::loan::{Chunks, Lender};
 use crate::port::{Frame, Loan, MAX_FRAME_BYTES, MIN_HEAD_BYTES, prefetch};
 
 /// The most segments taken from the ring at once.
@@ -23,16 +24,15 @@ enum Assembly {
     Discarding,
 }
 
-#[derive(Clone, Copy)]
 struct Received {
     head: Segment,
     tail: Option<Segment>,
-    lent: bool,
+    lent: Cell<bool>,
 }
 
 impl Received {
     #[inline]
-    fn chunks(&self) -> Ticket {
+    fn chunks(&self) -> Chunks {
         [Some(self.head.chunk), self.tail.map(|tail| tail.chunk)]
     }
 
@@ -120,12 +120,12 @@ impl Receiver {
     fn assemble(&mut self, segment: Segment) {
         self.assembly = match (self.assembly, segment.continues) {
             (Assembly::Idle, false) => {
-                self.batch.push(Received { head: segment, tail: None, lent: false });
+                self.batch.push(Received { head: segment, tail: None, lent: false.into() });
                 Assembly::Idle
             }
             (Assembly::Idle, true) => Assembly::Head(segment),
             (Assembly::Head(head), false) if is_carried(head, segment) => {
-                self.batch.push(Received { head, tail: Some(segment), lent: false });
+                self.batch.push(Received { head, tail: Some(segment), lent: false.into() });
                 Assembly::Idle
             }
             (assembly, continues) => {
@@ -146,26 +146,26 @@ impl Receiver {
     }
 
     #[inline]
-    pub(super) fn lend(&mut self, index: usize) -> Option<Loan> {
-        let received = self.batch.get_mut(index).filter(|received| !received.lent)?;
-        // SAFETY: the frame is in the arena, and `release` skips a lent one until its ticket is back.
+    pub(super) fn lend(&self, index: usize) -> Option<Loan> {
+        let received = self.batch.get(index).filter(|received| !received.lent.get())?;
+        // SAFETY: the frame is in the arena, and `release` skips a lent one until its chunks are back.
         let loan = unsafe { self.lender.lend(received.view(&self.arena), received.chunks()) }?;
-        received.lent = true;
+        received.lent.set(true);
         Some(loan)
     }
 
     /// Ends the batch, and gives the driver every chunk that nobody reads any more.
     #[inline]
     pub(super) fn release(&mut self, rings: &mut impl Rings) {
-        for received in self.batch.iter().filter(|received| !received.lent) {
+        for received in self.batch.iter().filter(|received| !received.lent.get()) {
             self.spent.push(received.head.chunk);
             if let Some(tail) = received.tail {
                 self.spent.push(tail.chunk);
             }
         }
         self.batch.clear();
-        while let Some(ticket) = self.lender.reclaim() {
-            self.spent.extend(ticket.into_iter().flatten());
+        while let Some(chunks) = self.lender.reclaim() {
+            self.spent.extend(chunks.into_iter().flatten());
         }
         let Some(&last) = self.spent.last() else { return };
         self.expected_chunk = Some(last + 1);

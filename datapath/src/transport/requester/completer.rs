@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::packetizer::packets;
 use super::{Probe, Requester, SendFailure};
 use crate::counters::DropReason;
-use crate::queue::{Cause, Completion, Operation, Overrun, Payload, Status};
+use crate::port::Frame;
+use crate::queue::{Cause, Completion, Overrun, Payload, Status};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::settings::rnr_delay;
 use crate::transport::{Context, PathState};
-use crate::wire::{Kind, Nak, Packet, Syndrome};
+use crate::wire::{Header, Kind, Nak, Syndrome};
 
 /// The packet was used or dropped, unless the requester failed.
 type Handled = Result<Result<(), DropReason>, SendFailure>;
@@ -21,9 +21,9 @@ impl Requester {
         endpoint: &Endpoint,
         cx: &mut Context,
         path: &mut PathState,
-        packet: &Packet<'_>,
+        header: &Header,
+        payload: Frame<'_>,
     ) -> Handled {
-        let header = &packet.header;
         let ahead = header.psn.ahead_of(self.acknowledged);
         if ahead != 0 && header.opcode.kind == Kind::ReadResponse {
             self.recovery.note_useless_response(cx.now, &endpoint.settings, &path.rtt);
@@ -44,20 +44,11 @@ impl Requester {
         let reached = self.acknowledge(endpoint, through)?;
         let placed = reached && !is_ack && header.aeth.syndrome == Syndrome::Ack;
         if placed {
-            self.place(endpoint, cx, packet)?;
+            self.place(endpoint, cx, header, payload)?;
         }
         let progress = (self.acknowledged - before) as u32;
         if progress != 0 {
-            let (in_flight, silences) = (self.acknowledged..self.next, self.recovery.silences());
-            if self.recovery.note_progress(cx.now, &endpoint.settings, &mut path.rtt, in_flight) {
-                // Chance seldom takes the resend too.
-                path.window.note_loss(self.epoch, before, silences == 1 && path.rtt.is_short());
-            }
-            // A READ's probe asks for many packets, which are a flight of their own.
-            if self.probe.take().is_some() && !is_ack {
-                path.window.note_turn(&mut self.epoch, self.acknowledged);
-            }
-            self.last_stray = 0;
+            self.note_progress(endpoint, cx, path, before, is_ack);
         }
 
         match header.aeth.syndrome {
@@ -85,6 +76,28 @@ impl Requester {
             Syndrome::Reserved => return Ok(Err(DropReason::Invalid)),
         }
         Ok(Ok(()))
+    }
+
+    /// The packets from `before` to `acknowledged` have just been answered.
+    #[inline]
+    pub(super) fn note_progress(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &Context,
+        path: &mut PathState,
+        before: u64,
+        is_ack: bool,
+    ) {
+        let (in_flight, silences) = (self.acknowledged..self.next, self.recovery.silences());
+        if self.recovery.note_progress(cx.now, &endpoint.settings, &mut path.rtt, in_flight) {
+            // Chance seldom takes the resend too.
+            path.window.note_loss(self.epoch, before, silences == 1 && path.rtt.is_short());
+        }
+        // A READ's probe asks for many packets, which are a flight of their own.
+        if self.probe.take().is_some() && !is_ack {
+            path.window.note_turn(&mut self.epoch, self.acknowledged);
+        }
+        self.last_stray = 0;
     }
 
     /// Answers evidence of a lost packet. Timeouts alone use up retries: a NAK shows a live peer.
@@ -127,9 +140,7 @@ impl Requester {
         let mut mark = self.oldest;
         let reached = loop {
             match self.queue.get(mark.index) {
-                Some((wqe, _)) if !wqe.operation.needs_response() => {
-                    mark = mark.after(packets(endpoint, wqe))
-                }
+                Some((wqe, _)) if !wqe.needs_response() => mark = mark.after(wqe.packets),
                 _ => break false,
             }
             if mark.first >= through {
@@ -143,27 +154,28 @@ impl Requester {
 
     /// Puts the response to packet `acknowledged` where its request says.
     #[inline]
-    fn place(&mut self, endpoint: &Endpoint, cx: &Context, packet: &Packet<'_>) -> Result<(), SendFailure> {
+    fn place(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &Context,
+        header: &Header,
+        payload: Frame<'_>,
+    ) -> Result<(), SendFailure> {
         let mismatch = || self.failure(Status::BadResponse, Cause::BadResponse);
         let (wqe, spare) = self.queue.get(self.oldest.index).ok_or_else(mismatch)?;
         let (mtu, index) = (endpoint.settings.mtu, (self.acknowledged - self.oldest.first) as u32);
-        let (offset, original) = (index * mtu.bytes(), packet.header.operand.to_ne_bytes());
-        let data = match (wqe.operation, packet.header.opcode.kind) {
-            (Operation::Read { .. }, Kind::ReadResponse) => {
-                if packet.payload.len() != (wqe.bytes - offset).min(mtu.bytes()) as usize {
-                    return Err(self.failure(
-                        Status::BadResponse,
-                        Cause::UnequalMtu { bytes: packet.payload.len(), mtu },
-                    ));
+        let (offset, original) = (index * mtu.bytes(), header.operand.to_ne_bytes());
+        let data = match (wqe.opcode.kind, header.opcode.kind) {
+            (Kind::Read, Kind::ReadResponse) => {
+                if payload.len() != (wqe.bytes - offset).min(mtu.bytes()) as usize {
+                    return Err(
+                        self.failure(Status::BadResponse, Cause::UnequalMtu { bytes: payload.len(), mtu })
+                    );
                 }
-                packet.payload
+                payload
             }
-            (Operation::CompareSwap { .. } | Operation::FetchAdd { .. }, Kind::AtomicAcknowledge) => {
-                original[..].into()
-            }
-            (Operation::AtomicWrite { .. }, Kind::ReadResponse) if packet.payload.is_empty() => {
-                packet.payload
-            }
+            (Kind::CompareSwap | Kind::FetchAdd, Kind::AtomicAcknowledge) => original[..].into(),
+            (Kind::AtomicWrite, Kind::ReadResponse) if payload.is_empty() => payload,
             _ => return Err(mismatch()),
         };
         if let Payload::Sges(sges) = wqe.payload(spare) {
@@ -171,7 +183,7 @@ impl Requester {
                 .scatter(endpoint.identity.domain, sges, offset, data)
                 .map_err(|error| self.failure(Status::LocalProtection, Cause::Local(error)))?;
         }
-        if index + 1 == packets(endpoint, wqe) || self.cuts.remove(self.acknowledged) {
+        if index + 1 == wqe.packets || self.cuts.remove(self.acknowledged) {
             self.reads = self.reads.saturating_sub(1);
         }
         self.acknowledged += 1;
@@ -183,17 +195,17 @@ impl Requester {
     pub(super) fn retire(&mut self, endpoint: &Endpoint) -> Result<(), Overrun> {
         while self.oldest.index != self.unstarted
             && let Some((wqe, _)) = self.queue.get(self.oldest.index)
-            && let following = self.oldest.after(packets(endpoint, wqe))
+            && let following = self.oldest.after(wqe.packets)
             && following.first <= self.acknowledged
         {
-            if wqe.frames.is_some() | self.is_lingering() {
+            if wqe.frames().is_some() | self.is_lingering() {
                 self.oldest = following;
                 self.complete_lingering(endpoint)?;
                 continue;
             }
-            let completion = wqe.signaled.then(|| {
-                Completion::success(wqe.id, wqe.operation.kind(), endpoint.identity.queue_pair, wqe.bytes)
-            });
+            let completion = wqe
+                .is_signaled()
+                .then(|| Completion::success(wqe.id, wqe.kind, endpoint.identity.queue_pair, wqe.bytes));
             // The slot is free before the completion shows, since the application may post at once.
             self.queue.release();
             self.oldest = following;

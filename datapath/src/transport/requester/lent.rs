@@ -6,42 +6,35 @@
 
 use super::packetizer::RequestPacket;
 use super::{Requester, SendFailure};
-use crate::counters::Counters;
+use crate::link::Link;
 use crate::memory::PostedFrames;
 use crate::port::Handover;
 use crate::queue::{Completion, Overrun};
+use crate::transport::Backlog;
 use crate::transport::endpoint::Endpoint;
-use crate::transport::{Backlog, Outlet};
+use crate::wire::Header;
 
 /// The frames were cut for another MTU or other headers than the connection has.
 pub(super) struct Misfit;
 
-/// Writes one packet's headers and ICRC around its payload, and sends it. Returns `false` if the
-/// link is full, or the driver still has the frame from an earlier attempt.
+/// Sends one packet around its payload. The link also counts as full while the driver still has the frame
+/// from an earlier attempt.
 #[inline(never)]
 pub(super) fn emit(
-    outlet: &mut impl Outlet,
-    counters: &mut Counters,
+    link: &mut dyn Link,
     endpoint: &Endpoint,
     frames: &PostedFrames,
     message_bytes: u32,
     packet: &RequestPacket,
-) -> Result<bool, Misfit> {
-    let (path, mtu, header) = (endpoint.path(), endpoint.settings.mtu, &packet.header);
-    let (envelope, index) = (&path.envelope, packet.offset / mtu.bytes());
-    if !frames.suits(mtu, index, message_bytes, envelope.payload_offset(header)) {
+    header: &Header,
+) -> Result<Handover, Misfit> {
+    let (path, mtu, bytes) = (endpoint.path(), endpoint.settings.mtu, packet.payload_bytes());
+    let index = packet.offset / mtu.bytes();
+    if !frames.suits(mtu, index, message_bytes, path.envelope.payload_offset(header)) {
         return Err(Misfit);
     }
-    let Some(mut frame) = frames.claim(index, envelope.frame_bytes(header, packet.payload_bytes)) else {
-        return Ok(false);
-    };
-    let next_hop = path.next_hop.mac().unwrap_or_default();
-    envelope.seal(&mut frame.frame_mut(), next_hop, header, packet.payload_bytes);
-    let handover = outlet.send_lent(path, header.destination, frame);
-    if handover == Handover::Copied {
-        counters.copied_bytes += packet.payload_bytes as u64;
-    }
-    Ok(handover != Handover::Full)
+    let frame = frames.claim(index, path.envelope.frame_bytes(header, bytes));
+    Ok(frame.map_or(Handover::Full, |frame| link.send_lent(path, header, bytes, frame)))
 }
 
 impl Requester {
@@ -63,10 +56,10 @@ impl Requester {
     pub(super) fn complete_lingering(&mut self, endpoint: &Endpoint) -> Result<(), Overrun> {
         while self.is_lingering()
             && let Some((wqe, _)) = self.queue.get(self.queue.tail())
-            && !wqe.frames.as_ref().is_some_and(PostedFrames::is_with_driver)
+            && !wqe.frames().is_some_and(PostedFrames::is_with_driver)
         {
-            let (kind, number) = (wqe.operation.kind(), endpoint.identity.queue_pair);
-            let completion = wqe.signaled.then(|| Completion::success(wqe.id, kind, number, wqe.bytes));
+            let (kind, number) = (wqe.kind, endpoint.identity.queue_pair);
+            let completion = wqe.is_signaled().then(|| Completion::success(wqe.id, kind, number, wqe.bytes));
             self.queue.discard_oldest();
             if let Some(completion) = completion {
                 self.completions.push(completion, false)?;

@@ -1,8 +1,8 @@
 //! The requester: turns work requests into packets, and responses into completions.
 //!
 //! Packets are numbered so that `acknowledged <= next <= sent` always holds. `next` falls back to
-//! `acknowledged` when something is lost. No state is kept per request: its packets follow from its
-//! size, so two marks in the send queue are enough.
+//! `acknowledged` when something is lost. A WQE says how many packets it has, so two marks in the
+//! send queue are all the state there is for them.
 //!
 //! After a loss the requester first *probes*: it resends one packet and waits. The answer tells it
 //! where to resume, which is far ahead if the responder kept what came after the gap.
@@ -12,6 +12,7 @@ mod lent;
 mod packetizer;
 mod reads;
 mod recovery;
+mod runs;
 
 use std::sync::Arc;
 
@@ -21,13 +22,16 @@ use self::reads::Cuts;
 use self::recovery::{Expiry, Recovery};
 use super::endpoint::{Endpoint, emit};
 use super::window::{Allowance, Epoch};
-use super::{Backlog, Context, Outlet, PathState, Standing, State, TURN_PACKETS, Turn, Wait};
+use super::{Backlog, Context, PathState, Standing, State, TURN_PACKETS, Turn, Wait};
+use crate::link::Link;
 use crate::memory::AccessError;
+use crate::port::Handover;
 use crate::queue::{
-    Cause, Completion, CompletionWriter, Consumer, Fault, Operation, Overrun, Payload, Status, Wqe,
+    Attachment, Cause, Completion, CompletionKind, CompletionWriter, Consumer, Fault, Flags, Overrun,
+    Payload, Status, Wqe,
 };
 use crate::time::{Instant, Nanos};
-use crate::wire::{Psn, Service};
+use crate::wire::{Header, Psn, Service, copy_summing};
 
 /// Why the requester cannot go on.
 pub(super) enum SendFailure {
@@ -93,7 +97,7 @@ pub(super) struct Requester {
 /// A paced sender asks for an ACK this often, so that its pauses are not taken for loss.
 const PACED_ACK_INTERVAL: Nanos = Nanos::micros(50);
 
-const IDLE: Result<Turn, SendFailure> = Ok(Turn::Waiting(Backlog::None));
+const IDLE: Result<Turn, SendFailure> = Ok(Turn::waiting(Backlog::None));
 
 impl Requester {
     pub fn new(queue: Consumer<Wqe>, completions: CompletionWriter) -> Self {
@@ -185,53 +189,70 @@ impl Requester {
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
-        outlet: &mut impl Outlet,
+        link: &mut dyn Link,
         path: &mut PathState,
         standing: Standing,
         sent: &mut u32,
     ) -> Result<Backlog, SendFailure> {
         self.wait = Wait::Nothing;
-        if !self.queue.reaches(self.current.index) || self.recovery.is_paused() {
+        // What is posted during a turn rings for another.
+        self.queue.refresh();
+        if self.queue.get(self.current.index).is_none() || self.recovery.is_paused() {
             return Ok(Backlog::None);
         }
         let allowance = self.begin_turn(cx.now, path, standing);
         while *sent < TURN_PACKETS {
-            if !self.queue.reaches(self.current.index) {
+            if self.queue.get(self.current.index).is_none() {
                 return Ok(Backlog::None);
             }
-            let followed = self.queue.reaches(self.current.index.wrapping_add(1));
-            let Some((wqe, _)) = self.queue.get(self.current.index) else { return Ok(Backlog::None) };
-            let unstarted = self.current.index == self.unstarted;
-            if unstarted && endpoint.state == State::SendQueueDrained {
-                return Ok(self.wait_for_earlier());
+            let limits = (allowance.limit(), TURN_PACKETS - *sent);
+            let turn = match cx.is_fast.then(|| self.transmit_run(endpoint, cx, link, path, limits)).flatten()
+            {
+                Some(turn) => turn,
+                None => self.transmit_next(endpoint, cx, link, path, allowance)?,
+            };
+            *sent += turn.sent;
+            if let Some(backlog) = turn.then {
+                return Ok(backlog);
             }
-            if unstarted && wqe.fenced && self.reads != 0 {
-                return Ok(Backlog::None);
-            }
-            if !wqe.operation.is_local() {
-                match self.transmit_packet(endpoint, cx, outlet, path, allowance, followed)? {
-                    Turn::Sent => *sent += 1,
-                    Turn::Waiting(backlog) => return Ok(backlog),
-                }
-                continue;
-            }
-            if unstarted {
-                let (status, outcome) = match wqe.operation {
-                    Operation::Bind(bind) => (Status::WindowBind, cx.keys.bind(endpoint.identity, bind)),
-                    Operation::Invalidate { key } => {
-                        (Status::LocalOperation, cx.keys.invalidate(endpoint.identity, key))
-                    }
-                    _ => unreachable!("only binds and invalidations are local"),
-                };
-                if let Err(error) = outcome {
-                    return self.fail_in_turn(status, Cause::Local(error));
-                }
-                self.unstarted = self.unstarted.wrapping_add(1);
-            }
-            self.current = self.current.after(0);
-            self.retire(endpoint)?;
         }
         Ok(Backlog::More)
+    }
+
+    /// The general path: one packet of the current WQE, or all of one that has none.
+    #[inline(never)]
+    fn transmit_next(
+        &mut self,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+        link: &mut dyn Link,
+        path: &PathState,
+        allowance: Allowance,
+    ) -> Result<Turn, SendFailure> {
+        let Some((wqe, _)) = self.queue.get(self.current.index) else { return IDLE };
+        let unstarted = self.current.index == self.unstarted;
+        if unstarted && endpoint.state == State::SendQueueDrained {
+            return Ok(self.wait_for_earlier());
+        }
+        if unstarted && wqe.flags.contains(Flags::FENCED) && self.reads != 0 {
+            return IDLE;
+        }
+        if !wqe.is_local() {
+            return self.transmit_packet(endpoint, cx, link, path, allowance);
+        }
+        if unstarted {
+            let (status, outcome) = match wqe.kind {
+                CompletionKind::Bind => (Status::WindowBind, cx.keys.bind(endpoint.identity, wqe.bind())),
+                _ => (Status::LocalOperation, cx.keys.invalidate(endpoint.identity, wqe.reth.key.get())),
+            };
+            if let Err(error) = outcome {
+                return self.fail_in_turn(status, Cause::Local(error));
+            }
+            self.unstarted = self.unstarted.wrapping_add(1);
+        }
+        self.current = self.current.after(0);
+        self.retire(endpoint)?;
+        Ok(Turn::sent(0))
     }
 
     #[inline]
@@ -245,86 +266,94 @@ impl Requester {
         allowance
     }
 
-    #[inline(always)]
+    #[inline]
     fn transmit_packet(
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
-        outlet: &mut impl Outlet,
+        link: &mut dyn Link,
         path: &PathState,
         allowance: Allowance,
-        followed: bool,
     ) -> Result<Turn, SendFailure> {
         let Some((wqe, spare)) = self.queue.get(self.current.index) else { return IDLE };
         let settings = &endpoint.settings;
         if endpoint.service == Service::UnreliableDatagram && wqe.bytes > settings.mtu.bytes() {
-            return self
-                .fail_in_turn(
-                    Status::LocalLength,
-                    Cause::DatagramTooLong { bytes: wqe.bytes, mtu: settings.mtu },
-                )
-                .map(Turn::Waiting);
+            let cause = Cause::DatagramTooLong { bytes: wqe.bytes, mtu: settings.mtu };
+            return self.fail_in_turn(Status::LocalLength, cause);
         }
-        let (again, needs_response) = (self.next < self.sent, wqe.operation.needs_response());
+        let (again, needs_response) = (self.next < self.sent, wqe.needs_response());
         let (index, flying) = ((self.next - self.current.first) as u32, self.packets_in_flight());
         // A retry does not wait for the pace, since its timer is running.
         let is_retry = again && flying == 0;
         if !endpoint.pacer.admits(cx.now) && !is_retry {
             return IDLE;
         }
-        let limit = allowance.share.min(allowance.ceiling);
+        let limit = allowance.limit();
         // Stopping is safe only once an ACK has been asked for. Unreliable packets are never in flight.
         if flying >= limit && self.unrequested == 0 {
             return if flying < allowance.share { self.wait_for_window(cx.now) } else { IDLE };
         }
         let mut span = 1;
         if needs_response {
-            let (left, room) = (packetizer::packets(endpoint, wqe) - index, limit.saturating_sub(flying));
+            let (left, room) = (wqe.packets - index, limit.saturating_sub(flying));
             let Some(responses) = self.responses_to_ask_for(endpoint, &path.window, left, room) else {
                 return IDLE;
             };
             span = responses;
         }
-        let mut packet = RequestPacket::new(endpoint, wqe, index, span, Psn::of(self.next));
+        let packet = RequestPacket::new(endpoint, wqe, index, span);
+        let mut header = packet.header(endpoint, wqe, Psn::of(self.next));
         if endpoint.is_reliable() {
-            // A READ may not fit the window until everything before it is acknowledged.
-            let carries_on = || {
-                followed
-                    && self.queue.get(self.current.index.wrapping_add(1)).is_some_and(|(next, _)| {
-                        !next.operation.is_local() && !matches!(next.operation, Operation::Read { .. })
-                    })
-            };
-            packet.header.ack_request = needs_response
+            let next = || self.queue.get(self.current.index.wrapping_add(1)).map(|(next, _)| next);
+            header.ack_request = needs_response
                 || flying + 1 >= limit
                 || self.unrequested + 1 >= path.window.ack_interval()
                 || endpoint.pacer.gap().times((self.unrequested + 1).into()) >= PACED_ACK_INTERVAL
                 || packet.ends
-                    && (wqe.signaled || !carries_on() || endpoint.state == State::SendQueueDrained);
+                    && (wqe.is_signaled()
+                        || !next().is_some_and(Wqe::follows_at_once)
+                        || endpoint.state == State::SendQueueDrained);
         }
 
-        let emitted = match &wqe.frames {
-            None => emit_copy(outlet, cx, endpoint, wqe, spare, &packet).map_err(Some),
-            // A copy of the packet, so that the usual way can keep it in registers.
-            Some(frames) => lent::emit(outlet, &mut cx.counters, endpoint, frames, wqe.bytes, &{ packet })
-                .map_err(|Misfit| None),
+        let emitted = match wqe.frames() {
+            None => emit_copy(link, cx, endpoint, (wqe, spare), &packet, &header)
+                .map_err(|error| (Status::LocalProtection, Cause::Local(error))),
+            Some(frames) => lent::emit(link, endpoint, frames, wqe.bytes, &packet, &header)
+                .map_err(|Misfit| (Status::LocalOperation, Cause::FramesMisfit)),
         };
         match emitted {
-            Ok(true) => {}
-            Ok(false) => {
+            Ok(Handover::Copied) => cx.counters.copied_bytes += packet.payload_bytes() as u64,
+            Ok(Handover::InPlace) => {}
+            Ok(Handover::Full) => {
                 self.wait = Wait::Link;
-                return Ok(Turn::Waiting(Backlog::Soon));
+                return Ok(Turn::waiting(Backlog::Soon));
             }
-            Err(Some(error)) => {
-                return self.fail_in_turn(Status::LocalProtection, Cause::Local(error)).map(Turn::Waiting);
-            }
-            Err(None) => {
-                return self.fail_in_turn(Status::LocalOperation, Cause::FramesMisfit).map(Turn::Waiting);
-            }
+            Err((status, cause)) => return self.fail_in_turn(status, cause),
         }
-        endpoint.pacer.charge(cx.now, packet.payload_bytes, &cx.dcqcn);
-        endpoint.count_sent(cx, packet.payload_bytes, again);
-        self.advance(endpoint, cx.now, path, &packet, needs_response)?;
-        Ok(Turn::Sent)
+        endpoint.pacer.charge(cx.now, 1, packet.payload_bytes(), &cx.dcqcn);
+        endpoint.count_sent(cx, 1, packet.payload_bytes(), again);
+
+        let sequence = self.next;
+        if self.current.index == self.unstarted {
+            self.unstarted = self.unstarted.wrapping_add(1);
+        }
+        self.next += u64::from(span);
+        self.sent = self.sent.max(self.next);
+        if packet.ends {
+            self.current = self.current.after((self.next - self.current.first) as u32);
+        } else if needs_response {
+            self.cuts.insert(self.next - 1);
+        }
+        if endpoint.is_reliable() {
+            self.reads += u8::from(needs_response);
+            self.unrequested = if header.ack_request { 0 } else { self.unrequested + 1 };
+            let measurable = (header.ack_request && !again).then_some(sequence);
+            self.recovery.note_sent(cx.now, &endpoint.settings, &path.rtt, measurable);
+        } else {
+            self.acknowledged = self.next;
+            self.retire(endpoint)?;
+        }
+        Ok(Turn::sent(1))
     }
 
     fn wait_for_window(&mut self, now: Instant) -> Result<Turn, SendFailure> {
@@ -335,45 +364,9 @@ impl Requester {
         IDLE
     }
 
-    /// Accounts for a packet that has left.
-    #[inline(always)]
-    fn advance(
-        &mut self,
-        endpoint: &Endpoint,
-        now: Instant,
-        path: &PathState,
-        packet: &RequestPacket,
-        needs_response: bool,
-    ) -> Result<(), Overrun> {
-        let (sequence, again) = (self.next, self.next < self.sent);
-        if self.current.index == self.unstarted {
-            self.unstarted = self.unstarted.wrapping_add(1);
-        }
-        self.next += u64::from(packet.span);
-        self.sent = self.sent.max(self.next);
-        if packet.ends {
-            self.current = self.current.after((self.next - self.current.first) as u32);
-        } else if needs_response {
-            self.cuts.insert(self.next - 1);
-        }
-        if !endpoint.is_reliable() {
-            self.acknowledged = self.next;
-            return self.retire(endpoint);
-        }
-        self.reads += u8::from(needs_response);
-        self.unrequested = if packet.header.ack_request { 0 } else { self.unrequested + 1 };
-        self.recovery.note_sent(
-            now,
-            &endpoint.settings,
-            &path.rtt,
-            (packet.header.ack_request && !again).then_some(sequence),
-        );
-        Ok(())
-    }
-
     /// Fails the current request, but only once those before it have completed (IBA 10.7.3).
     #[cold]
-    fn fail_in_turn(&mut self, status: Status, cause: Cause) -> Result<Backlog, SendFailure> {
+    fn fail_in_turn(&mut self, status: Status, cause: Cause) -> Result<Turn, SendFailure> {
         if self.current.index == self.queue.tail() {
             return Err(self.failure(status, cause));
         }
@@ -383,12 +376,12 @@ impl Requester {
     /// Stops short of the current request. If the packets before it left it to ask for their ACK,
     /// a probe asks instead.
     #[cold]
-    fn wait_for_earlier(&mut self) -> Backlog {
+    fn wait_for_earlier(&mut self) -> Turn {
         if self.unrequested == 0 || self.packets_in_flight() == 0 {
-            return Backlog::None;
+            return Turn::waiting(Backlog::None);
         }
         self.start_probing(Probe::Patient);
-        Backlog::More
+        Turn::waiting(Backlog::More)
     }
 
     /// The failure of the oldest request.
@@ -442,7 +435,7 @@ impl Requester {
             self.abandon_oldest(endpoint, Status::Flushed, Some(Arc::clone(fault)));
         }
         while let Some((wqe, _)) = self.queue.get(self.oldest.index) {
-            self.oldest = self.oldest.after(packetizer::packets(endpoint, wqe));
+            self.oldest = self.oldest.after(wqe.packets);
             let culprit = sequence == 0 || sequence < self.oldest.first;
             self.abandon_oldest(
                 endpoint,
@@ -465,41 +458,41 @@ impl Requester {
 
     fn abandon_oldest(&mut self, endpoint: &Endpoint, status: Status, fault: Option<Arc<Fault>>) {
         let Some((wqe, _)) = self.queue.get(self.queue.tail()) else { return };
-        let completion =
-            Completion::failure(wqe.id, wqe.operation.kind(), endpoint.identity.queue_pair, status, fault);
+        let completion = Completion::failure(wqe.id, wqe.kind, endpoint.identity.queue_pair, status, fault);
         self.queue.discard_oldest();
         // An overrun has raised its own event, and this queue pair is failing already.
         let _ = self.completions.push(completion, false);
     }
 }
 
-/// Builds a packet's packet in a frame of the link's, and sends it. Returns whether there was room.
-#[inline(always)]
+/// Builds a packet in the link's room, and sends it.
+#[inline]
 fn emit_copy(
-    outlet: &mut impl Outlet,
-    cx: &mut Context,
+    link: &mut dyn Link,
+    cx: &Context,
     endpoint: &Endpoint,
-    wqe: &Wqe,
-    spare: &[u8],
+    (wqe, spare): (&Wqe, &[u8]),
     packet: &RequestPacket,
-) -> Result<bool, AccessError> {
-    let (domain, payload) = (endpoint.identity.domain, wqe.payload(spare));
-    let path = wqe.destination.as_ref().map_or_else(|| endpoint.path(), |to| &to.path);
+    header: &Header,
+) -> Result<Handover, AccessError> {
+    let (domain, payload, bytes) = (endpoint.identity.domain, wqe.payload(spare), packet.payload_bytes());
+    let path = if let Some(Attachment::Destination { path, .. }) = wqe.attachment() {
+        path
+    } else {
+        endpoint.path()
+    };
     // The response must have somewhere to go before the request has any effect.
     if let Payload::Sges(sges) = payload
-        && wqe.operation.fetches()
+        && wqe.opcode.kind.fetches()
     {
         cx.keys.check_writable(domain, sges)?;
     }
-    emit(outlet, &cx.keys, path, &packet.header, packet.payload_bytes, |keys, mut room, icrc| {
-        cx.counters.copied_bytes += packet.payload_bytes as u64;
-        match payload {
-            Payload::Sges(sges) => keys.gather(domain, sges, packet.offset, room, icrc),
-            Payload::Inline(bytes) => {
-                room.write(0, &bytes[packet.offset as usize..][..packet.payload_bytes]);
-                icrc.into_iter().for_each(|icrc| icrc.update(room.as_frame()));
-                Ok(())
-            }
+    let sent = emit(link, path, header, bytes, |target, icrc| match payload {
+        Payload::Sges(sges) => cx.keys.gather(domain, sges, packet.offset, target, icrc),
+        Payload::Inline(data) => {
+            copy_summing(data[packet.offset as usize..][..bytes].into(), target, icrc);
+            Ok(())
         }
-    })
+    })?;
+    Ok(if sent { Handover::Copied } else { Handover::Full })
 }

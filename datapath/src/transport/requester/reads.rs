@@ -5,6 +5,7 @@
 //! than the program has posted, since that may be all that it has resources for.
 
 use super::Requester;
+use crate::queue::Flags;
 use crate::transport::endpoint::Endpoint;
 use crate::transport::window::{MAX_FLIGHT_PACKETS, TURN_PACKETS, Window};
 
@@ -24,7 +25,8 @@ impl Cuts {
         self.0 == [0; WORDS]
     }
 
-    fn contains(&self, sequence: u64) -> bool {
+    #[inline]
+    pub fn contains(&self, sequence: u64) -> bool {
         let (word, bit) = Self::place(sequence);
         self.0[word] & bit != 0
     }
@@ -77,8 +79,8 @@ impl Requester {
         let started = self.unstarted.wrapping_sub(self.oldest.index);
         let wqes = (0..u32::from(most)).map_while(|offset| {
             let (wqe, _) = self.queue.get(self.oldest.index.wrapping_add(offset))?;
-            (offset < started.max(1) || !wqe.fenced).then_some(wqe)
+            (offset < started.max(1) || !wqe.flags.contains(Flags::FENCED)).then_some(wqe)
         });
-        wqes.filter(|wqe| wqe.operation.needs_response()).count().max(1) as u8
+        wqes.filter(|wqe| wqe.needs_response()).count().max(1) as u8
     }
 }

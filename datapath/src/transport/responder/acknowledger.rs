@@ -9,7 +9,7 @@
 //! lost costs its wait once, and is made more and more rarely.
 
 use crate::time::{Instant, Nanos};
-use crate::wire::{Header, Syndrome};
+use crate::wire::{Opcode, Syndrome};
 
 const HOLD: Nanos = Nanos::micros(8);
 const LINGER: Nanos = Nanos::micros(25);
@@ -82,16 +82,16 @@ impl Acknowledger {
     /// A request was carried out, so a NAK that has not yet left is out of date. `mute` says that the
     /// application cannot reply.
     #[inline]
-    pub fn note_accepted(&mut self, now: Instant, header: &Header, mute: bool) {
-        let conversing = header.opcode.position.ends() && std::mem::take(&mut self.spoke);
-        let wanted = header.ack_request && header.opcode.kind.is_acknowledged();
+    pub fn note_accepted(&mut self, now: Instant, opcode: Opcode, ack_request: bool, mute: bool) {
+        let conversing = opcode.position.ends() && std::mem::take(&mut self.spoke);
+        let wanted = ack_request && opcode.kind.is_acknowledged();
         let lingered = matches!(self.timing, Timing::Lingering(_));
         if lingered {
             self.linger.losses = 0;
         }
         if wanted || self.owed.is_some() {
             let may_hold = conversing && !mute && (lingered || self.owed.is_none());
-            let hold = may_hold && header.opcode.kind.is_acknowledged() && self.hold.is_worth_making();
+            let hold = may_hold && opcode.kind.is_acknowledged() && self.hold.is_worth_making();
             (self.owed, self.timing) =
                 (Some(Syndrome::Ack), if hold { Timing::Held(now + HOLD) } else { Timing::Now });
         }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::Rejected;
 use crate::counters::DropReason;
 use crate::limits::MAX_MESSAGE_BYTES;
-use crate::memory::{Access, AccessError, Grant, Keys};
+use crate::memory::{Access, AccessError, Grant, Keys, OpenRegion};
 use crate::port::Frame;
 use crate::queue::{
     Cause, Completion, CompletionKind, CompletionWriter, Fault, Receive, ReceiveQueue, Status,
 };
 use crate::transport::endpoint::Endpoint;
-use crate::wire::{Framing, GRH_BYTES, Header, Kind, Nak, Opcode, Packet, Remote, Trailer};
+use crate::wire::{Framing, GRH_BYTES, Header, Kind, Nak, Network, Opcode, Remote, Trailer};
 
 /// The message whose first packet has come and whose last has not.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub(super) struct Executor {
 }
 
 /// Checks the queue pair's own rights, and then the key's.
-#[inline(always)]
+#[inline]
 pub(super) fn authorize<'a>(
     endpoint: &Endpoint,
     keys: &'a Keys,
@@ -112,9 +112,37 @@ impl Executor {
         }
     }
 
+    /// Where a message of this kind that is under way goes on: its region, its first byte's address, the bytes
+    /// that it has, and how many more its middle packets may bring.
+    #[inline]
+    pub fn open_message<'a>(
+        &self,
+        endpoint: &Endpoint,
+        keys: &'a Keys,
+        kind: Kind,
+    ) -> Option<(OpenRegion<'a>, u64, u32, u32)> {
+        let Message { placed_bytes, remote, total_bytes, .. } = self.message.filter(|it| it.kind == kind)?;
+        let (region, address, end) = if kind == Kind::Write {
+            let is_allowed = endpoint.settings.access.contains(Access::REMOTE_WRITE);
+            let region = keys.open(endpoint.identity.domain, remote.key, Access::REMOTE_WRITE);
+            (region.filter(|_| is_allowed)?, remote.address, total_bytes - 1)
+        } else {
+            let sge = self.receive.sges.first()?;
+            let region = keys.open(self.receives.domain, sge.key, Access::LOCAL_WRITE)?;
+            (region, sge.address, sge.length.min(MAX_MESSAGE_BYTES))
+        };
+        Some((region, address, placed_bytes, end.saturating_sub(placed_bytes)))
+    }
+
+    /// That message has got `bytes` more.
+    #[inline]
+    pub fn note_placed(&mut self, bytes: u32) {
+        self.message.iter_mut().for_each(|message| message.placed_bytes += bytes);
+    }
+
     /// Takes one packet of a SEND or WRITE that is in order. After an error nothing has changed,
     /// unless the error is fatal. `delivered` runs once a message is whole, before it completes.
-    #[inline(always)]
+    #[inline]
     pub fn place(
         &mut self,
         endpoint: &Endpoint,
@@ -162,7 +190,7 @@ impl Executor {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn write(
         &mut self,
         endpoint: &Endpoint,
@@ -214,9 +242,10 @@ impl Executor {
         &mut self,
         endpoint: &Endpoint,
         keys: &Keys,
-        packet: &Packet<'_>,
+        network: &Network,
+        header: &Header,
+        payload: Frame<'_>,
     ) -> Result<(), Rejected> {
-        let (header, payload) = (&packet.header, packet.payload);
         if header.opcode.kind != Kind::Send {
             return Err(Rejected::Dropped(DropReason::Invalid));
         }
@@ -231,12 +260,12 @@ impl Executor {
             return Err(Rejected::Dropped(DropReason::Invalid));
         }
         let (domain, sges) = (self.receives.domain, &self.receive.sges);
-        keys.scatter(domain, sges, 0, packet.network.grh()[..].into()).map_err(bad_receive)?;
+        keys.scatter(domain, sges, 0, network.grh()[..].into()).map_err(bad_receive)?;
         keys.scatter(domain, sges, GRH_BYTES as u32, payload).map_err(bad_receive)?;
         let completion = Completion {
             source: Some(header.source),
-            service_level: packet.network.vlan().map_or(0, |vlan| vlan.priority),
-            over_ipv4: packet.network.framing == Framing::Ipv4,
+            service_level: network.vlan().map_or(0, |vlan| vlan.priority),
+            over_ipv4: network.framing == Framing::Ipv4,
             ..self.finish_receive(endpoint, header, CompletionKind::Receive, bytes as u32)
         };
         Ok(self.completions.push(completion, header.solicited)?)

@@ -6,6 +6,7 @@
 mod acknowledger;
 mod execute;
 mod replies;
+mod runs;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,14 +16,15 @@ use self::execute::Executor;
 use self::replies::Replies;
 use super::endpoint::{Endpoint, emit_bare};
 use super::reorder::{Place, REACH_PACKETS};
-use super::{Backlog, Context, Outlet, Turn};
+use super::{Backlog, Context, Turn};
 use crate::counters::DropReason;
 use crate::journal::{Ack, AckTable};
+use crate::link::{Link, Outbound};
 use crate::memory::Keys;
 use crate::port::Frame;
 use crate::queue::{Cause, CompletionWriter, Event, Fault, Overrun, ReceiveQueue, Status};
 use crate::time::Instant;
-use crate::wire::{Aeth, Header, Kind, Nak, Opcode, Packet, Psn, Service, Syndrome};
+use crate::wire::{Aeth, Header, Kind, Nak, Network, Opcode, Psn, Service, Syndrome};
 
 /// Why a request had no effect.
 pub(super) enum Rejected {
@@ -159,14 +161,19 @@ impl Responder {
         &mut self,
         endpoint: &Endpoint,
         cx: &mut Context,
-        packet: &Packet<'_>,
+        network: &Network,
+        header: &Header,
+        payload: Frame<'_>,
         mute: bool,
     ) -> Result<(), Rejected> {
-        let header = &packet.header;
         match endpoint.service {
             Service::ReliableConnected => {}
-            Service::UnreliableConnected => return self.handle_unreliable(endpoint, &cx.keys, packet),
-            Service::UnreliableDatagram => return self.executor.datagram(endpoint, &cx.keys, packet),
+            Service::UnreliableConnected => {
+                return self.handle_unreliable(endpoint, &cx.keys, header, payload);
+            }
+            Service::UnreliableDatagram => {
+                return self.executor.datagram(endpoint, &cx.keys, network, header, payload);
+            }
         }
         let ahead = header.psn.ahead_of(self.expected);
         if ahead != 0 {
@@ -174,27 +181,25 @@ impl Responder {
             return if ahead < 0 {
                 self.handle_duplicate(endpoint, cx, header, sequence)
             } else {
-                self.handle_early(cx, packet, sequence)
+                self.handle_early(cx, header, payload, sequence)
             };
         }
-        self.accept(
-            endpoint,
-            &cx.keys,
-            (&cx.acks, cx.now),
-            header,
-            packet.payload,
-            &mut cx.counters.sent_rnr_naks,
-        )?;
-        // Programs that sleep on events may count on a send completing before its reply arrives.
-        self.acknowledger.note_accepted(cx.now, header, mute || self.executor.is_slept_on());
+        self.accept(endpoint, &cx.keys, (&cx.acks, cx.now), header, payload, &mut cx.counters.sent_rnr_naks)?;
+        self.note_accepted(cx.now, header.opcode, header.ack_request, mute);
         if self.expected < self.seen_until {
             self.catch_up(endpoint, cx)?;
         }
         Ok(())
     }
 
+    #[inline]
+    fn note_accepted(&mut self, now: Instant, opcode: Opcode, ack_request: bool, mute: bool) {
+        // Programs that sleep on events may count on a send completing before its reply arrives.
+        self.acknowledger.note_accepted(now, opcode, ack_request, mute || self.executor.is_slept_on());
+    }
+
     /// Carries out the request that is next in order.
-    #[inline(always)]
+    #[inline]
     fn accept(
         &mut self,
         endpoint: &Endpoint,
@@ -254,14 +259,18 @@ impl Responder {
     }
 
     #[cold]
-    fn handle_early(&mut self, cx: &mut Context, packet: &Packet<'_>, sequence: u64) -> Result<(), Rejected> {
+    fn handle_early(
+        &mut self,
+        cx: &mut Context,
+        header: &Header,
+        payload: Frame<'_>,
+        sequence: u64,
+    ) -> Result<(), Rejected> {
         if !std::mem::replace(&mut self.complained, true) {
             self.acknowledger.owe(Syndrome::Nak(Nak::Sequence));
         }
         let place = Place { connection: self.connection, sequence };
-        if sequence - self.expected > REACH_PACKETS
-            || !cx.reorder.store(place, &packet.header, packet.payload)
-        {
+        if sequence - self.expected > REACH_PACKETS || !cx.reorder.store(place, header, payload) {
             return Err(Rejected::Dropped(DropReason::OutOfSequence));
         }
         cx.counters.kept_packets += 1;
@@ -294,9 +303,9 @@ impl Responder {
         &mut self,
         endpoint: &Endpoint,
         keys: &Keys,
-        packet: &Packet<'_>,
+        header: &Header,
+        payload: Frame<'_>,
     ) -> Result<(), Rejected> {
-        let header = &packet.header;
         if header.opcode.kind == Kind::Unsupported {
             return Err(Rejected::Dropped(DropReason::Invalid));
         }
@@ -308,7 +317,7 @@ impl Responder {
             self.executor.abandon_message();
             return Err(Rejected::Dropped(DropReason::OutOfSequence));
         }
-        self.executor.place(endpoint, keys, header, packet.payload, || ()).map_err(|rejected| {
+        self.executor.place(endpoint, keys, header, payload, || ()).map_err(|rejected| {
             self.executor.abandon_message();
             match rejected {
                 Rejected::Fatal(refusal) if refusal.receive.is_none() => {
@@ -335,29 +344,28 @@ impl Responder {
         fault
     }
 
-    /// Sends the next reply packet, or else the acknowledgement if it is due.
+    /// Sends up to `most` packets of the next reply, or else the acknowledgement if it is due.
     #[inline]
     pub fn transmit(
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
-        outlet: &mut impl Outlet,
+        link: &mut dyn Link,
+        most: u32,
     ) -> Result<Turn, Rejected> {
         if !self.replies.is_empty() {
-            return self.replies.transmit(endpoint, cx, outlet).map_err(|(sequence, error)| {
+            return self.replies.transmit(endpoint, cx, link, most).map_err(|(sequence, error)| {
                 // The memory went away in the middle of a READ, so the NAK names that packet.
                 self.expected = sequence;
                 Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None)
             });
         }
         Ok(match self.acknowledger.owed() {
-            None => Turn::Waiting(Backlog::None),
-            Some(_)
-                if self.acknowledger.is_due(cx.now) && self.flush_acknowledgement(endpoint, cx, outlet) =>
-            {
-                Turn::Sent
+            None => Turn::waiting(Backlog::None),
+            Some(_) if self.acknowledger.is_due(cx.now) && self.flush_acknowledgement(endpoint, cx, link) => {
+                Turn::sent(1)
             }
-            Some(_) => Turn::Waiting(Backlog::Soon),
+            Some(_) => Turn::waiting(Backlog::Soon),
         })
     }
 
@@ -366,7 +374,7 @@ impl Responder {
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
-        outlet: &mut impl Outlet,
+        link: &mut dyn Link,
     ) -> bool {
         let Some(syndrome) = self.acknowledger.owed().filter(|_| self.replies.is_empty()) else {
             return false;
@@ -377,10 +385,10 @@ impl Responder {
             aeth: Aeth { syndrome, msn: self.msn },
             ..Header::new(Opcode::reliable(Kind::Acknowledge), endpoint.settings.peer, psn)
         };
-        let sent = emit_bare(outlet, &cx.keys, endpoint.path(), &header);
+        let sent = emit_bare(link, &Outbound::one(endpoint.path(), &header, 0), &header);
         if sent {
             cx.counters.sent_naks += u64::from(matches!(syndrome, Syndrome::Nak(_)));
-            endpoint.count_sent(cx, 0, false);
+            endpoint.count_sent(cx, 1, 0, false);
             self.acknowledger.settle();
         }
         sent

@@ -10,13 +10,14 @@ use super::Rejected;
 use super::execute::{authorize, denied};
 use crate::counters::DropReason;
 use crate::limits::{MAX_MESSAGE_BYTES, MAX_READS};
+use crate::link::{Link, Outbound};
 use crate::memory::{Access, AccessError, Grant, Keys};
-use crate::port::Frame;
+use crate::port::{Frame, FrameMut};
 use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
 use crate::transport::endpoint::{Endpoint, emit};
-use crate::transport::{Backlog, Context, Outlet, Turn};
-use crate::wire::{Aeth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
+use crate::transport::{Backlog, Context, Turn};
+use crate::wire::{Aeth, Bth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
 
 const WORD_BYTES: u32 = 8;
 
@@ -210,19 +211,23 @@ impl Replies {
         Ok(())
     }
 
-    /// Sends the next packet of the oldest reply. Fails, with that packet's number, if its memory
+    /// Sends up to `most` packets of the oldest reply. Fails, with the next packet's number, if its memory
     /// has gone.
     #[inline]
     pub fn transmit(
         &mut self,
         endpoint: &mut Endpoint,
         cx: &mut Context,
-        outlet: &mut impl Outlet,
+        link: &mut dyn Link,
+        most: u32,
     ) -> Result<Turn, (u64, AccessError)> {
+        if let Some(turn) = cx.is_fast.then(|| self.transmit_middles(endpoint, cx, link, most)).flatten() {
+            return Ok(turn);
+        }
         self.paused = self.gap != Nanos(0) && cx.now < self.next_at;
         let Some(reply) = self.queue.front_mut().filter(|_| !self.paused && endpoint.pacer.admits(cx.now))
         else {
-            return Ok(Turn::Waiting(Backlog::None));
+            return Ok(Turn::waiting(Backlog::None));
         };
         let (kind, at, left, operand) = match reply.content {
             Content::Memory { at, bytes } => (Kind::ReadResponse, at, bytes, 0),
@@ -240,17 +245,15 @@ impl Replies {
             operand,
             ..Header::new(opcode, endpoint.settings.peer, Psn::of(reply.sequence))
         };
-        let emitted = emit(outlet, &cx.keys, endpoint.path(), &header, bytes as usize, |keys, room, icrc| {
-            cx.counters.copied_bytes += u64::from(bytes);
-            keys.remote(endpoint.identity, at, bytes.into(), Access::REMOTE_READ)
-                .and_then(|source| source.read(room, icrc))
+        let emitted = emit(link, endpoint.path(), &header, bytes as usize, |target, icrc| {
+            cx.keys.remote(endpoint.identity, at, bytes.into(), Access::REMOTE_READ)?.read(target, icrc)
         });
         match emitted {
             Ok(true) => {}
-            Ok(false) => return Ok(Turn::Waiting(Backlog::Soon)),
+            Ok(false) => return Ok(Turn::waiting(Backlog::Soon)),
             Err(_) if reply.replayed => {
                 self.queue.pop_front();
-                return Ok(Turn::Waiting(Backlog::More));
+                return Ok(Turn::waiting(Backlog::More));
             }
             Err(error) => {
                 let sequence = reply.sequence;
@@ -258,8 +261,7 @@ impl Replies {
                 return Err((sequence, error));
             }
         }
-        endpoint.pacer.charge(cx.now, bytes as usize, &cx.dcqcn);
-        endpoint.count_sent(cx, bytes as usize, reply.sequence < self.sent_until);
+        endpoint.note_copied(cx, 1, bytes as usize, reply.sequence < self.sent_until);
         if !std::mem::replace(&mut reply.started, true) {
             self.began = (reply.sequence, cx.now);
         }
@@ -270,7 +272,59 @@ impl Replies {
             self.queue.pop_front();
         }
         self.pace(cx.now);
-        Ok(Turn::Sent)
+        Ok(Turn::sent(1))
+    }
+
+    /// The fast path: a READ's new middle responses as one run.
+    #[inline]
+    fn transmit_middles(
+        &mut self,
+        endpoint: &mut Endpoint,
+        cx: &mut Context,
+        link: &mut dyn Link,
+        most: u32,
+    ) -> Option<Turn> {
+        let reply = self.queue.front_mut().filter(|it| it.started && it.sequence >= self.sent_until)?;
+        let (Content::Memory { at, bytes }, mtu) = (reply.content, endpoint.settings.mtu) else {
+            return None;
+        };
+        let (packets, each, to) =
+            (most.min(mtu.packets(bytes) - 1), mtu.bytes() as usize, endpoint.settings.peer);
+        if packets == 0 || self.gap != Nanos(0) || !endpoint.pacer.is_unlimited(cx.now) {
+            return None;
+        }
+        let region = cx.keys.open(endpoint.identity.domain, at.key, Access::REMOTE_READ)?;
+        let opcode =
+            Opcode::new(Service::ReliableConnected, Kind::ReadResponse, Position::Middle, Trailer::None);
+        let (template, mut was_refused) = (Bth::new(opcode, to, false, each), false);
+        let run = Outbound {
+            path: endpoint.path(),
+            to,
+            packets,
+            bytes: opcode.packet_bytes(each),
+            traffic_class: None,
+        };
+        let sent = link.send(&run, &mut |index, room| {
+            template.numbered(Psn::of(reply.sequence + u64::from(index)), false).write(room.headers());
+            let source = region.grant(at.offset(u64::from(index) * each as u64).address, each);
+            let fill = |target: FrameMut<'_>, icrc: Option<&mut _>| {
+                source.ok_or(())?.read(target, icrc).map_err(drop)
+            };
+            was_refused = room.seal(size_of::<Bth>(), each, fill).is_err();
+            !was_refused
+        });
+        drop(region);
+        if sent != 0 {
+            endpoint.note_copied(cx, sent, each, false);
+            reply.sequence += u64::from(sent);
+            reply.content = Content::Memory {
+                at: at.offset((sent * mtu.bytes()).into()),
+                bytes: bytes - sent * mtu.bytes(),
+            };
+        }
+        (self.sent_until, self.paused) = (reply.sequence, false);
+        let then = (sent < packets && !was_refused).then_some(Backlog::Soon);
+        (sent != 0 || !was_refused).then_some(Turn { sent, then })
     }
 
     /// The gap shrinks a little with each packet, so the rate creeps back up.

@@ -37,7 +37,6 @@ impl Icrc {
     }
 
     /// Over `outer`, which is just the IP and UDP headers or the GRH.
-    #[allow(dead_code)]
     #[inline]
     pub(crate) fn of_envelope(framing: Framing, outer: &[u8]) -> Self {
         let outer = &outer[..framing.header_bytes()];
@@ -50,7 +49,6 @@ impl Icrc {
 
     /// Goes on from the envelope over `bytes`, a whole number of words with the BTH at the start of its head.
     /// It is fastest if no word of them was written in parts.
-    #[allow(dead_code)]
     #[inline(always)]
     pub(crate) fn add_transport(self, bytes: Frame<'_>) -> Self {
         self.add_frame::<1, true>(&mask::BTH, bytes)

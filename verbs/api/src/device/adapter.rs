@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use xroce_datapath::engine::{Engine, Mode};
+use xroce_datapath::link::{EthernetPort, Nic};
 use xroce_datapath::memory::KeySource;
 use xroce_datapath::pages::LockError;
-use xroce_datapath::port::{FramePool, Port};
+use xroce_datapath::port::FramePool;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::{Gid, Qpn};
 use xroce_share::Group;
@@ -34,13 +35,14 @@ pub(crate) struct Adapter {
 impl Adapter {
     pub fn start(
         link: Link,
-        ports: Vec<Vec<Box<dyn Port>>>,
+        ports: Vec<Vec<Box<dyn EthernetPort>>>,
         mode: Mode,
         config: &Config,
     ) -> Result<Arc<Self>> {
+        let links = ports.into_iter().map(Nic::new).collect::<Result<_, _>>().map_err(Explain::explain)?;
         // A random block keeps a restarted process from reusing the numbers that peers remember.
         let engine = Arc::new(
-            Engine::start(mode, ports, xroce_datapath::random().u8(1..u8::MAX)).map_err(Explain::explain)?,
+            Engine::start(mode, links, xroce_datapath::random().u8(1..u8::MAX)).map_err(Explain::explain)?,
         );
         Self::assemble(link, engine, config)
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use xroce_datapath::descriptors;
-use xroce_datapath::engine::Tap;
+use xroce_datapath::link::Tap;
 use xroce_share::Credentials;
 
 use super::protocol::{self, Refusal, Reply, Request};

@@ -11,7 +11,7 @@ mod protocol;
 mod server;
 mod snapshot;
 
-pub use xroce_datapath::engine::CapturedFrame;
+pub use xroce_datapath::link::CapturedFrame;
 
 pub use self::client::{Capture, CaptureStop};
 pub use self::name::{RunningDevice, running_devices};

@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::Shutdown;
-use xroce_datapath::engine::{Engine, Tap};
+use xroce_datapath::engine::Engine;
 use xroce_datapath::fork::{self, NotInherited};
+use xroce_datapath::link::Tap;
 use xroce_datapath::reserve::{Claim, start_thread};
 use xroce_datapath::{descriptors, thread};
 use xroce_share::{Credentials, ROOT, refuse_descriptors};

@@ -24,11 +24,11 @@ pub enum FrameUse {
 
 impl FrameUse {
     fn of(operation: &Operation) -> Option<Self> {
-        Some(match operation {
-            Operation::Send { immediate: None } => Self::Send,
-            Operation::Send { .. } | Operation::SendInvalidate { .. } => Self::SendWithImmediate,
-            Operation::Write { immediate: None, .. } => Self::Write,
-            Operation::Write { .. } => Self::WriteWithImmediate,
+        Some(match (operation.opcode.kind, operation.opcode.trailer) {
+            (Kind::Send, Trailer::None) => Self::Send,
+            (Kind::Send, _) => Self::SendWithImmediate,
+            (Kind::Write, Trailer::None) => Self::Write,
+            (Kind::Write, _) => Self::WriteWithImmediate,
             _ => return None,
         })
     }

@@ -16,7 +16,7 @@ use xroce_datapath::queue::{Fault, Notice, Producer, ReceiveQueue, Wqe, send_que
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::transport::{Parts, SharedState, State};
-use xroce_datapath::wire::{Gid, Psn, Qpn, Service};
+use xroce_datapath::wire::{Gid, Mtu, Psn, Qpn, Service};
 
 pub use self::attributes::Attributes;
 pub use self::connect::{ConnectOptions, Endpoint};
@@ -121,11 +121,18 @@ impl QueuePairOptions {
 #[doc(alias("QP", "ibv_qp"))]
 pub struct QueuePair(Arc<Inner>);
 
+/// The posting side of a send queue.
+struct SendQueue {
+    ring: Producer<Wqe>,
+    /// What WQEs are cut by. A datagram is one packet, or fails.
+    mtu: Mtu,
+}
+
 struct Inner {
     number: Qpn,
     options: QueuePairOptions,
     domain: ProtectionDomain,
-    sends: Mutex<Producer<Wqe>>,
+    sends: Mutex<SendQueue>,
     receives: Arc<ReceiveQueue>,
     state: Arc<SharedState>,
     doorbell: Arc<Doorbell>,
@@ -195,7 +202,7 @@ impl ProtectionDomain {
             number,
             options,
             domain: self.clone(),
-            sends: Mutex::new(producer),
+            sends: Mutex::new(SendQueue { ring: producer, mtu: Mtu::Bytes4096 }),
             receives,
             state,
             doorbell,

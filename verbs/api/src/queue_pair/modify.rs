@@ -40,6 +40,10 @@ impl QueuePair {
                 share.connect(self.number(), path, settings.peer).map_err(Explain::explain)?;
             }
             self.prepare_journal(from, attributes, &settings);
+            // No WQE that was cut for one connection's MTU may slip past the reset into the next.
+            let is_cut_anew = to == State::Reset || attributes.mtu.is_some();
+            let mut sends = is_cut_anew.then(|| self.0.sends.lock());
+            sends.iter_mut().zip(attributes.mtu).for_each(|(sends, mtu)| sends.mtu = mtu);
             // A worker may have failed the queue pair meanwhile, and then the rules are others.
             if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
                 *address = attributes.address.or(*address).filter(|_| to != State::Reset);

@@ -1,18 +1,18 @@
-//! Posting: the checks that need no worker, a copy into the ring, and one doorbell for a batch.
+//! Posting: the checks that need no worker, a WQE compiled in its slot, and one doorbell for a batch.
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use xroce_datapath::limits::MAX_MESSAGE_BYTES;
 use xroce_datapath::memory::Slice;
-use xroce_datapath::queue::{Destination, Operation, Producer, Wqe};
+use xroce_datapath::queue::{Attachment, Flags, Operation, Payload, Request};
 use xroce_datapath::sync::MutexGuard;
 use xroce_datapath::transport::State;
-use xroce_datapath::wire::Service;
+use xroce_datapath::wire::{Kind, Service};
 use zerocopy::IntoBytes;
 
-use super::{Data, Inner, QueuePair, SendRequest};
-use crate::{Error, ErrorKind, FrameBuffer, Result, shared_receive};
+use super::{Data, Inner, QueuePair, SendQueue, SendRequest};
+use crate::{Error, ErrorKind, Result, shared_receive};
 
 const WORD_BYTES: u64 = 8;
 
@@ -26,7 +26,7 @@ impl QueuePair {
     /// Starts a batch of requests that share one doorbell. Other posters wait until it ends.
     #[inline]
     pub fn send_batch(&self) -> SendBatch<'_> {
-        SendBatch { owner: &self.0, state: self.state(), queue: self.0.sends.lock() }
+        SendBatch { owner: &self.0, queue: self.0.sends.lock(), state: self.state() }
     }
 
     /// Posts a receive for the peer's next SEND, or WRITE with immediate data.
@@ -56,12 +56,12 @@ impl QueuePair {
 pub struct SendBatch<'a> {
     owner: &'a Inner,
     state: State,
-    queue: MutexGuard<'a, Producer<Wqe>>,
+    queue: MutexGuard<'a, SendQueue>,
 }
 
 impl SendBatch<'_> {
     /// Adds a request. If it is refused, those before it stand.
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, request: SendRequest<'_>) -> Result<()> {
         let (options, operation) = (&self.owner.options, &request.operation);
         if matches!(self.state, State::Reset | State::Init | State::ReadyToReceive)
@@ -69,80 +69,56 @@ impl SendBatch<'_> {
         {
             return Err(self.refuse(operation));
         }
-        let (pieces, contents): (Option<&[Slice]>, &[u8]) = match &request.data {
-            Data::Piece(piece) => (Some(std::slice::from_ref(piece)), piece.as_bytes()),
-            Data::Pieces(pieces) => (Some(pieces), pieces.as_bytes()),
-            Data::Inline(bytes) => (None, bytes),
-            Data::Word(word) => (None, word.as_bytes()),
-            Data::Frames(buffer) => return self.push_frames(&request, buffer),
-        };
-        let bytes = pieces
-            .map_or(contents.len() as u64, |pieces| pieces.iter().map(|piece| u64::from(piece.length)).sum());
-        let fits = match pieces {
-            Some(pieces) => {
-                pieces.len() <= options.capacities.send_pieces as usize && bytes <= MAX_MESSAGE_BYTES.into()
+        let (kind, sizes) = (operation.opcode.kind, &options.capacities);
+        let (payload, bytes, fits) = match &request.data {
+            Data::Piece(sge) => {
+                (Payload::Sges(std::slice::from_ref(sge)), sge.length.into(), sizes.send_pieces != 0)
             }
-            None => {
-                !operation.fetches()
-                    && (bytes <= options.capacities.inline_bytes.into()
-                        || matches!(request.data, Data::Word(_)))
+            Data::Pieces(sges) => {
+                let bytes = sges.iter().map(|sge| u64::from(sge.length)).sum();
+                (Payload::Sges(sges), bytes, sges.len() <= sizes.send_pieces as usize)
             }
+            Data::Inline(data) => (
+                Payload::Inline(data),
+                data.len() as u64,
+                !kind.fetches() && data.len() <= sizes.inline_bytes as usize,
+            ),
+            Data::Word(word) => (Payload::Inline(word.as_bytes()), WORD_BYTES, !kind.fetches()),
+            Data::Frames(buffer) => (Payload::Sges(&[]), buffer.len() as u64, true),
         };
-        if !fits
-            || bytes != WORD_BYTES
-                && matches!(operation, Operation::CompareSwap { .. } | Operation::FetchAdd { .. })
-        {
-            return Err(self.refuse_data(operation.fetches(), pieces.map(<[Slice]>::len), bytes));
+        let is_attached =
+            options.service == Service::UnreliableDatagram || matches!(request.data, Data::Frames(_));
+        let attachment = if is_attached { Some(self.attachment(&request)?) } else { None };
+        let is_atomic = matches!(kind, Kind::CompareSwap | Kind::FetchAdd);
+        if !fits || bytes > MAX_MESSAGE_BYTES.into() || is_atomic && bytes != WORD_BYTES {
+            return Err(self.refuse_data(kind.fetches(), payload, bytes));
         }
-        let is_datagram = options.service == Service::UnreliableDatagram;
-        let to = if is_datagram { Some(self.destination(&request)?) } else { None };
-        // Field by field, since a whole entry would be built on the stack and copied twice.
-        let (entry, spare) = self.queue.stage_in_place().ok_or_else(queue_full)?;
-        let Wqe { id, operation, destination, frames, bytes: size, sges: count, signaled, solicited, fenced } =
-            entry;
-        (*destination, *frames) = (to, None);
-        (*id, *operation, *size) = (request.id, request.operation, bytes as u32);
-        *count = pieces.map(|pieces| pieces.len() as u8);
-        (*signaled, *solicited, *fenced) =
-            (request.signaled || options.signal_all, request.solicited, request.fenced);
-        match request.data {
-            Data::Piece(piece) => spare[..size_of::<Slice>()].copy_from_slice(piece.as_bytes()),
-            _ => spare[..contents.len()].copy_from_slice(contents),
-        }
+        let flags = if options.signal_all { request.flags | Flags::SIGNALED } else { request.flags };
+        let SendQueue { ring, mtu } = &mut *self.queue;
+        let (wqe, spare) = ring.stage_in_place().ok_or_else(queue_full)?;
+        wqe.compile(spare, Request { id: request.id, operation, flags, payload, bytes: bytes as u32 }, *mtu);
+        attachment.into_iter().for_each(|attachment| wqe.attach(attachment));
         Ok(())
-    }
-
-    #[inline]
-    fn push_frames(&mut self, request: &SendRequest<'_>, buffer: &FrameBuffer) -> Result<()> {
-        let options = &self.owner.options;
-        if options.service == Service::UnreliableDatagram {
-            return Err(Error::invalid(
-                "a datagram cannot be sent from a frame buffer; use registered memory",
-            ));
-        }
-        let entry = Wqe {
-            id: request.id,
-            operation: request.operation,
-            destination: None,
-            frames: Some(buffer.post(&request.operation)?),
-            bytes: buffer.len() as u32,
-            sges: Some(0),
-            signaled: request.signaled || options.signal_all,
-            solicited: request.solicited,
-            fenced: request.fenced,
-        };
-        self.queue.stage(entry).map(drop).ok_or_else(queue_full)
     }
 
     /// Forgets every request that was added.
     pub fn abort(mut self) {
-        self.queue.discard();
+        self.queue.ring.discard();
     }
 
-    fn destination(&self, request: &SendRequest<'_>) -> Result<Destination> {
+    #[inline]
+    fn attachment(&self, request: &SendRequest<'_>) -> Result<Attachment> {
+        if let Data::Frames(buffer) = request.data {
+            if self.owner.options.service == Service::UnreliableDatagram {
+                return Err(Error::invalid(
+                    "a datagram cannot be sent from a frame buffer; use registered memory",
+                ));
+            }
+            return buffer.post(&request.operation).map(Attachment::Frames);
+        }
         match request.destination {
             Some((address, queue_pair, queue_key)) if address.domain == self.owner.domain => {
-                Ok(Destination { path: Arc::clone(&address.path), queue_pair, queue_key })
+                Ok(Attachment::Destination { path: Arc::clone(&address.path), queue_pair, queue_key })
             }
             Some(_) => Err(Error::invalid(
                 "the address handle belongs to another protection domain; create it in the queue pair's own",
@@ -157,13 +133,14 @@ impl SendBatch<'_> {
         Error::invalid(match operation.suits(service) {
             true => format!("requests cannot be posted in {}; move the queue pair to RTS first", self.state),
             false => {
-                format!("a {service} queue pair has no {:?} operation of this form; use RC", operation.kind())
+                format!("a {service} queue pair has no {:?} operation of this form; use RC", operation.kind)
             }
         })
     }
 
     #[cold]
-    fn refuse_data(&self, fetches: bool, pieces: Option<usize>, bytes: u64) -> Error {
+    fn refuse_data(&self, fetches: bool, payload: Payload<'_>, bytes: u64) -> Error {
+        let pieces = if let Payload::Sges(sges) = payload { Some(sges.len()) } else { None };
         let sizes = self.owner.options.capacities;
         Error::invalid(match pieces {
             None if fetches => {
@@ -194,11 +171,11 @@ fn queue_full() -> Error {
 impl Drop for SendBatch<'_> {
     #[inline]
     fn drop(&mut self) {
-        let posted = self.queue.publish();
+        let posted = self.queue.ring.publish();
         if posted != 0 {
             // Only a reliable request's ACK promises another step.
             let reliable = self.owner.options.service == Service::ReliableConnected;
-            let ahead = || if reliable { self.queue.outstanding().saturating_sub(posted) } else { 0 };
+            let ahead = || if reliable { self.queue.ring.outstanding().saturating_sub(posted) } else { 0 };
             self.owner.domain.device().engine().ring(self.owner.number, &self.owner.doorbell, ahead);
         }
     }

@@ -3,8 +3,8 @@
 use std::ops::RangeBounds;
 
 use xroce_datapath::memory::{Access, Bind, Slice};
-use xroce_datapath::queue::Operation;
-use xroce_datapath::wire::{Qpn, Remote};
+use xroce_datapath::queue::{Flags, Operation};
+use xroce_datapath::wire::{Qpn, Remote, Trailer};
 
 use crate::{AddressHandle, FrameBuffer, MemoryRegion};
 
@@ -61,75 +61,65 @@ pub struct SendRequest<'a> {
     pub(super) operation: Operation,
     pub(super) data: Data<'a>,
     pub(super) destination: Option<(&'a AddressHandle, Qpn, u32)>,
-    pub(super) signaled: bool,
-    pub(super) solicited: bool,
-    pub(super) fenced: bool,
+    pub(super) flags: Flags,
 }
 
 impl<'a> SendRequest<'a> {
     #[inline]
     fn new(operation: Operation, data: impl Into<Data<'a>>) -> Self {
-        Self {
-            id: 0,
-            operation,
-            data: data.into(),
-            destination: None,
-            signaled: false,
-            solicited: false,
-            fenced: false,
-        }
+        Self { id: 0, operation, data: data.into(), destination: None, flags: Flags::empty() }
     }
 
     /// A SEND, into the peer's next receive.
     #[inline]
     pub fn send(data: impl Into<Data<'a>>) -> Self {
-        Self::new(Operation::Send { immediate: None }, data)
+        Self::new(Operation::send(Trailer::NONE), data)
     }
 
     /// A SEND with four more bytes, which show in the peer's completion.
     #[inline]
     pub fn send_with_immediate(data: impl Into<Data<'a>>, immediate: u32) -> Self {
-        Self::new(Operation::Send { immediate: Some(immediate) }, data)
+        Self::new(Operation::send((Trailer::Immediate, immediate)), data)
     }
 
     /// A SEND that also invalidates one of the peer's type 2 windows.
     pub fn send_with_invalidate(data: impl Into<Data<'a>>, key: u32) -> Self {
-        Self::new(Operation::SendInvalidate { key }, data)
+        Self::new(Operation::send((Trailer::Invalidate, key)), data)
     }
 
     /// A WRITE into the peer's memory, of which the peer is not told.
     #[inline]
     pub fn write(data: impl Into<Data<'a>>, remote: Remote) -> Self {
-        Self::new(Operation::Write { remote, immediate: None }, data)
+        Self::new(Operation::write(remote, Trailer::NONE), data)
     }
 
     /// A WRITE that also completes the peer's next receive, with four bytes.
     #[inline]
     pub fn write_with_immediate(data: impl Into<Data<'a>>, remote: Remote, immediate: u32) -> Self {
-        Self::new(Operation::Write { remote, immediate: Some(immediate) }, data)
+        Self::new(Operation::write(remote, (Trailer::Immediate, immediate)), data)
     }
 
     /// A READ from the peer's memory into `target`.
     #[inline]
     pub fn read(target: impl Into<Data<'a>>, remote: Remote) -> Self {
-        Self::new(Operation::Read { remote }, target)
+        Self::new(Operation::read(remote), target)
     }
 
     /// Sets the peer's aligned word to `swap` if it is `compare`. `target` gets its former value.
     #[inline]
     pub fn compare_swap(target: impl Into<Data<'a>>, remote: Remote, compare: u64, swap: u64) -> Self {
-        Self::new(Operation::CompareSwap { remote, compare, swap }, target)
+        Self::new(Operation::compare_swap(remote, compare, swap), target)
     }
 
     /// Adds to the peer's aligned word. `target` gets its former value.
     #[inline]
     pub fn fetch_add(target: impl Into<Data<'a>>, remote: Remote, add: u64) -> Self {
-        Self::new(Operation::FetchAdd { remote, add }, target)
+        Self::new(Operation::fetch_add(remote, add), target)
     }
 
     /// Writes the peer's aligned word in one indivisible store.
     pub fn atomic_write(value: u64, remote: Remote) -> Self {
-        Self::new(Operation::AtomicWrite { remote }, Data::Word(value))
+        Self::new(Operation::atomic_write(remote), Data::Word(value))
     }
 
     /// Opens the window with this [key](crate::MemoryWindow::key) onto a range of a region that has
@@ -141,12 +131,12 @@ impl<'a> SendRequest<'a> {
 
     /// The same, with the region named by key. A type 1 window is revoked by a bind of no bytes.
     pub fn bind_raw(key: u32, region_key: u32, address: u64, length: u64, access: Access) -> Self {
-        Self::new(Operation::Bind(Bind { key, region_key, address, length, access }), &[])
+        Self::new(Operation::bind(Bind { key, region_key, address, length, access }), &[])
     }
 
     /// Revokes a local type 2 window.
     pub fn invalidate(key: u32) -> Self {
-        Self::new(Operation::Invalidate { key }, &[])
+        Self::new(Operation::invalidate(key), &[])
     }
 
     /// Sets the id that its completion carries.
@@ -158,19 +148,19 @@ impl<'a> SendRequest<'a> {
     /// Asks for a completion on success too. It vouches for every request before it.
     #[inline]
     pub fn signaled(self) -> Self {
-        Self { signaled: true, ..self }
+        Self { flags: self.flags | Flags::SIGNALED, ..self }
     }
 
     /// Wakes a peer that waits for solicited completions only.
     #[inline]
     pub fn solicited(self) -> Self {
-        Self { solicited: true, ..self }
+        Self { flags: self.flags | Flags::SOLICITED, ..self }
     }
 
     /// Holds it back until earlier READs and atomics have completed.
     #[inline]
     pub fn fenced(self) -> Self {
-        Self { fenced: true, ..self }
+        Self { flags: self.flags | Flags::FENCED, ..self }
     }
 
     /// Addresses a datagram. For a multicast group the queue pair is [`Qpn::MULTICAST`].

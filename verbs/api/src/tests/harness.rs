@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use xroce_datapath::engine::Mode;
-use xroce_datapath::port::Port;
+use xroce_datapath::link::EthernetPort;
 use xroce_datapath::port::sim::{Network, Sent, Verdict};
 use xroce_datapath::time::{Instant, Nanos};
 use xroce_datapath::wire::{Header, Packet};
@@ -169,7 +169,7 @@ impl Sim {
         let host = |index: u8| {
             let link = Link::memory(index + 1);
             let ports = network.attach(link.state().mac, workers);
-            let ports = ports.into_iter().map(|port| vec![Box::new(port) as Box<dyn Port>]).collect();
+            let ports = ports.into_iter().map(|port| vec![Box::new(port) as Box<dyn EthernetPort>]).collect();
             let adapter = Adapter::start(link, ports, Mode::Manual, &Config::default()).unwrap();
             let device = Device::start(adapter).unwrap();
             Host { domain: device.create_domain().unwrap(), device }
@@ -259,6 +259,11 @@ impl Sim {
         let log = self.network.take_log();
         log.iter().filter(|frame| frame.from == host).map(|frame| (frame.at, header(frame))).collect()
     }
+}
+
+/// The usual seeds, or as many as `XROCE_TEST_SEEDS` asks for.
+pub fn seeds(usual: u64) -> Range<u64> {
+    0..std::env::var("XROCE_TEST_SEEDS").map_or(usual, |count| count.parse().unwrap())
 }
 
 pub fn header(frame: &Sent) -> Header {

@@ -318,11 +318,6 @@ fn run(seed: u64, conditions: Conditions, timeout: u8, calm: bool) -> Counters {
     counters
 }
 
-/// The usual seeds, or as many as `XROCE_TEST_SEEDS` asks for.
-fn seeds(usual: u64) -> Range<u64> {
-    0..std::env::var("XROCE_TEST_SEEDS").map_or(usual, |count| count.parse().unwrap())
-}
-
 #[test]
 fn on_a_perfect_network_nothing_is_sent_twice_or_waits_for_a_timer() {
     for seed in seeds(30) {

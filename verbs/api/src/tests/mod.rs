@@ -2,6 +2,7 @@
 
 mod congestion;
 mod conversation;
+mod differential;
 mod explanations;
 mod flow;
 mod forge;

@@ -76,27 +76,6 @@ fn two_pinned_workers_share_a_multi_queue_veth() {
     two_workers_cooperate(&Pair::on_veth(Wire { queues: 2, ..Wire::default() }, [&inline(2), &pinned(2)]));
 }
 
-/// The far worker receives on one queue and sends on the other.
-#[test]
-fn a_stream_is_taken_in_batches_and_a_conversation_at_once_whatever_its_queue() {
-    require!();
-    let pair = Pair::on_veth(Wire { queues: 2, ..Wire::default() }, [&inline(2), &inline(1)]);
-    let queues = pair.queues();
-    let [a, b] = pair.connect(&queues, [1, 0]);
-    let bytes = 14 * pair.device(0).port().mtu.bytes() as usize;
-    let (source, target) = (pair.register(0, pattern(1, bytes)), pair.register(1, vec![0; bytes]));
-    let pauses_after = |bytes: usize| {
-        for _ in 0..200 {
-            b.post_receive(0, &[target.slice(..)]).unwrap();
-            a.post_send(SendRequest::send(source.slice(..bytes)).signaled()).unwrap();
-            queues.iter().rev().for_each(|queue| drop(succeed(queue)));
-        }
-        pair.device(1).counters().receive_pauses
-    };
-    assert_eq!(pauses_after(8), 0);
-    assert!(pauses_after(bytes) > 0);
-}
-
 #[test]
 fn two_workers_share_the_memory_link() {
     two_workers_cooperate(&Pair::in_memory([&inline(2), &inline(2)]));

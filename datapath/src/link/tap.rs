@@ -9,7 +9,6 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, SystemTime};
@@ -17,7 +16,6 @@ use std::time::{Duration, SystemTime};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-use super::Engine;
 use crate::fork;
 use crate::port::{Frame, MAX_FRAME_BYTES};
 
@@ -192,13 +190,6 @@ impl Drop for Tap {
             // SAFETY: nothing points into the mapping but through `self`.
             let _ = unsafe { munmap(self.base.as_ptr().cast(), memory_bytes(self.kept_bytes)) };
         }
-    }
-}
-
-impl Engine {
-    /// Has every worker copy its frames to `tap`, or with `None`, stop.
-    pub fn set_tap(&self, tap: Option<Arc<Tap>>) {
-        self.call_each(move |worker| worker.links.tap = tap.clone());
     }
 }
 

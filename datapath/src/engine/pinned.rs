@@ -1,0 +1,33 @@
+//! Pinned mode's thread, which holds one worker for good and spins on it.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::JoinHandle;
+
+use super::shared::Shared;
+use crate::thread;
+use crate::time::Instant;
+
+pub(super) fn spawn(name: String, shared: Arc<Shared>, id: usize, core: usize) -> io::Result<JoinHandle<()>> {
+    let (report, pinned) = crossbeam_channel::bounded(1);
+    let thread = thread::spawn(name, move || {
+        let mut worker = shared.workers[id].lock();
+        let is_pinned = core < libc::CPU_SETSIZE as usize
+            && core_affinity::set_for_current(core_affinity::CoreId { id: core });
+        worker.localize();
+        let _ = report.send(is_pinned);
+        while is_pinned && !shared.stopping.load(Ordering::Relaxed) {
+            if worker.step(Instant::now()).frames == 0 {
+                std::hint::spin_loop();
+            }
+        }
+    })?;
+    if pinned.recv() == Ok(true) {
+        return Ok(thread);
+    }
+    let message = format!(
+        "core {core} does not exist or is not allowed to this process; pick one that `taskset -cp $$` lists"
+    );
+    Err(io::Error::new(io::ErrorKind::InvalidInput, message))
+}

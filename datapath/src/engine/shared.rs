@@ -1,0 +1,18 @@
+//! What an engine's handle and its threads all hold.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use crossbeam_channel::Sender;
+use crossbeam_utils::CachePadded;
+
+use super::mailbox::Mailboxes;
+use super::worker::{Command, Worker};
+use crate::sync::Mutex;
+
+pub(super) struct Shared {
+    pub workers: Box<[CachePadded<Mutex<Worker>>]>,
+    pub commands: Box<[Sender<Command>]>,
+    pub mailboxes: Arc<Mailboxes>,
+    pub stopping: AtomicBool,
+}

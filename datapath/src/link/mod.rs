@@ -1,0 +1,16 @@
+//! The seam below the transport. It lies at the BTH, and what crosses it is a *run*: consecutive packets
+//! of one queue pair that have one size and one opcode, each starting at its BTH.
+//!
+//! A [`Link`] owns everything below the BTH, the ICRC included, and so works it out once for a run.
+
+mod capture;
+mod ethernet;
+mod nic;
+mod seam;
+mod tap;
+
+pub(crate) use capture::Capture;
+pub use ethernet::{EthernetPort, Intake};
+pub use nic::Nic;
+pub use seam::{Filter, Link, Outbound, Run, Sink, Writer, copy_lent};
+pub use tap::{CapturedFrame, Tap};

@@ -1,0 +1,155 @@
+//! The link of a device with Ethernet ports. What it sends to itself goes round a ring in memory.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use super::ethernet::{Batch, EthernetPort, Intake, deliver, outer};
+use super::seam::{Filter, Link, Outbound, Sink, Writer, copy_lent};
+use crate::counters::{Counters, DropReason};
+use crate::path::Path;
+use crate::port::shm::ShmPort;
+use crate::port::{Frame, Handover, LentFrame, Port};
+use crate::wire::{Header, Qpn};
+
+/// One worker's ports, on the first of which it sends.
+pub struct Nic {
+    /// Queues of an interface, or rings to whoever has them.
+    pub ports: Vec<Box<dyn EthernetPort>>,
+    /// It serves the ports of a link that wraps this one, too.
+    pub intake: Intake,
+    has_carrier: bool,
+    loop_in: ShmPort,
+    loop_out: ShmPort,
+    looping_frames: usize,
+    pauses: u64,
+}
+
+impl Nic {
+    /// A link on these ports, which may be none.
+    pub fn new(ports: Vec<Box<dyn EthernetPort>>) -> io::Result<Self> {
+        let ((loop_in, loop_out), intake) = (ShmPort::pair()?, Intake::default());
+        Ok(Self { ports, intake, has_carrier: true, loop_in, loop_out, looping_frames: 0, pauses: 0 })
+    }
+
+    /// The port to send on, while the network can be reached.
+    #[inline]
+    pub fn uplink(&mut self) -> Option<&mut (dyn EthernetPort + 'static)> {
+        self.ports.first_mut().filter(|_| self.has_carrier).map(Box::as_mut)
+    }
+
+    /// Sends a run on that port, whatever its path says.
+    #[inline]
+    pub fn send_out(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
+        match self.uplink() {
+            Some(port) => port.send_run(run, write),
+            None => self.discard(run, DropReason::LinkDown),
+        }
+    }
+
+    /// Counts a run as sent and dropped.
+    #[cold]
+    pub fn discard(&mut self, run: &Outbound<'_>, reason: DropReason) -> u32 {
+        self.intake.drops.add(reason, run.packets.into());
+        run.packets
+    }
+
+    /// Sends one datagram whose recipients only its contents tell. A multicast one goes to the network.
+    /// `is_ours` sees the frame, and says whether this device gets it.
+    pub fn send_datagram(
+        &mut self,
+        run: &Outbound<'_>,
+        write: &mut Writer<'_>,
+        is_ours: impl FnOnce(Frame<'_>) -> bool,
+    ) -> u32 {
+        let outer = outer(run);
+        let Some(mut room) = self.loop_in.reserve(outer.frame_bytes()).map(|frame| outer.begin(frame)) else {
+            return 0;
+        };
+        let mut network = self.ports.first_mut().filter(|_| self.has_carrier && run.to == Qpn::MULTICAST);
+        if network.as_mut().is_some_and(|port| port.reserve(outer.frame_bytes()).is_none())
+            || !write(0, &mut room)
+        {
+            return 0;
+        }
+        network.map(|port| port.send_frame(room.frame()));
+        if is_ours(room.frame()) {
+            self.loop_in.commit();
+            self.looping_frames += 1;
+        }
+        1
+    }
+
+    /// Nothing that the device sends itself is lost: it stays in the ring until there is room for it.
+    fn receive_looped(&mut self, sink: &mut dyn Sink) -> usize {
+        let frames = self.loop_out.receive(sink.room().min(self.looping_frames));
+        self.pauses += u64::from(frames == 0);
+        self.looping_frames -= frames;
+        let batch = Batch { frames, crowded: false, looped: true };
+        deliver(&mut self.loop_out, batch, &mut self.intake.drops, sink, None);
+        frames
+    }
+}
+
+impl Link for Nic {
+    #[inline]
+    fn send(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
+        if run.to == Qpn::MULTICAST {
+            self.send_datagram(run, write, |_| true)
+        } else if run.path.local {
+            let sent = self.loop_in.send_run(run, write);
+            self.looping_frames += sent as usize;
+            sent
+        } else {
+            self.send_out(run, write)
+        }
+    }
+
+    fn send_lent(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        bytes: usize,
+        mut frame: LentFrame<'_>,
+    ) -> Handover {
+        let Some(port) = self.uplink().filter(|_| !path.local && header.destination != Qpn::MULTICAST) else {
+            return copy_lent(self, path, header, bytes, &frame);
+        };
+        path.envelope.seal(&mut frame.frame_mut(), path.next_hop.mac().unwrap_or_default(), header, bytes);
+        port.send_lent(frame)
+    }
+
+    #[inline]
+    fn flush(&mut self) -> bool {
+        let is_looping = self.looping_frames != 0;
+        if is_looping {
+            self.loop_in.flush();
+        }
+        self.ports.iter_mut().fold(is_looping, |pending, port| port.flush() | pending)
+    }
+
+    #[inline]
+    fn receive(&mut self, sink: &mut dyn Sink, mut filter: Option<&mut Filter<'_>>) -> usize {
+        let mut frames = if self.looping_frames == 0 { 0 } else { self.receive_looped(sink) };
+        for port in &mut self.ports {
+            frames += port.receive_runs(&mut self.intake, sink, filter.as_deref_mut());
+        }
+        frames
+    }
+
+    fn watch(&mut self, mut sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
+        for port in self.ports.iter_mut().map(Box::as_mut).chain([&mut self.loop_out as _]) {
+            port.watch(sleeper.is_some());
+            sleeper.as_mut().zip(port.descriptor()).map(|(sleeper, descriptor)| sleeper(descriptor));
+        }
+    }
+
+    fn set_carrier(&mut self, has_carrier: bool) {
+        self.has_carrier = has_carrier;
+    }
+
+    fn counters(&mut self) -> Counters {
+        let mut drops = self.intake.drops;
+        self.ports.iter().for_each(|port| drops.include(port.drops()));
+        Counters { drops, receive_pauses: self.pauses, ..Counters::default() }
+    }
+}

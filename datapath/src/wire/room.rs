@@ -1,0 +1,84 @@
+//! Room for one packet in a frame, and the ICRC that seals it.
+
+use std::convert::Infallible;
+
+use super::header::Header;
+use super::icrc::Icrc;
+use super::outer::ICRC_BYTES;
+use crate::port::{Frame, FrameMut};
+
+/// A frame whose outer headers are written. The rest holds stale bytes.
+pub struct Room<'a> {
+    pub(super) frame: FrameMut<'a>,
+    pub(super) transport_at: usize,
+    /// Over the outer headers.
+    pub(super) icrc: Icrc,
+}
+
+impl Room<'_> {
+    /// The whole frame.
+    #[inline]
+    pub fn frame(&self) -> Frame<'_> {
+        self.frame.as_frame()
+    }
+
+    /// From the BTH on, as far as any transport headers reach.
+    #[inline]
+    pub(crate) fn headers(&mut self) -> &mut [u8] {
+        &mut self.frame.head[self.transport_at..]
+    }
+
+    /// Ends a packet whose headers are written. `fill` provides any payload, and has the ICRC take it in
+    /// if it is given one.
+    #[inline]
+    pub(crate) fn seal<E>(
+        &mut self,
+        header_bytes: usize,
+        payload_bytes: usize,
+        fill: impl FnOnce(FrameMut<'_>, Option<&mut Icrc>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (frame, payload_at) = (&mut self.frame, self.transport_at + header_bytes);
+        let (padding_at, icrc_at) = (payload_at + payload_bytes, frame.len() - ICRC_BYTES);
+        let mut fused = Icrc::fuses(payload_bytes)
+            .then(|| self.icrc.add_transport(frame.head[self.transport_at..payload_at].into()));
+        if payload_bytes != 0 {
+            fill(frame.slice(payload_at..padding_at), fused.as_mut())?;
+        }
+        if padding_at != icrc_at {
+            frame.write(padding_at, &[0; 3]);
+            fused.iter_mut().for_each(|icrc| icrc.update(frame.as_frame().slice(padding_at..icrc_at)));
+        }
+        let icrc = fused
+            .unwrap_or_else(|| self.icrc.add_transport(frame.as_frame().slice(self.transport_at..icrc_at)));
+        frame.write(icrc_at, &icrc.to_bytes());
+        Ok(())
+    }
+
+    /// Writes the headers, and then [seals](Self::seal).
+    #[inline]
+    pub(crate) fn write<E>(
+        &mut self,
+        header: &Header,
+        payload_bytes: usize,
+        fill: impl FnOnce(FrameMut<'_>, Option<&mut Icrc>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        header.write(self.headers(), payload_bytes);
+        self.seal(header.opcode.header_bytes(), payload_bytes, fill)
+    }
+
+    /// The same for a payload that is not the user's memory.
+    #[inline]
+    pub(crate) fn write_copy(&mut self, header: &Header, payload: Frame<'_>) {
+        let Ok(()) = self.write::<Infallible>(header, payload.len(), |target, icrc| {
+            copy_summing(payload, target, icrc);
+            Ok(())
+        });
+    }
+}
+
+/// Fills a payload from memory that is not the user's.
+#[inline]
+pub(crate) fn copy_summing(source: Frame<'_>, mut target: FrameMut<'_>, icrc: Option<&mut Icrc>) {
+    target.copy_from(source);
+    icrc.into_iter().for_each(|icrc| icrc.update(source));
+}
