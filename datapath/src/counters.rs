@@ -119,7 +119,8 @@ impl Drops {
         self.0.iter().sum()
     }
 
-    pub(crate) fn count(&mut self, reason: DropReason) {
+    #[doc(hidden)]
+    pub fn count(&mut self, reason: DropReason) {
         self.add(reason, 1);
     }
 
@@ -127,7 +128,8 @@ impl Drops {
         self.0[reason as usize] += frames;
     }
 
-    pub(crate) fn include(&mut self, port: PortDrops) {
+    #[doc(hidden)]
+    pub fn include(&mut self, port: PortDrops) {
         self.0[DropReason::ReceiveRingFull as usize] += port.receive_ring_full;
         self.0[DropReason::NoReceiveBuffer as usize] += port.no_receive_buffer;
         self.0[DropReason::Oversize as usize] += port.oversize;

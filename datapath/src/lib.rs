@@ -13,13 +13,11 @@
 //! | [`link`] | Runs of packets, and all that lies below their BTH |
 //! | [`wire`] | Headers, opcodes, ICRC |
 //! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
-//! | [`directory`] | Which process on an interface has which port and multicast group |
 //! | [`netdev`] | A NIC's queues and features, the next hop's MAC, and netlink |
 //! | [`reserve`] | Memory set aside, so that running out of it is an error and no abort |
 
 pub mod counters;
 pub mod descriptors;
-pub mod directory;
 pub mod engine;
 pub mod fork;
 pub mod journal;

@@ -9,9 +9,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Condvar, PoisonError};
 use std::time::Duration;
 
-use super::{LocalAddress, Mac};
 use crate::sync::Mutex;
 use crate::thread::Waker;
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// A MAC as `ip` prints it.
+pub fn mac_text(mac: Mac) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
 
 /// A neighbour that does not answer.
 #[derive(Debug, thiserror::Error)]
@@ -54,8 +61,8 @@ impl NextHop {
     }
 
     /// One that a monitor resolves, which is woken whenever it is suspected.
-    pub fn unresolved(ip: IpAddr, via: &LocalAddress, monitor: Arc<Waker>) -> Arc<Self> {
-        Self::new(ip, via.interface.clone(), via.vlan, Some(monitor))
+    pub fn unresolved(ip: IpAddr, interface: &str, vlan: Option<u16>, monitor: Arc<Waker>) -> Arc<Self> {
+        Self::new(ip, interface.to_owned(), vlan, Some(monitor))
     }
 
     fn new(ip: IpAddr, interface: String, vlan: Option<u16>, monitor: Option<Arc<Waker>>) -> Arc<Self> {

@@ -25,5 +25,4 @@ pub use link::is_link_local;
 pub use multicast::Membership;
 pub use namespace::Namespace;
 pub use route::Route;
-pub use state::LinkState;
-pub use xroce_datapath::netdev::LocalAddress;
+pub use state::{LinkState, LocalAddress};

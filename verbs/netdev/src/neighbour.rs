@@ -196,7 +196,7 @@ impl Neighbours {
             if self.tracked.len() == self.tracked.capacity() {
                 self.tracked.retain(|_, tracked| tracked.hop.strong_count() > 0);
             }
-            let hop = NextHop::unresolved(ip, via, Arc::clone(alarm));
+            let hop = NextHop::unresolved(ip, &via.interface, via.vlan, Arc::clone(alarm));
             self.tracked.insert(key, Tracked { hop: Arc::downgrade(&hop), probe: None });
             hop
         });

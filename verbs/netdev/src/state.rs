@@ -4,7 +4,25 @@ use std::net::IpAddr;
 
 use xroce_datapath::netdev::Mac;
 
-use crate::{LocalAddress, NetdevError};
+use crate::NetdevError;
+
+/// An address that a device answers to, with the interface that holds it: the device itself, a VLAN
+/// above it, or the bridge or bond that it is a port of.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LocalAddress {
+    /// The address.
+    pub ip: IpAddr,
+    /// The 802.1Q tag that its frames carry.
+    pub vlan: Option<u16>,
+    /// The holder's index.
+    pub ifindex: u32,
+    /// The holder's MAC.
+    pub mac: Mac,
+    /// The holder's name.
+    pub interface: String,
+    /// The holder's IP MTU.
+    pub mtu: u32,
+}
 
 /// A device at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,8 +1,8 @@
 //! Whom an owner turns away at the door.
 
-use xroce_datapath::directory::BLOCKS;
 use xroce_datapath::limits::MAX_WORKERS;
 
+use crate::directory::BLOCKS;
 use crate::local::Local;
 use crate::message::{Application, Objection};
 use crate::socket::{Connection, Name};

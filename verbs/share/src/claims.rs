@@ -5,9 +5,8 @@ use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use xroce_datapath::directory::{Claim, Directory};
-
 use crate::diagnostics;
+use crate::directory::{Claim, Directory};
 use crate::error::{Error, Result};
 use crate::message::Interest;
 

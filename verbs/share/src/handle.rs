@@ -8,8 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use xroce_datapath::directory::{BindMode, Cover, ServicePort};
-use xroce_datapath::engine::{Engine, Exchange, block_of};
+use xroce_datapath::engine::{Engine, block_of};
 use xroce_datapath::path::Path;
 use xroce_datapath::port::FramePool;
 use xroce_datapath::sync::{Mutex, MutexGuard};
@@ -17,10 +16,12 @@ use xroce_datapath::wire::Qpn;
 use xroce_netdev::LinkState;
 
 use crate::diagnostics;
+use crate::directory::{BindMode, Cover, ServicePort};
 use crate::error::{Error, Result};
 use crate::local::Settings;
 use crate::message::Interest;
 use crate::service::{Reach, Service};
+use crate::switch::{Exchange, SwitchControl};
 use crate::timeouts::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
 
 /// How often a bind looks whether the server is back.
@@ -41,6 +42,7 @@ pub struct Share {
 pub struct ShareHandle {
     /// The device's engine.
     pub engine: Arc<Engine>,
+    switch: SwitchControl,
     exchange: Arc<Exchange>,
     service: Mutex<Service>,
     on_reach: OnceLock<Box<dyn Fn(bool) + Send + Sync>>,
@@ -68,6 +70,7 @@ impl Share {
     fn new(service: Service) -> Self {
         let handle = Arc::new(ShareHandle {
             engine: Arc::clone(&service.local.engine),
+            switch: service.local.switch.clone(),
             exchange: Arc::clone(&service.local.exchange),
             service: Mutex::new(service),
             on_reach: OnceLock::new(),
@@ -80,7 +83,7 @@ impl Share {
 impl Drop for Share {
     fn drop(&mut self) {
         let deadline = Instant::now() + LINGER;
-        while self.handle.engine.is_holding_datagrams() && Instant::now() < deadline {
+        while self.handle.switch.is_holding_datagrams() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }
         self.handle.stopping.store(true, Ordering::SeqCst);

@@ -9,17 +9,18 @@ use std::io;
 use std::net::IpAddr;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use xroce_datapath::directory::{BLOCKS, BindMode, Blocks, Cover, FIRST_UNPRIVILEGED_PORT, ServicePort};
-use xroce_datapath::engine::{Target, block_of};
+use xroce_datapath::engine::block_of;
 use xroce_datapath::wire::Qpn;
 
 use crate::claim_file::{ClaimFile, Holder};
 use crate::credentials::ROOT;
 use crate::diagnostics;
+use crate::directory::{BLOCKS, BindMode, Blocks, Cover, FIRST_UNPRIVILEGED_PORT, ServicePort};
 use crate::local::{Local, crowding};
 use crate::message::{Interest, Objection};
 use crate::run_directory::RunDirectory;
 use crate::socket::{self, Descriptor};
+use crate::switch::Target;
 
 // What one user may hold. None is all that the interface has of its kind.
 const MAX_PROCESSES: usize = 192;
@@ -131,7 +132,7 @@ impl Ledger {
         // What is left behind is found ended again by the next server.
         let _ = [socket, self.directory.claim_file(block)].map(fs::remove_file);
         self.ports.retain(|&(.., holder)| holder != block);
-        local.engine.forget_block(block);
+        local.switch.forget_block(block);
     }
 
     /// A process that comes back states its claims again. They stay in force meanwhile.
@@ -227,7 +228,7 @@ impl Ledger {
 
     /// Brings the indexes and the workers into line with a claim that has come or gone.
     fn apply(&mut self, local: &Local, block: u8, interest: Interest, held: bool) {
-        let (engine, account) = (&local.engine, self.account(block));
+        let (switch, account) = (&local.switch, self.account(block));
         match interest {
             Interest::Port { port, mode } => {
                 account.ports = if held { account.ports + 1 } else { account.ports - 1 };
@@ -236,7 +237,7 @@ impl Ledger {
                 let hearing = [BindMode::Listening, BindMode::Former];
                 if hearing.contains(&mode) {
                     let hears = hearing.iter().any(|&mode| self.ports.contains(&(port, mode, block)));
-                    engine.set_listener(port, hears.then_some(block));
+                    switch.set_listener(port, hears.then_some(block));
                 }
             }
             Interest::Group { group, vlan } => {
@@ -245,14 +246,14 @@ impl Ledger {
                 } else {
                     account.groups.remove(&(group, vlan))
                 };
-                engine.set_group_member(group.into(), block, account.groups.iter().any(|it| it.0 == group));
+                switch.set_group_member(group.into(), block, account.groups.iter().any(|it| it.0 == group));
             }
             Interest::Target { host, number } => {
-                engine.set_target(block, Target::remote(host.into(), Qpn::new(number)), held);
+                switch.set_target(block, Target::remote(host.into(), Qpn::new(number)), held);
             }
             Interest::Sender { number, block: sender } if held && !self.hears(block, number, sender) => {}
             Interest::Sender { number, block: sender } => {
-                engine.set_target(sender, Target::local(Qpn::new(number)), held);
+                switch.set_target(sender, Target::local(Qpn::new(number)), held);
             }
         }
     }
@@ -260,7 +261,7 @@ impl Ledger {
     fn enter(&mut self, local: &Local, block: u8, holder: Holder, claims: ClaimFile) {
         let (groups, ports, doubted) = Default::default();
         self.accounts.insert(block, Account { holder, claims, groups, ports, doubted });
-        local.engine.add_block(block);
+        local.switch.add_block(block);
     }
 
     /// The claims of other blocks to the same port, on any of the same addresses.

@@ -3,17 +3,18 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use xroce_datapath::directory::{BLOCKS, Blocks, Directory};
-use xroce_datapath::engine::{Engine, Exchange, Lookup, Mode};
+use xroce_datapath::engine::{Engine, Mode};
 use xroce_datapath::port::xsk::XskConfig;
 use xroce_datapath::wire::Qpn;
 use xroce_netdev::LinkState;
 
 use crate::claims::Claims;
 use crate::credentials::Group;
+use crate::directory::{BLOCKS, Blocks, Directory};
 use crate::error::Result;
 use crate::message::Interest;
 use crate::run_directory::RunDirectory;
+use crate::switch::{Exchange, Lookup, SwitchControl};
 
 /// What a device brings to an interface.
 #[derive(Clone)]
@@ -32,6 +33,7 @@ pub struct Settings {
 
 pub(crate) struct Local {
     pub engine: Arc<Engine>,
+    pub switch: SwitchControl,
     pub exchange: Arc<Exchange>,
     pub on_departure: Arc<dyn Fn(u8) + Send + Sync>,
     pub link: LinkState,
@@ -73,12 +75,12 @@ impl Local {
     /// Moves its claims there, and has the workers look there.
     pub fn use_directory(&mut self, directory: Arc<Directory>) {
         self.claims.set_directory(Some(Arc::clone(&directory)));
-        self.engine.set_lookup(Lookup::Directory(directory));
+        self.switch.set_lookup(Lookup::Directory(directory));
     }
 
     /// Leaves its claims, and those questions, to a server.
     pub fn use_server(&mut self) {
-        self.engine.set_lookup(Lookup::AtServer);
+        self.switch.set_lookup(Lookup::AtServer);
         self.claims.set_directory(None);
         self.presence = None;
     }

@@ -4,11 +4,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use xroce_datapath::directory::{BindMode, Blocks};
 use xroce_datapath::journal::Ack;
 use xroce_datapath::port::shm::ShmPort;
 use xroce_datapath::port::xsk::{self, ProgramDescriptors, XskReport};
 
+use crate::directory::{BindMode, Blocks};
 use crate::error::{Error, Result};
 use crate::local::Local;
 use crate::message::{Application, End, Interest, IpcMessage};
@@ -28,7 +28,7 @@ pub(crate) struct Member {
 }
 
 /// What an owner leaves to its successor.
-pub(crate) struct Handover {
+pub(crate) struct Inheritance {
     pub sockets: XskReport,
     pub program: Option<ProgramDescriptors>,
 }
@@ -91,7 +91,7 @@ impl Member {
         &mut self,
         local: &mut Local,
         peers: &mut Peers,
-        handover: &mut Option<Handover>,
+        inheritance: &mut Option<Inheritance>,
     ) -> Result<(), Parting> {
         let mut messages = Vec::new();
         let outcome = self.connection.converse(|_, message, descriptors| {
@@ -113,12 +113,12 @@ impl Member {
                     joined.into_iter().for_each(|directory| local.use_directory(directory));
                 }
                 IpcMessage::Welcome { sockets, served } => {
-                    *handover = Some(Handover { sockets, program: descriptors.try_into().ok() });
+                    *inheritance = Some(Inheritance { sockets, program: descriptors.try_into().ok() });
                     self.settle_in(local, peers, served);
                 }
                 IpcMessage::Yield { sockets, blocks } => {
                     let listener = descriptors.pop().ok_or(Parting::Orphaned)?;
-                    *handover = Some(Handover { sockets, program: descriptors.try_into().ok() });
+                    *inheritance = Some(Inheritance { sockets, program: descriptors.try_into().ok() });
                     return Err(Parting::Succeeded(listener, blocks));
                 }
                 IpcMessage::Refusal(objection) => return Err(Parting::Refused(objection.into())),
@@ -162,6 +162,6 @@ impl Member {
             local.claims.all().filter(|it| !matches!(it, Interest::Port { mode: BindMode::Former, .. }));
         lasting.for_each(|interest| _ = self.want(interest));
         self.connection.send(&IpcMessage::Restated);
-        self.lanes.drain(..).for_each(|(number, lane)| local.engine.add_port(number, Box::new(lane)));
+        self.lanes.drain(..).for_each(|(number, lane)| local.switch.add_port(number, Box::new(lane)));
     }
 }

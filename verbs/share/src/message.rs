@@ -7,10 +7,10 @@ use std::io;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use xroce_datapath::directory::{BindMode, Blocks, ServicePort};
 use xroce_datapath::port::xsk::XskReport;
 use xroce_datapath::wire::Qpn;
 
+use crate::directory::{BindMode, Blocks, ServicePort};
 use crate::error::Error;
 
 /// Changes with these messages, the layout of a lane, or the offsets in the directory.

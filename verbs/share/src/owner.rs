@@ -8,8 +8,6 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use xroce_datapath::directory::Blocks;
-use xroce_datapath::engine::Policy;
 use xroce_datapath::limits::MAX_QUEUE_PAIRS;
 use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::{Depth, ShmPort};
@@ -17,12 +15,14 @@ use xroce_datapath::port::xsk::{Attachment, XskPort};
 
 use crate::admission::{check_application, check_block, check_user};
 use crate::diagnostics;
+use crate::directory::Blocks;
 use crate::error::{Error, Result};
 use crate::ledger::Denial;
 use crate::local::Local;
 use crate::message::{Application, End, Interest, IpcMessage, Objection};
 use crate::serving::Serving;
 use crate::socket::{self, Connection, Listener, Lobby, Ready, Watched};
+use crate::switch::Policy;
 
 /// The most messages that one user's members may leave unread.
 const MAX_BACKLOG: usize = 2 * MAX_QUEUE_PAIRS as usize;
@@ -67,16 +67,16 @@ impl Owner {
         let mut owner = Self { attachment, listener, lobby, members, serving, steered };
         owner.follow_link(local)?;
         // Those who have yet to come back must not have their traffic refused in their name.
-        local.engine.set_company(owner.serving.is_some() || !local.others().is_empty());
+        local.switch.set_company(owner.serving.is_some() || !local.others().is_empty());
         ports
             .into_iter()
             .enumerate()
-            .for_each(|(number, port)| local.engine.add_port(number, Box::new(port)));
+            .for_each(|(number, port)| local.switch.add_port(number, Box::new(port)));
         Ok(owner)
     }
 
     pub fn follow_link(&mut self, local: &Local) -> Result<()> {
-        local.engine.set_policy(Policy {
+        local.switch.set_policy(Policy {
             addresses: local.link.addresses.clone(),
             udp_port: local.config.udp_port,
             max_frame_bytes: self.attachment.report().max_frame_bytes,
@@ -161,9 +161,9 @@ impl Owner {
 
     /// Frees the queues, and lets go of every member.
     pub fn resign(&mut self, local: &Local) {
-        self.members.keys().for_each(|&block| local.engine.remove_member(block));
-        local.engine.remove_ports();
-        local.engine.set_company(false);
+        self.members.keys().for_each(|&block| local.switch.remove_member(block));
+        local.switch.remove_ports();
+        local.switch.set_company(false);
     }
 
     /// The name itself changes hands, so that no member can take it in between.
@@ -209,10 +209,10 @@ impl Owner {
 
         self.dismiss(local, block);
         self.serving.iter_mut().for_each(|serving| serving.note_arrival(block));
-        local.engine.set_company(true);
+        local.switch.set_company(true);
         for (number, (lane, descriptors)) in lanes.into_iter().enumerate() {
             lane.descriptor().into_iter().for_each(socket::refuse_descriptors);
-            local.engine.add_member(number, block, user, lane);
+            local.switch.add_member(number, block, user, lane);
             connection.send_with(&IpcMessage::Lane { number }, descriptors.into());
         }
         let served = self.serving.as_ref().map(|serving| serving.ledger.blocks());
@@ -222,14 +222,14 @@ impl Owner {
 
     fn dismiss(&mut self, local: &Local, block: u8) {
         let Some(Member { connection, lanes, .. }) = self.members.remove(&block) else { return };
-        local.engine.remove_member(block);
+        local.switch.remove_member(block);
         if let Some(serving) = &mut self.serving {
             return serving.note_dismissal(block, connection, lanes);
         }
         self.steer(local).unwrap_or_else(diagnostics::say);
         let mut others = local.others();
         others.remove(block);
-        local.engine.set_company(!(self.members.is_empty() && others.is_empty()));
+        local.switch.set_company(!(self.members.is_empty() && others.is_empty()));
     }
 
     /// A server frees the claims of a process only once that has ended, and then tells the others.

@@ -10,18 +10,18 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use xroce_datapath::directory::{BLOCKS, Blocks};
-use xroce_datapath::engine::Route;
 use xroce_datapath::journal::AckTable;
 use xroce_datapath::limits::MAX_WORKERS;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::time::{Instant, Nanos};
 
 use crate::diagnostics;
+use crate::directory::{BLOCKS, Blocks};
 use crate::error::{Error, Result};
 use crate::local::Local;
 use crate::message::{End, IpcMessage};
 use crate::socket::{Connection, Descriptor, Listener, Lobby, Name, Ready, Watched};
+use crate::switch::Route;
 
 /// How long frames for a block that nobody has are dropped, before another asks again.
 const VACANT_FOR: Nanos = Nanos::millis(10);
@@ -116,7 +116,7 @@ impl Peers {
     /// A server says that a process has ended. Of one that we are linked to, the link has told us.
     pub fn note_gone(&mut self, local: &Local, block: u8, died: bool) {
         if self.distant.remove(block) {
-            local.engine.set_route(block, Route::Unknown);
+            local.switch.set_route(block, Route::Unknown);
             local.report_departure(block, died);
         }
     }
@@ -150,16 +150,16 @@ impl Peers {
             }
             None if key.is_some() => {
                 self.distant.insert(block);
-                local.engine.set_route(block, Route::ThroughOwner);
+                local.switch.set_route(block, Route::ThroughOwner);
             }
-            None => local.engine.set_route(block, Route::Absent(Instant::now() + VACANT_FOR)),
+            None => local.switch.set_route(block, Route::Absent(Instant::now() + VACANT_FOR)),
         }
         Ok(())
     }
 
     /// Without their server, other blocks must be asked for anew.
     pub fn forget_distant(&mut self, local: &Local) {
-        std::mem::take(&mut self.distant).for_each(|block| local.engine.set_route(block, Route::Unknown));
+        std::mem::take(&mut self.distant).for_each(|block| local.switch.set_route(block, Route::Unknown));
     }
 
     fn add(&mut self, block: u8, mut connection: Connection) {
@@ -174,7 +174,7 @@ impl Peers {
         diagnostics::say(error);
         self.links.retain(|(linked, _)| *linked != block);
         self.acks.remove(&block);
-        local.engine.set_route(block, Route::Absent(Instant::now() + REFUSED_FOR));
+        local.switch.set_route(block, Route::Absent(Instant::now() + REFUSED_FOR));
     }
 
     fn listen(&mut self, local: &Local, ready: &Ready) {
@@ -193,7 +193,7 @@ impl Peers {
             // A second connection may have brought a lane, with frames in it.
             closed.iter_mut().for_each(|(_, connection)| _ = hear(local, block, connection, &mut self.acks));
             if !closed.is_empty() {
-                local.engine.set_route(block, Route::Unknown);
+                local.switch.set_route(block, Route::Unknown);
                 if let Some(acks) = self.acks.remove(&block) {
                     local.engine.take_last_acks(block, move |from| acks.get(from));
                 }
@@ -207,7 +207,7 @@ fn hear(local: &Local, block: u8, connection: &mut Connection, acks: &mut Acks) 
     connection.converse(|_, message, descriptors| {
         match message {
             IpcMessage::Acks => _ = acks.insert(block, adopt_acks(descriptors)?),
-            IpcMessage::Lane { number } => local.engine.add_lane(number, block, adopt_lane(descriptors)?),
+            IpcMessage::Lane { number } => local.switch.add_lane(number, block, adopt_lane(descriptors)?),
             _ => return Err(End::Closed),
         }
         Ok(())
@@ -221,7 +221,7 @@ fn offer_lanes(local: &Local, block: u8, connection: &mut Connection, numbers: R
     for number in numbers {
         let (lane, descriptors) = ShmPort::create(Depth::Shallow)?;
         connection.send_with(&IpcMessage::Lane { number }, descriptors.into());
-        local.engine.add_lane(number, block, lane);
+        local.switch.add_lane(number, block, lane);
     }
     Ok(())
 }

@@ -15,9 +15,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use xroce_datapath::directory::Blocks;
-
 use crate::credentials::{Group, ROOT};
+use crate::directory::Blocks;
 use crate::error::{Error, Result};
 use crate::socket::{self, Connection, Descriptor, Listener};
 

@@ -9,8 +9,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use xroce_datapath::directory::{BLOCKS, Blocks, SERVER_BLOCK};
-use xroce_datapath::engine::{Engine, Exchange, Lookup, SharedLink, Table};
+use xroce_datapath::engine::Engine;
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{self, XskError, XskReport};
 use xroce_netdev::LinkState;
@@ -18,16 +17,18 @@ use xroce_netdev::LinkState;
 use crate::claims::Claims;
 use crate::credentials::ROOT;
 use crate::diagnostics;
+use crate::directory::{BLOCKS, Blocks, SERVER_BLOCK};
 use crate::enrolment::enrol;
 use crate::error::{Error, Result};
 use crate::local::{Local, Settings, crowding};
-use crate::member::{Handover, Member, Parting};
+use crate::member::{Inheritance, Member, Parting};
 use crate::message::{Application, Interest, IpcMessage};
 use crate::owner::Owner;
 use crate::peers::Peers;
 use crate::run_directory::RunDirectory;
 use crate::serving::Serving;
 use crate::socket::{Connection, Listener, Name, Ready, Watched};
+use crate::switch::{Exchange, Lookup, SharedLink, SwitchControl, Table};
 
 /// How long the port stays up without an owner. A takeover is over by then, and shows only as a delay.
 const GRACE: Duration = Duration::from_millis(500);
@@ -61,7 +62,7 @@ pub(crate) struct Setback {
 
 pub(crate) struct Service {
     role: Role,
-    handover: Option<Handover>,
+    inheritance: Option<Inheritance>,
     peers: Option<Peers>,
     pub local: Local,
     pub setback: Option<Setback>,
@@ -97,14 +98,12 @@ impl Service {
                 (role, block?.ok_or_else(crowding)?)
             }
         };
-        let engine = Engine::start(
-            mode,
-            (0..workers).map(|_| SharedLink::new(block)).collect::<io::Result<_>>()?,
-            block,
-        )?;
+        let links = (0..workers).map(|_| SharedLink::new(block)).collect::<io::Result<_>>()?;
+        let engine = Arc::new(Engine::start(mode, links, block)?);
         engine.open_journal()?;
         let mut local = Local {
-            engine: Arc::new(engine),
+            switch: SwitchControl(Arc::clone(&engine)),
+            engine,
             exchange,
             on_departure,
             link,
@@ -117,16 +116,16 @@ impl Service {
             targets: HashMap::new(),
         };
         if local.serving.is_some() {
-            local.engine.set_lookup(Lookup::Serving(Table::default()));
+            local.switch.set_lookup(Lookup::Serving(Table::default()));
         } else {
-            local.engine.share(&local.exchange);
+            local.switch.share(&local.exchange);
             if !matches!(role, Role::Member(_)) {
                 local.open_directories()?;
             }
         }
         Ok(Self {
             role,
-            handover: None,
+            inheritance: None,
             peers: Some(peers),
             local,
             setback: None,
@@ -161,7 +160,7 @@ impl Service {
             Role::Member(member) => member.connection.peer.process,
             Role::None | Role::Seeking(_) => 0,
         };
-        Some(Reach { sockets: self.handover.as_ref()?.sockets.clone(), owner: Some(owner) })
+        Some(Reach { sockets: self.inheritance.as_ref()?.sockets.clone(), owner: Some(owner) })
     }
 
     /// The frames that the queues can send in place, if there are any and they are ours.
@@ -229,7 +228,7 @@ impl Service {
         if let Role::Owner(owner) = &mut self.role {
             owner.resign(&self.local);
         }
-        (self.handover, self.role, self.peers) = (None, Role::None, None);
+        (self.inheritance, self.role, self.peers) = (None, Role::None, None);
     }
 
     /// What to sleep on, and until when.
@@ -253,7 +252,7 @@ impl Service {
         peers.serve(&self.local, ready);
         let outcome = match std::mem::replace(&mut self.role, Role::None) {
             Role::Member(mut member) if ready.has(&member.connection) => {
-                match member.serve(&mut self.local, peers, &mut self.handover) {
+                match member.serve(&mut self.local, peers, &mut self.inheritance) {
                     Ok(()) => Ok(Some(Role::Member(member))),
                     Err(parting) => self.part(member, parting),
                 }
@@ -261,7 +260,8 @@ impl Service {
             Role::Owner(mut owner) => match owner.serve(&self.local, ready) {
                 None => Ok(Some(Role::Owner(owner))),
                 Some(server) => {
-                    self.handover = Some(Handover { sockets: owner.attachment.report(), program: None });
+                    self.inheritance =
+                        Some(Inheritance { sockets: owner.attachment.report(), program: None });
                     owner.give_way(&self.local, server);
                     self.cut_off_at = Instant::now();
                     Ok(None)
@@ -281,14 +281,14 @@ impl Service {
     fn part(&mut self, member: Member, parting: Parting) -> Result<Option<Role>, Setback> {
         if member.served.is_some() {
             self.cut_off_at = Instant::now();
-            self.local.engine.remove_ports();
+            self.local.switch.remove_ports();
         }
         match parting {
             Parting::Orphaned if member.served.is_some() => self.seek(),
             Parting::Orphaned => Ok(None),
             Parting::Refused(error) => {
                 // An owner that will not have us must not find the program kept attached by us.
-                self.handover.iter_mut().for_each(|handover| handover.program = None);
+                self.inheritance.iter_mut().for_each(|inheritance| inheritance.program = None);
                 Err(error.into())
             }
             Parting::Succeeded(listener, blocks) => self.own(Some(Listener::on(listener)?), blocks).map(Some),
@@ -308,7 +308,7 @@ impl Service {
         };
         if self.cut_off_at.elapsed() > GRACE && !is_server {
             // No takeover is coming, and a server could not attach its program while we hold this one.
-            self.handover.iter_mut().for_each(|handover| handover.program = None);
+            self.inheritance.iter_mut().for_each(|inheritance| inheritance.program = None);
         }
         if self.local.is_served() && !is_server && !self.leave_server()? {
             let message = format!("`xroce serve {}` has ended; start it again", self.local.name());
@@ -369,15 +369,15 @@ impl Service {
     fn own(&mut self, name: Option<Listener>, expected: Blocks) -> Result<Role, Setback> {
         let (link, mut config) = (&self.local.link, self.local.config.clone());
         // The NIC may have been set up to steer RoCE to just these.
-        config.queues = config.queues.or_else(|| Some(self.handover.as_ref()?.sockets.queues.clone()));
-        if self.handover.is_some() {
+        config.queues = config.queues.or_else(|| Some(self.inheritance.as_ref()?.sockets.queues.clone()));
+        if self.inheritance.is_some() {
             // A device that began as a member has its pool on the heap.
             config.pool_chunks = 0;
         }
-        let program = self.handover.as_mut().and_then(|handover| handover.program.take());
-        let opened = match program.as_ref().zip(self.handover.as_ref()) {
-            Some((program, handover)) => {
-                xsk::take_over(&link.name, link.mtu, &config, (program, &handover.sockets))
+        let program = self.inheritance.as_mut().and_then(|inheritance| inheritance.program.take());
+        let opened = match program.as_ref().zip(self.inheritance.as_ref()) {
+            Some((program, inheritance)) => {
+                xsk::take_over(&link.name, link.mtu, &config, (program, &inheritance.sockets))
             }
             None => xsk::open(&link.name, link.ifindex, link.mtu, &config),
         };

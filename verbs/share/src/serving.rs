@@ -6,12 +6,12 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, fallocate, fstat};
-use xroce_datapath::directory::{BLOCKS, Blocks};
 use xroce_datapath::engine::block_of;
 use xroce_datapath::journal::ServedAcks;
 use xroce_datapath::wire::Qpn;
 
 use crate::credentials::ROOT;
+use crate::directory::{BLOCKS, Blocks};
 use crate::error::Result;
 use crate::ledger::Ledger;
 use crate::local::Local;

@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xroce_datapath::directory::BindMode;
 use xroce_netdev::NetdevError;
+use xroce_share::BindMode;
 
 use super::id::{Event, Id, Options, Role, State};
 use super::ports::{self, EPHEMERAL, Reservation};

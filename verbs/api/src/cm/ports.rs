@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
-use xroce_datapath::directory::{BindMode, Cover, ServicePort};
 use xroce_datapath::sync::Mutex;
-use xroce_share::{Hold, ShareHandle};
+use xroce_share::{BindMode, Cover, Hold, ServicePort, ShareHandle};
 
 use super::PortSpace;
 use super::protocol::{Binding, Scope};

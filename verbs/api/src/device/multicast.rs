@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use xroce_datapath::engine::{Engine, GROUP_DELAY};
+use xroce_datapath::engine::Engine;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::{Gid, Qpn};
 use xroce_netdev::Membership;
-use xroce_share::Hold;
+use xroce_share::{GROUP_DELAY, Hold};
 
 use super::{Limits, Link};
 use crate::error::Explain;

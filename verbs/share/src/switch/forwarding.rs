@@ -1,70 +1,22 @@
-//! A worker's links to the other processes on its interface, and which frame takes which.
-//!
-//! There are two kinds. A *peer* is a process of the same user, and frames between the two go straight
-//! over a lane of shared memory. A *member* reaches the network through us, the interface's owner; see
-//! [`relay`]. A member's own lanes to the owner are simply its ports.
-//!
-//! A worker never waits for another process. It asks the [`Exchange`] for a missing lane and tries
-//! again, and drops what it has for a process that has stopped reading.
+//! Which lane a frame for this host takes.
 
-mod control;
-mod link;
-mod management;
-mod police;
-mod relay;
-mod served;
-mod sorting;
-
-use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use self::link::SharedLink;
-pub use self::police::{Policy, Target};
-use self::relay::Members;
-pub use self::served::Table;
-use self::sorting::Sorter;
-pub use self::sorting::{GROUP_DELAY, Lookup};
-use super::numbering::block_of;
-use crate::counters::{DropReason, Drops};
+use xroce_datapath::counters::{DropReason, Drops};
+use xroce_datapath::engine::block_of;
+use xroce_datapath::link::EthernetPort;
+use xroce_datapath::port::shm::ShmPort;
+use xroce_datapath::port::{Frame, MAX_FRAME_BYTES, Port};
+use xroce_datapath::time::{Instant, Nanos};
+use xroce_datapath::wire::{Packet, Qpn};
+
+use super::exchange::Exchange;
+use super::members::Members;
+use super::sorting::Sorter;
 use crate::directory::{BLOCKS, Blocks, SERVER_BLOCK};
-use crate::link::EthernetPort;
-use crate::port::shm::ShmPort;
-use crate::port::{Frame, MAX_FRAME_BYTES, Port};
-use crate::thread::Waker;
-use crate::time::{Instant, Nanos};
-use crate::wire::{Packet, Qpn};
 
 /// How long senders wait for a full lane. After that its reader counts as stopped, until it reads.
 const PATIENCE: Nanos = Nanos::millis(100);
-
-/// Where workers ask for lanes, and wake the thread that makes them.
-#[derive(Debug)]
-pub struct Exchange {
-    /// Rung for each request.
-    pub waker: Waker,
-    requests: [AtomicU64; 4],
-}
-
-impl Exchange {
-    /// An exchange with no requests.
-    pub fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { waker: Waker::new()?, requests: Default::default() }))
-    }
-
-    /// Asks for a way to `block`.
-    pub fn request(&self, block: u8) {
-        for (requests, bit) in self.requests.iter().zip(Blocks::only(block).0) {
-            requests.fetch_or(bit, Ordering::SeqCst);
-        }
-        self.waker.wake();
-    }
-
-    /// The blocks that were asked for since the last call. Each must be given a lane or a [`Route`].
-    pub fn take_requests(&self) -> Blocks {
-        Blocks(self.requests.each_ref().map(|requests| requests.swap(0, Ordering::SeqCst)))
-    }
-}
 
 /// What is known of the way to a block that has no lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,10 +41,10 @@ pub(super) enum Way {
     Drop(DropReason),
 }
 
-struct Lane {
-    port: ShmPort,
-    block: u8,
-    full_since: Option<Instant>,
+pub(super) struct Lane {
+    pub port: ShmPort,
+    pub block: u8,
+    pub full_since: Option<Instant>,
 }
 
 /// A frame whose recipients only its contents told, until the last of them has it.
@@ -103,12 +55,12 @@ struct Held {
 }
 
 pub(super) struct Switch {
-    sorter: Sorter,
+    pub sorter: Sorter,
     /// Without one, this device has no peers.
-    exchange: Option<Arc<Exchange>>,
-    lanes: Vec<Lane>,
+    pub exchange: Option<Arc<Exchange>>,
+    pub lanes: Vec<Lane>,
     /// For each block, the lane that we send on or why there is none.
-    ways: Box<[Result<u16, Route>; 256]>,
+    pub ways: Box<[Result<u16, Route>; 256]>,
     held: Held,
     pub members: Members,
 }

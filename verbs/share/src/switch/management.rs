@@ -1,6 +1,6 @@
 //! As much of a connection manager's message as sorting and policing need.
 
-use crate::wire::{Packet, Qpn, Service};
+use xroce_datapath::wire::{Packet, Qpn, Service};
 
 // Places in a management datagram of the communication manager (IBA 13.4.3, 12.6, 12.11, A11.4).
 const CLASS: usize = 1;
@@ -24,9 +24,9 @@ pub(super) const SIDR_REQ: u16 = 0x17;
 pub(super) const SIDR_REP: u16 = 0x18;
 
 /// The start of a message between connection managers. An ID has its maker's block in the top byte.
-pub(super) struct Message([u8; PREFIX_BYTES]);
+pub(super) struct MadPrefix([u8; PREFIX_BYTES]);
 
-impl Message {
+impl MadPrefix {
     pub fn of(packet: &Packet<'_>) -> Option<Self> {
         let fits = packet.header.destination == Qpn::MANAGEMENT
             && packet.header.opcode.belongs_to(Service::UnreliableDatagram)
@@ -100,7 +100,7 @@ mod tests {
             // Each byte says where it is in the message, which follows a header of 24 bytes.
             let mut bytes = std::array::from_fn(|at| (at as u8).wrapping_sub(24));
             bytes[ATTRIBUTE..][..2].copy_from_slice(&attribute.to_be_bytes());
-            Message(bytes).offered()
+            MadPrefix(bytes).offered()
         };
         assert_eq!([REQ, REP, SIDR_REQ, SIDR_REP].map(offered), [Some(32), Some(12), None, None]);
     }

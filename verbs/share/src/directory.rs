@@ -25,10 +25,9 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
-
-use crate::fork::{self, NotInherited};
-use crate::sync::Mutex;
-use crate::wire::Gid;
+use xroce_datapath::fork::{self, NotInherited};
+use xroce_datapath::sync::Mutex;
+use xroce_datapath::wire::Gid;
 
 // An offset is, from the top: interface, kind, subject, block.
 const INTERFACE_BITS: u32 = 20;
@@ -288,7 +287,7 @@ impl Directory {
                 return self.claim(offset(mode)).map(Some);
             }
             drop(attempt);
-            std::thread::sleep(Duration::from_micros(crate::random().u64(100..1000)));
+            std::thread::sleep(Duration::from_micros(xroce_datapath::random().u64(100..1000)));
         }
         Ok(None)
     }

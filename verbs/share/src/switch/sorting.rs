@@ -8,12 +8,13 @@
 
 use std::sync::Arc;
 
-use super::management::{Message, SIDR_REQ};
+use xroce_datapath::engine::block_of;
+use xroce_datapath::time::{Instant, Nanos};
+use xroce_datapath::wire::{Gid, Packet, Qpn};
+
+use super::management::{MadPrefix, SIDR_REQ};
 use super::served::Table;
 use crate::directory::{BLOCKS, Blocks, Cover, Directory, SERVER_BLOCK, ServicePort};
-use crate::engine::numbering::block_of;
-use crate::time::{Instant, Nanos};
-use crate::wire::{Gid, Packet, Qpn};
 
 /// How long a worker remembers who is in a group, and so how long after a claim all of them know of it.
 pub const GROUP_DELAY: Nanos = Nanos::millis(1);
@@ -76,7 +77,7 @@ impl Sorter {
     /// The live block whose connection manager a message is for.
     fn manager(&mut self, packet: &Packet<'_>) -> Blocks {
         let ours = Blocks::only(self.block);
-        let Some(message) = Message::of(packet) else { return ours };
+        let Some(message) = MadPrefix::of(packet) else { return ours };
         let port = message.service_port().map(|number| {
             let cover = Cover::address(packet.network.destination().ip());
             ServicePort { datagram: message.attribute() == SIDR_REQ, number, cover }

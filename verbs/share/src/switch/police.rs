@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::management::Message;
+use xroce_datapath::engine::block_of;
+use xroce_datapath::port::Frame;
+use xroce_datapath::wire::{Gid, Packet, Qpn, Service};
+use xroce_netdev::LocalAddress;
+
+use super::management::MadPrefix;
 use super::served::key;
-use crate::engine::numbering::block_of;
-use crate::netdev::LocalAddress;
-use crate::port::Frame;
-use crate::wire::{Gid, Packet, Qpn, Service};
 
 /// An Ethernet header with a VLAN tag.
 const LINK_HEADER_BYTES: usize = 18;
@@ -77,10 +78,10 @@ impl Policy {
         let is_roce = network.destination_port().is_none_or(|port| port == self.udp_port);
         let fits = frame.len() <= self.max_frame_bytes.min(own.mtu as usize + LINK_HEADER_BYTES);
         let is_its_own = if header.opcode.belongs_to(Service::UnreliableDatagram) {
-            let message = Message::of(&packet);
-            let sender = message.as_ref().and_then(Message::sender);
+            let message = MadPrefix::of(&packet);
+            let sender = message.as_ref().and_then(MadPrefix::sender);
             // The receiver of an offer ends, as stale, any connection that it has to that queue pair.
-            let offered = message.as_ref().and_then(Message::offered).filter(|_| self.isolated);
+            let offered = message.as_ref().and_then(MadPrefix::offered).filter(|_| self.isolated);
             let management = (header.source, header.destination) == (Qpn::MANAGEMENT, Qpn::MANAGEMENT);
             (management || block_of(header.source) == block)
                 && [sender, offered].into_iter().flatten().all(|named| named == block)

@@ -4,10 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::management::{self, Message};
+use xroce_datapath::sync::Mutex;
+use xroce_datapath::wire::{Gid, Packet};
+
+use super::management::{self, MadPrefix};
 use crate::directory::{Blocks, FIRST_UNPRIVILEGED_PORT, ServicePort};
-use crate::sync::Mutex;
-use crate::wire::{Gid, Packet};
 
 /// How many requests and replies are remembered for a member: four full backlogs.
 const MAX_HEARD: usize = 4096;
@@ -54,7 +55,7 @@ impl Table {
     }
 
     /// Notes that a message from `host` goes to `block`.
-    pub(super) fn note(&self, message: &Message, host: Gid, block: u8) {
+    pub(super) fn note(&self, message: &MadPrefix, host: Gid, block: u8) {
         if !message.awaits_answer() {
             return;
         }
@@ -70,7 +71,7 @@ impl Table {
 
     /// Whether a member may send this to a queue pair 1, where on an adapter only the kernel can.
     pub(super) fn allows(&self, packet: &Packet<'_>, block: u8, is_root: bool) -> bool {
-        let Some(message) = Message::of(packet) else { return false };
+        let Some(message) = MadPrefix::of(packet) else { return false };
         if let Some(port) = message.source_port() {
             return is_root || !(1..FIRST_UNPRIVILEGED_PORT).contains(&port);
         }

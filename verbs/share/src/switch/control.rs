@@ -6,21 +6,29 @@
 
 use std::sync::Arc;
 
+use xroce_datapath::engine::Engine;
+use xroce_datapath::link::{EthernetPort, Link, Sink};
+use xroce_datapath::port::Port;
+use xroce_datapath::port::shm::ShmPort;
+use xroce_datapath::wire::Gid;
+
+use super::exchange::Exchange;
+use super::forwarding::{Lane, Route};
 use super::link::SharedLink;
-use super::relay::Member;
-use super::served::key;
-use super::{Exchange, Lane, Lookup, Policy, Route, Table, Target};
+use super::members::Member;
+use super::police::{Policy, Target};
+use super::served::{Table, key};
+use super::sorting::Lookup;
 use crate::directory::ServicePort;
-use crate::engine::Engine;
-use crate::link::{EthernetPort, Link, Sink};
-use crate::port::Port;
-use crate::port::shm::ShmPort;
-use crate::wire::Gid;
 
 /// The most batches that are taken from a lane that is being closed, whose other end may still be sending.
 const DRAIN_BATCHES: usize = 256;
 
-impl Engine {
+/// Reaches the switches of an engine whose links are [`SharedLink`]s.
+#[derive(Clone)]
+pub struct SwitchControl(pub Arc<Engine>);
+
+impl SwitchControl {
     /// From now on, frames for other blocks on this host go to other processes.
     pub fn share(&self, exchange: &Arc<Exchange>) {
         let exchange = Arc::clone(exchange);
@@ -39,7 +47,7 @@ impl Engine {
 
     /// Closes every port. Frames for the network are counted and dropped until there are new ones.
     pub fn remove_ports(&self) {
-        for id in 0..self.workers() {
+        for id in 0..self.0.workers() {
             // A queue takes milliseconds to close, so the worker is not the one to do it.
             drop(self.rewire(id, |link, sink| {
                 let mut ports = std::mem::take(&mut link.nic.ports);
@@ -61,7 +69,7 @@ impl Engine {
 
     /// Closes any lanes to the peer that has `block`, and says what is known of it instead.
     pub fn set_route(&self, block: u8, route: Route) {
-        for id in 0..self.workers() {
+        for id in 0..self.0.workers() {
             drop(self.rewire(id, move |link, sink| {
                 let switch = &mut link.switch;
                 let mut closed: Vec<_> = switch.lanes.extract_if(.., |lane| lane.block == block).collect();
@@ -98,7 +106,7 @@ impl Engine {
     /// Closes a member's lanes.
     pub fn remove_member(&self, block: u8) {
         self.drain_member(block);
-        for id in 0..self.workers() {
+        for id in 0..self.0.workers() {
             drop(self.rewire(id, move |link, _| {
                 let (members, drops) = (&mut link.switch.members, &mut link.drops);
                 let is_its =
@@ -182,12 +190,12 @@ impl Engine {
 
     /// Passes on what a member has sent. It may go on sending, so everyone else has a turn after each of its own.
     fn drain_member(&self, block: u8) {
-        for id in 0..self.workers() {
+        for id in 0..self.0.workers() {
             for _ in 0..DRAIN_BATCHES {
                 if !self.rewire(id, move |link, _| link.give_member_a_turn(block)) {
                     break;
                 }
-                self.poll();
+                self.0.poll();
             }
         }
     }
@@ -198,17 +206,17 @@ impl Engine {
         number: usize,
         change: impl FnOnce(&mut SharedLink, &mut dyn Sink) -> R + Send + 'static,
     ) -> R {
-        self.with_link(number % self.workers(), change)
+        self.0.with_link(number % self.0.workers(), change)
     }
 
     fn each_link<R: Send + 'static>(
         &self,
         change: impl Fn(&mut SharedLink) -> R + Clone + Send + 'static,
     ) -> Vec<R> {
-        (0..self.workers())
+        (0..self.0.workers())
             .map(|id| {
                 let change = change.clone();
-                self.with_link(id, move |link, _| change(link))
+                self.0.with_link(id, move |link, _| change(link))
             })
             .collect()
     }

@@ -3,16 +3,15 @@
 //! A member can rewrite a frame at any time. So its headers are copied out once, and that copy is both
 //! what is checked and what is sent. A member that is behind loses its own frames, and delays nobody.
 
-use std::collections::BTreeSet;
-use std::ops::Range;
+use xroce_datapath::counters::{DropReason, Drops};
+use xroce_datapath::link::EthernetPort;
+use xroce_datapath::port::{Frame, Port};
+use xroce_datapath::wire::{Packet, Qpn};
 
-use super::police::{Policy, Target};
-use super::{Lookup, Switch};
-use crate::counters::{DropReason, Drops};
-use crate::link::EthernetPort;
-use crate::port::shm::ShmPort;
-use crate::port::{Frame, Port};
-use crate::wire::{Packet, Qpn};
+use super::forwarding::Switch;
+use super::members::Member;
+use super::sorting::Lookup;
+use crate::credentials::ROOT;
 
 /// The most frames that one step takes from a member.
 const TURN_FRAMES: usize = 32;
@@ -20,53 +19,6 @@ const TURN_FRAMES: usize = 32;
 const HEADER_BYTES: usize = 192;
 /// A frame of up to this is copied whole, as a connection manager's message must be.
 const SHORT_FRAME_BYTES: usize = 384;
-const ROOT: u32 = 0;
-
-pub(super) struct Member {
-    pub port: ShmPort,
-    pub block: u8,
-    pub user: u32,
-    /// What is left of its batch, while the network has no room.
-    pub batch: Range<usize>,
-}
-
-#[derive(Default)]
-pub(in crate::engine) struct Members {
-    /// A lane is out of its place only during its own turn.
-    pub(super) lanes: Vec<Option<Box<Member>>>,
-    /// For each block, the lane that we send on and what it may send to.
-    pub(super) blocks: Vec<(Option<u16>, BTreeSet<Target>)>,
-    pub(super) policy: Policy,
-    /// Whose turn comes first, so that a full network starves nobody.
-    first: usize,
-    /// Whether frames from the network may be another process's. A lone owner looks at none.
-    pub has_company: bool,
-    /// Whether a member's frames wait for room.
-    pub is_backed_up: bool,
-    pub relayed_packets: u64,
-}
-
-impl Members {
-    #[inline]
-    pub(super) fn ports(&mut self) -> impl Iterator<Item = &mut ShmPort> {
-        self.lanes.iter_mut().flatten().map(|member| &mut member.port)
-    }
-
-    #[inline]
-    fn get(&mut self, block: u8) -> Option<&mut Member> {
-        let index = self.blocks.get(usize::from(block))?.0?;
-        self.lanes[usize::from(index)].as_deref_mut()
-    }
-
-    #[inline]
-    fn deliver(&mut self, block: u8, frame: Frame<'_>, drops: &mut Drops) {
-        match self.get(block).map(|member| member.port.send_frame(frame)) {
-            Some(true) => self.relayed_packets += 1,
-            Some(false) => drops.count(DropReason::ProcessBehind),
-            None => drops.count(DropReason::UnknownQueuePair),
-        }
-    }
-}
 
 impl Switch {
     /// Gives a frame from the network to the members that it is for. Returns whether it is ours too.

@@ -3,12 +3,13 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use super::{Switch, Way};
-use crate::counters::{Counters, Drops};
-use crate::link::{EthernetPort, Filter, Link, Nic, Outbound, Sink, Writer, copy_lent};
-use crate::path::Path;
-use crate::port::{Handover, LentFrame, Port};
-use crate::wire::{Header, Qpn};
+use xroce_datapath::counters::{Counters, Drops};
+use xroce_datapath::link::{EthernetPort, Filter, Link, Nic, Outbound, Sink, Writer, copy_lent};
+use xroce_datapath::path::Path;
+use xroce_datapath::port::{Handover, LentFrame, Port};
+use xroce_datapath::wire::{Header, Qpn};
+
+use super::forwarding::{Switch, Way};
 
 /// One worker's.
 pub struct SharedLink {
@@ -100,8 +101,8 @@ impl Link for SharedLink {
     }
 
     fn counters(&mut self) -> Counters {
-        let (drops, relayed_packets) = (self.drops, self.switch.members.relayed_packets);
-        let mut counters = Counters { drops, relayed_packets, ..Counters::default() };
+        let mut counters = Counters::default();
+        (counters.drops, counters.relayed_packets) = (self.drops, self.switch.members.relayed_packets);
         self.switch.ports().for_each(|lane| counters.drops.include(lane.drops()));
         counters += self.nic.counters();
         counters
