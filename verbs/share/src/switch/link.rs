@@ -91,7 +91,9 @@ impl Link for SharedLink {
     fn watch(&mut self, mut sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
         for lane in self.switch.ports() {
             lane.watch(sleeper.is_some());
-            sleeper.as_mut().zip(lane.descriptor()).map(|(sleeper, descriptor)| sleeper(descriptor));
+            if let (Some(sleeper), Some(descriptor)) = (&mut sleeper, lane.descriptor()) {
+                sleeper(descriptor);
+            }
         }
         self.nic.watch(sleeper);
     }
