@@ -219,10 +219,35 @@ impl Endpoint {
 
     /// Posts the requests with one doorbell.
     #[inline]
-    pub fn post(&mut self, index: usize, requests: impl Iterator<Item = Request>) -> Result<()> {
+    pub fn post(&mut self, index: usize, mut requests: impl Iterator<Item = Request>) -> Result<()> {
+        let is_plain = self.lent.is_empty() && self.inline.is_empty() && self.workload.is_reliable();
+        let Self { lanes, region, workload, .. } = self;
+        let Lane { queue_pair, remote, .. } = &lanes[index];
+        let mut batch = queue_pair.send_batch();
+        // The usual requests have loops of their own, since the choices would cost more than the post.
+        let piece = |it: &Request| region.slice(it.local_offset..it.local_offset + it.bytes);
+        match workload.test.verb {
+            Verb::Write if is_plain => requests.try_for_each(|it| {
+                batch.push(
+                    it.flag(index, SendRequest::write(piece(&it), remote.offset(it.remote_offset as u64))),
+                )
+            })?,
+            Verb::Send if is_plain => {
+                requests.try_for_each(|it| batch.push(it.flag(index, SendRequest::send(piece(&it)))))?;
+            }
+            _ => {
+                drop(batch);
+                self.post_any(index, &mut requests)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn post_any(&mut self, index: usize, requests: &mut impl Iterator<Item = Request>) -> Result<()> {
         let (lane, verb) = (&self.lanes[index], self.workload.test.verb);
         let mut batch = lane.queue_pair.send_batch();
-        for Request { bytes, local_offset, remote_offset, completes, immediate, operands } in requests {
+        for it @ Request { bytes, local_offset, remote_offset, immediate, operands, .. } in requests {
             let data = match (self.lent.get_mut(index), self.inline.get_mut(..bytes)) {
                 (Some(lent), _) => lent.take(&self.region, local_offset)?.into(),
                 (_, Some(inline)) if matches!(verb, Verb::Write | Verb::Send) => {
@@ -243,13 +268,10 @@ impl Endpoint {
                     Atomic::CmpAndSwap => SendRequest::compare_swap(data, remote, operands[0], operands[1]),
                 },
             };
-            if completes > 0 {
-                request = request.id(id(index, completes)).signaled();
-            }
             if let Some(address) = &self.address {
                 request = request.to(address, lane.peer, QUEUE_KEY);
             }
-            batch.push(request)?;
+            batch.push(it.flag(index, request))?;
         }
         Ok(())
     }
@@ -333,6 +355,13 @@ fn depths(session: &Session, workload: &Workload, tuning: &Tuning, layout: &Layo
         (true, true) => layout.slots,
     };
     (if workload.requests(session.role) { tuning.send_depth } else { 1 }, receive_depth)
+}
+
+impl Request {
+    #[inline]
+    fn flag<'a>(&self, lane: usize, request: SendRequest<'a>) -> SendRequest<'a> {
+        if self.completes > 0 { request.id(id(lane, self.completes)).signaled() } else { request }
+    }
 }
 
 /// A work request's id: its lane, and a count of requests or the slot of a receive.

@@ -22,7 +22,7 @@ impl Path {
     /// Whether a packet came the other way along it. Several VLANs can have the same two addresses, as
     /// they do the link-local ones. Within a host, each end tags for its own.
     #[inline]
-    pub fn leads_back(&self, network: &Network) -> bool {
+    pub fn leads_back(&self, network: &Network<'_>) -> bool {
         let flow = self.envelope.addressing();
         let id = |vlan: Option<Vlan>| vlan.map_or(0, |vlan| vlan.id);
         network.answers(flow) && (id(network.vlan()) == id(flow.vlan) || self.local)

@@ -63,8 +63,8 @@ impl Dispatcher {
     /// Gives a run to its queue pair, and returns whether that lives here. `arrived_at` is the worker whose
     /// port it came from, if any.
     fn deliver(&mut self, run: &Run<'_>, arrived_at: Option<u8>) -> bool {
-        let Some((scheduled, path)) = self.scheduler.touch_with_path(run.to) else { return false };
-        if scheduled.queue_pair.handle_run(&mut self.cx, path, run)
+        let Some((scheduled, took_data)) = self.scheduler.handle_run(&mut self.cx, run) else { return false };
+        if took_data
             && let Some(worker) = arrived_at
             && scheduled.streak.note(worker, self.id as u8)
             && scheduled.queue_pair.settings().path.is_some()
@@ -107,7 +107,7 @@ impl Dispatcher {
     }
 
     fn take_held(&mut self, to: Qpn, held: HeldPacket, arrived_at: Option<u8>) {
-        if !self.deliver(&Run::one(&held.network, to, &held.packet()), arrived_at) {
+        if !self.deliver(&Run::one(held.network.get(), to, &held.packet()), arrived_at) {
             if self.is_elsewhere(to) {
                 return self.hand_over(to, Some(held), arrived_at);
             }

@@ -174,7 +174,7 @@ impl Worker {
         let mut frame = vec![0; envelope.frame_bytes(&header, 0)];
         envelope.seal(&mut frame.as_mut_slice().into(), ours.source_mac, &header, 0);
         let frame = OpenedFrame::new(frame.as_slice().into()).ok()?;
-        self.dispatcher.take(&Run::one(&frame.network, number, &frame.packet()));
+        self.dispatcher.take(&Run::one(frame.network, number, &frame.packet()));
         Some(())
     }
 }

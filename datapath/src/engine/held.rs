@@ -5,7 +5,7 @@ use crossbeam_queue::ArrayQueue;
 use crate::link::Run;
 use crate::pages::{LockError, PageLock};
 use crate::port::{Frame, Loan, MAX_FRAME_BYTES};
-use crate::wire::Network;
+use crate::wire::OwnedNetwork;
 
 const SPARE_BUFFERS: usize = 512;
 
@@ -17,7 +17,7 @@ enum Bytes {
 
 /// A packet that has outlived its run.
 pub(super) struct HeldPacket {
-    pub network: Network,
+    pub network: OwnedNetwork,
     bytes: Bytes,
 }
 
@@ -60,7 +60,7 @@ impl Spares {
             packet.copy_to(&mut buffer[..packet.len()]);
             Some(Bytes::Copied(buffer, packet.len()))
         })?;
-        Some(HeldPacket { network: *run.network, bytes })
+        Some(HeldPacket { network: OwnedNetwork::new(run.network), bytes })
     }
 
     pub fn recycle(&self, packet: HeldPacket) {

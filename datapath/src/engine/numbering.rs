@@ -16,6 +16,12 @@ pub(super) fn slot_of(number: Qpn) -> Slot {
     number.get() as Slot
 }
 
+/// A table that a slot indexes with no bounds check.
+pub(super) fn by_slot<T>(entry: impl FnMut() -> T) -> Box<[T; SLOTS]> {
+    let table: Box<[T]> = std::iter::repeat_with(entry).take(SLOTS).collect();
+    table.try_into().ok().expect("it has that many")
+}
+
 /// The top byte, which tells the processes on an interface apart.
 #[inline]
 pub fn block_of(number: Qpn) -> u8 {

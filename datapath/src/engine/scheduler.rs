@@ -3,18 +3,17 @@
 //! An idle queue pair is on no list and costs nothing. Busy ones take turns of a few packets. Those
 //! that find their path's window full wait in line for it, and room goes only to the head of that line.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::doorbell::Doorbell;
 use super::migration::Streak;
-use super::numbering::{SLOTS, Slot, slot_of};
+use super::numbering::{SLOTS, Slot, by_slot, slot_of};
 use super::paths::{PathId, Paths};
 use super::timers::Timers;
-use crate::link::Link;
+use crate::link::{Link, Run};
 use crate::pages::{LockError, PageLock};
 use crate::time::Instant;
-use crate::transport::{Backlog, Context, PathState, QueuePair, Standing, Wait};
+use crate::transport::{Backlog, Context, QueuePair, Standing, Wait};
 use crate::wire::Qpn;
 
 /// A queue pair, with what its worker knows of it.
@@ -41,31 +40,40 @@ impl Scheduled {
 
 /// Slots in order of arrival, each at most once.
 struct ReadyList {
-    slots: VecDeque<Slot>,
-    present: Box<[bool]>,
+    /// A ring, which cannot fill since no queue pair has slot 0.
+    slots: Box<[Slot; SLOTS]>,
+    head: Slot,
+    tail: Slot,
+    present: Box<[bool; SLOTS]>,
 }
 
 impl ReadyList {
     fn new() -> Self {
-        Self { slots: VecDeque::with_capacity(SLOTS), present: vec![false; SLOTS].into() }
+        Self { slots: by_slot(Slot::default), head: 0, tail: 0, present: by_slot(bool::default) }
+    }
+
+    #[inline]
+    fn len(&self) -> Slot {
+        self.tail.wrapping_sub(self.head)
     }
 
     #[inline]
     fn join(&mut self, slot: Slot) {
         if !std::mem::replace(&mut self.present[usize::from(slot)], true) {
-            self.slots.push_back(slot);
+            self.slots[usize::from(self.tail)] = slot;
+            self.tail = self.tail.wrapping_add(1);
         }
     }
 
+    /// There must be one.
     #[inline]
-    fn next(&mut self) -> Option<Slot> {
-        let slot = self.slots.pop_front()?;
+    fn next(&mut self) -> Slot {
+        let slot = self.slots[usize::from(self.head)];
         self.present[usize::from(slot)] = false;
-        if self.slots.is_empty() {
-            // Back to the start of the buffer, so that a short line stays in one cache line.
-            self.slots.clear();
-        }
-        Some(slot)
+        // Back to the start of the buffer, so that a short list stays in one cache line.
+        (self.head, self.tail) =
+            if self.len() == 1 { (0, 0) } else { (self.head.wrapping_add(1), self.tail) };
+        slot
     }
 }
 
@@ -79,16 +87,21 @@ struct Turn {
 }
 
 pub(super) struct Scheduler {
-    queue_pairs: Box<[Option<Box<Scheduled>>]>,
+    queue_pairs: Box<[Option<Box<Scheduled>>; SLOTS]>,
     ready: ReadyList,
     paths: Paths,
     timers: Timers,
 }
 
+#[inline]
+fn find(queue_pairs: &mut [Option<Box<Scheduled>>; SLOTS], number: Qpn) -> Option<&mut Scheduled> {
+    queue_pairs[usize::from(slot_of(number))].as_deref_mut().filter(|it| it.queue_pair.number() == number)
+}
+
 impl Scheduler {
     pub fn new() -> Self {
         Self {
-            queue_pairs: (0..SLOTS).map(|_| None).collect(),
+            queue_pairs: by_slot(|| None),
             ready: ReadyList::new(),
             paths: Paths::new(),
             timers: Timers::new(),
@@ -96,10 +109,10 @@ impl Scheduler {
     }
 
     pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
-        lock.add_deque(&self.ready.slots)?;
-        lock.add(&self.ready.present)?;
+        lock.add(&*self.ready.slots)?;
+        lock.add(&*self.ready.present)?;
         self.paths.lock_pages(lock)?;
-        lock.add(&self.queue_pairs)?;
+        lock.add(&*self.queue_pairs)?;
         self.timers.lock_pages(lock)
     }
 
@@ -135,18 +148,22 @@ impl Scheduler {
     /// The queue pair, if it lives here. It gets a turn, since whatever is done to it may need one.
     #[inline]
     pub fn touch(&mut self, number: Qpn) -> Option<&mut Scheduled> {
-        self.touch_with_path(number).map(|(scheduled, _)| scheduled)
+        let scheduled = find(&mut self.queue_pairs, number)?;
+        self.ready.join(slot_of(number));
+        Some(scheduled)
     }
 
+    /// Gives a run to its queue pair, if that lives here. Returns it, and whether it took any request or data.
     #[inline]
-    pub fn touch_with_path(&mut self, number: Qpn) -> Option<(&mut Scheduled, &mut PathState)> {
-        let slot = slot_of(number);
-        let scheduled = self.queue_pairs[usize::from(slot)]
-            .as_deref_mut()
-            .filter(|it| it.queue_pair.number() == number)?;
-        self.ready.join(slot);
-        let path = self.paths.state(scheduled.path);
-        Some((scheduled, path))
+    pub fn handle_run(&mut self, cx: &mut Context, run: &Run<'_>) -> Option<(&mut Scheduled, bool)> {
+        let scheduled = find(&mut self.queue_pairs, run.to)?;
+        let effect = scheduled.queue_pair.handle_run(cx, self.paths.state(scheduled.path), run);
+        if effect.needs_turn {
+            self.ready.join(slot_of(run.to));
+        } else {
+            self.timers.arm(slot_of(run.to), scheduled.queue_pair.next_deadline());
+        }
+        Some((scheduled, effect.took_data))
     }
 
     /// Whether the queue pair wants another turn.
@@ -174,11 +191,18 @@ impl Scheduler {
 
     #[inline]
     pub fn has_work(&self) -> bool {
-        !self.ready.slots.is_empty()
+        self.ready.len() != 0
     }
 
     #[inline]
     pub fn fire_timers(&mut self, cx: &mut Context) {
+        if self.timers.earliest() <= cx.now {
+            self.fire_due_timers(cx);
+        }
+    }
+
+    #[inline(never)]
+    fn fire_due_timers(&mut self, cx: &mut Context) {
         while let Some(slot) = self.timers.pop_due(cx.now) {
             if let Some(scheduled) = &mut self.queue_pairs[usize::from(slot)] {
                 scheduled.queue_pair.handle_timeout(cx, self.paths.state(scheduled.path));
@@ -188,13 +212,15 @@ impl Scheduler {
     }
 
     /// Gives turns until about `limit` packets have left or nobody can send. Returns how many left.
-    #[inline]
+    #[inline(never)]
     pub fn transmit(&mut self, cx: &mut Context, link: &mut dyn Link, limit: u32) -> u32 {
         let mut sent = 0;
         loop {
             let mut again = false;
-            for _ in 0..self.ready.slots.len() {
-                let Some(mut slot) = (sent < limit).then(|| self.ready.next()).flatten() else { break };
+            let mut turns = self.ready.len();
+            while turns != 0 && sent < limit {
+                let mut slot = self.ready.next();
+                turns -= 1;
                 // A turn may free room on its path, and then those that wait for it follow at once.
                 while let Some(turn) = self.turn(slot, cx, link) {
                     sent += turn.packets;

@@ -136,7 +136,7 @@ impl Worker {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn send(link: &mut dyn Link, Dispatcher { scheduler, cx, .. }: &mut Dispatcher, received: u32) -> Activity {
     let sent = if scheduler.has_work() { scheduler.transmit(cx, link, TRANSMIT_BATCH) } else { 0 };
     Activity { frames: received + sent, pending: link.flush() || scheduler.has_work() }

@@ -2,10 +2,10 @@
 
 use arrayvec::ArrayVec;
 
-use super::seam::{Filter, Outbound, Run, Sink, Writer};
+use super::seam::{Filter, Run, Sink, Writer};
 use crate::counters::{DropReason, Drops};
 use crate::port::{Frame, Port};
-use crate::wire::{OpenedFrame, Outer};
+use crate::wire::{Framing, LinkLayer, OpenedFrame, Template};
 
 /// The most frames that one step takes from a port.
 const BATCH_FRAMES: usize = 64;
@@ -33,8 +33,8 @@ impl Intake {
 
 /// A port that carries runs. Every port does, each by a loop that is compiled for it.
 pub trait EthernetPort: Port {
-    /// As [`Link::send`](super::Link::send).
-    fn send_run(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32;
+    /// As [`Link::send`](super::Link::send), for so many packets behind this template.
+    fn send_run(&mut self, template: &Template, packets: u32, write: &mut Writer<'_>) -> u32;
 
     /// As [`Link::receive`](super::Link::receive).
     fn receive_runs(
@@ -49,15 +49,17 @@ pub trait EthernetPort: Port {
 }
 
 impl<P: Port> EthernetPort for P {
-    fn send_run(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
-        let outer = outer(run);
-        for index in 0..run.packets {
-            if !self.reserve(outer.frame_bytes()).is_some_and(|frame| write(index, &mut outer.begin(frame))) {
+    fn send_run(&mut self, template: &Template, packets: u32, write: &mut Writer<'_>) -> u32 {
+        for index in 0..packets {
+            if !self
+                .reserve(template.frame_bytes())
+                .is_some_and(|frame| write(index, &mut template.begin(frame)))
+            {
                 return index;
             }
             self.commit();
         }
-        run.packets
+        packets
     }
 
     #[inline]
@@ -83,17 +85,8 @@ impl<P: Port> EthernetPort for P {
     }
 }
 
-/// The outer headers that every frame of a run has.
-#[inline]
-pub(super) fn outer(run: &Outbound<'_>) -> Outer {
-    let (envelope, next_hop) = (&run.path.envelope, run.path.next_hop.mac().unwrap_or_default());
-    match run.traffic_class {
-        None => envelope.outer(next_hop, run.bytes),
-        Some(traffic_class) => envelope.with_traffic_class(traffic_class).outer(next_hop, run.bytes),
-    }
-}
-
 /// The frames that a port has just taken, and what their runs will say of it.
+#[derive(Clone, Copy)]
 pub(super) struct Batch {
     pub frames: usize,
     pub crowded: bool,
@@ -104,49 +97,66 @@ pub(super) struct Batch {
 #[inline(never)]
 pub(super) fn deliver(
     port: &mut impl Port,
-    Batch { frames, crowded, looped }: Batch,
+    batch: Batch,
     drops: &mut Drops,
     sink: &mut dyn Sink,
     mut filter: Option<&mut Filter<'_>>,
 ) {
-    let mut is_taken = |frame: Frame<'_>| filter.as_mut().is_none_or(|filter| filter(frame));
     let mut next = 0;
-    while next < frames {
-        let (port, first) = (&*port, next);
-        let frame = port.frame(first);
+    while next < batch.frames {
+        let (first, frame, filter) = (next, port.frame(next), &mut filter);
         next += 1;
-        let opened = match is_taken(frame).then(|| OpenedFrame::new(frame)) {
-            Some(Ok(opened)) if opened.is_intact() => opened,
-            refused => {
-                refused.inspect(|it| drops.count(it.map_or_else(Into::into, |_| DropReason::BadIcrc)));
-                continue;
-            }
+        if filter.as_mut().is_some_and(|filter| !filter(frame)) {
+            continue;
+        }
+        // The arms are alike, but each is compiled for its own framing.
+        let start = (first, frame);
+        let outcome = match LinkLayer::read(frame.head) {
+            Ok(layer) if layer.framing == Framing::Ipv4 => take_run(port, batch, start, layer, sink, filter),
+            Ok(layer) if layer.framing == Framing::Ipv6 => take_run(port, batch, start, layer, sink, filter),
+            Ok(layer) => take_run(port, batch, start, layer, sink, filter),
+            Err(malformed) => Err(malformed.into()),
         };
-        let mut packets = ArrayVec::<_, BATCH_FRAMES>::new();
-        packets.push(opened.packet());
-        let mut bytes = frame.len();
-        while next < frames
-            && bytes < RUN_BYTES
-            && !packets.is_full()
+        match outcome {
+            Ok(end) => next = end,
+            Err(reason) => drops.count(reason),
+        }
+    }
+    port.release();
+}
+
+/// Gives `sink` the run that starts with this frame of the batch, and returns where it ends.
+#[inline(always)]
+fn take_run(
+    port: &impl Port,
+    Batch { frames, crowded, looped }: Batch,
+    (first, frame): (usize, Frame<'_>),
+    layer: LinkLayer,
+    sink: &mut dyn Sink,
+    filter: &mut Option<&mut Filter<'_>>,
+) -> Result<usize, DropReason> {
+    let opened = OpenedFrame::behind(layer, frame)?;
+    if !opened.is_intact() {
+        return Err(DropReason::BadIcrc);
+    }
+    let mut packets = ArrayVec::<_, BATCH_FRAMES>::new();
+    let mut next = first + 1;
+    packets.push(opened.packet());
+    if next < frames {
+        let end = frames.min(first + BATCH_FRAMES.min(RUN_BYTES.div_ceil(frame.len())));
+        while next < end
             && let frame = port.frame(next)
             && let Some(packet) = opened.follower(frame)
         {
             next += 1;
-            if !is_taken(frame) {
+            if filter.as_mut().is_some_and(|filter| !filter(frame)) {
                 break;
             }
             packets.push(packet);
-            bytes += frame.len();
         }
-        let lend = &|index| port.lend(first + index).map(|loan| loan.slice(opened.packet_range()));
-        sink.take(&Run {
-            network: &opened.network,
-            to: opened.to(),
-            packets: &packets,
-            crowded,
-            looped,
-            lend,
-        });
     }
-    port.release();
+    let range = opened.packet_range();
+    let lend = &move |index| port.lend(first + index).map(|loan| loan.slice(range.clone()));
+    sink.take(&Run { network: opened.network, to: opened.to(), packets: &packets, crowded, looped, lend });
+    Ok(next)
 }

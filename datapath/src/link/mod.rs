@@ -8,9 +8,11 @@ mod ethernet;
 mod nic;
 mod seam;
 mod tap;
+mod templates;
 
 pub(crate) use capture::Capture;
 pub use ethernet::{EthernetPort, Intake};
 pub use nic::Nic;
 pub use seam::{Filter, Link, Outbound, Run, Sink, Writer, copy_lent};
 pub use tap::{CapturedFrame, Tap};
+pub use templates::Templates;

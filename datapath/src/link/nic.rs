@@ -3,8 +3,9 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use super::ethernet::{Batch, EthernetPort, Intake, deliver, outer};
+use super::ethernet::{Batch, EthernetPort, Intake, deliver};
 use super::seam::{Filter, Link, Outbound, Sink, Writer, copy_lent};
+use super::templates::Templates;
 use crate::counters::{Counters, DropReason};
 use crate::path::Path;
 use crate::port::shm::ShmPort;
@@ -15,8 +16,10 @@ use crate::wire::{Header, Qpn};
 pub struct Nic {
     /// Queues of an interface, or rings to whoever has them.
     pub ports: Vec<Box<dyn EthernetPort>>,
-    /// It serves the ports of a link that wraps this one, too.
+    /// This and the next serve the ports of a link that wraps this one, too.
     pub intake: Intake,
+    /// For frames that are sent.
+    pub templates: Templates,
     has_carrier: bool,
     loop_in: ShmPort,
     loop_out: ShmPort,
@@ -27,8 +30,17 @@ pub struct Nic {
 impl Nic {
     /// A link on these ports, which may be none.
     pub fn new(ports: Vec<Box<dyn EthernetPort>>) -> io::Result<Self> {
-        let ((loop_in, loop_out), intake) = (ShmPort::pair()?, Intake::default());
-        Ok(Self { ports, intake, has_carrier: true, loop_in, loop_out, looping_frames: 0, pauses: 0 })
+        let ((loop_in, loop_out), (intake, templates)) = (ShmPort::pair()?, Default::default());
+        Ok(Self {
+            ports,
+            intake,
+            templates,
+            has_carrier: true,
+            loop_in,
+            loop_out,
+            looping_frames: 0,
+            pauses: 0,
+        })
     }
 
     /// The port to send on, while the network can be reached.
@@ -40,8 +52,8 @@ impl Nic {
     /// Sends a run on that port, whatever its path says.
     #[inline]
     pub fn send_out(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
-        match self.uplink() {
-            Some(port) => port.send_run(run, write),
+        match self.ports.first_mut().filter(|_| self.has_carrier) {
+            Some(port) => port.send_run(self.templates.of(run), run.packets, write),
             None => self.discard(run, DropReason::LinkDown),
         }
     }
@@ -55,18 +67,20 @@ impl Nic {
 
     /// Sends one datagram whose recipients only its contents tell. A multicast one goes to the network.
     /// `is_ours` sees the frame, and says whether this device gets it.
+    #[inline(never)]
     pub fn send_datagram(
         &mut self,
         run: &Outbound<'_>,
         write: &mut Writer<'_>,
         is_ours: impl FnOnce(Frame<'_>) -> bool,
     ) -> u32 {
-        let outer = outer(run);
-        let Some(mut room) = self.loop_in.reserve(outer.frame_bytes()).map(|frame| outer.begin(frame)) else {
+        let template = self.templates.of(run);
+        let Some(mut room) = self.loop_in.reserve(template.frame_bytes()).map(|frame| template.begin(frame))
+        else {
             return 0;
         };
         let mut network = self.ports.first_mut().filter(|_| self.has_carrier && run.to == Qpn::MULTICAST);
-        if network.as_mut().is_some_and(|port| port.reserve(outer.frame_bytes()).is_none())
+        if network.as_mut().is_some_and(|port| port.reserve(template.frame_bytes()).is_none())
             || !write(0, &mut room)
         {
             return 0;
@@ -80,6 +94,7 @@ impl Nic {
     }
 
     /// Nothing that the device sends itself is lost: it stays in the ring until there is room for it.
+    #[inline(never)]
     fn receive_looped(&mut self, sink: &mut dyn Sink) -> usize {
         let frames = self.loop_out.receive(sink.room().min(self.looping_frames));
         self.pauses += u64::from(frames == 0);
@@ -96,7 +111,7 @@ impl Link for Nic {
         if run.to == Qpn::MULTICAST {
             self.send_datagram(run, write, |_| true)
         } else if run.path.local {
-            let sent = self.loop_in.send_run(run, write);
+            let sent = self.loop_in.send_run(self.templates.of(run), run.packets, write);
             self.looping_frames += sent as usize;
             sent
         } else {
@@ -139,7 +154,9 @@ impl Link for Nic {
     fn watch(&mut self, mut sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
         for port in self.ports.iter_mut().map(Box::as_mut).chain([&mut self.loop_out as _]) {
             port.watch(sleeper.is_some());
-            sleeper.as_mut().zip(port.descriptor()).map(|(sleeper, descriptor)| sleeper(descriptor));
+            if let (Some(sleeper), Some(descriptor)) = (&mut sleeper, port.descriptor()) {
+                sleeper(descriptor);
+            }
         }
     }
 

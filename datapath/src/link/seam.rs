@@ -38,7 +38,7 @@ pub type Writer<'a> = dyn FnMut(u32, &mut Room<'_>) -> bool + 'a;
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
     /// What the transport needs of the outer headers.
-    pub network: &'a Network,
+    pub network: Network<'a>,
     /// The queue pair that it is for.
     pub to: Qpn,
     /// One at least, each from the BTH through the padding.
@@ -53,7 +53,7 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// A run of one packet that came from no ring.
-    pub fn one(network: &'a Network, to: Qpn, packet: &'a Frame<'a>) -> Self {
+    pub fn one(network: Network<'a>, to: Qpn, packet: &'a Frame<'a>) -> Self {
         let packets = std::slice::from_ref(packet);
         Self { network, to, packets, crowded: false, looped: false, lend: &|_| None }
     }

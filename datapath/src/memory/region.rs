@@ -117,14 +117,18 @@ impl Region {
         needed: Access,
     ) -> Option<OpenRegion<'a>> {
         let passes = domain == self.domain && self.access.contains(needed) && self.backing.is_whole();
-        passes.then_some(OpenRegion { region: self, _pass: pass })
+        let Self { key, start, length, .. } = *self;
+        passes.then_some(OpenRegion { key, start, length, memory: self.as_ptr(), _pass: pass })
     }
 }
 
 /// A region that is kept for a run, so that each packet needs only its range checked. Unmapping waits
 /// until it is dropped, so nothing may allocate or take a lock meanwhile.
 pub struct OpenRegion<'a> {
-    region: &'a Region,
+    key: u32,
+    start: u64,
+    length: u64,
+    memory: *mut u8,
     _pass: Pass<'a>,
 }
 
@@ -132,10 +136,10 @@ impl OpenRegion<'_> {
     /// `None` if the range reaches outside.
     #[inline]
     pub fn grant(&self, address: u64, bytes: usize) -> Option<Grant<'_>> {
-        let Region { key, start, length, .. } = *self.region;
-        let offset = offset_within(key, address, bytes as u64, start, length).ok()?;
-        // SAFETY: the range lies inside the region, all of which was present once our pass was held.
-        Some(unsafe { Grant::new(self.region.as_ptr().wrapping_add(offset as usize), bytes, key, None) })
+        let offset = address.checked_sub(self.start)?;
+        self.length.checked_sub(offset).filter(|&room| bytes as u64 <= room)?;
+        // SAFETY: the range lies inside the region, which its table holds while our pass does, and all of which was present.
+        Some(unsafe { Grant::new(self.memory.wrapping_add(offset as usize), bytes, self.key, None) })
     }
 }
 

@@ -82,6 +82,12 @@ impl NextHop {
         (known != 0).then_some(mac)
     }
 
+    /// A number that changes whenever the MAC does.
+    #[inline]
+    pub fn mac_version(&self) -> u64 {
+        self.mac.load(Relaxed)
+    }
+
     /// Whether the neighbour has never answered, and three seconds of asking are over. It stays so
     /// until an answer comes, or a new route to the neighbour starts afresh.
     #[inline]

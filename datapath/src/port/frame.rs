@@ -43,13 +43,22 @@ impl<'a> Frame<'a> {
     }
 
     /// The bytes in `range`. Panics if it reaches past the end.
-    #[inline]
+    #[inline(always)]
     pub fn slice(&self, range: Range<usize>) -> Frame<'a> {
         if range.end <= self.head.len() {
             return self.head[range].into();
         }
         let (head, tail) = split(range, self.head.len());
         Frame { head: &self.head[head], tail: &self.tail[tail] }
+    }
+
+    /// Its first `bytes`, if it has that many.
+    #[inline(always)]
+    pub fn first(&self, bytes: usize) -> Option<Frame<'a>> {
+        match self.head.get(..bytes) {
+            Some(head) => Some(head.into()),
+            None => Some(Frame { head: self.head, tail: self.tail.get(..bytes - self.head.len())? }),
+        }
     }
 
     /// The `N` bytes from `at`. Panics if they reach past the end.

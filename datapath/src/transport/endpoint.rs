@@ -10,7 +10,7 @@ use crate::memory::{AccessError, Accessor};
 use crate::path::Path;
 use crate::port::{Frame, FrameMut};
 use crate::queue::{Cause, Event, Fault, Notice, Observer};
-use crate::wire::{Header, Icrc, Opcode, Psn, Service};
+use crate::wire::{Header, Icrc, Opcode, Psn, Room, Service};
 
 pub(super) struct Endpoint {
     pub identity: Accessor,
@@ -57,10 +57,35 @@ impl Endpoint {
         let (Some(dcqcn), Some(path)) = (&cx.dcqcn, &self.settings.path) else { return };
         let header = Header::new(Opcode::congestion(), self.settings.peer, Psn::default());
         let run = Outbound { traffic_class: Some(dcqcn.notify_dscp << 2), ..Outbound::one(path, &header, 0) };
-        if emit_bare(link, &run, &header) {
+        let write = &mut |_, room: &mut Room<'_>| {
+            room.write_copy(&header, Frame::default());
+            true
+        };
+        if link.send(&run, write) != 0 {
             cx.counters.sent_cnps += 1;
             self.count_sent(cx, 1, 0, false);
         }
+    }
+
+    /// Sends the peer packets with so much payload each, as far as `write` makes them. Returns how many left,
+    /// and whether it was `write` that stopped.
+    #[inline]
+    pub fn send_run(
+        &self,
+        link: &mut dyn Link,
+        opcode: Opcode,
+        packets: u32,
+        payload_bytes: usize,
+        write: impl Fn(u32, &mut Room<'_>) -> Option<()>,
+    ) -> (u32, bool) {
+        let (path, bytes, mut was_refused) = (self.path(), opcode.packet_bytes(payload_bytes), false);
+        let (run, refusal) = (
+            Outbound { path, to: self.settings.peer, packets, bytes, traffic_class: None },
+            &mut was_refused,
+        );
+        let sent = link
+            .send(&run, &mut move |index, room| write(index, room).ok_or_else(|| *refusal = true).is_ok());
+        (sent, was_refused)
     }
 
     /// Counts packets that have left, each with this much payload.
@@ -100,13 +125,4 @@ pub(super) fn emit(
         room.write(header, payload_bytes, &fill).map_err(|error| outcome = Err(error)).is_ok()
     });
     outcome.map(|()| sent != 0)
-}
-
-/// Sends one packet with no payload. Returns whether the link had room.
-#[inline]
-pub(super) fn emit_bare(link: &mut dyn Link, run: &Outbound<'_>, header: &Header) -> bool {
-    link.send(run, &mut |_, room| {
-        room.write_copy(header, Frame::default());
-        true
-    }) != 0
 }

@@ -1,8 +1,39 @@
 //! The middle packets of a long message, which are a BTH and a full MTU whatever the operation.
 
+use super::endpoint::Endpoint;
+use crate::link::Link;
 use crate::memory::OpenRegion;
 use crate::port::Frame;
-use crate::wire::{Bth, Psn};
+use crate::wire::{Bth, Kind, Opcode, Position, Psn, Service, Trailer};
+
+/// Packets that are to be sent from `address` on, and numbered from `sequence` on.
+pub(super) struct Middles<'a> {
+    pub kind: Kind,
+    pub region: OpenRegion<'a>,
+    pub address: u64,
+    pub sequence: u64,
+    pub packets: u32,
+    /// A bit for each packet that asks for an ACK.
+    pub ack_requests: u32,
+}
+
+impl Middles<'_> {
+    /// Returns how many left, and whether the next one's memory was refused.
+    #[inline]
+    pub fn send(self, endpoint: &Endpoint, link: &mut dyn Link) -> (u32, bool) {
+        let Self { kind, region, address, sequence, packets, ack_requests } = self;
+        let opcode = Opcode::new(Service::ReliableConnected, kind, Position::Middle, Trailer::None);
+        let bytes = endpoint.settings.mtu.bytes() as usize;
+        let template = Bth::new(opcode, endpoint.settings.peer, false, bytes);
+        endpoint.send_run(link, opcode, packets, bytes, move |index, room| {
+            template
+                .numbered(Psn::of(sequence + u64::from(index)), ack_requests >> index & 1 != 0)
+                .write(room.headers());
+            let source = region.grant(address.wrapping_add(u64::from(index) * bytes as u64), bytes)?;
+            room.seal(size_of::<Bth>(), bytes, |target, icrc| source.read(target, icrc)).ok()
+        })
+    }
+}
 
 /// Places packets from `offset` on in a message that starts at `address`, for as long as they are numbered
 /// from `sequence` on and their memory is there. Returns how many, and whether any asked for an ACK.
@@ -13,16 +44,19 @@ pub(super) fn place(
     sequence: u64,
     packets: &[Frame<'_>],
 ) -> (usize, bool) {
-    let mut ack_request = false;
-    let mut place = |packet: &Frame<'_>, sequence| {
-        let bth = Bth::of(packet.head).filter(|bth| bth.psn() == Psn::of(sequence))?;
-        let payload = Frame { head: &packet.head[size_of::<Bth>()..], tail: packet.tail };
-        region.grant(address.saturating_add(offset.into()), payload.len())?.write(payload, offset).ok()?;
-        offset += payload.len() as u32;
-        ack_request |= bth.ack_request();
-        Some(())
-    };
-    let placed =
-        packets.iter().zip(sequence..).map_while(|(packet, sequence)| place(packet, sequence)).count();
+    let (mut placed, mut ack_request) = (0, false);
+    for packet in packets {
+        let Some((bth, head)) = Bth::split(packet.head) else { break };
+        let payload = Frame { head, tail: packet.tail };
+        if bth.psn() != Psn::of(sequence + placed as u64)
+            || region
+                .grant(address.wrapping_add(offset.into()), payload.len())
+                .is_none_or(|it| it.write(payload, offset).is_err())
+        {
+            break;
+        }
+        (placed, offset, ack_request) =
+            (placed + 1, offset + payload.len() as u32, ack_request | bth.ack_request());
+    }
     (placed, ack_request)
 }

@@ -16,7 +16,7 @@ mod settings;
 mod window;
 
 pub use congestion::Dcqcn;
-pub use queue_pair::{Parts, QueuePair};
+pub use queue_pair::{Effect, Parts, QueuePair};
 pub use reorder::ReorderBuffer;
 pub use settings::{Settings, SharedState, State};
 pub use window::{Standing, TURN_PACKETS, Window};
@@ -59,7 +59,7 @@ pub struct PathState {
 pub enum Backlog {
     /// It has nothing to send until a request, a packet, its deadline or what it [waits for](Wait) comes.
     None,
-    /// It should be asked again in the next step: its link is full, or an ACK is nearly due.
+    /// It should be asked again in the next step: its link is full.
     Soon,
     /// It used up its turn.
     More,
@@ -89,6 +89,14 @@ struct Turn {
 impl Turn {
     const fn sent(sent: u32) -> Self {
         Self { sent, then: None }
+    }
+
+    /// For a run of `packets`, given how many left and whether the next one's memory was refused. `None` leaves
+    /// that packet to the general path, which tells why.
+    #[inline]
+    fn of_run(packets: u32, (sent, was_refused): (u32, bool)) -> Option<Self> {
+        let then = (sent < packets && !was_refused).then_some(Backlog::Soon);
+        (sent != 0 || !was_refused).then_some(Self { sent, then })
     }
 
     const fn waiting(backlog: Backlog) -> Self {

@@ -11,9 +11,9 @@ use crate::counters::{DropReason, QueuePairCounters};
 use crate::link::{Link, Run};
 use crate::memory::{Accessor, Domain};
 use crate::port::Frame;
-use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, ReceiveQueue, Wqe};
+use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, Overrun, ReceiveQueue, Wqe};
 use crate::time::Instant;
-use crate::wire::{Bth, Header, Kind, Position, Psn, Qpn, Service, Trailer};
+use crate::wire::{Bth, Header, Kind, Opcode, Position, Psn, Qpn, Service, Trailer};
 
 /// What a queue pair is made of.
 #[allow(missing_docs)]
@@ -26,6 +26,15 @@ pub struct Parts {
     pub receive_completions: CompletionWriter,
     pub shared_state: Arc<SharedState>,
     pub observer: Observer,
+}
+
+/// What came of a run.
+#[derive(Clone, Copy, Debug)]
+pub struct Effect {
+    /// Whether any request or data was taken.
+    pub took_data: bool,
+    /// Whether the queue pair must be asked to transmit. If not, only its deadline may have changed.
+    pub needs_turn: bool,
 }
 
 /// One queue pair, owned by one worker at a time.
@@ -178,61 +187,73 @@ impl QueuePair {
         }
     }
 
-    /// Takes a run, and counts what it drops. Returns whether it took any request or data.
+    /// Takes a run, and counts what it drops.
     #[inline]
-    pub fn handle_run(&mut self, cx: &mut Context, path: &mut PathState, run: &Run<'_>) -> bool {
-        let (endpoint, mut packets, mut took_data) = (&self.endpoint, run.packets, false);
+    pub fn handle_run(&mut self, cx: &mut Context, path: &mut PathState, run: &Run<'_>) -> Effect {
+        let (endpoint, mut packets, mut has_dropped, mut has_taken) =
+            (&self.endpoint, run.packets, false, false);
+        let bth = Bth::of(packets[0].head).expect("a run's packets have theirs");
+        let (opcode, bytes) = (bth.opcode(), bth.payload_bytes(packets[0].len()));
         let is_usual = cx.is_fast
             && endpoint.heard
             && endpoint.is_reliable()
+            && opcode.belongs_to(Service::ReliableConnected)
             && !run.crowded
             && !run.network.met_congestion()
-            && endpoint.settings.path.as_ref().is_some_and(|path| path.leads_back(run.network));
+            && endpoint.settings.path.as_ref().is_some_and(|path| path.leads_back(&run.network));
+        let predicted = bytes.ok().filter(|_| is_usual).map(|bytes| (opcode, bytes));
         while let Some(&first) = packets.first() {
-            let predicted = is_usual.then(|| self.take_predicted(cx, path, packets)).flatten();
-            let (taken, is_data) = predicted.unwrap_or_else(|| (1, self.handle_packet(cx, path, run, first)));
-            (packets, took_data) = (&packets[taken..], took_data || is_data);
+            let taken = predicted.map_or(0, |shape| self.take_predicted(cx, path, shape, packets));
+            let is_taken = taken != 0 || self.handle_packet(cx, path, run, first);
+            (packets, has_taken, has_dropped) =
+                (&packets[taken.max(1)..], has_taken | is_taken, has_dropped | !is_taken);
         }
-        took_data
+        // SENDs and WRITEs leave the requester alone.
+        let is_quiet = opcode.kind.is_acknowledged() && !has_dropped && self.endpoint.state != State::Error;
+        Effect {
+            took_data: has_taken && !matches!(opcode.kind, Kind::Acknowledge | Kind::Congestion),
+            needs_turn: !is_quiet || self.responder.has_output() || self.endpoint.notifier.owed,
+        }
     }
 
-    /// Offers packets of one run to the fast path for their opcode. Returns how many it took, and whether
-    /// they were data.
+    /// Offers packets with this opcode and payload to their fast path, and returns how many it took.
     #[inline]
     fn take_predicted(
         &mut self,
         cx: &mut Context,
         path: &mut PathState,
+        shape @ (opcode, bytes): (Opcode, usize),
         packets: &[Frame<'_>],
-    ) -> Option<(usize, bool)> {
-        let (Self { endpoint, requester, responder, .. }, first) = (&mut *self, packets[0]);
-        let bth = Bth::of(first.head)
-            .filter(|_| matches!(endpoint.state, State::ReadyToSend | State::ReadyToReceive))?;
-        let (opcode, bytes) = (bth.opcode(), bth.payload_bytes(first.len()).ok()?);
-        let is_full =
-            bytes == endpoint.settings.mtu.bytes() as usize && first.len() == size_of::<Bth>() + bytes;
-        let taken = match (opcode.kind, opcode.position) {
-            _ if !opcode.belongs_to(Service::ReliableConnected) => 0,
-            (Kind::Write, Position::Only) if opcode.trailer == Trailer::None => {
-                responder.place_writes(endpoint, cx, (opcode, bytes), packets, requester.is_full())
-            }
-            (Kind::Write | Kind::Send, Position::Middle) if is_full => {
-                responder.place_middles(endpoint, cx, opcode, packets)
-            }
-            (Kind::ReadResponse, Position::Middle) if is_full => {
-                requester.place_middles(endpoint, cx, path, packets)
-            }
-            (Kind::Acknowledge, _) => match requester.take_ack(endpoint, cx, path, first.head) {
-                Ok(taken) => taken.into(),
-                Err(failure) => {
-                    self.fail_send(failure);
-                    1
-                }
-            },
-            _ => 0,
+    ) -> usize {
+        let Self { endpoint, requester, responder, .. } = self;
+        let is_full = || {
+            bytes == endpoint.settings.mtu.bytes() as usize && packets[0].len() == size_of::<Bth>() + bytes
         };
+        let taken = match (opcode.kind, opcode.position) {
+            _ if !matches!(endpoint.state, State::ReadyToSend | State::ReadyToReceive) => Ok(0),
+            (Kind::Write, Position::Only) if opcode.trailer == Trailer::None => {
+                Ok(responder.place_writes(endpoint, cx, shape, packets, requester.is_full()))
+            }
+            (Kind::Send, Position::Only) if opcode.trailer != Trailer::Invalidate => {
+                responder.place_send(endpoint, cx, shape, packets[0], requester.is_full()).map(usize::from)
+            }
+            (Kind::Write | Kind::Send, Position::Middle) if is_full() => {
+                Ok(responder.place_middles(endpoint, cx, opcode, packets))
+            }
+            (Kind::ReadResponse, Position::Middle) if is_full() => {
+                Ok(requester.place_middles(endpoint, cx, path, packets))
+            }
+            (Kind::Acknowledge, _) => {
+                requester.take_ack(endpoint, cx, path, packets[0].head).map(usize::from)
+            }
+            _ => Ok(0),
+        };
+        let taken = taken.unwrap_or_else(|Overrun| {
+            self.abort(Cause::Overrun);
+            1
+        });
         self.count_received(cx, taken, bytes);
-        (taken != 0).then_some((taken, opcode.kind != Kind::Acknowledge))
+        taken
     }
 
     #[inline]
@@ -244,7 +265,7 @@ impl QueuePair {
         cx.counters.received_bytes += bytes;
     }
 
-    /// The general path. Returns whether the packet was taken, and was a request or data.
+    /// The general path. Returns whether the packet was taken.
     #[inline(never)]
     fn handle_packet(
         &mut self,
@@ -258,11 +279,11 @@ impl QueuePair {
                 self.count_received(cx, 1, payload.len());
                 let outcome = self.dispatch(cx, path, run, header, *payload);
                 self.endpoint.counters.dropped_packets += u64::from(outcome.is_err());
-                outcome.map(|()| !matches!(header.opcode.kind, Kind::Acknowledge | Kind::Congestion))
+                outcome
             }
             Err(malformed) => Err((*malformed).into()),
         };
-        outcome.map_err(|reason| cx.counters.drops.count(reason)) == Ok(true)
+        outcome.map_err(|reason| cx.counters.drops.count(reason)).is_ok()
     }
 
     #[inline]

@@ -1,7 +1,8 @@
-//! Writing a frame's outer headers, from a template that is laid out once for a flow.
+//! Writing a frame's outer headers, which are laid out once for a flow.
 
 use std::convert::Infallible;
 use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use zerocopy::IntoBytes;
 use zerocopy::byteorder::network_endian::U16;
@@ -36,11 +37,12 @@ pub struct Addressing {
     pub destination_port: u16,
 }
 
-/// A template of a flow's outer headers, from which each frame differs only in its lengths.
+/// A flow's outer headers, from which each frame differs only in its lengths.
 #[derive(Clone, Debug)]
 pub struct Envelope {
     addressing: Addressing,
-    template: [u8; TEMPLATE_BYTES],
+    serial: u64,
+    headers: [u8; TEMPLATE_BYTES],
     /// Where the IP header or GRH starts, and where the BTH does.
     network_at: u8,
     transport_at: u8,
@@ -49,8 +51,9 @@ pub struct Envelope {
 }
 
 impl Envelope {
-    /// Lays out the template.
+    /// Lays the headers out.
     pub fn new(addressing: Addressing) -> Self {
+        static LAID_OUT: AtomicU64 = AtomicU64::new(1);
         let Addressing { framing, source, destination, traffic_class, hop_limit, .. } = addressing;
         let ethertype = (framing as u16).to_be_bytes();
         let (link, link_bytes): ([u8; 12], _) = match addressing.vlan {
@@ -104,7 +107,8 @@ impl Envelope {
         let partial_sum = words.map(|word| u32::from(word[0]) << 8 | u32::from(word[1])).sum();
         Self {
             addressing,
-            template: joined(&[&[0; 6], &link[..link_bytes - 6], &network]),
+            serial: LAID_OUT.fetch_add(1, Ordering::Relaxed),
+            headers: joined(&[&[0; 6], &link[..link_bytes - 6], &network]),
             network_at: link_bytes as u8,
             transport_at: (link_bytes + framing.header_bytes()) as u8,
             partial_sum,
@@ -116,7 +120,13 @@ impl Envelope {
         Self::new(Addressing { traffic_class, ..self.addressing })
     }
 
-    /// What the template was made from.
+    /// A number other than zero that only its clones have.
+    #[inline]
+    pub(crate) fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    /// What it was made from.
     #[inline]
     pub fn addressing(&self) -> &Addressing {
         &self.addressing
@@ -142,8 +152,8 @@ impl Envelope {
 
     /// Completes a frame of [`frame_bytes`](Self::frame_bytes) whose payload is already in place.
     pub fn seal(&self, frame: &mut FrameMut<'_>, next_hop: [u8; 6], header: &Header, payload_bytes: usize) {
-        let outer = self.outer(next_hop, header.opcode.packet_bytes(payload_bytes));
-        let mut room = outer.begin(FrameMut { head: frame.head, tail: frame.tail });
+        let template = self.template(next_hop, header.opcode.packet_bytes(payload_bytes));
+        let mut room = template.begin(FrameMut { head: frame.head, tail: frame.tail });
         let Ok(()) = room.write::<Infallible>(header, payload_bytes, |payload, icrc| {
             icrc.into_iter().for_each(|icrc| icrc.update(payload.as_frame()));
             Ok(())
@@ -152,9 +162,9 @@ impl Envelope {
 
     /// The outer headers of any packet that has `packet_bytes` from its BTH through its padding.
     #[inline]
-    pub fn outer(&self, next_hop: [u8; 6], packet_bytes: usize) -> Outer {
+    pub fn template(&self, next_hop: [u8; 6], packet_bytes: usize) -> Template {
         let (framing, transport_at) = (self.addressing.framing, usize::from(self.transport_at));
-        let (mut bytes, frame_bytes) = (self.template, transport_at + packet_bytes + ICRC_BYTES);
+        let (mut bytes, frame_bytes) = (self.headers, transport_at + packet_bytes + ICRC_BYTES);
         bytes[..6].copy_from_slice(&next_hop);
         // The bound changes nothing, but spares each field below its own check.
         let network = &mut bytes[usize::from(self.network_at).min(ETHERNET_BYTES + TAG_BYTES)..];
@@ -173,19 +183,20 @@ impl Envelope {
             set(size_of::<Ipv6>() + offset_of!(Udp, length), length - size_of::<Ipv6>());
         }
         let icrc = Icrc::of_envelope(framing, &network[..framing.header_bytes()]);
-        Outer { bytes, transport_at, frame_bytes, icrc }
+        Template { bytes, transport_at, frame_bytes, icrc }
     }
 }
 
-/// The outer headers that all frames of a run share, and the ICRC over them.
-pub struct Outer {
+/// The outer headers that all frames of one flow and size share, and the ICRC over them.
+#[derive(Clone, Copy)]
+pub struct Template {
     bytes: [u8; TEMPLATE_BYTES],
     transport_at: usize,
     frame_bytes: usize,
     icrc: Icrc,
 }
 
-impl Outer {
+impl Template {
     /// The size of each frame.
     #[inline]
     pub fn frame_bytes(&self) -> usize {

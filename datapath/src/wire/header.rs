@@ -84,7 +84,18 @@ impl Bth {
     /// The one that `packet` starts with.
     #[inline]
     pub fn of(packet: &[u8]) -> Option<&Self> {
-        Self::ref_from_prefix(packet).ok().map(|(bth, _)| bth)
+        Self::split(packet).map(|(bth, _)| bth)
+    }
+
+    /// The same, and the rest of the packet.
+    #[inline]
+    pub fn split(packet: &[u8]) -> Option<(&Self, &[u8])> {
+        Self::ref_from_prefix(packet).ok()
+    }
+
+    #[inline]
+    pub fn is_solicited(&self) -> bool {
+        self.flags & SOLICITED != 0
     }
 
     #[inline]
@@ -209,6 +220,13 @@ pub struct Aeth {
     pub msn: u32,
 }
 
+impl Aeth {
+    #[inline]
+    pub(crate) fn to_bytes(self) -> [u8; 4] {
+        (u32::from(self.syndrome.code()) << 24 | self.msn << 8 >> 8).to_be_bytes()
+    }
+}
+
 /// Every transport header of one packet. Fields that the opcode does not carry are zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
@@ -281,7 +299,7 @@ impl Header {
         let bth = Bth::of(packet.head).ok_or(Malformed::Truncated)?;
         let (opcode, payload_bytes) = (bth.opcode(), bth.payload_bytes(packet.len())?);
         let mut header = Self {
-            solicited: bth.flags & SOLICITED != 0,
+            solicited: bth.is_solicited(),
             ack_request: bth.ack_request(),
             ..Self::new(opcode, bth.destination(), bth.psn())
         };
@@ -345,7 +363,7 @@ impl Header {
             );
         }
         if opcode.has(extension::AETH) {
-            put(bytes, U32::new(u32::from(self.aeth.syndrome.code()) << 24 | self.aeth.msn << 8 >> 8));
+            put(bytes, self.aeth.to_bytes());
         }
         if opcode.has(extension::ATOMIC_ACK) {
             put(bytes, U64::new(self.operand));

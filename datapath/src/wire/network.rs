@@ -2,7 +2,6 @@
 
 use std::mem::offset_of;
 use std::net::IpAddr;
-use std::ops::Range;
 
 use zerocopy::FromBytes;
 
@@ -12,75 +11,111 @@ use super::outer::{
 };
 use super::{Addressing, Framing, GRH_BYTES, Gid, Malformed, Vlan};
 
-/// The outer headers of a received frame.
+/// What an Ethernet header says of the rest of its frame.
 #[derive(Clone, Copy, Debug)]
-pub struct Network {
-    /// How the packet was carried.
+pub(crate) struct LinkLayer {
     pub framing: Framing,
-    tag: Option<u16>,
-    /// From the IP header or GRH on. With the BTH, no packet is shorter.
-    front: [u8; GRH_BYTES],
-    /// RoCEv1 has none.
-    destination_port: u16,
+    pub(super) tag: Option<u16>,
 }
 
-impl Network {
-    /// Returns the headers, and the part of the frame from the IP header through the ICRC, as the
-    /// headers state it: Ethernet may have padded the frame beyond that.
+impl LinkLayer {
     #[inline]
-    pub(super) fn read(head: &[u8]) -> Result<(Self, Range<usize>), Malformed> {
+    pub fn read(head: &[u8]) -> Result<Self, Malformed> {
         const IPV4: u16 = Framing::Ipv4 as u16;
         const IPV6: u16 = Framing::Ipv6 as u16;
         const GRH: u16 = Framing::Grh as u16;
-        let word = |at: usize| match head.get(at..at + 2) {
-            Some(&[high, low]) => Ok(u16::from_be_bytes([high, low])),
-            _ => Err(Malformed::Truncated),
+        let (tag, ethertype) = match word(head, ETHERNET_BYTES - 2)? {
+            ETHERTYPE_VLAN => (Some(word(head, ETHERNET_BYTES)?), word(head, ETHERNET_BYTES + 2)?),
+            ethertype => (None, ethertype),
         };
-        let (tag, start) = match word(ETHERNET_BYTES - 2)? {
-            ETHERTYPE_VLAN => (Some(word(ETHERNET_BYTES)?), ETHERNET_BYTES + TAG_BYTES),
-            _ => (None, ETHERNET_BYTES),
-        };
-        let framing = match word(start - 2)? {
-            IPV4 => Framing::Ipv4,
-            IPV6 => Framing::Ipv6,
-            GRH => Framing::Grh,
-            _ => return Err(Malformed::NotRoce),
-        };
-        let front = *head[start..].first_chunk().ok_or(Malformed::Truncated)?;
-        let network = Self { framing, tag, front, destination_port: 0 };
-        let port_behind = |ip_bytes: usize| word(start + ip_bytes + offset_of!(Udp, destination_port));
+        match ethertype {
+            IPV4 => Ok(Self { framing: Framing::Ipv4, tag }),
+            IPV6 => Ok(Self { framing: Framing::Ipv6, tag }),
+            GRH => Ok(Self { framing: Framing::Grh, tag }),
+            _ => Err(Malformed::NotRoce),
+        }
+    }
 
-        let (destination_port, length) = if framing == Framing::Ipv4 {
+    #[inline]
+    pub(super) fn bytes(self) -> usize {
+        ETHERNET_BYTES + self.tag.map_or(0, |_| TAG_BYTES)
+    }
+}
+
+#[inline]
+fn word(bytes: &[u8], at: usize) -> Result<u16, Malformed> {
+    bytes
+        .get(at..)
+        .and_then(<[u8]>::first_chunk)
+        .map(|&word| u16::from_be_bytes(word))
+        .ok_or(Malformed::Truncated)
+}
+
+/// The outer headers of a received frame.
+#[derive(Clone, Copy, Debug)]
+pub struct Network<'a> {
+    /// How the packet was carried.
+    pub framing: Framing,
+    tag: Option<u16>,
+    /// RoCEv1 has none.
+    destination_port: u16,
+    /// From the IP header or GRH on. With the BTH, no packet is shorter.
+    front: &'a [u8; GRH_BYTES],
+}
+
+/// A [`Network`] that outlives its frame.
+pub(crate) struct OwnedNetwork(Network<'static>, [u8; GRH_BYTES]);
+
+impl OwnedNetwork {
+    pub fn new(network: Network<'_>) -> Self {
+        let Network { framing, tag, destination_port, front } = network;
+        Self(Network { framing, tag, destination_port, front: &[0; GRH_BYTES] }, *front)
+    }
+
+    pub fn get(&self) -> Network<'_> {
+        Network { front: &self.1, ..self.0 }
+    }
+}
+
+impl<'a> Network<'a> {
+    /// Checks the headers that follow the link layer's. Returns them, and the size that they state from
+    /// there through the ICRC: Ethernet may have padded the frame beyond that.
+    #[inline(always)]
+    pub(super) fn read(
+        LinkLayer { framing, tag }: LinkLayer,
+        bytes: &'a [u8],
+    ) -> Result<(Self, usize), Malformed> {
+        let front = bytes.first_chunk().ok_or(Malformed::Truncated)?;
+        let network = Self { framing, tag, front, destination_port: 0 };
+        let (is_roce, ip_bytes, length) = if framing == Framing::Ipv4 {
             let ip = network.ipv4();
-            if ip.version != IPV4_NO_OPTIONS
-                || ip.protocol != PROTOCOL_UDP
-                || ip.fragment.get() & FRAGMENT_BITS != 0
-            {
-                return Err(Malformed::NotRoce);
-            }
-            (port_behind(size_of::<Ipv4>())?, usize::from(ip.length.get()))
+            let is_whole = ip.version == IPV4_NO_OPTIONS && ip.fragment.get() & FRAGMENT_BITS == 0;
+            (is_whole && ip.protocol == PROTOCOL_UDP, size_of::<Ipv4>(), usize::from(ip.length.get()))
         } else {
             let ip = network.ipv6();
             let next_header = if framing == Framing::Grh { NEXT_HEADER_BTH } else { PROTOCOL_UDP };
-            if ip.version_class_flow.get() >> 28 != 6 || ip.next_header != next_header {
-                return Err(Malformed::NotRoce);
-            }
-            (port_behind(size_of::<Ipv6>())?, size_of::<Ipv6>() + usize::from(ip.payload_length.get()))
+            let is_roce = ip.version_class_flow.get() >> 28 == 6 && ip.next_header == next_header;
+            (is_roce, size_of::<Ipv6>(), size_of::<Ipv6>() + usize::from(ip.payload_length.get()))
         };
-        Ok((Self { destination_port, ..network }, start..start + length))
+        if !is_roce {
+            return Err(Malformed::NotRoce);
+        }
+        let destination_port = word(bytes, ip_bytes + offset_of!(Udp, destination_port))?;
+        Ok((Self { destination_port, ..network }, length))
     }
 
     #[inline]
-    fn ipv4(&self) -> &Ipv4 {
-        Ipv4::ref_from_prefix(&self.front).expect("it is shorter than a GRH, and unaligned").0
+    fn ipv4(&self) -> &'a Ipv4 {
+        Ipv4::ref_from_prefix(self.front).expect("it is shorter than a GRH, and unaligned").0
     }
 
     #[inline]
-    fn ipv6(&self) -> &Ipv6 {
-        zerocopy::transmute_ref!(&self.front)
+    fn ipv6(&self) -> &'a Ipv6 {
+        zerocopy::transmute_ref!(self.front)
     }
 
     /// Its tag, if it had one on the wire.
+    #[inline]
     pub fn vlan(&self) -> Option<Vlan> {
         self.tag.map(|tag| Vlan { id: tag & 0xfff, priority: (tag >> 13) as u8 })
     }

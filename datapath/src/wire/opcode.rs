@@ -263,7 +263,7 @@ impl Opcode {
     /// The size of a packet from its BTH through its padding.
     #[inline]
     pub fn packet_bytes(self, payload_bytes: usize) -> usize {
-        self.header_bytes() + payload_bytes.next_multiple_of(4)
+        self.header_bytes() + ((payload_bytes + 3) & !3)
     }
 
     #[inline]

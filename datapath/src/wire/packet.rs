@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::header::{Bth, Header};
 use super::icrc::Icrc;
-use super::network::Network;
+use super::network::{LinkLayer, Network};
 use super::numbers::Qpn;
 use super::opcode::{BTH_BYTES, Service};
 use super::outer::{ETHERNET_BYTES, Framing, ICRC_BYTES, Malformed};
@@ -14,96 +14,99 @@ use crate::port::Frame;
 #[derive(Clone, Copy, Debug)]
 pub struct OpenedFrame<'a> {
     /// The outer headers.
-    pub network: Network,
-    frame: Frame<'a>,
-    bth: &'a Bth,
-    /// Where the IP header or GRH starts, where the BTH does, and where the ICRC ends.
+    pub network: Network<'a>,
+    /// From the first ethertype on. It reaches past any VLAN tag.
+    ethertypes: [u8; 6],
     network_at: usize,
-    transport_at: usize,
-    end: usize,
+    /// From the IP header or GRH through the ICRC.
+    protected: Frame<'a>,
 }
 
 impl<'a> OpenedFrame<'a> {
     /// No input makes it panic.
     #[inline]
     pub fn new(frame: Frame<'a>) -> Result<Self, Malformed> {
-        let (network, Range { start, end }) = Network::read(frame.head)?;
-        let transport_at = start + network.framing.header_bytes();
-        let fits =
-            (transport_at + BTH_BYTES + ICRC_BYTES..=frame.len()).contains(&end) && (end - start) % 4 == 0;
-        let bth = frame.head.get(transport_at..).and_then(Bth::of).filter(|_| fits);
-        Ok(Self {
-            network,
-            frame,
-            bth: bth.ok_or(Malformed::Truncated)?,
-            network_at: start,
-            transport_at,
-            end,
-        })
+        Self::behind(LinkLayer::read(frame.head)?, frame)
+    }
+
+    /// The same once the link layer is read. It and the other methods are inlined, so that a caller that
+    /// knows the framing gets them with every offset fixed.
+    #[inline(always)]
+    pub(crate) fn behind(link_layer: LinkLayer, frame: Frame<'a>) -> Result<Self, Malformed> {
+        let (network_at, headers_bytes) = (link_layer.bytes(), link_layer.framing.header_bytes() + BTH_BYTES);
+        let head = frame.head.get(network_at..).ok_or(Malformed::Truncated)?;
+        let (network, length) = Network::read(link_layer, head)?;
+        let fits = head.len() >= headers_bytes && length >= headers_bytes + ICRC_BYTES && length % 4 == 0;
+        let protected = Frame { head, ..frame }.first(length).filter(|_| fits).ok_or(Malformed::Truncated)?;
+        Ok(Self { network, ethertypes: part(frame.head, ETHERNET_BYTES - 2), network_at, protected })
+    }
+
+    #[inline(always)]
+    fn bth(&self) -> &'a Bth {
+        Bth::of(&self.protected.head[self.network.framing.header_bytes()..]).expect("the head holds it")
     }
 
     /// The queue pair that its BTH names.
-    #[inline]
+    #[inline(always)]
     pub fn to(&self) -> Qpn {
-        self.bth.destination()
+        self.bth().destination()
     }
 
     /// Whether the ICRC matches.
-    #[inline]
+    #[inline(always)]
     pub fn is_intact(&self) -> bool {
-        self.is_intact_as(self.frame)
-    }
-
-    #[inline]
-    fn is_intact_as(&self, frame: Frame<'_>) -> bool {
-        Icrc::of(self.network.framing, frame.slice(self.network_at..self.end)).checks_out()
+        Icrc::of(self.network.framing, self.protected).checks_out()
     }
 
     /// From the BTH through the padding.
-    #[inline]
-    pub fn packet_range(&self) -> Range<usize> {
-        self.transport_at..self.end - ICRC_BYTES
+    #[inline(always)]
+    pub fn packet(&self) -> Frame<'a> {
+        self.protected.slice(self.network.framing.header_bytes()..self.protected.len() - ICRC_BYTES)
     }
 
-    /// The bytes of that range.
+    /// Where that lies in the frame.
     #[inline]
-    pub fn packet(&self) -> Frame<'a> {
-        self.frame.slice(self.packet_range())
+    pub fn packet_range(&self) -> Range<usize> {
+        self.network_at + self.network.framing.header_bytes()
+            ..self.network_at + self.protected.len() - ICRC_BYTES
     }
 
     /// The packet of a later frame, if that is intact and so like this one that it needs no parsing: it may
     /// differ only in MACs, ports, checksums, the IPv4 identification, and from the PSN on. A datagram
     /// has no followers, since its receiver is shown its own IP header.
-    #[inline]
-    pub fn follower<'b>(&self, frame: Frame<'b>) -> Option<Frame<'b>> {
-        let (ours, theirs) = (self.frame.head, frame.head.get(..self.transport_at + BTH_BYTES)?);
-        // From the VLAN tag on, if there is one.
-        let from = self.network_at - 4;
-        let is_alike = same::<2>(ours, theirs, ETHERNET_BYTES - 2)
-            && same::<8>(ours, theirs, self.transport_at)
-            && match self.network.framing {
+    #[inline(always)]
+    pub fn follower(&self, frame: Frame<'a>) -> Option<Frame<'a>> {
+        let (framing, transport_at) = (self.network.framing, self.network.framing.header_bytes());
+        let head = frame.head.get(self.network_at..).filter(|head| head.len() >= transport_at + BTH_BYTES)?;
+        let ours = self.protected.head;
+        let is_alike = part(frame.head, ETHERNET_BYTES - 2) == self.ethertypes
+            && part::<8>(head, transport_at) == part(ours, transport_at)
+            && match framing {
                 Framing::Ipv4 => {
-                    let [ours, theirs] = [ours, theirs].map(|head| &head[from..][..24]);
-                    same::<8>(ours, theirs, 0) && same::<4>(ours, theirs, 10) && same::<8>(ours, theirs, 16)
+                    part::<4>(head, 0) == part(ours, 0)
+                        && part::<4>(head, 6) == part(ours, 6)
+                        && part::<8>(head, 12) == part(ours, 12)
                 }
-                Framing::Ipv6 | Framing::Grh => same::<44>(ours, theirs, from),
+                Framing::Ipv6 | Framing::Grh => part::<40>(head, 0) == part(ours, 0),
             };
-        let follows = is_alike && !self.bth.opcode().belongs_to(Service::UnreliableDatagram);
-        (follows && self.end <= frame.len() && self.is_intact_as(frame))
-            .then(|| frame.slice(self.packet_range()))
+        if !is_alike || self.bth().opcode().belongs_to(Service::UnreliableDatagram) {
+            return None;
+        }
+        let follower = Self { protected: Frame { head, ..frame }.first(self.protected.len())?, ..*self };
+        if follower.is_intact() { Some(follower.packet()) } else { None }
     }
 }
 
-#[inline]
-fn same<const BYTES: usize>(ours: &[u8], theirs: &[u8], at: usize) -> bool {
-    ours[at..][..BYTES] == theirs[at..][..BYTES]
+#[inline(always)]
+fn part<const BYTES: usize>(bytes: &[u8], at: usize) -> [u8; BYTES] {
+    *bytes[at..].first_chunk().expect("the headers are that long")
 }
 
 /// A frame that is parsed all the way, and whose ICRC has yet to be [checked](Self::is_intact).
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
     /// The outer headers.
-    pub network: Network,
+    pub network: Network<'a>,
     /// The transport headers.
     pub header: Header,
     /// The payload, without its padding.

@@ -30,8 +30,41 @@ impl Room<'_> {
 
     /// Ends a packet whose headers are written. `fill` provides any payload, and has the ICRC take it in
     /// if it is given one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn seal<E>(
+        &mut self,
+        header_bytes: usize,
+        payload_bytes: usize,
+        fill: impl FnOnce(FrameMut<'_>, Option<&mut Icrc>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if !self.frame.tail.is_empty() {
+            return self.seal_segments(header_bytes, payload_bytes, fill);
+        }
+        let (packet, end) =
+            self.frame.head[self.transport_at..].split_last_chunk_mut().expect("it has an ICRC");
+        let (headers, rest) = packet.split_at_mut(header_bytes);
+        let (payload, padding) = rest.split_at_mut(payload_bytes);
+        if !padding.is_empty() {
+            padding.fill(0);
+        }
+        let (is_fused, mut icrc) = (Icrc::fuses(payload_bytes), self.icrc);
+        if is_fused {
+            icrc = icrc.add_transport((&*headers).into());
+        }
+        if payload_bytes != 0 {
+            fill(payload.into(), is_fused.then_some(&mut icrc))?;
+        }
+        if is_fused {
+            icrc.update((&*padding).into());
+        } else {
+            icrc = icrc.add_transport((&*packet).into());
+        }
+        *end = icrc.to_bytes();
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn seal_segments<E>(
         &mut self,
         header_bytes: usize,
         payload_bytes: usize,
@@ -39,17 +72,10 @@ impl Room<'_> {
     ) -> Result<(), E> {
         let (frame, payload_at) = (&mut self.frame, self.transport_at + header_bytes);
         let (padding_at, icrc_at) = (payload_at + payload_bytes, frame.len() - ICRC_BYTES);
-        let mut fused = Icrc::fuses(payload_bytes)
-            .then(|| self.icrc.add_transport(frame.head[self.transport_at..payload_at].into()));
-        if payload_bytes != 0 {
-            fill(frame.slice(payload_at..padding_at), fused.as_mut())?;
-        }
-        if padding_at != icrc_at {
-            frame.write(padding_at, &[0; 3]);
-            fused.iter_mut().for_each(|icrc| icrc.update(frame.as_frame().slice(padding_at..icrc_at)));
-        }
-        let icrc = fused
-            .unwrap_or_else(|| self.icrc.add_transport(frame.as_frame().slice(self.transport_at..icrc_at)));
+        let mut icrc = self.icrc.add_transport(frame.head[self.transport_at..payload_at].into());
+        fill(frame.slice(payload_at..padding_at), Some(&mut icrc))?;
+        frame.write(padding_at, &[0; 3]);
+        icrc.update(frame.as_frame().slice(padding_at..icrc_at));
         frame.write(icrc_at, &icrc.to_bytes());
         Ok(())
     }

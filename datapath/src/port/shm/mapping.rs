@@ -60,7 +60,7 @@ const _: () = assert!(record_bytes(MAX_FRAME_BYTES as u32) as usize <= OVERHANG_
 /// How far a frame of `frame_bytes` advances a cursor.
 #[inline]
 pub(super) const fn record_bytes(frame_bytes: u32) -> u32 {
-    (HEADER_BYTES + frame_bytes).next_multiple_of(LINE_BYTES)
+    (HEADER_BYTES + frame_bytes + LINE_BYTES - 1) & !(LINE_BYTES - 1)
 }
 
 /// Alone on a pair of cache lines, since processors fetch them in pairs.

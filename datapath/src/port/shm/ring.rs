@@ -2,7 +2,7 @@
 //!
 //! Records between `consumed` and `produced` are the consumer's, and the rest is the producer's. Each
 //! end keeps its true cursor in private and writes the shared one once per batch. It reads the other's
-//! only when its cached copy has run out, and checks it each time.
+//! no more often, and checks it each time.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -63,12 +63,14 @@ impl Producer {
     #[inline(never)]
     fn claim(&mut self) {
         self.claimed_bytes = self.free_bytes.min(CLAIM_BYTES);
-        for offset in (0..self.claimed_bytes).step_by(LINE_BYTES as usize) {
-            self.ring.length(self.cursor.wrapping_add(offset)).store(0, Relaxed);
+        let (ring, cursor) = (&self.ring, self.cursor);
+        for line in 0..self.claimed_bytes / LINE_BYTES {
+            ring.length(cursor.wrapping_add(line * LINE_BYTES)).store(0, Relaxed);
         }
     }
 
     /// Learns what the consumer has released, and returns the free bytes.
+    #[inline(never)]
     fn reclaim(&mut self) -> u32 {
         let used_bytes = self.cursor.wrapping_sub(self.ring.control().consumed.0.load(Acquire));
         let unpublished_bytes = self.cursor.wrapping_sub(self.published);
@@ -135,41 +137,45 @@ impl Consumer {
     #[inline]
     pub fn take(&mut self, limit: usize) -> usize {
         self.batch.clear();
-        let limit = limit.min(MAX_BATCH);
-        self.take_ready(limit);
         // Only once, or a busy producer would be interrupted for every frame that it publishes.
-        if self.batch.len() < limit && self.has_frames() {
-            self.take_ready(limit);
+        if self.has_frames() {
+            self.take_ready(limit.min(MAX_BATCH));
         }
         self.batch.len()
     }
 
-    #[inline]
+    /// It fetches only published lines, since the producer is still writing the others.
+    #[inline(never)]
     fn take_ready(&mut self, limit: usize) {
-        while self.ready_bytes > 0 && self.batch.len() < limit {
-            let bytes = self.ring.length(self.cursor).load(Relaxed);
-            if bytes as usize > MAX_FRAME_BYTES || record_bytes(bytes) > self.ready_bytes {
-                (self.broken, self.ready_bytes) = (true, 0);
-                return;
+        let (ring, mut cursor, mut ready_bytes) = (&self.ring, self.cursor, self.ready_bytes);
+        let fetch = |cursor: u32, offset| prefetch::to_read(ring.line(cursor.wrapping_add(offset)));
+        (1..ready_bytes.min(2 * PREFETCH_RECORDS * LINE_BYTES) / LINE_BYTES)
+            .for_each(|line| fetch(cursor, line * LINE_BYTES));
+        while ready_bytes > 0 && self.batch.len() < limit {
+            let bytes = ring.length(cursor).load(Relaxed);
+            if bytes as usize > MAX_FRAME_BYTES || record_bytes(bytes) > ready_bytes {
+                self.broken = true;
+                break;
             }
             let stride = record_bytes(bytes);
-            self.prefetch(PREFETCH_RECORDS * stride, 2);
-            self.batch.push(Taken { cursor: self.cursor, bytes });
-            self.cursor = self.cursor.wrapping_add(stride);
-            self.ready_bytes -= stride;
+            if PREFETCH_RECORDS * stride + LINE_BYTES < ready_bytes {
+                fetch(cursor, PREFETCH_RECORDS * stride);
+                fetch(cursor, PREFETCH_RECORDS * stride + LINE_BYTES);
+            }
+            self.batch.push(Taken { cursor, bytes });
+            (cursor, ready_bytes) = (cursor.wrapping_add(stride), ready_bytes - stride);
         }
+        self.cursor = cursor;
     }
 
-    /// Whether frames are waiting, asking the producer if none is known to be.
+    /// Asks the producer whether frames are waiting.
     #[inline]
     pub fn has_frames(&mut self) -> bool {
-        if self.ready_bytes == 0 && !self.broken {
-            let ready_bytes = self.ring.control().produced.0.load(Acquire).wrapping_sub(self.cursor);
-            self.broken = ready_bytes > self.ring.bytes();
-            self.ready_bytes = if self.broken { 0 } else { ready_bytes };
-            self.prefetch(0, 2 * PREFETCH_RECORDS);
+        self.ready_bytes = self.ring.control().produced.0.load(Acquire).wrapping_sub(self.cursor);
+        self.ready_bytes != 0 && {
+            self.broken |= self.ready_bytes > self.ring.bytes();
+            !self.broken
         }
-        self.ready_bytes > 0
     }
 
     /// The share of it that waits, if this is a ring that frames are dropped at.
@@ -179,15 +185,6 @@ impl Consumer {
             waiting_bytes as f32 / self.ring.bytes() as f32
         } else {
             0.0
-        }
-    }
-
-    /// Fetches only published lines, since the producer is still writing the others.
-    #[inline]
-    fn prefetch(&self, ahead_bytes: u32, lines: u32) {
-        let offsets = (0..lines).map(|line| ahead_bytes + line * LINE_BYTES);
-        for offset in offsets.take_while(|&offset| offset < self.ready_bytes) {
-            prefetch::to_read(self.ring.line(self.cursor.wrapping_add(offset)));
         }
     }
 

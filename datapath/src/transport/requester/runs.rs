@@ -1,34 +1,17 @@
 //! The requester's fast paths. Each decides once for a run, and leaves anything unusual to the general
 //! path, which defines what is right: the two must make the same packets and completions.
 
-use zerocopy::IntoBytes;
+use zerocopy::FromBytes;
 
-use super::packetizer::RequestPacket;
-use super::{Requester, SendFailure};
-use crate::link::{Link, Outbound};
+use super::Requester;
+use crate::link::Link;
 use crate::memory::{Access, OpenRegion};
 use crate::port::Frame;
-use crate::queue::{Flags, Payload, Wqe};
+use crate::queue::{Flags, Overrun, Payload, Wqe};
 use crate::transport::endpoint::Endpoint;
-use crate::transport::middles;
-use crate::transport::{Backlog, Context, PathState, State, Turn, Wait};
-use crate::wire::{Bth, Kind, Position, Psn, Reth, Room, Syndrome, Trailer, copy_summing};
-
-/// A run as it is planned. It is whole WQEs of one packet each, or else a part of one WQE.
-struct Plan {
-    packet: RequestPacket,
-    packets: u32,
-    /// A bit for each packet that asks for an ACK.
-    ack_requests: u32,
-}
-
-impl Plan {
-    /// How far each packet moves on in the send queue, and in its message.
-    #[inline]
-    fn steps(&self) -> (u32, u32) {
-        if self.packet.ends { (1, 0) } else { (0, self.packet.bytes) }
-    }
-}
+use crate::transport::middles::{self, Middles};
+use crate::transport::{Context, PathState, State, Turn, Wait, Window};
+use crate::wire::{Bth, Kind, Psn, Reth, Syndrome, Trailer, copy_summing};
 
 impl Requester {
     /// Sends the new packets that come next, as far as they are alike, up to `most` and to `limit` in flight.
@@ -49,118 +32,117 @@ impl Requester {
         }
         let (wqe, _) =
             self.queue.get(self.current.index).filter(|(wqe, _)| wqe.flags.contains(Flags::SIMPLE))?;
-        let plan = self.plan(endpoint, wqe, room, most, path.window.ack_interval());
-        let region = match wqe.flags.contains(Flags::INLINE) || wqe.bytes == 0 {
-            true => None,
-            false => Some(cx.keys.open(endpoint.identity.domain, wqe.sge.key, Access::empty())?),
-        };
-        let (sent, was_refused) = self.send(endpoint, link, &plan, region);
-        if sent != 0 {
-            self.note_run(endpoint, cx, path, &plan, sent);
-        }
-        if sent == plan.packets || was_refused {
-            // The general path tells why the memory was refused.
-            return (sent != 0).then_some(Turn::sent(sent));
-        }
-        self.wait = Wait::Link;
-        Some(Turn { sent, then: Some(Backlog::Soon) })
-    }
-
-    #[inline]
-    fn plan(&self, endpoint: &Endpoint, wqe: &Wqe, room: u32, most: u32, ack_interval: u32) -> Plan {
         let (index, most) = ((self.next - self.current.first) as u32, most.min(room));
-        let packet = RequestPacket::new(endpoint, wqe, index, 1);
-        let (mut packets, mut ack_requests) = (1, u32::from(packet.ends && wqe.is_signaled()));
-        let behind = |wqes: u32| self.queue.get(self.current.index.wrapping_add(wqes)).map(|(wqe, _)| wqe);
-        match packet.opcode.position {
-            Position::Only => {
-                let shape = |it: &Wqe| (it.opcode.code, it.bytes, it.flags - Flags::SIGNALED);
-                let has_key = |it: &Wqe| it.sge.key == wqe.sge.key || wqe.flags.contains(Flags::INLINE);
-                while packets < most
-                    && let Some(next) = behind(packets).filter(|it| shape(it) == shape(wqe) && has_key(it))
-                {
-                    ack_requests |= u32::from(next.is_signaled()) << packets;
-                    packets += 1;
-                }
+        let ack_requests = |packets, asked| self.ack_requests(&path.window, packets, asked, packets == room);
+        let open = || cx.keys.open(endpoint.identity.domain, wqe.sge.key, Access::empty());
+        let (is_inline, is_whole) = (wqe.flags.contains(Flags::INLINE), wqe.packets == 1);
+        let (packets, bytes, asked, outcome) = if is_whole {
+            let (packets, asked) = self.find_alike(wqe, most);
+            let (asked, region) = (
+                ack_requests(packets, asked),
+                if is_inline || wqe.bytes == 0 { None } else { Some(open()?) },
+            );
+            (packets, wqe.bytes, asked, self.send_whole(endpoint, link, wqe, (packets, asked), region))
+        } else {
+            let (packets, mtu) = (most.min(wqe.packets - 1 - index), endpoint.settings.mtu.bytes());
+            let region = (index != 0 && packets != 0 && !is_inline).then(open)??;
+            let (kind, address) = (wqe.opcode.kind, wqe.sge.address.wrapping_add((index * mtu).into()));
+            let ack_requests = ack_requests(packets, 0);
+            let run = Middles { kind, region, address, sequence: self.next, packets, ack_requests };
+            (packets, mtu, ack_requests, run.send(endpoint, link))
+        };
+        let turn @ Turn { sent, then } = Turn::of_run(packets, outcome)?;
+        if then.is_some() {
+            self.wait = Wait::Link;
+        }
+        if sent != 0 {
+            let asked = asked & ((1 << sent) - 1);
+            let measurable = (asked != 0).then(|| self.next + u64::from(asked.trailing_zeros()));
+            self.recovery.note_sent(cx.now, &endpoint.settings, &path.rtt, measurable);
+            self.unrequested = asked.checked_ilog2().map_or(self.unrequested + sent, |last| sent - 1 - last);
+            self.next += u64::from(sent);
+            self.sent = self.next;
+            if is_whole {
+                self.unstarted = self.current.index.wrapping_add(sent);
+                (self.current.index, self.current.first) = (self.unstarted, self.next);
             }
-            Position::Middle => packets = most.min(wqe.packets - 1 - index),
-            Position::First | Position::Last => {}
+            endpoint.note_copied(cx, sent, bytes as usize, false);
         }
-        let pauses = packets == room || packet.ends && !behind(packets).is_some_and(Wqe::follows_at_once);
-        ack_requests |= u32::from(pauses) << (packets - 1);
-        // No more than the interval may lie between two of them.
-        let (mut from, mut due) = (0, ack_interval.saturating_sub(self.unrequested + 1));
-        while due < packets {
-            let asking = due.min(from + (ack_requests >> from).trailing_zeros());
-            ack_requests |= 1 << asking;
-            (from, due) = (asking + 1, asking + ack_interval);
-        }
-        Plan { packet, packets, ack_requests }
+        Some(turn)
     }
 
-    /// Returns how many packets left, and whether the next one's memory was refused.
+    /// How many WQEs from `first` on make one run, and a bit for each that must be acknowledged.
     #[inline]
-    fn send(
+    fn find_alike(&self, first: &Wqe, most: u32) -> (u32, u32) {
+        let (mut count, mut asked) = (1, u32::from(first.is_signaled()));
+        let key_bits = if first.flags.contains(Flags::INLINE) { 0 } else { u32::MAX };
+        loop {
+            let next = self.queue.get(self.current.index.wrapping_add(count));
+            let Some((next, _)) = next else { return (count, asked | 1 << (count - 1)) };
+            if count == most
+                || next.opcode.code != first.opcode.code
+                || next.bytes != first.bytes
+                || !Flags::SIGNALED.contains(next.flags ^ first.flags)
+                || (next.sge.key ^ first.sge.key) & key_bits != 0
+            {
+                return (count, asked | u32::from(!next.follows_at_once()) << (count - 1));
+            }
+            asked |= u32::from(next.is_signaled()) << count;
+            count += 1;
+        }
+    }
+
+    /// Adds to the packets of a run that ask for an ACK the last, if it `fills` the window, and as many as
+    /// keep them within the window's interval.
+    #[inline]
+    fn ack_requests(&self, window: &Window, packets: u32, mut asked: u32, fills: bool) -> u32 {
+        asked |= u32::from(fills) << (packets - 1);
+        let (mut from, mut due) = (0, window.ack_interval().saturating_sub(self.unrequested + 1));
+        while due < packets {
+            let asking = due.min(from + (asked >> from).trailing_zeros());
+            asked |= 1 << asking;
+            (from, due) = (asking + 1, asking + window.ack_interval());
+        }
+        asked
+    }
+
+    /// Sends WQEs of one packet each, from `region` or else inline.
+    #[inline]
+    fn send_whole(
         &self,
         endpoint: &Endpoint,
         link: &mut dyn Link,
-        plan: &Plan,
+        &Wqe { opcode, flags, bytes, .. }: &Wqe,
+        (packets, ack_requests): (u32, u32),
         region: Option<OpenRegion<'_>>,
     ) -> (u32, bool) {
-        let (RequestPacket { opcode, solicited, offset, bytes, .. }, to) =
-            (plan.packet, endpoint.settings.peer);
-        let (bytes, (wqe_step, offset_step), mut was_refused) = (bytes as usize, plan.steps(), false);
-        let (template, header_bytes) = (Bth::new(opcode, to, solicited, bytes), opcode.header_bytes());
-        let mut write = |index: u32, room: &mut Room<'_>| {
-            let (wqe, spare) = self.queue.get(self.current.index.wrapping_add(index * wqe_step))?;
-            let bth =
-                template.numbered(Psn::of(self.next + u64::from(index)), plan.ack_requests >> index & 1 != 0);
-            let extensions = bth.write(room.headers());
+        let completes = opcode.kind == Kind::Send || opcode.trailer == Trailer::Immediate;
+        let (bytes, solicited) = (bytes as usize, completes && flags.contains(Flags::SOLICITED));
+        let template = Bth::new(opcode, endpoint.settings.peer, solicited, bytes);
+        let (queue, first, sequence) = (&self.queue, self.current.index, self.next);
+        endpoint.send_run(link, opcode, packets, bytes, move |index, room| {
+            let (wqe, spare) = queue.get(first.wrapping_add(index))?;
+            let bth = template.numbered(Psn::of(sequence + u64::from(index)), ack_requests >> index & 1 != 0);
+            let mut extensions = bth.write(room.headers());
             if opcode.has_reth() {
-                extensions[..size_of::<Reth>()].copy_from_slice(wqe.reth.as_bytes());
+                let (reth, rest) = Reth::mut_from_prefix(extensions).ok()?;
+                (*reth, extensions) = (wqe.reth, rest);
             }
             if opcode.trailer != Trailer::None {
-                room.headers()[header_bytes - 4..][..4].copy_from_slice(&wqe.trailer.to_be_bytes());
+                *extensions.first_chunk_mut()? = wqe.trailer.to_be_bytes();
             }
-            let offset = offset + index * offset_step;
-            let sealed = room.seal(header_bytes, bytes, |target, icrc| match &region {
+            let region = region.as_ref();
+            let sealed = room.seal(opcode.header_bytes(), bytes, move |target, icrc| match region {
                 Some(region) => {
-                    let source = region.grant(wqe.sge.address.saturating_add(offset.into()), bytes);
-                    source.ok_or(())?.read(target, icrc).map_err(drop)
+                    region.grant(wqe.sge.address, bytes).ok_or(())?.read(target, icrc).map_err(drop)
                 }
                 None => {
-                    copy_summing(wqe.inline(spare)[offset as usize..][..bytes].into(), target, icrc);
+                    copy_summing(wqe.inline(spare).into(), target, icrc);
                     Ok(())
                 }
             });
-            sealed.inspect_err(|()| was_refused = true).ok()
-        };
-        let (path, packets) = (endpoint.path(), plan.packets);
-        let run = Outbound { path, to, packets, bytes: opcode.packet_bytes(bytes), traffic_class: None };
-        (link.send(&run, &mut |index, room| write(index, room).is_some()), was_refused)
-    }
-
-    /// Accounts for the first `sent` packets of a run.
-    #[inline]
-    fn note_run(
-        &mut self,
-        endpoint: &mut Endpoint,
-        cx: &mut Context,
-        path: &PathState,
-        plan: &Plan,
-        sent: u32,
-    ) {
-        let asked = plan.ack_requests & ((1 << sent) - 1);
-        let measurable = (asked != 0).then(|| self.next + u64::from(asked.trailing_zeros()));
-        self.recovery.note_sent(cx.now, &endpoint.settings, &path.rtt, measurable);
-        self.unrequested = asked.checked_ilog2().map_or(self.unrequested + sent, |last| sent - 1 - last);
-        self.next += u64::from(sent);
-        self.sent = self.next;
-        self.unstarted = self.current.index.wrapping_add(if plan.packet.ends { sent } else { 1 });
-        if plan.packet.ends {
-            (self.current.index, self.current.first) = (self.unstarted, self.next);
-        }
-        endpoint.note_copied(cx, sent, plan.packet.bytes as usize, false);
+            sealed.ok()
+        })
     }
 
     /// Takes an ACK for packets in flight, while no READ or atomic is among them. Returns whether it did.
@@ -171,7 +153,7 @@ impl Requester {
         cx: &mut Context,
         path: &mut PathState,
         packet: &[u8],
-    ) -> Result<bool, SendFailure> {
+    ) -> Result<bool, Overrun> {
         let (Some(bth), Some(&syndrome)) = (Bth::of(packet), packet.get(size_of::<Bth>())) else {
             return Ok(false);
         };

@@ -8,11 +8,13 @@
 //! Each is a bet, that a reply will come and that the peer is not waiting for the ACK. A bet that is
 //! lost costs its wait once, and is made more and more rarely.
 
+use std::ops::RangeInclusive;
+
 use crate::time::{Instant, Nanos};
 use crate::wire::{Opcode, Syndrome};
 
-const HOLD: Nanos = Nanos::micros(8);
-const LINGER: Nanos = Nanos::micros(25);
+/// Either wait is twice the time between the peer's last two messages, within these bounds.
+const WAIT: RangeInclusive<Nanos> = Nanos::micros(25)..=Nanos::micros(200);
 /// The most messages of a conversation that one ACK covers.
 const MAX_MESSAGES: u8 = 8;
 /// After this many lost bets in a row, one is made in every 2^10 chances.
@@ -41,20 +43,24 @@ impl Backoff {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Timing {
     #[default]
     Now,
-    Held(Instant),
-    Lingering(Instant),
+    Held,
+    Lingering,
     /// In a later step than this one, since frames of one system call may arrive together.
-    After(Instant),
+    After,
 }
 
 #[derive(Default)]
 pub(super) struct Acknowledger {
     owed: Option<Syndrome>,
     timing: Timing,
+    /// When a wait ends.
+    until: Instant,
+    heard_at: Instant,
+    wait: Nanos,
     /// The messages that it has been held over.
     messages: u8,
     /// Whether this end has sent a request since the last message arrived.
@@ -85,15 +91,19 @@ impl Acknowledger {
     pub fn note_accepted(&mut self, now: Instant, opcode: Opcode, ack_request: bool, mute: bool) {
         let conversing = opcode.position.ends() && std::mem::take(&mut self.spoke);
         let wanted = ack_request && opcode.kind.is_acknowledged();
-        let lingered = matches!(self.timing, Timing::Lingering(_));
+        let lingered = self.timing == Timing::Lingering;
         if lingered {
             self.linger.losses = 0;
         }
         if wanted || self.owed.is_some() {
             let may_hold = conversing && !mute && (lingered || self.owed.is_none());
             let hold = may_hold && opcode.kind.is_acknowledged() && self.hold.is_worth_making();
-            (self.owed, self.timing) =
-                (Some(Syndrome::Ack), if hold { Timing::Held(now + HOLD) } else { Timing::Now });
+            (self.owed, self.timing) = (Some(Syndrome::Ack), if hold { Timing::Held } else { Timing::Now });
+            if conversing {
+                let period = now - std::mem::replace(&mut self.heard_at, now);
+                self.wait = period.times(2).clamp(*WAIT.start(), *WAIT.end());
+                self.until = now + self.wait;
+            }
         }
     }
 
@@ -101,28 +111,34 @@ impl Acknowledger {
     #[inline]
     pub fn note_own_request(&mut self, now: Instant) {
         self.spoke = true;
-        if let Timing::Held(_) = self.timing {
+        if self.timing == Timing::Held {
             (self.hold.losses, self.messages) = (0, self.messages + 1);
-            self.timing = match self.messages {
-                MAX_MESSAGES.. => Timing::After(now),
-                _ if self.linger.is_worth_making() => Timing::Lingering(now + LINGER),
+            (self.timing, self.until) = match self.messages {
+                MAX_MESSAGES.. => (Timing::After, now + Nanos(1)),
+                _ if self.linger.is_worth_making() => (Timing::Lingering, now + self.wait),
                 // The peer is waiting for it, so it shares the reply's system call.
-                _ => Timing::Now,
+                _ => (Timing::Now, now),
             };
         }
     }
 
     #[inline]
-    pub fn is_due(&mut self, now: Instant) -> bool {
-        match self.timing {
-            Timing::Held(until) | Timing::Lingering(until) | Timing::After(until) if now <= until => {
-                return false;
+    pub fn is_due(&self) -> bool {
+        self.owed.is_some() && self.timing == Timing::Now
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Instant {
+        if self.timing == Timing::Now { Instant::NEVER } else { self.until }
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        if now >= self.deadline() {
+            match std::mem::take(&mut self.timing) {
+                Timing::Held => self.hold.lose(now - self.until),
+                Timing::Lingering => self.linger.lose(now - self.until),
+                Timing::After | Timing::Now => {}
             }
-            Timing::Held(until) => self.hold.lose(now - until),
-            Timing::Lingering(until) => self.linger.lose(now - until),
-            Timing::After(_) | Timing::Now => {}
         }
-        self.timing = Timing::Now;
-        true
     }
 }

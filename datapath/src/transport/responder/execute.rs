@@ -8,7 +8,7 @@ use crate::limits::MAX_MESSAGE_BYTES;
 use crate::memory::{Access, AccessError, Grant, Keys, OpenRegion};
 use crate::port::Frame;
 use crate::queue::{
-    Cause, Completion, CompletionKind, CompletionWriter, Fault, Receive, ReceiveQueue, Status,
+    Cause, Completion, CompletionKind, CompletionWriter, Fault, Overrun, Receive, ReceiveQueue, Status,
 };
 use crate::transport::endpoint::Endpoint;
 use crate::wire::{Framing, GRH_BYTES, Header, Kind, Nak, Network, Opcode, Remote, Trailer};
@@ -134,6 +134,28 @@ impl Executor {
         Some((region, address, placed_bytes, end.saturating_sub(placed_bytes)))
     }
 
+    /// Puts a whole message into the first SGE of the next receive, if that is possible.
+    #[inline]
+    pub fn receive_whole(&mut self, keys: &Keys, payload: Frame<'_>) -> Option<()> {
+        self.claim_receive().ok()?;
+        let sge = self.receive.sges.first().filter(|sge| payload.len() <= sge.length as usize)?;
+        let region = keys.open(self.receives.domain, sge.key, Access::LOCAL_WRITE)?;
+        region.grant(sge.address, payload.len())?.write(payload, 0).ok()
+    }
+
+    /// Completes that receive.
+    #[inline]
+    pub fn complete_whole(
+        &mut self,
+        endpoint: &Endpoint,
+        trailer: (Trailer, u32),
+        bytes: u32,
+        solicited: bool,
+    ) -> Result<(), Overrun> {
+        let completion = self.finish_receive(endpoint, trailer, CompletionKind::Receive, bytes);
+        self.completions.push(completion, solicited)
+    }
+
     /// That message has got `bytes` more.
     #[inline]
     pub fn note_placed(&mut self, bytes: u32) {
@@ -184,7 +206,8 @@ impl Executor {
             delivered();
         }
         if ends && (opcode.kind == Kind::Send || opcode.trailer == Trailer::Immediate) {
-            let completion = self.finish_receive(endpoint, header, kind, message.placed_bytes);
+            let completion =
+                self.finish_receive(endpoint, (opcode.trailer, header.trailer), kind, message.placed_bytes);
             self.completions.push(completion, header.solicited)?;
         }
         Ok(())
@@ -242,7 +265,7 @@ impl Executor {
         &mut self,
         endpoint: &Endpoint,
         keys: &Keys,
-        network: &Network,
+        network: &Network<'_>,
         header: &Header,
         payload: Frame<'_>,
     ) -> Result<(), Rejected> {
@@ -266,7 +289,12 @@ impl Executor {
             source: Some(header.source),
             service_level: network.vlan().map_or(0, |vlan| vlan.priority),
             over_ipv4: network.framing == Framing::Ipv4,
-            ..self.finish_receive(endpoint, header, CompletionKind::Receive, bytes as u32)
+            ..self.finish_receive(
+                endpoint,
+                (header.opcode.trailer, header.trailer),
+                CompletionKind::Receive,
+                bytes as u32,
+            )
         };
         Ok(self.completions.push(completion, header.solicited)?)
     }
@@ -287,13 +315,13 @@ impl Executor {
     fn finish_receive(
         &mut self,
         endpoint: &Endpoint,
-        header: &Header,
+        trailer: (Trailer, u32),
         kind: CompletionKind,
         bytes: u32,
     ) -> Completion {
         self.holds_receive = false;
         Completion {
-            trailer: (header.opcode.trailer, header.trailer),
+            trailer,
             ..Completion::success(self.receive.id, kind, endpoint.identity.queue_pair, bytes)
         }
     }

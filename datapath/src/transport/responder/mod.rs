@@ -14,17 +14,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use self::acknowledger::Acknowledger;
 use self::execute::Executor;
 use self::replies::Replies;
-use super::endpoint::{Endpoint, emit_bare};
+use super::endpoint::Endpoint;
 use super::reorder::{Place, REACH_PACKETS};
 use super::{Backlog, Context, Turn};
 use crate::counters::DropReason;
 use crate::journal::{Ack, AckTable};
-use crate::link::{Link, Outbound};
+use crate::link::Link;
 use crate::memory::Keys;
 use crate::port::Frame;
 use crate::queue::{Cause, CompletionWriter, Event, Fault, Overrun, ReceiveQueue, Status};
 use crate::time::Instant;
-use crate::wire::{Aeth, Header, Kind, Nak, Network, Opcode, Psn, Service, Syndrome};
+use crate::wire::{Aeth, Bth, Header, Kind, Nak, Network, Opcode, Psn, Service, Syndrome};
 
 /// Why a request had no effect.
 pub(super) enum Rejected {
@@ -66,6 +66,13 @@ impl Rejected {
     fn invalid(why: &'static str) -> Self {
         Self::fatal(Nak::InvalidRequest, Cause::Invalid(why), None)
     }
+}
+
+/// The application may end as soon as it sees a message, with the ACK still owed.
+#[inline]
+fn note_delivered(endpoint: &Endpoint, acks: &[Arc<AckTable>], psn: Psn, msn: u32, now: Instant) {
+    let ack = Ack { peer: endpoint.settings.peer.get(), psn: psn.get(), msn, at_nanos: now.0 };
+    acks.iter().for_each(|table| table.set(endpoint.identity.queue_pair, ack));
 }
 
 pub(super) struct Responder {
@@ -138,11 +145,12 @@ impl Responder {
 
     #[inline]
     pub fn next_deadline(&self) -> Instant {
-        self.replies.next_deadline()
+        self.replies.next_deadline().min(self.acknowledger.deadline())
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
         self.replies.handle_timeout(now);
+        self.acknowledger.handle_timeout(now);
     }
 
     #[inline]
@@ -152,7 +160,7 @@ impl Responder {
 
     #[inline]
     pub fn has_output(&self) -> bool {
-        self.acknowledger.owed().is_some() || !self.replies.is_empty()
+        self.acknowledger.is_due() || !self.replies.is_empty()
     }
 
     /// `mute` says that the application cannot reply, since its send queue is full.
@@ -161,7 +169,7 @@ impl Responder {
         &mut self,
         endpoint: &Endpoint,
         cx: &mut Context,
-        network: &Network,
+        network: &Network<'_>,
         header: &Header,
         payload: Frame<'_>,
         mute: bool,
@@ -215,10 +223,7 @@ impl Responder {
         let span = match opcode.kind {
             Kind::Send | Kind::Write => {
                 let outcome = self.executor.place(endpoint, keys, header, payload, || {
-                    // The application may end as soon as it sees the message, with the ACK still owed.
-                    let (peer, psn) = (endpoint.settings.peer.get(), header.psn.get());
-                    let ack = Ack { peer, psn, msn, at_nanos: now.0 };
-                    acks.iter().for_each(|table| table.set(endpoint.identity.queue_pair, ack));
+                    note_delivered(endpoint, acks, header.psn, msn, now);
                 });
                 if let Err(Rejected::Dropped(DropReason::NoReceive)) = outcome {
                     *rnr_naks += 1;
@@ -360,13 +365,11 @@ impl Responder {
                 Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None)
             });
         }
-        Ok(match self.acknowledger.owed() {
-            None => Turn::waiting(Backlog::None),
-            Some(_) if self.acknowledger.is_due(cx.now) && self.flush_acknowledgement(endpoint, cx, link) => {
-                Turn::sent(1)
-            }
-            Some(_) => Turn::waiting(Backlog::Soon),
-        })
+        if !self.acknowledger.is_due() {
+            return Ok(Turn::waiting(Backlog::None));
+        }
+        let is_sent = self.flush_acknowledgement(endpoint, cx, link);
+        Ok(Turn { sent: is_sent.into(), then: Some(if is_sent { Backlog::None } else { Backlog::Soon }) })
     }
 
     /// Sends what is owed, due or not. Returns whether it did.
@@ -381,16 +384,17 @@ impl Responder {
         };
         // An ACK names the last packet taken, and a NAK the one that was not.
         let psn = Psn::of(self.expected - u64::from(syndrome == Syndrome::Ack));
-        let header = Header {
-            aeth: Aeth { syndrome, msn: self.msn },
-            ..Header::new(Opcode::reliable(Kind::Acknowledge), endpoint.settings.peer, psn)
-        };
-        let sent = emit_bare(link, &Outbound::one(endpoint.path(), &header, 0), &header);
-        if sent {
+        let (opcode, aeth) = (Opcode::reliable(Kind::Acknowledge), Aeth { syndrome, msn: self.msn });
+        let bth = Bth::new(opcode, endpoint.settings.peer, false, 0).numbered(psn, false);
+        let (sent, _) = endpoint.send_run(link, opcode, 1, 0, move |_, room| {
+            *bth.write(room.headers()).first_chunk_mut()? = aeth.to_bytes();
+            room.seal(size_of::<Bth>() + 4, 0, |_, _| Err(())).ok()
+        });
+        if sent != 0 {
             cx.counters.sent_naks += u64::from(matches!(syndrome, Syndrome::Nak(_)));
             endpoint.count_sent(cx, 1, 0, false);
             self.acknowledger.settle();
         }
-        sent
+        sent != 0
     }
 }

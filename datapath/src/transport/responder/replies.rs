@@ -10,14 +10,15 @@ use super::Rejected;
 use super::execute::{authorize, denied};
 use crate::counters::DropReason;
 use crate::limits::{MAX_MESSAGE_BYTES, MAX_READS};
-use crate::link::{Link, Outbound};
+use crate::link::Link;
 use crate::memory::{Access, AccessError, Grant, Keys};
-use crate::port::{Frame, FrameMut};
+use crate::port::Frame;
 use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
 use crate::transport::endpoint::{Endpoint, emit};
+use crate::transport::middles::Middles;
 use crate::transport::{Backlog, Context, Turn};
-use crate::wire::{Aeth, Bth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
+use crate::wire::{Aeth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
 
 const WORD_BYTES: u32 = 8;
 
@@ -288,43 +289,22 @@ impl Replies {
         let (Content::Memory { at, bytes }, mtu) = (reply.content, endpoint.settings.mtu) else {
             return None;
         };
-        let (packets, each, to) =
-            (most.min(mtu.packets(bytes) - 1), mtu.bytes() as usize, endpoint.settings.peer);
+        let packets = most.min(mtu.packets(bytes) - 1);
         if packets == 0 || self.gap != Nanos(0) || !endpoint.pacer.is_unlimited(cx.now) {
             return None;
         }
         let region = cx.keys.open(endpoint.identity.domain, at.key, Access::REMOTE_READ)?;
-        let opcode =
-            Opcode::new(Service::ReliableConnected, Kind::ReadResponse, Position::Middle, Trailer::None);
-        let (template, mut was_refused) = (Bth::new(opcode, to, false, each), false);
-        let run = Outbound {
-            path: endpoint.path(),
-            to,
-            packets,
-            bytes: opcode.packet_bytes(each),
-            traffic_class: None,
-        };
-        let sent = link.send(&run, &mut |index, room| {
-            template.numbered(Psn::of(reply.sequence + u64::from(index)), false).write(room.headers());
-            let source = region.grant(at.offset(u64::from(index) * each as u64).address, each);
-            let fill = |target: FrameMut<'_>, icrc: Option<&mut _>| {
-                source.ok_or(())?.read(target, icrc).map_err(drop)
-            };
-            was_refused = room.seal(size_of::<Bth>(), each, fill).is_err();
-            !was_refused
-        });
-        drop(region);
-        if sent != 0 {
-            endpoint.note_copied(cx, sent, each, false);
-            reply.sequence += u64::from(sent);
-            reply.content = Content::Memory {
-                at: at.offset((sent * mtu.bytes()).into()),
-                bytes: bytes - sent * mtu.bytes(),
-            };
+        let (kind, address, sequence) = (Kind::ReadResponse, at.address, reply.sequence);
+        let run = Middles { kind, region, address, sequence, packets, ack_requests: 0 };
+        let turn = Turn::of_run(packets, run.send(endpoint, link))?;
+        if turn.sent != 0 {
+            let done = turn.sent * mtu.bytes();
+            endpoint.note_copied(cx, turn.sent, mtu.bytes() as usize, false);
+            reply.sequence += u64::from(turn.sent);
+            reply.content = Content::Memory { at: at.offset(done.into()), bytes: bytes - done };
         }
         (self.sent_until, self.paused) = (reply.sequence, false);
-        let then = (sent < packets && !was_refused).then_some(Backlog::Soon);
-        (sent != 0 || !was_refused).then_some(Turn { sent, then })
+        Some(turn)
     }
 
     /// The gap shrinks a little with each packet, so the rate creeps back up.

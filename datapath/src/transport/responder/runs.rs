@@ -3,13 +3,13 @@
 
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
-use super::Responder;
-use crate::journal::Ack;
+use super::{Responder, note_delivered};
 use crate::memory::Access;
 use crate::port::Frame;
+use crate::queue::Overrun;
 use crate::transport::endpoint::Endpoint;
 use crate::transport::{Context, middles};
-use crate::wire::{Bth, Opcode, Psn, Reth};
+use crate::wire::{Bth, Opcode, Psn, Reth, Trailer};
 
 #[derive(FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -42,31 +42,68 @@ impl Responder {
         else {
             return 0;
         };
-        let (expected, mut ack_requests) = ((reth.key, (bytes as u32).into()), 0u64);
-        let mut ack = Ack { peer: settings.peer.get(), psn: 0, msn: self.msn, at_nanos: cx.now.0 };
-        let mut place = |index: usize, packet| {
-            let Frame { head, .. } = packet;
-            let (WriteHeaders { bth, reth }, psn) = (headers(head)?, Psn::of(first + index as u64));
+        let (expected, mut placed, mut later_requests) = ((reth.key, (bytes as u32).into()), 0, false);
+        for packet in packets {
+            let Ok((WriteHeaders { bth, reth }, head)) = WriteHeaders::ref_from_prefix(packet.head) else {
+                break;
+            };
+            let (psn, payload) =
+                (Psn::of(first + placed as u64), Frame { head, tail: packet.tail }.first(bytes));
             if bth.psn() != psn || (reth.key, reth.length) != expected {
-                return None;
+                break;
             }
-            let payload = packet.slice(size_of::<WriteHeaders>()..size_of::<WriteHeaders>() + bytes);
-            region.grant(reth.address.get(), bytes)?.write(payload, 0).ok()?;
-            (ack.psn, ack.msn) = (psn.get(), ack.msn.wrapping_add(1));
-            cx.acks.iter().for_each(|table| table.set(endpoint.identity.queue_pair, ack));
-            ack_requests |= u64::from(bth.ack_request()) << index.min(1);
-            Some(())
-        };
-        let placed = packets.iter().enumerate().map_while(|(index, &packet)| place(index, packet)).count();
+            let (Some(payload), Some(target)) = (payload, region.grant(reth.address.get(), bytes)) else {
+                break;
+            };
+            if target.write(payload, 0).is_err() {
+                break;
+            }
+            later_requests |= placed != 0 && bth.ack_request();
+            placed += 1;
+            note_delivered(endpoint, &cx.acks, psn, self.msn.wrapping_add(placed as u32), cx.now);
+        }
         if placed != 0 {
-            (self.expected, self.msn, self.complained) = (first + placed as u64, ack.msn, false);
+            (self.expected, self.complained) = (first + placed as u64, false);
+            self.msn = self.msn.wrapping_add(placed as u32);
             // Only the first can follow a request of this end's, so the others count as one.
             self.note_accepted(cx.now, opcode, bth.ack_request(), mute);
             if placed > 1 {
-                self.note_accepted(cx.now, opcode, ack_requests > 1, mute);
+                self.note_accepted(cx.now, opcode, later_requests, mute);
             }
         }
         placed
+    }
+
+    /// Carries out a SEND of one packet and `bytes`. Returns whether it did.
+    #[inline]
+    pub fn place_send(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &mut Context,
+        (opcode, bytes): (Opcode, usize),
+        packet: Frame<'_>,
+        mute: bool,
+    ) -> Result<bool, Overrun> {
+        let is_usual = self.expected >= self.seen_until
+            && self.executor.is_in_order(opcode)
+            && bytes <= endpoint.settings.mtu.bytes() as usize;
+        let mut place = || {
+            let (bth, mut head) =
+                Bth::split(packet.head).filter(|(bth, _)| is_usual && bth.psn() == self.expected_psn())?;
+            let mut trailer = Trailer::NONE;
+            if opcode.trailer == Trailer::Immediate {
+                let (immediate, rest) = head.split_first_chunk()?;
+                (trailer, head) = ((opcode.trailer, u32::from_be_bytes(*immediate)), rest);
+            }
+            self.executor.receive_whole(&cx.keys, Frame { head, tail: packet.tail }.first(bytes)?)?;
+            Some((bth, trailer))
+        };
+        let Some((bth, trailer)) = place() else { return Ok(false) };
+        note_delivered(endpoint, &cx.acks, bth.psn(), self.msn.wrapping_add(1), cx.now);
+        self.executor.complete_whole(endpoint, trailer, bytes as u32, bth.is_solicited())?;
+        (self.expected, self.msn, self.complained) = (self.expected + 1, self.msn.wrapping_add(1), false);
+        self.note_accepted(cx.now, opcode, bth.ack_request(), mute);
+        Ok(true)
     }
 
     /// Places middle packets of the SEND or WRITE that is under way, each a full MTU. Returns how many.

@@ -46,7 +46,9 @@ impl Link for SharedLink {
         }
         match self.switch.way_to(run.to, run.path.envelope.outer_bytes() + run.bytes) {
             Way::Here => self.nic.send(run, write),
-            Way::Lane(index) => self.switch.lanes[index].port.send_run(run, write),
+            Way::Lane(index) => {
+                self.switch.lanes[index].port.send_run(self.nic.templates.of(run), run.packets, write)
+            }
             Way::Owner => self.nic.send_out(run, write),
             Way::Wait => 0,
             Way::Drop(reason) => self.nic.discard(run, reason),
