@@ -85,7 +85,12 @@ fn describe(sides: &[Side], frame: &Sent) -> String {
         address: header.remote.address - it.remote(0).address,
         key: index as u32,
     });
-    let to = sides.iter().position(|side| side.end.queue_pair.number() == header.destination).unwrap();
+    // Two devices may draw the same numbers.
+    let name = |side: &Side| (side.end.host.gid(), side.end.queue_pair.number());
+    let to = sides
+        .iter()
+        .position(|side| name(side) == (packet.network.destination(), header.destination))
+        .unwrap();
     let header = Header { remote: remote.unwrap_or_default(), destination: Qpn::new(to as u32), ..header };
     format!("{:?} {header:?} {:02x?}", frame.at, packet.payload.to_vec())
 }
