@@ -1,4 +1,4 @@
-//! Completions that a resize or a purge took out of a queue's segments, oldest first.
+//! Completions that a purge took out of a queue's ring, oldest first.
 //!
 //! A purge only notes how many of its queue pair's entries are void. They are skipped when they come up,
 //! or swept out once they are the majority, so resetting many queue pairs costs no more than their entries.
@@ -6,7 +6,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 
-use super::Completion;
+use super::completion::Completion;
 use crate::wire::Qpn;
 
 #[derive(Default)]
@@ -35,13 +35,7 @@ impl Carried {
         }
     }
 
-    #[inline]
     pub fn pop_front(&mut self) -> Option<Completion> {
-        if self.entries.is_empty() { None } else { self.pop_valid() }
-    }
-
-    #[cold]
-    fn pop_valid(&mut self) -> Option<Completion> {
         loop {
             let completion = self.entries.pop_front()?;
             let Entry::Occupied(mut entry) = self.counts.entry(completion.queue_pair) else {

@@ -1,14 +1,16 @@
 //! The outcome of a work request.
 
 use std::fmt;
+use std::mem::offset_of;
 use std::sync::Arc;
 
-use super::Fault;
+use super::notice::Fault;
 use crate::wire::{Qpn, Trailer};
 
 /// How a work request ended. The values are those of libibverbs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Status {
     /// It did what was asked.
     Success = 0,
@@ -58,6 +60,7 @@ impl fmt::Display for Status {
 /// The operation that completed. The values are those of libibverbs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum CompletionKind {
     /// A SEND.
     Send = 0,
@@ -81,42 +84,93 @@ pub enum CompletionKind {
     ReceiveWrite = 129,
 }
 
+/// What a ConnectX reports as the service level of such a datagram. UCX 1.13 takes any datagram without it
+/// for IPv6, and drops it. No priority is this high, so it can stand for priority 0.
+pub const SL_UDP_OVER_IPV4: u8 = 0b1010;
+
+// The flags of `ibv_wc`.
+const WITH_GRH: u32 = 1 << 0;
+const WITH_IMMEDIATE: u32 = 1 << 1;
+const WITH_INVALIDATE: u32 = 1 << 3;
+
 /// An entry of a completion queue.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
+#[doc(alias("CQE", "ibv_wc"))]
+#[repr(C)]
 pub struct Completion {
     /// The id that the request was posted with.
     pub id: u64,
     /// How it ended.
     pub status: Status,
+    rest_of_status: [u8; 3],
     /// What it was.
     pub kind: CompletionKind,
-    /// The queue pair that ran it.
-    pub queue_pair: Qpn,
+    rest_of_kind_and_vendor_error: [u8; 7],
     /// The size of the message. For a datagram it includes the 40 bytes of the GRH.
     pub bytes: u32,
-    pub(crate) trailer: (Trailer, u32),
-    pub(crate) source: Option<Qpn>,
-    pub(crate) service_level: u8,
-    pub(crate) over_ipv4: bool,
-    pub(crate) fault: Option<Arc<Fault>>,
+    /// Immediate data in network order, or a key in the host's.
+    trailer: u32,
+    /// The queue pair that ran it.
+    pub queue_pair: Qpn,
+    source: Qpn,
+    flags: u32,
+    partition_and_lid: u32,
+    service_level: u8,
+    path_bits: u8,
+    over_ipv4: bool,
+    /// A send queue's serial number, and the index before which polling this frees its slots.
+    pub(super) frees: (u32, u32),
+    /// Only a failure has one.
+    fault: Option<Arc<Fault>>,
 }
+
+// It is one cache line and begins as an `ibv_wc` does, so a C program's poll is a copy.
+const _: () = assert!(
+    cfg!(target_endian = "little")
+        && offset_of!(Completion, trailer) == 24
+        && offset_of!(Completion, flags) == 36
+        && offset_of!(Completion, service_level) == 44
+        && offset_of!(Completion, frees) == 48
+        && size_of::<Completion>() == 64
+);
 
 impl Completion {
     #[inline]
     pub(crate) fn success(id: u64, kind: CompletionKind, queue_pair: Qpn, bytes: u32) -> Self {
-        let trailer = (Trailer::None, 0);
         Self {
             id,
             status: Status::Success,
+            rest_of_status: [0; 3],
             kind,
-            queue_pair,
+            rest_of_kind_and_vendor_error: [0; 7],
             bytes,
-            trailer,
-            source: None,
+            trailer: 0,
+            queue_pair,
+            source: Qpn::default(),
+            flags: 0,
+            partition_and_lid: 0,
             service_level: 0,
+            path_bits: 0,
             over_ipv4: false,
+            frees: (0, 0),
             fault: None,
         }
+    }
+
+    #[inline]
+    pub(crate) fn with_trailer(self, (kind, value): (Trailer, u32)) -> Self {
+        let (flags, trailer) = match kind {
+            Trailer::None => (0, 0),
+            Trailer::Immediate => (WITH_IMMEDIATE, value.to_be()),
+            Trailer::Invalidate => (WITH_INVALIDATE, value),
+        };
+        Self { flags, trailer, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn of_datagram(self, source: Qpn, priority: u8, over_ipv4: bool) -> Self {
+        let service_level = if priority == 0 && over_ipv4 { SL_UDP_OVER_IPV4 } else { priority };
+        Self { source, flags: self.flags | WITH_GRH, service_level, over_ipv4, ..self }
     }
 
     pub(crate) fn failure(
@@ -132,25 +186,25 @@ impl Completion {
     /// The immediate data that came with the message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        (self.trailer.0 == Trailer::Immediate).then_some(self.trailer.1)
+        (self.flags & WITH_IMMEDIATE != 0).then_some(u32::from_be(self.trailer))
     }
 
     /// The window key that the message invalidated.
     #[inline]
     pub fn invalidated_key(&self) -> Option<u32> {
-        (self.trailer.0 == Trailer::Invalidate).then_some(self.trailer.1)
+        (self.flags & WITH_INVALIDATE != 0).then_some(self.trailer)
     }
 
     /// The queue pair that sent a datagram, whose buffer then starts with a GRH.
     #[inline]
     pub fn source(&self) -> Option<Qpn> {
-        self.source
+        (self.flags & WITH_GRH != 0).then_some(self.source)
     }
 
     /// The VLAN priority that a datagram arrived with.
     #[inline]
     pub fn service_level(&self) -> u8 {
-        self.service_level
+        if self.service_level == SL_UDP_OVER_IPV4 { 0 } else { self.service_level }
     }
 
     /// Whether it is a datagram whose GRH ends in an IPv4 header.
@@ -166,6 +220,14 @@ impl Completion {
             Status::Success => Ok(self),
             status => Err(WorkError { id: self.id, status, fault: self.fault }),
         }
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, status, kind, queue_pair, bytes, fault, .. } = self;
+        let more = (self.immediate(), self.invalidated_key(), self.source(), fault);
+        write!(f, "Completion({id}: {kind:?} of {bytes} bytes on QP {queue_pair}, {status}, {more:?})")
     }
 }
 

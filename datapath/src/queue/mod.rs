@@ -4,14 +4,17 @@
 mod carried;
 mod completion;
 mod completion_queue;
+mod cqe_ring;
 mod notice;
+mod polled;
 mod receive;
 pub(crate) mod ring;
 mod wqe;
 
-pub use completion::{Completion, CompletionKind, Status, WorkError};
-pub use completion_queue::{CompletionQueue, CompletionWriter, Overrun};
+pub use completion::{Completion, CompletionKind, SL_UDP_OVER_IPV4, Status, WorkError};
+pub use completion_queue::{CompletionQueue, CompletionWriter, Overrun, Sharing};
 pub use notice::{Cause, Event, Fault, Notice, Observer};
+pub use polled::Polled;
 pub use receive::{Receive, ReceiveQueue};
 pub use ring::{Consumer, Producer};
 pub use wqe::{Attachment, Flags, Operation, Payload, Request, Wqe, send_queue};

@@ -1,14 +1,14 @@
-//! Receive queues. A queue pair's own and a shared one differ only in how many responders draw on
-//! them. A responder takes a request out when a message starts, so that messages of several queue
-//! pairs can be under way at once.
+//! Receive queues. A responder takes a request out when a message starts, so that messages of several
+//! queue pairs can be under way at once. It holds the consuming end of its own queue, and so takes no lock.
 
+use std::slice::from_ref;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use zerocopy::IntoBytes;
 
+use super::notice::{Event, Notice, Observer};
 use super::ring::{Consumer, Producer, ring};
 use super::wqe::sges;
-use super::{Event, Notice, Observer};
 use crate::memory::{Domain, Slice};
 use crate::pages::LockError;
 use crate::sync::Mutex;
@@ -16,11 +16,16 @@ use crate::sync::Mutex;
 #[derive(Clone, Copy, Default)]
 struct Entry {
     id: u64,
+    /// Its only SGE. More lie in the slot's spare bytes.
+    sge: Slice,
     sges: u8,
 }
 
-/// A receive request that a responder has taken.
-#[derive(Debug)]
+fn receive_ring(depth: u32, max_sges: u32) -> (Producer<Entry>, Consumer<Entry>) {
+    ring(depth, if max_sges > 1 { max_sges as usize * size_of::<Slice>() } else { 0 })
+}
+
+/// The receive request that a responder has last taken.
 pub struct Receive {
     /// The application's name for it.
     pub id: u64,
@@ -28,6 +33,26 @@ pub struct Receive {
     pub sges: Vec<Slice>,
     /// The size of all the SGEs.
     pub capacity_bytes: u64,
+    own_queue: Option<Consumer<Entry>>,
+}
+
+impl Receive {
+    #[inline]
+    fn take(&mut self, shared_queue: Option<&mut Consumer<Entry>>) -> bool {
+        let Some(queue) = shared_queue.or(self.own_queue.as_mut()) else { return false };
+        queue.reaches(queue.tail());
+        let Some((entry, spare)) = queue.get(queue.tail()) else { return false };
+        self.id = entry.id;
+        if let (1, [only]) = (entry.sges, &mut self.sges[..]) {
+            (*only, self.capacity_bytes) = (entry.sge, entry.sge.length.into());
+        } else {
+            self.sges.clear();
+            self.sges.extend(if entry.sges == 1 { from_ref(&entry.sge) } else { sges(spare, entry.sges) });
+            self.capacity_bytes = self.sges.iter().map(|sge| u64::from(sge.length)).sum();
+        }
+        queue.release();
+        true
+    }
 }
 
 /// Posted receives, oldest first.
@@ -37,7 +62,8 @@ pub struct ReceiveQueue {
     /// The most SGEs in one request.
     pub max_sges: u32,
     producer: Mutex<Producer<Entry>>,
-    consumer: Mutex<Consumer<Entry>>,
+    /// Unless its one responder has it.
+    consumer: Mutex<Option<Consumer<Entry>>>,
     /// With fewer requests left than this, the observer is told once.
     limit: AtomicU32,
     /// Only a shared queue has one.
@@ -47,8 +73,8 @@ pub struct ReceiveQueue {
 impl ReceiveQueue {
     /// An empty queue. It is a shared one if it has an observer.
     pub fn new(domain: Domain, depth: u32, max_sges: u32, observer: Option<Observer>) -> Self {
-        let (producer, consumer) = ring(depth, max_sges as usize * size_of::<Slice>());
-        let (producer, consumer) = (Mutex::new(producer), Mutex::new(consumer));
+        let (producer, consumer) = receive_ring(depth, max_sges);
+        let (producer, consumer) = (Mutex::new(producer), Mutex::new(Some(consumer)));
         Self { domain, max_sges, producer, consumer, limit: AtomicU32::new(0), observer }
     }
 
@@ -61,39 +87,44 @@ impl ReceiveQueue {
     #[inline]
     pub fn post(&self, id: u64, sges: &[Slice]) -> bool {
         let mut producer = self.producer.lock();
-        let Some(spare) = producer.stage(Entry { id, sges: sges.len() as u8 }) else { return false };
-        spare[..size_of_val(sges)].copy_from_slice(sges.as_bytes());
+        let Some((entry, spare)) = producer.stage_in_place() else { return false };
+        (entry.id, entry.sges) = (id, sges.len() as u8);
+        match sges {
+            [only] => entry.sge = *only,
+            _ => spare[..size_of_val(sges)].copy_from_slice(sges.as_bytes()),
+        }
         producer.publish();
         true
     }
 
-    /// Room for one of this queue's requests.
-    pub fn empty_receive(&self) -> Receive {
-        Receive { id: 0, sges: Vec::with_capacity(self.max_sges as usize), capacity_bytes: 0 }
+    /// From now on a post either has been seen by the caller, or sees what the caller has stored.
+    pub(crate) fn order_with_posts(&self) {
+        drop(self.producer.lock());
+    }
+
+    /// A responder's room for one of this queue's requests.
+    pub(crate) fn empty_receive(&self) -> Receive {
+        let own_queue = self.consumer.lock().take_if(|_| !self.is_shared());
+        Receive { id: 0, sges: Vec::with_capacity(self.max_sges as usize), capacity_bytes: 0, own_queue }
     }
 
     /// Moves the oldest request into `receive`; `false` if there is none.
     #[inline]
-    pub fn take(&self, receive: &mut Receive) -> bool {
-        let mut consumer = self.consumer.lock();
-        let oldest = consumer.tail();
-        consumer.reaches(oldest);
-        let Some((entry, spare)) = consumer.get(oldest) else { return false };
-        receive.id = entry.id;
-        receive.sges.clear();
-        receive.sges.extend_from_slice(sges(spare, entry.sges));
-        receive.capacity_bytes = receive.sges.iter().map(|sge| u64::from(sge.length)).sum();
-        consumer.release();
+    pub(crate) fn take(&self, receive: &mut Receive) -> bool {
+        if receive.own_queue.is_some() { receive.take(None) } else { self.take_shared(receive) }
+    }
 
-        let limit = self.limit.load(Ordering::Relaxed);
-        if let Some(observer) = &self.observer
-            && limit != 0
-            && consumer.refresh() < limit
-        {
-            self.limit.store(0, Ordering::Relaxed);
+    #[inline(never)]
+    fn take_shared(&self, receive: &mut Receive) -> bool {
+        let (Some(consumer), Some(observer)) = (&mut *self.consumer.lock(), &self.observer) else {
+            return false;
+        };
+        let (is_taken, limit) = (receive.take(Some(consumer)), self.limit());
+        if is_taken && limit != 0 && consumer.refresh() < limit {
+            self.set_limit(0);
             observer(Notice::Event(Event::SharedReceiveLimit));
         }
-        true
+        is_taken
     }
 
     /// Faults in and locks its ring, until it is resized.
@@ -116,10 +147,11 @@ impl ReceiveQueue {
         self.limit.store(limit, Ordering::Relaxed);
     }
 
-    /// Changes the depth and keeps every request. If they would not fit, returns how many they are.
+    /// Changes a shared queue's depth and keeps every request. If they would not fit, returns how many they are.
     pub fn resize(&self, depth: u32) -> Result<(), u32> {
-        let (mut new_producer, new_consumer) = ring(depth, self.max_sges as usize * size_of::<Slice>());
+        let (mut new_producer, new_consumer) = receive_ring(depth, self.max_sges);
         let (mut producer, mut consumer) = (self.producer.lock(), self.consumer.lock());
+        let consumer = consumer.as_mut().expect("a shared queue keeps its consumer");
         let posted = consumer.refresh();
         for (entry, spare) in
             (0..posted).filter_map(|offset| consumer.get(consumer.tail().wrapping_add(offset)))

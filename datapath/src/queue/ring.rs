@@ -121,6 +121,12 @@ impl<T> Producer<T> {
         }
     }
 
+    /// The index that the next entry gets.
+    #[inline]
+    pub fn next_index(&self) -> u32 {
+        self.staged
+    }
+
     /// How many published entries the consumer still holds.
     #[inline]
     pub fn outstanding(&self) -> u32 {
@@ -137,6 +143,7 @@ impl<T> Producer<T> {
     }
 
     /// How many entries fit.
+    #[inline]
     pub fn capacity(&self) -> u32 {
         self.capacity
     }
@@ -165,10 +172,10 @@ impl<T> Consumer<T> {
         self.head.wrapping_sub(self.tail)
     }
 
-    /// Whether it was full at the last look.
+    /// Whether the entries from `index` on filled it at the last look.
     #[inline]
-    pub fn is_full(&self) -> bool {
-        self.head.wrapping_sub(self.tail) == self.capacity
+    pub fn is_full_from(&self, index: u32) -> bool {
+        self.head.wrapping_sub(index) >= self.capacity
     }
 
     /// Whether there is an entry at `index`, looking for new ones only if need be.

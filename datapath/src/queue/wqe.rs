@@ -176,8 +176,9 @@ pub struct Request<'a> {
 }
 
 impl Wqe {
-    /// Compiles a request over the one that last had this slot.
-    #[inline]
+    /// Compiles a request over the one that last had this slot. Most of it folds away where the
+    /// payload's form is known.
+    #[inline(always)]
     pub fn compile(&mut self, spare: &mut [u8], request: Request<'_>, mtu: Mtu) {
         let Request { id, operation, mut flags, payload, bytes } = request;
         let Operation { kind, opcode, remote, trailer, operands } = *operation;

@@ -1,7 +1,6 @@
 //! A queue pair: its two roles, and the state that their failures and the user's transitions move.
 
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 
 use super::endpoint::Endpoint;
 use super::requester::{Requester, SendFailure};
@@ -480,8 +479,6 @@ impl QueuePair {
     }
 
     fn flush(&mut self) {
-        // Pairs with the fence in posting a receive: either it sees the state, or this sees it.
-        fence(Ordering::SeqCst);
         self.requester.flush(&self.endpoint, &self.fault);
         if self.endpoint.state == State::Error {
             self.responder.flush(&self.endpoint, &self.fault);

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xroce_datapath::queue::{self, Completion, CompletionWriter, Event, Notice};
+use xroce_datapath::queue::{self, Completion, Event, Notice, Sharing};
 use xroce_datapath::reserve::Claim;
 
 use crate::device::{Resource, Ticket, claim_memory};
@@ -70,7 +70,7 @@ fn check_capacity(entries: u32) -> Result<Claim> {
         return Err(Error::invalid("a completion queue needs at least one entry"));
     }
     Error::check_limit("completion queue entries", entries, Limits::DEVICE.completions)?;
-    claim_memory("the completion queue", entries as usize * size_of::<(usize, Completion)>())
+    claim_memory("the completion queue", entries.next_power_of_two() as usize * size_of::<Completion>())
 }
 
 impl Device {
@@ -116,7 +116,9 @@ impl Device {
             (Notice::Event(Event::CompletionOverrun), _) => diagnostics::say(OVERRUN),
             _ => {}
         });
-        let queue = Arc::new(queue::CompletionQueue::new(entries, observer));
+        let sharing =
+            Sharing { has_several_writers: self.engine().workers() > 1, has_channel: channel.is_some() };
+        let queue = Arc::new(queue::CompletionQueue::new(entries, sharing, observer));
         Ok(CompletionQueue(Arc::new(Inner {
             queue,
             device: self.clone(),
@@ -129,21 +131,31 @@ impl Device {
 impl CompletionQueue {
     /// Hands up to `limit` completions to `each`, which must not use this queue, and returns how
     /// many. With inline workers, finding none moves packets and looks again. Fails only once the
-    /// queue has overrun and is empty.
+    /// queue has overrun and is empty. A send's completion frees its place in the send queue, and
+    /// those of the requests before it.
     #[inline]
-    pub fn poll_each(&self, limit: usize, mut each: impl FnMut(Completion)) -> Result<usize> {
+    pub fn poll_each(&self, limit: usize, each: impl FnMut(Completion)) -> Result<usize> {
+        if limit == 0 {
+            self.0.device.engine().poll_as(|| self.0.queue.is_armed());
+            return Ok(0);
+        }
+        Ok(if self.has_entries()? { self.0.queue.drain(limit, each) } else { 0 })
+    }
+
+    /// The first half of a poll, which takes none of the queue's locks.
+    #[doc(hidden)]
+    #[inline]
+    pub fn has_entries(&self) -> Result<bool> {
         let (queue, engine) = (&self.0.queue, self.0.device.engine());
-        let mut count = queue.drain(limit, &mut each);
-        if count == 0 {
-            engine.poll_as(|| self.0.channel.is_some() && queue.is_armed());
-            count = queue.drain(limit, &mut each);
+        if queue.is_empty() {
+            engine.poll_as(|| queue.is_armed());
+            let has_overrun = queue.has_overrun();
+            if queue.is_empty() {
+                return if has_overrun { Err(Error::new(ErrorKind::WorkFailed, OVERRUN)) } else { Ok(false) };
+            }
         }
-        if count != 0 {
-            engine.note_satisfied();
-        } else if queue.has_overrun() && limit != 0 {
-            return Err(Error::new(ErrorKind::WorkFailed, OVERRUN));
-        }
-        Ok(count)
+        engine.note_satisfied();
+        Ok(true)
     }
 
     /// The next completion, if there is one.
@@ -188,7 +200,7 @@ impl CompletionQueue {
     /// Changes how many entries fit, keeping those that are there, while traffic goes on.
     pub fn resize(&self, entries: u32) -> Result<()> {
         let _memory = check_capacity(entries)?;
-        self.0.queue.resize(entries, || drop(self.0.device.engine().call_each(|_| ()))).map_err(|waiting| {
+        self.0.queue.resize(entries, |swap| self.0.device.engine().call(0, |_| swap())).map_err(|waiting| {
             Error::invalid(format!(
                 "{waiting} completions are waiting, which {entries} entries cannot hold; poll first"
             ))
@@ -205,13 +217,13 @@ impl CompletionQueue {
         self.0.queue.purge(queue_pair);
     }
 
-    pub(crate) fn writer(&self, device: &Device) -> Result<CompletionWriter> {
+    pub(crate) fn queue(&self, device: &Device) -> Result<&Arc<queue::CompletionQueue>> {
         if !Arc::ptr_eq(&self.0.device.adapter, &device.adapter) {
             return Err(Error::invalid(
                 "the completion queue belongs to another device; create it on the queue pair's own",
             ));
         }
-        Ok(self.0.queue.writer())
+        Ok(&self.0.queue)
     }
 }
 

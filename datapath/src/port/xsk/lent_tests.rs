@@ -119,7 +119,7 @@ impl Sender {
         let (model, port) = Model::with_port();
         let engine = Engine::start(Mode::Manual, vec![Nic::new(vec![Box::new(port)]).unwrap()], 1).unwrap();
         let (observer, doorbell): (Observer, _) = (Arc::new(drop), Arc::default());
-        let completions = Arc::new(CompletionQueue::new(16, observer.clone()));
+        let completions = Arc::new(CompletionQueue::new(16, Default::default(), observer.clone()));
         let (sends, consumer) = send_queue(8, 1, 0);
         let parts = Parts {
             service: Service::ReliableConnected,

@@ -206,11 +206,10 @@ impl Requester {
             let completion = wqe
                 .is_signaled()
                 .then(|| Completion::success(wqe.id, wqe.kind, endpoint.identity.queue_pair, wqe.bytes));
-            // The slot is free before the completion shows, since the application may post at once.
             self.queue.release();
             self.oldest = following;
             if let Some(completion) = completion {
-                self.completions.push(completion, false)?;
+                self.completions.push_send(completion, self.queue.tail())?;
             }
         }
         // After going back, a late response may show that more had arrived than was thought.

@@ -136,6 +136,7 @@ impl Requester {
     /// Drops every request without a completion.
     pub fn reset(&mut self) {
         (0..self.queue.refresh()).for_each(|_| self.queue.discard_oldest());
+        self.completions.note_reset(self.queue.tail());
         self.start(Psn::default());
     }
 
@@ -177,10 +178,10 @@ impl Requester {
         self.queue.tail() == self.unstarted
     }
 
-    /// Whether the application must wait for a completion before it can post again.
+    /// Whether the application must wait for a new completion before it can post again.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.queue.is_full()
+        self.queue.is_full_from(self.completions.reported())
     }
 
     /// Sends packets until `sent` makes a turn, while the window and the fences allow.
@@ -461,7 +462,7 @@ impl Requester {
         let completion = Completion::failure(wqe.id, wqe.kind, endpoint.identity.queue_pair, status, fault);
         self.queue.discard_oldest();
         // An overrun has raised its own event, and this queue pair is failing already.
-        let _ = self.completions.push(completion, false);
+        let _ = self.completions.push_send(completion, self.queue.tail());
     }
 }
 

@@ -73,6 +73,7 @@ impl Executor {
     }
 
     pub fn flush(&mut self, endpoint: &Endpoint, fault: &Option<Arc<Fault>>) {
+        self.receives.order_with_posts();
         while self.holds_receive || !self.shares_receives() && self.claim_receive().is_ok() {
             self.fail_receive(endpoint, Status::Flushed, fault.clone());
         }
@@ -285,17 +286,15 @@ impl Executor {
         let (domain, sges) = (self.receives.domain, &self.receive.sges);
         keys.scatter(domain, sges, 0, network.grh()[..].into()).map_err(bad_receive)?;
         keys.scatter(domain, sges, GRH_BYTES as u32, payload).map_err(bad_receive)?;
-        let completion = Completion {
-            source: Some(header.source),
-            service_level: network.vlan().map_or(0, |vlan| vlan.priority),
-            over_ipv4: network.framing == Framing::Ipv4,
-            ..self.finish_receive(
+        let priority = network.vlan().map_or(0, |vlan| vlan.priority);
+        let completion = self
+            .finish_receive(
                 endpoint,
                 (header.opcode.trailer, header.trailer),
                 CompletionKind::Receive,
                 bytes as u32,
             )
-        };
+            .of_datagram(header.source, priority, network.framing == Framing::Ipv4);
         Ok(self.completions.push(completion, header.solicited)?)
     }
 
@@ -320,10 +319,7 @@ impl Executor {
         bytes: u32,
     ) -> Completion {
         self.holds_receive = false;
-        Completion {
-            trailer,
-            ..Completion::success(self.receive.id, kind, endpoint.identity.queue_pair, bytes)
-        }
+        Completion::success(self.receive.id, kind, endpoint.identity.queue_pair, bytes).with_trailer(trailer)
     }
 }
 

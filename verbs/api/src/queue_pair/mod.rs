@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use xroce_datapath::counters::QueuePairCounters;
 use xroce_datapath::engine::Doorbell;
-use xroce_datapath::queue::{Fault, Notice, Producer, ReceiveQueue, Wqe, send_queue};
+use xroce_datapath::queue::{Fault, Notice, Polled, Producer, ReceiveQueue, Wqe, send_queue};
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::transport::{Parts, SharedState, State};
@@ -34,7 +34,8 @@ use crate::{
 #[non_exhaustive]
 #[doc(alias = "ibv_qp_cap")]
 pub struct Capacities {
-    /// Requests on the send queue, 128 by default. Each holds its place until it has completed.
+    /// Requests on the send queue, 128 by default. Each holds its place until its completion, or a later
+    /// one of this queue, has been polled.
     pub send_depth: u32,
     /// Posted receives, 128 by default.
     pub receive_depth: u32,
@@ -133,6 +134,7 @@ struct Inner {
     options: QueuePairOptions,
     domain: ProtectionDomain,
     sends: Mutex<SendQueue>,
+    polled: Arc<Polled>,
     receives: Arc<ReceiveQueue>,
     state: Arc<SharedState>,
     doorbell: Arc<Doorbell>,
@@ -180,14 +182,14 @@ impl ProtectionDomain {
         device.adapter.if_locking(|| producer.lock_memory().and_then(|()| receives.lock_memory()))?;
         let (state, doorbell, last_fault): (Arc<SharedState>, Arc<Doorbell>, Arc<Mutex<_>>) =
             Default::default();
-        let remembered = Arc::clone(&last_fault);
+        let (remembered, polled) = (Arc::clone(&last_fault), Arc::default());
         let parts = Parts {
             service: options.service,
             domain: self.id(),
             sends: consumer,
             receives: Arc::clone(&receives),
-            send_completions: options.send_completions.writer(device)?,
-            receive_completions: options.receive_completions.writer(device)?,
+            send_completions: options.send_completions.queue(device)?.send_writer(&polled),
+            receive_completions: options.receive_completions.queue(device)?.writer(),
             shared_state: Arc::clone(&state),
             observer: device.observer(&quota, Source::QueuePair(options.tag), move |notice| {
                 if let Notice::Fault(fault) = notice {
@@ -203,6 +205,7 @@ impl ProtectionDomain {
             options,
             domain: self.clone(),
             sends: Mutex::new(SendQueue { ring: producer, mtu: Mtu::Bytes4096 }),
+            polled,
             receives,
             state,
             doorbell,

@@ -48,10 +48,12 @@ impl QueuePair {
             if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
                 *address = attributes.address.or(*address).filter(|_| to != State::Reset);
                 share.filter(|_| ends).inspect(|share| share.disconnect(self.number()));
-                if to == State::Reset {
+                // A poller may post, so its lock is not taken under this one.
+                if let Some(end) = sends.map(|sends| sends.ring.next_index()).filter(|_| to == State::Reset) {
                     self.device().engine().strike_ack(self.number());
                     self.0.options.send_completions.purge(self.number());
                     self.0.options.receive_completions.purge(self.number());
+                    self.0.polled.set(end);
                 }
                 return Ok(());
             }

@@ -1,11 +1,10 @@
 //! Posting: the checks that need no worker, a WQE compiled in its slot, and one doorbell for a batch.
 
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 
 use xroce_datapath::limits::MAX_MESSAGE_BYTES;
 use xroce_datapath::memory::Slice;
-use xroce_datapath::queue::{Attachment, Flags, Operation, Payload, Request};
+use xroce_datapath::queue::{Attachment, Flags, Operation, Payload, Request, Wqe};
 use xroce_datapath::sync::MutexGuard;
 use xroce_datapath::transport::State;
 use xroce_datapath::wire::{Kind, Service};
@@ -26,7 +25,8 @@ impl QueuePair {
     /// Starts a batch of requests that share one doorbell. Other posters wait until it ends.
     #[inline]
     pub fn send_batch(&self) -> SendBatch<'_> {
-        SendBatch { owner: &self.0, queue: self.0.sends.lock(), state: self.state() }
+        let queue = self.0.sends.lock();
+        SendBatch { owner: &self.0, queue, state: self.state() }
     }
 
     /// Posts a receive for the peer's next SEND, or WRITE with immediate data.
@@ -43,8 +43,7 @@ impl QueuePair {
             ));
         }
         shared_receive::post(&self.0.receives, id, pieces)?;
-        // Pairs with the fence before a flush: either that sees this receive, or this sees the state.
-        fence(Ordering::SeqCst);
+        // A flush takes the queue's lock too, so either it sees this receive, or this sees the state.
         if self.state() == State::Error {
             self.device().engine().ring(self.number(), &self.0.doorbell, || 0);
         }
@@ -63,6 +62,53 @@ impl SendBatch<'_> {
     /// Adds a request. If it is refused, those before it stand.
     #[inline]
     pub fn push(&mut self, request: SendRequest<'_>) -> Result<()> {
+        if self.push_usual(&request) { Ok(()) } else { self.push_any(request) }
+    }
+
+    /// Adds a SEND, WRITE or READ of one piece on a reliable connection, and returns whether it did.
+    /// Inlined, it writes the WQE straight from the caller's values.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn push_usual(&mut self, request: &SendRequest<'_>) -> bool {
+        let (SendRequest { id, ref operation, flags, data, .. }, options) = (*request, &self.owner.options);
+        let (kind, sizes) = (operation.opcode.kind, &options.capacities);
+        if self.state != State::ReadyToSend
+            || options.service != Service::ReliableConnected
+            || !matches!(kind, Kind::Send | Kind::Write | Kind::Read)
+        {
+            return false;
+        }
+        let (flags, mtu) = (if options.signal_all { flags | Flags::SIGNALED } else { flags }, self.queue.mtu);
+        match data {
+            Data::Piece(sge) | Data::Pieces(&[sge])
+                if sizes.send_pieces != 0 && sge.length <= MAX_MESSAGE_BYTES =>
+            {
+                let Some((wqe, spare)) = self.stage() else { return false };
+                wqe.compile(
+                    spare,
+                    Request { id, operation, flags, payload: Payload::Sges(&[sge]), bytes: sge.length },
+                    mtu,
+                );
+            }
+            Data::Inline(data) if kind != Kind::Read && data.len() <= sizes.inline_bytes as usize => {
+                let Some((wqe, spare)) = self.stage() else { return false };
+                let (payload, bytes) = (Payload::Inline(data), data.len() as u32);
+                wqe.compile(spare, Request { id, operation, flags, payload, bytes }, mtu);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    #[inline]
+    fn stage(&mut self) -> Option<(&mut Wqe, &mut [u8])> {
+        let ring = &mut self.queue.ring;
+        let has_room = ring.next_index().wrapping_sub(self.owner.polled.get()) < ring.capacity();
+        if has_room { ring.stage_in_place() } else { None }
+    }
+
+    #[inline(never)]
+    fn push_any(&mut self, request: SendRequest<'_>) -> Result<()> {
         let (options, operation) = (&self.owner.options, &request.operation);
         if matches!(self.state, State::Reset | State::Init | State::ReadyToReceive)
             || !operation.suits(options.service)
@@ -94,9 +140,9 @@ impl SendBatch<'_> {
             return Err(self.refuse_data(kind.fetches(), payload, bytes));
         }
         let flags = if options.signal_all { request.flags | Flags::SIGNALED } else { request.flags };
-        let SendQueue { ring, mtu } = &mut *self.queue;
-        let (wqe, spare) = ring.stage_in_place().ok_or_else(queue_full)?;
-        wqe.compile(spare, Request { id: request.id, operation, flags, payload, bytes: bytes as u32 }, *mtu);
+        let mtu = self.queue.mtu;
+        let (wqe, spare) = self.stage().ok_or_else(queue_full)?;
+        wqe.compile(spare, Request { id: request.id, operation, flags, payload, bytes: bytes as u32 }, mtu);
         attachment.into_iter().for_each(|attachment| wqe.attach(attachment));
         Ok(())
     }
@@ -165,7 +211,10 @@ impl SendBatch<'_> {
 }
 
 fn queue_full() -> Error {
-    Error::new(ErrorKind::QueueFull, "the send queue is full; wait for a completion, or make it deeper")
+    Error::new(
+        ErrorKind::QueueFull,
+        "the send queue is full; poll the completion of a signalled request, or make it deeper",
+    )
 }
 
 impl Drop for SendBatch<'_> {

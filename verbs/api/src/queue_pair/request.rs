@@ -4,7 +4,7 @@ use std::ops::RangeBounds;
 
 use xroce_datapath::memory::{Access, Bind, Slice};
 use xroce_datapath::queue::{Flags, Operation};
-use xroce_datapath::wire::{Qpn, Remote, Trailer};
+use xroce_datapath::wire::{Kind, Qpn, Remote, Trailer};
 
 use crate::{AddressHandle, FrameBuffer, MemoryRegion};
 
@@ -137,6 +137,14 @@ impl<'a> SendRequest<'a> {
     /// Revokes a local type 2 window.
     pub fn invalidate(key: u32) -> Self {
         Self::new(Operation::invalidate(key), &[])
+    }
+
+    /// Gives it other data, if its operation takes any from the caller.
+    #[doc(hidden)]
+    #[inline]
+    pub fn with_data(self, data: Data<'a>) -> Self {
+        let takes_data = !matches!(self.operation.opcode.kind, Kind::Unsupported | Kind::AtomicWrite);
+        Self { data: if takes_data { data } else { self.data }, ..self }
     }
 
     /// Sets the id that its completion carries.

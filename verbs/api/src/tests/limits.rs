@@ -102,23 +102,20 @@ fn the_deepest_queues_fill_and_empty() {
             (it.capacities.send_depth, it.capacities.receive_depth) = (depth, depth);
         });
         end.connect_to(host.gid(), end.queue_pair.number(), &Terms::default());
-        let fill = || {
-            for _ in 0..depth {
-                end.post(SendRequest::send(&[]));
-                end.queue_pair.post_receive(0, &[]).unwrap();
-            }
-        };
-        fill();
+        for _ in 0..depth {
+            end.post(SendRequest::send(&[]));
+            end.queue_pair.post_receive(0, &[]).unwrap();
+        }
         assert_eq!(
             end.queue_pair.post_send(SendRequest::send(&[])).unwrap_err().kind(),
             ErrorKind::QueueFull
         );
         assert_eq!(end.queue_pair.post_receive(0, &[]).unwrap_err().kind(), ErrorKind::QueueFull);
         sim.settle();
-        // Flushing is the quickest way to the rest of the completion queue.
+        // Flushing receives is the quickest way to the rest of the completion queue.
         end.queue_pair.modify(&Attributes::to(State::Error)).unwrap();
-        for _ in 1..LIMITS.completions / depth / 2 {
-            fill();
+        for _ in 2..LIMITS.completions / depth {
+            (0..depth).for_each(|_| end.queue_pair.post_receive(0, &[]).unwrap());
             sim.settle();
         }
         let mut successes = 0;

@@ -56,6 +56,8 @@ struct Model {
     reading: Vec<Range<usize>>,
     completions: VecDeque<(u64, CompletionKind)>,
     deliveries: VecDeque<Delivery>,
+    /// No more requests than this may share a completion, or the send queue would stay full.
+    send_depth: u64,
 }
 
 fn overlaps(ranges: &[Range<usize>], range: &Range<usize>) -> bool {
@@ -106,7 +108,9 @@ impl Model {
                 .then(|| pattern(random.u64(..), bytes)),
             remote: if sized { place(random, bytes).start } else { word_at },
             immediate: (pushes && random.bool()).then(|| random.u32(..)),
-            signaled: id == REQUESTS - 1 || random.u8(..3) == 0,
+            signaled: id == REQUESTS - 1
+                || random.u8(..3) == 0
+                || id + 1 - self.completions.back().map_or(0, |last| last.0 + 1) == self.send_depth,
             fenced: random.u8(..16) == 0,
         };
         planned.fenced |= !matches!(verb, Verb::Send | Verb::Read)
@@ -183,6 +187,7 @@ impl Stream {
             reading: Vec::new(),
             completions: VecDeque::new(),
             deliveries: VecDeque::new(),
+            send_depth: from.queue_pair.options().capacities.send_depth.into(),
         };
         Self {
             requester: from.queue_pair.clone(),

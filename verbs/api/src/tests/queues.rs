@@ -151,3 +151,61 @@ fn a_batch_keeps_what_came_before_a_refusal_unless_it_is_aborted() {
     sim.settle();
     assert_eq!(([word(&target, 0), word(&target, 8)], a.statuses()), ([0, 2], vec![]));
 }
+
+/// Posts empty WRITEs until the send queue refuses, signalling those that `signals` picks. Returns how many.
+fn fill(sim: &Sim, end: &End, signals: impl Fn(usize) -> bool) -> usize {
+    let post = |&index: &usize| {
+        let request = SendRequest::write(&[], Remote::default());
+        let outcome = end.queue_pair.post_send(if signals(index) { request.signaled() } else { request });
+        sim.settle();
+        outcome.map_err(|error| assert_eq!(error.kind(), ErrorKind::QueueFull)).is_ok()
+    };
+    (0..100).take_while(post).count()
+}
+
+/// An end with four send slots, whose completions go to `queue`, and its peer.
+fn shallow(sim: &Sim, queue: &CompletionQueue) -> (End, End) {
+    let (peer, end) = connect(sim, |it| {
+        (it.send_completions, it.capacities.send_depth, it.signal_all) = (queue.clone(), 4, false)
+    });
+    (end, peer)
+}
+
+#[test]
+fn a_send_slot_is_freed_when_its_completion_or_a_later_one_is_polled() {
+    let sim = Sim::new(1, 2, 1);
+    let queue = sim.hosts[1].device.create_completion_queue(4).unwrap();
+    let (end, _peer) = shallow(&sim, &queue);
+    assert_eq!(fill(&sim, &end, |index| index == 0 || index == 2), 4);
+    queue.resize(8).unwrap();
+    for freed in [1, 2, 0] {
+        assert_eq!(queue.poll().unwrap().is_some(), freed != 0);
+        assert_eq!(fill(&sim, &end, |_| false), freed);
+    }
+    // Nothing is left to flush, so only a reset helps.
+    end.queue_pair.modify(&Attributes::to(State::Error)).unwrap();
+    assert_eq!((ids(&queue), fill(&sim, &end, |_| false)), (vec![], 0));
+    for _ in 0..2 {
+        for state in [State::Reset, State::Error] {
+            end.queue_pair.modify(&Attributes::to(state)).unwrap();
+        }
+        assert_eq!((ids(&queue), fill(&sim, &end, |_| false)), (vec![], 4));
+        assert_eq!(queue.poll().unwrap().unwrap().status, Status::Flushed);
+        assert_eq!(fill(&sim, &end, |_| false), 1);
+    }
+}
+
+#[test]
+fn a_completion_frees_only_its_own_queue_pairs_slots_though_that_is_gone_or_another_is_reset() {
+    let sim = Sim::new(1, 2, 1);
+    let queue = sim.hosts[1].device.create_completion_queue(64).unwrap();
+    for _ in 0..10 {
+        let (end, _peer) = shallow(&sim, &queue);
+        assert_eq!(fill(&sim, &end, |_| true), 4);
+    }
+    let [(end, _peer), (reset, _other_peer)] = [(); 2].map(|()| shallow(&sim, &queue));
+    assert_eq!([&end, &reset].map(|it| fill(&sim, it, |_| true)), [4, 4]);
+    reset.queue_pair.modify(&Attributes::to(State::Reset)).unwrap();
+    assert_eq!((queue.poll_each(40, drop).unwrap(), fill(&sim, &end, |_| true)), (40, 0));
+    assert_eq!((queue.poll_each(40, drop).unwrap(), fill(&sim, &end, |_| true)), (4, 4));
+}

@@ -1,8 +1,8 @@
 //! Address vectors and handles.
 
 use xroce::{Address, AddressHandle, Device, GRH_BYTES, Gid};
+use xroce_datapath::queue::SL_UDP_OVER_IPV4;
 
-use super::completion::SL_UDP_OVER_IPV4;
 use super::context::Context;
 use super::memory::Pd;
 use super::object::{Doomed, Object};

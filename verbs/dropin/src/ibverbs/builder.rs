@@ -1,18 +1,25 @@
 //! The `ibv_wr_*` calls, which build a batch of work requests a field at a time.
 //!
-//! `ibv_wr_start` takes the send queue's lock, and the thread that holds it owns the draft. A request is
-//! drafted as an `ibv_send_wr` and joins the batch when the next begins. The calls between start and
-//! completion cannot fail, so the first error is kept, and then the whole batch is dropped.
+//! `ibv_wr_start` takes the send queue's lock, and the thread that holds it owns the draft. The call that
+//! gives a request its data writes the WQE. Only a datagram, whose address may come later, and a request
+//! with no data wait until the next begins. The calls between start and completion cannot fail, so the first
+//! error is kept, and then the whole batch is dropped.
 
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
 
-use xroce::{Data, SendBatch, Service, Slice};
+use xroce::{Data, Qpn, Remote, SendBatch, SendRequest, Service, Slice, WindowType};
 
+use super::address::Ah;
+use super::memory::Mw;
 use super::post;
 use super::queue_pair::Qp;
 use crate::abi::sys::*;
-use crate::abi::{Code, Errno, Result, slice};
+use crate::abi::{Argument, Code, Errno, Result, slice};
+
+type Request = SendRequest<'static>;
+
+const NO_DATA: Data<'static> = Data::Pieces(&[]);
 
 pub(super) struct Builder(UnsafeCell<Draft>);
 
@@ -24,9 +31,9 @@ unsafe impl Sync for Builder {}
 #[derive(Default)]
 struct Draft {
     batch: Option<SendBatch<'static>>,
-    request: Option<ibv_send_wr>,
+    request: Option<Request>,
+    /// A waiting datagram's data is in one of these. Inline data from several buffers is joined here too.
     pieces: Vec<Slice>,
-    /// The request's data if it has `IBV_SEND_INLINE`.
     inline: Vec<u8>,
     error: Option<Errno>,
 }
@@ -42,23 +49,43 @@ impl Builder {
 }
 
 impl Draft {
-    /// Moves the drafted request, if there is one, into the batch.
+    /// Writes the request that waits, if one does.
     #[inline]
-    fn submit(&mut self, qp: &Qp) -> Result<()> {
-        let (Some(request), Some(batch)) = (self.request.take(), &mut self.batch) else { return Ok(()) };
-        let is_inline = request.send_flags & IBV_SEND_INLINE != 0;
-        let data = if is_inline { Data::Inline(&self.inline) } else { Data::Pieces(&self.pieces) };
-        // SAFETY: the program keeps the objects that it named until the batch is complete.
-        unsafe { post::push(qp, batch, &request, data) }
+    fn submit_waiting(&mut self) -> Result<()> {
+        if self.request.is_none() {
+            return Ok(());
+        }
+        let data =
+            if self.inline.is_empty() { Data::Pieces(&self.pieces) } else { Data::Inline(&self.inline) };
+        let outcome = submit(&mut self.batch, &mut self.request, data);
+        self.pieces.clear();
+        self.inline.clear();
+        outcome
     }
 
     #[inline]
-    fn request(&mut self) -> Result<&mut ibv_send_wr> {
-        self.request.as_mut().ok_or_else(|| {
-            Errno::INVALID
-                .because("an ibv_wr_set_* call came before its operation; call ibv_wr_send or the like first")
-        })
+    fn set_data(&mut self, qp: &Qp, data: Data<'_>) -> Result<()> {
+        if qp.pair.options().service != Service::UnreliableDatagram || self.request.is_none() {
+            return submit(&mut self.batch, &mut self.request, data);
+        }
+        self.pieces.clear();
+        self.inline.clear();
+        match data {
+            Data::Inline(bytes) => return post::join(qp, &mut self.inline, bytes),
+            Data::Pieces(pieces) => self.pieces.extend_from_slice(pieces),
+            _ => {}
+        }
+        Ok(())
     }
+}
+
+fn submit(batch: &mut Option<SendBatch<'_>>, request: &mut Option<Request>, data: Data<'_>) -> Result<()> {
+    let request = request.take().ok_or_else(no_operation)?;
+    batch.as_mut().map_or(Ok(()), |batch| Ok(batch.push(request.with_data(data))?))
+}
+
+fn no_operation() -> Errno {
+    Errno::INVALID.because("an ibv_wr_set_* call has no operation to go with; call ibv_wr_send or the like before each request's data")
 }
 
 /// The `IBV_QP_EX_WITH_*` flags of a service.
@@ -97,45 +124,18 @@ fn edit(qp: &Qp, change: impl FnOnce(&mut Draft) -> Result<()>) -> Result<()> {
 
 /// Begins a request, with the id and flags that the program has put in the queue pair.
 #[inline]
-fn begin(qp: &Qp, opcode: ibv_wr_opcode, operands: impl FnOnce(&mut ibv_send_wr)) -> Result<()> {
+fn begin(qp: &Qp, request: impl FnOnce() -> Result<Request>) -> Result<()> {
     edit(qp, |draft| {
-        draft.submit(qp)?;
-        draft.pieces.clear();
-        let (wr_id, send_flags) = qp.read(|c| (c.wr_id, c.wr_flags & !IBV_SEND_INLINE));
-        operands(draft.request.insert(ibv_send_wr { wr_id, send_flags, opcode, ..Default::default() }));
+        draft.submit_waiting()?;
+        let (id, flags) = qp.read(|c| (c.wr_id, c.wr_flags));
+        draft.request = Some(post::with_flags(request()?.id(id), flags));
         Ok(())
-    })
-}
-
-#[inline]
-fn begin_remote(qp: &Qp, opcode: ibv_wr_opcode, rkey: u32, remote_addr: u64, immediate: u32) -> Result<()> {
-    begin(qp, opcode, |request| {
-        request.wr.rdma = ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey };
-        request.__bindgen_anon_1.imm_data = immediate;
-    })
-}
-
-#[inline]
-fn begin_atomic(
-    qp: &Qp,
-    opcode: ibv_wr_opcode,
-    rkey: u32,
-    remote_addr: u64,
-    [compare_add, swap]: [u64; 2],
-) -> Result<()> {
-    begin(qp, opcode, |request| {
-        request.wr.atomic = ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr, compare_add, swap, rkey };
     })
 }
 
 #[inline]
 fn set_pieces(qp: &Qp, pieces: Result<&[Slice]>) -> Result<()> {
-    edit(qp, |draft| {
-        draft.request()?.send_flags &= !IBV_SEND_INLINE;
-        draft.pieces.clear();
-        draft.pieces.extend_from_slice(pieces?);
-        Ok(())
-    })
+    edit(qp, |draft| draft.set_data(qp, Data::Pieces(pieces?)))
 }
 
 /// # Safety
@@ -143,13 +143,16 @@ fn set_pieces(qp: &Qp, pieces: Result<&[Slice]>) -> Result<()> {
 /// Each buffer must be readable.
 #[inline]
 unsafe fn set_inline(qp: &Qp, buffers: Result<&[ibv_data_buf]>) -> Result<()> {
-    edit(qp, |draft| {
-        draft.request()?.send_flags |= IBV_SEND_INLINE;
-        draft.inline.clear();
-        buffers?.iter().try_for_each(|buffer| {
-            // SAFETY: as the caller promises.
-            post::join(qp, &mut draft.inline, unsafe { slice(buffer.addr.cast(), buffer.length) }?)
-        })
+    // SAFETY: as the caller promises.
+    let bytes = |buffer: &ibv_data_buf| unsafe { slice(buffer.addr.cast::<u8>(), buffer.length) };
+    edit(qp, |draft| match buffers? {
+        [buffer] => draft.set_data(qp, Data::Inline(bytes(buffer)?)),
+        buffers => {
+            let mut joined = qp.joined.lock();
+            joined.clear();
+            buffers.iter().try_for_each(|buffer| post::join(qp, &mut joined, bytes(buffer)?))?;
+            draft.set_data(qp, Data::Inline(&joined))
+        }
     })
 }
 
@@ -157,7 +160,7 @@ unsafe fn set_inline(qp: &Qp, buffers: Result<&[ibv_data_buf]>) -> Result<()> {
 #[inline]
 fn finish(qp: &Qp, keep: bool) -> Result<()> {
     if keep {
-        edit(qp, |draft| draft.submit(qp))?;
+        edit(qp, Draft::submit_waiting)?;
     }
     // The lock goes with the batch, so the draft must be let go first.
     let (batch, error) = with_draft(qp, |draft| (draft.batch.take(), draft.error))?;
@@ -182,7 +185,11 @@ macro_rules! calls {
 calls! {
     fn wr_start(qp: &'static Qp) -> () {
         let batch = Some(qp.pair.send_batch());
-        with_draft(qp, |draft| (draft.batch, draft.request, draft.error) = (batch, None, None))
+        with_draft(qp, |draft| {
+            (draft.batch, draft.request, draft.error) = (batch, None, None);
+            draft.pieces.clear();
+            draft.inline.clear();
+        })
     }
 
     fn wr_complete(qp: &Qp) -> Code {
@@ -194,59 +201,64 @@ calls! {
     }
 
     fn wr_send(qp: &Qp) -> () {
-        begin(qp, IBV_WR_SEND, |_| ())
+        begin(qp, || Ok(Request::send(NO_DATA)))
     }
 
     fn wr_send_imm(qp: &Qp, immediate: u32) -> () {
-        begin(qp, IBV_WR_SEND_WITH_IMM, |request| request.__bindgen_anon_1.imm_data = immediate)
+        begin(qp, || Ok(Request::send_with_immediate(NO_DATA, u32::from_be(immediate))))
     }
 
     fn wr_send_inv(qp: &Qp, key: u32) -> () {
-        begin(qp, IBV_WR_SEND_WITH_INV, |request| request.__bindgen_anon_1.invalidate_rkey = key)
+        begin(qp, || Ok(Request::send_with_invalidate(NO_DATA, key)))
     }
 
     fn wr_rdma_write(qp: &Qp, key: u32, address: u64) -> () {
-        begin_remote(qp, IBV_WR_RDMA_WRITE, key, address, 0)
+        begin(qp, || Ok(Request::write(NO_DATA, Remote { address, key })))
     }
 
     fn wr_rdma_write_imm(qp: &Qp, key: u32, address: u64, immediate: u32) -> () {
-        begin_remote(qp, IBV_WR_RDMA_WRITE_WITH_IMM, key, address, immediate)
+        let remote = Remote { address, key };
+        begin(qp, || Ok(Request::write_with_immediate(NO_DATA, remote, u32::from_be(immediate))))
     }
 
     fn wr_rdma_read(qp: &Qp, key: u32, address: u64) -> () {
-        begin_remote(qp, IBV_WR_RDMA_READ, key, address, 0)
+        begin(qp, || Ok(Request::read(NO_DATA, Remote { address, key })))
     }
 
     fn wr_atomic_cmp_swp(qp: &Qp, key: u32, address: u64, compare: u64, swap: u64) -> () {
-        begin_atomic(qp, IBV_WR_ATOMIC_CMP_AND_SWP, key, address, [compare, swap])
+        begin(qp, || Ok(Request::compare_swap(NO_DATA, Remote { address, key }, compare, swap)))
     }
 
     fn wr_atomic_fetch_add(qp: &Qp, key: u32, address: u64, add: u64) -> () {
-        begin_atomic(qp, IBV_WR_ATOMIC_FETCH_AND_ADD, key, address, [add, 0])
+        begin(qp, || Ok(Request::fetch_add(NO_DATA, Remote { address, key }, add)))
     }
 
     fn wr_atomic_write(qp: &Qp, key: u32, address: u64, word: *const c_void) -> () {
-        begin_remote(qp, IBV_WR_ATOMIC_WRITE, key, address, 0)?;
-        // SAFETY: the word is readable.
-        unsafe { set_inline(qp, Ok(&[ibv_data_buf { addr: word.cast_mut(), length: size_of::<u64>() }])) }
-    }
-
-    fn wr_local_inv(qp: &Qp, key: u32) -> () {
-        begin(qp, IBV_WR_LOCAL_INV, |request| request.__bindgen_anon_1.invalidate_rkey = key)
-    }
-
-    fn wr_bind_mw(qp: &Qp, mw: *mut ibv_mw, rkey: u32, range: *const ibv_mw_bind_info) -> () {
-        // SAFETY: the pointer is null or to a struct.
-        let bind_info = unsafe { range.as_ref() }.copied().unwrap_or_default();
-        begin(qp, IBV_WR_BIND_MW, |request| {
-            request.__bindgen_anon_2.bind_mw =
-                ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info };
+        begin(qp, || {
+            // SAFETY: the word is readable, or null.
+            let word = unsafe { word.cast::<[u8; 8]>().as_ref() }.ok_or(Errno::INVALID)?;
+            Ok(Request::atomic_write(u64::from_ne_bytes(*word), Remote { address, key }))
         })
     }
 
-    fn wr_set_ud_addr(qp: &Qp, ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32) -> () {
-        let destination = ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah, remote_qpn, remote_qkey };
-        edit(qp, |draft| draft.request().map(|request| request.wr.ud = destination))
+    fn wr_local_inv(qp: &Qp, key: u32) -> () {
+        begin(qp, || Ok(Request::invalidate(key)))
+    }
+
+    fn wr_bind_mw(qp: &Qp, mw: *mut ibv_mw, key: u32, range: *const ibv_mw_bind_info) -> () {
+        // SAFETY: the pointers are null, or to a struct and to live objects.
+        begin(qp, || unsafe {
+            post::bind(<&Mw>::from_c(mw)?, WindowType::Two, key, &range.as_ref().copied().unwrap_or_default())
+        })
+    }
+
+    fn wr_set_ud_addr(qp: &Qp, ah: *mut ibv_ah, number: u32, queue_key: u32) -> () {
+        edit(qp, |draft| {
+            // SAFETY: the program keeps the address handle until the batch is complete.
+            let (ah, request) = (unsafe { Option::<&Ah>::from_c(ah) }?, draft.request.ok_or_else(no_operation)?);
+            draft.request = Some(ah.map_or(request, |ah| request.to(ah, Qpn::new(number), queue_key)));
+            Ok(())
+        })
     }
 
     fn wr_set_sge(qp: &Qp, key: u32, address: u64, length: u32) -> () {

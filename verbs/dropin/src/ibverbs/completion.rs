@@ -2,6 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 
 use xroce::{Completion, CompletionChannel, CompletionQueue};
@@ -16,9 +17,15 @@ pub(crate) type Channel = Object<ibv_comp_channel, CompletionChannel>;
 /// Every queue is an `ibv_cq_ex`, which begins as an `ibv_cq` does.
 pub(crate) type Cq = Object<ibv_cq_ex, Queue>;
 
-/// What a ConnectX reports as the service level of such a datagram. UCX 1.13 takes any datagram without it
-/// for IPv6, and drops it. No priority is this high, so it can stand for priority 0.
-pub(super) const SL_UDP_OVER_IPV4: u8 = 0b1010;
+// The fields that cannot be named here lie between and right behind these.
+const _: () = assert!(
+    offset_of!(Completion, id) == offset_of!(ibv_wc, wr_id)
+        && offset_of!(Completion, status) == offset_of!(ibv_wc, status)
+        && offset_of!(Completion, kind) == offset_of!(ibv_wc, opcode)
+        && offset_of!(Completion, bytes) == offset_of!(ibv_wc, byte_len)
+        && offset_of!(Completion, queue_pair) == offset_of!(ibv_wc, qp_num)
+        && size_of::<Completion>() >= size_of::<ibv_wc>()
+);
 
 pub(crate) struct Queue {
     pub completions: CompletionQueue,
@@ -62,34 +69,18 @@ impl Cq {
     /// Makes the next completion the current one.
     #[inline]
     fn advance(&self, cursor: &mut Cursor) -> Result<()> {
-        cursor.current = work_completion(&self.completions.poll()?.ok_or(Errno(libc::ENOENT))?);
+        if self.completions.poll_each(1, |completion| cursor.current = *work_completion(&completion))? == 0 {
+            return Err(Errno(libc::ENOENT));
+        }
         self.write(|c| (c.wr_id, c.status) = (cursor.current.wr_id, cursor.current.status));
         Ok(())
     }
 }
 
 #[inline]
-fn work_completion(completion: &Completion) -> ibv_wc {
-    let (trailer_flag, trailer) = match (completion.immediate(), completion.invalidated_key()) {
-        (Some(immediate), _) => (IBV_WC_WITH_IMM, immediate.to_be()),
-        (_, Some(key)) => (IBV_WC_WITH_INV, key),
-        _ => (0, 0),
-    };
-    ibv_wc {
-        wr_id: completion.id,
-        status: completion.status as ibv_wc_status,
-        opcode: completion.kind as ibv_wc_opcode,
-        byte_len: completion.bytes,
-        __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: trailer },
-        qp_num: completion.queue_pair.get(),
-        src_qp: completion.source().map_or(0, |source| source.get()),
-        wc_flags: trailer_flag | completion.source().map_or(0, |_| IBV_WC_GRH),
-        sl: match completion.service_level() {
-            0 if completion.is_over_ipv4() => SL_UDP_OVER_IPV4,
-            priority => priority,
-        },
-        ..Default::default()
-    }
+fn work_completion(completion: &Completion) -> &ibv_wc {
+    // SAFETY: a completion begins with the fields of an `ibv_wc`, and is aligned as one.
+    unsafe { &*std::ptr::from_ref(completion).cast() }
 }
 
 fn create(
@@ -191,7 +182,7 @@ callback! {
         // SAFETY: the queue is alive, and no more than `room` completions are written to the program's array.
         let count = unsafe {
             Cq::from_classic(cq)?.completions.poll_each(room.max(0) as usize, |completion| {
-                next.write(work_completion(&completion));
+                next.write(*work_completion(&completion));
                 next = next.add(1);
             })
         };
@@ -206,6 +197,9 @@ callback! {
 
     /// If it fails, the program does not call `ibv_end_poll`.
     fn start_poll(cq: &'static Cq, _attributes: *mut ibv_poll_cq_attr) -> Code {
+        if !cq.completions.has_entries()? {
+            return Err(Errno(libc::ENOENT));
+        }
         let turn = cq.turn.lock();
         // SAFETY: the turn was just taken.
         unsafe {

@@ -43,10 +43,41 @@ pub(super) fn join(qp: &Qp, joined: &mut Vec<u8>, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// Writes the WQE of a SEND, WRITE or READ of one piece, and returns whether it did.
+///
+/// # Safety
+///
+/// As for [`push_with_pieces`].
+#[inline]
+unsafe fn push_usual(batch: &mut SendBatch<'_>, request: &ibv_send_wr) -> bool {
+    // SAFETY: as the caller promises. The unions' fields are integers, and each arm uses its opcode's own.
+    unsafe {
+        let (1, Some(piece)) = (request.num_sge, request.sg_list.cast::<Slice>().as_ref()) else {
+            return false;
+        };
+        let data = match request.send_flags & IBV_SEND_INLINE {
+            0 => Data::Piece(*piece),
+            _ if piece.address == 0 => return false,
+            _ => Data::Inline(std::slice::from_raw_parts(piece.address as *const u8, piece.length as usize)),
+        };
+        let remote = || Remote { address: request.wr.rdma.remote_addr, key: request.wr.rdma.rkey };
+        let immediate = || u32::from_be(request.__bindgen_anon_1.imm_data);
+        let usual = match request.opcode {
+            IBV_WR_SEND => SendRequest::send(data),
+            IBV_WR_SEND_WITH_IMM => SendRequest::send_with_immediate(data, immediate()),
+            IBV_WR_RDMA_WRITE => SendRequest::write(data, remote()),
+            IBV_WR_RDMA_WRITE_WITH_IMM => SendRequest::write_with_immediate(data, remote(), immediate()),
+            IBV_WR_RDMA_READ => SendRequest::read(data, remote()),
+            _ => return false,
+        };
+        batch.push_usual(&with_flags(usual.id(request.wr_id), request.send_flags))
+    }
+}
+
 /// # Safety
 ///
 /// The pieces of `request` must be readable, and if it is inline, so must what they name.
-#[inline]
+#[inline(never)]
 unsafe fn push_with_pieces(qp: &Qp, batch: &mut SendBatch<'_>, request: &ibv_send_wr) -> Result<()> {
     // SAFETY: as the caller promises.
     unsafe {
@@ -71,12 +102,7 @@ unsafe fn push_with_pieces(qp: &Qp, batch: &mut SendBatch<'_>, request: &ibv_sen
 ///
 /// The objects that its opcode and the queue pair's service call for must be alive, or null.
 #[inline]
-pub(super) unsafe fn push(
-    qp: &Qp,
-    batch: &mut SendBatch<'_>,
-    request: &ibv_send_wr,
-    data: Data<'_>,
-) -> Result<()> {
+unsafe fn push(qp: &Qp, batch: &mut SendBatch<'_>, request: &ibv_send_wr, data: Data<'_>) -> Result<()> {
     // SAFETY: as the caller promises.
     let mut translated =
         with_flags(unsafe { operation(request, data) }?.id(request.wr_id), request.send_flags);
@@ -91,7 +117,7 @@ pub(super) unsafe fn push(
 }
 
 #[inline]
-fn with_flags(mut request: SendRequest<'_>, flags: ibv_send_flags) -> SendRequest<'_> {
+pub(super) fn with_flags(mut request: SendRequest<'_>, flags: ibv_send_flags) -> SendRequest<'_> {
     if flags & IBV_SEND_SIGNALED != 0 {
         request = request.signaled();
     }
@@ -156,7 +182,7 @@ fn inline_word(data: Data<'_>) -> Result<u64> {
 /// # Safety
 ///
 /// The region in `range` must be alive, or null.
-unsafe fn bind(
+pub(super) unsafe fn bind(
     mw: &Mw,
     expected: WindowType,
     key: u32,
@@ -231,7 +257,9 @@ callback! {
             let mut refused = refused;
             let qp = admit(Qp::from_classic(qp), first, &mut refused)?;
             let mut batch = qp.pair.send_batch();
-            each(first, refused, |request| request.next, |request| push_with_pieces(qp, &mut batch, request))
+            each(first, refused, |request| request.next, |request| {
+                if push_usual(&mut batch, request) { Ok(()) } else { push_with_pieces(qp, &mut batch, request) }
+            })
         }
     }
 
