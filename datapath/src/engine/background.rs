@@ -3,7 +3,8 @@
 //! It is always in one of four postures:
 //!
 //! - **Dozing** while the application polls. It stays off the sockets, where each frame would wake it
-//!   for nothing, and looks in every few milliseconds.
+//!   for nothing, and looks in every few milliseconds. While posts are being left for a later step it is
+//!   **napping**, and looks in several times a millisecond.
 //! - **Watching** the sockets, at urgent priority, when the application calls only now and then.
 //!   Serving each frame first, it cannot tell whether the application would have, so after a run of
 //!   wake-ups with the application active it tries dozing, and tries more rarely if that was wrong.
@@ -16,11 +17,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::mailbox::Mailbox;
-use super::presence::{AWAKE, DOZING, RESTING, WATCHING};
+use super::presence::{AWAKE, DOZING, NAPPING, RESTING, WATCHING};
 use super::shared::Shared;
 use super::timing::{
-    AWAY, FULL_LINK_SPIN, GIVE_WAY, LONG_NAP, NAP, PATIENCE, POLL_GAP, RETRY, SHARE_CHECK, SHORT_NAPS,
-    SPIN_AFTER_FRAMES, SPIN_SILENCE,
+    AWAY, CORK_NAP, FULL_LINK_SPIN, GIVE_WAY, LONG_NAP, LONG_NAPS_AFTER, NAP, PATIENCE, POLL_GAP, RETRY,
+    SHARE_CHECK, SPIN_AFTER_FRAMES, SPIN_SILENCE, USEFUL_DOZE,
 };
 use super::worker::Worker;
 use crate::sync::{Mutex, MutexGuard};
@@ -92,8 +93,8 @@ pub(super) fn run(shared: &Shared, id: usize) {
 }
 
 /// A long nap ends on a multiple of its length, where the kernel's tick interrupts the application anyway.
-fn nap_after(naps: u32) -> Nanos {
-    if naps < SHORT_NAPS { NAP } else { Nanos(LONG_NAP.0 - Instant::now().0 % LONG_NAP.0) }
+fn nap_after(dozed: Nanos, now: Instant) -> Nanos {
+    if dozed < LONG_NAPS_AFTER { NAP } else { Nanos(LONG_NAP.0 - now.0 % LONG_NAP.0) }
 }
 
 impl Background<'_> {
@@ -105,7 +106,7 @@ impl Background<'_> {
     fn finds_away(&mut self, now: Instant) -> bool {
         let presence = &self.mailbox.presence;
         let stirred = presence.stirred.load(Relaxed) && presence.stirred.swap(false, Relaxed);
-        let called_at = if stirred { now } else { Instant(presence.last_call.load(Relaxed)).min(now) };
+        let called_at = if stirred { now } else { presence.last_call().min(now) };
         if called_at > self.active_at {
             (self.active_at, self.unattended_frames) = (called_at, 0);
         }
@@ -114,8 +115,8 @@ impl Background<'_> {
 
     /// Runs steps until the work runs out or the application wants to. Returns whether work is left.
     fn serve(&mut self, worker: &mut Worker) -> bool {
-        let last_call = &self.mailbox.presence.last_call;
-        let (woke, called_at) = (Instant::now(), last_call.load(Relaxed));
+        let presence = &self.mailbox.presence;
+        let (woke, called_at) = (Instant::now(), presence.last_call());
         let (mut now, mut last_frame) = (woke, woke);
         self.share.since = None;
         loop {
@@ -142,7 +143,7 @@ impl Background<'_> {
                 self.priority.set_urgent(false);
             }
             let idle = activity.frames == 0 && !activity.pending;
-            if silent || idle && !spin || last_call.load(Relaxed) != called_at || self.is_stopping() {
+            if silent || idle && !spin || presence.last_call() != called_at || self.is_stopping() {
                 return activity.pending;
             }
         }
@@ -178,20 +179,44 @@ impl Background<'_> {
 
     /// Keeps out of the way for as long as the application keeps running steps.
     fn doze(&mut self) {
-        let presence = &self.mailbox.presence;
+        let (mailbox, presence, start) = (self.mailbox, &self.mailbox.presence, Instant::now());
+        let (mut now, mut deposits, mut napping_until) = (start, mailbox.deposits(), start);
         self.priority.set_urgent(true);
-        presence.posture.store(DOZING, SeqCst);
-        let mut naps = 0u32;
-        while !presence.handed_back.load(SeqCst)
-            && self.sleeper.sleep(&self.mailbox.waker, nap_after(naps)) == Wake::Timeout
-        {
-            if presence.absence(Instant::now()) >= POLL_GAP {
-                // Ending this soon, the doze has only kept something waiting.
-                self.patience =
-                    if naps < 4 { (self.patience * 16).min(*PATIENCE.end()) } else { *PATIENCE.start() };
+        loop {
+            presence.posture.store(DOZING, SeqCst);
+            if !mailbox.is_empty() || deposits != mailbox.deposits() {
+                (deposits, napping_until) = (mailbox.deposits(), now + LONG_NAP);
+            }
+            let nap = if now < napping_until {
+                presence.posture.store(NAPPING, SeqCst);
+                CORK_NAP
+            } else {
+                nap_after(now - start, now)
+            };
+            if presence.handed_back.load(SeqCst) || self.is_stopping() {
                 break;
             }
-            naps = naps.saturating_add(1);
+            let wake = self.sleeper.sleep(&mailbox.waker, nap);
+            let is_shortened = nap != CORK_NAP && presence.posture.load(SeqCst) == NAPPING;
+            if wake != Wake::Timeout && !is_shortened {
+                break;
+            }
+            now = Instant::now();
+            let absence = presence.absence(now);
+            if absence >= POLL_GAP {
+                let was_useful = now - start >= USEFUL_DOZE;
+                self.patience =
+                    if was_useful { *PATIENCE.start() } else { (self.patience * 16).min(*PATIENCE.end()) };
+                break;
+            }
+            if absence >= RETRY
+                && !mailbox.is_empty()
+                && let Some(mut worker) = self.worker.try_lock()
+            {
+                self.serve(&mut worker);
+                drop(worker);
+                self.priority.set_urgent(true);
+            }
         }
         presence.posture.store(AWAKE, SeqCst);
         self.wakes = 0;
@@ -211,7 +236,7 @@ mod tests {
         mailbox.alert();
         let asks = |will_sleep| {
             engine.poll_as(|| will_sleep);
-            mailbox.presence.last_call.load(Relaxed) != 0
+            mailbox.presence.last_call() != Instant(0)
         };
         assert_eq!([true, false].map(asks), [false, true]);
     }

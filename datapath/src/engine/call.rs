@@ -22,8 +22,9 @@ impl Engine {
         if let Some(mut guard) = if self.mode == Mode::Manual { Some(lock.lock()) } else { lock.try_lock() } {
             let result = command(&mut guard);
             if guard.dispatcher.scheduler.has_work() && self.mode == Mode::Inline {
-                self.step_for_caller(worker, &mut guard);
+                self.run_for_caller(worker, Instant::now(), |now| guard.step(now));
             }
+            self.leave(worker, guard);
             return result;
         }
         let (reply, result) = crate::sync::one_shot();

@@ -5,7 +5,6 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
 
 use crossbeam_queue::ArrayQueue;
-use crossbeam_utils::CachePadded;
 
 use super::held::{HeldPacket, Spares};
 use super::numbering::{SLOTS, Slot, slot_of};
@@ -48,7 +47,7 @@ pub(super) struct Mailbox {
     pub doorbells: ArrayQueue<Slot>,
     pub waker: Waker,
     deposits: AtomicU64,
-    pub presence: CachePadded<Presence>,
+    pub presence: Presence,
 }
 
 impl Mailbox {
@@ -86,6 +85,7 @@ impl Mailbox {
         if self.presence.claim_wake() {
             self.waker.wake();
         }
+        self.presence.shorten_naps(&self.waker);
     }
 }
 
@@ -114,7 +114,7 @@ impl Mailboxes {
                 doorbells: ArrayQueue::new(SLOTS),
                 waker: Waker::new()?,
                 deposits: AtomicU64::new(0),
-                presence: CachePadded::default(),
+                presence: Presence::default(),
             })
         };
         Ok(Self {

@@ -6,26 +6,45 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
+use crossbeam_utils::CachePadded;
+
+use super::timing::{ATTENDANCE, BURST_POSTS, CORK_REQUESTS};
 use crate::thread::Waker;
 use crate::time::{Instant, Nanos};
 
 pub(super) const AWAKE: u8 = 0;
-pub(super) const DOZING: u8 = 1;
-pub(super) const WATCHING: u8 = 2;
-pub(super) const RESTING: u8 = 3;
+pub(super) const NAPPING: u8 = 1;
+pub(super) const DOZING: u8 = 2;
+pub(super) const WATCHING: u8 = 3;
+pub(super) const RESTING: u8 = 4;
 
-/// What the application's threads and the background thread know of each other.
+/// Beyond the count of posts: one has found a deep queue since the last poll, or had before it.
+const DEEP: u8 = u8::MAX;
+const WAS_DEEP: u8 = DEEP - 1;
+
+/// What the application's threads and the background thread know of each other. Only `calls` is written
+/// all the time, and only by those who use this worker.
 #[derive(Default)]
 pub(super) struct Presence {
     pub posture: AtomicU8,
-    /// When the application last ran a step or tried to; `NEVER` while it is inside one.
-    pub last_call: AtomicU64,
     /// Whether it has posted or polled without needing a step. Cheaper to note than the time.
     pub stirred: AtomicBool,
-    /// Its posts since it last polled.
-    posts: AtomicU8,
     /// Whether it has said that it will sleep.
     pub handed_back: AtomicBool,
+    /// Whether a post found the worker taken, and counts on whoever has it.
+    pub is_wanted: AtomicBool,
+    calls: CachePadded<Calls>,
+}
+
+#[derive(Default)]
+struct Calls {
+    /// When the application last ran a step or tried to; `NEVER` while it is inside one.
+    last: AtomicU64,
+    /// Its posts since it last polled, up to a burst.
+    posts: AtomicU8,
+    /// The last thread to poll this worker as its own, and when.
+    attendant: AtomicU64,
+    attended_at: AtomicU64,
 }
 
 impl Presence {
@@ -36,25 +55,44 @@ impl Presence {
 
     #[inline]
     pub fn note_call(&self, at: Instant) {
-        self.last_call.store(at.0, Relaxed);
+        self.calls.last.store(at.0, Relaxed);
+    }
+
+    pub fn last_call(&self) -> Instant {
+        Instant(self.calls.last.load(Relaxed))
+    }
+
+    pub fn note_attendant(&self, thread: u64, now: Instant) {
+        self.calls.attendant.store(thread, Relaxed);
+        self.calls.attended_at.store(now.0, Relaxed);
+    }
+
+    /// Whether a thread other than this one has polled the worker as its own lately.
+    pub fn is_attended_by_another(&self, thread: u64, now: Instant) -> bool {
+        self.calls.attendant.load(Relaxed) != thread
+            && now - Instant(self.calls.attended_at.load(Relaxed)) < ATTENDANCE
     }
 
     #[inline]
     pub fn note_stirring(&self) {
-        self.stirred.store(true, Relaxed);
+        if !self.stirred.load(Relaxed) {
+            self.stirred.store(true, Relaxed);
+        }
     }
 
-    /// Returns the posts before this one. Threads that race here only miscount a hint.
+    /// Returns whether a post behind `ahead` requests is corked. Threads that race here only miscount a hint.
     #[inline]
-    pub fn note_post(&self) -> u8 {
-        let posts = self.posts.load(Relaxed);
-        self.posts.store(posts.saturating_add(1), Relaxed);
-        posts
+    pub fn note_post(&self, ahead: u32) -> bool {
+        let posts = self.calls.posts.load(Relaxed);
+        let is_deep = ahead >= CORK_REQUESTS || posts == DEEP;
+        self.calls.posts.store(if is_deep { DEEP } else { BURST_POSTS.min(posts + 1) }, Relaxed);
+        ahead != 0 && (is_deep || posts >= BURST_POSTS)
     }
 
     #[inline]
     pub fn note_poll(&self) {
-        self.posts.store(0, Relaxed);
+        let was_deep = self.calls.posts.load(Relaxed) >= WAS_DEEP;
+        self.calls.posts.store(if was_deep { WAS_DEEP } else { 0 }, Relaxed);
     }
 
     /// A poller found the worker taken. If the background thread has it, they may share a core.
@@ -73,6 +111,16 @@ impl Presence {
         }
     }
 
+    /// Makes a dozing thread look in often, for a caller that has left something in the mailbox.
+    #[inline]
+    pub fn shorten_naps(&self, waker: &Waker) {
+        if self.posture.load(SeqCst) == DOZING
+            && self.posture.compare_exchange(DOZING, NAPPING, SeqCst, SeqCst).is_ok()
+        {
+            waker.wake();
+        }
+    }
+
     /// Whether the caller should wake the thread for work that no socket will announce.
     #[inline]
     pub fn claim_wake(&self) -> bool {
@@ -81,12 +129,13 @@ impl Presence {
 
     pub fn hand_back(&self, waker: &Waker) {
         self.handed_back.store(true, SeqCst);
-        if self.posture.compare_exchange(DOZING, AWAKE, SeqCst, SeqCst).is_ok() {
+        let rouse = |posture| matches!(posture, NAPPING | DOZING).then_some(AWAKE);
+        if self.posture.fetch_update(SeqCst, SeqCst, rouse).is_ok() {
             waker.wake();
         }
     }
 
     pub fn absence(&self, now: Instant) -> Nanos {
-        now - Instant(self.last_call.load(Relaxed))
+        now - self.last_call()
     }
 }

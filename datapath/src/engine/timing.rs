@@ -6,17 +6,27 @@ use crate::time::Nanos;
 /// post for that step lets one system call carry many frames.
 pub(super) const CORK_REQUESTS: u32 = 8;
 /// After this many posts without a poll, one request ahead is enough. ACKs could otherwise keep up
-/// with the posts, and each frame would get a system call and an ACK of its own.
+/// with the posts, and each frame would get a system call and an ACK of its own. Posts that follow
+/// those to a deep queue are a burst from the first.
 pub(super) const BURST_POSTS: u8 = 4;
 /// The most steps that one post runs, to get a long message going.
 pub(super) const STEPS_PER_POST: usize = 4;
+/// These take so little time that the clock need not be read again.
+pub(super) const FEW_FRAMES: u32 = 4;
+
+/// A thread leaves a worker to another that has polled it this lately, and checks again this often.
+pub(super) const ATTENDANCE: Nanos = Nanos::micros(20);
 
 /// The longest that anything waits when the application leaves without a word.
 pub(super) const NAP: Nanos = Nanos::millis(1);
 /// The same after it has polled through some naps. Each look takes its core for some microseconds, which
 /// at one a millisecond would be the 99th percentile of its latency.
 pub(super) const LONG_NAP: Nanos = Nanos::millis(4);
-pub(super) const SHORT_NAPS: u32 = 16;
+pub(super) const LONG_NAPS_AFTER: Nanos = Nanos::millis(16);
+/// The longest that a corked post waits in a doze. Naps are this short until nothing has been corked for a long one.
+pub(super) const CORK_NAP: Nanos = Nanos::micros(250);
+/// A doze that ends sooner has only kept something waiting.
+pub(super) const USEFUL_DOZE: Nanos = Nanos::millis(5);
 /// An application whose last step is older than this is not polling.
 pub(super) const POLL_GAP: Nanos = Nanos::micros(500);
 /// The sleep while a link is full, which nothing announces the end of.
