@@ -10,6 +10,14 @@ pub fn set_for_current(_: CoreId) -> bool {
     true
 }
 
+pub type FxHashMap<K, V> = std::collections::HashMap<K, V>;
+
+pub mod link {
+    pub trait Link {}
+
+    pub trait Sink {}
+}
+
 pub mod fork {
     pub type NotInherited<T> = Box<T>;
 

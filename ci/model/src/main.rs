@@ -15,6 +15,7 @@ extern crate self as crossbeam_channel;
 extern crate self as crossbeam_queue;
 extern crate self as crossbeam_utils;
 extern crate self as libc;
+extern crate self as rustc_hash;
 extern crate self as rustix;
 
 mod crossbeam;

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{self, AsRawFd, OwnedFd, RawFd};
 use std::thread::JoinHandle;
 
+use crate::engine::CORK_NAP;
 use crate::time::{self, Nanos};
 
 /// What becomes of a sleep that has a timeout and finds nothing to read.
@@ -15,6 +16,9 @@ pub enum Timers {
     /// So many end while the application's last call is still fresh, and the rest never do. So work
     /// that would wait for a timer counts as lost too.
     StopAfter(u32),
+    /// The first ends so, which starts a doze, and after it only the shortest naps do. So work that would
+    /// wait for a longer one counts as lost.
+    ShortNaps,
 }
 
 thread_local!(static TIMERS: Cell<Timers> = const { Cell::new(Timers::Fire) });
@@ -67,6 +71,7 @@ impl Sleeper {
         let blocks = match TIMERS.get() {
             _ if timeout > Nanos::millis(1000) => true,
             Timers::Fire => false,
+            Timers::ShortNaps => timeout > CORK_NAP && self.timeouts != 0,
             Timers::StopAfter(timeouts) => timeout != Nanos(0) && self.timeouts >= timeouts,
         };
         match if blocks { Some(fd::wait(&descriptors)) } else { fd::poll(&descriptors) } {
@@ -78,7 +83,7 @@ impl Sleeper {
 
     fn time_out(&mut self, timeout: Nanos) -> Wake {
         self.timeouts += 1;
-        if matches!(TIMERS.get(), Timers::Fire) {
+        if matches!((TIMERS.get(), self.timeouts), (Timers::Fire, _) | (Timers::ShortNaps, 2..)) {
             time::advance(timeout);
         }
         // By now it would rest, were it not waiting for a thread that is inside a step.

@@ -190,6 +190,13 @@ impl<T: Copy + Ord> Atomic<T> {
     }
 }
 
+impl AtomicU64 {
+    #[track_caller]
+    pub fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
+        self.apply(order, |old| old.wrapping_add(value))
+    }
+}
+
 impl AtomicU32 {
     #[track_caller]
     pub fn fetch_add(&self, value: u32, order: Ordering) -> u32 {

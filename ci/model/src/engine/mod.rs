@@ -5,21 +5,54 @@ mod background;
 #[rustfmt::skip]
 mod call;
 #[rustfmt::skip]
+mod doorbell;
+#[rustfmt::skip]
 mod drive;
 #[rustfmt::skip]
 mod mailbox;
 #[rustfmt::skip]
+mod pinned;
+#[rustfmt::skip]
 mod presence;
+#[rustfmt::skip]
+mod shared;
+#[rustfmt::skip]
+mod timing;
 mod worker;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
-pub use self::mailbox::Doorbell;
-use self::mailbox::{Mail, Switchboard};
-pub use self::worker::{Activity, Parts, Worker};
+pub use self::doorbell::Doorbell;
+use self::mailbox::{Mail, Mailboxes};
+use self::shared::Shared;
+pub use self::worker::{Parts, Worker};
 use crate::sync::Mutex;
+
+pub const CORK_NAP: crate::time::Nanos = timing::CORK_NAP;
+
+mod handle {
+    pub use super::{Engine, Mode};
+}
+
+mod held {
+    use crate::pages::{LockError, PageLock};
+
+    pub struct HeldPacket;
+
+    pub struct Spares;
+
+    impl Spares {
+        pub fn new(_: usize) -> Self {
+            Self
+        }
+
+        pub fn lock_pages(&self, _: &mut PageLock) -> Result<(), LockError> {
+            Ok(())
+        }
+    }
+}
 
 mod numbering {
     pub const SLOTS: usize = 2;
@@ -46,23 +79,20 @@ pub struct Engine {
     shared: Arc<Shared>,
 }
 
-struct Shared {
-    workers: [Mutex<Worker>; 1],
-    board: Arc<Switchboard>,
-    stopping: AtomicBool,
-}
-
 impl Engine {
     pub fn new(mode: Mode, parts: Parts) -> Self {
-        let board = Arc::new(Switchboard::new(1, 1).unwrap());
-        let workers = [Mutex::new(Worker::new(parts, &board))];
-        Self { mode, shared: Arc::new(Shared { workers, board, stopping: AtomicBool::new(false) }) }
+        let (mailboxes, (sender, receiver)) =
+            (Arc::new(Mailboxes::new(1).unwrap()), crossbeam_channel::unbounded());
+        let workers = [Mutex::new(Worker::new(parts, receiver, &mailboxes)).into()].into();
+        let shared =
+            Shared { workers, commands: [sender].into(), mailboxes, stopping: AtomicBool::new(false) };
+        Self { mode, shared: Arc::new(shared) }
     }
 
     pub fn start(&self) -> JoinHandle<()> {
         let shared = Arc::clone(&self.shared);
         match self.mode {
-            Mode::Pinned => drive::spawn_pinned(String::new(), shared, 0, 0).unwrap(),
+            Mode::Pinned => pinned::spawn(String::new(), shared, 0, 0).unwrap(),
             _ => std::thread::spawn(move || background::run(&shared, 0)),
         }
     }
@@ -70,13 +100,13 @@ impl Engine {
     /// What dropping the real one does.
     pub fn stop(&self, thread: JoinHandle<()>) {
         self.shared.stopping.store(true, Ordering::SeqCst);
-        self.shared.board.mailboxes[0].waker.wake();
+        self.shared.mailboxes[0].waker.wake();
         thread.join().unwrap();
     }
 
     /// Sends the worker mail, as another worker would.
     pub fn mail(&self) {
-        self.shared.board.send(0, Mail::Arrival(None));
+        self.shared.mailboxes.send(0, Mail::Arrival(None));
     }
 
     fn workers(&self) -> usize {

@@ -1,16 +1,21 @@
 //! A worker whose step looks at the same things as the real one's, in the same order.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use crossbeam_channel::Receiver;
+
 use super::Doorbell;
-use super::mailbox::Switchboard;
+use super::mailbox::Mailboxes;
+use crate::link::Sink;
 use crate::models::Memory;
 use crate::port::Port;
 use crate::port::shm::ShmPort;
 use crate::queue::ring::Consumer;
 use crate::time::Instant;
 use crate::wire::Qpn;
+
+pub type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 
 #[derive(Clone, Copy, Default)]
 pub struct Activity {
@@ -27,19 +32,28 @@ pub struct Parts {
 }
 
 pub struct Worker {
-    pub links: Links,
-    pub core: Dispatcher,
+    pub link: Box<Link>,
+    pub dispatcher: Dispatcher,
     /// Written in every step.
     pub region: Option<Arc<Memory>>,
-    board: Arc<Switchboard>,
+    mailboxes: Arc<Mailboxes>,
+    commands: Receiver<Command>,
+    deposits_read: u64,
     doorbell: Arc<Doorbell>,
     served: Arc<OwnedFd>,
 }
 
-pub struct Links(Option<ShmPort>);
+pub struct Link(Option<ShmPort>);
 
 pub struct Dispatcher {
     pub scheduler: Scheduler,
+    pub cx: Context,
+}
+
+impl Sink for Dispatcher {}
+
+pub struct Context {
+    pub now: Instant,
 }
 
 pub struct Scheduler {
@@ -47,13 +61,11 @@ pub struct Scheduler {
     is_ready: bool,
 }
 
-impl Links {
-    pub fn all_ports(&mut self) -> impl Iterator<Item = &mut ShmPort> {
-        self.0.iter_mut()
-    }
-
-    pub fn watch(&mut self, watched: bool) {
-        self.all_ports().for_each(|port| port.watch(watched));
+impl Link {
+    pub fn watch(&mut self, sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
+        let Some(port) = &mut self.0 else { return };
+        port.watch(sleeper.is_some());
+        sleeper.zip(port.descriptor()).map(|(sleeper, descriptor)| sleeper(descriptor));
     }
 }
 
@@ -76,26 +88,32 @@ impl Scheduler {
 }
 
 impl Worker {
-    pub(super) fn new(Parts { port, requests, doorbell, served }: Parts, board: &Arc<Switchboard>) -> Self {
-        let core = Dispatcher { scheduler: Scheduler { requests, is_ready: false } };
-        Self { links: Links(port), core, region: None, board: Arc::clone(board), doorbell, served }
+    pub(super) fn new(parts: Parts, commands: Receiver<Command>, mailboxes: &Arc<Mailboxes>) -> Self {
+        let (Parts { port, requests, doorbell, served }, mailboxes) = (parts, Arc::clone(mailboxes));
+        let dispatcher = Dispatcher {
+            scheduler: Scheduler { requests, is_ready: false },
+            cx: Context { now: Instant(0) },
+        };
+        let link = Box::new(Link(port));
+        Self { link, dispatcher, region: None, mailboxes, commands, deposits_read: 0, doorbell, served }
     }
 
     pub fn step(&mut self, _: Instant) -> Activity {
-        let board = Arc::clone(&self.board);
-        let mailbox = &board.mailboxes[0];
-        while !mailbox.commands.1.is_empty() {
-            mailbox.commands.1.try_recv().unwrap()(self);
+        let (mailboxes, mut frames) = (Arc::clone(&self.mailboxes), 0);
+        let (mailbox, deposits) = (&mailboxes[0], mailboxes[0].deposits());
+        if deposits != std::mem::replace(&mut self.deposits_read, deposits) {
+            while !self.commands.is_empty() {
+                self.commands.try_recv().unwrap()(self);
+            }
+            frames += (0..mailbox.inbox.len()).map_while(|_| mailbox.inbox.pop()).count();
+            for _ in (0..mailbox.doorbells.len()).map_while(|_| mailbox.doorbells.pop()) {
+                self.doorbell.lower();
+                self.dispatcher.scheduler.is_ready = true;
+            }
         }
-        let mut frames = 0;
-        for port in self.links.all_ports() {
+        if let Some(port) = &mut self.link.0 {
             frames += port.receive(usize::MAX);
             port.release();
-        }
-        frames += (0..mailbox.inbox.len()).map_while(|_| mailbox.inbox.pop()).count();
-        for _ in (0..mailbox.doorbells.len()).map_while(|_| mailbox.doorbells.pop()) {
-            self.doorbell.lower();
-            self.core.scheduler.is_ready = true;
         }
         self.send(frames)
     }
@@ -105,10 +123,10 @@ impl Worker {
     }
 
     fn send(&mut self, received: usize) -> Activity {
-        let frames = received + self.core.scheduler.transmit();
+        let frames = received + self.dispatcher.scheduler.transmit();
         self.region.iter().for_each(|region| region.write(1));
         (0..frames).for_each(|_| self.served.write());
-        Activity { frames: frames as u32, pending: self.core.scheduler.has_work() }
+        Activity { frames: frames as u32, pending: self.dispatcher.scheduler.has_work() }
     }
 
     pub fn next_deadline(&self) -> Instant {

@@ -80,6 +80,28 @@ pub fn corked_posts_leave_though_the_caller_never_returns() {
     device.finish(2);
 }
 
+/// The poll and one timeout send the thread to doze.
+fn dozing() -> Device {
+    let device = Device::new(Mode::Inline, Timers::ShortNaps, None);
+    device.engine.poll();
+    device.started()
+}
+
+pub fn a_corked_post_waits_for_no_long_nap() {
+    let mut device = dozing();
+    device.post(1, u32::MAX);
+    device.finish(1);
+}
+
+pub fn a_post_that_finds_the_worker_taken_waits_for_no_long_nap() {
+    let mut device = dozing();
+    let engine = Arc::clone(&device.engine);
+    let poller = spawn(move || engine.poll());
+    device.post(1, 0);
+    poller.join().unwrap();
+    device.finish(1);
+}
+
 /// More requests than one post runs steps for.
 pub fn what_a_callers_step_leaves_is_finished() {
     let mut device = Device::inline().started();

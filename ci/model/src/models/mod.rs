@@ -43,22 +43,49 @@ models! {
         "port/shm/doorbell.rs": "fn ring_if_watched ... fence(",
         "port/shm/doorbell.rs": "fn arm ... fence(",
     ];
+    completions::entries_arrive_in_order_until_one_overruns, Some(3), [
+        "queue/completion_queue.rs": "head.store(",
+        "queue/completion_queue.rs": "head.load(Acquire",
+        "queue/completion_queue.rs": "reading.tail.store(",
+        "queue/completion_queue.rs": "tail.store(queue.reading.tail.load(",
+        "queue/completion_queue.rs": "overrun.load(Acquire",
+        "queue/completion_queue.rs": "overrun.swap(",
+    ];
+    completions::a_send_slot_is_reused_only_after_its_completion_is_polled, Some(3), [
+        "queue/polled.rs": "self.0.load(",
+        "queue/polled.rs": "self.0.store(",
+    ];
+    completions::a_purge_hides_no_other_entry_from_a_poll, None, [
+        "queue/completion_queue.rs": "fn is_empty ... tail.load(",
+    ];
     completions::an_entry_is_polled_or_announced, Some(4), [
-        "queue/completion_queue.rs": "queue.armed.load(",
+        "queue/completion_queue.rs": "fn arm ... fence(",
+        "queue/completion_queue.rs": "fn announce ... fence(",
     ];
     completions::two_workers_announce_once, Some(2), [
-        "queue/completion_queue.rs": "queue.armed.load(",
+        "queue/completion_queue.rs": "fn announce ... fence(",
+        "sync.rs": "is_held.swap(",
     ];
     completions::resizing_keeps_every_entry_in_order, None, [
         "sync.rs": "is_held.swap(",
     ];
+    completions::resizing_keeps_another_workers_entries, Some(3), [
+        "sync.rs": "is_held.swap(",
+    ];
     hand_over::plain_posts_leave_though_the_caller_never_returns, Some(2), [
-        "engine/mailbox.rs": "rung.swap(true",
-        "engine/mailbox.rs": "rung.swap(false",
+        "engine/doorbell.rs": "rung.swap(true",
+        "engine/doorbell.rs": "rung.swap(false",
     ];
     hand_over::corked_posts_leave_though_the_caller_never_returns, Some(2), [
         "engine/presence.rs": "posture.load(SeqCst) == RESTING",
         "engine/presence.rs": "fn keep_alert ... waker.wake()",
+    ];
+    hand_over::a_corked_post_waits_for_no_long_nap, Some(2), [
+        "engine/presence.rs": "fn shorten_naps ... waker.wake()",
+        "engine/background.rs": "posture.store(DOZING",
+    ];
+    hand_over::a_post_that_finds_the_worker_taken_waits_for_no_long_nap, Some(2), [
+        "engine/presence.rs": "fn shorten_naps ... waker.wake()",
     ];
     hand_over::what_a_callers_step_leaves_is_finished, Some(2), [
         "engine/presence.rs": "fn keep_alert ... waker.wake()",
@@ -71,14 +98,14 @@ models! {
     ];
     hand_over::handing_back_ends_a_doze, Some(2), [
         "engine/presence.rs": "fn hand_back ... waker.wake()",
-        "engine/presence.rs": "posture.compare_exchange(DOZING",
+        "engine/presence.rs": "fn hand_back ... posture.fetch_update(",
     ];
     hand_over::revoked_memory_is_left_alone, Some(2), [
         "engine/call.rs": "waker.wake()",
         "sync.rs": "is_held.store(",
     ];
     hand_over::a_pinned_worker_takes_posts_and_lets_go_of_memory, Some(2), [
-        "engine/mailbox.rs": "rung.swap(false",
+        "engine/doorbell.rs": "rung.swap(false",
     ];
 }
 

@@ -1,0 +1,1 @@
+../../../../datapath/src/engine/doorbell.rs

@@ -1,0 +1,1 @@
+../../../../datapath/src/queue/polled.rs
