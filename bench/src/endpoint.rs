@@ -219,32 +219,33 @@ impl Endpoint {
 
     /// Posts the requests with one doorbell.
     #[inline]
-    pub fn post(&mut self, index: usize, mut requests: impl Iterator<Item = Request>) -> Result<()> {
+    pub fn post(&mut self, index: usize, requests: impl Iterator<Item = Request>) -> Result<()> {
         let is_plain = self.lent.is_empty() && self.inline.is_empty() && self.workload.is_reliable();
         let Self { lanes, region, workload, .. } = self;
-        let Lane { queue_pair, remote, .. } = &lanes[index];
-        let mut batch = queue_pair.send_batch();
+        let (queue_pair, remote, region) = (&lanes[index].queue_pair, lanes[index].remote, &*region);
         // The usual requests have loops of their own, since the choices would cost more than the post.
-        let piece = |it: &Request| region.slice(it.local_offset..it.local_offset + it.bytes);
+        let piece = move |it: &Request| region.slice(it.local_offset..it.local_offset + it.bytes);
         match workload.test.verb {
-            Verb::Write if is_plain => requests.try_for_each(|it| {
-                batch.push(
-                    it.flag(index, SendRequest::write(piece(&it), remote.offset(it.remote_offset as u64))),
-                )
-            })?,
+            Verb::Write if is_plain => {
+                let mut batch = queue_pair.send_batch();
+                for it in requests {
+                    let request = SendRequest::write(piece(&it), remote.offset(it.remote_offset as u64));
+                    batch.push(it.flag(index, request))?;
+                }
+            }
             Verb::Send if is_plain => {
-                requests.try_for_each(|it| batch.push(it.flag(index, SendRequest::send(piece(&it)))))?;
+                let mut batch = queue_pair.send_batch();
+                for it in requests {
+                    batch.push(it.flag(index, SendRequest::send(piece(&it))))?;
+                }
             }
-            _ => {
-                drop(batch);
-                self.post_any(index, &mut requests)?;
-            }
+            _ => self.post_any(index, requests)?,
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn post_any(&mut self, index: usize, requests: &mut impl Iterator<Item = Request>) -> Result<()> {
+    fn post_any(&mut self, index: usize, requests: impl Iterator<Item = Request>) -> Result<()> {
         let (lane, verb) = (&self.lanes[index], self.workload.test.verb);
         let mut batch = lane.queue_pair.send_batch();
         for it @ Request { bytes, local_offset, remote_offset, immediate, operands, .. } in requests {

@@ -98,20 +98,22 @@ impl Requester {
         if let Some((_, posted_at)) = round_trips {
             *posted_at = Instant::now();
         }
-        let requests = sequences.map(|sequence| {
-            let unsignalled = sequence + 1 - lane.signalled;
-            let signals = unsignalled == *signal_interval || sequence + 1 == lane.total;
+        let (round, checker, layout, bytes) = (&*round, checker.as_ref(), *layout, round.message_bytes);
+        let (signalled, interval, total) = (&mut lane.signalled, *signal_interval, lane.total);
+        let (ring, is_atomic) = (layout.own(index, 0), verb == Verb::Atomic);
+        let requests = sequences.map(move |sequence| {
+            let unsignalled = sequence + 1 - *signalled;
+            let signals = unsignalled == interval || sequence + 1 == total;
             if signals {
-                lane.signalled = sequence + 1;
+                *signalled = sequence + 1;
             }
-            let atomic = verb == Verb::Atomic;
             Request {
-                bytes: round.message_bytes,
-                local_offset: layout.own(index, sequence),
-                remote_offset: if atomic { 0 } else { layout.in_ring(sequence) },
+                bytes,
+                local_offset: ring + layout.in_ring(sequence),
+                remote_offset: if is_atomic { 0 } else { layout.in_ring(sequence) },
                 completes: if signals { unsignalled as u32 } else { 0 },
                 immediate: round.label(sequence),
-                operands: if atomic { operands(round, checker.as_ref(), index, sequence) } else { [0; 2] },
+                operands: if is_atomic { operands(round, checker, index, sequence) } else { [0; 2] },
             }
         });
         endpoint.post(index, requests)

@@ -77,7 +77,7 @@ impl Gate {
 
 /// Held from a check to the end of the access that it allowed.
 #[derive(Debug)]
-pub(super) struct Pass<'a>(&'a AtomicUsize);
+pub struct Pass<'a>(&'a AtomicUsize);
 
 impl Drop for Pass<'_> {
     #[inline]

@@ -1,6 +1,8 @@
 //! Leave to touch one range of user memory, and the copies and atomics that use it.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
+
 use super::AccessError;
 use super::copy::{self, Fault, Order};
 use super::gate::Pass;
@@ -12,12 +14,13 @@ const WORD_BYTES: usize = size_of::<u64>();
 /// A range that has passed every check. It stays the registered memory until this is dropped, though a
 /// fault may show that it is no longer there.
 #[derive(Debug)]
-pub struct Grant<'a> {
+pub struct Grant<'a, P = Pass<'a>> {
     start: *mut u8,
     bytes: usize,
     key: u32,
-    /// `None` if it is borrowed from an [`OpenRegion`](super::OpenRegion).
-    _pass: Option<Pass<'a>>,
+    /// Its own, or that of an [`OpenRegion`](super::OpenRegion).
+    _pass: P,
+    _region: PhantomData<&'a ()>,
 }
 
 /// Where a frame's two buffers meet inside a word of the user's, that word goes by way of a third.
@@ -37,13 +40,13 @@ impl Seam {
     }
 }
 
-impl<'a> Grant<'a> {
+impl<P> Grant<'_, P> {
     /// # Safety
     /// The range was registered as `key`, for writing if the grant is used to write, and was found to be
-    /// present under `pass`, or under another that is held for `'a`.
+    /// present while `pass` was held.
     #[inline(always)]
-    pub(super) unsafe fn new(start: *mut u8, bytes: usize, key: u32, pass: Option<Pass<'a>>) -> Self {
-        Self { start, bytes, key, _pass: pass }
+    pub(super) unsafe fn new(start: *mut u8, bytes: usize, key: u32, pass: P) -> Self {
+        Self { start, bytes, key, _pass: pass, _region: PhantomData }
     }
 
     /// Copies the range into `target`, which must be as long, and has `icrc` take it in.

@@ -105,7 +105,7 @@ impl Region {
             return Err(AccessError::Gone { key });
         }
         // SAFETY: the range lies inside the region, which the table that lent `self` still holds.
-        Ok(unsafe { Grant::new(start, bytes, key, Some(pass)) })
+        Ok(unsafe { Grant::new(start, bytes, key, pass) })
     }
 
     /// Makes the checks that hold for every range, if all of its pages are there.
@@ -118,7 +118,7 @@ impl Region {
     ) -> Option<OpenRegion<'a>> {
         let passes = domain == self.domain && self.access.contains(needed) && self.backing.is_whole();
         let Self { key, start, length, .. } = *self;
-        passes.then_some(OpenRegion { key, start, length, memory: self.as_ptr(), _pass: pass })
+        passes.then_some(OpenRegion { key, start, length, memory: self.as_ptr(), pass })
     }
 }
 
@@ -129,17 +129,19 @@ pub struct OpenRegion<'a> {
     start: u64,
     length: u64,
     memory: *mut u8,
-    _pass: Pass<'a>,
+    pass: Pass<'a>,
 }
 
 impl OpenRegion<'_> {
     /// `None` if the range reaches outside.
     #[inline]
-    pub fn grant(&self, address: u64, bytes: usize) -> Option<Grant<'_>> {
+    pub fn grant(&self, address: u64, bytes: usize) -> Option<Grant<'_, &Pass<'_>>> {
         let offset = address.checked_sub(self.start)?;
-        self.length.checked_sub(offset).filter(|&room| bytes as u64 <= room)?;
+        if offset.checked_add(bytes as u64)? > self.length {
+            return None;
+        }
         // SAFETY: the range lies inside the region, which its table holds while our pass does, and all of which was present.
-        Some(unsafe { Grant::new(self.memory.wrapping_add(offset as usize), bytes, self.key, None) })
+        Some(unsafe { Grant::new(self.memory.wrapping_add(offset as usize), bytes, self.key, &self.pass) })
     }
 }
 

@@ -30,13 +30,20 @@ impl Middles<'_> {
                 .numbered(Psn::of(sequence + u64::from(index)), ack_requests >> index & 1 != 0)
                 .write(room.headers());
             let source = region.grant(address.wrapping_add(u64::from(index) * bytes as u64), bytes)?;
-            room.seal(size_of::<Bth>(), bytes, |target, icrc| source.read(target, icrc)).ok()
+            room.seal(
+                size_of::<Bth>(),
+                bytes,
+                #[inline(always)]
+                |target, icrc| source.read(target, icrc),
+            )
+            .ok()
         })
     }
 }
 
 /// Places packets from `offset` on in a message that starts at `address`, for as long as they are numbered
 /// from `sequence` on and their memory is there. Returns how many, and whether any asked for an ACK.
+#[inline(never)]
 pub(super) fn place(
     region: OpenRegion<'_>,
     address: u64,

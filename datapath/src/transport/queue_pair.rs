@@ -12,7 +12,7 @@ use crate::memory::{Accessor, Domain};
 use crate::port::Frame;
 use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, Overrun, ReceiveQueue, Wqe};
 use crate::time::Instant;
-use crate::wire::{Bth, Header, Kind, Opcode, Position, Psn, Qpn, Service, Trailer};
+use crate::wire::{Bth, Header, Kind, Opcode, Psn, Qpn, Service, code};
 
 /// What a queue pair is made of.
 #[allow(missing_docs)]
@@ -189,67 +189,83 @@ impl QueuePair {
     /// Takes a run, and counts what it drops.
     #[inline]
     pub fn handle_run(&mut self, cx: &mut Context, path: &mut PathState, run: &Run<'_>) -> Effect {
-        let (endpoint, mut packets, mut has_dropped, mut has_taken) =
-            (&self.endpoint, run.packets, false, false);
-        let bth = Bth::of(packets[0].head).expect("a run's packets have theirs");
-        let (opcode, bytes) = (bth.opcode(), bth.payload_bytes(packets[0].len()));
-        let is_usual = cx.is_fast
-            && endpoint.heard
-            && endpoint.is_reliable()
-            && opcode.belongs_to(Service::ReliableConnected)
-            && !run.crowded
-            && !run.network.met_congestion()
-            && endpoint.settings.path.as_ref().is_some_and(|path| path.leads_back(&run.network));
-        let predicted = bytes.ok().filter(|_| is_usual).map(|bytes| (opcode, bytes));
-        while let Some(&first) = packets.first() {
-            let taken = predicted.map_or(0, |shape| self.take_predicted(cx, path, shape, packets));
-            let is_taken = taken != 0 || self.handle_packet(cx, path, run, first);
-            (packets, has_taken, has_dropped) =
-                (&packets[taken.max(1)..], has_taken | is_taken, has_dropped | !is_taken);
-        }
+        let predicted = self.take_predicted(cx, path, run, run.packets);
+        let dropped =
+            if predicted == run.packets.len() { 0 } else { self.handle_rest(cx, path, run, predicted) };
+        let kind = Opcode::from_code(run.packets[0].head[0]).kind;
         // SENDs and WRITEs leave the requester alone.
-        let is_quiet = opcode.kind.is_acknowledged() && !has_dropped && self.endpoint.state != State::Error;
+        let is_quiet = kind.is_acknowledged() && dropped == 0 && self.endpoint.state != State::Error;
         Effect {
-            took_data: has_taken && !matches!(opcode.kind, Kind::Acknowledge | Kind::Congestion),
+            took_data: dropped < run.packets.len() && !matches!(kind, Kind::Acknowledge | Kind::Congestion),
             needs_turn: !is_quiet || self.responder.has_output() || self.endpoint.notifier.owed,
         }
     }
 
-    /// Offers packets with this opcode and payload to their fast path, and returns how many it took.
-    #[inline]
+    /// Takes the packets from `next` on, the first of which was not as predicted. Returns how many it dropped.
+    #[inline(never)]
+    fn handle_rest(
+        &mut self,
+        cx: &mut Context,
+        path: &mut PathState,
+        run: &Run<'_>,
+        mut next: usize,
+    ) -> usize {
+        let (mut dropped, mut may_predict) = (0, true);
+        while let Some(&packet) = run.packets.get(next) {
+            if let Err(reason) = self.handle_packet(cx, path, run, packet) {
+                cx.counters.drops.count(reason);
+                dropped += 1;
+            }
+            next += 1;
+            if may_predict && next < run.packets.len() {
+                let predicted = self.take_predicted(cx, path, run, &run.packets[next..]);
+                (next, may_predict) = (next + predicted, predicted != 0);
+            }
+        }
+        dropped
+    }
+
+    /// Offers packets of a run to the fast path for their opcode, and returns how many it took.
+    #[inline(always)]
     fn take_predicted(
         &mut self,
         cx: &mut Context,
         path: &mut PathState,
-        shape @ (opcode, bytes): (Opcode, usize),
+        run: &Run<'_>,
         packets: &[Frame<'_>],
     ) -> usize {
         let Self { endpoint, requester, responder, .. } = self;
+        let is_usual = cx.is_fast
+            && endpoint.heard
+            && endpoint.is_reliable()
+            && matches!(endpoint.state, State::ReadyToSend | State::ReadyToReceive)
+            && !run.crowded
+            && !run.network.met_congestion()
+            && endpoint.settings.path.as_ref().is_some_and(|path| path.leads_back(&run.network));
+        let Some(bth) = Bth::of(packets[0].head).filter(|_| is_usual) else { return 0 };
+        let (opcode, Ok(bytes)) = (bth.opcode(), bth.payload_bytes(packets[0].len())) else { return 0 };
         let is_full = || {
             bytes == endpoint.settings.mtu.bytes() as usize && packets[0].len() == size_of::<Bth>() + bytes
         };
-        let taken = match (opcode.kind, opcode.position) {
-            _ if !matches!(endpoint.state, State::ReadyToSend | State::ReadyToReceive) => Ok(0),
-            (Kind::Write, Position::Only) if opcode.trailer == Trailer::None => {
-                Ok(responder.place_writes(endpoint, cx, shape, packets, requester.is_full()))
+        let taken = match opcode.code {
+            code::WRITE_ONLY => {
+                Ok(responder.place_writes(endpoint, cx, (opcode, bytes), packets, requester.is_full()))
             }
-            (Kind::Send, Position::Only) if opcode.trailer != Trailer::Invalidate => {
-                responder.place_send(endpoint, cx, shape, packets[0], requester.is_full()).map(usize::from)
+            code::SEND_ONLY | code::SEND_ONLY_WITH_IMMEDIATE => {
+                responder.place_sends(endpoint, cx, (opcode, bytes), packets, requester.is_full())
             }
-            (Kind::Write | Kind::Send, Position::Middle) if is_full() => {
+            code::SEND_MIDDLE | code::WRITE_MIDDLE if is_full() => {
                 Ok(responder.place_middles(endpoint, cx, opcode, packets))
             }
-            (Kind::ReadResponse, Position::Middle) if is_full() => {
+            code::READ_RESPONSE_MIDDLE if is_full() => {
                 Ok(requester.place_middles(endpoint, cx, path, packets))
             }
-            (Kind::Acknowledge, _) => {
-                requester.take_ack(endpoint, cx, path, packets[0].head).map(usize::from)
-            }
-            _ => Ok(0),
+            code::ACKNOWLEDGE => requester.take_acks(endpoint, cx, path, packets),
+            _ => return 0,
         };
         let taken = taken.unwrap_or_else(|Overrun| {
             self.abort(Cause::Overrun);
-            1
+            packets.len()
         });
         self.count_received(cx, taken, bytes);
         taken
@@ -264,25 +280,18 @@ impl QueuePair {
         cx.counters.received_bytes += bytes;
     }
 
-    /// The general path. Returns whether the packet was taken.
-    #[inline(never)]
+    /// The general path.
     fn handle_packet(
         &mut self,
         cx: &mut Context,
         path: &mut PathState,
         run: &Run<'_>,
         packet: Frame<'_>,
-    ) -> bool {
-        let outcome = match &Header::read(packet) {
-            Ok((header, payload)) => {
-                self.count_received(cx, 1, payload.len());
-                let outcome = self.dispatch(cx, path, run, header, *payload);
-                self.endpoint.counters.dropped_packets += u64::from(outcome.is_err());
-                outcome
-            }
-            Err(malformed) => Err((*malformed).into()),
-        };
-        outcome.map_err(|reason| cx.counters.drops.count(reason)).is_ok()
+    ) -> Result<(), DropReason> {
+        let (header, payload) = &Header::read(packet)?;
+        self.count_received(cx, 1, payload.len());
+        self.dispatch(cx, path, run, header, *payload)
+            .inspect_err(|_| self.endpoint.counters.dropped_packets += 1)
     }
 
     #[inline]

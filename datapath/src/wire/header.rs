@@ -1,6 +1,6 @@
 //! The BTH and its extension headers (IBA 9.2, 9.3), read into and written from one plain value.
 
-use zerocopy::byteorder::network_endian::{U16, U32, U64};
+use zerocopy::byteorder::network_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::opcode::{BTH_BYTES, extension};
@@ -10,9 +10,8 @@ use crate::port::Frame;
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Bth {
-    opcode: u8,
-    flags: u8,
-    partition: U16,
+    /// The opcode, the flags and the partition. Written in parts, it would stall the ICRC's load of it.
+    front: U32,
     /// The congestion bits, then the destination QP.
     destination: U32,
     /// The request for an acknowledgement, then the PSN.
@@ -60,10 +59,10 @@ impl Bth {
         let (migrated, congestion) =
             if opcode.kind == Kind::Congestion { (0, BACKWARD_CONGESTION) } else { (MIGRATED, 0) };
         let pad_bytes = (payload_bytes.wrapping_neg() % 4) as u8;
+        let flags = if solicited { SOLICITED } else { 0 } | migrated | pad_bytes << PAD_SHIFT;
         Self {
-            opcode: opcode.code,
-            flags: if solicited { SOLICITED } else { 0 } | migrated | pad_bytes << PAD_SHIFT,
-            partition: DEFAULT_PARTITION.into(),
+            front: (u32::from(opcode.code) << 24 | u32::from(flags) << 16 | u32::from(DEFAULT_PARTITION))
+                .into(),
             destination: (congestion | destination.get()).into(),
             psn: U32::ZERO,
         }
@@ -94,13 +93,18 @@ impl Bth {
     }
 
     #[inline]
+    fn flags(&self) -> u8 {
+        self.front.as_bytes()[1]
+    }
+
+    #[inline]
     pub fn is_solicited(&self) -> bool {
-        self.flags & SOLICITED != 0
+        self.flags() & SOLICITED != 0
     }
 
     #[inline]
     pub fn opcode(&self) -> Opcode {
-        Opcode::from_code(self.opcode)
+        Opcode::from_code(self.front.as_bytes()[0])
     }
 
     #[inline]
@@ -121,13 +125,13 @@ impl Bth {
     /// Checks the version, the partition and the size of its packet, and returns that of the payload.
     #[inline]
     pub fn payload_bytes(&self, packet_bytes: usize) -> Result<usize, Malformed> {
-        if self.flags & VERSION != 0 {
+        if self.flags() & VERSION != 0 {
             return Err(Malformed::UnknownVersion);
         }
-        if self.partition.get() | FULL_MEMBER != DEFAULT_PARTITION {
+        if self.front.get() as u16 | FULL_MEMBER != DEFAULT_PARTITION {
             return Err(Malformed::WrongPartition);
         }
-        let pad_bytes = usize::from(self.flags >> PAD_SHIFT & 3);
+        let pad_bytes = usize::from(self.flags() >> PAD_SHIFT & 3);
         packet_bytes.checked_sub(self.opcode().header_bytes() + pad_bytes).ok_or(Malformed::Truncated)
     }
 }

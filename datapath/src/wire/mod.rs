@@ -22,6 +22,7 @@ pub use icrc::Icrc;
 pub use network::Network;
 pub(crate) use network::{LinkLayer, OwnedNetwork};
 pub use numbers::{Gid, Mtu, Psn, Qpn};
+pub(crate) use opcode::code;
 pub use opcode::{Kind, Opcode, Position, Service, Trailer};
 pub use outer::{Framing, GRH_BYTES, ICRC_BYTES, Malformed, ROCE_UDP_PORT, Vlan};
 pub use packet::{OpenedFrame, Packet};

@@ -133,6 +133,17 @@ pub struct Opcode {
     header_bytes: u8,
 }
 
+/// The reliable opcodes that have fast paths.
+pub(crate) mod code {
+    pub const SEND_MIDDLE: u8 = 0x01;
+    pub const SEND_ONLY: u8 = 0x04;
+    pub const SEND_ONLY_WITH_IMMEDIATE: u8 = 0x05;
+    pub const WRITE_MIDDLE: u8 = 0x07;
+    pub const WRITE_ONLY: u8 = 0x0a;
+    pub const READ_RESPONSE_MIDDLE: u8 = 0x0e;
+    pub const ACKNOWLEDGE: u8 = 0x11;
+}
+
 /// The reliable service's rows. UC uses the sends and writes, and UD the sends of one packet.
 const OPERATIONS: [(u8, Kind, Position, Trailer, u8); 24] = {
     use extension::{AETH, ATOMIC, ATOMIC_ACK, RETH};

@@ -42,28 +42,27 @@ impl Room<'_> {
         }
         let (packet, end) =
             self.frame.head[self.transport_at..].split_last_chunk_mut().expect("it has an ICRC");
+        let padding_bytes = payload_bytes.wrapping_neg() % 4;
+        if padding_bytes != 0 {
+            *packet.last_chunk_mut().expect("it is whole words") = [0; 4];
+        }
         let (headers, rest) = packet.split_at_mut(header_bytes);
-        let (payload, padding) = rest.split_at_mut(payload_bytes);
-        if !padding.is_empty() {
-            padding.fill(0);
-        }
-        let (is_fused, mut icrc) = (Icrc::fuses(payload_bytes), self.icrc);
-        if is_fused {
+        let (payload, mut icrc) = (&mut rest[..payload_bytes], self.icrc);
+        if Icrc::fuses(payload_bytes) {
             icrc = icrc.add_transport((&*headers).into());
-        }
-        if payload_bytes != 0 {
-            fill(payload.into(), is_fused.then_some(&mut icrc))?;
-        }
-        if is_fused {
-            icrc.update((&*padding).into());
+            fill(payload.into(), Some(&mut icrc))?;
+            icrc.update([0; 3][..padding_bytes].into());
         } else {
+            if payload_bytes != 0 {
+                fill(payload.into(), None)?;
+            }
             icrc = icrc.add_transport((&*packet).into());
         }
         *end = icrc.to_bytes();
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn seal_segments<E>(
         &mut self,
         header_bytes: usize,
@@ -95,7 +94,14 @@ impl Room<'_> {
     /// The same for a payload that is not the user's memory.
     #[inline]
     pub(crate) fn write_copy(&mut self, header: &Header, payload: Frame<'_>) {
-        let Ok(()) = self.write::<Infallible>(header, payload.len(), |target, icrc| {
+        header.write(self.headers(), payload.len());
+        self.seal_copy(header.opcode.header_bytes(), payload);
+    }
+
+    /// [Seals](Self::seal) with such a payload.
+    #[inline]
+    pub(crate) fn seal_copy(&mut self, header_bytes: usize, payload: Frame<'_>) {
+        let Ok(()) = self.seal::<Infallible>(header_bytes, payload.len(), |target, icrc| {
             copy_summing(payload, target, icrc);
             Ok(())
         });

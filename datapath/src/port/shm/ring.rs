@@ -26,6 +26,7 @@ pub(super) struct Producer {
     published: u32,
     free_bytes: u32,
     claimed_bytes: u32,
+    /// The length of the frame that is being built.
     reserved: Option<u32>,
     broken: bool,
 }

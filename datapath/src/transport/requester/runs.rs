@@ -11,7 +11,7 @@ use crate::queue::{Flags, Overrun, Payload, Wqe};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::middles::{self, Middles};
 use crate::transport::{Context, PathState, State, Turn, Wait, Window};
-use crate::wire::{Bth, Kind, Psn, Reth, Syndrome, Trailer, copy_summing};
+use crate::wire::{Bth, Kind, Psn, Reth, Room, Syndrome, Trailer};
 
 impl Requester {
     /// Sends the new packets that come next, as far as they are alike, up to `most` and to `limit` in flight.
@@ -120,8 +120,7 @@ impl Requester {
         let (bytes, solicited) = (bytes as usize, completes && flags.contains(Flags::SOLICITED));
         let template = Bth::new(opcode, endpoint.settings.peer, solicited, bytes);
         let (queue, first, sequence) = (&self.queue, self.current.index, self.next);
-        endpoint.send_run(link, opcode, packets, bytes, move |index, room| {
-            let (wqe, spare) = queue.get(first.wrapping_add(index))?;
+        let write_headers = move |index: u32, wqe: &Wqe, room: &mut Room<'_>| {
             let bth = template.numbered(Psn::of(sequence + u64::from(index)), ack_requests >> index & 1 != 0);
             let mut extensions = bth.write(room.headers());
             if opcode.has_reth() {
@@ -131,48 +130,58 @@ impl Requester {
             if opcode.trailer != Trailer::None {
                 *extensions.first_chunk_mut()? = wqe.trailer.to_be_bytes();
             }
-            let region = region.as_ref();
-            let sealed = room.seal(opcode.header_bytes(), bytes, move |target, icrc| match region {
-                Some(region) => {
-                    region.grant(wqe.sge.address, bytes).ok_or(())?.read(target, icrc).map_err(drop)
-                }
-                None => {
-                    copy_summing(wqe.inline(spare).into(), target, icrc);
-                    Ok(())
-                }
-            });
-            sealed.ok()
-        })
+            Some(())
+        };
+        match region {
+            Some(region) => endpoint.send_run(link, opcode, packets, bytes, move |index, room| {
+                let (wqe, _) = queue.get(first.wrapping_add(index))?;
+                let source = region.grant(wqe.sge.address, bytes)?;
+                write_headers(index, wqe, room)?;
+                room.seal(
+                    opcode.header_bytes(),
+                    bytes,
+                    #[inline(always)]
+                    |target, icrc| source.read(target, icrc),
+                )
+                .ok()
+            }),
+            None => endpoint.send_run(link, opcode, packets, bytes, move |index, room| {
+                let (wqe, spare) = queue.get(first.wrapping_add(index))?;
+                write_headers(index, wqe, room)?;
+                room.seal_copy(opcode.header_bytes(), wqe.inline(spare).into());
+                Some(())
+            }),
+        }
     }
 
-    /// Takes an ACK for packets in flight, while no READ or atomic is among them. Returns whether it did.
-    #[inline]
-    pub fn take_ack(
+    /// Takes ACKs for packets in flight, while no READ or atomic is among those. Returns how many.
+    #[inline(never)]
+    pub fn take_acks(
         &mut self,
         endpoint: &Endpoint,
         cx: &mut Context,
         path: &mut PathState,
-        packet: &[u8],
-    ) -> Result<bool, Overrun> {
-        let (Some(bth), Some(&syndrome)) = (Bth::of(packet), packet.get(size_of::<Bth>())) else {
-            return Ok(false);
-        };
-        let (before, ahead) = (self.acknowledged, bth.psn().ahead_of(self.acknowledged) as u32);
-        if ahead >= self.packets_in_flight()
-            || self.reads != 0
-            || Syndrome::from_code(syndrome) != Syndrome::Ack
-        {
-            return Ok(false);
+        packets: &[Frame<'_>],
+    ) -> Result<usize, Overrun> {
+        for (taken, packet) in packets.iter().enumerate() {
+            let Some((bth, &[syndrome, _, _, _, ..])) = Bth::split(packet.head) else { return Ok(taken) };
+            let (before, ahead) = (self.acknowledged, bth.psn().ahead_of(self.acknowledged) as u32);
+            if ahead >= self.packets_in_flight()
+                || self.reads != 0
+                || Syndrome::from_code(syndrome) != Syndrome::Ack
+            {
+                return Ok(taken);
+            }
+            self.acknowledged += u64::from(ahead + 1);
+            self.retire(endpoint)?;
+            self.note_progress(endpoint, cx, path, before, true);
+            path.window.note_progress(cx.now, path.rtt.smoothed(), ahead + 1);
         }
-        self.acknowledged += u64::from(ahead + 1);
-        self.retire(endpoint)?;
-        self.note_progress(endpoint, cx, path, before, true);
-        path.window.note_progress(cx.now, path.rtt.smoothed(), ahead + 1);
-        Ok(true)
+        Ok(packets.len())
     }
 
     /// Places the middle responses of a READ that come next, each a full MTU. Returns how many.
-    #[inline]
+    #[inline(never)]
     pub fn place_middles(
         &mut self,
         endpoint: &Endpoint,

@@ -373,6 +373,7 @@ impl Responder {
     }
 
     /// Sends what is owed, due or not. Returns whether it did.
+    #[inline(never)]
     pub fn flush_acknowledgement(
         &mut self,
         endpoint: &mut Endpoint,

@@ -20,7 +20,7 @@ struct WriteHeaders {
 
 impl Responder {
     /// Carries out WRITEs of one packet and `bytes` each, that name one region. Returns how many.
-    #[inline]
+    #[inline(never)]
     pub fn place_writes(
         &mut self,
         endpoint: &Endpoint,
@@ -30,10 +30,8 @@ impl Responder {
         mute: bool,
     ) -> usize {
         let (settings, first) = (&endpoint.settings, self.expected);
-        let is_usual = first >= self.seen_until
-            && self.executor.is_in_order(opcode)
-            && settings.access.contains(Access::REMOTE_WRITE)
-            && bytes <= settings.mtu.bytes() as usize;
+        let is_usual =
+            self.expects_message(endpoint, opcode, bytes) && settings.access.contains(Access::REMOTE_WRITE);
         let headers = |packet| WriteHeaders::ref_from_prefix(packet).ok().map(|(headers, _)| headers);
         let Some(WriteHeaders { bth, reth }) = headers(packets[0].head).filter(|_| is_usual) else {
             return 0;
@@ -74,40 +72,49 @@ impl Responder {
         placed
     }
 
-    /// Carries out a SEND of one packet and `bytes`. Returns whether it did.
-    #[inline]
-    pub fn place_send(
+    /// Carries out SENDs of one packet and `bytes` each. Returns how many.
+    #[inline(never)]
+    pub fn place_sends(
         &mut self,
         endpoint: &Endpoint,
         cx: &mut Context,
         (opcode, bytes): (Opcode, usize),
-        packet: Frame<'_>,
+        packets: &[Frame<'_>],
         mute: bool,
-    ) -> Result<bool, Overrun> {
-        let is_usual = self.expected >= self.seen_until
+    ) -> Result<usize, Overrun> {
+        if !self.expects_message(endpoint, opcode, bytes) {
+            return Ok(0);
+        }
+        for (placed, packet) in packets.iter().enumerate() {
+            let mut place = || {
+                let (bth, mut head) =
+                    Bth::split(packet.head).filter(|(bth, _)| bth.psn() == self.expected_psn())?;
+                let mut trailer = Trailer::NONE;
+                if opcode.trailer == Trailer::Immediate {
+                    let (immediate, rest) = head.split_first_chunk()?;
+                    (trailer, head) = ((opcode.trailer, u32::from_be_bytes(*immediate)), rest);
+                }
+                self.executor.receive_whole(&cx.keys, Frame { head, tail: packet.tail }.first(bytes)?)?;
+                Some((bth, trailer))
+            };
+            let Some((bth, trailer)) = place() else { return Ok(placed) };
+            note_delivered(endpoint, &cx.acks, bth.psn(), self.msn.wrapping_add(1), cx.now);
+            self.executor.complete_whole(endpoint, trailer, bytes as u32, bth.is_solicited())?;
+            (self.expected, self.msn, self.complained) = (self.expected + 1, self.msn.wrapping_add(1), false);
+            self.note_accepted(cx.now, opcode, bth.ack_request(), mute);
+        }
+        Ok(packets.len())
+    }
+
+    #[inline]
+    fn expects_message(&self, endpoint: &Endpoint, opcode: Opcode, bytes: usize) -> bool {
+        self.expected >= self.seen_until
             && self.executor.is_in_order(opcode)
-            && bytes <= endpoint.settings.mtu.bytes() as usize;
-        let mut place = || {
-            let (bth, mut head) =
-                Bth::split(packet.head).filter(|(bth, _)| is_usual && bth.psn() == self.expected_psn())?;
-            let mut trailer = Trailer::NONE;
-            if opcode.trailer == Trailer::Immediate {
-                let (immediate, rest) = head.split_first_chunk()?;
-                (trailer, head) = ((opcode.trailer, u32::from_be_bytes(*immediate)), rest);
-            }
-            self.executor.receive_whole(&cx.keys, Frame { head, tail: packet.tail }.first(bytes)?)?;
-            Some((bth, trailer))
-        };
-        let Some((bth, trailer)) = place() else { return Ok(false) };
-        note_delivered(endpoint, &cx.acks, bth.psn(), self.msn.wrapping_add(1), cx.now);
-        self.executor.complete_whole(endpoint, trailer, bytes as u32, bth.is_solicited())?;
-        (self.expected, self.msn, self.complained) = (self.expected + 1, self.msn.wrapping_add(1), false);
-        self.note_accepted(cx.now, opcode, bth.ack_request(), mute);
-        Ok(true)
+            && bytes <= endpoint.settings.mtu.bytes() as usize
     }
 
     /// Places middle packets of the SEND or WRITE that is under way, each a full MTU. Returns how many.
-    #[inline]
+    #[inline(never)]
     pub fn place_middles(
         &mut self,
         endpoint: &Endpoint,
