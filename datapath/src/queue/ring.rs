@@ -209,8 +209,17 @@ impl<T> Consumer<T> {
     /// Gives the oldest entry's slot back to the producer. The entry lives until it is overwritten.
     #[inline]
     pub fn release(&mut self) {
-        assert_ne!(self.tail, self.head, "released an entry that was never seen");
-        self.tail = self.tail.wrapping_add(1);
+        self.release_to(self.tail.wrapping_add(1));
+    }
+
+    /// The same for all entries before `index`.
+    #[inline]
+    pub fn release_to(&mut self, index: u32) {
+        assert!(
+            index.wrapping_sub(self.tail) <= self.head.wrapping_sub(self.tail),
+            "released an entry that was never seen"
+        );
+        self.tail = index;
         self.shared.tail.store(self.tail, Ordering::Release);
     }
 }

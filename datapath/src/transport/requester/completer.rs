@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Probe, Requester, SendFailure};
 use crate::counters::DropReason;
 use crate::port::Frame;
-use crate::queue::{Cause, Completion, Overrun, Payload, Status};
+use crate::queue::{Cause, Completion, Flags, Overrun, Payload, Status};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::settings::rnr_delay;
 use crate::transport::{Context, PathState};
@@ -193,24 +193,28 @@ impl Requester {
     /// Completes the requests whose packets are all acknowledged.
     #[inline]
     pub(super) fn retire(&mut self, endpoint: &Endpoint) -> Result<(), Overrun> {
-        while self.oldest.index != self.unstarted
-            && let Some((wqe, _)) = self.queue.get(self.oldest.index)
-            && let following = self.oldest.after(wqe.packets)
-            && following.first <= self.acknowledged
+        let (mut oldest, mut must_linger) = (self.oldest, self.is_lingering());
+        while oldest.index != self.unstarted
+            && let Some((wqe, _)) = self.queue.get(oldest.index)
+            && oldest.after(wqe.packets).first <= self.acknowledged
         {
-            if wqe.frames().is_some() | self.is_lingering() {
-                self.oldest = following;
-                self.complete_lingering(endpoint)?;
-                continue;
+            oldest = oldest.after(wqe.packets);
+            if wqe.flags.intersects(Flags::SIGNALED | Flags::ATTACHED) {
+                must_linger |= wqe.frames().is_some();
+                if wqe.is_signaled() && !must_linger {
+                    let completion =
+                        Completion::success(wqe.id, wqe.kind, endpoint.identity.queue_pair, wqe.bytes);
+                    self.oldest = oldest;
+                    self.queue.release_to(oldest.index);
+                    self.completions.push_send(completion, oldest.index)?;
+                }
             }
-            let completion = wqe
-                .is_signaled()
-                .then(|| Completion::success(wqe.id, wqe.kind, endpoint.identity.queue_pair, wqe.bytes));
-            self.queue.release();
-            self.oldest = following;
-            if let Some(completion) = completion {
-                self.completions.push_send(completion, self.queue.tail())?;
-            }
+        }
+        self.oldest = oldest;
+        if must_linger {
+            self.complete_lingering(endpoint)?;
+        } else {
+            self.queue.release_to(oldest.index);
         }
         // After going back, a late response may show that more had arrived than was thought.
         if self.next < self.acknowledged || (self.current.index.wrapping_sub(self.oldest.index) as i32) < 0 {

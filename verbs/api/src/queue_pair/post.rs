@@ -60,7 +60,7 @@ pub struct SendBatch<'a> {
 
 impl SendBatch<'_> {
     /// Adds a request. If it is refused, those before it stand.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, request: SendRequest<'_>) -> Result<()> {
         if self.push_usual(&request) { Ok(()) } else { self.push_any(request) }
     }
