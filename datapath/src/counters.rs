@@ -187,7 +187,7 @@ counters! {
         retransmitted_packets,
         /// Requests that arrived again.
         duplicate_packets,
-        /// Requests that arrived after a gap and were kept until it filled.
+        /// Requests and responses that arrived after a gap and were kept until it filled.
         kept_packets,
         /// Expiries of a queue pair's ACK timeout.
         timeouts,

@@ -5,6 +5,8 @@ use crate::time::{Instant, Nanos};
 /// On a path that has lost nothing lately, silence is more often a peer that was descheduled.
 const CLEAN_PATIENCE: Nanos = Nanos::millis(20);
 const LOSSY_PATIENCE: Nanos = Nanos::micros(250);
+/// A peer that has just reported a loss is running.
+const REPORTED_PATIENCE: Nanos = Nanos::micros(50);
 /// A longer sample tells of a process that was stopped, and not of the path.
 const MAX_SAMPLE: Nanos = Nanos::millis(1000);
 /// The patience doubles after this many losses with no sample between them. They may be none, but the
@@ -44,7 +46,12 @@ impl Rtt {
     /// After this long a packet has been answered or lost, unless its peer is not running.
     #[inline]
     pub fn bound(&self) -> Nanos {
-        Nanos(2 * self.smoothed.0 + 4 * self.deviation.0).max(LOSSY_PATIENCE)
+        self.longest().max(LOSSY_PATIENCE)
+    }
+
+    #[inline]
+    fn longest(&self) -> Nanos {
+        Nanos(2 * self.smoothed.0 + 4 * self.deviation.0)
     }
 
     /// Whether the round trip is too short to hold much of a queue.
@@ -53,22 +60,25 @@ impl Rtt {
         self.bound() == LOSSY_PATIENCE
     }
 
-    /// The wait before a first resend.
+    /// The wait before a first resend, or before a second if the first was for a loss that `is_reported`.
     #[inline]
-    pub fn patience(&self, now: Instant) -> Nanos {
-        let wait = if now < self.lossy_until { self.bound() } else { self.bound().max(CLEAN_PATIENCE) };
+    pub fn patience(&self, now: Instant, is_reported: bool) -> Nanos {
+        let wait = self.longest().max(match () {
+            () if now >= self.lossy_until => CLEAN_PATIENCE,
+            () if is_reported && self.smoothed != Nanos(0) => REPORTED_PATIENCE,
+            () => LOSSY_PATIENCE,
+        });
         Nanos(wait.0 << (self.losses_since_sample / LOSSES_PER_DOUBLING))
     }
 
-    /// An answer came `delay` after a resend. If that is close, the resend caused it, so something was
-    /// lost: returns whether so. Otherwise the round trip is at least that long.
+    /// An answer came `delay` after a resend. If that is close, the resend may have caused it, and
+    /// something was lost: returns whether so. Otherwise the round trip is at least that long.
     #[cold]
-    pub fn note_resend_answered(&mut self, now: Instant, delay: Nanos) -> bool {
+    pub fn note_resend_answered(&mut self, delay: Nanos) -> bool {
         let lost = delay < self.bound();
         if lost {
             self.losses_since_sample =
                 (self.losses_since_sample + 1).min(MAX_DOUBLINGS * LOSSES_PER_DOUBLING);
-            self.note_loss(now);
         } else {
             self.measure(delay);
         }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Probe, Requester, SendFailure};
+use super::probes::Probe;
+use super::{Requester, SendFailure};
 use crate::counters::DropReason;
 use crate::port::Frame;
 use crate::queue::{Cause, Completion, Flags, Overrun, Payload, Status};
@@ -26,7 +27,7 @@ impl Requester {
     ) -> Handled {
         let ahead = header.psn.ahead_of(self.acknowledged);
         if ahead != 0 && header.opcode.kind == Kind::ReadResponse {
-            self.recovery.note_useless_response(cx.now, &endpoint.settings, &path.rtt);
+            self.recovery.note_other_response(cx.now, &endpoint.settings, &path.rtt);
         }
         let Some(sequence) = u64::try_from(ahead).ok().map(|ahead| self.acknowledged + ahead) else {
             return Ok(Err(DropReason::Stale));
@@ -38,47 +39,63 @@ impl Requester {
             return Ok(Err(DropReason::Stale));
         }
 
-        let before = self.acknowledged;
+        let (asked, syndrome) = (self.acknowledged..self.next, header.aeth.syndrome);
+        let (had_gap, has_data) =
+            (asked.start < self.gaps.answered_until, !is_ack && syndrome == Syndrome::Ack);
         // Any response vouches for the packets before it, and an ACK for its own too (IBA 9.7.5.1).
-        let through = sequence + u64::from(is_ack && header.aeth.syndrome == Syndrome::Ack);
+        let through = sequence + u64::from(is_ack && syndrome == Syndrome::Ack);
         let reached = self.acknowledge(endpoint, through)?;
-        let placed = reached && !is_ack && header.aeth.syndrome == Syndrome::Ack;
-        if placed {
+        if reached && has_data {
             self.place(endpoint, cx, header, payload)?;
         }
-        let progress = (self.acknowledged - before) as u32;
-        if progress != 0 {
-            self.note_progress(endpoint, cx, path, before, is_ack);
+        if self.acknowledged != asked.start {
+            if had_gap {
+                self.catch_up(endpoint, cx)?;
+            }
+            let was_late = self.probe.is_some() && self.end_probe(asked.clone(), is_ack);
+            self.note_progress(endpoint, cx, path, asked.start, was_late);
         }
 
-        match header.aeth.syndrome {
-            Syndrome::Ack if reached => path.window.note_progress(cx.now, path.rtt.smoothed(), progress),
+        let mut outcome = Ok(());
+        match syndrome {
+            Syndrome::Ack if reached => path.window.note_progress(
+                cx.now,
+                path.rtt.smoothed(),
+                (self.acknowledged - asked.start) as u32,
+            ),
+            Syndrome::Ack if has_data => outcome = self.keep(cx, sequence, header, payload),
             Syndrome::Nak(Nak::Sequence) => {
                 cx.counters.received_naks += 1;
-                if self.probe.is_none() {
-                    self.go_back(cx, path);
-                }
+                self.gaps.naked = Some(sequence);
             }
             Syndrome::Nak(nak) => {
                 cx.counters.received_naks += 1;
                 return Err(refusal(endpoint, nak, sequence));
             }
             Syndrome::ReceiverNotReady(timer) if reached => self.wait_for_receiver(endpoint, cx, timer)?,
-            // A READ or atomic before this packet went unanswered: an implied NAK (IBA 9.7.6.1.2).
-            // The rest of that flight says the same, so only a step backwards is news.
-            Syndrome::Ack | Syndrome::ReceiverNotReady(_) => {
-                if self.last_stray == 0 || sequence + 1 < self.last_stray {
-                    self.go_back(cx, path);
-                }
-                self.last_stray = sequence + 1;
-                return Ok(Err(DropReason::OutOfSequence));
-            }
-            Syndrome::Reserved => return Ok(Err(DropReason::Invalid)),
+            Syndrome::Ack | Syndrome::ReceiverNotReady(_) => {}
+            Syndrome::Reserved => outcome = Err(DropReason::Invalid),
         }
-        Ok(Ok(()))
+        // A READ or atomic before this packet went unanswered: an implied NAK (IBA 9.7.6.1.2).
+        if !reached && through > self.gaps.answered_until {
+            self.gaps.answered_until = through;
+            self.recovery.note_later_answer(cx.now, &endpoint.settings, &path.rtt);
+        }
+        let is_missing = match self.probe {
+            None => {
+                self.acknowledged < self.gaps.answered_until || self.gaps.naked == Some(self.acknowledged)
+            }
+            // The rest of a flight says the same as its first, but the probe's own answer may have a gap too.
+            Some(_) => !reached && (!had_gap || has_data && sequence + 1 == self.next),
+        };
+        if is_missing {
+            self.go_back(cx, path);
+        }
+        Ok(outcome)
     }
 
-    /// The packets from `before` to `acknowledged` have just been answered.
+    /// The packets from `before` to `acknowledged` have just been answered. If that ends a silence,
+    /// `was_late` says that the peer may only have been slow.
     #[inline]
     pub(super) fn note_progress(
         &mut self,
@@ -86,27 +103,13 @@ impl Requester {
         cx: &Context,
         path: &mut PathState,
         before: u64,
-        is_ack: bool,
+        was_late: bool,
     ) {
         let (in_flight, silences) = (self.acknowledged..self.next, self.recovery.silences());
-        if self.recovery.note_progress(cx.now, &endpoint.settings, &mut path.rtt, in_flight) {
+        if self.recovery.note_progress(cx.now, &endpoint.settings, &mut path.rtt, in_flight) && !was_late {
+            path.rtt.note_loss(cx.now);
             // Chance seldom takes the resend too.
             path.window.note_loss(self.epoch, before, silences == 1 && path.rtt.is_short());
-        }
-        // A READ's probe asks for many packets, which are a flight of their own.
-        if self.probe.take().is_some() && !is_ack {
-            path.window.note_turn(&mut self.epoch, self.acknowledged);
-        }
-        self.last_stray = 0;
-    }
-
-    /// Answers evidence of a lost packet. Timeouts alone use up retries: a NAK shows a live peer.
-    #[cold]
-    fn go_back(&mut self, cx: &Context, path: &mut PathState) {
-        if self.acknowledged < self.sent {
-            path.window.note_loss(self.epoch, self.acknowledged, path.rtt.is_short());
-            path.rtt.note_loss(cx.now);
-            self.start_probing(Probe::Urgent);
         }
     }
 
@@ -133,7 +136,7 @@ impl Requester {
     /// Takes packets before `through` as delivered. Stops, and returns `false`, at a request that
     /// only its own response can complete.
     #[inline]
-    fn acknowledge(&mut self, endpoint: &Endpoint, through: u64) -> Result<bool, Overrun> {
+    pub(super) fn acknowledge(&mut self, endpoint: &Endpoint, through: u64) -> Result<bool, Overrun> {
         if self.acknowledged >= through {
             return Ok(true);
         }
@@ -154,7 +157,7 @@ impl Requester {
 
     /// Puts the response to packet `acknowledged` where its request says.
     #[inline]
-    fn place(
+    pub(super) fn place(
         &mut self,
         endpoint: &Endpoint,
         cx: &Context,

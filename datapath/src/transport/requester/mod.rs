@@ -3,13 +3,11 @@
 //! Packets are numbered so that `acknowledged <= next <= sent` always holds. `next` falls back to
 //! `acknowledged` when something is lost. A WQE says how many packets it has, so two marks in the
 //! send queue are all the state there is for them.
-//!
-//! After a loss the requester first *probes*: it resends one packet and waits. The answer tells it
-//! where to resume, which is far ahead if the responder kept what came after the gap.
 
 mod completer;
 mod lent;
 mod packetizer;
+mod probes;
 mod reads;
 mod recovery;
 mod runs;
@@ -18,6 +16,7 @@ use std::sync::Arc;
 
 use self::lent::Misfit;
 use self::packetizer::RequestPacket;
+use self::probes::{Gaps, Probe};
 use self::reads::Cuts;
 use self::recovery::{Expiry, Recovery};
 use super::endpoint::{Endpoint, emit};
@@ -61,14 +60,6 @@ impl Mark {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Probe {
-    /// The first after a loss. It goes ahead of other queue pairs, while its peer still keeps what followed.
-    Urgent,
-    /// Any other. Those of stalled connections go on and on, so they wait their turn.
-    Patient,
-}
-
 pub(super) struct Requester {
     queue: Consumer<Wqe>,
     completions: CompletionWriter,
@@ -86,8 +77,7 @@ pub(super) struct Requester {
     cuts: Cuts,
     /// Packets since the last one that asked for an acknowledgement.
     unrequested: u32,
-    /// The last response that came ahead of a missing one.
-    last_stray: u64,
+    gaps: Gaps,
     probe: Option<Probe>,
     epoch: Epoch,
     wait: Wait,
@@ -114,7 +104,7 @@ impl Requester {
             reads: 0,
             cuts: Cuts::default(),
             unrequested: 0,
-            last_stray: 0,
+            gaps: Gaps::default(),
             probe: None,
             epoch: Epoch::default(),
             wait: Wait::Nothing,
@@ -128,7 +118,7 @@ impl Requester {
         self.oldest = Mark { index: self.queue.tail(), first };
         (self.current, self.unstarted) = (self.oldest, self.oldest.index);
         (self.acknowledged, self.next, self.sent) = (first, first, first);
-        (self.reads, self.unrequested, self.last_stray) = (0, 0, 0);
+        (self.reads, self.unrequested, self.gaps) = Default::default();
         (self.cuts, self.probe, self.epoch, self.recovery) = Default::default();
         self.wait = Wait::Nothing;
     }
@@ -152,7 +142,7 @@ impl Requester {
     /// Whether its packets in flight no longer count against the path's window.
     #[inline]
     pub fn has_lapsed(&self) -> bool {
-        self.recovery.has_lapsed()
+        self.recovery.has_lapsed() || self.acknowledged < self.gaps.lapsed_until
     }
 
     /// Whether more is posted than has left, behind packets that a live peer is about to answer.
@@ -297,7 +287,7 @@ impl Requester {
         let mut span = 1;
         if needs_response {
             let (left, room) = (wqe.packets - index, limit.saturating_sub(flying));
-            let Some(responses) = self.responses_to_ask_for(endpoint, &path.window, left, room) else {
+            let Some(responses) = self.responses_to_ask_for(endpoint, cx, &path.window, left, room) else {
                 return IDLE;
             };
             span = responses;
@@ -342,7 +332,7 @@ impl Requester {
         self.sent = self.sent.max(self.next);
         if packet.ends {
             self.current = self.current.after((self.next - self.current.first) as u32);
-        } else if needs_response {
+        } else if needs_response && !again {
             self.cuts.insert(self.next - 1);
         }
         if endpoint.is_reliable() {
@@ -389,17 +379,6 @@ impl Requester {
     #[cold]
     fn failure(&self, status: Status, cause: Cause) -> SendFailure {
         SendFailure::Request { status, cause: Box::new(cause), sequence: 0 }
-    }
-
-    fn start_probing(&mut self, probe: Probe) {
-        self.probe = Some(probe);
-        self.recovery.note_rewind();
-        self.rewind();
-    }
-
-    /// Goes back to the first packet that is not acknowledged.
-    fn rewind(&mut self) {
-        (self.next, self.current, self.reads, self.unrequested) = (self.acknowledged, self.oldest, 0, 0);
     }
 
     pub fn handle_timeout(

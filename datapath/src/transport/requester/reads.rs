@@ -6,6 +6,7 @@
 
 use super::Requester;
 use crate::queue::Flags;
+use crate::transport::Context;
 use crate::transport::endpoint::Endpoint;
 use crate::transport::window::{MAX_FLIGHT_PACKETS, TURN_PACKETS, Window};
 
@@ -23,6 +24,10 @@ impl Cuts {
     #[inline]
     fn is_empty(&self) -> bool {
         self.0 == [0; WORDS]
+    }
+
+    pub fn len(&self) -> u8 {
+        self.0.iter().map(|word| word.count_ones() as u8).sum()
     }
 
     #[inline]
@@ -53,6 +58,7 @@ impl Requester {
     pub(super) fn responses_to_ask_for(
         &self,
         endpoint: &Endpoint,
+        cx: &Context,
         window: &Window,
         left: u32,
         room: u32,
@@ -65,7 +71,9 @@ impl Requester {
             return None;
         }
         let (span, needed) = if self.next < self.sent {
-            let span = (1..left).find(|&span| self.cuts.contains(self.next + u64::from(span) - 1));
+            let ends_at =
+                |end| self.cuts.contains(end - 1) || cx.reorder.find(self.gaps.place(end)).is_some();
+            let span = (1..left).find(|&span| ends_at(self.next + u64::from(span)));
             (span.unwrap_or(left), span.unwrap_or(left))
         } else {
             // With few requests allowed at once, each is longer.

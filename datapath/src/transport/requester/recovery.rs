@@ -19,6 +19,8 @@ use crate::transport::rtt::Rtt;
 
 const RNR_RETRY_FOREVER: u8 = 7;
 const MAX_PATIENCE: Nanos = Nanos::millis(2000);
+/// A timer that fires this late found nobody running the worker.
+const OVERSLEPT: Nanos = Nanos::micros(100);
 
 /// Which timer ran out.
 pub(super) enum Expiry {
@@ -43,6 +45,10 @@ pub(super) struct Recovery {
     sample: Option<(u64, Instant)>,
     /// When the early timer was started.
     armed_at: Instant,
+    /// Whether the early timer has been put off because this end was not running.
+    put_off: bool,
+    /// Whether the peer has shown that the oldest packet is lost.
+    is_reported: bool,
     /// Expiries of either timer since the last progress.
     silences: u8,
     timeouts: u8,
@@ -60,6 +66,8 @@ impl Default for Recovery {
             lapsed: false,
             sample: None,
             armed_at: Instant(0),
+            put_off: false,
+            is_reported: false,
             silences: 0,
             timeouts: 0,
             rnr_naks: 0,
@@ -112,7 +120,7 @@ impl Recovery {
             rtt.measure(now - sent_at);
         }
         let resent = self.silences != 0 && self.early_at != Instant::NEVER;
-        let lost = resent && rtt.note_resend_answered(now, now - self.armed_at);
+        let lost = resent && rtt.note_resend_answered(now - self.armed_at);
         *self = Self { sample: self.sample, ..Self::default() };
         if !in_flight.is_empty() {
             self.arm(now, settings, rtt);
@@ -120,12 +128,23 @@ impl Recovery {
         lost
     }
 
-    /// A READ response was of no use. The one that is awaited may be queued behind more of them, and
-    /// asking again would only lengthen that queue.
-    pub fn note_useless_response(&mut self, now: Instant, settings: &Settings, rtt: &Rtt) {
+    /// A READ response came that is not the awaited one. That may be queued behind more of them, and
+    /// asking again would only lengthen the queue.
+    pub fn note_other_response(&mut self, now: Instant, settings: &Settings, rtt: &Rtt) {
         if self.early_at != Instant::NEVER {
             self.early_at = now + self.patience(now, settings, rtt);
         }
+    }
+
+    /// An answer reached further beyond a gap than any before, so the peer is at work.
+    pub fn note_later_answer(&mut self, now: Instant, settings: &Settings, rtt: &Rtt) {
+        if self.timeout_at != Instant::NEVER {
+            self.timeout_at = now + timeout(settings, rtt);
+        }
+    }
+
+    pub fn note_reported_loss(&mut self) {
+        self.is_reported = true;
     }
 
     /// The requester has gone back, and has nothing in flight.
@@ -158,6 +177,10 @@ impl Recovery {
         if now >= self.lapse_at {
             (self.lapse_at, self.lapsed) = (Instant::NEVER, true);
         }
+        // This end was not running. The answer may be waiting in its ring, or the peer for the same core.
+        if now - self.early_at > OVERSLEPT && !std::mem::replace(&mut self.put_off, true) {
+            self.early_at = now + rtt.bound();
+        }
         let expiry = match () {
             () if now >= self.timeout_at && self.timeouts >= settings.retry_count => {
                 return Expiry::Exhausted;
@@ -172,7 +195,7 @@ impl Recovery {
         if self.silences == 0 {
             rtt.note_silence(now);
         }
-        self.silences = self.silences.saturating_add(1);
+        (self.silences, self.put_off) = (self.silences.saturating_add(1), false);
         expiry
     }
 
@@ -189,7 +212,7 @@ impl Recovery {
 
     #[inline]
     fn patience(&self, now: Instant, settings: &Settings, rtt: &Rtt) -> Nanos {
-        let first = rtt.patience(now);
+        let first = rtt.patience(now, self.is_reported);
         if self.silences == 0 { first } else { back_off(now, settings, first, self.silences) }
     }
 }

@@ -168,13 +168,14 @@ impl Requester {
             let (before, ahead) = (self.acknowledged, bth.psn().ahead_of(self.acknowledged) as u32);
             if ahead >= self.packets_in_flight()
                 || self.reads != 0
+                || self.probe.is_some()
                 || Syndrome::from_code(syndrome) != Syndrome::Ack
             {
                 return Ok(taken);
             }
             self.acknowledged += u64::from(ahead + 1);
             self.retire(endpoint)?;
-            self.note_progress(endpoint, cx, path, before, true);
+            self.note_progress(endpoint, cx, path, before, false);
             path.window.note_progress(cx.now, path.rtt.smoothed(), ahead + 1);
         }
         Ok(packets.len())
@@ -189,8 +190,10 @@ impl Requester {
         path: &mut PathState,
         packets: &[Frame<'_>],
     ) -> usize {
-        let Some((wqe, spare)) =
-            self.queue.get(self.oldest.index).filter(|(it, _)| it.opcode.kind == Kind::Read)
+        let Some((wqe, spare)) = self
+            .queue
+            .get(self.oldest.index)
+            .filter(|(it, _)| it.opcode.kind == Kind::Read && self.probe.is_none())
         else {
             return 0;
         };

@@ -9,13 +9,12 @@ mod replies;
 mod runs;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::acknowledger::Acknowledger;
 use self::execute::Executor;
 use self::replies::Replies;
 use super::endpoint::Endpoint;
-use super::reorder::{Place, REACH_PACKETS};
+use super::reorder::{Connection, Place, REACH_PACKETS};
 use super::{Backlog, Context, Turn};
 use crate::counters::DropReason;
 use crate::journal::{Ack, AckTable};
@@ -79,8 +78,7 @@ pub(super) struct Responder {
     executor: Executor,
     replies: Replies,
     acknowledger: Acknowledger,
-    /// Tells this connection's kept packets from those of any other.
-    connection: u64,
+    connection: Connection,
     expected: u64,
     /// The end of the packets that were seen beyond a gap.
     seen_until: u64,
@@ -96,7 +94,7 @@ impl Responder {
             executor: Executor::new(receives, completions),
             replies: Replies::default(),
             acknowledger: Acknowledger::default(),
-            connection: 0,
+            connection: Connection::default(),
             expected: 0,
             seen_until: 0,
             msn: 0,
@@ -105,8 +103,7 @@ impl Responder {
     }
 
     pub fn start(&mut self, psn: Psn) {
-        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
-        self.connection = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
+        self.connection = Connection::default();
         // One lap in, so that a duplicate from before the start still has a number.
         self.expected = (1 << 24) + u64::from(psn.get());
         (self.seen_until, self.msn, self.complained) = (0, 0, false);

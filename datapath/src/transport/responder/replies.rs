@@ -28,6 +28,9 @@ const OVERRUN_PACKETS: u64 = 256;
 /// Paced packets may catch up on this much lost time, since timers are coarser than the gaps.
 const PACING_SLACK: Nanos = Nanos::millis(2);
 
+/// A requester may ask again for a gap in the reply that is leaving, beside all that it has outstanding.
+const MAX_QUEUED: usize = MAX_READS as usize + 1;
+
 #[derive(Clone, Copy)]
 enum Content {
     /// What remains of a READ. An ATOMIC WRITE is answered like a READ of nothing.
@@ -66,7 +69,7 @@ impl Replies {
     #[inline]
     pub fn make_room(&mut self) {
         if self.queue.capacity() == 0 {
-            self.queue.reserve_exact(MAX_READS.into());
+            self.queue.reserve_exact(MAX_QUEUED);
             self.results.reserve_exact(MAX_READS.into());
         }
     }
@@ -118,7 +121,7 @@ impl Replies {
             ));
         }
         // Stale replays may fill the queue through no fault of the requester, which will ask again.
-        if self.queue.len() == usize::from(MAX_READS) {
+        if self.queue.len() >= usize::from(MAX_READS) {
             return Err(Rejected::Dropped(DropReason::TooManyReads));
         }
         let (content, span) = if kind == Kind::Read {
@@ -130,6 +133,10 @@ impl Replies {
         } else {
             (self.run_atomic(endpoint, keys, header, payload, sequence)?, 1)
         };
+        // So short a reply overruns nobody, and would take long to wear down a gap that a stall had caused.
+        if u64::from(span) <= OVERRUN_PACKETS {
+            self.gap = Nanos(0);
+        }
         self.queue.push_back(Reply { content, sequence, msn, started: false, replayed: false });
         Ok(span)
     }
@@ -199,16 +206,23 @@ impl Replies {
             // Slow to the rate at which packets got through.
             self.gap = Nanos((cx.now - self.began.1).0 / (sequence - self.began.0)).min(Nanos::micros(200));
         }
-        // The requester has gone back, and will ask again for everything from here on.
-        let mtu = endpoint.settings.mtu;
-        self.queue.retain(|reply| match reply.content {
-            Content::Memory { bytes, .. } => reply.sequence + u64::from(mtu.packets(bytes)) <= sequence,
-            Content::Word(_) => reply.sequence < sequence,
-        });
-        if self.queue.len() == usize::from(MAX_READS) {
+        // A requester that kept what followed a gap still wants the other replies. One that goes back
+        // repeats each of them, in order, and each repetition replaces what is left of its reply.
+        let end = |reply: &Reply| match reply.content {
+            Content::Memory { bytes, .. } => reply.sequence + u64::from(endpoint.settings.mtu.packets(bytes)),
+            Content::Word(_) => reply.sequence + 1,
+        };
+        let replay = Reply { content, sequence, msn, started: false, replayed: true };
+        // None keeps that much, and waiting behind it could use up a requester's retries.
+        let goes_back = self.queue.iter().any(|reply| end(reply) > sequence + OVERRUN_PACKETS);
+        let overlaps = |reply: &Reply| sequence < end(reply) && (goes_back || reply.sequence < end(&replay));
+        let first = self.queue.iter().position(overlaps);
+        self.queue.retain(|reply| !overlaps(reply));
+        if self.queue.len() == MAX_QUEUED {
             return Err(Rejected::Dropped(DropReason::TooManyReads));
         }
-        self.queue.push_back(Reply { content, sequence, msn, started: false, replayed: true });
+        let behind_earlier = self.queue.iter().rposition(|it| it.sequence < sequence).map_or(0, |it| it + 1);
+        self.queue.insert(first.map_or(self.queue.len(), |first| first.max(behind_earlier)), replay);
         Ok(())
     }
 

@@ -121,7 +121,7 @@ fn a_short_queue_that_only_drops_stays_full_of_useful_packets() {
 
 #[test]
 fn random_loss_costs_a_short_link_little() {
-    for (loss, least) in [(0.001, 0.99), (0.01, 0.9), (0.05, 0.55), (0.1, 0.3)] {
+    for (loss, least) in [(0.001, 0.99), (0.01, 0.9), (0.05, 0.6), (0.1, 0.4)] {
         let sim = Sim::new(1, 2, 1);
         sim.network.set_conditions(Conditions { loss, ..drop_tail(5, 5, 4 << 20) });
         let streams = [Stream::new(&sim, [0, 1], MESSAGE_BYTES, false)];

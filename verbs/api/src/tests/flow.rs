@@ -102,6 +102,24 @@ fn replies_slow_down_for_a_requester_that_they_overran() {
 }
 
 #[test]
+fn short_reads_are_not_slowed_by_a_stall_that_looked_like_an_overrun() {
+    let (sim, end) = facing_puppet(&Terms::with(|it| it.mtu = Some(Mtu::Bytes4096)));
+    let region = end.host.register(vec![0; 2 << 20]);
+    let read = |first: u32, packets: u32| {
+        let (remote, message_bytes, start) = (region.remote(0), 4096 * packets, sim.now());
+        sim.puppet_sends(&Header { remote, message_bytes, ..header_for(&end, 0x0c, first) }, &[]);
+        sim.settle();
+        (sim.now() - start).0
+    };
+    read(0, 512);
+    sim.run_for(Nanos::millis(30));
+    read(100, 412);
+    let nanos: u64 = (0..100).map(|index| read(512 + 16 * index, 16)).sum();
+    let gbps = 100.0 * 8.0 * 65536.0 / nanos as f64;
+    assert!(gbps > 20.0, "{gbps} Gb/s");
+}
+
+#[test]
 fn peers_that_never_answer_do_not_hold_up_one_that_does() {
     let sim = Sim::new(1, 2, 1);
     let source = sim.hosts[0].register(vec![0; 1 << 16]);

@@ -11,6 +11,7 @@ mod guarded;
 mod harness;
 mod keys;
 mod limits;
+mod loss;
 mod mixes;
 mod paths;
 mod queues;

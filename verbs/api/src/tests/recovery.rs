@@ -2,8 +2,9 @@
 
 use xroce_datapath::port::sim::Conditions;
 use xroce_datapath::time::Nanos;
-use xroce_datapath::wire::{Kind, Nak, Syndrome};
+use xroce_datapath::wire::{Header, Kind, Nak, Syndrome};
 
+use super::forge::*;
 use super::harness::*;
 use crate::*;
 
@@ -60,7 +61,7 @@ fn a_later_ack_does_not_complete_an_unanswered_read() {
 }
 
 #[test]
-fn a_read_resumes_from_a_lost_middle_reply() {
+fn a_read_asks_again_for_only_a_lost_middle_reply() {
     let (sim, a, b) = Sim::connected(&Terms::default());
     let (local, remote) = (a.host.register(vec![0; 6000]), b.host.register(pattern(1, 6000)));
     sim.lose(2..3, |header| header.opcode.kind == Kind::ReadResponse);
@@ -71,7 +72,103 @@ fn a_read_resumes_from_a_lost_middle_reply() {
     assert_eq!(contents(&local), contents(&remote));
     let requests: Vec<_> =
         sim.sent_by(0).iter().map(|(_, it)| (it.psn.get(), it.remote, it.message_bytes)).collect();
-    assert_eq!(requests, [(0xff_fffd, remote.remote(0), 6000), (0xff_ffff, remote.remote(2048), 3952)]);
+    assert_eq!(requests, [(0xff_fffd, remote.remote(0), 6000), (0xff_ffff, remote.remote(2048), 1024)]);
+}
+
+#[test]
+fn responses_behind_a_gap_stay_out_of_sight_and_its_successors_are_asked_for_in_order() {
+    let (sim, end) = facing_puppet(&Terms::default());
+    let (local, remote) = (end.host.register(vec![0; 6 << 10]), Remote { address: 0, key: 1 });
+    end.post(SendRequest::read(local.slice(..5 << 10), remote));
+    end.post(SendRequest::read(local.slice(5 << 10..), remote));
+    end.post(SendRequest::write(Data::Word(1), remote).fenced());
+    let answer = |packets: &[u32]| {
+        for &packet in packets {
+            sim.puppet_sends(&header_for(&end, 0x10, packet), &[packet as u8 + 1; 1024]);
+        }
+        sim.run_for(Nanos::micros(20));
+        let requests = sim.sent_by(1).into_iter().map(|(_, it)| (it.remote.address >> 10, it.message_bytes));
+        let placed = contents(&local).iter().filter(|&&byte| byte != 0).count() >> 10;
+        (requests.collect::<Vec<_>>(), placed, end.statuses().len())
+    };
+    assert_eq!(answer(&[]), (vec![(0, 5120), (0, 1024)], 0, 0));
+    assert_eq!(answer(&[0, 2, 5]), (vec![(1, 1024)], 1, 0));
+    assert_eq!(answer(&[1]), (vec![(3, 2048)], 3, 0));
+    assert_eq!(answer(&[3]), (vec![], 4, 0));
+    assert_eq!(answer(&[4]), (vec![(0, 8)], 6, 2));
+    assert!(contents(&local).chunks(1024).zip(1..).all(|(packet, fill)| packet == [fill; 1024]));
+}
+
+#[test]
+fn what_a_responder_that_goes_back_has_dropped_is_asked_for_again() {
+    let start = || {
+        let (sim, end) = facing_puppet(&Terms::default());
+        let local = end.host.register(vec![0; 8]);
+        (0..5).for_each(|_| end.post(SendRequest::read(local.slice(..), Remote { address: 0, key: 1 })));
+        sim.run_for(Nanos::micros(20));
+        assert_eq!(sim.sent_by(1).len(), 5);
+        (sim, end, local)
+    };
+    let requests_after = |sim: &Sim, end: &End, packet: u32, is_nak: bool| {
+        match is_nak {
+            true => sim.puppet_sends(&acknowledgement(end, packet, Syndrome::Nak(Nak::Sequence)), &[]),
+            false => sim.puppet_sends(&header_for(end, 0x10, packet), &[1; 8]),
+        }
+        sim.run_for(Nanos::micros(20));
+        let number = |psn: Psn| Psn::new(psn.get().wrapping_sub(Terms::default().psn.get())).get();
+        sim.sent_by(1).iter().map(|(_, it)| number(it.psn)).collect::<Vec<_>>()
+    };
+    // It dropped the replies that were queued when the first was asked for again.
+    let (sim, end, _local) = start();
+    assert_eq!(requests_after(&sim, &end, 1, false), [0]);
+    assert_eq!(requests_after(&sim, &end, 0, false), [2, 3, 4]);
+
+    // It dropped the requests behind a lost one.
+    let (sim, end, _local) = start();
+    assert_eq!(requests_after(&sim, &end, 0, true), [0]);
+    assert_eq!(requests_after(&sim, &end, 0, false), [0; 0]);
+    assert_eq!(requests_after(&sim, &end, 1, true), [1]);
+    assert_eq!(requests_after(&sim, &end, 1, false), [2, 3, 4]);
+}
+
+#[test]
+fn a_requester_that_goes_back_gets_every_reply_again_in_order() {
+    for from in [3, 19, 40] {
+        let (sim, end) = facing_puppet(&Terms::default());
+        let region = end.host.register(vec![0; 64 << 10]);
+        let read_from = |from: u32| {
+            for first in (from / 8..16).map(|read| (8 * read).max(from)) {
+                let (remote, message_bytes) =
+                    (region.remote(1024 * (first as usize % 8)), 1024 * (8 - first % 8));
+                sim.puppet_sends(&Header { remote, message_bytes, ..header_for(&end, 0x0c, first) }, &[]);
+            }
+        };
+        read_from(0);
+        sim.run_until(|| end.queue_pair.counters().sent_packets > from.into());
+        assert!(sim.sent_by(1).len() < 128);
+        read_from(from);
+        sim.settle();
+        let sent: Vec<_> = sim.sent_by(1).iter().map(|(_, it)| it.psn).collect();
+        assert_eq!(sent, (from..128).map(|packet| header_for(&end, 0, packet).psn).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_repeated_read_does_not_wait_behind_more_than_a_window() {
+    let (sim, end) = facing_puppet(&Terms::default());
+    let region = end.host.register(vec![0; 1 << 20]);
+    let read = |first, message_bytes| {
+        sim.puppet_sends(
+            &Header { remote: region.remote(0), message_bytes, ..header_for(&end, 0x0c, first) },
+            &[],
+        );
+    };
+    read(0, 8);
+    read(1, 1 << 20);
+    sim.run_until(|| !sim.sent_by(1).is_empty());
+    read(0, 8);
+    sim.settle();
+    assert_eq!(sim.sent_by(1).iter().map(|(_, it)| it.psn).collect::<Vec<_>>(), [Terms::default().psn]);
 }
 
 #[test]

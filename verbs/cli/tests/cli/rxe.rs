@@ -119,11 +119,16 @@ fn benchmark(runs: &mut Runs, pair: Pair) {
 
 /// Two thousand packets a run, so that some are sure to be lost.
 fn loss(runs: &mut Runs, pair: Pair) {
-    for program in ["ib_write_bw", "ib_read_bw"] {
+    for (program, size, flags) in [
+        ("ib_write_bw", 10001, "-s 10001 -n 50 -t 2"),
+        ("ib_read_bw", 10001, "-s 10001 -n 50 -t 4"),
+        ("ib_read_bw", 33, "-s 33 -n 1000 -t 16"),
+        ("ib_atomic_bw", 8, "-n 1000 -t 16"),
+    ] {
         pair.bridge.set_loss(1.0);
-        runs.run(pair.name(&format!("{program} with 1% loss")), || {
-            let [client, _] = pair.same(&format!("{program} -s 10001 -m 256 -n 50 -t 2 -u 16 -F -x 1"));
-            assert_measured(&client, 10001);
+        runs.run(pair.name(&format!("{program} {flags} with 1% loss")), || {
+            let [client, _] = pair.same(&format!("{program} {flags} -m 256 -u 16 -F -x 1"));
+            assert_measured(&client, size);
             assert!(pair.bridge.lost_frames() > 0, "nothing was lost");
         });
     }
