@@ -142,7 +142,7 @@ fn take_run(
     let mut packets = ArrayVec::<_, BATCH_FRAMES>::new();
     let mut next = first + 1;
     packets.push(opened.packet());
-    if next < frames {
+    if next < frames && opened.leads_a_run() {
         let end = frames.min(first + BATCH_FRAMES.min(RUN_BYTES.div_ceil(frame.len())));
         while next < end
             && let frame = port.frame(next)

@@ -52,7 +52,7 @@ impl<P> Grant<'_, P> {
     /// Copies the range into `target`, which must be as long, and has `icrc` take it in.
     #[inline(always)]
     pub(crate) fn read(self, target: FrameMut<'_>, icrc: Option<&mut Icrc>) -> Result<(), AccessError> {
-        assert_eq!(target.len(), self.bytes);
+        assert!(target.len() == self.bytes);
         // SAFETY: the target is exactly as long as the range.
         self.explain(unsafe {
             match icrc {
@@ -66,7 +66,7 @@ impl<P> Grant<'_, P> {
     /// Fills the range from `source`, which must be as long, and lies at `offset` in its message.
     #[inline(always)]
     pub(crate) fn write(self, source: Frame<'_>, offset: u32) -> Result<(), AccessError> {
-        assert_eq!(source.len(), self.bytes);
+        assert!(source.len() == self.bytes);
         let order = Order::up_to(offset as usize + self.bytes);
         // SAFETY: the source is exactly as long as the range.
         self.explain(unsafe {

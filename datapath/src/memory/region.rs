@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::gate::Pass;
 use super::{Access, AccessError, Backing, Buffer, Domain, Grant};
+use crate::port::Frame;
 
 /// Memory that workers may touch while its key is in their tables.
 #[derive(Debug)]
@@ -142,6 +143,20 @@ impl OpenRegion<'_> {
         }
         // SAFETY: the range lies inside the region, which its table holds while our pass does, and all of which was present.
         Some(unsafe { Grant::new(self.memory.wrapping_add(offset as usize), bytes, self.key, &self.pass) })
+    }
+
+    /// Fills the range at `address` from `source`, which lies at `offset` in its message.
+    #[inline(always)]
+    pub fn write(&self, address: u64, source: Frame<'_>, offset: u32) -> Option<()> {
+        match source.tail {
+            [] => self.grant(address, source.head.len())?.write(source.head.into(), offset).ok(),
+            tail => self.write_segments(address, source.head, tail, offset),
+        }
+    }
+
+    #[inline(never)]
+    fn write_segments(&self, address: u64, head: &[u8], tail: &[u8], offset: u32) -> Option<()> {
+        self.grant(address, head.len() + tail.len())?.write(Frame { head, tail }, offset).ok()
     }
 }
 

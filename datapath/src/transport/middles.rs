@@ -51,19 +51,18 @@ pub(super) fn place(
     sequence: u64,
     packets: &[Frame<'_>],
 ) -> (usize, bool) {
-    let (mut placed, mut ack_request) = (0, false);
-    for packet in packets {
-        let Some((bth, head)) = Bth::split(packet.head) else { break };
+    let mut ack_request = false;
+    let (mut address, mut psn) = (address.wrapping_add(offset.into()), sequence);
+    let is_placed = |packet: &&Frame<'_>| {
+        let Some((bth, head)) = Bth::split(packet.head).filter(|(bth, _)| bth.psn() == Psn::of(psn)) else {
+            return false;
+        };
         let payload = Frame { head, tail: packet.tail };
-        if bth.psn() != Psn::of(sequence + placed as u64)
-            || region
-                .grant(address.wrapping_add(offset.into()), payload.len())
-                .is_none_or(|it| it.write(payload, offset).is_err())
-        {
-            break;
-        }
-        (placed, offset, ack_request) =
-            (placed + 1, offset + payload.len() as u32, ack_request | bth.ack_request());
-    }
-    (placed, ack_request)
+        let is_placed = region.write(address, payload, offset).is_some();
+        ack_request |= is_placed && bth.ack_request();
+        (address, offset, psn) =
+            (address.wrapping_add(payload.len() as u64), offset + payload.len() as u32, psn + 1);
+        is_placed
+    };
+    (packets.iter().take_while(is_placed).count(), ack_request)
 }

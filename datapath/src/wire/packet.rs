@@ -16,7 +16,7 @@ pub struct OpenedFrame<'a> {
     /// The outer headers.
     pub network: Network<'a>,
     /// From the first ethertype on. It reaches past any VLAN tag.
-    ethertypes: [u8; 6],
+    ethertypes: (u32, u16),
     network_at: usize,
     /// From the IP header or GRH through the ICRC.
     protected: Frame<'a>,
@@ -38,7 +38,7 @@ impl<'a> OpenedFrame<'a> {
         let (network, length) = Network::read(link_layer, head)?;
         let fits = head.len() >= headers_bytes && length >= headers_bytes + ICRC_BYTES && length % 4 == 0;
         let protected = Frame { head, ..frame }.first(length).filter(|_| fits).ok_or(Malformed::Truncated)?;
-        Ok(Self { network, ethertypes: part(frame.head, ETHERNET_BYTES - 2), network_at, protected })
+        Ok(Self { network, ethertypes: ethertypes(frame.head), network_at, protected })
     }
 
     #[inline(always)]
@@ -71,15 +71,20 @@ impl<'a> OpenedFrame<'a> {
             ..self.network_at + self.protected.len() - ICRC_BYTES
     }
 
+    /// Whether it may have followers. A datagram's receiver is shown its very own IP header.
+    #[inline(always)]
+    pub fn leads_a_run(&self) -> bool {
+        !self.bth().opcode().belongs_to(Service::UnreliableDatagram)
+    }
+
     /// The packet of a later frame, if that is intact and so like this one that it needs no parsing: it may
-    /// differ only in MACs, ports, checksums, the IPv4 identification, and from the PSN on. A datagram
-    /// has no followers, since its receiver is shown its own IP header.
+    /// differ only in MACs, ports, checksums, the IPv4 identification, and from the PSN on.
     #[inline(always)]
     pub fn follower(&self, frame: Frame<'a>) -> Option<Frame<'a>> {
         let (framing, transport_at) = (self.network.framing, self.network.framing.header_bytes());
         let head = frame.head.get(self.network_at..).filter(|head| head.len() >= transport_at + BTH_BYTES)?;
         let ours = self.protected.head;
-        let is_alike = part(frame.head, ETHERNET_BYTES - 2) == self.ethertypes
+        let is_alike = ethertypes(frame.head) == self.ethertypes
             && part::<8>(head, transport_at) == part(ours, transport_at)
             && match framing {
                 Framing::Ipv4 => {
@@ -89,7 +94,7 @@ impl<'a> OpenedFrame<'a> {
                 }
                 Framing::Ipv6 | Framing::Grh => part::<40>(head, 0) == part(ours, 0),
             };
-        if !is_alike || self.bth().opcode().belongs_to(Service::UnreliableDatagram) {
+        if !is_alike {
             return None;
         }
         let follower = Self { protected: Frame { head, ..frame }.first(self.protected.len())?, ..*self };
@@ -98,8 +103,13 @@ impl<'a> OpenedFrame<'a> {
 }
 
 #[inline(always)]
+fn ethertypes(head: &[u8]) -> (u32, u16) {
+    (u32::from_ne_bytes(part(head, ETHERNET_BYTES - 2)), u16::from_ne_bytes(part(head, ETHERNET_BYTES + 2)))
+}
+
+#[inline(always)]
 fn part<const BYTES: usize>(bytes: &[u8], at: usize) -> [u8; BYTES] {
-    *bytes[at..].first_chunk().expect("the headers are that long")
+    bytes[at..at + BYTES].try_into().expect("it is that long")
 }
 
 /// A frame that is parsed all the way, and whose ICRC has yet to be [checked](Self::is_intact).

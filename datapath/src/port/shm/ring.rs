@@ -63,11 +63,13 @@ impl Producer {
     /// follow each other closely wait together, and unlike a prefetch they are never dropped.
     #[inline(never)]
     fn claim(&mut self) {
-        self.claimed_bytes = self.free_bytes.min(CLAIM_BYTES);
         let (ring, cursor) = (&self.ring, self.cursor);
-        for line in 0..self.claimed_bytes / LINE_BYTES {
-            ring.length(cursor.wrapping_add(line * LINE_BYTES)).store(0, Relaxed);
+        if self.free_bytes >= CLAIM_BYTES {
+            for line in 0..CLAIM_BYTES / LINE_BYTES {
+                ring.length(cursor.wrapping_add(line * LINE_BYTES)).store(0, Relaxed);
+            }
         }
+        self.claimed_bytes = CLAIM_BYTES;
     }
 
     /// Learns what the consumer has released, and returns the free bytes.
@@ -113,7 +115,7 @@ impl Producer {
 }
 
 /// A frame of the batch, with the length that was checked.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Taken {
     cursor: u32,
     bytes: u32,
@@ -124,49 +126,59 @@ pub(super) struct Consumer {
     cursor: u32,
     released: u32,
     ready_bytes: u32,
-    batch: Vec<Taken>,
+    batch: [Taken; MAX_BATCH],
+    taken: usize,
     broken: bool,
 }
 
 impl Consumer {
     pub fn new(ring: Ring) -> Self {
-        let batch = Vec::with_capacity(MAX_BATCH);
-        Self { ring, cursor: FIRST_CURSOR, released: FIRST_CURSOR, ready_bytes: 0, batch, broken: false }
+        let batch = [Taken::default(); MAX_BATCH];
+        Self {
+            ring,
+            cursor: FIRST_CURSOR,
+            released: FIRST_CURSOR,
+            ready_bytes: 0,
+            batch,
+            taken: 0,
+            broken: false,
+        }
     }
 
     /// Takes up to `limit` frames as the new batch, and returns how many.
     #[inline]
     pub fn take(&mut self, limit: usize) -> usize {
-        self.batch.clear();
         // Only once, or a busy producer would be interrupted for every frame that it publishes.
-        if self.has_frames() {
-            self.take_ready(limit.min(MAX_BATCH));
-        }
-        self.batch.len()
+        self.taken = if self.has_frames() { self.take_ready(limit) } else { 0 };
+        self.taken
     }
 
     /// It fetches only published lines, since the producer is still writing the others.
     #[inline(never)]
-    fn take_ready(&mut self, limit: usize) {
-        let (ring, mut cursor, mut ready_bytes) = (&self.ring, self.cursor, self.ready_bytes);
-        let fetch = |cursor: u32, offset| prefetch::to_read(ring.line(cursor.wrapping_add(offset)));
-        (1..ready_bytes.min(2 * PREFETCH_RECORDS * LINE_BYTES) / LINE_BYTES)
-            .for_each(|line| fetch(cursor, line * LINE_BYTES));
-        while ready_bytes > 0 && self.batch.len() < limit {
+    fn take_ready(&mut self, limit: usize) -> usize {
+        let (ring, mut cursor, mut ready_bytes, mut taken) = (&self.ring, self.cursor, self.ready_bytes, 0);
+        let fetch = |cursor: u32, offset: u32| {
+            prefetch::to_read(ring.line(cursor.wrapping_add(offset)));
+            prefetch::to_read(ring.line(cursor.wrapping_add(offset + LINE_BYTES)));
+        };
+        let is_ready = |offset, ready_bytes| offset + LINE_BYTES < ready_bytes;
+        let pairs = (0..PREFETCH_RECORDS).map(|pair| 2 * LINE_BYTES * pair);
+        pairs.take_while(|&offset| is_ready(offset, ready_bytes)).for_each(|offset| fetch(cursor, offset));
+        while ready_bytes > 0 && taken < limit.min(MAX_BATCH) {
             let bytes = ring.length(cursor).load(Relaxed);
             if bytes as usize > MAX_FRAME_BYTES || record_bytes(bytes) > ready_bytes {
                 self.broken = true;
                 break;
             }
             let stride = record_bytes(bytes);
-            if PREFETCH_RECORDS * stride + LINE_BYTES < ready_bytes {
+            if is_ready(PREFETCH_RECORDS * stride, ready_bytes) {
                 fetch(cursor, PREFETCH_RECORDS * stride);
-                fetch(cursor, PREFETCH_RECORDS * stride + LINE_BYTES);
             }
-            self.batch.push(Taken { cursor, bytes });
-            (cursor, ready_bytes) = (cursor.wrapping_add(stride), ready_bytes - stride);
+            self.batch[taken] = Taken { cursor, bytes };
+            (cursor, ready_bytes, taken) = (cursor.wrapping_add(stride), ready_bytes - stride, taken + 1);
         }
         self.cursor = cursor;
+        taken
     }
 
     /// Asks the producer whether frames are waiting.
@@ -191,13 +203,13 @@ impl Consumer {
 
     #[inline]
     pub fn frame(&self, index: usize) -> &[u8] {
-        let Taken { cursor, bytes } = self.batch[index];
+        let Taken { cursor, bytes } = self.batch[..self.taken][index];
         self.ring.frame(cursor, bytes)
     }
 
     #[inline]
     pub fn release(&mut self) {
-        self.batch.clear();
+        self.taken = 0;
         if self.released != self.cursor {
             self.released = self.cursor;
             self.ring.control().consumed.0.store(self.cursor, Release);

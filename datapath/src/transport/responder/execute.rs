@@ -141,7 +141,7 @@ impl Executor {
         self.claim_receive().ok()?;
         let sge = self.receive.sges.first().filter(|sge| payload.len() <= sge.length as usize)?;
         let region = keys.open(self.receives.domain, sge.key, Access::LOCAL_WRITE)?;
-        region.grant(sge.address, payload.len())?.write(payload, 0).ok()
+        region.write(sge.address, payload, 0)
     }
 
     /// Completes that receive.

@@ -45,15 +45,17 @@ impl Responder {
             let Ok((WriteHeaders { bth, reth }, head)) = WriteHeaders::ref_from_prefix(packet.head) else {
                 break;
             };
-            let (psn, payload) =
-                (Psn::of(first + placed as u64), Frame { head, tail: packet.tail }.first(bytes));
+            let psn = Psn::of(first + placed as u64);
             if bth.psn() != psn || (reth.key, reth.length) != expected {
                 break;
             }
-            let (Some(payload), Some(target)) = (payload, region.grant(reth.address.get(), bytes)) else {
-                break;
+            let is_placed = match head.get(..bytes) {
+                Some(payload) => region.write(reth.address.get(), payload.into(), 0),
+                None => Frame { head, tail: packet.tail }
+                    .first(bytes)
+                    .and_then(|it| region.write(reth.address.get(), it, 0)),
             };
-            if target.write(payload, 0).is_err() {
+            if is_placed.is_none() {
                 break;
             }
             later_requests |= placed != 0 && bth.ack_request();
