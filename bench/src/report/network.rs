@@ -97,7 +97,10 @@ impl Bridge {
 
     /// Drops RoCE frames at random, in both directions. At zero the rule stays, so that its cost does too.
     pub fn lose(&self, per_million: u32) -> Result<()> {
-        self.filter(&format!("udp dport 4791 numgen random mod 1000000 > {} drop", 999_999 - per_million))
+        self.filter(&format!(
+            "udp dport 4791 numgen random mod 1000000 > {} counter drop",
+            999_999 - per_million
+        ))
     }
 
     /// Makes each direction a link of 1 Gb/s with a queue of 256 KiB.
@@ -115,8 +118,8 @@ impl Bridge {
         )
     }
 
-    /// Returns the number of CNPs that crossed meanwhile.
-    pub fn stop_marking(&self) -> Result<f64> {
+    /// Stops losing or marking, and returns the number of frames lost or CNPs seen meanwhile.
+    pub fn stop_filtering(&self) -> Result<f64> {
         let rules = self.namespace.line().words("nft list table bridge report").run()?;
         self.namespace.line().words("nft delete table bridge report").run()?;
         Ok(rules

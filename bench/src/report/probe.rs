@@ -29,6 +29,11 @@ pub enum Probe {
     Loss {
         per_million: u32,
     },
+    /// What both ends resend over a bridge that loses frames, for a test with its options.
+    Resends {
+        test: &'static str,
+        per_million: u32,
+    },
     Queue {
         test: &'static str,
         message_bytes: u64,
@@ -74,6 +79,9 @@ impl fmt::Display for Probe {
             Self::RemoteTcp => f.write_str("kernel TCP"),
             Self::TwoMemoryPairs => f.write_str("two memory links at once"),
             Self::Loss { per_million } => write!(f, "bridge with {}% loss", f64::from(*per_million) / 1e4),
+            Self::Resends { test, per_million } => {
+                write!(f, "{}: {test}", Self::Loss { per_million: *per_million })
+            }
             Self::Queue { test, message_bytes, queue_pairs } => {
                 write!(f, "1 Gb/s queue: {test} -s {message_bytes}")?;
                 if *queue_pairs == 1 { Ok(()) } else { write!(f, " -q {queue_pairs}") }

@@ -274,6 +274,18 @@ fn bridged() -> Vec<Row> {
             .target(AtLeast(share))
     });
     let mut rows = Vec::from(losses);
+    for (verb, work, test) in [
+        ("write", "64 KiB writes", "write-bw"),
+        ("send", "64 KiB sends", "send-bw"),
+        ("read", "64 KiB reads", "read-bw"),
+        ("atomic", "atomics", "atomic-bw"),
+    ] {
+        rows.extend([("0.1", 1000), ("1", 10_000), ("5", 50_000)].map(|(percent, per_million)| {
+            let work = format!("Through a bridge: {work}, {percent}% random loss: resent for each one lost");
+            let probe = Probe::Resends { test, per_million };
+            row(format!("resends-{verb}-{percent}"), work, probe, "resent_per_lost").target(AtMost(2.0))
+        }));
+    }
     for (verb, test) in [("write", "write-bw"), ("read", "read-bw")] {
         let queue = |name: String, work: String, kib: u64, queue_pairs| {
             let probe = Probe::Queue { test, message_bytes: kib << 10, queue_pairs };

@@ -50,6 +50,7 @@ impl Runner {
                 bridge.lose(*per_million)?;
                 self.across(&bridge.hosts, &format!("write-bw -D {seconds:.3}"))?
             }
+            Probe::Resends { test, per_million } => self.resends(test, *per_million)?,
             Probe::Queue { test, message_bytes, queue_pairs } => {
                 let bridge = Bridge::new()?;
                 bridge.throttle()?;
@@ -107,6 +108,20 @@ impl Runner {
         self.finish(self.start_end(hosts, CLIENT, arguments)?)
     }
 
+    fn resends(&self, test: &str, per_million: u32) -> Result<Sample> {
+        let (bridge, arguments) = (Bridge::new()?, timed(test, self.seconds));
+        bridge.lose(per_million)?;
+        let server = self.start_end(&bridge.hosts, SERVER, &arguments)?;
+        let mut resent = 0.0;
+        for end in [self.start_end(&bridge.hosts, CLIENT, &arguments)?, server] {
+            let document: Value = serde_json::from_str(&end.finish(3.0 * self.seconds)?)?;
+            resent += document["counters"]["retransmitted_packets"].as_f64().unwrap_or(f64::NAN);
+        }
+        let lost = bridge.stop_filtering()?;
+        ensure!(lost > 0.0, "the run was too short to lose a frame; raise --seconds");
+        Ok(sample([("lost_frames", lost), ("resent_per_lost", resent / lost)]))
+    }
+
     /// One connection, whose rate is read at the bridge before, during and after the marking.
     fn marking(&self) -> Result<Sample> {
         let bridge = Bridge::new()?;
@@ -123,7 +138,7 @@ impl Runner {
         let before = settled_gbps()?;
         bridge.start_marking()?;
         let marked = settled_gbps()?;
-        let cnps = bridge.stop_marking()?;
+        let cnps = bridge.stop_filtering()?;
         let after = settled_gbps()?;
         Ok(sample([("before_gbps", before), ("marked_gbps", marked), ("after_gbps", after), ("cnps", cnps)]))
     }

@@ -44,7 +44,7 @@ impl Tools {
             Probe::RemoteTcp => (false, &["iperf3"]),
             Probe::Veth(_) | Probe::Clean => (true, &[]),
             Probe::LinkCeiling(_) => (true, &["ip", "taskset", "gcc", "clang"]),
-            Probe::Loss { .. } | Probe::Marking => (true, &["ip", "nft"]),
+            Probe::Loss { .. } | Probe::Resends { .. } | Probe::Marking => (true, &["ip", "nft"]),
             Probe::Queue { .. } => (true, &["ip", "tc"]),
             Probe::Idle => (true, &["ip"]),
             Probe::Tcp(_) => (true, &["ip", "taskset", "iperf3", "ethtool"]),

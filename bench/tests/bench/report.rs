@@ -44,6 +44,16 @@ fn a_report_shares_its_baseline_writes_its_files_and_leaves_no_namespace() {
 }
 
 #[test]
+fn resends_are_counted_at_both_ends() {
+    require!("nft");
+    let (_alone, folder) = (exclusive(), tempfile::tempdir().unwrap());
+    bench(&quick("resends-read-5", folder.path())).succeeded();
+    // The requester alone resends less than one for each.
+    let row = &document(folder.path())["rows"][0];
+    assert!(row["figure"].as_f64().unwrap() > 1.2, "{row}");
+}
+
+#[test]
 fn two_hosts_write_the_same_figures() {
     require!();
     let network = Network::new();
