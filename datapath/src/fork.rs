@@ -38,6 +38,12 @@ pub fn generation() -> u64 {
     GENERATION.load(Ordering::Relaxed)
 }
 
+/// Whether this is a child of the process that had that [`generation`].
+#[inline]
+pub(crate) fn has_forked_since(generation: u64) -> bool {
+    GENERATION.load(Ordering::Relaxed) != generation
+}
+
 /// Makes other threads' `fork` calls wait until the result is dropped, so that no child appears
 /// between opening something and wrapping it. May be nested. Meanwhile the caller must not fork, nor
 /// wait for a thread that makes or drops a [`NotInherited`].

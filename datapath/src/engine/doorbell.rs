@@ -9,6 +9,12 @@ pub struct Doorbell {
 }
 
 impl Doorbell {
+    /// A hint: it orders nothing.
+    #[inline]
+    pub(super) fn seems_raised(&self) -> bool {
+        self.rung.load(Ordering::Relaxed)
+    }
+
     /// Returns whether this post is the one that must tell the worker.
     #[inline]
     pub(super) fn raise(&self) -> bool {

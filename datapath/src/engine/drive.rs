@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::doorbell::Doorbell;
 use super::handle::{Engine, Mode};
 use super::numbering::slot_of;
-use super::timing::{ATTENDANCE, FEW_FRAMES, STEPS_PER_POST};
+use super::timing::{ATTENDANCE, CORK_REQUESTS, FEW_FRAMES, STEPS_PER_POST};
 use super::worker::{Activity, Worker};
 use crate::sync::MutexGuard;
 use crate::time::Instant;
@@ -39,31 +39,41 @@ impl Engine {
     /// Tells a queue pair's worker that requests were posted behind `ahead` earlier ones.
     #[inline]
     pub fn ring(&self, number: Qpn, doorbell: &Doorbell, ahead: impl FnOnce() -> u32) {
-        let (mailboxes, slot) = (&self.shared.mailboxes, slot_of(number));
-        let is_inline = self.is_inline();
-        if is_inline {
-            let home = mailboxes.home(slot);
-            if !mailboxes[home].presence.note_post(ahead()) {
-                return self.transmit(home, number, doorbell);
-            }
+        // A post behind one that still waits goes with it, and only that which makes the queue deep is news.
+        // Looking at a pinned worker's progress would take a cache line from it.
+        let ahead = if matches!(self.mode, Mode::Inline) { ahead() } else { 0 };
+        if !doorbell.seems_raised() || ahead == CORK_REQUESTS {
+            self.cork_or_transmit(number, doorbell, ahead);
+        } else if doorbell.raise() {
+            self.leave_post(number);
         }
-        if doorbell.raise() {
-            self.leave_post(number, is_inline);
+    }
+
+    #[inline(never)]
+    fn cork_or_transmit(&self, number: Qpn, doorbell: &Doorbell, ahead: u32) {
+        let mailboxes = &self.shared.mailboxes;
+        if self.is_inline()
+            && let home = mailboxes.home(slot_of(number))
+            && !mailboxes[home].presence.note_post(ahead)
+        {
+            self.transmit(home, number, doorbell);
+        } else if doorbell.raise() {
+            self.leave_post(number);
         }
     }
 
     /// Leaves a post for the next step, whoever runs it.
     #[inline(never)]
-    fn leave_post(&self, number: Qpn, is_inline: bool) {
+    fn leave_post(&self, number: Qpn) {
         let mailbox = self.shared.mailboxes.ring(slot_of(number));
-        if is_inline {
+        if self.is_inline() {
             mailbox.presence.keep_alert(&mailbox.waker);
             mailbox.presence.shorten_naps(&mailbox.waker);
         }
     }
 
     /// Sends a post now, or has whoever holds its worker do so.
-    #[inline(never)]
+    #[inline]
     fn transmit(&self, home: usize, number: Qpn, doorbell: &Doorbell) {
         if self.workers() > 1 {
             VIEW.set(View { home, ..self.view() });
@@ -155,7 +165,7 @@ impl Engine {
 
     /// The same for a caller that may be about to sleep. If it is, it leaves a worker that is taken to
     /// whoever has it. Asking for it means yielding, which on a busy machine costs a whole time slice.
-    #[inline]
+    #[inline(never)]
     pub fn poll_as(&self, will_sleep: impl Fn() -> bool) -> bool {
         if !self.is_inline() {
             return false;

@@ -91,7 +91,7 @@ impl Engine {
     /// Whether this is a forked child's copy, which has no workers. It may only be dropped.
     #[inline]
     pub fn is_inherited(&self) -> bool {
-        self.generation != fork::generation()
+        fork::has_forked_since(self.generation)
     }
 }
 

@@ -16,7 +16,7 @@ use super::completion::{Completion, Status};
 use super::cqe_ring::CqeRing;
 use super::notice::{Event, Notice, Observer};
 use super::polled::{Polled, SendQueues};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 use crate::wire::Qpn;
 
 const UNARMED: u8 = 0;
@@ -104,40 +104,47 @@ impl CompletionQueue {
     /// Hands up to `limit` completions to `each`, and returns how many. Each has freed its send slots by then.
     #[inline]
     pub fn drain(&self, limit: usize, mut each: impl FnMut(Completion)) -> usize {
-        let Reader { carried, send_queues } = &mut *self.reading.reader.lock();
-        let (mut send_queues, mut count) = (send_queues.cursor(), 0);
+        let reader = &mut *self.reading.reader.lock();
         if self.reading.is_carrying.load(Relaxed) {
-            count = self.drain_carried(carried, limit, &mut |completion| {
-                send_queues.free(completion.frees);
-                each(completion);
-            });
+            return self.drain_carried(reader, limit, each);
         }
-        for completion in self.entries().take(limit - count) {
+        let (mut send_queues, tail) = (reader.send_queues.cursor(), self.reading.tail.load(Relaxed));
+        let count = limit.min(self.writing.head.load(Acquire).wrapping_sub(tail) as usize);
+        for index in (0..count as u32).map(|offset| tail.wrapping_add(offset)) {
+            // SAFETY: this is the reader, and the index is the tail, short of the head.
+            let completion = unsafe { self.take(index) };
             send_queues.free(completion.frees);
             each(completion);
-            count += 1;
         }
         count
     }
 
     #[cold]
-    fn drain_carried(&self, carried: &mut Carried, limit: usize, each: &mut dyn FnMut(Completion)) -> usize {
-        let count = std::iter::from_fn(|| carried.pop_front()).take(limit).map(each).count();
-        self.reading.is_carrying.store(carried.len() != 0, Relaxed);
+    #[inline(never)]
+    fn drain_carried(&self, reader: &mut Reader, limit: usize, each: impl FnMut(Completion)) -> usize {
+        let mut send_queues = reader.send_queues.cursor();
+        let all = std::iter::from_fn(|| reader.carried.pop_front()).chain(self.entries());
+        let count = all.take(limit).inspect(|it| send_queues.free(it.frees)).map(each).count();
+        self.reading.is_carrying.store(reader.carried.len() != 0, Relaxed);
         count
     }
 
-    /// Takes the entries that are in the ring now, for a caller that is the reader throughout.
+    /// # Safety
+    ///
+    /// The caller is the reader, and `tail` is the tail, which it has seen the head to be past.
     #[inline]
+    unsafe fn take(&self, tail: u32) -> Completion {
+        // SAFETY: the slot holds a CQE, which is read once since the tail passes it.
+        let completion = unsafe { (*self.ring.get()).slot(tail).read() };
+        self.reading.tail.store(tail.wrapping_add(1), Release);
+        completion
+    }
+
+    /// Takes the entries that are in the ring now, for a caller that is the reader throughout.
     fn entries(&self) -> impl Iterator<Item = Completion> {
         let (tail, head) = (self.reading.tail.load(Relaxed), self.writing.head.load(Acquire));
-        (0..head.wrapping_sub(tail)).map(move |offset| {
-            let index = tail.wrapping_add(offset);
-            // SAFETY: the slot lies between tail and head, and the tail passes it, so it is read once.
-            let completion = unsafe { (*self.ring.get()).slot(index).read() };
-            self.reading.tail.store(index.wrapping_add(1), Release);
-            completion
-        })
+        // SAFETY: each index is the tail in its turn, short of the head.
+        (0..head.wrapping_sub(tail)).map(move |offset| unsafe { self.take(tail.wrapping_add(offset)) })
     }
 
     /// Drops the waiting completions of one queue pair.
@@ -206,16 +213,45 @@ impl CompletionQueue {
         outcome
     }
 
+    /// Looks at the tail again, for a writer that finds no room at `head` or an overrun.
     #[cold]
-    fn lose(&self) -> Overrun {
+    fn find_room(&self, head: u32, capacity: u32) -> Result<(), Overrun> {
+        let tail = self.reading.tail.load(Acquire);
+        self.writing.tail.store(tail, Relaxed);
+        if head.wrapping_sub(tail) < capacity && !self.overrun.load(Relaxed) {
+            return Ok(());
+        }
         if !self.overrun.swap(true, Release) {
             (self.observer)(Notice::Event(Event::CompletionOverrun));
         }
-        Overrun
+        Err(Overrun)
+    }
+
+    /// For the one writer.
+    #[inline(always)]
+    fn write(&self, completion: Completion) -> Result<(), Overrun> {
+        // SAFETY: the ring stays while there is a writer.
+        let (ring, head) = (unsafe { &*self.ring.get() }, self.writing.head.load(Relaxed));
+        if head.wrapping_sub(self.writing.tail.load(Relaxed)) >= ring.capacity || self.overrun.load(Relaxed) {
+            self.find_room(head, ring.capacity)?;
+        }
+        // SAFETY: the slot lies at the head and less than a lap past the tail, so it is the writer's.
+        unsafe { ring.slot(head).write(completion) };
+        self.writing.head.store(head.wrapping_add(1), Release);
+        Ok(())
     }
 
     #[inline(never)]
-    fn announce(&self, is_solicited: bool) {
+    fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        self.sharing.has_several_writers.then(|| self.writing.turn.lock())
+    }
+
+    #[inline(never)]
+    fn announce(&self, turn: Option<MutexGuard<'_, ()>>, is_solicited: bool) {
+        drop(turn);
+        if !self.sharing.has_channel {
+            return;
+        }
         fence(SeqCst);
         if self.armed.load(Relaxed) >= if is_solicited { ARMED_SOLICITED } else { ARMED }
             && self.armed.swap(UNARMED, Relaxed) != UNARMED
@@ -263,35 +299,23 @@ impl CompletionWriter {
     }
 
     /// Adds the completion of a send queue's request, which frees the slots before `tail` when it is polled.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_send(&mut self, mut completion: Completion, tail: u32) -> Result<(), Overrun> {
         (completion.frees, self.reported) = ((self.send_queue, tail), tail);
         self.push(completion, false)
     }
 
     /// Adds a completion. A queue that has overrun takes no more, so that none is missing from
-    /// the middle of what the application sees.
-    #[inline]
+    /// the middle of what the application sees. Inlined, it builds the CQE in its slot.
+    #[inline(always)]
     pub(crate) fn push(&mut self, completion: Completion, solicited: bool) -> Result<(), Overrun> {
-        let (queue, is_solicited) = (&*self.queue, solicited || completion.status != Status::Success);
-        let Writing { head, tail, turn } = &*queue.writing;
-        let turn = queue.sharing.has_several_writers.then(|| turn.lock());
-        // SAFETY: the ring stays while there is a writer.
-        let (ring, index) = (unsafe { &*queue.ring.get() }, head.load(Relaxed));
-        let is_full = || index.wrapping_sub(tail.load(Relaxed)) >= ring.capacity;
-        if is_full() {
-            tail.store(queue.reading.tail.load(Acquire), Relaxed);
+        let queue = &*self.queue;
+        if !(queue.sharing.has_several_writers | queue.sharing.has_channel) {
+            return queue.write(completion);
         }
-        if is_full() || queue.overrun.load(Relaxed) {
-            return Err(queue.lose());
-        }
-        // SAFETY: the slot lies at the head and less than a lap past the tail, so it is the writer's.
-        unsafe { ring.slot(index).write(completion) };
-        head.store(index.wrapping_add(1), Release);
-        drop(turn);
-        if queue.sharing.has_channel {
-            queue.announce(is_solicited);
-        }
+        let (turn, is_solicited) = (queue.take_turn(), solicited || completion.status != Status::Success);
+        queue.write(completion)?;
+        queue.announce(turn, is_solicited);
         Ok(())
     }
 }

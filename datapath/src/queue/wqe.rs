@@ -185,7 +185,7 @@ impl Wqe {
         if self.flags.contains(Flags::ATTACHED) {
             self.attachment = None;
         }
-        let is_pushed = opcode.kind.is_acknowledged();
+        let is_pushed = matches!(kind, CompletionKind::Send | CompletionKind::Write);
         flags.set(Flags::SIMPLE, is_pushed && !flags.contains(Flags::FENCED));
         self.sges = match payload {
             Payload::Sges(&[sge]) => {
@@ -206,7 +206,7 @@ impl Wqe {
         };
         (self.id, self.reth, self.opcode, self.trailer) = (id, Reth::new(remote, bytes), opcode, trailer);
         (self.bytes, self.packets, self.flags, self.kind) = (bytes, mtu.packets(bytes), flags, kind);
-        if !is_pushed && opcode.kind != Kind::Read {
+        if !is_pushed && kind != CompletionKind::Read {
             (self.operands, self.packets) = (operands, (opcode.kind != Kind::Unsupported).into());
         }
     }

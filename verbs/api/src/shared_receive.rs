@@ -32,18 +32,23 @@ fn check_sizes(depth: u32, pieces: u32) -> Result<Claim> {
 /// Posts to a shared receive queue or a queue pair's own.
 #[inline]
 pub(crate) fn post(queue: &ReceiveQueue, id: u64, pieces: &[Slice]) -> Result<()> {
-    if pieces.len() > queue.max_sges as usize {
-        let (count, limit) = (pieces.len(), queue.max_sges);
-        return Err(Error::invalid(format!(
-            "a receive of {count} pieces is more than its queue's {limit}; create the queue with more"
-        )));
+    if pieces.len() <= queue.max_sges as usize && queue.post(id, pieces) {
+        Ok(())
+    } else {
+        Err(refusal(queue, pieces.len()))
     }
-    match queue.post(id, pieces) {
-        true => Ok(()),
-        false => Err(Error::new(
+}
+
+#[cold]
+fn refusal(queue: &ReceiveQueue, count: usize) -> Error {
+    match queue.max_sges as usize {
+        limit if count > limit => Error::invalid(format!(
+            "a receive of {count} pieces is more than its queue's {limit}; create the queue with more"
+        )),
+        _ => Error::new(
             ErrorKind::QueueFull,
             "the receive queue is full; wait for a receive to complete, or make it deeper",
-        )),
+        ),
     }
 }
 

@@ -47,7 +47,7 @@ models! {
         "queue/completion_queue.rs": "head.store(",
         "queue/completion_queue.rs": "head.load(Acquire",
         "queue/completion_queue.rs": "reading.tail.store(",
-        "queue/completion_queue.rs": "tail.store(queue.reading.tail.load(",
+        "queue/completion_queue.rs": "fn find_room ... tail.load(",
         "queue/completion_queue.rs": "overrun.load(Acquire",
         "queue/completion_queue.rs": "overrun.swap(",
     ];

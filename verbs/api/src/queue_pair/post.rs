@@ -11,7 +11,7 @@ use xroce_datapath::wire::{Kind, Service};
 use zerocopy::IntoBytes;
 
 use super::{Data, Inner, QueuePair, SendQueue, SendRequest};
-use crate::{Error, ErrorKind, Result, shared_receive};
+use crate::{CompletionKind, Error, ErrorKind, Result, shared_receive};
 
 const WORD_BYTES: u64 = 8;
 
@@ -71,10 +71,10 @@ impl SendBatch<'_> {
     #[inline(always)]
     pub fn push_usual(&mut self, request: &SendRequest<'_>) -> bool {
         let (SendRequest { id, ref operation, flags, data, .. }, options) = (*request, &self.owner.options);
-        let (kind, sizes) = (operation.opcode.kind, &options.capacities);
+        let (kind, sizes) = (operation.kind, &options.capacities);
         if self.state != State::ReadyToSend
             || options.service != Service::ReliableConnected
-            || !matches!(kind, Kind::Send | Kind::Write | Kind::Read)
+            || !matches!(kind, CompletionKind::Send | CompletionKind::Write | CompletionKind::Read)
         {
             return false;
         }
@@ -90,7 +90,9 @@ impl SendBatch<'_> {
                     mtu,
                 );
             }
-            Data::Inline(data) if kind != Kind::Read && data.len() <= sizes.inline_bytes as usize => {
+            Data::Inline(data)
+                if kind != CompletionKind::Read && data.len() <= sizes.inline_bytes as usize =>
+            {
                 let Some((wqe, spare)) = self.stage() else { return false };
                 let (payload, bytes) = (Payload::Inline(data), data.len() as u32);
                 wqe.compile(spare, Request { id, operation, flags, payload, bytes }, mtu);

@@ -52,9 +52,11 @@ impl Draft {
     /// Writes the request that waits, if one does.
     #[inline]
     fn submit_waiting(&mut self) -> Result<()> {
-        if self.request.is_none() {
-            return Ok(());
-        }
+        if self.request.is_some() { self.submit_kept() } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn submit_kept(&mut self) -> Result<()> {
         let data =
             if self.inline.is_empty() { Data::Pieces(&self.pieces) } else { Data::Inline(&self.inline) };
         let outcome = submit(&mut self.batch, &mut self.request, data);
@@ -63,8 +65,20 @@ impl Draft {
         outcome
     }
 
-    #[inline]
+    /// Inlined, it knows the form of the data, which halves its cost.
+    #[inline(always)]
     fn set_data(&mut self, qp: &Qp, data: Data<'_>) -> Result<()> {
+        if let (Some(request), Some(batch)) = (&self.request, &mut self.batch)
+            && batch.push_usual(&request.with_data(data))
+        {
+            self.request = None;
+            return Ok(());
+        }
+        self.set_any_data(qp, data)
+    }
+
+    #[inline(never)]
+    fn set_any_data(&mut self, qp: &Qp, data: Data<'_>) -> Result<()> {
         if qp.pair.options().service != Service::UnreliableDatagram || self.request.is_none() {
             return submit(&mut self.batch, &mut self.request, data);
         }

@@ -181,7 +181,7 @@ callback! {
         let mut next = target;
         // SAFETY: the queue is alive, and no more than `room` completions are written to the program's array.
         let count = unsafe {
-            Cq::from_classic(cq)?.completions.poll_each(room.max(0) as usize, |completion| {
+            Cq::from_classic(cq)?.completions.poll_each(room.max(0) as usize, move |completion| {
                 next.write(*work_completion(&completion));
                 next = next.add(1);
             })

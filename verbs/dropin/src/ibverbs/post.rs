@@ -62,15 +62,17 @@ unsafe fn push_usual(batch: &mut SendBatch<'_>, request: &ibv_send_wr) -> bool {
         };
         let remote = || Remote { address: request.wr.rdma.remote_addr, key: request.wr.rdma.rkey };
         let immediate = || u32::from_be(request.__bindgen_anon_1.imm_data);
-        let usual = match request.opcode {
-            IBV_WR_SEND => SendRequest::send(data),
+        let usual = |it: SendRequest<'static>| with_flags(it.id(request.wr_id), request.send_flags);
+        // The commonest two have an arm each, in which what depends on the opcode is constant.
+        let other = match request.opcode {
+            IBV_WR_RDMA_WRITE => return batch.push_usual(&usual(SendRequest::write(data, remote()))),
+            IBV_WR_SEND => return batch.push_usual(&usual(SendRequest::send(data))),
             IBV_WR_SEND_WITH_IMM => SendRequest::send_with_immediate(data, immediate()),
-            IBV_WR_RDMA_WRITE => SendRequest::write(data, remote()),
             IBV_WR_RDMA_WRITE_WITH_IMM => SendRequest::write_with_immediate(data, remote(), immediate()),
             IBV_WR_RDMA_READ => SendRequest::read(data, remote()),
             _ => return false,
         };
-        batch.push_usual(&with_flags(usual.id(request.wr_id), request.send_flags))
+        batch.push_usual(&usual(other))
     }
 }
 
