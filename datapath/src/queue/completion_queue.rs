@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, fence};
@@ -112,9 +113,7 @@ impl CompletionQueue {
         let count = limit.min(self.writing.head.load(Acquire).wrapping_sub(tail) as usize);
         for index in (0..count as u32).map(|offset| tail.wrapping_add(offset)) {
             // SAFETY: this is the reader, and the index is the tail, short of the head.
-            let completion = unsafe { self.take(index) };
-            send_queues.free(completion.frees);
-            each(completion);
+            each(unsafe { self.take(index, |frees| send_queues.free(frees)) });
         }
         count
     }
@@ -133,9 +132,13 @@ impl CompletionQueue {
     ///
     /// The caller is the reader, and `tail` is the tail, which it has seen the head to be past.
     #[inline]
-    unsafe fn take(&self, tail: u32) -> Completion {
+    unsafe fn take(&self, tail: u32, free: impl FnOnce((u32, u32))) -> Completion {
         // SAFETY: the slot holds a CQE, which is read once since the tail passes it.
-        let completion = unsafe { (*self.ring.get()).slot(tail).read() };
+        let completion = unsafe {
+            let slot = (*self.ring.get()).slot(tail);
+            free((*slot).frees);
+            slot.read()
+        };
         self.reading.tail.store(tail.wrapping_add(1), Release);
         completion
     }
@@ -144,7 +147,7 @@ impl CompletionQueue {
     fn entries(&self) -> impl Iterator<Item = Completion> {
         let (tail, head) = (self.reading.tail.load(Relaxed), self.writing.head.load(Acquire));
         // SAFETY: each index is the tail in its turn, short of the head.
-        (0..head.wrapping_sub(tail)).map(move |offset| unsafe { self.take(tail.wrapping_add(offset)) })
+        (0..head.wrapping_sub(tail)).map(move |offset| unsafe { self.take(tail.wrapping_add(offset), drop) })
     }
 
     /// Drops the waiting completions of one queue pair.
@@ -227,20 +230,6 @@ impl CompletionQueue {
         Err(Overrun)
     }
 
-    /// For the one writer.
-    #[inline(always)]
-    fn write(&self, completion: Completion) -> Result<(), Overrun> {
-        // SAFETY: the ring stays while there is a writer.
-        let (ring, head) = (unsafe { &*self.ring.get() }, self.writing.head.load(Relaxed));
-        if head.wrapping_sub(self.writing.tail.load(Relaxed)) >= ring.capacity || self.overrun.load(Relaxed) {
-            self.find_room(head, ring.capacity)?;
-        }
-        // SAFETY: the slot lies at the head and less than a lap past the tail, so it is the writer's.
-        unsafe { ring.slot(head).write(completion) };
-        self.writing.head.store(head.wrapping_add(1), Release);
-        Ok(())
-    }
-
     #[inline(never)]
     fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
         self.sharing.has_several_writers.then(|| self.writing.turn.lock())
@@ -300,22 +289,43 @@ impl CompletionWriter {
 
     /// Adds the completion of a send queue's request, which frees the slots before `tail` when it is polled.
     #[inline(always)]
-    pub(crate) fn push_send(&mut self, mut completion: Completion, tail: u32) -> Result<(), Overrun> {
-        (completion.frees, self.reported) = ((self.send_queue, tail), tail);
-        self.push(completion, false)
+    pub(crate) fn push_send(&mut self, tail: u32, make: impl FnOnce() -> Completion) -> Result<(), Overrun> {
+        self.reported = tail;
+        self.write((self.send_queue, tail), false, make)
     }
 
-    /// Adds a completion. A queue that has overrun takes no more, so that none is missing from
-    /// the middle of what the application sees. Inlined, it builds the CQE in its slot.
+    /// Adds the completion of a receive.
     #[inline(always)]
-    pub(crate) fn push(&mut self, completion: Completion, solicited: bool) -> Result<(), Overrun> {
+    pub(crate) fn push(&mut self, solicited: bool, make: impl FnOnce() -> Completion) -> Result<(), Overrun> {
+        self.write((0, 0), solicited, make)
+    }
+
+    /// A queue that has overrun takes no more, so that none is missing from the middle of what the
+    /// application sees. Inlined, it has the CQE made in its slot, at a third of the cost of moving it there.
+    #[inline(always)]
+    fn write(
+        &self,
+        frees: (u32, u32),
+        solicited: bool,
+        make: impl FnOnce() -> Completion,
+    ) -> Result<(), Overrun> {
         let queue = &*self.queue;
-        if !(queue.sharing.has_several_writers | queue.sharing.has_channel) {
-            return queue.write(completion);
+        let is_plain = !(queue.sharing.has_several_writers | queue.sharing.has_channel);
+        let turn = if is_plain { None } else { queue.take_turn() };
+        // SAFETY: the ring stays while there is a writer.
+        let (ring, head) = (unsafe { &*queue.ring.get() }, queue.writing.head.load(Relaxed));
+        if head.wrapping_sub(queue.writing.tail.load(Relaxed)) >= ring.capacity || queue.overrun.load(Relaxed)
+        {
+            queue.find_room(head, ring.capacity)?;
         }
-        let (turn, is_solicited) = (queue.take_turn(), solicited || completion.status != Status::Success);
-        queue.write(completion)?;
-        queue.announce(turn, is_solicited);
+        // SAFETY: the slot lies at the head and less than a lap past the tail, so it is the writer's.
+        let completion = unsafe { &mut *ring.slot(head).cast::<MaybeUninit<Completion>>() }.write(make());
+        completion.frees = frees;
+        let is_solicited = solicited || completion.status != Status::Success;
+        queue.writing.head.store(head.wrapping_add(1), Release);
+        if !is_plain {
+            queue.announce(turn, is_solicited);
+        }
         Ok(())
     }
 }

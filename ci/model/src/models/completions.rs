@@ -25,7 +25,7 @@ fn completion(id: u32) -> Completion {
 }
 
 fn complete(writer: &mut CompletionWriter, id: u32) {
-    writer.push(completion(id), false).unwrap();
+    writer.push(false, || completion(id)).unwrap();
 }
 
 fn poll(queue: &CompletionQueue, ids: &mut Vec<u32>) -> usize {
@@ -40,7 +40,7 @@ fn spawn_worker(mut writer: CompletionWriter, id: u32) -> JoinHandle<()> {
 pub fn entries_arrive_in_order_until_one_overruns() {
     let (queue, _) = queue(ONE_WORKER);
     let mut writer = queue.writer();
-    let worker = spawn(move || (0..3).take_while(|&id| writer.push(completion(id), false).is_ok()).count());
+    let worker = spawn(move || (0..3).take_while(|&id| writer.push(false, || completion(id)).is_ok()).count());
     let mut ids = Vec::new();
     while ids.len() < 3 {
         let has_overrun = queue.has_overrun();
@@ -57,7 +57,7 @@ pub fn entries_arrive_in_order_until_one_overruns() {
 pub fn a_send_slot_is_reused_only_after_its_completion_is_polled() {
     let ((queue, _), polled, slot) = (queue(ONE_WORKER), Arc::<Polled>::default(), Arc::<Memory>::default());
     let (mut writer, wqe) = (queue.send_writer(&polled), Arc::clone(&slot));
-    let worker = spawn(move || writer.push_send(completion(wqe.read()), 1).unwrap());
+    let worker = spawn(move || writer.push_send(1, || completion(wqe.read())).unwrap());
     let poster = spawn(move || (polled.get() == 1).then(|| slot.write(1)));
     while poll(&queue, &mut Vec::new()) == 0 {
         yield_now();

@@ -205,11 +205,12 @@ impl Requester {
             if wqe.flags.intersects(Flags::SIGNALED | Flags::ATTACHED) {
                 must_linger |= wqe.frames().is_some();
                 if wqe.is_signaled() && !must_linger {
-                    let completion =
-                        Completion::success(wqe.id, wqe.kind, endpoint.identity.queue_pair, wqe.bytes);
+                    let (id, kind, bytes, number) =
+                        (wqe.id, wqe.kind, wqe.bytes, endpoint.identity.queue_pair);
                     self.oldest = oldest;
                     self.queue.release_to(oldest.index);
-                    self.completions.push_send(completion, oldest.index)?;
+                    self.completions
+                        .push_send(oldest.index, || Completion::success(id, kind, number, bytes))?;
                 }
             }
         }

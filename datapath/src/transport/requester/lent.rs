@@ -62,7 +62,7 @@ impl Requester {
             let completion = wqe.is_signaled().then(|| Completion::success(wqe.id, kind, number, wqe.bytes));
             self.queue.discard_oldest();
             if let Some(completion) = completion {
-                self.completions.push_send(completion, self.queue.tail())?;
+                self.completions.push_send(self.queue.tail(), || completion)?;
             }
         }
         Ok(())

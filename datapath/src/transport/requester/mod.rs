@@ -441,7 +441,7 @@ impl Requester {
         let completion = Completion::failure(wqe.id, wqe.kind, endpoint.identity.queue_pair, status, fault);
         self.queue.discard_oldest();
         // An overrun has raised its own event, and this queue pair is failing already.
-        let _ = self.completions.push_send(completion, self.queue.tail());
+        let _ = self.completions.push_send(self.queue.tail(), || completion);
     }
 }
 

@@ -93,7 +93,7 @@ impl Executor {
             fault,
         );
         // An overrun raises its own event, and this receive has failed either way.
-        let _ = self.completions.push(completion, false);
+        let _ = self.completions.push(false, || completion);
     }
 
     /// A message starts only between messages, and goes on only as what it began as (IBA 9.7.4.1.3).
@@ -154,7 +154,7 @@ impl Executor {
         solicited: bool,
     ) -> Result<(), Overrun> {
         let completion = self.finish_receive(endpoint, trailer, CompletionKind::Receive, bytes);
-        self.completions.push(completion, solicited)
+        self.completions.push(solicited, completion)
     }
 
     /// That message has got `bytes` more.
@@ -209,7 +209,7 @@ impl Executor {
         if ends && (opcode.kind == Kind::Send || opcode.trailer == Trailer::Immediate) {
             let completion =
                 self.finish_receive(endpoint, (opcode.trailer, header.trailer), kind, message.placed_bytes);
-            self.completions.push(completion, header.solicited)?;
+            self.completions.push(header.solicited, completion)?;
         }
         Ok(())
     }
@@ -287,15 +287,12 @@ impl Executor {
         keys.scatter(domain, sges, 0, network.grh()[..].into()).map_err(bad_receive)?;
         keys.scatter(domain, sges, GRH_BYTES as u32, payload).map_err(bad_receive)?;
         let priority = network.vlan().map_or(0, |vlan| vlan.priority);
-        let completion = self
-            .finish_receive(
-                endpoint,
-                (header.opcode.trailer, header.trailer),
-                CompletionKind::Receive,
-                bytes as u32,
-            )
-            .of_datagram(header.source, priority, network.framing == Framing::Ipv4);
-        Ok(self.completions.push(completion, header.solicited)?)
+        let (trailer, over_ipv4) =
+            ((header.opcode.trailer, header.trailer), network.framing == Framing::Ipv4);
+        let completion = self.finish_receive(endpoint, trailer, CompletionKind::Receive, bytes as u32);
+        Ok(self
+            .completions
+            .push(header.solicited, || completion().of_datagram(header.source, priority, over_ipv4))?)
     }
 
     #[inline]
@@ -317,9 +314,10 @@ impl Executor {
         trailer: (Trailer, u32),
         kind: CompletionKind,
         bytes: u32,
-    ) -> Completion {
+    ) -> impl FnOnce() -> Completion + use<> {
         self.holds_receive = false;
-        Completion::success(self.receive.id, kind, endpoint.identity.queue_pair, bytes).with_trailer(trailer)
+        let (id, number) = (self.receive.id, endpoint.identity.queue_pair);
+        move || Completion::success(id, kind, number, bytes).with_trailer(trailer)
     }
 }
 

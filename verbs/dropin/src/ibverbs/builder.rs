@@ -123,7 +123,7 @@ pub(super) fn operations(service: Service) -> u64 {
     })
 }
 
-#[inline]
+#[inline(always)]
 fn with_draft<R>(qp: &Qp, body: impl FnOnce(&mut Draft) -> R) -> Result<R> {
     let builder = qp.builder.as_ref().ok_or(Errno::INVALID)?;
     // SAFETY: the calls that come here are made from `ibv_wr_start` to the batch's end, under the lock.
