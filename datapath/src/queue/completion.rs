@@ -118,6 +118,8 @@ pub struct Completion {
     service_level: u8,
     path_bits: u8,
     over_ipv4: bool,
+    /// With no hole here, the second half is cleared in two aligned stores.
+    padding: u8,
     /// A send queue's serial number, and the index before which polling this frees its slots.
     pub(super) frees: (u32, u32),
     /// Only a failure has one.
@@ -152,6 +154,7 @@ impl Completion {
             service_level: 0,
             path_bits: 0,
             over_ipv4: false,
+            padding: 0,
             frees: (0, 0),
             fault: None,
         }

@@ -1,28 +1,37 @@
 //! A completion queue's memory. It drops none of its entries, since only the queue knows which are there.
 
 use std::cell::UnsafeCell;
-use std::mem::ManuallyDrop;
 
-use super::completion::{Completion, CompletionKind};
-use crate::wire::Qpn;
+use super::completion::Completion;
 
-#[repr(align(64))]
-struct Slot(UnsafeCell<ManuallyDrop<Completion>>);
+const SLOT_BYTES: usize = size_of::<Completion>();
 
 pub(super) struct CqeRing {
-    slots: Box<[Slot]>,
+    /// The slots start at the first cache line in it. Asking malloc for that alignment leaves holes, in which
+    /// the rings of later resizes do not fit.
+    words: Box<[UnsafeCell<u64>]>,
+    offset_bytes: usize,
+    mask: u32,
     pub capacity: u32,
 }
 
 impl CqeRing {
-    /// Every slot is written, so that no packet waits for a page.
     pub fn new(capacity: u32) -> Self {
-        let blank = || ManuallyDrop::new(Completion::success(0, CompletionKind::Receive, Qpn::default(), 0));
-        Self { slots: (0..capacity.next_power_of_two()).map(|_| Slot(blank().into())).collect(), capacity }
+        let slots = capacity.next_power_of_two();
+        // Unlike zeros, these are written now, so that no packet waits for a page.
+        let words: Box<[_]> =
+            (0..(slots as usize + 1) * SLOT_BYTES / 8).map(|_| UnsafeCell::new(u64::MAX)).collect();
+        Self {
+            offset_bytes: words.as_ptr().addr().wrapping_neg() % SLOT_BYTES,
+            words,
+            mask: slots - 1,
+            capacity,
+        }
     }
 
     #[inline]
     pub fn slot(&self, index: u32) -> *mut Completion {
-        self.slots[index as usize & (self.slots.len() - 1)].0.get().cast()
+        let first = UnsafeCell::raw_get(self.words.as_ptr()).wrapping_byte_add(self.offset_bytes);
+        first.cast::<Completion>().wrapping_add((index & self.mask) as usize)
     }
 }

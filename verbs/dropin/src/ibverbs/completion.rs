@@ -69,7 +69,7 @@ impl Cq {
     /// Makes the next completion the current one.
     #[inline]
     fn advance(&self, cursor: &mut Cursor) -> Result<()> {
-        if self.completions.poll_each(1, |completion| cursor.current = *work_completion(&completion))? == 0 {
+        if self.completions.poll_each(1, |completion| cursor.current = work_completion(completion))? == 0 {
             return Err(Errno(libc::ENOENT));
         }
         self.write(|c| (c.wr_id, c.status) = (cursor.current.wr_id, cursor.current.status));
@@ -78,9 +78,12 @@ impl Cq {
 }
 
 #[inline]
-fn work_completion(completion: &Completion) -> &ibv_wc {
+fn work_completion(completion: Completion) -> ibv_wc {
     // SAFETY: a completion begins with the fields of an `ibv_wc`, and is aligned as one.
-    unsafe { &*std::ptr::from_ref(completion).cast() }
+    let copy = unsafe { std::ptr::from_ref(&completion).cast::<ibv_wc>().read() };
+    // A success owns nothing, and to drop it in place would keep it out of registers.
+    drop(completion.ok().map(std::mem::forget));
+    copy
 }
 
 fn create(
@@ -182,7 +185,7 @@ callback! {
         // SAFETY: the queue is alive, and no more than `room` completions are written to the program's array.
         let count = unsafe {
             Cq::from_classic(cq)?.completions.poll_each(room.max(0) as usize, move |completion| {
-                next.write(*work_completion(&completion));
+                next.write(work_completion(completion));
                 next = next.add(1);
             })
         };
