@@ -71,6 +71,12 @@ impl SharedState {
         State::from_code(self.state.load(Ordering::SeqCst).into()).unwrap_or(State::Error)
     }
 
+    /// Whether it was RTS a moment ago.
+    #[inline]
+    pub fn is_ready_to_send(&self) -> bool {
+        self.state.load(Ordering::SeqCst) == State::ReadyToSend as u8
+    }
+
     pub(super) fn set(&self, state: State) {
         self.state.store(state as u8, Ordering::SeqCst);
     }

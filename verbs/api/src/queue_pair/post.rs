@@ -25,8 +25,7 @@ impl QueuePair {
     /// Starts a batch of requests that share one doorbell. Other posters wait until it ends.
     #[inline]
     pub fn send_batch(&self) -> SendBatch<'_> {
-        let queue = self.0.sends.lock();
-        SendBatch { owner: &self.0, queue, state: self.state() }
+        SendBatch { owner: &self.0, queue: self.0.sends.lock() }
     }
 
     /// Posts a receive for the peer's next SEND, or WRITE with immediate data.
@@ -54,7 +53,6 @@ impl QueuePair {
 /// Requests on their way into a send queue. They start when it is dropped.
 pub struct SendBatch<'a> {
     owner: &'a Inner,
-    state: State,
     queue: MutexGuard<'a, SendQueue>,
 }
 
@@ -72,7 +70,7 @@ impl SendBatch<'_> {
     pub fn push_usual(&mut self, request: &SendRequest<'_>) -> bool {
         let (SendRequest { id, ref operation, flags, data, .. }, options) = (*request, &self.owner.options);
         let (kind, sizes) = (operation.kind, &options.capacities);
-        if self.state != State::ReadyToSend
+        if !self.owner.state.is_ready_to_send()
             || options.service != Service::ReliableConnected
             || !matches!(kind, CompletionKind::Send | CompletionKind::Write | CompletionKind::Read)
         {
@@ -112,10 +110,11 @@ impl SendBatch<'_> {
     #[inline(never)]
     fn push_any(&mut self, request: SendRequest<'_>) -> Result<()> {
         let (options, operation) = (&self.owner.options, &request.operation);
-        if matches!(self.state, State::Reset | State::Init | State::ReadyToReceive)
+        let state = self.owner.state.get();
+        if matches!(state, State::Reset | State::Init | State::ReadyToReceive)
             || !operation.suits(options.service)
         {
-            return Err(self.refuse(operation));
+            return Err(self.refuse(operation, state));
         }
         let (kind, sizes) = (operation.opcode.kind, &options.capacities);
         let (payload, bytes, fits) = match &request.data {
@@ -176,10 +175,10 @@ impl SendBatch<'_> {
     }
 
     #[cold]
-    fn refuse(&self, operation: &Operation) -> Error {
+    fn refuse(&self, operation: &Operation, state: State) -> Error {
         let service = self.owner.options.service;
         Error::invalid(match operation.suits(service) {
-            true => format!("requests cannot be posted in {}; move the queue pair to RTS first", self.state),
+            true => format!("requests cannot be posted in {state}; move the queue pair to RTS first"),
             false => {
                 format!("a {service} queue pair has no {:?} operation of this form; use RC", operation.kind)
             }
