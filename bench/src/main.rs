@@ -36,7 +36,9 @@ const USAGE: u8 = 2;
 fn main() -> ExitCode {
     let plan = match cli::Program::try_parse() {
         Ok(cli::Program::Report(options)) => return exit(Ok(report::run(&options))),
-        Ok(cli::Program::Manual(options)) => return exit(Ok(manual::write(&options))),
+        Ok(cli::Program::Manual(options)) => {
+            return exit(Ok(manual::write(&options, <cli::Program as clap::CommandFactory>::command)));
+        }
         Ok(cli::Program::Test(command)) => command.plan(),
         Err(help)
             if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>

@@ -3,10 +3,8 @@
 use std::path::PathBuf;
 use std::{fs, io};
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::cli::Program;
 use crate::error::{Error, Result};
 
 /// Write the man pages, and completions for bash, fish and zsh
@@ -16,12 +14,12 @@ pub struct Options {
     folder: PathBuf,
 }
 
-pub fn write(Options { folder }: &Options) -> Result<()> {
+pub fn write(Options { folder }: &Options, command: fn() -> clap::Command) -> Result<()> {
     let write = || -> io::Result<()> {
         fs::create_dir_all(folder)?;
-        clap_mangen::generate_to(Program::command(), folder)?;
+        clap_mangen::generate_to(command(), folder)?;
         for shell in [Shell::Bash, Shell::Fish, Shell::Zsh] {
-            clap_complete::generate_to(shell, &mut Program::command(), "xroce-bench", folder)?;
+            clap_complete::generate_to(shell, &mut command(), "xroce-bench", folder)?;
         }
         // For a name with a hyphen, clap_complete 4.6 sets one label and tests for another.
         let bash = folder.join("xroce-bench.bash");

@@ -232,19 +232,20 @@ fn served() -> [Row; 3] {
     ]
 }
 
-fn memory() -> [Row; 6] {
+fn memory() -> [Row; 7] {
     let link = |arguments: &str| Probe::Memory(arguments.into());
-    let one_core = |mtu: u32, arguments| {
+    let one_core = |mtu: u32, arguments, share| {
         let work = format!("Memory link, both ends on one core: 64 KiB writes, MTU {mtu}");
         row(format!("memory-write-{mtu}"), work, link(arguments), "gbps")
             .against(Probe::MemoryCeiling(format!("1 {mtu}")))
-            .target(AtLeast(0.8))
+            .target(AtLeast(share))
     };
     let same_host =
         |name| row(name, "Two processes on one host: ib_write_bw", stock_writes(Route::SameHost), "gbps");
     [
-        one_core(2048, "write-bw -s 64K -m 2048 --cpus 0"),
-        one_core(4096, ONE_CORE_WRITES),
+        one_core(1024, "write-bw -s 64K -m 1024 --cpus 0", 0.7),
+        one_core(2048, "write-bw -s 64K -m 2048 --cpus 0", 0.8),
+        one_core(4096, ONE_CORE_WRITES, 0.9),
         row(
             "memory-two-workers",
             "Two workers, each driving its own pair of ends",

@@ -22,7 +22,7 @@ impl Engine {
         if let Some(mut guard) = if self.mode == Mode::Manual { Some(lock.lock()) } else { lock.try_lock() } {
             let result = command(&mut guard);
             if guard.dispatcher.scheduler.has_work() && self.mode == Mode::Inline {
-                self.run_for_caller(worker, Instant::now(), |now| guard.step(now));
+                self.run_for_caller(worker, |now| guard.step(now));
             }
             self.leave(worker, guard);
             return result;

@@ -71,24 +71,12 @@ impl Engine {
         })
     }
 
-    /// Destroys a queue pair that exists, once what was posted has left. Its outstanding requests never complete.
-    pub fn destroy_queue_pair(&self, number: Qpn) {
-        self.drain_queue_pair(number);
-        let scheduled = self.at_home(number, |worker, number| {
-            worker.settle(number);
-            worker.dispatcher.scheduler.remove(number)
-        });
-        drop(scheduled);
-        self.strike_ack(number);
-        self.numbers.lock().give_back(number);
-    }
-
     /// The worker that a queue pair lives on at the moment.
     pub fn home_of(&self, number: Qpn) -> usize {
         self.shared.mailboxes.home(slot_of(number))
     }
 
-    fn at_home<R, F>(&self, number: Qpn, mut command: F) -> R
+    pub(super) fn at_home<R, F>(&self, number: Qpn, mut command: F) -> R
     where
         R: Send + 'static,
         F: FnOnce(&mut Worker, Qpn) -> R + Send + 'static,

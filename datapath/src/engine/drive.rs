@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::doorbell::Doorbell;
 use super::handle::{Engine, Mode};
 use super::numbering::slot_of;
+use super::presence::Presence;
 use super::timing::{ATTENDANCE, CORK_REQUESTS, FEW_FRAMES, STEPS_PER_POST};
 use super::worker::{Activity, Worker};
 use crate::sync::MutexGuard;
@@ -75,9 +76,7 @@ impl Engine {
     /// Sends a post now, or has whoever holds its worker do so.
     #[inline]
     fn transmit(&self, home: usize, number: Qpn, doorbell: &Doorbell) {
-        if self.workers() > 1 {
-            VIEW.set(View { home, ..self.view() });
-        }
+        self.note_use(number);
         let Some(mut worker) = self.shared.workers[home].try_lock() else {
             return self.hand_over(home, number, doorbell);
         };
@@ -85,11 +84,11 @@ impl Engine {
             drop(worker);
             return self.hand_over(home, number, doorbell);
         }
-        self.run_for_caller(home, Instant::now(), |now| {
+        self.run_for_caller(home, |now| {
             // The request leaves first. The steps are for a long message, or one to this device.
             let (mut last, mut frames) = (worker.transmit(now), 0);
             for _ in 1..STEPS_PER_POST {
-                if last.frames == 0 || !last.pending {
+                if (last.frames == 0 || !last.pending) && now < worker.step_due {
                     break;
                 }
                 frames += last.frames;
@@ -132,7 +131,15 @@ impl Engine {
                 return;
             };
             is_wanted.swap(false, Acquire);
-            self.run_for_caller(id, Instant::now(), |now| worker.step(now));
+            self.run_for_caller(id, |now| worker.step(now));
+        }
+    }
+
+    /// Says that this thread posts to a queue pair, and so will poll its worker.
+    #[inline]
+    pub fn note_use(&self, number: Qpn) {
+        if self.workers() > 1 {
+            VIEW.set(View { home: self.shared.mailboxes.home(slot_of(number)), ..self.view() });
         }
     }
 
@@ -179,8 +186,11 @@ impl Engine {
                 // Another thread may have run it since the clock was read, and its time must not go back.
                 now = now.max(worker.dispatcher.cx.now);
                 let activity;
-                (activity, now) = self.run_for_caller(id, now, |now| worker.step(now));
+                (activity, now) = attend(presence, now, |now| worker.step(now));
                 moved |= activity.frames != 0;
+                if activity.frames != 0 || activity.pending {
+                    presence.keep_alert(&self.shared.mailboxes[id].waker);
+                }
                 self.leave(id, worker);
             } else if !will_sleep() {
                 presence.ask_for_worker();
@@ -217,24 +227,23 @@ impl Engine {
         (all, deadline)
     }
 
-    /// Returns what the work did, and about when it ended.
+    /// Runs work that a call has brought. Even if nothing left, it may have set a timer.
     #[inline]
-    pub(super) fn run_for_caller(
-        &self,
-        id: usize,
-        now: Instant,
-        work: impl FnOnce(Instant) -> Activity,
-    ) -> (Activity, Instant) {
+    pub(super) fn run_for_caller(&self, id: usize, work: impl FnOnce(Instant) -> Activity) {
         let mailbox = &self.shared.mailboxes[id];
-        mailbox.presence.note_inside();
-        let activity = work(now);
-        let now = if activity.frames > FEW_FRAMES { Instant::now() } else { now };
-        mailbox.presence.note_call(now);
-        if activity.frames != 0 || activity.pending {
-            mailbox.presence.keep_alert(&mailbox.waker);
-        }
-        (activity, now)
+        attend(&mailbox.presence, Instant::now(), work);
+        mailbox.presence.keep_alert(&mailbox.waker);
     }
+}
+
+/// Returns what the work did, and about when it ended.
+#[inline]
+fn attend(presence: &Presence, now: Instant, work: impl FnOnce(Instant) -> Activity) -> (Activity, Instant) {
+    presence.note_inside();
+    let activity = work(now);
+    let now = if activity.frames > FEW_FRAMES { Instant::now() } else { now };
+    presence.note_call(now);
+    (activity, now)
 }
 
 #[cfg(test)]
@@ -244,7 +253,7 @@ mod tests {
 
     use super::*;
     use crate::engine::background;
-    use crate::engine::presence::{DOZING, NAPPING};
+    use crate::engine::presence::{AWAKE, DOZING, NAPPING, RESTING};
     use crate::link::Nic;
     use crate::memory::Domain;
     use crate::queue::{CompletionQueue, Observer, ReceiveQueue, send_queue};
@@ -306,6 +315,18 @@ mod tests {
             std::thread::sleep(Duration::from_millis(1));
             !completions.is_empty()
         }));
+    }
+
+    #[test]
+    fn a_post_that_sends_nothing_wakes_a_resting_thread_and_takes_a_step_that_is_due() {
+        let engine = unattended(1);
+        let ((number, doorbell, _), posture) =
+            (posted(&engine, 0), &engine.shared.mailboxes[0].presence.posture);
+        posture.store(RESTING, Relaxed);
+        engine.shared.workers[0].lock().step_due = Instant(0);
+        engine.ring(number, &doorbell, || 0);
+        assert_eq!(posture.load(Relaxed), AWAKE);
+        assert_ne!(engine.shared.workers[0].lock().step_due, Instant(0));
     }
 
     #[test]

@@ -13,6 +13,7 @@ mod drive;
 mod ending;
 mod handle;
 mod held;
+mod last_acks;
 mod locking;
 mod mailbox;
 mod migration;

@@ -78,7 +78,7 @@ impl ReadyList {
 }
 
 /// What came of a turn.
-struct Turn {
+struct TurnOutcome {
     packets: u32,
     backlog: Backlog,
     wait: Wait,
@@ -241,7 +241,7 @@ impl Scheduler {
 
     /// `None` if the slot's queue pair has gone.
     #[inline]
-    fn turn(&mut self, slot: Slot, cx: &mut Context, link: &mut dyn Link) -> Option<Turn> {
+    fn turn(&mut self, slot: Slot, cx: &mut Context, link: &mut dyn Link) -> Option<TurnOutcome> {
         let Scheduled { queue_pair, path: id, counted, .. } =
             self.queue_pairs[usize::from(slot)].as_deref_mut()?;
         let (standing, path) = (self.paths.standing(*id, slot), self.paths.state(*id));
@@ -273,6 +273,6 @@ impl Scheduler {
             self.timers.arm(next, opens_at);
             next_in_line = None;
         }
-        Some(Turn { packets, backlog, wait, next_in_line })
+        Some(TurnOutcome { packets, backlog, wait, next_in_line })
     }
 }

@@ -11,6 +11,8 @@ pub(super) const CORK_REQUESTS: u32 = 8;
 pub(super) const BURST_POSTS: u8 = 4;
 /// The most steps that one post runs, to get a long message going.
 pub(super) const STEPS_PER_POST: usize = 4;
+/// A program whose posts complete at once may never poll in vain, so a post takes a step this often.
+pub(super) const POSTING_STEP: Nanos = Nanos::micros(20);
 /// These take so little time that the clock need not be read again.
 pub(super) const FEW_FRAMES: u32 = 4;
 

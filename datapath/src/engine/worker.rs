@@ -9,6 +9,7 @@ use super::dispatcher::Dispatcher;
 use super::mailbox::Mailboxes;
 use super::migration::Adoption;
 use super::scheduler::Scheduler;
+use super::timing::POSTING_STEP;
 use crate::counters::Counters;
 use crate::link::{Capture, Link, Tap};
 use crate::time::Instant;
@@ -17,6 +18,8 @@ use crate::wire::Qpn;
 
 /// About the most packets that one step sends.
 const TRANSMIT_BATCH: u32 = 64;
+/// The most batches that one command sends or receives, since others' traffic may never end.
+pub(super) const BATCHES_PER_COMMAND: usize = 64;
 
 pub(super) type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 
@@ -42,6 +45,8 @@ pub struct Worker {
     commands: Receiver<Command>,
     /// The mailbox's count of deposits when it was last emptied.
     deposits_read: u64,
+    /// When a caller that only posts must also take a whole step.
+    pub(super) step_due: Instant,
 }
 
 impl Worker {
@@ -51,7 +56,8 @@ impl Worker {
         commands: Receiver<Command>,
         mailboxes: &Arc<Mailboxes>,
     ) -> Self {
-        Self { link, tap: None, dispatcher: Dispatcher::new(id, mailboxes), commands, deposits_read: 0 }
+        let dispatcher = Dispatcher::new(id, mailboxes);
+        Self { link, tap: None, dispatcher, commands, deposits_read: 0, step_due: Instant(0) }
     }
 
     /// Makes the tables anew before the first step, since a page comes from the NUMA node of the thread
@@ -63,7 +69,7 @@ impl Worker {
 
     /// Does a bounded amount of everything that is due.
     pub fn step(&mut self, now: Instant) -> Activity {
-        self.dispatcher.cx.now = now;
+        (self.dispatcher.cx.now, self.step_due) = (now, Instant(now.0 + POSTING_STEP.0));
         let deposits = self.dispatcher.mailboxes[self.dispatcher.id].deposits();
         let (mail, is_left) =
             if deposits == self.deposits_read { (0, false) } else { self.read_mailbox(deposits) };

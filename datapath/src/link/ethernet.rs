@@ -1,5 +1,7 @@
 //! Runs as Ethernet frames on a port: the outer headers and the ICRC, each way.
 
+use std::os::fd::BorrowedFd;
+
 use arrayvec::ArrayVec;
 
 use super::seam::{Filter, Run, Sink, Writer};
@@ -44,8 +46,8 @@ pub trait EthernetPort: Port {
         filter: Option<&mut Filter<'_>>,
     ) -> usize;
 
-    /// Queues a copy of `frame`, and returns whether there was room.
-    fn send_frame(&mut self, frame: Frame<'_>) -> bool;
+    /// As [`Link::watch`](super::Link::watch).
+    fn watch_for(&mut self, sleeper: &mut Option<&mut dyn FnMut(BorrowedFd<'_>)>);
 }
 
 impl<P: Port> EthernetPort for P {
@@ -79,9 +81,11 @@ impl<P: Port> EthernetPort for P {
         frames
     }
 
-    #[inline]
-    fn send_frame(&mut self, frame: Frame<'_>) -> bool {
-        self.reserve(frame.len()).map(|mut room| room.copy_from(frame)).map(|()| self.commit()).is_some()
+    fn watch_for(&mut self, sleeper: &mut Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
+        self.watch(sleeper.is_some());
+        if let (Some(sleeper), Some(descriptor)) = (sleeper, self.descriptor()) {
+            sleeper(descriptor);
+        }
     }
 }
 

@@ -54,15 +54,19 @@ impl Nic {
     pub fn send_out(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
         match self.ports.first_mut().filter(|_| self.has_carrier) {
             Some(port) => port.send_run(self.templates.of(run), run.packets, write),
-            None => self.discard(run, DropReason::LinkDown),
+            None => self.discard(run, write, DropReason::LinkDown),
         }
     }
 
-    /// Counts a run as sent and dropped.
+    /// Counts a run as sent and dropped. It is still written, since that is what checks its keys.
     #[cold]
-    pub fn discard(&mut self, run: &Outbound<'_>, reason: DropReason) -> u32 {
-        self.intake.drops.add(reason, run.packets.into());
-        run.packets
+    pub fn discard(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>, reason: DropReason) -> u32 {
+        let template = self.templates.of(run);
+        let Some(frame) = self.loop_in.reserve(template.frame_bytes()) else { return 0 };
+        let room = &mut template.begin(frame);
+        let packets = (0..run.packets).take_while(|&index| write(index, room)).count();
+        self.intake.drops.add(reason, packets as u64);
+        packets as u32
     }
 
     /// Sends one datagram whose recipients only its contents tell. A multicast one goes to the network.
@@ -153,10 +157,7 @@ impl Link for Nic {
 
     fn watch(&mut self, mut sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
         for port in self.ports.iter_mut().map(Box::as_mut).chain([&mut self.loop_out as _]) {
-            port.watch(sleeper.is_some());
-            if let (Some(sleeper), Some(descriptor)) = (&mut sleeper, port.descriptor()) {
-                sleeper(descriptor);
-            }
+            port.watch_for(&mut sleeper);
         }
     }
 

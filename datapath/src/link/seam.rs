@@ -74,7 +74,7 @@ pub type Filter<'a> = dyn FnMut(Frame<'_>) -> bool + 'a;
 /// All the ways into and out of one worker. No method blocks or allocates.
 pub trait Link: Send {
     /// Has `write` make the packets of a run in turn, for as long as there is room. Returns how many
-    /// count as sent. A link that must drop them need not have them written.
+    /// count as sent. A link that must drop them has them written all the same.
     fn send(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32;
 
     /// Sends a packet whose payload is in place at the end of a lent frame.
@@ -117,5 +117,5 @@ pub fn copy_lent(
         room.write_copy(header, payload);
         true
     };
-    if link.send(&Outbound::one(path, header, bytes), write) == 0 { Handover::Full } else { Handover::Copied }
+    Handover::of_copy(link.send(&Outbound::one(path, header, bytes), write) != 0)
 }

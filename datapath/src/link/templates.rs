@@ -23,18 +23,18 @@ impl Templates {
     #[inline]
     pub fn of(&mut self, run: &Outbound<'_>) -> &Template {
         let serial = run.traffic_class.map_or(run.path.envelope.serial(), |_| 0);
-        let key = (serial, run.path.next_hop.mac_version(), run.bytes);
+        let key @ (_, mac, _) = (serial, run.path.next_hop.mac_word(), run.bytes);
         let (known, template) = &mut self.0[(8 * serial as usize + run.bytes / 4) % ENTRIES];
         if *known != key || serial == 0 {
             (*known, *template) = (key, None);
         }
-        template.get_or_insert_with(|| make(run))
+        template.get_or_insert_with(|| make(run, mac))
     }
 }
 
 #[inline(never)]
-fn make(run: &Outbound<'_>) -> Template {
-    let (envelope, next_hop) = (&run.path.envelope, run.path.next_hop.mac().unwrap_or_default());
+fn make(run: &Outbound<'_>, mac: u64) -> Template {
+    let (envelope, [next_hop @ .., _, _]) = (&run.path.envelope, mac.to_le_bytes());
     match run.traffic_class {
         None => envelope.template(next_hop, run.bytes),
         Some(traffic_class) => envelope.with_traffic_class(traffic_class).template(next_hop, run.bytes),

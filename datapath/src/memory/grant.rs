@@ -24,13 +24,13 @@ pub struct Grant<'a, P = Pass<'a>> {
 }
 
 /// Where a frame's two buffers meet inside a word of the user's, that word goes by way of a third.
-struct Seam {
+struct SplitWord {
     /// The word's bytes in the head, and in the tail.
     before: usize,
     after: usize,
 }
 
-impl Seam {
+impl SplitWord {
     fn new(user: *const u8, frame: Frame<'_>) -> Self {
         let into_word = (user.addr() + frame.head.len()) % WORD_BYTES;
         Self {
@@ -112,7 +112,7 @@ pub(super) unsafe fn read_in_parts(
     tail: &mut [u8],
     mut icrc: Option<&mut Icrc>,
 ) -> Result<(), Fault> {
-    let Seam { before, after } = Seam::new(source, Frame { head, tail });
+    let SplitWord { before, after } = SplitWord::new(source, Frame { head, tail });
     let ((head, word_start), (word_end, tail)) =
         (head.split_at_mut(head.len() - before), tail.split_at_mut(after));
     let word = &mut [0; WORD_BYTES][..before + after];
@@ -139,7 +139,7 @@ pub(super) unsafe fn write_in_parts(
     mut target: *mut u8,
     order: Order,
 ) -> Result<(), Fault> {
-    let Seam { before, after } = Seam::new(target, Frame { head, tail });
+    let SplitWord { before, after } = SplitWord::new(target, Frame { head, tail });
     let ((head, word_start), (word_end, tail)) = (head.split_at(head.len() - before), tail.split_at(after));
     let word = &mut [0; WORD_BYTES][..before + after];
     Frame { head: word_start, tail: word_end }.copy_to(word);

@@ -137,10 +137,7 @@ impl OpenRegion<'_> {
     /// `None` if the range reaches outside.
     #[inline]
     pub fn grant(&self, address: u64, bytes: usize) -> Option<Grant<'_, &Pass<'_>>> {
-        let offset = address.checked_sub(self.start)?;
-        if offset.checked_add(bytes as u64)? > self.length {
-            return None;
-        }
+        let offset = offset_within(self.key, address, bytes as u64, self.start, self.length).ok()?;
         // SAFETY: the range lies inside the region, which its table holds while our pass does, and all of which was present.
         Some(unsafe { Grant::new(self.memory.wrapping_add(offset as usize), bytes, self.key, &self.pass) })
     }
@@ -171,6 +168,6 @@ pub(super) fn offset_within(
 ) -> Result<u64, AccessError> {
     address
         .checked_sub(start)
-        .filter(|&offset| offset <= covered && length <= covered - offset)
+        .filter(|&offset| offset.checked_add(length).is_some_and(|end| end <= covered))
         .ok_or(AccessError::OutOfRange { key, address, length, start, covered })
 }

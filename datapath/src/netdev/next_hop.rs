@@ -78,13 +78,13 @@ impl NextHop {
     /// The last MAC that the neighbour was known by.
     #[inline]
     pub fn mac(&self) -> Option<Mac> {
-        let [mac @ .., known, _] = self.mac.load(Relaxed).to_le_bytes();
+        let [mac @ .., known, _] = self.mac_word().to_le_bytes();
         (known != 0).then_some(mac)
     }
 
-    /// A number that changes whenever the MAC does.
+    /// The same in the six low bytes of a word, which are zeros until it is known.
     #[inline]
-    pub fn mac_version(&self) -> u64 {
+    pub(crate) fn mac_word(&self) -> u64 {
         self.mac.load(Relaxed)
     }
 

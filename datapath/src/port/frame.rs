@@ -2,6 +2,13 @@
 
 use std::ops::Range;
 
+/// The longest frame that any port carries: RoCE MTU 4096 behind a VLAN tag, IPv6 and the
+/// longest transport headers, rounded up to whole cache lines.
+pub const MAX_FRAME_BYTES: usize = 4224;
+
+/// The least that a frame's first segment holds when there is a second, so headers never straddle.
+pub const MIN_HEAD_BYTES: usize = 128;
+
 /// A received frame, or a part of one. `tail` is empty when one buffer holds it all.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Frame<'a> {

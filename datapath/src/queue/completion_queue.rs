@@ -134,12 +134,10 @@ impl CompletionQueue {
     #[inline]
     unsafe fn take(&self, tail: u32, free: impl FnOnce((u32, u32))) -> Completion {
         // SAFETY: the slot holds a CQE, which is read once since the tail passes it.
-        let completion = unsafe {
-            let slot = (*self.ring.get()).slot(tail);
-            free((*slot).frees);
-            slot.read()
-        };
+        let completion = unsafe { (*self.ring.get()).slot(tail).read() };
         self.reading.tail.store(tail.wrapping_add(1), Release);
+        // Only now, or a request that another thread posts could complete before there is room for it.
+        free(completion.frees);
         completion
     }
 

@@ -244,11 +244,11 @@ impl Wqe {
         self.opcode.kind.fetches() || self.opcode.kind == Kind::AtomicWrite
     }
 
-    /// Whether it can leave behind the WQE before it with no ACK in between. A READ may not fit the window
-    /// until everything before it is acknowledged.
+    /// Whether it can leave behind the WQE before it with no ACK in between. One that needs a response may not fit
+    /// the window until everything before it is acknowledged.
     #[inline]
     pub(crate) fn follows_at_once(&self) -> bool {
-        !self.is_local() && self.opcode.kind != Kind::Read
+        !self.is_local() && !self.needs_response()
     }
 
     pub(crate) fn bind(&self) -> Bind {

@@ -338,10 +338,8 @@ impl QueuePair {
         if opcode.is_response() {
             let outcome = self.requester.handle_response(endpoint, cx, path, header, payload);
             self.notice_drained();
-            return outcome.unwrap_or_else(|failure| {
-                self.fail_send(failure);
-                Ok(())
-            });
+            let dropped = outcome.map_err(|failure| self.fail_send(failure)).ok().flatten();
+            return dropped.map_or(Ok(()), Err);
         }
         let outcome =
             self.responder.handle_request(endpoint, cx, network, header, payload, self.requester.is_full());

@@ -99,7 +99,7 @@ impl Window {
         self.opens_at
     }
 
-    /// Room is given out in no smaller SGEs than this, since each costs an ACK or a READ request.
+    /// Room is given out in no smaller pieces than this, since each costs an ACK or a READ request.
     #[inline]
     pub(super) fn least_turn(&self) -> u32 {
         self.ack_interval().min(TURN_PACKETS)

@@ -300,7 +300,8 @@ impl Header {
     /// Parses a packet from its BTH through its padding, into its headers and its payload.
     #[inline]
     pub fn read(packet: Frame<'_>) -> Result<(Self, Frame<'_>), Malformed> {
-        let bth = Bth::of(packet.head).ok_or(Malformed::Truncated)?;
+        // A copy, since another process may be rewriting the packet.
+        let bth = *Bth::of(packet.head).ok_or(Malformed::Truncated)?;
         let (opcode, payload_bytes) = (bth.opcode(), bth.payload_bytes(packet.len())?);
         let mut header = Self {
             solicited: bth.is_solicited(),

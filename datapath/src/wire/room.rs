@@ -42,16 +42,15 @@ impl Room<'_> {
         }
         let (packet, end) =
             self.frame.head[self.transport_at..].split_last_chunk_mut().expect("it has an ICRC");
-        let padding_bytes = payload_bytes.wrapping_neg() % 4;
-        if padding_bytes != 0 {
-            *packet.last_chunk_mut().expect("it is whole words") = [0; 4];
-        }
         let (headers, rest) = packet.split_at_mut(header_bytes);
-        let (payload, mut icrc) = (&mut rest[..payload_bytes], self.icrc);
+        let ((payload, padding), mut icrc) = (rest.split_at_mut(payload_bytes), self.icrc);
+        if !padding.is_empty() {
+            padding.fill(0);
+        }
         if Icrc::fuses(payload_bytes) {
             icrc = icrc.add_transport((&*headers).into());
             fill(payload.into(), Some(&mut icrc))?;
-            icrc.update([0; 3][..padding_bytes].into());
+            icrc.update((&*padding).into());
         } else {
             if payload_bytes != 0 {
                 fill(payload.into(), None)?;

@@ -124,6 +124,19 @@ fn frames_of_hardware_pass_the_icrc_and_are_rebuilt_byte_for_byte() {
     check_reading_and_writing(&frames);
 }
 
+#[test]
+fn sealing_leaves_a_payload_of_any_length_as_it_lies() {
+    let (_, frame) = &rxe()[0];
+    let (envelope, mut header) = (Envelope::new(addressing(frame)), parse(frame).unwrap().header);
+    header.opcode = Opcode::reliable(Kind::Send);
+    for bytes in (0..9).chain(253..265) {
+        let mut frame = vec![0xee; envelope.frame_bytes(&header, bytes)];
+        envelope.seal(&mut frame.as_mut_slice().into(), [2; 6], &header, bytes);
+        assert!(is_accepted(&frame));
+        assert_eq!(parse(&frame).unwrap().payload.to_vec(), vec![0xee; bytes]);
+    }
+}
+
 /// Offsets from the IP header or GRH, each with a mask.
 type Bits = &'static [(usize, u8)];
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use xroce_datapath::queue::{self, Completion, Event, Notice, Sharing};
 use xroce_datapath::reserve::Claim;
 
-use crate::device::{Resource, Ticket, claim_memory};
+use crate::device::{QuotaGuard, Resource, claim_memory};
 use crate::events::{EventQueue, Pushed};
 use crate::{AsyncEvent, Device, Error, ErrorKind, Limits, Result, Source, diagnostics};
 
@@ -19,6 +19,7 @@ const CHANNEL_OVERRUN: &str =
 
 /// Where armed completion queues announce an entry. Clones are the same channel.
 #[derive(Clone)]
+#[doc(alias = "ibv_comp_channel")]
 pub struct CompletionChannel {
     events: Arc<EventQueue<u64>>,
     /// Counts the handles and completion queues, which the queue above cannot.
@@ -30,6 +31,7 @@ impl CompletionChannel {
     /// if there is none. That queue must be [armed](CompletionQueue::arm) again.
     ///
     /// A channel that is never read overruns, which its queues report as [`Event::EventOverrun`].
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn next_event(&self, timeout: Option<Duration>) -> Option<u64> {
         self.events.wait(timeout)
     }
@@ -56,13 +58,14 @@ impl std::fmt::Debug for CompletionChannel {
 
 /// The outcomes of work requests, in order for each work queue. Clones are the same queue.
 #[derive(Clone)]
+#[doc(alias("CQ", "ibv_cq"))]
 pub struct CompletionQueue(Arc<Inner>);
 
 struct Inner {
     queue: Arc<queue::CompletionQueue>,
     device: Device,
     channel: Option<CompletionChannel>,
-    ticket: Ticket,
+    quota: QuotaGuard,
 }
 
 fn check_capacity(entries: u32) -> Result<Claim> {
@@ -75,11 +78,13 @@ fn check_capacity(entries: u32) -> Result<Claim> {
 
 impl Device {
     /// Creates a completion channel.
+    #[doc(alias = "ibv_create_comp_channel")]
     pub fn create_completion_channel(&self) -> Result<CompletionChannel> {
         Ok(CompletionChannel { events: EventQueue::new()?, users: Arc::default() })
     }
 
     /// Creates a completion queue, to be polled.
+    #[doc(alias = "ibv_create_cq")]
     pub fn create_completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
         self.create_completion_queue_with(entries, None, 0)
     }
@@ -102,10 +107,10 @@ impl Device {
         tag: u64,
     ) -> Result<CompletionQueue> {
         let _memory = check_capacity(entries)?;
-        let ticket = self.adapter.quotas.take(resource)?;
-        let (events, owner) = (channel.map(|channel| Arc::clone(&channel.events)), ticket.serial);
+        let quota = self.adapter.quotas.take(resource)?;
+        let (events, owner) = (channel.map(|channel| Arc::clone(&channel.events)), quota.serial);
         let (device_events, source) = (Arc::clone(&self.events), Source::CompletionQueue(tag));
-        let observer = self.observer(&ticket, source, move |notice| match (notice, &events) {
+        let observer = self.observer(&quota, source, move |notice| match (notice, &events) {
             (Notice::Completion, Some(events)) => {
                 let pushed = events.push(owner, tag);
                 if pushed == Pushed::FirstDropped {
@@ -119,12 +124,7 @@ impl Device {
         let sharing =
             Sharing { has_several_writers: self.engine().workers() > 1, has_channel: channel.is_some() };
         let queue = Arc::new(queue::CompletionQueue::new(entries, sharing, observer));
-        Ok(CompletionQueue(Arc::new(Inner {
-            queue,
-            device: self.clone(),
-            channel: channel.cloned(),
-            ticket,
-        })))
+        Ok(CompletionQueue(Arc::new(Inner { queue, device: self.clone(), channel: channel.cloned(), quota })))
     }
 }
 
@@ -134,6 +134,7 @@ impl CompletionQueue {
     /// queue has overrun and is empty. A send's completion frees its place in the send queue, and
     /// those of the requests before it.
     #[inline]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll_each(&self, limit: usize, each: impl FnMut(Completion)) -> Result<usize> {
         if limit == 0 {
             self.0.device.engine().poll_as(|| self.0.queue.is_armed());
@@ -185,6 +186,7 @@ impl CompletionQueue {
     /// Has the channel announce the next entry, once. With `solicited_only`, that is the next
     /// failure, or the next receive whose sender asked for it. Entries already there do not count,
     /// so poll after arming.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&self, solicited_only: bool) {
         self.0.queue.arm(solicited_only);
         if self.0.channel.is_some() {
@@ -198,6 +200,7 @@ impl CompletionQueue {
     }
 
     /// Changes how many entries fit, keeping those that are there, while traffic goes on.
+    #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&self, entries: u32) -> Result<()> {
         let _memory = check_capacity(entries)?;
         self.0.queue.resize(entries, |swap| self.0.device.engine().call(0, |_| swap())).map_err(|waiting| {
@@ -230,14 +233,14 @@ impl CompletionQueue {
 impl Drop for Inner {
     fn drop(&mut self) {
         if !self.device.is_inherited() {
-            self.device.events.forget(self.ticket.serial);
-            self.channel.iter().for_each(|channel| channel.events.forget(self.ticket.serial));
+            self.device.events.forget(self.quota.serial);
+            self.channel.iter().for_each(|channel| channel.events.forget(self.quota.serial));
         }
     }
 }
 
 impl std::fmt::Debug for CompletionQueue {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("CompletionQueue").field(&self.0.ticket.serial).finish()
+        f.debug_tuple("CompletionQueue").field(&self.0.quota.serial).finish()
     }
 }

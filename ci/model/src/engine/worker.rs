@@ -36,6 +36,7 @@ pub struct Worker {
     pub dispatcher: Dispatcher,
     /// Written in every step.
     pub region: Option<Arc<Memory>>,
+    pub step_due: Instant,
     mailboxes: Arc<Mailboxes>,
     commands: Receiver<Command>,
     deposits_read: u64,
@@ -94,8 +95,8 @@ impl Worker {
             scheduler: Scheduler { requests, is_ready: false },
             cx: Context { now: Instant(0) },
         };
-        let link = Box::new(Link(port));
-        Self { link, dispatcher, region: None, mailboxes, commands, deposits_read: 0, doorbell, served }
+        let (link, region, step_due) = (Box::new(Link(port)), None, Instant::NEVER);
+        Self { link, dispatcher, region, step_due, mailboxes, commands, deposits_read: 0, doorbell, served }
     }
 
     pub fn step(&mut self, _: Instant) -> Activity {

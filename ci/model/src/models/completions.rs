@@ -66,6 +66,16 @@ pub fn a_send_slot_is_reused_only_after_its_completion_is_polled() {
     worker.join().unwrap();
 }
 
+/// A queue as deep as its send queue, which another thread refills and sends from.
+pub fn a_freed_send_slot_has_room_for_its_completion() {
+    let ((queue, _), polled) = (queue(ONE_WORKER), Arc::<Polled>::default());
+    let mut writer = queue.send_writer(&polled);
+    (0..2).for_each(|id| writer.push_send(id + 1, || completion(id)).unwrap());
+    let poster = spawn(move || (polled.get() == 1).then(|| writer.push_send(3, || completion(2)).unwrap()));
+    queue.drain(1, drop);
+    poster.join().unwrap();
+}
+
 pub fn a_purge_hides_no_other_entry_from_a_poll() {
     let (queue, _) = queue(ONE_WORKER);
     (0..2).for_each(|id| complete(&mut queue.writer(), id));

@@ -55,6 +55,9 @@ models! {
         "queue/polled.rs": "self.0.load(",
         "queue/polled.rs": "self.0.store(",
     ];
+    completions::a_freed_send_slot_has_room_for_its_completion, None, [
+        "queue/polled.rs": "self.0.store(",
+    ];
     completions::a_purge_hides_no_other_entry_from_a_poll, None, [
         "queue/completion_queue.rs": "fn is_empty ... tail.load(",
     ];

@@ -2,7 +2,7 @@
 
 use std::arch::{asm, naked_asm};
 
-use super::{Fault, Order, Outcome};
+use super::terms::{Fault, Order, Outcome};
 use crate::wire::icrc::Level;
 use crate::wire::icrc::polynomial::distance;
 

@@ -14,10 +14,12 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
+mod terms;
 #[cfg(test)]
 mod tests;
 
 pub(super) use arch::{store, thread_pointer};
+pub(super) use terms::{Fault, Order};
 
 use crate::wire::icrc::{Icrc, Level};
 
@@ -26,49 +28,6 @@ const LANE_BYTES: usize = 16;
 
 /// Below this, summing the ragged ends of a copy apart costs more than a second pass over all of it.
 const UNEVEN_FOLDING_BYTES: usize = 2048;
-
-/// A message of up to this size becomes visible in ascending order.
-const ASCENDING_BYTES: usize = 4096;
-
-/// The order in which the words of one copy become visible.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Order {
-    Ascending,
-    /// Only the last 64 bytes ascend, after all the others.
-    EndLast,
-}
-
-impl Order {
-    /// For the part of a message that ends at this offset. A SEND's length is not known until its end.
-    #[inline]
-    pub fn up_to(offset: usize) -> Self {
-        if offset <= ASCENDING_BYTES { Self::Ascending } else { Self::EndLast }
-    }
-}
-
-/// The memory was unmapped, protected, or beyond the end of its file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Fault;
-
-/// What every routine returns, in two registers.
-#[repr(C)]
-struct Outcome {
-    faulted: u64,
-    /// What an atomic found, or the CRC register. Other routines leave anything here.
-    found: u64,
-}
-
-impl Outcome {
-    #[inline(always)]
-    fn found(self) -> Result<u64, Fault> {
-        if self.faulted == 0 { Ok(self.found) } else { Err(Fault) }
-    }
-
-    #[inline(always)]
-    fn done(self) -> Result<(), Fault> {
-        self.found().map(drop)
-    }
-}
 
 /// # Safety
 /// `source` is granted for the length of `target`.

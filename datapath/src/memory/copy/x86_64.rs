@@ -5,7 +5,7 @@
 use std::arch::x86_64::_mm256_zeroupper;
 use std::arch::{asm, naked_asm};
 
-use super::{Fault, Order, Outcome};
+use super::terms::{Fault, Order, Outcome};
 use crate::wire::icrc::Level;
 use crate::wire::icrc::arch::{CONSTANTS, Constants};
 

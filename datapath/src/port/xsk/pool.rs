@@ -229,6 +229,14 @@ pub enum Handover {
     Full,
 }
 
+impl Handover {
+    /// For a frame that had to be copied, given whether there was room.
+    #[inline]
+    pub fn of_copy(had_room: bool) -> Self {
+        if had_room { Self::Copied } else { Self::Full }
+    }
+}
+
 impl LentFrame<'_> {
     /// The frame.
     #[inline]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::receive::Receiver;
 use super::rings::{Arena, Rings};
 use super::transmit::Transmitter;
-use crate::port::{Frame, FrameMut, FramePool, Handover, LentFrame, Loan, Port, PortDrops, copy_lent};
+use crate::port::{Frame, FrameMut, FramePool, Handover, LentFrame, Loan, Port, PortDrops};
 
 /// What a port is given besides its rings.
 pub(super) struct Share {
@@ -97,7 +97,9 @@ impl<R: Rings> Port for RingPort<R> {
 
     #[inline]
     fn send_lent(&mut self, frame: LentFrame<'_>) -> Handover {
-        self.transmitter.send_lent(&mut self.rings, frame).unwrap_or_else(|frame| copy_lent(self, &frame))
+        self.transmitter
+            .send_lent(&mut self.rings, frame)
+            .unwrap_or_else(|frame| Handover::of_copy(self.send_frame(frame.frame())))
     }
 
     #[inline]

@@ -12,10 +12,8 @@ use crate::transport::settings::rnr_delay;
 use crate::transport::{Context, PathState};
 use crate::wire::{Header, Kind, Nak, Syndrome};
 
-/// The packet was used or dropped, unless the requester failed.
-type Handled = Result<Result<(), DropReason>, SendFailure>;
-
 impl Requester {
+    /// Returns why the packet was dropped, if it was.
     #[inline]
     pub fn handle_response(
         &mut self,
@@ -24,19 +22,19 @@ impl Requester {
         path: &mut PathState,
         header: &Header,
         payload: Frame<'_>,
-    ) -> Handled {
+    ) -> Result<Option<DropReason>, SendFailure> {
         let ahead = header.psn.ahead_of(self.acknowledged);
         if ahead != 0 && header.opcode.kind == Kind::ReadResponse {
             self.recovery.note_other_response(cx.now, &endpoint.settings, &path.rtt);
         }
         let Some(sequence) = u64::try_from(ahead).ok().map(|ahead| self.acknowledged + ahead) else {
-            return Ok(Err(DropReason::Stale));
+            return Ok(Some(DropReason::Stale));
         };
         let is_ack = header.opcode.kind == Kind::Acknowledge;
         // A sequence NAK names the packet that is expected, which may be one not yet sent.
         let names_next = is_ack && header.aeth.syndrome == Syndrome::Nak(Nak::Sequence);
         if sequence >= self.sent + u64::from(names_next) || self.acknowledged == self.sent {
-            return Ok(Err(DropReason::Stale));
+            return Ok(Some(DropReason::Stale));
         }
 
         let (asked, syndrome) = (self.acknowledged..self.next, header.aeth.syndrome);
@@ -54,19 +52,22 @@ impl Requester {
             }
             let was_late = self.probe.is_some() && self.end_probe(asked.clone(), is_ack);
             self.note_progress(endpoint, cx, path, asked.start, was_late);
+            if was_late {
+                self.recovery.expect_rest(cx.now, &path.rtt);
+            }
         }
 
-        let mut outcome = Ok(());
+        let mut dropped = None;
         match syndrome {
             Syndrome::Ack if reached => path.window.note_progress(
                 cx.now,
                 path.rtt.smoothed(),
                 (self.acknowledged - asked.start) as u32,
             ),
-            Syndrome::Ack if has_data => outcome = self.keep(cx, sequence, header, payload),
+            Syndrome::Ack if has_data => dropped = self.keep(cx, sequence, header, payload).err(),
             Syndrome::Nak(Nak::Sequence) => {
                 cx.counters.received_naks += 1;
-                self.gaps.naked = Some(sequence);
+                self.gaps.nak_sequence = Some(sequence);
             }
             Syndrome::Nak(nak) => {
                 cx.counters.received_naks += 1;
@@ -74,7 +75,7 @@ impl Requester {
             }
             Syndrome::ReceiverNotReady(timer) if reached => self.wait_for_receiver(endpoint, cx, timer)?,
             Syndrome::Ack | Syndrome::ReceiverNotReady(_) => {}
-            Syndrome::Reserved => outcome = Err(DropReason::Invalid),
+            Syndrome::Reserved => dropped = Some(DropReason::Invalid),
         }
         // A READ or atomic before this packet went unanswered: an implied NAK (IBA 9.7.6.1.2).
         if !reached && through > self.gaps.answered_until {
@@ -83,7 +84,8 @@ impl Requester {
         }
         let is_missing = match self.probe {
             None => {
-                self.acknowledged < self.gaps.answered_until || self.gaps.naked == Some(self.acknowledged)
+                self.acknowledged < self.gaps.answered_until
+                    || self.gaps.nak_sequence == Some(self.acknowledged)
             }
             // The rest of a flight says the same as its first, but the probe's own answer may have a gap too.
             Some(_) => !reached && (!had_gap || has_data && sequence + 1 == self.next),
@@ -91,7 +93,7 @@ impl Requester {
         if is_missing {
             self.go_back(cx, path);
         }
-        Ok(outcome)
+        Ok(dropped)
     }
 
     /// The packets from `before` to `acknowledged` have just been answered. If that ends a silence,

@@ -474,5 +474,5 @@ fn emit_copy(
             Ok(())
         }
     })?;
-    Ok(if sent { Handover::Copied } else { Handover::Full })
+    Ok(Handover::of_copy(sent))
 }

@@ -36,7 +36,7 @@ pub(super) struct Gaps {
     /// The responder has answered every request before this packet.
     pub answered_until: u64,
     /// The request that a sequence NAK said is missing.
-    pub naked: Option<u64>,
+    pub nak_sequence: Option<u64>,
     /// The end of the last probe after which the rest was taken to be on its way.
     resumed_from: Option<u64>,
     /// The end of those that a silence had written off, and that then proved to be slow. They stay out of
@@ -113,7 +113,7 @@ impl Requester {
         let is_rest_lost = match asked.start < self.gaps.answered_until {
             true if self.acknowledged < asked.end => return false,
             true => true,
-            false if is_ack => self.acknowledged == asked.end || self.gaps.naked == Some(asked.start),
+            false if is_ack => self.acknowledged == asked.end || self.gaps.nak_sequence == Some(asked.start),
             false => self.gaps.resumed_from == Some(asked.start),
         };
         self.probe = None;

@@ -143,6 +143,13 @@ impl Recovery {
         }
     }
 
+    /// A probe was answered, so the peer is running, and what is still in flight comes now or is lost.
+    pub fn expect_rest(&mut self, now: Instant, rtt: &Rtt) {
+        if self.early_at != Instant::NEVER {
+            self.early_at = self.early_at.min(now + rtt.bound());
+        }
+    }
+
     pub fn note_reported_loss(&mut self) {
         self.is_reported = true;
     }

@@ -5,8 +5,8 @@
 //! - It is *held* until the application's reply has left.
 //! - It then *lingers* for the peer's next message, so that one ACK covers several.
 //!
-//! Each is a bet, that a reply will come and that the peer is not waiting for the ACK. A bet that is
-//! lost costs its wait once, and is made more and more rarely.
+//! Each is a guess, that a reply will come and that the peer is not waiting for the ACK. A wrong guess
+//! costs its wait once, and is made more and more rarely.
 
 use std::ops::RangeInclusive;
 
@@ -17,7 +17,7 @@ use crate::wire::{Opcode, Syndrome};
 const WAIT: RangeInclusive<Nanos> = Nanos::micros(25)..=Nanos::micros(200);
 /// The most messages of a conversation that one ACK covers.
 const MAX_MESSAGES: u8 = 8;
-/// After this many lost bets in a row, one is made in every 2^10 chances.
+/// After this many wrong guesses in a row, one is made in every 2^10 chances.
 const MAX_LOSSES: u8 = 10;
 /// An ACK that leaves this long after it was due found nobody running the worker.
 const FORGOTTEN: Nanos = Nanos::micros(200);
@@ -31,7 +31,7 @@ struct Backoff {
 
 impl Backoff {
     #[inline]
-    fn is_worth_making(&mut self) -> bool {
+    fn may_try(&mut self) -> bool {
         let ready = self.rest == 0;
         self.rest = self.rest.saturating_sub(1);
         ready
@@ -97,7 +97,7 @@ impl Acknowledger {
         }
         if wanted || self.owed.is_some() {
             let may_hold = conversing && !mute && (lingered || self.owed.is_none());
-            let hold = may_hold && opcode.kind.is_acknowledged() && self.hold.is_worth_making();
+            let hold = may_hold && opcode.kind.is_acknowledged() && self.hold.may_try();
             (self.owed, self.timing) = (Some(Syndrome::Ack), if hold { Timing::Held } else { Timing::Now });
             if conversing {
                 let period = now - std::mem::replace(&mut self.heard_at, now);
@@ -115,7 +115,7 @@ impl Acknowledger {
             (self.hold.losses, self.messages) = (0, self.messages + 1);
             (self.timing, self.until) = match self.messages {
                 MAX_MESSAGES.. => (Timing::After, now + Nanos(1)),
-                _ if self.linger.is_worth_making() => (Timing::Lingering, now + self.wait),
+                _ if self.linger.may_try() => (Timing::Lingering, now + self.wait),
                 // The peer is waiting for it, so it shares the reply's system call.
                 _ => (Timing::Now, now),
             };

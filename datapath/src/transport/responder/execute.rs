@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Rejected;
+use super::rejection::Rejected;
 use crate::counters::DropReason;
 use crate::limits::MAX_MESSAGE_BYTES;
 use crate::memory::{Access, AccessError, Grant, Keys, OpenRegion};

@@ -5,6 +5,7 @@
 
 mod acknowledger;
 mod execute;
+mod rejection;
 mod replies;
 mod runs;
 
@@ -12,6 +13,8 @@ use std::sync::Arc;
 
 use self::acknowledger::Acknowledger;
 use self::execute::Executor;
+use self::rejection::Refusal;
+pub(super) use self::rejection::Rejected;
 use self::replies::Replies;
 use super::endpoint::Endpoint;
 use super::reorder::{Connection, Place, REACH_PACKETS};
@@ -21,51 +24,9 @@ use crate::journal::{Ack, AckTable};
 use crate::link::Link;
 use crate::memory::Keys;
 use crate::port::Frame;
-use crate::queue::{Cause, CompletionWriter, Event, Fault, Overrun, ReceiveQueue, Status};
+use crate::queue::{Cause, CompletionWriter, Event, Fault, ReceiveQueue};
 use crate::time::Instant;
 use crate::wire::{Aeth, Bth, Header, Kind, Nak, Network, Opcode, Psn, Service, Syndrome};
-
-/// Why a request had no effect.
-pub(super) enum Rejected {
-    /// The connection goes on.
-    Dropped(DropReason),
-    /// The connection ends.
-    Fatal(Box<Refusal>),
-    /// A completion was lost.
-    Overrun,
-}
-
-impl From<Overrun> for Rejected {
-    fn from(_: Overrun) -> Self {
-        Self::Overrun
-    }
-}
-
-/// An error that ends the connection (IBA 9.9.3).
-pub(super) struct Refusal {
-    nak: Nak,
-    cause: Cause,
-    /// How the receive that was being filled ends. Without one, an event tells the application.
-    receive: Option<Status>,
-}
-
-impl Refusal {
-    pub fn drop_reason(&self) -> DropReason {
-        if self.nak == Nak::InvalidRequest { DropReason::Invalid } else { DropReason::AccessDenied }
-    }
-}
-
-impl Rejected {
-    #[cold]
-    fn fatal(nak: Nak, cause: Cause, receive: Option<Status>) -> Self {
-        Self::Fatal(Box::new(Refusal { nak, cause, receive }))
-    }
-
-    #[cold]
-    fn invalid(why: &'static str) -> Self {
-        Self::fatal(Nak::InvalidRequest, Cause::Invalid(why), None)
-    }
-}
 
 /// The application may end as soon as it sees a message, with the ACK still owed.
 #[inline]

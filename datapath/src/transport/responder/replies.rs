@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::Rejected;
 use super::execute::{authorize, denied};
+use super::rejection::Rejected;
 use crate::counters::DropReason;
 use crate::limits::{MAX_MESSAGE_BYTES, MAX_READS};
 use crate::link::Link;
@@ -17,6 +17,7 @@ use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
 use crate::transport::endpoint::{Endpoint, emit};
 use crate::transport::middles::Middles;
+use crate::transport::window::MAX_FLIGHT_PACKETS;
 use crate::transport::{Backlog, Context, Turn};
 use crate::wire::{Aeth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
 
@@ -24,7 +25,7 @@ const WORD_BYTES: u32 = 8;
 
 /// A READ repeated from this far behind what was sent has overrun its requester, which keeps no
 /// window of ours.
-const OVERRUN_PACKETS: u64 = 256;
+const OVERRUN_PACKETS: u64 = MAX_FLIGHT_PACKETS as u64;
 /// Paced packets may catch up on this much lost time, since timers are coarser than the gaps.
 const PACING_SLACK: Nanos = Nanos::millis(2);
 

@@ -21,7 +21,6 @@ use xroce_netdev::Interface;
 pub(crate) use self::adapter::Adapter;
 pub use self::gids::{GidEntry, RoceVersion};
 pub use self::limits::Limits;
-pub(crate) use self::limits::QuotaGuard as Ticket;
 pub(crate) use self::limits::{QuotaGuard, Resource, claim_memory, engine_bytes, work_queue_bytes};
 pub(crate) use self::link::Link;
 pub use self::port::PortStatus;

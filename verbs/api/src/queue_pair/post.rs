@@ -17,19 +17,23 @@ const WORD_BYTES: u64 = 8;
 
 impl QueuePair {
     /// Posts one request to the send queue.
+    #[doc(alias = "ibv_post_send")]
     #[inline]
     pub fn post_send(&self, request: SendRequest<'_>) -> Result<()> {
         self.send_batch().push(request)
     }
 
-    /// Starts a batch of requests that share one doorbell. Other posters wait until it ends.
+    /// Starts a batch of requests that share one doorbell. Other posters wait until it ends, and so does a
+    /// [transition](Self::modify) to RESET or RTR.
     #[inline]
+    #[doc(alias = "ibv_wr_start")]
     pub fn send_batch(&self) -> SendBatch<'_> {
         SendBatch { owner: &self.0, queue: self.0.sends.lock() }
     }
 
     /// Posts a receive for the peer's next SEND, or WRITE with immediate data.
     #[inline]
+    #[doc(alias = "ibv_post_recv")]
     pub fn post_receive(&self, id: u64, pieces: &[Slice]) -> Result<()> {
         if self.0.options.shared_receives.is_some() {
             return Err(Error::invalid(
@@ -42,6 +46,7 @@ impl QueuePair {
             ));
         }
         shared_receive::post(&self.0.receives, id, pieces)?;
+        self.device().engine().note_use(self.number());
         // A flush takes the queue's lock too, so either it sees this receive, or this sees the state.
         if self.state() == State::Error {
             self.device().engine().ring(self.number(), &self.0.doorbell, || 0);
@@ -149,6 +154,7 @@ impl SendBatch<'_> {
     }
 
     /// Forgets every request that was added.
+    #[doc(alias = "ibv_wr_abort")]
     pub fn abort(mut self) {
         self.queue.ring.discard();
     }

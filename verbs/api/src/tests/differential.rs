@@ -42,24 +42,33 @@ impl Burst {
             2 => (random.usize(..=mtu), 20),
             _ => (random.usize(..=INLINE_BYTES), 50),
         };
-        Self { verb: random.u8(..8), bytes, is_inline: bytes <= INLINE_BYTES && random.bool(), left }
+        Self { verb: random.u8(..10), bytes, is_inline: bytes <= INLINE_BYTES && random.bool(), left }
     }
 
-    /// With a chance of one in `refusals`, the remote range reaches past its region.
+    /// With a chance of one in `refusals`, the remote range reaches past its region, or the local one.
     fn post(self, random: &mut Rng, from: &Side, to: &Side, refusals: u32) -> Result<()> {
         let region = |random: &mut Rng| usize::from(random.u8(..16) == 0);
         let (at, inline) =
             (random.usize(..MEMORY_BYTES / 2), pattern(random.u64(..), self.bytes.min(INLINE_BYTES)));
-        let local = from.regions[region(random)].slice(at..at + self.bytes);
+        let mut local = from.regions[region(random)].slice(at..at + self.bytes);
+        if random.u32(..refusals) == 0 {
+            local.address += (MEMORY_BYTES - at - self.bytes / 2) as u64;
+        }
+        let halves = halves(local);
         let there =
             if random.u32(..refusals) == 0 { MEMORY_BYTES - 1 } else { random.usize(..MEMORY_BYTES / 2) };
-        let remote = to.regions[region(random)].remote(there);
-        let data = if self.is_inline { Data::Inline(&inline) } else { Data::Piece(local) };
+        let remote = to.regions[region(random)].remote(there & !(7 * usize::from(self.verb == 4)));
+        let data = match random.u8(..20) {
+            0 => Data::Pieces(&halves),
+            _ if self.is_inline => Data::Inline(&inline),
+            _ => Data::Piece(local),
+        };
         let mut request = match self.verb {
             0 => SendRequest::send(data),
             1 => SendRequest::send_with_immediate(data, random.u32(..)),
             2 => SendRequest::write_with_immediate(data, remote, random.u32(..)),
             3 => SendRequest::read(local, remote),
+            4 => SendRequest::fetch_add(Slice { length: 8, ..local }, remote, random.u64(..)),
             _ => SendRequest::write(data, remote),
         };
         for (one_in, flag) in [
@@ -73,6 +82,21 @@ impl Burst {
             .queue_pair
             .post_send(if self.left == 1 { request.signaled() } else { request }.id(random.u64(..)))
     }
+}
+
+fn halves(whole: Slice) -> [Slice; 2] {
+    let length = whole.length / 2;
+    let address = whole.address + u64::from(length);
+    [Slice { length, ..whole }, Slice { address, length: whole.length - length, ..whole }]
+}
+
+/// Posts a receive somewhere, now and then in two pieces. With a chance of one in `refusals` it is too small.
+fn post_receive(random: &mut Rng, side: &Side, refusals: u32) -> Result<()> {
+    let bytes = if random.u32(..refusals) == 0 { 1 } else { MEMORY_BYTES / 2 };
+    let at = random.usize(..MEMORY_BYTES / 2);
+    let whole = side.regions[usize::from(random.u8(..8) == 0)].slice(at..at + bytes);
+    let pieces = if random.u8(..8) == 0 { &halves(whole)[..] } else { &[whole] };
+    side.end.queue_pair.post_receive(random.u64(..), pieces)
 }
 
 /// A frame without what is drawn afresh for each device: numbers, keys and addresses.
@@ -100,7 +124,7 @@ fn history(seed: u64, is_fast: bool) -> Vec<String> {
     let (mut random, sim) = (Rng::with_seed(seed), Sim::new(seed, 2, 1));
     sim.hosts.iter().filter(|_| !is_fast).for_each(|host| host.device.engine().forgo_fast_paths());
     let mut chance = |most: f64| [0.0, 0.0, most][random.usize(..3)];
-    let refusals = if chance(1.0) == 0.0 { u32::MAX } else { 400 };
+    let refusals = if chance(1.0) == 0.0 { u32::MAX } else { 600 };
     // A run that is refused asks its port for room once more than the general path, which would shift the dice.
     let backpressure = if refusals == u32::MAX { chance(0.1) } else { 0.0 };
     let (loss, duplication, reordering, corruption) =
@@ -132,10 +156,9 @@ fn history(seed: u64, is_fast: bool) -> Vec<String> {
     let mut history = Vec::new();
     sim.run_until(|| {
         for (index, (side, bursts)) in sides.iter().zip(&mut bursts).enumerate() {
-            let buffer = side.regions[0].slice(MEMORY_BYTES / 2..);
             while side.end.queue_pair.state() != State::Error
                 && random.u8(..16) != 0
-                && side.end.queue_pair.post_receive(0, &[buffer]).is_ok()
+                && post_receive(&mut random, side, refusals).is_ok()
             {}
             while random.u8(..32) != 0
                 && let Some(burst) = bursts.last_mut()

@@ -26,6 +26,41 @@ fn a_lost_packet_is_resent_across_the_psn_wrap() {
 }
 
 #[test]
+fn a_lost_last_packet_costs_one_silence() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    let (source, target) = (a.host.register(pattern(1, 4096)), b.host.register(vec![0; 4096]));
+    sim.lose(3..4, |header| header.opcode.kind == Kind::Write);
+    a.post(SendRequest::write(source.slice(..), target.remote(0)));
+    sim.run_for(Nanos::millis(21));
+    assert_eq!((a.statuses(), contents(&target)), (vec![Status::Success], contents(&source)));
+}
+
+#[test]
+fn a_request_that_may_wait_for_the_window_has_the_one_before_acknowledged() {
+    let (sim, a, b) = Sim::connected(&Terms::default());
+    let (local, remote) = (a.host.register(vec![0; 8]), b.host.register(vec![0; 8]));
+    for waiting in [
+        SendRequest::read(local.slice(..), remote.remote(0)),
+        SendRequest::fetch_add(local.slice(..), remote.remote(0), 1),
+        SendRequest::atomic_write(1, remote.remote(0)),
+    ] {
+        a.queue_pair.post_send(SendRequest::write(Data::Word(1), remote.remote(0))).unwrap();
+        a.post(waiting);
+        sim.settle();
+        assert!(sim.sent_by(0)[0].1.ack_request);
+    }
+}
+
+#[test]
+fn a_bad_local_key_fails_even_while_the_link_is_down() {
+    let (sim, a, _b) = Sim::connected(&Terms::default());
+    a.host.device.engine().set_link_up(false);
+    a.post(SendRequest::send(Slice { address: 0, length: 8, key: 1 }));
+    sim.run_for(Nanos::micros(10));
+    assert_eq!(a.statuses(), [Status::LocalProtection]);
+}
+
+#[test]
 fn a_lost_atomic_reply_adds_once() {
     let (sim, a, b) = Sim::connected(&Terms::default());
     let (results, counter) = (a.host.register(vec![0; 16]), b.host.register(40u64.to_ne_bytes().into()));

@@ -5,102 +5,19 @@
 //! with no data wait until the next begins. The calls between start and completion cannot fail, so the first
 //! error is kept, and then the whole batch is dropped.
 
-use std::cell::UnsafeCell;
 use std::ffi::c_void;
 
-use xroce::{Data, Qpn, Remote, SendBatch, SendRequest, Service, Slice, WindowType};
+use xroce::{Data, Qpn, Remote, Service, Slice, WindowType};
 
 use super::address::Ah;
+use super::draft::{Draft, Request, join, no_operation};
 use super::memory::Mw;
 use super::post;
-use super::queue_pair::Qp;
+use super::qp::Qp;
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, Result, slice};
 
-type Request = SendRequest<'static>;
-
 const NO_DATA: Data<'static> = Data::Pieces(&[]);
-
-pub(super) struct Builder(UnsafeCell<Draft>);
-
-// SAFETY: only the thread that holds the send queue's lock touches the draft, and it is the one that lets go.
-unsafe impl Send for Builder {}
-// SAFETY: as above.
-unsafe impl Sync for Builder {}
-
-#[derive(Default)]
-struct Draft {
-    batch: Option<SendBatch<'static>>,
-    request: Option<Request>,
-    /// A waiting datagram's data is in one of these. Inline data from several buffers is joined here too.
-    pieces: Vec<Slice>,
-    inline: Vec<u8>,
-    error: Option<Errno>,
-}
-
-impl Builder {
-    pub fn new(sizes: &ibv_qp_cap) -> Self {
-        Self(UnsafeCell::new(Draft {
-            pieces: Vec::with_capacity(sizes.max_send_sge as usize),
-            inline: Vec::with_capacity(sizes.max_inline_data as usize),
-            ..Draft::default()
-        }))
-    }
-}
-
-impl Draft {
-    /// Writes the request that waits, if one does.
-    #[inline]
-    fn submit_waiting(&mut self) -> Result<()> {
-        if self.request.is_some() { self.submit_kept() } else { Ok(()) }
-    }
-
-    #[inline(never)]
-    fn submit_kept(&mut self) -> Result<()> {
-        let data =
-            if self.inline.is_empty() { Data::Pieces(&self.pieces) } else { Data::Inline(&self.inline) };
-        let outcome = submit(&mut self.batch, &mut self.request, data);
-        self.pieces.clear();
-        self.inline.clear();
-        outcome
-    }
-
-    /// Inlined, it knows the form of the data, which halves its cost.
-    #[inline(always)]
-    fn set_data(&mut self, qp: &Qp, data: Data<'_>) -> Result<()> {
-        if let (Some(request), Some(batch)) = (&self.request, &mut self.batch)
-            && batch.push_usual(&request.with_data(data))
-        {
-            self.request = None;
-            return Ok(());
-        }
-        self.set_any_data(qp, data)
-    }
-
-    #[inline(never)]
-    fn set_any_data(&mut self, qp: &Qp, data: Data<'_>) -> Result<()> {
-        if qp.pair.options().service != Service::UnreliableDatagram || self.request.is_none() {
-            return submit(&mut self.batch, &mut self.request, data);
-        }
-        self.pieces.clear();
-        self.inline.clear();
-        match data {
-            Data::Inline(bytes) => return post::join(qp, &mut self.inline, bytes),
-            Data::Pieces(pieces) => self.pieces.extend_from_slice(pieces),
-            _ => {}
-        }
-        Ok(())
-    }
-}
-
-fn submit(batch: &mut Option<SendBatch<'_>>, request: &mut Option<Request>, data: Data<'_>) -> Result<()> {
-    let request = request.take().ok_or_else(no_operation)?;
-    batch.as_mut().map_or(Ok(()), |batch| Ok(batch.push(request.with_data(data))?))
-}
-
-fn no_operation() -> Errno {
-    Errno::INVALID.because("an ibv_wr_set_* call has no operation to go with; call ibv_wr_send or the like before each request's data")
-}
 
 /// The `IBV_QP_EX_WITH_*` flags of a service.
 pub(super) fn operations(service: Service) -> u64 {
@@ -149,7 +66,7 @@ fn begin(qp: &Qp, request: impl FnOnce() -> Result<Request>) -> Result<()> {
 
 #[inline]
 fn set_pieces(qp: &Qp, pieces: Result<&[Slice]>) -> Result<()> {
-    edit(qp, |draft| draft.set_data(qp, Data::Pieces(pieces?)))
+    edit(qp, |draft| draft.set_data(&qp.pair, Data::Pieces(pieces?)))
 }
 
 /// # Safety
@@ -160,12 +77,12 @@ unsafe fn set_inline(qp: &Qp, buffers: Result<&[ibv_data_buf]>) -> Result<()> {
     // SAFETY: as the caller promises.
     let bytes = |buffer: &ibv_data_buf| unsafe { slice(buffer.addr.cast::<u8>(), buffer.length) };
     edit(qp, |draft| match buffers? {
-        [buffer] => draft.set_data(qp, Data::Inline(bytes(buffer)?)),
+        [buffer] => draft.set_data(&qp.pair, Data::Inline(bytes(buffer)?)),
         buffers => {
             let mut joined = qp.joined.lock();
             joined.clear();
-            buffers.iter().try_for_each(|buffer| post::join(qp, &mut joined, bytes(buffer)?))?;
-            draft.set_data(qp, Data::Inline(&joined))
+            buffers.iter().try_for_each(|buffer| join(&qp.pair, &mut joined, bytes(buffer)?))?;
+            draft.set_data(&qp.pair, Data::Inline(&joined))
         }
     })
 }

@@ -8,7 +8,7 @@ use xroce::{AsyncEvent, Event, Source};
 
 use super::completion::{Channel, Cq};
 use super::context::Context;
-use super::queue_pair::Qp;
+use super::qp::Qp;
 use super::shared_receive::Srq;
 use crate::abi::sys::*;
 use crate::abi::{Argument, Attempt, Errno};

@@ -5,8 +5,9 @@ use std::mem::offset_of;
 use xroce::{Data, Qpn, Remote, SendBatch, SendRequest, Service, Slice, WindowType};
 
 use super::address::Ah;
+use super::draft::join;
 use super::memory::{self, Mr, Mw};
-use super::queue_pair::Qp;
+use super::qp::Qp;
 use super::shared_receive::Srq;
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, Result, slice};
@@ -28,19 +29,6 @@ const _: () = assert!(
 unsafe fn inline_bytes<'a>(piece: &Slice) -> Result<&'a [u8]> {
     // SAFETY: as the caller promises.
     unsafe { slice(piece.address as *const u8, piece.length) }
-}
-
-/// Adds `bytes` to the inline data of one request.
-pub(super) fn join(qp: &Qp, joined: &mut Vec<u8>, bytes: &[u8]) -> Result<()> {
-    let limit = qp.pair.options().capacities.inline_bytes;
-    if joined.len().saturating_add(bytes.len()) > limit as usize {
-        return Err(Errno::INVALID.because(format_args!(
-            "the inline data is more than the queue pair's {limit} bytes; \
-             create it with more, or use registered memory"
-        )));
-    }
-    joined.extend_from_slice(bytes);
-    Ok(())
 }
 
 /// Writes the WQE of a SEND, WRITE or READ of one piece, and returns whether it did.
@@ -90,7 +78,7 @@ unsafe fn push_with_pieces(qp: &Qp, batch: &mut SendBatch<'_>, request: &ibv_sen
             pieces => {
                 joined = qp.joined.lock();
                 joined.clear();
-                pieces.iter().try_for_each(|piece| join(qp, &mut joined, inline_bytes(piece)?))?;
+                pieces.iter().try_for_each(|piece| join(&qp.pair, &mut joined, inline_bytes(piece)?))?;
                 Data::Inline(&joined)
             }
         };

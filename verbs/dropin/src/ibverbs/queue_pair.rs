@@ -5,47 +5,19 @@ use std::ffi::c_int;
 use xroce::{Attributes, QueuePair, QueuePairOptions, Service};
 use xroce_datapath::sync::Mutex;
 
-use super::builder::{self, Builder};
 use super::completion::Cq;
 use super::context::Context;
+use super::draft::Builder;
 use super::memory::Pd;
-use super::object::{Doomed, Object};
+use super::object::Doomed;
+use super::qp::{Qp, Queues};
 use super::shared_receive::Srq;
-use super::{address, attributes};
+use super::{address, attributes, builder};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrZero, Pointee, Result};
 
-/// Every queue pair is an `ibv_qp_ex`, which begins with an `ibv_qp`.
-pub(crate) type Qp = Object<ibv_qp_ex, Queues>;
-
 /// Programs that ask for no inline data get this much, as adapters give them, and some rely on it.
 const MIN_INLINE_BYTES: u32 = 64;
-
-pub(crate) struct Queues {
-    /// Only if it was created for the `ibv_wr_*` calls. First, since it may borrow from `pair`.
-    pub(super) builder: Option<Builder>,
-    pub pair: QueuePair,
-    /// Room to join inline data that comes in several pieces.
-    pub(super) joined: Mutex<Vec<u8>>,
-}
-
-impl Qp {
-    /// The queue pair behind an `ibv_qp` pointer.
-    ///
-    /// # Safety
-    ///
-    /// The pointer must be null or to a queue pair that lives for `'a`.
-    #[inline]
-    pub unsafe fn from_classic<'a>(qp: *mut ibv_qp) -> Result<&'a Self> {
-        // SAFETY: as the caller promises.
-        unsafe { <&Self>::from_c(qp.cast()) }
-    }
-
-    /// Brings `ibv_qp.state`, which programs read, up to date.
-    pub fn refresh_state(&self) {
-        self.write(|c| c.qp_base.state = self.pair.state() as ibv_qp_state);
-    }
-}
 
 fn service(qp_type: ibv_qp_type) -> Result<Service> {
     match qp_type {

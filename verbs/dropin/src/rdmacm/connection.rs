@@ -8,7 +8,7 @@ use xroce_datapath::limits::MAX_READS;
 
 use super::id::CmId;
 use crate::abi::{Errno, MinusOne, Pointee, Result, slice, sys};
-use crate::ibverbs::queue_pair::Qp;
+use crate::ibverbs::qp::Qp;
 
 impl Pointee for sys::rdma_conn_param {
     type C = Self;

@@ -51,7 +51,7 @@ impl Link for SharedLink {
             }
             Way::Owner => self.nic.send_out(run, write),
             Way::Wait => 0,
-            Way::Drop(reason) => self.nic.discard(run, reason),
+            Way::Drop(reason) => self.nic.discard(run, write, reason),
         }
     }
 
@@ -91,12 +91,7 @@ impl Link for SharedLink {
     }
 
     fn watch(&mut self, mut sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
-        for lane in self.switch.ports() {
-            lane.watch(sleeper.is_some());
-            if let (Some(sleeper), Some(descriptor)) = (&mut sleeper, lane.descriptor()) {
-                sleeper(descriptor);
-            }
-        }
+        self.switch.ports().for_each(|lane| lane.watch_for(&mut sleeper));
         self.nic.watch(sleeper);
     }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use xroce_datapath::counters::{DropReason, Drops};
-use xroce_datapath::link::EthernetPort;
-use xroce_datapath::port::Frame;
+
 use xroce_datapath::port::shm::ShmPort;
+use xroce_datapath::port::{Frame, Port};
 
 use super::police::{Policy, Target};
 

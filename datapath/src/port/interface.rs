@@ -1,0 +1,88 @@
+//! What a port is.
+
+use std::os::fd::BorrowedFd;
+
+use super::{Frame, FrameMut, Handover, LentFrame, Loan};
+
+/// One end of a link, owned by one worker. No method blocks or allocates.
+///
+/// To receive: [`receive`](Self::receive), [`frame`](Self::frame) for each, then
+/// [`release`](Self::release). To send: [`reserve`](Self::reserve) and [`commit`](Self::commit) for
+/// each frame, then one [`flush`](Self::flush) for the batch.
+pub trait Port: Send {
+    /// Takes up to `limit` whole frames from the link, and returns how many.
+    fn receive(&mut self, limit: usize) -> usize;
+
+    /// A frame of the batch that [`receive`](Self::receive) took.
+    fn frame(&self, index: usize) -> Frame<'_>;
+
+    /// Keeps a frame of the batch out of [`release`](Self::release), for another worker to read. `None`
+    /// if this port does not lend, has too many loans out, or has lent that frame already.
+    fn lend(&self, _index: usize) -> Option<Loan> {
+        None
+    }
+
+    /// How much of the receive ring is still waiting, from 0 to 1, on a link that drops when it is full.
+    fn occupancy(&mut self) -> f32 {
+        0.0
+    }
+
+    /// Gives the batch's buffers back to the link.
+    fn release(&mut self);
+
+    /// Room for a frame of exactly `bytes`, or `None` while the link is full. The room holds stale
+    /// bytes. A reservation that is not committed costs nothing, and repeating it gives the same room.
+    fn reserve(&mut self, bytes: usize) -> Option<FrameMut<'_>>;
+
+    /// Queues the frame last reserved.
+    fn commit(&mut self);
+
+    /// Queues a copy of `frame`, and returns whether there was room.
+    #[inline]
+    fn send_frame(&mut self, frame: Frame<'_>) -> bool {
+        self.reserve(frame.len()).map(|mut room| room.copy_from(frame)).map(|()| self.commit()).is_some()
+    }
+
+    /// Queues a frame that is complete in lent chunks, and ends any reservation.
+    fn send_lent(&mut self, frame: LentFrame<'_>) -> Handover {
+        Handover::of_copy(self.send_frame(frame.frame()))
+    }
+
+    /// Sends what was committed. Returns whether the port needs another call to finish the job.
+    /// With nothing to do it makes no system call.
+    fn flush(&mut self) -> bool;
+
+    /// Becomes readable when a frame arrives while the port is [watched](Self::watch). It may be
+    /// another for each sleep.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Says whether a thread is about to sleep on the [descriptor](Self::descriptor). Once watched,
+    /// frames that are already waiting make the descriptor readable too.
+    fn watch(&mut self, _watched: bool) {}
+
+    /// What the link has dropped so far. May make a system call.
+    fn drops(&self) -> PortDrops {
+        PortDrops::default()
+    }
+}
+
+/// Frames lost below the transport, by reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PortDrops {
+    /// The receive ring was full.
+    pub receive_ring_full: u64,
+    /// No buffer was on the fill ring.
+    pub no_receive_buffer: u64,
+    /// The frame was longer than [`MAX_FRAME_BYTES`](super::MAX_FRAME_BYTES), or came in pieces that no RoCE frame has.
+    pub oversize: u64,
+    /// The kernel or the other end found a descriptor invalid.
+    pub invalid_descriptor: u64,
+    /// The driver took the frame and did not send it.
+    pub transmit_failed: u64,
+    /// Its source was an address of this host.
+    pub forged_source: u64,
+    /// Its destination was an address of this host that is not steered on its VLAN.
+    pub no_gid: u64,
+    /// It arrived on a queue that has no port.
+    pub unbound_queue: u64,
+}

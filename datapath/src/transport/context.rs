@@ -1,0 +1,38 @@
+//! What queue pairs share: with all others of their worker, and with those on their path.
+
+use std::sync::Arc;
+
+use super::congestion::Dcqcn;
+use super::reorder::ReorderBuffer;
+use super::rtt::Rtt;
+use super::window::Window;
+use crate::counters::Counters;
+use crate::journal::AckTable;
+use crate::memory::Keys;
+use crate::time::Instant;
+
+/// What a worker lends to its queue pairs for one call.
+pub struct Context {
+    /// The time at the start of the step.
+    pub now: Instant,
+    /// The door to memory.
+    pub keys: Keys,
+    /// The worker's counters.
+    pub counters: Counters,
+    /// Room for packets that arrive after a gap.
+    pub reorder: ReorderBuffer,
+    /// Where each message is noted, for whoever outlives this process to acknowledge.
+    pub acks: Vec<Arc<AckTable>>,
+    /// Congestion control, unless it is off.
+    pub dcqcn: Option<Dcqcn>,
+    /// Whether the fast paths are taken. A test turns them off, to hold them to the general ones.
+    pub is_fast: bool,
+}
+
+/// What the reliable queue pairs to one peer share, since they share its bottleneck.
+#[derive(Default)]
+pub struct PathState {
+    /// The congestion window.
+    pub window: Window,
+    pub(super) rtt: Rtt,
+}
