@@ -94,7 +94,8 @@ impl<'a> Session<'a> {
     fn look(&mut self, eager: bool) -> Result<Option<Instant>> {
         self.steps_to_clock = STEPS_PER_CLOCK_READING;
         let now = Instant::now();
-        if std::mem::take(&mut self.worked) {
+        // Packets may be moving though nothing completes, and then this is no time to yield the core.
+        if std::mem::take(&mut self.worked) || !self.sleeps && self.device.progress() {
             self.last_work = now;
         } else if now - self.last_work > IDLE_BEFORE_YIELD {
             std::thread::yield_now();

@@ -59,8 +59,7 @@ async fn drive(
             traffic.handle_event(event, endpoint, &mut session.channel)?;
         }
         worked |= traffic.advance(endpoint, &mut session.channel)?;
-        // Packets may be moving though nothing completes, and then this is no time to yield the core.
-        worked = worked || !sleeps && session.device.progress();
+        worked |= only_waits && !sleeps && session.device.progress();
         if let Some(now) = session.tick(worked || slept, slept || round.workload.verify)? {
             while round.peer == Peer::Xroce && peers.is_none() {
                 match session.channel.take_note()? {

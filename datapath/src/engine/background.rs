@@ -4,7 +4,7 @@
 //!
 //! - **Dozing** while the application polls. It stays off the sockets, where each frame would wake it
 //!   for nothing, and looks in every few milliseconds. While posts are being left for a later step it is
-//!   **napping**, and looks in several times a millisecond.
+//!   **napping**, and at first looks in several times a millisecond.
 //! - **Watching** the sockets, at urgent priority, when the application calls only now and then.
 //!   Serving each frame first, it cannot tell whether the application would have, so after a run of
 //!   wake-ups with the application active it tries dozing, and tries more rarely if that was wrong.
@@ -21,7 +21,7 @@ use super::presence::{AWAKE, DOZING, NAPPING, RESTING, WATCHING};
 use super::shared::Shared;
 use super::timing::{
     AWAY, CORK_NAP, FULL_LINK_SPIN, GIVE_WAY, LONG_NAP, LONG_NAPS_AFTER, NAP, PATIENCE, POLL_GAP, RETRY,
-    SHARE_CHECK, SPIN_AFTER_FRAMES, SPIN_SILENCE, USEFUL_DOZE,
+    SHARE_CHECK, SPIN_AFTER_FRAMES, SPIN_SILENCE, SPIN_YIELD, USEFUL_DOZE,
 };
 use super::worker::Worker;
 use crate::sync::{Mutex, MutexGuard};
@@ -93,8 +93,8 @@ pub(super) fn run(shared: &Shared, id: usize) {
 }
 
 /// A long nap ends on a multiple of its length, where the kernel's tick interrupts the application anyway.
-fn nap_after(dozed: Nanos, now: Instant) -> Nanos {
-    if dozed < LONG_NAPS_AFTER { NAP } else { Nanos(LONG_NAP.0 - now.0 % LONG_NAP.0) }
+fn nap_after(dozed: Nanos, now: Instant, short: Nanos) -> Nanos {
+    if dozed < LONG_NAPS_AFTER { short } else { Nanos(LONG_NAP.0 - now.0 % LONG_NAP.0) }
 }
 
 impl Background<'_> {
@@ -146,6 +146,9 @@ impl Background<'_> {
             if silent || idle && !spin || presence.last_call() != called_at || self.is_stopping() {
                 return activity.pending;
             }
+            if idle && now - last_frame > SPIN_YIELD {
+                std::thread::yield_now();
+            }
         }
     }
 
@@ -181,28 +184,34 @@ impl Background<'_> {
     fn doze(&mut self) {
         let (mailbox, presence, start) = (self.mailbox, &self.mailbox.presence, Instant::now());
         let (mut now, mut deposits, mut napping_until) = (start, mailbox.deposits(), start);
+        // Since when the application has sent what it corked.
+        let mut corking_since = start;
         self.priority.set_urgent(true);
         loop {
             presence.posture.store(DOZING, SeqCst);
             if !mailbox.is_empty() || deposits != mailbox.deposits() {
                 (deposits, napping_until) = (mailbox.deposits(), now + LONG_NAP);
             }
-            let nap = if now < napping_until {
+            let is_napping = now < napping_until;
+            let nap = if is_napping {
                 presence.posture.store(NAPPING, SeqCst);
-                CORK_NAP
+                nap_after(now - corking_since, now, CORK_NAP)
             } else {
-                nap_after(now - start, now)
+                nap_after(now - start, now, NAP)
             };
             if presence.handed_back.load(SeqCst) || self.is_stopping() {
                 break;
             }
             let wake = self.sleeper.sleep(&mailbox.waker, nap);
-            let is_shortened = nap != CORK_NAP && presence.posture.load(SeqCst) == NAPPING;
+            let is_shortened = !is_napping && presence.posture.load(SeqCst) == NAPPING;
             if wake != Wake::Timeout && !is_shortened {
                 break;
             }
             now = Instant::now();
             let absence = presence.absence(now);
+            if !is_napping || absence >= RETRY {
+                corking_since = now;
+            }
             if absence >= POLL_GAP {
                 let was_useful = now - start >= USEFUL_DOZE;
                 self.patience =

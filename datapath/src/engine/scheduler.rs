@@ -204,7 +204,11 @@ impl Scheduler {
     #[inline(never)]
     fn fire_due_timers(&mut self, cx: &mut Context) {
         while let Some(slot) = self.timers.pop_due(cx.now) {
-            if let Some(scheduled) = &mut self.queue_pairs[usize::from(slot)] {
+            let Some(scheduled) = &mut self.queue_pairs[usize::from(slot)] else { continue };
+            let (deadline, wait) = (scheduled.queue_pair.next_deadline(), scheduled.queue_pair.waits_for());
+            if deadline > cx.now && wait == Wait::Nothing {
+                self.timers.arm(slot, deadline);
+            } else {
                 scheduled.queue_pair.handle_timeout(cx, self.paths.state(scheduled.path));
                 self.ready.join(slot);
             }

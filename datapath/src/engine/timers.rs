@@ -3,24 +3,24 @@
 //! Deadlines move later with every ACK, so they are left to fire early and be set again. Only a
 //! deadline that moves earlier costs any work.
 
-use super::numbering::{SLOTS, Slot};
+use super::numbering::{SLOTS, Slot, by_slot};
 use crate::pages::{LockError, PageLock};
 use crate::time::Instant;
 
 pub(super) struct Timers {
     heap: Vec<(Instant, Slot)>,
     /// Each slot's place in the heap plus one, or zero.
-    places: Box<[u32]>,
+    places: Box<[u32; SLOTS]>,
 }
 
 impl Timers {
     pub fn new() -> Self {
-        Self { heap: Vec::with_capacity(SLOTS), places: vec![0; SLOTS].into() }
+        Self { heap: Vec::with_capacity(SLOTS), places: by_slot(u32::default) }
     }
 
     pub fn lock_pages(&self, lock: &mut PageLock) -> Result<(), LockError> {
         lock.add_vec(&self.heap)?;
-        lock.add(&self.places)
+        lock.add(&*self.places)
     }
 
     #[inline]
@@ -31,17 +31,18 @@ impl Timers {
     /// Makes sure that the slot fires at `at` or before.
     #[inline]
     pub fn arm(&mut self, slot: Slot, at: Instant) {
-        if at == Instant::NEVER {
-            return;
+        let place = self.places[usize::from(slot)] as usize;
+        if at < self.heap.get(place.wrapping_sub(1)).map_or(Instant::NEVER, |&(at, _)| at) {
+            self.advance(slot, at, place.checked_sub(1));
         }
-        let mut place = match self.places[usize::from(slot)].checked_sub(1) {
-            Some(place) if self.heap[place as usize].0 <= at => return,
-            Some(place) => place as usize,
-            None => {
-                self.heap.push((at, slot));
-                self.heap.len() - 1
-            }
-        };
+    }
+
+    #[inline(never)]
+    fn advance(&mut self, slot: Slot, at: Instant, place: Option<usize>) {
+        let mut place = place.unwrap_or_else(|| {
+            self.heap.push((at, slot));
+            self.heap.len() - 1
+        });
         while place > 0 && self.heap[(place - 1) / 2].0 > at {
             self.put(place, self.heap[(place - 1) / 2]);
             place = (place - 1) / 2;

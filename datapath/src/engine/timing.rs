@@ -3,8 +3,9 @@
 use crate::time::Nanos;
 
 /// With this many requests ahead of a post, an ACK is on its way and will cause a step. Leaving the
-/// post for that step lets one system call carry many frames.
-pub(super) const CORK_REQUESTS: u32 = 8;
+/// post for that step lets one system call carry many frames. A conversation, in which one ACK covers
+/// eight messages, stays below it.
+pub(super) const CORK_REQUESTS: u32 = 12;
 /// After this many posts without a poll, one request ahead is enough. ACKs could otherwise keep up
 /// with the posts, and each frame would get a system call and an ACK of its own. Posts that follow
 /// those to a deep queue are a burst from the first.
@@ -25,7 +26,7 @@ pub(super) const NAP: Nanos = Nanos::millis(1);
 /// at one a millisecond would be the 99th percentile of its latency.
 pub(super) const LONG_NAP: Nanos = Nanos::millis(4);
 pub(super) const LONG_NAPS_AFTER: Nanos = Nanos::millis(16);
-/// The longest that a corked post waits in a doze. Naps are this short until nothing has been corked for a long one.
+/// The nap once posts are being corked. It too gives way to the long one while the application keeps sending them.
 pub(super) const CORK_NAP: Nanos = Nanos::micros(250);
 /// A doze that ends sooner has only kept something waiting.
 pub(super) const USEFUL_DOZE: Nanos = Nanos::millis(5);
@@ -38,6 +39,8 @@ pub(super) const AWAY: Nanos = Nanos::millis(2);
 /// Frames that make traffic worth spinning for, and the silence that ends it.
 pub(super) const SPIN_AFTER_FRAMES: u32 = 64;
 pub(super) const SPIN_SILENCE: Nanos = Nanos::micros(500);
+/// After this much silence a spinning thread offers its core, which whoever it waits for may need.
+pub(super) const SPIN_YIELD: Nanos = Nanos::micros(20);
 /// How long it tries a full link before it sleeps.
 pub(super) const FULL_LINK_SPIN: Nanos = Nanos::micros(10);
 /// How often a spinning thread checks that it has the core to itself, and how long it gives way if not.

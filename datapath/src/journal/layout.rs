@@ -32,7 +32,7 @@ pub struct Ack {
 
 impl Ack {
     /// The first word is what the ACK says. The second is zero while there is none.
-    #[inline(always)]
+    #[inline]
     pub(super) fn to_words(self) -> [u64; 2] {
         let says = u64::from(self.psn) << 32 | u64::from(self.msn);
         [says, self.at_nanos >> TIME_SHIFT << 24 | u64::from(self.peer)]

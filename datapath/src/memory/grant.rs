@@ -44,7 +44,7 @@ impl<P> Grant<'_, P> {
     /// # Safety
     /// The range was registered as `key`, for writing if the grant is used to write, and was found to be
     /// present while `pass` was held.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn new(start: *mut u8, bytes: usize, key: u32, pass: P) -> Self {
         Self { start, bytes, key, _pass: pass, _region: PhantomData }
     }
@@ -97,7 +97,7 @@ impl<P> Grant<'_, P> {
         self.explain(unsafe { copy::compare_swap(self.start.cast(), expected, new) })
     }
 
-    #[inline(always)]
+    #[inline]
     fn explain<T>(&self, outcome: Result<T, Fault>) -> Result<T, AccessError> {
         outcome.map_err(|Fault| AccessError::Gone { key: self.key })
     }

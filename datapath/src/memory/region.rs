@@ -100,7 +100,7 @@ impl Region {
         if !self.access.contains(needed) {
             return Err(AccessError::MissingRight { key, needed: needed.difference(self.access) });
         }
-        let offset = offset_within(key, address, length, self.start, self.length)?;
+        let offset = check_range(key, address, length, self.start, self.length)?;
         let (start, bytes) = (self.as_ptr().wrapping_add(offset as usize), length as usize);
         if !self.backing.is_whole() && self.backing.lacks(start.addr()..start.addr() + bytes) {
             return Err(AccessError::Gone { key });
@@ -137,7 +137,7 @@ impl OpenRegion<'_> {
     /// `None` if the range reaches outside.
     #[inline]
     pub fn grant(&self, address: u64, bytes: usize) -> Option<Grant<'_, &Pass<'_>>> {
-        let offset = offset_within(self.key, address, bytes as u64, self.start, self.length).ok()?;
+        let offset = offset_within(address, bytes as u64, self.start, self.length)?;
         // SAFETY: the range lies inside the region, which its table holds while our pass does, and all of which was present.
         Some(unsafe { Grant::new(self.memory.wrapping_add(offset as usize), bytes, self.key, &self.pass) })
     }
@@ -159,15 +159,25 @@ impl OpenRegion<'_> {
 
 /// Where `length` bytes at `address` start inside the `covered` bytes at `start`.
 #[inline]
-pub(super) fn offset_within(
+fn offset_within(address: u64, length: u64, start: u64, covered: u64) -> Option<u64> {
+    let offset = address.checked_sub(start)?;
+    if offset.checked_add(length)? > covered { None } else { Some(offset) }
+}
+
+/// The same, with the error for `key`.
+#[inline]
+pub(super) fn check_range(
     key: u32,
     address: u64,
     length: u64,
     start: u64,
     covered: u64,
 ) -> Result<u64, AccessError> {
-    address
-        .checked_sub(start)
-        .filter(|&offset| offset.checked_add(length).is_some_and(|end| end <= covered))
-        .ok_or(AccessError::OutOfRange { key, address, length, start, covered })
+    offset_within(address, length, start, covered).ok_or(AccessError::OutOfRange {
+        key,
+        address,
+        length,
+        start,
+        covered,
+    })
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::gate::{Gate, wait_out_passes};
 use super::key_source::WINDOW_TAG_BITS;
-use super::region::offset_within;
+use super::region::check_range;
 use super::{Access, AccessError, Accessor, Domain, Region};
 use crate::sync::Mutex;
 use crate::wire::Qpn;
@@ -81,7 +81,7 @@ impl Window {
             return Err(AccessError::MissingRight { key, needed });
         }
         let start = if access.contains(Access::ZERO_BASED) { 0 } else { base };
-        Ok((Arc::clone(region), base + offset_within(key, address, length, start, covered)?))
+        Ok((Arc::clone(region), base + check_range(key, address, length, start, covered)?))
     }
 
     pub(super) fn bind(

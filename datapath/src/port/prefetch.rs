@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 /// Starts fetching a line that is about to be read.
-#[inline(always)]
+#[inline]
 pub(super) fn to_read(_line: *const u8) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has this one.
     #[cfg(target_arch = "x86_64")]

@@ -29,7 +29,7 @@ impl<'a> OpenedFrame<'a> {
         Self::behind(LinkLayer::read(frame.head)?, frame)
     }
 
-    /// The same once the link layer is read. It and the other methods are inlined, so that a caller that
+    /// The same once the link layer is read. It and the larger methods are inlined, so that a caller that
     /// knows the framing gets them with every offset fixed.
     #[inline(always)]
     pub(crate) fn behind(link_layer: LinkLayer, frame: Frame<'a>) -> Result<Self, Malformed> {
@@ -41,13 +41,13 @@ impl<'a> OpenedFrame<'a> {
         Ok(Self { network, ethertypes: ethertypes(frame.head), network_at, protected })
     }
 
-    #[inline(always)]
+    #[inline]
     fn bth(&self) -> &'a Bth {
         Bth::of(&self.protected.head[self.network.framing.header_bytes()..]).expect("the head holds it")
     }
 
     /// The queue pair that its BTH names.
-    #[inline(always)]
+    #[inline]
     pub fn to(&self) -> Qpn {
         self.bth().destination()
     }
@@ -72,7 +72,7 @@ impl<'a> OpenedFrame<'a> {
     }
 
     /// Whether it may have followers. A datagram's receiver is shown its very own IP header.
-    #[inline(always)]
+    #[inline]
     pub fn leads_a_run(&self) -> bool {
         !self.bth().opcode().belongs_to(Service::UnreliableDatagram)
     }
@@ -102,12 +102,12 @@ impl<'a> OpenedFrame<'a> {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn ethertypes(head: &[u8]) -> (u32, u16) {
     (u32::from_ne_bytes(part(head, ETHERNET_BYTES - 2)), u16::from_ne_bytes(part(head, ETHERNET_BYTES + 2)))
 }
 
-#[inline(always)]
+#[inline]
 fn part<const BYTES: usize>(bytes: &[u8], at: usize) -> [u8; BYTES] {
     bytes[at..at + BYTES].try_into().expect("it is that long")
 }

@@ -44,13 +44,13 @@ impl Room<'_> {
             self.frame.head[self.transport_at..].split_last_chunk_mut().expect("it has an ICRC");
         let (headers, rest) = packet.split_at_mut(header_bytes);
         let ((payload, padding), mut icrc) = (rest.split_at_mut(payload_bytes), self.icrc);
-        if !padding.is_empty() {
+        if !payload_bytes.is_multiple_of(4) {
             padding.fill(0);
         }
         if Icrc::fuses(payload_bytes) {
             icrc = icrc.add_transport((&*headers).into());
             fill(payload.into(), Some(&mut icrc))?;
-            icrc.update((&*padding).into());
+            icrc.update([0; 3][..payload_bytes.wrapping_neg() % 4].into());
         } else {
             if payload_bytes != 0 {
                 fill(payload.into(), None)?;

@@ -134,7 +134,7 @@ pub(super) fn program_counter(context: &mut libc::ucontext_t) -> &mut u64 {
 }
 
 /// A number other than zero that no other running thread has.
-#[inline(always)]
+#[inline]
 pub(in crate::memory) fn thread_pointer() -> usize {
     let pointer;
     // SAFETY: it only reads a register.
@@ -146,7 +146,7 @@ pub(in crate::memory) fn thread_pointer() -> usize {
 ///
 /// # Safety
 /// `source` is granted for the length of `target`, and [`can_fold`](super::can_fold) holds.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn load_folding(source: *const u8, target: &mut [u8], register: u32, _: Level) -> Outcome {
     // SAFETY: as the caller promises.
     unsafe {
@@ -162,7 +162,7 @@ pub(super) unsafe fn load_folding(source: *const u8, target: &mut [u8], register
 
 /// # Safety
 /// `target` is granted for writing, for the length of `source`.
-#[inline(always)]
+#[inline]
 pub(in crate::memory) unsafe fn store(source: &[u8], target: *mut u8, order: Order) -> Result<(), Fault> {
     let mut unordered = 0;
     // SAFETY: the two parts together are the granted range, and they meet between two of its words.

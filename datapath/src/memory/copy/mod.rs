@@ -31,7 +31,7 @@ const UNEVEN_FOLDING_BYTES: usize = 2048;
 
 /// # Safety
 /// `source` is granted for the length of `target`.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn load(source: *const u8, target: &mut [u8]) -> Result<(), Fault> {
     // SAFETY: as the caller promises.
     unsafe { arch::from_user(target.as_mut_ptr(), source, target.len()) }.done()
@@ -59,7 +59,7 @@ pub(super) unsafe fn load_summing(
     Ok(())
 }
 
-#[inline(always)]
+#[inline]
 fn can_fold(source: *const u8, bytes: usize, level: Level) -> bool {
     level >= arch::FOLDING_LEVEL
         && (source.addr() % LANE_BYTES) | (bytes % arch::FOLDING_BYTES) == 0

@@ -32,12 +32,12 @@ pub(super) struct Outcome {
 }
 
 impl Outcome {
-    #[inline(always)]
+    #[inline]
     pub fn found(self) -> Result<u64, Fault> {
         if self.faulted == 0 { Ok(self.found) } else { Err(Fault) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn done(self) -> Result<(), Fault> {
         self.found().map(drop)
     }

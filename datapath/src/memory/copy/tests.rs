@@ -13,9 +13,13 @@ fn copies_move_exactly_their_bytes_at_every_alignment_length_and_seam() {
 fn copy_everything() {
     let mut random = fastrand::Rng::with_seed(1);
     let pattern: Vec<u8> = std::iter::repeat_with(|| random.u8(1..)).take(4200).collect();
-    for (start, bytes) in (0..32)
-        .flat_map(|start| (0..600).chain(2040..2180).chain([1024, 4096]).map(move |bytes| (start, bytes)))
-    {
+    for (start, bytes) in (0..32).flat_map(|start| {
+        (0..600)
+            .chain(2040..2180)
+            .chain((624..1100).step_by(16))
+            .chain([4096])
+            .map(move |bytes| (start, bytes))
+    }) {
         let (source, seam) = (&pattern[start..][..bytes], random.usize(..=bytes));
         let mut expected = vec![0; bytes + 48];
         expected[start..][..bytes].copy_from_slice(source);

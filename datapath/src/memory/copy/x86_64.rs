@@ -126,7 +126,7 @@ pub(super) fn program_counter(context: &mut libc::ucontext_t) -> &mut i64 {
 }
 
 /// A number other than zero that no other running thread has.
-#[inline(always)]
+#[inline]
 pub(in crate::memory) fn thread_pointer() -> usize {
     let pointer;
     // SAFETY: by the ABI, a thread's control block starts with its own address.
@@ -138,7 +138,7 @@ pub(in crate::memory) fn thread_pointer() -> usize {
 ///
 /// # Safety
 /// `source` is granted for the length of `target`, and [`can_fold`](super::can_fold) holds.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn load_folding(
     source: *const u8,
     target: &mut [u8],
@@ -159,7 +159,7 @@ pub(super) unsafe fn load_folding(
 
 /// # Safety
 /// `target` is granted for writing, for the length of `source`.
-#[inline(always)]
+#[inline]
 pub(in crate::memory) unsafe fn store(source: &[u8], target: *mut u8, _: Order) -> Result<(), Fault> {
     // SAFETY: as the caller promises.
     unsafe { to_user(target, source.as_ptr(), source.len()) }.done()

@@ -15,7 +15,7 @@ pub(super) const MAX_BATCH: usize = 256;
 
 /// How much the producer takes from the consumer's cache at once, for frames up to this size.
 const CLAIM_BYTES: u32 = 32 * LINE_BYTES;
-const SMALL_FRAME_BYTES: u32 = 512;
+const SMALL_FRAME_BYTES: u32 = 256;
 /// Each length must arrive before the next record can be found, which would be one cache miss after
 /// another. Frames come in runs of one size, so the consumer guesses this many records ahead.
 const PREFETCH_RECORDS: u32 = 8;

@@ -230,7 +230,8 @@ fn a_send_whose_frames_are_back_stays_out_of_reach_until_its_ack() {
 fn a_retransmission_waits_for_the_driver_and_then_copies_nothing() {
     let mut sender = Sender::new();
     let _region = sender.send(4096, 7);
-    assert_eq!(sender.run(Nanos::millis(100)), (vec![], true));
+    // A timer that is found so late is put off once.
+    assert_eq!([100, 1].map(|millis| sender.run(Nanos::millis(millis))), [(vec![], true), (vec![], true)]);
     assert_eq!(sender.engine.counters()[0].sent_packets, 1);
     for _ in 0..2 {
         complete(&sender.model, ALL);

@@ -14,11 +14,12 @@ impl Level {
     const PORTABLE: Self = Self(1);
     /// AVX and PCLMULQDQ, or aarch64's CRC32.
     pub const NARROW: Self = Self(2);
-    /// AVX2 and VPCLMULQDQ, or aarch64's PMULL.
+    /// aarch64's PMULL. On x86-64 it is AVX2 and VPCLMULQDQ, and the next is AVX-512.
+    #[cfg(target_arch = "aarch64")]
     pub const WIDE: Self = Self(3);
 
     /// The best, once the portable way has been taken and has [asked](Self::ask).
-    #[inline(always)]
+    #[inline]
     pub fn known() -> Self {
         Self(KNOWN.load(Relaxed))
     }
@@ -34,15 +35,12 @@ impl Level {
         let has = [
             is_x86_feature_detected!("avx") && is_x86_feature_detected!("pclmulqdq"),
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("vpclmulqdq"),
+            is_x86_feature_detected!("avx512f"),
         ];
         #[cfg(target_arch = "aarch64")]
         let has =
             [std::arch::is_aarch64_feature_detected!("crc"), std::arch::is_aarch64_feature_detected!("aes")];
-        match has {
-            [false, _] => Self::PORTABLE,
-            [true, false] => Self::NARROW,
-            [true, true] => Self::WIDE,
-        }
+        Self(Self::PORTABLE.0 + has.into_iter().take_while(|&has| has).count() as u32)
     }
 
     /// Runs `test` with the whole process at each level in turn. Other tests get the same sums meanwhile.

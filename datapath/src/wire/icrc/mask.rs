@@ -26,7 +26,7 @@ impl Mask {
     }
 
     /// The words of `bytes` that the mask covers, read through it.
-    #[inline(always)]
+    #[inline]
     pub fn words(&self, bytes: &[u8]) -> impl Iterator<Item = u32> {
         let pairs = bytes.as_chunks().0.iter().zip(self.0.as_chunks().0);
         pairs.map(|(word, mask)| u32::from_le_bytes(*word) | u32::from_le_bytes(*mask))

@@ -25,7 +25,7 @@ fn every_level_sums_packets_of_every_length_alignment_and_cut() {
     Level::at_each(|| {
         for framing in [Framing::Ipv4, Framing::Ipv6, Framing::Grh] {
             let outer = framing.header_bytes();
-            for bytes in (outer + 12..600).chain(4096..4240).step_by(4) {
+            for bytes in (outer + 12..900).chain(4096..4240).step_by(4) {
                 for at in (outer + 12..bytes.min(200)).chain([random.usize(outer + 12..=bytes), bytes]) {
                     let packet = &noise[random.usize(..64)..][..bytes];
                     let whole = Icrc::of(framing, cut(packet, at));

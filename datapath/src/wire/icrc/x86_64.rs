@@ -1,4 +1,4 @@
-//! The CRC by AVX and PCLMULQDQ, or twice as wide by VPCLMULQDQ. `x86_64.s` has the method.
+//! The CRC by AVX and PCLMULQDQ, or two or four times as wide by VPCLMULQDQ. `x86_64.s` has the method.
 #![allow(unsafe_code)]
 
 use std::arch::naked_asm;
@@ -14,17 +14,23 @@ const LANE_BYTES: usize = 16;
 pub(crate) struct Constants {
     /// From offset n, the shuffle that moves a lane's first n bytes to its end.
     to_the_end: [[u8; LANE_BYTES]; 2],
-    /// For both lanes of a vector.
-    distances: [[[u64; 2]; 2]; 4],
     barrett: [u64; 2],
     polynomial: [u64; 2],
+    /// For each lane of a vector.
+    distances: [[[u64; 2]; 4]; 5],
 }
 
 pub(crate) static CONSTANTS: Constants = Constants {
     to_the_end: [[0x80; LANE_BYTES], [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]],
-    distances: [[distance(16); 2], [distance(32); 2], [distance(64); 2], [distance(128); 2]],
     barrett: [power(96), reciprocal()],
     polynomial: [POLYNOMIAL, 0],
+    distances: [
+        [distance(16); 4],
+        [distance(32); 4],
+        [distance(64); 4],
+        [distance(128); 4],
+        [distance(256); 4],
+    ],
 };
 
 /// Zeros in front of a message leave its CRC alone, so it is the first lane that is short. That and
