@@ -54,6 +54,7 @@ impl Dispatcher {
             reorder: ReorderBuffer::default(),
             acks: Vec::new(),
             dcqcn: None,
+            turn_packets: 0,
             is_fast: true,
         };
         let (scheduler, groups, adoption) = (Scheduler::new(), FxHashMap::default(), Adoption::new());

@@ -13,7 +13,7 @@ use super::timers::Timers;
 use crate::link::{Link, Run};
 use crate::pages::{LockError, PageLock};
 use crate::time::Instant;
-use crate::transport::{Backlog, Context, QueuePair, Standing, Wait};
+use crate::transport::{Backlog, Context, LONE_TURN_PACKETS, QueuePair, Standing, TURN_PACKETS, Wait};
 use crate::wire::Qpn;
 
 /// A queue pair, with what its worker knows of it.
@@ -250,6 +250,7 @@ impl Scheduler {
             self.queue_pairs[usize::from(slot)].as_deref_mut()?;
         let (standing, path) = (self.paths.standing(*id, slot), self.paths.state(*id));
         path.window.in_flight -= *counted;
+        cx.turn_packets = if self.ready.len() == 0 { LONE_TURN_PACKETS } else { TURN_PACKETS };
         let before = queue_pair.packets_in_flight();
         let (packets, backlog) = queue_pair.transmit(cx, link, path, standing);
         let after = queue_pair.packets_in_flight();

@@ -27,7 +27,7 @@ pub trait Port: Send {
         0.0
     }
 
-    /// Gives the batch's buffers back to the link.
+    /// Ends the batch. Its buffers are back with the link by the next receive or sleep.
     fn release(&mut self);
 
     /// Room for a frame of exactly `bytes`, or `None` while the link is full. The room holds stale

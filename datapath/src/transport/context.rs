@@ -25,6 +25,8 @@ pub struct Context {
     pub acks: Vec<Arc<AckTable>>,
     /// Congestion control, unless it is off.
     pub dcqcn: Option<Dcqcn>,
+    /// The most packets of either role in the turn that is being taken.
+    pub turn_packets: u32,
     /// Whether the fast paths are taken. A test turns them off, to hold them to the general ones.
     pub is_fast: bool,
 }

@@ -24,4 +24,4 @@ pub use reorder::ReorderBuffer;
 pub use settings::{Settings, SharedState, State};
 use turn::Turn;
 pub use turn::{Backlog, Wait};
-pub use window::{Standing, TURN_PACKETS, Window};
+pub use window::{LONE_TURN_PACKETS, Standing, TURN_PACKETS, Window};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::endpoint::Endpoint;
 use super::requester::{Requester, SendFailure};
 use super::responder::{Rejected, Responder};
-use super::{Backlog, Context, PathState, Settings, SharedState, Standing, State, TURN_PACKETS, Turn, Wait};
+use super::{Backlog, Context, PathState, Settings, SharedState, Standing, State, Turn, Wait};
 use crate::counters::{DropReason, QueuePairCounters};
 use crate::link::{Link, Run};
 use crate::memory::{Accessor, Domain};
@@ -377,7 +377,7 @@ impl QueuePair {
         if !self.responder.has_output() {
             return (sent, requests);
         }
-        let limit = sent + TURN_PACKETS;
+        let limit = sent + cx.turn_packets;
         while sent < limit {
             match self.responder.transmit(&mut self.endpoint, cx, link, limit - sent) {
                 Ok(Turn { sent: more, then: None }) => sent += more,

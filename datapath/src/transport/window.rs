@@ -12,6 +12,8 @@ use crate::time::{Instant, Nanos};
 
 /// The most that a queue pair sends before the next one's turn.
 pub const TURN_PACKETS: u32 = 16;
+/// The same when no other is ready. A run has a word with a bit for each packet.
+pub const LONE_TURN_PACKETS: u32 = u32::BITS;
 /// The most that one queue pair has in flight, which is how far a responder keeps packets beyond a gap.
 pub(super) const MAX_FLIGHT_PACKETS: u32 = REACH_PACKETS as u32;
 

@@ -52,6 +52,8 @@ pub(super) struct Receiver {
     burst: [Segment; BURST_SEGMENTS],
     assembly: Assembly,
     batch: Vec<Received>,
+    /// Whether the batch is still being read.
+    pub(super) is_in_use: bool,
     /// Chunks on their way to the fill ring.
     spent: Vec<u32>,
     /// Where the next frame will probably be, since chunks come round in order.
@@ -72,6 +74,7 @@ impl Receiver {
             burst: [Segment::default(); BURST_SEGMENTS],
             assembly: Assembly::Idle,
             batch: touched_vec(chunks.len()),
+            is_in_use: false,
             // A loan holds up to two chunks, so half of them are always left for the driver.
             lender: Lender::new(chunks.len() / 4, arena.owner()),
             chunks: chunks.len(),
@@ -95,6 +98,7 @@ impl Receiver {
         if let Some(chunk) = self.expected_chunk.take_if(|_| self.batch.is_empty()) {
             self.arena.warm(chunk);
         }
+        self.is_in_use = !self.batch.is_empty();
         self.batch.len()
     }
 
@@ -179,7 +183,7 @@ impl Receiver {
 
     /// A driver that has stopped for want of chunks raises no event, so it must run before we sleep.
     pub(super) fn prepare_to_sleep(&mut self, rings: &mut impl Rings) {
-        if self.batch.is_empty() {
+        if !self.is_in_use {
             self.release(rings);
         }
         if rings.fill_needs_wakeup() {

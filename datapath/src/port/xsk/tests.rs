@@ -147,6 +147,7 @@ fn a_starved_driver_is_woken_once_chunks_are_back() {
     assert_eq!(port.receive(1), 1);
     assert!(!deliver(&model, &[1; 60]));
     port.release();
+    port.watch(true);
     assert!(deliver(&model, &[1; 60]));
 }
 
@@ -182,7 +183,7 @@ fn frames_of_a_shape_that_roce_never_has_are_counted_and_their_chunks_reused() {
     deliver(&model, &[7; 60]);
     assert_eq!(port.receive(1), 1);
     assert_eq!(port.frame(0).to_vec(), [7; 60]);
-    port.release();
+    assert_eq!(port.receive(1), 0);
     assert_eq!((port.drops().oversize, model.driver().fill.len()), (3, RECEIVE_CHUNKS));
 }
 
@@ -191,7 +192,7 @@ fn loans_leave_the_driver_half_its_chunks_and_return_from_any_thread() {
     let (model, mut port) = Model::with_port();
     assert!((0..RECEIVE_CHUNKS / 2).all(|number| deliver(&model, &pattern(number, 4170))));
     let loans: Vec<_> = (0..port.receive(ALL)).map_while(|index| port.lend(index)).collect();
-    port.release();
+    assert_eq!(port.receive(1), 0);
     assert_eq!(model.driver().fill.len(), RECEIVE_CHUNKS / 2);
 
     let read = |(number, loan): (usize, Loan)| assert_eq!(loan.frame().to_vec(), pattern(number, 4170));
@@ -284,7 +285,7 @@ impl Run {
         self.model.driver().show(ALL);
         self.receive(ALL);
         (0..self.loans.len()).for_each(|_| self.end_loan());
-        self.port.release();
+        self.port.receive(0);
         self.port.flush();
         self.model.driver().fetch(ALL);
         self.model.driver().finish(ALL);

@@ -21,7 +21,7 @@ use self::reads::Cuts;
 use self::recovery::{Expiry, Recovery};
 use super::endpoint::{Endpoint, emit};
 use super::window::{Allowance, Epoch};
-use super::{Backlog, Context, PathState, Standing, State, TURN_PACKETS, Turn, Wait};
+use super::{Backlog, Context, PathState, Standing, State, Turn, Wait};
 use crate::link::Link;
 use crate::memory::AccessError;
 use crate::port::Handover;
@@ -192,11 +192,11 @@ impl Requester {
             return Ok(Backlog::None);
         }
         let allowance = self.begin_turn(cx.now, path, standing);
-        while *sent < TURN_PACKETS {
+        while *sent < cx.turn_packets {
             if self.queue.get(self.current.index).is_none() {
                 return Ok(Backlog::None);
             }
-            let limits = (allowance.limit(), TURN_PACKETS - *sent);
+            let limits = (allowance.limit(), cx.turn_packets - *sent);
             let turn = match cx.is_fast.then(|| self.transmit_run(endpoint, cx, link, path, limits)).flatten()
             {
                 Some(turn) => turn,

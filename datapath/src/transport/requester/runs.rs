@@ -56,7 +56,7 @@ impl Requester {
             self.wait = Wait::Link;
         }
         if sent != 0 {
-            let asked = asked & ((1 << sent) - 1);
+            let asked = asked & u32::MAX >> (u32::BITS - sent);
             let measurable = (asked != 0).then(|| self.next + u64::from(asked.trailing_zeros()));
             self.recovery.note_sent(cx.now, &endpoint.settings, &path.rtt, measurable);
             self.unrequested = asked.checked_ilog2().map_or(self.unrequested + sent, |last| sent - 1 - last);
