@@ -18,7 +18,9 @@ pub struct Operation {
     pub kind: CompletionKind,
     /// That of a reliable message of one packet. An operation that sends none has none of the wire's.
     pub opcode: Opcode,
-    remote: Remote,
+    /// A [`Remote`] has a hole, and copying around that stalls each post.
+    address: u64,
+    key: u32,
     trailer: u32,
     operands: [u64; 2],
 }
@@ -28,7 +30,7 @@ impl Operation {
     #[inline]
     fn new(kind: CompletionKind, wire: Kind, remote: Remote, trailer: (Trailer, u32)) -> Self {
         let opcode = Opcode::new(Service::ReliableConnected, wire, Position::Only, trailer.0);
-        Self { kind, opcode, remote, trailer: trailer.1, operands: [0; 2] }
+        Self { kind, opcode, address: remote.address, key: remote.key, trailer: trailer.1, operands: [0; 2] }
     }
 
     #[inline]
@@ -181,7 +183,8 @@ impl Wqe {
     #[inline(always)]
     pub fn compile(&mut self, spare: &mut [u8], request: Request<'_>, mtu: Mtu) {
         let Request { id, operation, mut flags, payload, bytes } = request;
-        let Operation { kind, opcode, remote, trailer, operands } = *operation;
+        let Operation { kind, opcode, address, key, trailer, operands } = *operation;
+        let remote = Remote { address, key };
         if self.flags.contains(Flags::ATTACHED) {
             self.attachment = None;
         }

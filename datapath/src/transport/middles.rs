@@ -23,9 +23,11 @@ impl Middles<'_> {
     pub fn send(self, endpoint: &Endpoint, link: &mut dyn Link) -> (u32, bool) {
         let Self { kind, region, address, sequence, packets, ack_requests } = self;
         let opcode = Opcode::new(Service::ReliableConnected, kind, Position::Middle, Trailer::None);
-        let bytes = endpoint.settings.mtu.bytes() as usize;
+        let (mtu, bytes) = (endpoint.settings.mtu, endpoint.settings.mtu.bytes() as usize);
         let template = Bth::new(opcode, endpoint.settings.peer, false, bytes);
         endpoint.send_run(link, opcode, packets, bytes, move |index, room| {
+            // Found again here, it is known to be long and to need no padding.
+            let bytes = mtu.bytes() as usize;
             template
                 .numbered(Psn::of(sequence + u64::from(index)), ack_requests >> index & 1 != 0)
                 .write(room.headers());
@@ -47,22 +49,20 @@ impl Middles<'_> {
 pub(super) fn place(
     region: OpenRegion<'_>,
     address: u64,
-    mut offset: u32,
+    offset: u32,
     sequence: u64,
     packets: &[Frame<'_>],
 ) -> (usize, bool) {
-    let mut ack_request = false;
-    let (mut address, mut psn) = (address.wrapping_add(offset.into()), sequence);
-    let is_placed = |packet: &&Frame<'_>| {
-        let Some((bth, head)) = Bth::split(packet.head).filter(|(bth, _)| bth.psn() == Psn::of(psn)) else {
-            return false;
-        };
+    let (mut at, mut ack_request) = (offset, false);
+    for (placed, packet) in packets.iter().enumerate() {
+        let Some((&bth, head)) = Bth::split(packet.head) else { return (placed, ack_request) };
         let payload = Frame { head, tail: packet.tail };
-        let is_placed = region.write(address, payload, offset).is_some();
-        ack_request |= is_placed && bth.ack_request();
-        (address, offset, psn) =
-            (address.wrapping_add(payload.len() as u64), offset + payload.len() as u32, psn + 1);
-        is_placed
-    };
-    (packets.iter().take_while(is_placed).count(), ack_request)
+        if bth.psn() != Psn::of(sequence + placed as u64)
+            || region.write(address.wrapping_add(at.into()), payload, at).is_none()
+        {
+            return (placed, ack_request);
+        }
+        (at, ack_request) = (at + payload.len() as u32, ack_request | bth.ack_request());
+    }
+    (packets.len(), ack_request)
 }
