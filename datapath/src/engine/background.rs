@@ -148,6 +148,7 @@ impl Background<'_> {
             }
             if idle && now - last_frame > SPIN_YIELD {
                 std::thread::yield_now();
+                now = Instant::now();
             }
         }
     }

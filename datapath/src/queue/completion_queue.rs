@@ -94,6 +94,11 @@ impl CompletionQueue {
         CompletionWriter { send_queue: self.reading.reader.lock().send_queues.add(polled), ..self.writer() }
     }
 
+    /// Lets go of a send queue that is gone. If a poll is under way, a later one's coming does.
+    pub fn forget_send_queue(&self, serial: u32) {
+        self.reading.reader.try_lock().iter_mut().for_each(|reader| reader.send_queues.remove(serial));
+    }
+
     /// Whether there is nothing to drain. It takes no lock, and writes nothing.
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -268,6 +273,11 @@ pub struct CompletionWriter {
 }
 
 impl CompletionWriter {
+    /// The serial number by which the completion queue knows its send queue.
+    pub fn send_queue(&self) -> u32 {
+        self.send_queue
+    }
+
     /// Whether the application sleeps on this queue instead of polling it.
     #[inline]
     pub(crate) fn is_slept_on(&self) -> bool {

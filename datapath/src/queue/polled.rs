@@ -50,6 +50,10 @@ impl SendQueues {
         }
     }
 
+    pub fn remove(&mut self, serial: u32) {
+        self.each.remove(&serial);
+    }
+
     #[inline]
     pub fn cursor(&self) -> Cursor<'_> {
         Cursor { all: self, serial: 0, polled: None }

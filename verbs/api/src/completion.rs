@@ -220,6 +220,10 @@ impl CompletionQueue {
         self.0.queue.purge(queue_pair);
     }
 
+    pub(crate) fn forget_send_queue(&self, serial: u32) {
+        self.0.queue.forget_send_queue(serial);
+    }
+
     pub(crate) fn queue(&self, device: &Device) -> Result<&Arc<queue::CompletionQueue>> {
         if !Arc::ptr_eq(&self.0.device.adapter, &device.adapter) {
             return Err(Error::invalid(

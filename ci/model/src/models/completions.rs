@@ -40,7 +40,8 @@ fn spawn_worker(mut writer: CompletionWriter, id: u32) -> JoinHandle<()> {
 pub fn entries_arrive_in_order_until_one_overruns() {
     let (queue, _) = queue(ONE_WORKER);
     let mut writer = queue.writer();
-    let worker = spawn(move || (0..3).take_while(|&id| writer.push(false, || completion(id)).is_ok()).count());
+    let worker =
+        spawn(move || (0..3).take_while(|&id| writer.push(false, || completion(id)).is_ok()).count());
     let mut ids = Vec::new();
     while ids.len() < 3 {
         let has_overrun = queue.has_overrun();

@@ -87,13 +87,13 @@ fn dozing() -> Device {
     device.started()
 }
 
-pub fn a_corked_post_waits_for_no_long_nap() {
+pub fn a_corked_post_cuts_a_doze_short() {
     let mut device = dozing();
     device.post(1, u32::MAX);
     device.finish(1);
 }
 
-pub fn a_post_that_finds_the_worker_taken_waits_for_no_long_nap() {
+pub fn a_post_that_finds_the_worker_taken_cuts_a_doze_short() {
     let mut device = dozing();
     let engine = Arc::clone(&device.engine);
     let poller = spawn(move || engine.poll());

@@ -83,11 +83,11 @@ models! {
         "engine/presence.rs": "posture.load(SeqCst) == RESTING",
         "engine/presence.rs": "fn keep_alert ... waker.wake()",
     ];
-    hand_over::a_corked_post_waits_for_no_long_nap, Some(2), [
+    hand_over::a_corked_post_cuts_a_doze_short, Some(2), [
         "engine/presence.rs": "fn shorten_naps ... waker.wake()",
         "engine/background.rs": "posture.store(DOZING",
     ];
-    hand_over::a_post_that_finds_the_worker_taken_waits_for_no_long_nap, Some(2), [
+    hand_over::a_post_that_finds_the_worker_taken_cuts_a_doze_short, Some(2), [
         "engine/presence.rs": "fn shorten_naps ... waker.wake()",
     ];
     hand_over::what_a_callers_step_leaves_is_finished, Some(2), [

@@ -80,10 +80,9 @@ impl<R: Rings> Port for RingPort<R> {
         self.receiver.lend(index)
     }
 
-    /// The fill ring can wait for the next receive or sleep, and a reply should not.
     #[inline]
     fn release(&mut self) {
-        self.receiver.is_in_use = false;
+        self.receiver.end_batch(&mut self.rings);
     }
 
     #[inline]

@@ -53,7 +53,7 @@ pub(super) struct Receiver {
     assembly: Assembly,
     batch: Vec<Received>,
     /// Whether the batch is still being read.
-    pub(super) is_in_use: bool,
+    is_in_use: bool,
     /// Chunks on their way to the fill ring.
     spent: Vec<u32>,
     /// Where the next frame will probably be, since chunks come round in order.
@@ -156,6 +156,15 @@ impl Receiver {
         let loan = unsafe { self.lender.lend(received.view(&self.arena), received.chunks()) }?;
         received.lent.set(true);
         Some(loan)
+    }
+
+    /// A lone frame may be a question, whose answer should not wait for the fill ring.
+    #[inline]
+    pub(super) fn end_batch(&mut self, rings: &mut impl Rings) {
+        self.is_in_use = false;
+        if self.batch.len() != 1 {
+            self.release(rings);
+        }
     }
 
     /// Ends the batch, and gives the driver every chunk that nobody reads any more.

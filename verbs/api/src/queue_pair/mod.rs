@@ -135,6 +135,8 @@ struct Inner {
     domain: ProtectionDomain,
     sends: Mutex<SendQueue>,
     polled: Arc<Polled>,
+    /// What its completion queue calls the send queue.
+    send_serial: u32,
     receives: Arc<ReceiveQueue>,
     state: Arc<SharedState>,
     doorbell: Arc<Doorbell>,
@@ -197,6 +199,7 @@ impl ProtectionDomain {
                 }
             }),
         };
+        let send_serial = parts.send_completions.send_queue();
         let number = install(parts, &doorbell).ok_or_else(|| {
             Error::new(ErrorKind::Exhausted, "no queue pair number is free; destroy some first")
         })?;
@@ -206,6 +209,7 @@ impl ProtectionDomain {
             domain: self.clone(),
             sends: Mutex::new(SendQueue { ring: producer, mtu: Mtu::Bytes4096 }),
             polled,
+            send_serial,
             receives,
             state,
             doorbell,
@@ -307,6 +311,7 @@ impl Drop for Inner {
         }
         device.engine().destroy_queue_pair(self.number);
         device.adapter.link.share().inspect(|share| share.disconnect(self.number));
+        self.options.send_completions.forget_send_queue(self.send_serial);
         device.events.forget(self.quota.serial);
     }
 }

@@ -53,14 +53,6 @@ pub fn forge(source: Gid, destination: Gid, header: &Header, payload: &[u8]) -> 
     frame
 }
 
-/// Makes the ICRC of an untagged IPv4 frame right again, without the code under test.
-pub fn mend(frame: &mut [u8]) {
-    let (covered, icrc) = frame[IP..].split_last_chunk_mut().unwrap();
-    let mut masked = [&[0xff; 8][..], covered].concat();
-    [1, 8, 10, 11, 26, 27, 32].into_iter().for_each(|at| masked[8 + at] = 0xff);
-    *icrc = crc32fast::hash(&masked).to_le_bytes();
-}
-
 impl Sim {
     /// Hands host 1 a packet from host 0's address.
     pub fn puppet_sends(&self, header: &Header, payload: &[u8]) {

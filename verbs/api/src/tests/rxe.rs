@@ -7,7 +7,7 @@ use pcap_file::pcap::PcapReader;
 use xroce_datapath::time::Nanos;
 use xroce_datapath::wire::{Header, Kind, Packet, Trailer};
 
-use super::forge::{BTH, IP, mend};
+use super::forge::{BTH, IP};
 use super::harness::*;
 use crate::*;
 

@@ -12,7 +12,7 @@ use xroce::*;
 use xroce_datapath::wire::{Addressing, Envelope, Framing, Header, Opcode, ROCE_UDP_PORT};
 use xroce_lab::{Bridge, Host, INTERFACE, LIMIT, Wire, eventually, require};
 
-use crate::support::{contents, in_own_process, pattern, succeed};
+use crate::support::{contents, in_own_process, mend, pattern, succeed};
 
 /// Ports whose listener never looks at its requests, refuses them all, and does not exist.
 const DEAF: u16 = 7001;
@@ -124,8 +124,13 @@ impl Stranger {
             0 => {
                 frame = self.frame(source, &header, &[]);
                 frame[BTH] = COMPARE_SWAP;
+                mend(&mut frame);
             }
             1 => frame[BTH + self.random.usize(..12)] ^= 1 << self.random.u8(..8),
+            2 => {
+                frame[BTH + self.random.usize(..4)] ^= 1 << self.random.u8(..8);
+                mend(&mut frame);
+            }
             _ => {}
         }
         frame

@@ -8,7 +8,7 @@ use std::process::Command;
 use xroce::*;
 use xroce_lab::{Exclusive, Host, INTERFACE, LIMIT, Process, Wire, exclusive, veth_pair};
 
-pub use self::bytes::{contents, pattern};
+pub use self::bytes::{contents, mend, pattern};
 
 /// Two devices that have the machine's processors to themselves.
 pub struct Pair {

@@ -139,7 +139,7 @@ fn a_capture_gets_the_last_frames_however_the_process_ends() {
         capture.signal(Signal::STOP);
         for sent in (100..=1000).step_by(100) {
             (0..100).for_each(|_| assert_eq!(socket.send_to(&[0; 4000], (host.ipv4, 4791)).unwrap(), 4000));
-            eventually("the frames to arrive", || stats(host)["drops"]["wrong_partition"] == sent);
+            eventually("the frames to arrive", || stats(host)["drops"]["bad_icrc"] == sent);
         }
         server.signal(signal);
         server.wait(LIMIT);
