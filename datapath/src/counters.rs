@@ -85,6 +85,8 @@ drop_reasons! {
     NoGid = "no_gid",
     /// Left to the kernel: it arrived on a queue that is not bound.
     UnboundQueue = "unbound_queue",
+    /// Its payload could not be read from the memory of the process that sent it, which sends it again.
+    NotPulled = "not_pulled",
 }
 
 #[doc(hidden)]
@@ -177,7 +179,7 @@ counters! {
         sent_packets,
         /// The payload of those packets.
         sent_bytes,
-        /// The part of that payload that was copied into its frame: all but what lay in lent frames.
+        /// The part of that payload that was copied into its frame: all but what lay in lent frames or was pulled.
         copied_bytes,
         /// Intact packets that reached a queue pair.
         received_packets,
@@ -215,6 +217,8 @@ counters! {
         relayed_packets,
         /// Queue pairs that moved to the worker where their packets arrive.
         moved_queue_pairs,
+        /// The part of the received payload that was read straight from another process on this host.
+        pulled_bytes,
     }
     drops
 }

@@ -17,6 +17,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use crate::descriptors::{forget_kept, set_kept};
 use crate::sync::Mutex;
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -65,7 +66,7 @@ impl Drop for Postponed {
     }
 }
 
-/// A value whose descriptors no child process keeps.
+/// A value whose descriptors no child process keeps. In this one they are [kept](crate::descriptors::Kept).
 ///
 /// In a forked child their numbers stay taken, by a descriptor on which all I/O fails, and the
 /// value's destructor does not run.
@@ -91,6 +92,7 @@ impl<T> NotInherited<T> {
         for &descriptor in &descriptors {
             // SAFETY: setting a descriptor's flag touches no memory, and cannot fail on an open one.
             unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+            set_kept(descriptor, true);
         }
         REGISTRY.lock().extend(&descriptors);
         Self { value: ManuallyDrop::new(value), descriptors, generation: generation() }
@@ -136,6 +138,7 @@ impl<T> Drop for NotInherited<T> {
             if let Some(at) = registry.iter().position(|registered| registered == descriptor) {
                 registry.swap_remove(at);
             }
+            set_kept(*descriptor, registry.contains(descriptor));
         }
         drop(registry);
         // SAFETY: the value is not used again.
@@ -177,6 +180,7 @@ extern "C" fn open_gate() {
 
 extern "C" fn start_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
+    forget_kept();
     let mut registry = REGISTRY.lock();
     // SAFETY: these calls are async-signal-safe, and the registered descriptors belong to values
     // that the child never drops.

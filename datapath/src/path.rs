@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use crate::netdev::{NextHop, mac_text};
 use crate::wire::{Envelope, Network, Vlan};
 
-/// A resolved route. It is immutable, but for the next hop's MAC, which follows the kernel's table.
+/// A resolved route. It is immutable, but for the next hop's MAC, which follows the kernel's table, and its
+/// audience.
 pub struct Path {
     /// The outer headers.
     pub envelope: Envelope,
@@ -16,6 +18,17 @@ pub struct Path {
     pub local: bool,
     /// The interface, for messages.
     pub interface: String,
+    /// For a datagram whose queue pair number names no process.
+    pub audience: Audience,
+}
+
+/// The processes on this host that get a copy. Whoever posts looks them up, so that no worker has to.
+#[derive(Debug, Default)]
+pub struct Audience {
+    /// A bit for each block. None means this device.
+    pub blocks: [AtomicU64; 4],
+    /// The time until which that is believed.
+    pub until: AtomicU64,
 }
 
 impl Path {

@@ -6,14 +6,50 @@ use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::thread::JoinHandle;
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::{ClockId, Timespec, clock_gettime};
 
+use crate::descriptors::Kept;
 use crate::reserve::start_thread;
 use crate::time::Nanos;
+
+/// How long a real-time thread waits for another before it sleeps, and for how long it then does.
+const REALTIME_PATIENCE: Nanos = Nanos::micros(100);
+const REALTIME_NAP: Nanos = Nanos::micros(50);
+/// How often a thread looks in whose descriptors were closed beneath it.
+const ORPHAN_NAP: Nanos = Nanos::millis(100);
+
+/// The number of threads that were [spawned](spawn) and still run, below the ID of their process.
+static RUNNING: AtomicU64 = AtomicU64::new(0);
+
+/// How many threads of this process were [spawned](spawn) and still run.
+pub fn running() -> u32 {
+    running_of(RUNNING.load(SeqCst))
+}
+
+fn running_of(word: u64) -> u32 {
+    if word >> u32::BITS == std::process::id().into() { word as u32 } else { 0 }
+}
+
+fn count_running(change: i32) {
+    let process = u64::from(std::process::id()) << u32::BITS;
+    let changed = |word| Some(process | u64::from(running_of(word).wrapping_add_signed(change)));
+    let _ = RUNNING.fetch_update(SeqCst, SeqCst, changed);
+}
+
+/// Counts its thread as running, until it ends or panics.
+struct Running;
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        count_running(-1);
+    }
+}
 
 thread_local! {
     static PROLOGUE: Cell<Option<fn()>> = const { Cell::new(None) };
@@ -34,6 +70,8 @@ pub fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<J
     let (theirs, prologue) = (Arc::clone(&running), PROLOGUE.get());
     let body = move || {
         prologue.inspect(|prologue| prologue());
+        count_running(1);
+        let _running = Running;
         theirs.wait();
         body();
     };
@@ -74,12 +112,12 @@ pub unsafe fn with_signals_blocked_by<T>(
 
 /// Ends another thread's [`Sleeper::sleep`], now or the next time that it sleeps.
 #[derive(Debug)]
-pub struct Waker(OwnedFd);
+pub struct Waker(Kept<OwnedFd>);
 
 impl Waker {
     /// A waker that has not been rung.
     pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+        Ok(Self(Kept::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
     }
 
     /// Rings it.
@@ -108,12 +146,17 @@ pub enum Wake {
 /// Sleeps on descriptors without staying on their wait queues in between, as epoll would: a socket
 /// with a waiter makes its sender pay for a wake-up with every frame.
 #[derive(Default)]
-pub struct Sleeper(Vec<libc::pollfd>);
+pub struct Sleeper {
+    watched: Vec<libc::pollfd>,
+    /// Those that ended the last sleep.
+    ready: Vec<RawFd>,
+}
 
 impl Sleeper {
-    /// Has the next sleep end when `descriptor` is readable.
-    pub fn watch(&mut self, descriptor: RawFd) {
-        self.0.push(libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 });
+    /// Has the next sleep end when `descriptor` is readable. Returns whether the last one ended so.
+    pub fn watch(&mut self, descriptor: RawFd) -> bool {
+        self.watched.push(libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 });
+        self.ready.contains(&descriptor)
     }
 
     /// Sleeps, and forgets the descriptors.
@@ -121,14 +164,17 @@ impl Sleeper {
         self.watch(waker.0.as_raw_fd());
         let timeout = std::time::Duration::from(timeout);
         let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos() as _ };
+        let Self { watched, ready } = self;
         // SAFETY: the pointers are to live values, and the count is the vector's.
-        let ready =
-            unsafe { libc::ppoll(self.0.as_mut_ptr(), self.0.len() as _, &timeout, std::ptr::null()) };
-        let woken = self.0.last().is_some_and(|waker| waker.revents != 0);
-        self.0.clear();
-        if woken && rustix::io::read(&waker.0, &mut [0; 8]).is_ok() {
+        unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &timeout, std::ptr::null()) };
+        let events = watched.last().map_or(0, |waker| waker.revents);
+        ready.clear();
+        ready.reserve(watched.len());
+        ready.extend(watched.drain(..).filter(|it| it.revents != 0).map(|it| it.fd));
+        nap_if_closed(events);
+        if events != 0 && rustix::io::read(&waker.0, &mut [0; 8]).is_ok() {
             Wake::Waker
-        } else if ready > 0 {
+        } else if !ready.is_empty() {
             Wake::Descriptor
         } else {
             Wake::Timeout
@@ -136,18 +182,66 @@ impl Sleeper {
     }
 }
 
+/// Is given what `poll` said of a descriptor that lasts as long as the thread. If the program has closed
+/// that, every `poll` returns at once, and this keeps the thread from spinning.
+pub fn nap_if_closed(events: i16) {
+    if events & libc::POLLNVAL != 0 {
+        std::thread::sleep(ORPHAN_NAP.into());
+    }
+}
+
+/// Offers the core to whoever this thread has `waited` for. A real-time thread yields only to its equals.
+pub(crate) fn give_way(waited: Nanos) {
+    if waited > REALTIME_PATIENCE && realtime_priority() != 0 {
+        nap();
+    } else {
+        std::thread::yield_now();
+    }
+}
+
+/// Not libc's sleep, which would act on a `pthread_cancel` in the middle of a poll.
+fn nap() {
+    let _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: REALTIME_NAP.0 as _ });
+}
+
+/// The calling thread's, or zero.
+fn realtime_priority() -> u32 {
+    let mut parameters = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the kernel writes only the struct.
+    unsafe { libc::sched_getparam(0, &raw mut parameters) };
+    parameters.sched_priority as u32
+}
+
 /// The calling thread's scheduling class.
-#[derive(Default)]
 pub(crate) struct Priority {
     urgent: bool,
+    /// The real-time priority of the thread that started it, or zero.
+    inherited: u32,
 }
 
 impl Priority {
-    /// An urgent thread runs as soon as it wakes, even on a core where another spins. It gets the
-    /// lowest real-time priority, or without the right to that, the shortest time slice (Linux 6.12).
+    /// For a thread that has just started.
+    pub fn inherited() -> Self {
+        let inherited = realtime_priority();
+        Self { urgent: false, inherited }
+    }
+
+    /// Whether the application is real-time, so that a thread that is not may never run again.
+    pub fn is_among_realtime(&self) -> bool {
+        self.inherited != 0
+    }
+
+    /// Lets the application's threads run.
+    pub fn step_back(&mut self) {
+        if self.is_among_realtime() { nap() } else { self.set_urgent(false) }
+    }
+
+    /// An urgent thread runs as soon as it wakes, even on a core where another spins. It gets the real-time
+    /// priority above the application's, or without the right to that, the shortest time slice (Linux 6.12).
     pub fn set_urgent(&mut self, urgent: bool) {
+        let realtime = |priority| priority != 0 && schedule(libc::SCHED_FIFO, priority, Nanos(0));
         if std::mem::replace(&mut self.urgent, urgent) != urgent
-            && !(urgent && schedule(libc::SCHED_FIFO, 1, Nanos(0)))
+            && !(urgent && (realtime(self.inherited + 1) || realtime(self.inherited)))
         {
             schedule(libc::SCHED_OTHER, 0, if urgent { Nanos::micros(100) } else { Nanos(0) });
         }

@@ -30,7 +30,7 @@ pub fn cells(row: &Judged) -> [String; 6] {
     });
     let reason = escape(row.reason.as_deref().unwrap_or_default());
     [
-        Some(row.work.clone()),
+        Some(row.path.as_ref().map_or(row.work.clone(), |path| format!("{} ({path})", row.work))),
         row.figure.map(number).map(with_unit),
         baseline.map(|(value, name)| format!("{} ({name})", with_unit(number(value)))),
         row.ratio.map(number),

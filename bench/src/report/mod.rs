@@ -13,6 +13,7 @@ mod probe;
 mod results;
 mod rows;
 mod runner;
+mod stock;
 mod tools;
 
 use std::fs;

@@ -13,6 +13,10 @@ pub const CLEAN_RUN_FACTOR: f64 = 60.0;
 /// The work of a core that moves bulk data over the memory link.
 pub const ONE_CORE_WRITES: &str = "write-bw -s 64K -m 4096 --cpus 0";
 
+/// Figures that say which path a run's traffic took.
+pub const PULLED_SHARE: &str = "pulled_share";
+pub const RELAYED_PACKETS: &str = "relayed_packets";
+
 /// A run. Rows that name equal ones share them.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Probe {
@@ -45,8 +49,14 @@ pub enum Probe {
     /// One of perftest's programs, under `xroce run`.
     Stock {
         program: &'static str,
-        arguments: &'static str,
+        bytes: u32,
+        options: &'static str,
         route: Route,
+    },
+    /// One of `ucx_perftest`'s tests, on UCX's own shared memory.
+    Ucx {
+        test: &'static str,
+        bytes: u32,
     },
 }
 
@@ -60,7 +70,9 @@ pub enum TcpPath {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Route {
     Direct,
-    SameHost,
+    SameHost {
+        may_pull: bool,
+    },
     /// `xroce serve` owns the interface of this end.
     Served(usize),
 }
@@ -89,14 +101,16 @@ impl fmt::Display for Probe {
             Self::Clean => f.write_str("long run on veth"),
             Self::Marking => f.write_str("bridge that marks CE"),
             Self::Idle => f.write_str("idle device"),
-            Self::Stock { program, arguments, route } => {
+            Self::Ucx { test, bytes } => write!(f, "ucx_perftest -t {test} -s {bytes}, posix and cma"),
+            Self::Stock { program, bytes, options, route } => {
                 let route = match route {
                     Route::Direct => "direct",
-                    Route::SameHost => "on one host",
+                    Route::SameHost { may_pull: true } => "on one host",
+                    Route::SameHost { may_pull: false } => "on one host, XROCE_PULL=off",
                     Route::Served(CLIENT) => "client served",
                     Route::Served(_) => "server served",
                 };
-                write!(f, "{program} {arguments}, {route}")
+                write!(f, "{}, {route}", format!("{program} -s {bytes} {options}").trim_end())
             }
         }
     }

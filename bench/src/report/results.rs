@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::probe::{Miss, Outcome, Probe, Sample};
+use super::probe::{Miss, Outcome, PULLED_SHARE, Probe, RELAYED_PACKETS, Sample};
 use super::rows::{Baseline, Row, Target};
 
 #[derive(Default, Serialize)]
@@ -55,8 +55,31 @@ impl Runs {
             (None, Some(value)) => (Verdict::of(value, row.target), None),
         };
         let (name, work, run) = (row.name.clone(), row.work.clone(), row.probe.to_string());
-        let (unit, target) = (unit(row.figure), row.target);
-        Judged { name, work, run, unit, figure, baseline_name, baseline, ratio, target, verdict, reason }
+        let (unit, target, path) = (unit(row.figure), row.target, self.path(&row.probe));
+        Judged {
+            name,
+            work,
+            run,
+            path,
+            unit,
+            figure,
+            baseline_name,
+            baseline,
+            ratio,
+            target,
+            verdict,
+            reason,
+        }
+    }
+
+    fn path(&self, probe: &Probe) -> Option<String> {
+        match (self.median(probe, PULLED_SHARE), self.median(probe, RELAYED_PACKETS)) {
+            (Some(0.0), _) => Some("on the shared ring".into()),
+            (Some(share), _) => Some(format!("{:.0}% pulled", 100.0 * share)),
+            (None, Some(0.0)) => Some("not through the server".into()),
+            (None, Some(_)) => Some("relayed by the server".into()),
+            (None, None) => None,
+        }
     }
 
     fn history(&self, probe: &Probe) -> Option<&History> {
@@ -103,6 +126,8 @@ pub struct Judged {
     pub name: String,
     pub work: String,
     pub run: String,
+    /// What the devices' counters say of traffic within one host, or through a server.
+    pub path: Option<String>,
     pub unit: &'static str,
     pub figure: Option<f64>,
     pub baseline_name: Option<String>,

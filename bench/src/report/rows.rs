@@ -78,6 +78,7 @@ pub fn local(seconds: f64) -> Vec<Row> {
     rows.extend(small_messages());
     rows.extend(served());
     rows.extend(memory());
+    rows.extend(same_host());
     rows.extend(bridged());
     rows.extend(plotted(Probe::Veth, "veth: "));
     let clean = format!("A clean link at full rate for {:.0} s: retransmitted", seconds * CLEAN_RUN_FACTOR);
@@ -121,12 +122,12 @@ fn bulk(verb: &str, mtu: u32) -> Probe {
     Probe::Veth(format!("{verb}-bw -s 64K -m {mtu}"))
 }
 
-fn stock(program: &'static str, arguments: &'static str, route: Route) -> Probe {
-    Probe::Stock { program, arguments, route }
+fn stock(program: &'static str, bytes: u32, options: &'static str, route: Route) -> Probe {
+    Probe::Stock { program, bytes, options, route }
 }
 
 fn stock_writes(route: Route) -> Probe {
-    stock("ib_write_bw", "-s 65536", route)
+    stock("ib_write_bw", 65536, "", route)
 }
 
 /// Rows with no target, whose runs fill the plots.
@@ -174,7 +175,7 @@ fn beside_tcp() -> [Row; 2] {
 
 fn small_messages() -> [Row; 6] {
     let sends = || Probe::Veth(latency_test("send"));
-    let direct = |program| stock(program, "-s 8", Route::Direct);
+    let direct = |program| stock(program, 8, "", Route::Direct);
     let batches = Probe::Memory("write-bw -s 8 -l 32".into());
     [
         row("veth-small-writes", "veth: 8-byte writes", Probe::Veth("write-bw -s 8".into()), "mpps")
@@ -203,10 +204,10 @@ fn small_messages() -> [Row; 6] {
     ]
 }
 
-/// The served program shares its core with the server's spinning worker, so it must sleep, not poll.
-fn served() -> [Row; 3] {
-    let sends = |route| stock("ib_send_bw", "-s 65536 -e", route);
-    let latency = |route| stock("ib_send_lat", "-s 8 -e", route);
+/// The served program shares its core with the server's spinning worker.
+fn served() -> [Row; 4] {
+    let sends = |route| stock("ib_send_bw", 65536, "-e", route);
+    let latency = |route| stock("ib_send_lat", 8, "-e", route);
     [
         row(
             "serve-write-bw",
@@ -214,7 +215,16 @@ fn served() -> [Row; 3] {
             stock_writes(Route::Served(SERVER)),
             "gbps",
         )
-        .against(stock_writes(Route::Direct)),
+        .against(stock_writes(Route::Direct))
+        .target(AtLeast(0.8)),
+        row(
+            "serve-write-sender",
+            "xroce serve at the sender: ib_write_bw",
+            stock_writes(Route::Served(CLIENT)),
+            "gbps",
+        )
+        .against(stock_writes(Route::Direct))
+        .target(AtLeast(0.8)),
         row(
             "serve-send-bw",
             "xroce serve at the sender: ib_send_bw -e",
@@ -232,7 +242,7 @@ fn served() -> [Row; 3] {
     ]
 }
 
-fn memory() -> [Row; 7] {
+fn memory() -> [Row; 5] {
     let link = |arguments: &str| Probe::Memory(arguments.into());
     let one_core = |mtu: u32, arguments, share| {
         let work = format!("Memory link, both ends on one core: 64 KiB writes, MTU {mtu}");
@@ -240,8 +250,6 @@ fn memory() -> [Row; 7] {
             .against(Probe::MemoryCeiling(format!("1 {mtu}")))
             .target(AtLeast(share))
     };
-    let same_host =
-        |name| row(name, "Two processes on one host: ib_write_bw", stock_writes(Route::SameHost), "gbps");
     [
         one_core(1024, "write-bw -s 64K -m 1024 --cpus 0", 0.7),
         one_core(2048, "write-bw -s 64K -m 2048 --cpus 0", 0.8),
@@ -262,8 +270,30 @@ fn memory() -> [Row; 7] {
         )
         .against(link("write-bw -s 4K"))
         .target(AtLeast(0.6)),
-        same_host("same-host-ceiling").against(Probe::MemoryCeiling("2 4096".into())).target(AtLeast(0.7)),
-        same_host("same-host-tcp").against(Probe::Tcp(TcpPath::Loopback)).target(AtLeast(1.0)),
+    ]
+}
+
+fn same_host() -> [Row; 7] {
+    let on_lo = |name: &str, work: &str, (program, bytes), may_pull, figure| {
+        let probe = stock(program, bytes, "", Route::SameHost { may_pull });
+        row(format!("same-host-{name}"), format!("One host: {program}, {work}"), probe, figure)
+    };
+    let bulk = |name| on_lo(name, "64 KiB", ("ib_write_bw", 65536), true, "gbps");
+    let ucx = |test, bytes| Probe::Ucx { test, bytes };
+    [
+        bulk("ceiling").against(Probe::MemoryCeiling("2 4096".into())).target(AtLeast(0.7)),
+        bulk("tcp").against(Probe::Tcp(TcpPath::Loopback)).target(AtLeast(1.0)),
+        bulk("ucx").against(ucx("tag_bw", 65536)).target(AtLeast(1.0)),
+        on_lo("ring", "64 KiB, pulling forbidden", ("ib_write_bw", 65536), false, "gbps")
+            .against(ucx("tag_bw", 65536))
+            .target(AtLeast(0.7)),
+        on_lo("long", "1 MiB", ("ib_write_bw", 1 << 20), true, "gbps").against(ucx("tag_bw", 1 << 20)),
+        on_lo("rate", "8 bytes", ("ib_write_bw", 8), true, "mpps")
+            .against(ucx("tag_bw", 8))
+            .target(AtLeast(1.0)),
+        on_lo("latency", "8 bytes, p50", ("ib_send_lat", 8), true, "p50_us")
+            .against(ucx("tag_lat", 8))
+            .target(AtMost(1.3)),
     ]
 }
 

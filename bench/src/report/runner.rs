@@ -7,12 +7,10 @@ use serde_json::Value;
 use super::child::{Child, Line, pause};
 use super::network::{self, ADDRESSES, Bridge, CLIENT, Hosts, INTERFACE, SERVER};
 use super::peer::Peer;
-use super::probe::{CLEAN_RUN_FACTOR, Miss, ONE_CORE_WRITES, Outcome, Probe, Route, Sample, TcpPath, sample};
+use super::probe::{CLEAN_RUN_FACTOR, Miss, ONE_CORE_WRITES, Outcome, Probe, Sample, TcpPath, sample};
+use super::stock::{self, PORT};
 use super::tools::Tools;
 use crate::error::{Error, Result, ensure};
-
-/// Where servers in a private namespace listen. It is the default of xroce-bench and of perftest.
-const PORT: u16 = 18515;
 
 pub struct Runner {
     pub tools: Tools,
@@ -67,7 +65,10 @@ impl Runner {
             }
             Probe::Marking => self.marking()?,
             Probe::Idle => self.idle()?,
-            Probe::Stock { program, arguments, route } => self.stock(program, arguments, *route)?,
+            &Probe::Stock { program, bytes, options, route } => {
+                stock::perftest(&self.tools, (program, bytes, options), route, seconds)?
+            }
+            Probe::Ucx { test, bytes } => stock::ucx(test, *bytes, seconds)?,
         })
     }
 
@@ -169,29 +170,6 @@ impl Runner {
         parse_iperf(&client.word(address).spawn()?.finish(self.seconds)?)
     }
 
-    /// Each end is confined to one core, which it shares with its `xroce serve` if it has one.
-    fn stock(&self, program: &str, arguments: &str, route: Route) -> Result<Sample> {
-        let hosts = network::back_to_back()?;
-        let _daemon = match route {
-            Route::Served(end) => {
-                let serve = format!("serve {INTERFACE} --group 0 --cpus {end}");
-                let mut daemon = hosts[end].line().word(&self.tools.xroce).words(serve).spawn()?;
-                daemon.wait_until("serve", |daemon| Ok(daemon.has_said("serving")))?;
-                Some(daemon)
-            }
-            Route::Direct | Route::SameHost => None,
-        };
-        // perftest's timed runs last whole seconds, and give no percentiles.
-        let messages = (self.seconds * 20_000.0).ceil();
-        let style = if program.ends_with("_bw") { "--report_gbits --noPeak" } else { "" };
-        let run = format!("run -d {INTERFACE} -- {program} {arguments} -F -n {messages} {style}");
-        let end = |host: usize, core| hosts[host].line().on_core(core).word(&self.tools.xroce).words(&run);
-        let far = if route == Route::SameHost { CLIENT } else { SERVER };
-        let mut server = end(far, SERVER).spawn()?;
-        server.wait_for_listener(PORT)?;
-        parse_perftest(&end(CLIENT, CLIENT).word(ADDRESSES[far]).spawn()?.finish(self.seconds)?)
-    }
-
     fn with_peer(&mut self, probe: &Probe, obstacle: Option<String>) -> Outcome {
         let (seconds, bench) = (self.seconds, Line::default().word(&self.tools.bench));
         let peer = self.peer.as_mut().expect("these runs are only in the table for two hosts");
@@ -254,28 +232,4 @@ fn parse_iperf(text: &str) -> Result<Sample> {
     let rate = document["end"]["sum_received"]["bits_per_second"].as_f64();
     let rate = rate.ok_or_else(|| Error::new(format!("iperf3 gave no rate: {}", document["error"])))?;
     Ok(sample([("gbps", rate / 1e9)]))
-}
-
-fn parse_perftest(text: &str) -> Result<Sample> {
-    let row = text.lines().skip_while(|line| !line.contains("#bytes")).nth(1).unwrap_or_default();
-    let columns: Vec<f64> = row.split_whitespace().map_while(|word| word.parse().ok()).collect();
-    if let [_bytes, _count, _least, _most, p50, _mean, _deviation, p99, _p999] = columns[..] {
-        return Ok(sample([("p50_us", p50), ("p99_us", p99)]));
-    }
-    ensure!(columns.len() == 5, "perftest printed {row:?}, which is not a row of its usual table");
-    Ok(sample([("gbps", columns[3])]))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn perftests_tables_give_the_average_rate_and_the_percentiles() {
-        let rate = parse_perftest("---\n #bytes #iterations\n 65536 5000 9.5 9.25 0.017\n---").unwrap();
-        assert_eq!(rate, sample([("gbps", 9.25)]));
-        let latency = parse_perftest(" #bytes\n 8 1000 1.0 90.0 2.5 3.0 0.4 7.5 30.0").unwrap();
-        assert_eq!(latency, sample([("p50_us", 2.5), ("p99_us", 7.5)]));
-        assert!(parse_perftest("Couldn't connect").is_err());
-    }
 }

@@ -49,6 +49,7 @@ impl Tools {
             Probe::Idle => (true, &["ip"]),
             Probe::Tcp(_) => (true, &["ip", "taskset", "iperf3", "ethtool"]),
             Probe::Stock { program, .. } => (true, &["ip", "taskset", program]),
+            Probe::Ucx { .. } => (true, &["ip", "taskset", "ucx_perftest"]),
         };
         if needs_root && !rustix::process::geteuid().is_root() {
             return Some("it needs root; use sudo".into());

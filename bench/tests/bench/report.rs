@@ -54,6 +54,17 @@ fn resends_are_counted_at_both_ends() {
 }
 
 #[test]
+fn the_path_of_same_host_and_served_traffic_is_named() {
+    require!("ib_write_bw", "ucx_perftest");
+    let (_alone, folder) = (exclusive(), tempfile::tempdir().unwrap());
+    bench(&quick("serve-write-bw,same-host-ring,same-host-long", folder.path())).succeeded();
+    let report = document(folder.path());
+    let paths = [0, 1, 2].map(|row| report["rows"][row]["path"].as_str().unwrap());
+    assert_eq!(paths[..2], ["relayed by the server", "on the shared ring"]);
+    assert!(paths[2].ends_with("% pulled"), "{paths:?}");
+}
+
+#[test]
 fn two_hosts_write_the_same_figures() {
     require!();
     let network = Network::new();

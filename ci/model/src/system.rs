@@ -9,16 +9,6 @@ pub mod io {
     }
 }
 
-pub mod event {
-    use std::os::fd::OwnedFd;
-
-    pub use super::net::Flags as EventfdFlags;
-
-    pub fn eventfd(count: u32, _: u8) -> std::io::Result<OwnedFd> {
-        Ok(OwnedFd::event(count))
-    }
-}
-
 pub mod net {
     use std::os::fd::OwnedFd;
 

@@ -57,12 +57,14 @@ pub enum Wake {
 #[derive(Default)]
 pub struct Sleeper {
     descriptors: Vec<RawFd>,
+    ready: Option<RawFd>,
     timeouts: u32,
 }
 
 impl Sleeper {
-    pub fn watch(&mut self, descriptor: RawFd) {
+    pub fn watch(&mut self, descriptor: RawFd) -> bool {
         self.descriptors.push(descriptor);
+        self.ready == Some(descriptor)
     }
 
     pub fn sleep(&mut self, waker: &Waker, timeout: Nanos) -> Wake {
@@ -74,7 +76,8 @@ impl Sleeper {
             Timers::ShortNaps => timeout > CORK_NAP && self.timeouts != 0,
             Timers::StopAfter(timeouts) => timeout != Nanos(0) && self.timeouts >= timeouts,
         };
-        match if blocks { Some(fd::wait(&descriptors)) } else { fd::poll(&descriptors) } {
+        self.ready = if blocks { Some(fd::wait(&descriptors)) } else { fd::poll(&descriptors) };
+        match self.ready {
             Some(ready) if ready == descriptors[0] && waker.0.read() != 0 => Wake::Waker,
             Some(_) => Wake::Descriptor,
             None => self.time_out(timeout),
@@ -94,10 +97,23 @@ impl Sleeper {
     }
 }
 
-#[derive(Default)]
-pub struct Priority(());
+pub fn give_way(_: Nanos) {
+    std::thread::yield_now();
+}
+
+pub struct Priority;
 
 impl Priority {
+    pub fn inherited() -> Self {
+        Self
+    }
+
+    pub fn is_among_realtime(&self) -> bool {
+        false
+    }
+
+    pub fn step_back(&mut self) {}
+
     pub fn set_urgent(&mut self, _: bool) {}
 }
 

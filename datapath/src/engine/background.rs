@@ -64,6 +64,8 @@ struct Background<'a> {
     /// When the application was last seen to call, and the frames handled since.
     active_at: Instant,
     unattended_frames: u32,
+    /// Whether frames were waiting at the last sleep, and none has moved since.
+    is_stuck: bool,
 }
 
 pub(super) fn run(shared: &Shared, id: usize) {
@@ -72,12 +74,13 @@ pub(super) fn run(shared: &Shared, id: usize) {
         worker: &shared.workers[id],
         mailbox: &shared.mailboxes[id],
         sleeper: Sleeper::default(),
-        priority: Priority::default(),
+        priority: Priority::inherited(),
         share: CoreShare::default(),
         wakes: 0,
         patience: *PATIENCE.start(),
         active_at: Instant(0),
         unattended_frames: 0,
+        is_stuck: false,
     };
     while !thread.is_stopping() {
         let mut worker = thread.worker.lock();
@@ -116,13 +119,13 @@ impl Background<'_> {
     /// Runs steps until the work runs out or the application wants to. Returns whether work is left.
     fn serve(&mut self, worker: &mut Worker) -> bool {
         let presence = &self.mailbox.presence;
-        let (woke, called_at) = (Instant::now(), presence.last_call());
+        let (mut woke, called_at) = (Instant::now(), presence.last_call());
         let (mut now, mut last_frame) = (woke, woke);
         self.share.since = None;
         loop {
             if self.mailbox.is_being_written() {
                 // At normal priority, waiting for the writer lets it run.
-                self.priority.set_urgent(false);
+                self.priority.step_back();
             }
             let activity = worker.step(now);
             now = Instant::now();
@@ -131,16 +134,18 @@ impl Background<'_> {
                 return true;
             }
             if activity.frames != 0 {
-                last_frame = now;
+                (last_frame, self.is_stuck) = (now, false);
             }
             let silent = now - last_frame > SPIN_SILENCE;
             self.unattended_frames =
                 if silent { 0 } else { self.unattended_frames.saturating_add(activity.frames) };
             let spin = self.finds_away(now)
                 && self.unattended_frames >= SPIN_AFTER_FRAMES
+                && !self.priority.is_among_realtime()
                 && self.share.is_free(now);
             if spin || now - woke > NAP {
-                self.priority.set_urgent(false);
+                self.priority.step_back();
+                woke = now;
             }
             let idle = activity.frames == 0 && !activity.pending;
             if silent || idle && !spin || presence.last_call() != called_at || self.is_stopping() {
@@ -163,20 +168,28 @@ impl Background<'_> {
             (false, true) => Nanos::FOREVER,
         };
         let timeout = (worker.next_deadline() - now).min(limit);
-        worker.link.watch(Some(&mut |descriptor| self.sleeper.watch(descriptor.as_raw_fd())));
+        let has_frames =
+            worker.link.watch(Some(&mut |descriptor| self.sleeper.watch(descriptor.as_raw_fd())));
         presence.posture.store(if resting { RESTING } else { WATCHING }, SeqCst);
         drop(worker);
 
         self.priority.set_urgent(true);
         fence(SeqCst);
-        let wake =
-            self.sleeper.sleep(&self.mailbox.waker, if self.mailbox.is_empty() { timeout } else { Nanos(0) });
+        let timeout = match (has_frames, std::mem::replace(&mut self.is_stuck, has_frames)) {
+            // They wait for room that another thread must make, and that may need this very core.
+            (true, true) if self.mailbox.is_empty() => timeout.min(RETRY),
+            (false, _) if self.mailbox.is_empty() => timeout,
+            _ => Nanos(0),
+        };
+        let wake = self.sleeper.sleep(&self.mailbox.waker, timeout);
         presence.posture.store(AWAKE, SeqCst);
 
         self.wakes = match wake {
             _ if presence.handed_back.swap(false, SeqCst) || resting => 0,
             // A poller on another core takes each frame first, so the sleep runs its length.
-            Wake::Timeout if presence.absence(Instant::now()) < RETRY => self.wakes + PATIENCE.start(),
+            Wake::Timeout if !has_frames && presence.absence(Instant::now()) < RETRY => {
+                self.wakes + PATIENCE.start()
+            }
             _ => self.wakes + 1,
         };
     }

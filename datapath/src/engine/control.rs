@@ -10,6 +10,7 @@ use super::worker::Worker;
 use crate::counters::Counters;
 use crate::link::Tap;
 use crate::memory::{Region, Window};
+use crate::time::Instant;
 use crate::transport::{Dcqcn, Parts, QueuePair};
 use crate::wire::{Gid, Qpn};
 
@@ -134,7 +135,12 @@ impl Engine {
 
     /// Has every worker copy its frames to `tap`, or with `None`, stop.
     pub fn set_tap(&self, tap: Option<Arc<Tap>>) {
-        self.call_each(move |worker| worker.tap = tap.clone());
+        self.call_each(move |worker| {
+            worker.tap = tap.clone();
+            // Receiving tells the processes on this host whether to send frames.
+            worker.dispatcher.cx.now = worker.dispatcher.cx.now.max(Instant::now());
+            worker.with_link(|link, dispatcher| link.receive(dispatcher, None))
+        });
     }
 
     /// Leaves every packet to the general paths, for a test that holds the fast ones to them.

@@ -88,7 +88,8 @@ impl Dispatcher {
                 self.hand_over(run.to, self.mailboxes.spares.hold(run, index), arrived_at);
             }
         } else if run.to == Qpn::MULTICAST
-            && let Some(members) = self.groups.get(&run.network.destination()).cloned()
+            && let Some(network) = run.origin.network()
+            && let Some(members) = self.groups.get(&network.destination()).cloned()
         {
             members.iter().for_each(|&to| self.take(&Run { to, looped: true, ..*run }));
         } else {
@@ -108,7 +109,7 @@ impl Dispatcher {
     }
 
     fn take_held(&mut self, to: Qpn, held: HeldPacket, arrived_at: Option<u8>) {
-        if !self.deliver(&Run::one(held.network.get(), to, &held.packet()), arrived_at) {
+        if !self.deliver(&Run::one(held.origin.get(), to, &held.packet()), arrived_at) {
             if self.is_elsewhere(to) {
                 return self.hand_over(to, Some(held), arrived_at);
             }

@@ -7,9 +7,10 @@ use super::doorbell::Doorbell;
 use super::handle::{Engine, Mode};
 use super::numbering::slot_of;
 use super::presence::Presence;
-use super::timing::{ATTENDANCE, CORK_REQUESTS, FEW_FRAMES, STEPS_PER_POST};
+use super::timing::{ATTENDANCE, CORK_REQUESTS, FEW_FRAMES, LANE_CORK_POSTS, STEPS_PER_POST};
 use super::worker::{Activity, Worker};
 use crate::sync::MutexGuard;
+use crate::thread::give_way;
 use crate::time::Instant;
 use crate::wire::Qpn;
 
@@ -48,6 +49,21 @@ impl Engine {
         } else if doorbell.raise() {
             self.leave_post(number);
         }
+    }
+
+    /// The same for a queue pair whose peer is another process on this host, and whose requests now end at `index`.
+    #[inline]
+    pub fn ring_for_lane(&self, number: Qpn, doorbell: &Doorbell, index: u32, ahead: impl FnOnce() -> u32) {
+        if index.is_multiple_of(LANE_CORK_POSTS) && doorbell.seems_raised() && self.is_inline() {
+            self.uncork(number, doorbell);
+        } else {
+            self.ring(number, doorbell, ahead);
+        }
+    }
+
+    #[inline(never)]
+    fn uncork(&self, number: Qpn, doorbell: &Doorbell) {
+        self.transmit(self.shared.mailboxes.home(slot_of(number)), number, doorbell);
     }
 
     #[inline(never)]
@@ -177,7 +193,7 @@ impl Engine {
         if !self.is_inline() {
             return false;
         }
-        let (mut now, mut moved) = (Instant::now(), false);
+        let (mut now, mut moved, mut has_asked) = (Instant::now(), false, false);
         let attended = if self.workers() > 1 { self.attended_workers(now) } else { 0 };
         for id in (0..self.workers()).filter(|id| attended >> id & 1 == 0) {
             let presence = &self.shared.mailboxes[id].presence;
@@ -191,9 +207,11 @@ impl Engine {
                 if activity.frames != 0 || activity.pending {
                     presence.keep_alert(&self.shared.mailboxes[id].waker);
                 }
+                let waited = if activity.frames == 0 { worker.time_kept_waiting(now) } else { None };
                 self.leave(id, worker);
-            } else if !will_sleep() {
-                presence.ask_for_worker();
+                waited.filter(|_| !will_sleep()).into_iter().for_each(give_way);
+            } else if !will_sleep() && !std::mem::replace(&mut has_asked, true) {
+                presence.ask_for_worker(now);
             }
         }
         moved
@@ -239,7 +257,7 @@ impl Engine {
 /// Returns what the work did, and about when it ended.
 #[inline]
 fn attend(presence: &Presence, now: Instant, work: impl FnOnce(Instant) -> Activity) -> (Activity, Instant) {
-    presence.note_inside();
+    presence.note_inside(now);
     let activity = work(now);
     let now = if activity.frames > FEW_FRAMES { Instant::now() } else { now };
     presence.note_call(now);

@@ -18,7 +18,7 @@ const DRAIN_INTERVAL: Duration = Duration::from_micros(100);
 #[derive(Clone, Copy, PartialEq)]
 enum Obstacle {
     None,
-    /// This host: a lane that is full or still being made, or a full NIC.
+    /// This host: a full lane or NIC, or a process that has yet to pull.
     Link,
     /// The peer, while the worker has received this many packets. Answers to other queue pairs count,
     /// since this one may be in line behind them.
@@ -55,6 +55,13 @@ impl Engine {
         self.numbers.lock().give_back(number);
     }
 
+    /// Returns once the peer has pulled what a queue pair has offered, which ending its connection would recall.
+    pub fn await_pulls(&self, number: Qpn) {
+        if self.with_queue_pair(number, |it| it.has_offers_out()) {
+            self.drain_queue_pair_until(number, Instant::now() + DRAIN_LIMIT);
+        }
+    }
+
     fn drain_queue_pair_until(&self, number: Qpn, deadline: Instant) {
         let (mut last, mut since) = (Obstacle::None, Instant(0));
         loop {
@@ -85,7 +92,7 @@ impl Worker {
         };
         let is_held = queue_pair.service() == Service::UnreliableDatagram && self.link.is_holding();
         match queue_pair.waits_for() {
-            _ if is_ready || is_held => Obstacle::Link,
+            _ if is_ready || is_held || queue_pair.has_offers_out() => Obstacle::Link,
             Wait::Window | Wait::WindowUrgently => {
                 Obstacle::Window(self.dispatcher.cx.counters.received_packets)
             }

@@ -2,10 +2,9 @@
 
 use crossbeam_queue::ArrayQueue;
 
-use crate::link::Run;
+use crate::link::{OwnedOrigin, Run};
 use crate::pages::{LockError, PageLock};
 use crate::port::{Frame, Loan, MAX_FRAME_BYTES};
-use crate::wire::OwnedNetwork;
 
 const SPARE_BUFFERS: usize = 512;
 
@@ -17,7 +16,7 @@ enum Bytes {
 
 /// A packet that has outlived its run.
 pub(super) struct HeldPacket {
-    pub network: OwnedNetwork,
+    pub origin: OwnedOrigin,
     bytes: Bytes,
 }
 
@@ -56,11 +55,12 @@ impl Spares {
     /// Keeps a packet of a run, unless that takes a buffer and none is free.
     pub fn hold(&self, run: &Run<'_>, index: usize) -> Option<HeldPacket> {
         let bytes = (run.lend)(index).map(Bytes::Lent).or_else(|| {
-            let (mut buffer, packet) = (self.0.pop()?, run.packets[index]);
+            let packet = Some(run.packets[index]).filter(|packet| packet.len() <= MAX_FRAME_BYTES)?;
+            let mut buffer = self.0.pop()?;
             packet.copy_to(&mut buffer[..packet.len()]);
             Some(Bytes::Copied(buffer, packet.len()))
         })?;
-        Some(HeldPacket { network: OwnedNetwork::new(run.network), bytes })
+        Some(HeldPacket { origin: OwnedOrigin::new(run.origin), bytes })
     }
 
     pub fn recycle(&self, packet: HeldPacket) {

@@ -4,14 +4,14 @@ use std::io;
 use std::sync::Arc;
 
 use super::handle::Engine;
-use super::numbering::block_of;
 use super::worker::{BATCHES_PER_COMMAND, Worker};
 use crate::journal::{Ack, AckTable, Journal, NoCloser, Subject};
-use crate::link::{Run, Sink};
+use crate::link::{Origin, Run, Sender, Sink};
 use crate::path::Path;
+use crate::port::Frame;
 use crate::queue::Cause;
 use crate::time::Instant;
-use crate::wire::{Addressing, Aeth, Envelope, Header, Kind, Opcode, OpenedFrame, Psn, Qpn, Syndrome};
+use crate::wire::{Aeth, Header, Kind, Opcode, Psn, Qpn, Room, Syndrome, block_of};
 
 impl Engine {
     /// From now on, queue pairs note what they owe in a journal. It must come before the first of them.
@@ -86,13 +86,11 @@ impl Worker {
             self.dispatcher.scheduler.touch(number).map(|it| &it.queue_pair).filter(|it| it.awaits_peer())?;
         let path = queue_pair.settings().path.as_ref().filter(|path| path.local)?;
         let header = ack_header(last_ack(queue_pair.settings().peer).filter(|ack| ack.peer == number.get())?);
-        let ours = *path.envelope.addressing();
-        let envelope =
-            Envelope::new(Addressing { source: ours.destination, destination: ours.source, ..ours });
-        let mut frame = vec![0; envelope.frame_bytes(&header, 0)];
-        envelope.seal(&mut frame.as_mut_slice().into(), ours.source_mac, &header, 0);
-        let frame = OpenedFrame::new(frame.as_slice().into()).ok()?;
-        self.dispatcher.take(&Run::one(frame.network, number, &frame.packet()));
+        let (block, flow) = (block_of(queue_pair.settings().peer), path.envelope.reply_digest());
+        let mut packet = vec![0; header.opcode.packet_bytes(0)];
+        Room::bare(&mut packet).write_copy(&header, Frame::default());
+        let origin = Origin::Process(Sender { block, flow, span: None }, None);
+        self.dispatcher.take(&Run::one(origin, number, &packet[..].into()));
         Some(())
     }
 }

@@ -29,5 +29,4 @@ mod worker;
 
 pub use self::doorbell::Doorbell;
 pub use self::handle::{Engine, Mode};
-pub use self::numbering::block_of;
 pub use self::worker::{Activity, Worker};

@@ -22,12 +22,6 @@ pub(super) fn by_slot<T>(entry: impl FnMut() -> T) -> Box<[T; SLOTS]> {
     table.try_into().ok().expect("it has that many")
 }
 
-/// The top byte, which tells the processes on an interface apart.
-#[inline]
-pub fn block_of(number: Qpn) -> u8 {
-    (number.get() >> Slot::BITS) as u8
-}
-
 /// Every slot is used once before any is used again, and then the longest free, so that a packet
 /// for a dead queue pair finds no successor.
 pub(super) struct Numbers {

@@ -4,10 +4,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::numbering::{SLOTS, Slot, block_of};
+use super::numbering::{SLOTS, Slot};
 use crate::pages::{LockError, PageLock};
 use crate::transport::{PathState, QueuePair, Standing};
-use crate::wire::{Gid, Service};
+use crate::wire::{Gid, Service, block_of};
 
 /// No queue pair has this slot.
 const NOBODY: Slot = 0;
@@ -96,6 +96,9 @@ impl Paths {
             })
         });
         let entry = self.entry(id);
+        if entry.members == 0 && key.process.is_some() {
+            entry.state.window.open_wide();
+        }
         (entry.key, entry.members) = (Some(key), entry.members + 1);
         id
     }

@@ -18,8 +18,9 @@ pub(super) fn spawn(name: String, shared: Arc<Shared>, id: usize, core: usize) -
         worker.localize();
         let _ = report.send(is_pinned);
         while is_pinned && !shared.stopping.load(Ordering::Relaxed) {
-            if worker.step(Instant::now()).frames == 0 {
-                std::hint::spin_loop();
+            let now = Instant::now();
+            if worker.step(now).frames == 0 {
+                worker.time_kept_waiting(now).map_or_else(std::hint::spin_loop, thread::give_way);
             }
         }
     })?;

@@ -3,13 +3,14 @@
 //! That thread announces its posture before its last look for work, and a caller leaves work before it
 //! looks at the posture. So one of them sees the other.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 
-use super::timing::{ATTENDANCE, BURST_POSTS, CORK_REQUESTS};
-use crate::thread::Waker;
+use super::timing::{ATTENDANCE, BURST_POSTS, CORK_REQUESTS, WAIT_GAP, WAITING};
+use crate::thread::{Waker, give_way};
 use crate::time::{Instant, Nanos};
 
 pub(super) const AWAKE: u8 = 0;
@@ -21,6 +22,19 @@ pub(super) const RESTING: u8 = 4;
 /// Beyond the count of posts: one has found a deep queue since the last poll, or had before it.
 const DEEP: u8 = u8::MAX;
 const WAS_DEEP: u8 = DEEP - 1;
+
+/// A thread's wait for a worker that another has.
+#[derive(Clone, Copy)]
+struct Wait {
+    /// Tells one stay of an application's thread in the worker from the next.
+    stay: Instant,
+    since: Instant,
+    last_try: Instant,
+}
+
+thread_local! {
+    static WAIT: Cell<Wait> = const { Cell::new(Wait { stay: Instant(0), since: Instant(0), last_try: Instant(0) }) };
+}
 
 /// What the application's threads and the background thread know of each other. Only `calls` is written
 /// all the time, and only by those who use this worker.
@@ -38,7 +52,8 @@ pub(super) struct Presence {
 
 #[derive(Default)]
 struct Calls {
-    /// When the application last ran a step or tried to; `NEVER` while it is inside one.
+    /// When the application last ran a step or tried to. While it is inside one, a time that never comes, and that is
+    /// another for each.
     last: AtomicU64,
     /// Its posts since it last polled, up to a burst.
     posts: AtomicU8,
@@ -49,8 +64,8 @@ struct Calls {
 
 impl Presence {
     #[inline]
-    pub fn note_inside(&self) {
-        self.note_call(Instant::NEVER);
+    pub fn note_inside(&self, now: Instant) {
+        self.note_call(Instant(!now.0));
     }
 
     #[inline]
@@ -95,11 +110,19 @@ impl Presence {
         self.calls.posts.store(if was_deep { WAS_DEEP } else { 0 }, Relaxed);
     }
 
-    /// A poller found the worker taken. If the background thread has it, they may share a core.
-    pub fn ask_for_worker(&self) {
-        if self.posture.load(Relaxed) == AWAKE {
+    /// A poller found the worker taken. The background thread lets go when asked, and may share this core. Another
+    /// poller lets go by itself, unless it has lost its own.
+    #[inline(never)]
+    pub fn ask_for_worker(&self, now: Instant) {
+        let is_background = self.posture.load(Relaxed) == AWAKE;
+        let (stay, last) = (if is_background { Instant(0) } else { self.last_call() }, WAIT.get());
+        let since = if last.stay == stay && now - last.last_try < WAIT_GAP { last.since } else { now };
+        WAIT.set(Wait { stay, since, last_try: now });
+        if is_background {
             self.note_call(Instant::now());
-            std::thread::yield_now();
+        }
+        if is_background || now - since > WAITING {
+            give_way(now - since);
         }
     }
 

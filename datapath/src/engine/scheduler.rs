@@ -195,21 +195,21 @@ impl Scheduler {
     }
 
     #[inline]
-    pub fn fire_timers(&mut self, cx: &mut Context) {
+    pub fn fire_timers(&mut self, cx: &mut Context, link: &dyn Link) {
         if self.timers.earliest() <= cx.now {
-            self.fire_due_timers(cx);
+            self.fire_due_timers(cx, link);
         }
     }
 
     #[inline(never)]
-    fn fire_due_timers(&mut self, cx: &mut Context) {
+    fn fire_due_timers(&mut self, cx: &mut Context, link: &dyn Link) {
         while let Some(slot) = self.timers.pop_due(cx.now) {
             let Some(scheduled) = &mut self.queue_pairs[usize::from(slot)] else { continue };
             let (deadline, wait) = (scheduled.queue_pair.next_deadline(), scheduled.queue_pair.waits_for());
             if deadline > cx.now && wait == Wait::Nothing {
                 self.timers.arm(slot, deadline);
             } else {
-                scheduled.queue_pair.handle_timeout(cx, self.paths.state(scheduled.path));
+                scheduled.queue_pair.handle_timeout(cx, link, self.paths.state(scheduled.path));
                 self.ready.join(slot);
             }
         }

@@ -10,6 +10,9 @@ pub(super) const CORK_REQUESTS: u32 = 12;
 /// with the posts, and each frame would get a system call and an ACK of its own. Posts that follow
 /// those to a deep queue are a burst from the first.
 pub(super) const BURST_POSTS: u8 = 4;
+/// A lane has no system call to save, so on one every so many posts uncork the others. The peer can then take those
+/// while more are posted.
+pub(super) const LANE_CORK_POSTS: u32 = 16;
 /// The most steps that one post runs, to get a long message going.
 pub(super) const STEPS_PER_POST: usize = 4;
 /// A program whose posts complete at once may never poll in vain, so a post takes a step this often.
@@ -19,6 +22,11 @@ pub(super) const FEW_FRAMES: u32 = 4;
 
 /// A thread leaves a worker to another that has polled it this lately, and checks again this often.
 pub(super) const ATTENDANCE: Nanos = Nanos::micros(20);
+
+/// A poller that has waited this long for another thread or process offers its core, which that one may need.
+pub(super) const WAITING: Nanos = Nanos::micros(5);
+/// Polls that find a worker taken are one wait if no more than this lies between them.
+pub(super) const WAIT_GAP: Nanos = Nanos::micros(200);
 
 /// The longest that anything waits when the application leaves without a word.
 pub(super) const NAP: Nanos = Nanos::millis(1);

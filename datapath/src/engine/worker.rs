@@ -1,4 +1,4 @@
-//! The loop body: read the mail, receive, fire timers, transmit. It allocates nothing.
+//! The loop body: read the mail, receive, fire timers, transmit. Only a command in the mail may allocate.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -9,10 +9,10 @@ use super::dispatcher::Dispatcher;
 use super::mailbox::Mailboxes;
 use super::migration::Adoption;
 use super::scheduler::Scheduler;
-use super::timing::POSTING_STEP;
+use super::timing::{POSTING_STEP, WAITING};
 use crate::counters::Counters;
 use crate::link::{Capture, Link, Tap};
-use crate::time::Instant;
+use crate::time::{Instant, Nanos};
 use crate::transport::{QueuePair, ReorderBuffer};
 use crate::wire::Qpn;
 
@@ -47,6 +47,8 @@ pub struct Worker {
     deposits_read: u64,
     /// When a caller that only posts must also take a whole step.
     pub(super) step_due: Instant,
+    /// When a frame last moved.
+    moved_at: Instant,
 }
 
 impl Worker {
@@ -57,7 +59,15 @@ impl Worker {
         mailboxes: &Arc<Mailboxes>,
     ) -> Self {
         let dispatcher = Dispatcher::new(id, mailboxes);
-        Self { link, tap: None, dispatcher, commands, deposits_read: 0, step_due: Instant(0) }
+        Self {
+            link,
+            tap: None,
+            dispatcher,
+            commands,
+            deposits_read: 0,
+            step_due: Instant(0),
+            moved_at: Instant(0),
+        }
     }
 
     /// Makes the tables anew before the first step, since a page comes from the NUMA node of the thread
@@ -76,17 +86,26 @@ impl Worker {
         let activity = self.with_link(|link, dispatcher| {
             // Packets come before timers, so that a worker that was descheduled sees its ACKs first.
             let received = link.receive(dispatcher, None);
-            dispatcher.scheduler.fire_timers(&mut dispatcher.cx);
+            dispatcher.scheduler.fire_timers(&mut dispatcher.cx, link);
             send(link, dispatcher, (mail + received) as u32)
         });
+        if activity.frames != 0 {
+            self.moved_at = now;
+        }
         Activity { pending: activity.pending || is_left, ..activity }
     }
 
     /// Only the sending half of a step, for a post that should not wait for the rest.
     #[inline]
     pub(super) fn transmit(&mut self, now: Instant) -> Activity {
-        self.dispatcher.cx.now = now;
+        (self.dispatcher.cx.now, self.moved_at) = (now, now);
         self.with_link(|link, dispatcher| send(link, dispatcher, 0))
+    }
+
+    /// How long nothing has moved, if that is long enough to ask why, and the reason is another process.
+    #[inline]
+    pub(super) fn time_kept_waiting(&mut self, now: Instant) -> Option<Nanos> {
+        Some(now - self.moved_at).filter(|&waited| waited > WAITING && self.link.awaits_process(now))
     }
 
     /// Returns how much mail it read, and whether more is left.

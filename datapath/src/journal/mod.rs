@@ -20,6 +20,7 @@ mod layout;
 mod tests;
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -29,7 +30,8 @@ use rustix::fs::SealFlags;
 pub use self::acks::{AckTable, ServedAcks};
 pub use self::layout::Ack;
 use self::layout::{Flow, HEAD_BYTES, RECORD_BYTES, Record, TABLE_BYTES};
-use crate::fork::{self, NotInherited};
+use crate::descriptors::Kept;
+use crate::fork::NotInherited;
 use crate::path::Path;
 use crate::sync::Mutex;
 use crate::wire::{Header, ICRC_BYTES, Qpn};
@@ -54,10 +56,10 @@ pub struct NoCloser(io::Error);
 /// One device's journal. What is still in it when it is dropped is sent, as after a death.
 #[derive(Debug)]
 pub struct Journal {
-    memory: NotInherited<OwnedFd>,
+    memory: Arc<NotInherited<OwnedFd>>,
     acks: Arc<AckTable>,
     /// The network namespace that its closer must run in.
-    namespace: std::fs::File,
+    namespace: Kept<File>,
     index: Mutex<Index>,
 }
 
@@ -82,9 +84,9 @@ enum Closer {
 impl Journal {
     /// An empty journal, for a device in the calling thread's network namespace.
     pub fn new() -> io::Result<Self> {
-        let memory = acks::create(SealFlags::empty())?;
+        let memory = Arc::new(acks::create(SealFlags::empty())?);
         let acks = AckTable::map(&memory)?;
-        let namespace = std::fs::File::open("/proc/thread-self/ns/net")?;
+        let namespace = Kept::new(File::open("/proc/thread-self/ns/net")?);
         Ok(Self { memory, acks, namespace, index: Mutex::default() })
     }
 
@@ -94,9 +96,8 @@ impl Journal {
     }
 
     /// A descriptor from which a process of the same user can [map](AckTable::map) that table.
-    pub fn share(&self) -> io::Result<NotInherited<OwnedFd>> {
-        let _forks = fork::postpone();
-        self.memory.try_clone().map(NotInherited::new)
+    pub fn share(&self) -> Arc<NotInherited<OwnedFd>> {
+        Arc::clone(&self.memory)
     }
 
     /// Makes this packet the subject's entry. One for this host needs none, since its peer sees us end.

@@ -25,6 +25,7 @@ fn path(source: &str, destination: &str) -> Path {
         destination_port: 4791,
     });
     Path {
+        audience: Default::default(),
         envelope,
         next_hop: NextHop::fixed(destination, [4; 6]),
         local: false,

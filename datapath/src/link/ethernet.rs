@@ -1,10 +1,9 @@
 //! Runs as Ethernet frames on a port: the outer headers and the ICRC, each way.
 
-use std::os::fd::BorrowedFd;
-
 use arrayvec::ArrayVec;
 
-use super::seam::{Filter, Run, Sink, Writer};
+use super::origin::Origin;
+use super::seam::{Filter, Run, Sink, Sleeper, Writer};
 use crate::counters::{DropReason, Drops};
 use crate::port::{Frame, Port};
 use crate::wire::{Framing, LinkLayer, OpenedFrame, Template};
@@ -47,7 +46,7 @@ pub trait EthernetPort: Port {
     ) -> usize;
 
     /// As [`Link::watch`](super::Link::watch).
-    fn watch_for(&mut self, sleeper: &mut Option<&mut dyn FnMut(BorrowedFd<'_>)>);
+    fn watch_for(&mut self, sleeper: &mut Option<&mut Sleeper<'_>>) -> bool;
 }
 
 impl<P: Port> EthernetPort for P {
@@ -76,30 +75,31 @@ impl<P: Port> EthernetPort for P {
         let frames = self.receive(limit);
         if frames != 0 {
             let crowded = frames == limit && intake.is_falling_behind(self.occupancy());
-            deliver(self, Batch { frames, crowded, looped: false }, &mut intake.drops, sink, filter);
+            deliver(self, Batch { frames, crowded }, &mut intake.drops, sink, filter);
         }
         frames
     }
 
-    fn watch_for(&mut self, sleeper: &mut Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
-        self.watch(sleeper.is_some());
-        if let (Some(sleeper), Some(descriptor)) = (sleeper, self.descriptor()) {
-            sleeper(descriptor);
+    fn watch_for(&mut self, sleeper: &mut Option<&mut Sleeper<'_>>) -> bool {
+        if let (Some(sleeper), Some(descriptor)) = (&mut *sleeper, self.descriptor())
+            && sleeper(descriptor)
+        {
+            self.silence();
         }
+        self.watch(sleeper.is_some())
     }
 }
 
 /// The frames that a port has just taken, and what their runs will say of it.
 #[derive(Clone, Copy)]
-pub(super) struct Batch {
-    pub frames: usize,
-    pub crowded: bool,
-    pub looped: bool,
+struct Batch {
+    frames: usize,
+    crowded: bool,
 }
 
 /// Cuts a batch into runs for `sink`, and releases it.
 #[inline(never)]
-pub(super) fn deliver(
+fn deliver(
     port: &mut impl Port,
     batch: Batch,
     drops: &mut Drops,
@@ -133,7 +133,7 @@ pub(super) fn deliver(
 #[inline(always)]
 fn take_run(
     port: &impl Port,
-    Batch { frames, crowded, looped }: Batch,
+    Batch { frames, crowded }: Batch,
     (first, frame): (usize, Frame<'_>),
     layer: LinkLayer,
     sink: &mut dyn Sink,
@@ -161,6 +161,7 @@ fn take_run(
     }
     let range = opened.packet_range();
     let lend = &move |index| port.lend(first + index).map(|loan| loan.slice(range.clone()));
-    sink.take(&Run { network: opened.network, to: opened.to(), packets: &packets, crowded, looped, lend });
+    let origin = Origin::Network(opened.network);
+    sink.take(&Run { origin, to: opened.to(), packets: &packets, crowded, looped: false, lend });
     Ok(next)
 }

@@ -5,14 +5,19 @@
 
 mod capture;
 mod ethernet;
+mod lane;
 mod nic;
+mod origin;
 mod seam;
 mod tap;
 mod templates;
 
 pub(crate) use capture::Capture;
 pub use ethernet::{EthernetPort, Intake};
+pub use lane::Lane;
 pub use nic::Nic;
-pub use seam::{Filter, Link, Outbound, Run, Sink, Writer, copy_lent};
+pub(crate) use origin::OwnedOrigin;
+pub use origin::{Origin, Sender, Span};
+pub use seam::{Filter, Form, Link, Outbound, Run, Sink, Sleeper, Welcome, Writer, copy_lent};
 pub use tap::{CapturedFrame, Tap};
 pub use templates::Templates;

@@ -1,15 +1,14 @@
-//! The link of a device with Ethernet ports. What it sends to itself goes round a ring in memory.
+//! The link of a device with Ethernet ports. What it sends to itself goes round a lane.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 
-use super::ethernet::{Batch, EthernetPort, Intake, deliver};
-use super::seam::{Filter, Link, Outbound, Sink, Writer, copy_lent};
+use super::ethernet::{EthernetPort, Intake};
+use super::lane::Lane;
+use super::seam::{Filter, Link, Outbound, Sink, Sleeper, Writer, copy_lent};
 use super::templates::Templates;
 use crate::counters::{Counters, DropReason};
 use crate::path::Path;
-use crate::port::shm::ShmPort;
-use crate::port::{Frame, Handover, LentFrame, Port};
+use crate::port::{Frame, Handover, LentFrame};
 use crate::wire::{Header, Qpn};
 
 /// One worker's ports, on the first of which it sends.
@@ -21,8 +20,8 @@ pub struct Nic {
     /// For frames that are sent.
     pub templates: Templates,
     has_carrier: bool,
-    loop_in: ShmPort,
-    loop_out: ShmPort,
+    loop_in: Lane,
+    loop_out: Lane,
     looping_frames: usize,
     pauses: u64,
 }
@@ -30,7 +29,7 @@ pub struct Nic {
 impl Nic {
     /// A link on these ports, which may be none.
     pub fn new(ports: Vec<Box<dyn EthernetPort>>) -> io::Result<Self> {
-        let ((loop_in, loop_out), (intake, templates)) = (ShmPort::pair()?, Default::default());
+        let ([loop_in, loop_out], (intake, templates)) = (Lane::pair()?, Default::default());
         Ok(Self {
             ports,
             intake,
@@ -62,8 +61,8 @@ impl Nic {
     #[cold]
     pub fn discard(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>, reason: DropReason) -> u32 {
         let template = self.templates.of(run);
-        let Some(frame) = self.loop_in.reserve(template.frame_bytes()) else { return 0 };
-        let room = &mut template.begin(frame);
+        let Some(frame) = self.loop_in.reserve_frame(template.frame_bytes()) else { return 0 };
+        let room = &mut template.begin(frame.into());
         let packets = (0..run.packets).take_while(|&index| write(index, room)).count();
         self.intake.drops.add(reason, packets as u64);
         packets as u32
@@ -79,10 +78,8 @@ impl Nic {
         is_ours: impl FnOnce(Frame<'_>) -> bool,
     ) -> u32 {
         let template = self.templates.of(run);
-        let Some(mut room) = self.loop_in.reserve(template.frame_bytes()).map(|frame| template.begin(frame))
-        else {
-            return 0;
-        };
+        let Some(frame) = self.loop_in.reserve_frame(template.frame_bytes()) else { return 0 };
+        let mut room = template.begin(frame.into());
         let mut network = self.ports.first_mut().filter(|_| self.has_carrier && run.to == Qpn::MULTICAST);
         if network.as_mut().is_some_and(|port| port.reserve(template.frame_bytes()).is_none())
             || !write(0, &mut room)
@@ -97,14 +94,19 @@ impl Nic {
         1
     }
 
+    /// Has the device receive a frame that was taken from a port earlier. Returns whether there was room.
+    pub fn loop_back(&mut self, frame: Frame<'_>) -> bool {
+        let is_sent = self.loop_in.send_frame(frame);
+        self.looping_frames += usize::from(is_sent);
+        is_sent
+    }
+
     /// Nothing that the device sends itself is lost: it stays in the ring until there is room for it.
     #[inline(never)]
     fn receive_looped(&mut self, sink: &mut dyn Sink) -> usize {
-        let frames = self.loop_out.receive(sink.room().min(self.looping_frames));
+        let frames = self.loop_out.receive(sink.room(), &mut self.intake.drops, sink, None);
         self.pauses += u64::from(frames == 0);
         self.looping_frames -= frames;
-        let batch = Batch { frames, crowded: false, looped: true };
-        deliver(&mut self.loop_out, batch, &mut self.intake.drops, sink, None);
         frames
     }
 }
@@ -115,7 +117,7 @@ impl Link for Nic {
         if run.to == Qpn::MULTICAST {
             self.send_datagram(run, write, |_| true)
         } else if run.path.local {
-            let sent = self.loop_in.send_run(self.templates.of(run), run.packets, write);
+            let sent = self.loop_in.send(&mut self.templates, run, write);
             self.looping_frames += sent as usize;
             sent
         } else {
@@ -155,10 +157,9 @@ impl Link for Nic {
         frames
     }
 
-    fn watch(&mut self, mut sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
-        for port in self.ports.iter_mut().map(Box::as_mut).chain([&mut self.loop_out as _]) {
-            port.watch_for(&mut sleeper);
-        }
+    fn watch(&mut self, mut sleeper: Option<&mut Sleeper<'_>>) -> bool {
+        let is_waiting = self.loop_out.watch(&mut sleeper);
+        self.ports.iter_mut().fold(is_waiting, |is_waiting, port| port.watch_for(&mut sleeper) | is_waiting)
     }
 
     fn set_carrier(&mut self, has_carrier: bool) {

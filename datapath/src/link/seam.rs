@@ -2,10 +2,13 @@
 
 use std::os::fd::BorrowedFd;
 
+use super::origin::Origin;
 use crate::counters::Counters;
 use crate::path::Path;
+use crate::port::shm::Cursors;
 use crate::port::{Frame, Handover, LentFrame, Loan};
-use crate::wire::{Header, Network, Qpn, Room};
+use crate::time::Instant;
+use crate::wire::{Header, Mtu, Qpn, Room, Service};
 
 /// A run that is to be sent.
 #[derive(Clone, Copy)]
@@ -18,8 +21,38 @@ pub struct Outbound<'a> {
     pub packets: u32,
     /// The size of each, from the BTH through the padding.
     pub bytes: usize,
+    /// How much of that is headers.
+    pub header_bytes: usize,
     /// DSCP and ECN, if they are not the path's.
     pub traffic_class: Option<u8>,
+    /// What it is, to a lane. Any other link makes frames.
+    pub form: Form,
+}
+
+/// What a lane carries for each packet of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// The packet from its BTH on, if that is [welcome](Welcome).
+    Packet,
+    /// The whole frame.
+    Frame,
+    /// A packet that stands for several of this MTU.
+    Span(Mtu),
+    /// The same, with an offer in place of the payload.
+    Offer(Mtu),
+}
+
+bitflags::bitflags! {
+    /// What a process on this host takes beside frames.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Welcome: u32 {
+        /// [`Form::Packet`].
+        const BARE = 1;
+        /// [`Form::Span`].
+        const SPANS = 1 << 1;
+        /// [`Form::Offer`].
+        const OFFERS = 1 << 2;
+    }
 }
 
 impl<'a> Outbound<'a> {
@@ -27,7 +60,17 @@ impl<'a> Outbound<'a> {
     #[inline]
     pub fn one(path: &'a Path, header: &Header, payload_bytes: usize) -> Self {
         let bytes = header.opcode.packet_bytes(payload_bytes);
-        Self { path, to: header.destination, packets: 1, bytes, traffic_class: None }
+        let form =
+            if header.opcode.belongs_to(Service::UnreliableDatagram) { Form::Frame } else { Form::Packet };
+        Self {
+            path,
+            to: header.destination,
+            packets: 1,
+            bytes,
+            header_bytes: header.opcode.header_bytes(),
+            traffic_class: None,
+            form,
+        }
     }
 }
 
@@ -37,8 +80,8 @@ pub type Writer<'a> = dyn FnMut(u32, &mut Room<'_>) -> bool + 'a;
 /// A run that has arrived intact. Its packets agree in the first eight bytes of their BTHs.
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
-    /// What the transport needs of the outer headers.
-    pub network: Network<'a>,
+    /// What the transport needs of all that lay below the BTH.
+    pub origin: Origin<'a>,
     /// The queue pair that it is for.
     pub to: Qpn,
     /// One at least, each from the BTH through the padding.
@@ -53,9 +96,9 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// A run of one packet that came from no ring.
-    pub fn one(network: Network<'a>, to: Qpn, packet: &'a Frame<'a>) -> Self {
+    pub fn one(origin: Origin<'a>, to: Qpn, packet: &'a Frame<'a>) -> Self {
         let packets = std::slice::from_ref(packet);
-        Self { network, to, packets, crowded: false, looped: false, lend: &|_| None }
+        Self { origin, to, packets, crowded: false, looped: false, lend: &|_| None }
     }
 }
 
@@ -71,6 +114,9 @@ pub trait Sink {
 /// Sees each frame from outside the device before any check, and says whether to take it.
 pub type Filter<'a> = dyn FnMut(Frame<'_>) -> bool + 'a;
 
+/// Is given each descriptor to sleep on, and says whether that one ended the last sleep.
+pub type Sleeper<'a> = dyn FnMut(BorrowedFd<'_>) -> bool + 'a;
+
 /// All the ways into and out of one worker. No method blocks or allocates.
 pub trait Link: Send {
     /// Has `write` make the packets of a run in turn, for as long as there is room. Returns how many
@@ -80,6 +126,21 @@ pub trait Link: Send {
     /// Sends a packet whose payload is in place at the end of a lent frame.
     fn send_lent(&mut self, path: &Path, header: &Header, bytes: usize, frame: LentFrame<'_>) -> Handover {
         copy_lent(self, path, header, bytes, &frame)
+    }
+
+    /// What the process on this host that has a queue pair takes just now.
+    fn welcome(&self, _to: Qpn) -> Welcome {
+        Welcome::empty()
+    }
+
+    /// How far the next process on the way to a queue pair has read, if that is on this host.
+    fn cursors(&self, _path: &Path, _to: Qpn) -> Option<Cursors> {
+        None
+    }
+
+    /// Whether it waits for a process on this host that should be running, and so may need this very core.
+    fn awaits_process(&mut self, _now: Instant) -> bool {
+        false
     }
 
     /// Lets go of what was sent. Returns whether it needs another step even if nothing arrives.
@@ -93,8 +154,9 @@ pub trait Link: Send {
     /// Gives `sink` a bounded batch, and returns how many frames moved.
     fn receive(&mut self, sink: &mut dyn Sink, filter: Option<&mut Filter<'_>>) -> usize;
 
-    /// Names the descriptors to a thread that is about to sleep on them, or says that none is asleep.
-    fn watch(&mut self, sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>);
+    /// Names the descriptors to a thread that is about to sleep on them, or says that none is asleep. Returns
+    /// whether frames are waiting that no descriptor will announce.
+    fn watch(&mut self, sleeper: Option<&mut Sleeper<'_>>) -> bool;
 
     /// Without a carrier, packets for the network are counted and dropped, so that timers keep running.
     fn set_carrier(&mut self, has_carrier: bool);

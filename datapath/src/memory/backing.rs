@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
 use zerocopy::{AllocError, FromZeros};
 
+use super::pull::Stamp;
+
 /// The smallest page of any machine.
 const PAGE_BYTES: usize = 4096;
 
@@ -37,6 +39,8 @@ pub struct Backing {
     pages: Box<[AtomicU8]>,
     /// How many are not present, which spares an access the look at its own.
     missing: AtomicUsize,
+    /// Stands for the offers of its memory to other processes.
+    pub(super) stamp: Stamp,
 }
 
 impl Backing {
@@ -44,7 +48,7 @@ impl Backing {
     pub fn of(addresses: Range<usize>) -> Result<Self, AllocError> {
         let first_page = addresses.start / PAGE_BYTES;
         let pages = <[AtomicU8]>::new_box_zeroed_with_elems(addresses.end.div_ceil(PAGE_BYTES) - first_page)?;
-        Ok(Self { first_page, pages, missing: 0.into() })
+        Ok(Self { first_page, pages, missing: 0.into(), stamp: Stamp::default() })
     }
 
     /// Whether no page is withdrawn or lost.
@@ -63,7 +67,11 @@ impl Backing {
     pub fn withdraw(&self, addresses: &Range<usize>, Withdrawal(mark): Withdrawal) {
         let take =
             |(_, page): &(_, &AtomicU8)| page.compare_exchange(PRESENT, mark, Relaxed, Relaxed).is_ok();
-        self.missing.fetch_add(self.pages(addresses).filter(take).count(), Relaxed);
+        let taken = self.pages(addresses).filter(take).count();
+        if taken != 0 {
+            self.missing.fetch_add(taken, Relaxed);
+            self.stamp.recall();
+        }
     }
 
     /// Ends a withdrawal: the pages in `kept` are in use again, and the others are lost for good.

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use super::AccessError;
 use super::copy::{self, Fault, Order};
 use super::gate::Pass;
+use super::pull::{Bounce, Pull};
 use crate::port::{Frame, FrameMut};
 use crate::wire::Icrc;
 
@@ -58,7 +59,7 @@ impl<P> Grant<'_, P> {
             match icrc {
                 _ if !target.tail.is_empty() => read_in_parts(self.start, target.head, target.tail, icrc),
                 Some(icrc) => copy::load_summing(self.start, target.head, icrc),
-                None => copy::load(self.start, target.head),
+                None => copy::load_to_send(self.start, target.head),
             }
         })
     }
@@ -76,6 +77,18 @@ impl<P> Grant<'_, P> {
                 write_in_parts(source.head, source.tail, self.start, order)
             }
         })
+    }
+
+    /// Fills the range from another process.
+    pub(super) fn pull(self, pull: Pull, bounce: &mut Bounce) -> Result<(), AccessError> {
+        assert!(pull.len() == self.bytes);
+        // SAFETY: the pull is exactly as long as the range.
+        if unsafe { pull.land(self.start, bounce) } { Ok(()) } else { Err(AccessError::NotPulled) }
+    }
+
+    /// Where the range is in this process.
+    pub(super) fn address(&self) -> usize {
+        self.start.expose_provenance()
     }
 
     /// Whether the range is one aligned word, as an atomic needs.

@@ -1,11 +1,13 @@
 //! One worker's table of the device's keys.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::gate::{Gate, Pass};
 use super::key_source::{WINDOW_BIT, WINDOW_TAG_BITS};
+use super::pull::{Bounce, Offer, Stamp};
 use super::{Access, AccessError, Accessor, Bind, Domain, Grant, OpenRegion, Region, Window};
 use crate::wire::Remote;
 
@@ -15,12 +17,13 @@ pub struct Keys {
     regions: FxHashMap<u32, Arc<Region>>,
     windows: FxHashMap<u32, Arc<Window>>,
     gate: Gate,
+    pub(super) bounce: RefCell<Bounce>,
 }
 
 impl Keys {
     /// Makes a region reachable.
     pub fn add_region(&mut self, region: Arc<Region>) {
-        self.regions.insert(region.key, region);
+        self.regions.insert(region.key, region).inspect(|old| old.backing.stamp.recall());
     }
 
     /// Makes a window reachable.
@@ -30,7 +33,7 @@ impl Keys {
 
     /// Forgets a region's key, or a window's base key.
     pub fn remove(&mut self, key: u32) {
-        self.regions.remove(&key);
+        self.regions.remove(&key).inspect(|old| old.backing.stamp.recall());
         self.windows.remove(&key);
     }
 
@@ -52,6 +55,29 @@ impl Keys {
     #[inline]
     pub fn open(&self, domain: Domain, key: u32, needed: Access) -> Option<OpenRegion<'_>> {
         self.regions.get(&key)?.open(self.gate.enter(), domain, needed)
+    }
+
+    /// Checks an access to a region, and leaves the copy to a process on this host. The offer stands for as long as
+    /// the key, its pages and any `stamp` do. A window can end without a trace here, so none gets one.
+    pub fn offer(
+        &self,
+        domain: Domain,
+        at: Remote,
+        bytes: u32,
+        needed: Access,
+        stamp: Option<&Stamp>,
+    ) -> Option<Offer> {
+        let region = self.regions.get(&at.key)?;
+        // Read ahead of the check, so that a withdrawal fails either that or the pull.
+        let witnesses = [region.backing.stamp.witness(), stamp.map(Stamp::witness).unwrap_or_default()];
+        let address =
+            region.authorize(self.gate.enter(), domain, at.address, bytes.into(), needed).ok()?.address();
+        // From any other address it would be copied twice anyway.
+        address.is_multiple_of(size_of::<u64>()).then_some(Offer {
+            address: address as u64,
+            bytes: bytes.into(),
+            witnesses,
+        })
     }
 
     /// Checks an access by a peer.

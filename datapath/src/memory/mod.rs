@@ -13,8 +13,10 @@ mod gate;
 mod grant;
 mod key_source;
 mod keys;
+mod pull;
 mod region;
 mod scatter;
+mod source;
 mod window;
 
 pub use backing::{Backing, Withdrawal};
@@ -25,8 +27,10 @@ pub use gate::wait_out_copies;
 pub use grant::Grant;
 pub use key_source::KeySource;
 pub use keys::Keys;
+pub use pull::{MAX_PULL_BYTES, Offer, Pull, Stamp, may_pull_from};
 pub use region::{OpenRegion, Region};
 pub use scatter::Slice;
+pub use source::{Source, Uncut};
 pub use window::{Bind, Window, WindowType};
 
 use crate::wire::Qpn;
@@ -109,4 +113,7 @@ pub enum AccessError {
     NotInvalidatable { key: u32 },
     #[error("window {key:#x} is of type 1, which cannot be zero-based; use a type 2 window")]
     ZeroBasedTypeOne { key: u32 },
+    /// It fails no request: the payload is sent again through the ring, which shows any real fault.
+    #[error("the payload could not be read from the peer's memory")]
+    NotPulled,
 }

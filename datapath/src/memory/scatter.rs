@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{Access, AccessError, Domain, Grant, Keys};
-use crate::port::{Frame, FrameMut};
-use crate::wire::Icrc;
+use super::{Access, AccessError, Domain, Grant, Keys, Offer, Source, Stamp};
+use crate::port::FrameMut;
+use crate::wire::{Icrc, Remote};
 
 /// A SGE of a local region, laid out like `ibv_sge`. It is only a name: every use is checked
 /// against the key, so a slice that outlives its region fails its work request and harms nothing.
@@ -58,16 +58,29 @@ impl Keys {
         domain: Domain,
         sges: &[Slice],
         offset: u32,
-        source: Frame<'_>,
+        source: impl Source,
     ) -> Result<(), AccessError> {
-        if let Some((key, address)) = within_first(sges, offset, source.len()) {
-            return self
-                .local(domain, key, address, source.len() as u64, Access::LOCAL_WRITE)?
-                .write(source, offset);
+        if let Some((key, address)) = within_first(sges, offset, source.bytes()) {
+            let target = self.local(domain, key, address, source.bytes() as u64, Access::LOCAL_WRITE)?;
+            return source.fill(self, target, offset);
         }
-        self.walk(domain, sges, offset, source.len(), Access::LOCAL_WRITE, move |grant, part| {
-            grant.write(source.slice(part.clone()), offset + part.start as u32)
+        self.walk(domain, sges, offset, source.bytes(), Access::LOCAL_WRITE, move |grant, part| {
+            source.part(part.clone()).fill(self, grant, offset + part.start as u32)
         })
+    }
+
+    /// [Offers](Self::offer) up to `bytes` of the message from `offset` on, as far as they lie in one SGE.
+    pub fn offer_part(
+        &self,
+        domain: Domain,
+        sges: &[Slice],
+        (mut offset, bytes): (u32, u32),
+        stamp: &Stamp,
+    ) -> Option<Offer> {
+        let sge =
+            sges.iter().find(|sge| offset.checked_sub(sge.length).map(|rest| offset = rest).is_none())?;
+        let at = Remote { address: sge.address.checked_add(offset.into())?, key: sge.key };
+        self.offer(domain, at, bytes.min(sge.length - offset), Access::empty(), Some(stamp))
     }
 
     /// Checks that the whole message may be written.

@@ -14,6 +14,8 @@ use netlink_packet_core::{
 use netlink_sys::Socket;
 use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
+use crate::descriptors::Kept;
+
 /// Twice the largest datagram that the kernel fills for a dump.
 const BUFFER_BYTES: usize = 64 * 1024;
 
@@ -22,7 +24,7 @@ const DUMP_ATTEMPTS: usize = 16;
 
 /// A netlink socket, in the namespace of the thread that opened it.
 pub struct Netlink {
-    socket: Socket,
+    socket: Kept<Socket>,
     sequence: u32,
     buffer: Vec<u8>,
 }
@@ -42,7 +44,7 @@ impl Netlink {
     fn open(protocol: isize) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
-        Ok(Self { socket, sequence: 0, buffer: Vec::with_capacity(BUFFER_BYTES) })
+        Ok(Self { socket: Kept::new(socket), sequence: 0, buffer: Vec::with_capacity(BUFFER_BYTES) })
     }
 
     /// Asks for a change, and waits for the verdict.

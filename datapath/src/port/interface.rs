@@ -2,6 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
+use super::shm::Cursors;
 use super::{Frame, FrameMut, Handover, LentFrame, Loan};
 
 /// One end of a link, owned by one worker. No method blocks or allocates.
@@ -52,13 +53,22 @@ pub trait Port: Send {
     /// With nothing to do it makes no system call.
     fn flush(&mut self) -> bool;
 
-    /// Becomes readable when a frame arrives while the port is [watched](Self::watch). It may be
-    /// another for each sleep.
+    /// Becomes readable when a frame arrives while the port is [watched](Self::watch).
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Says whether a thread is about to sleep on the [descriptor](Self::descriptor). Once watched,
-    /// frames that are already waiting make the descriptor readable too.
-    fn watch(&mut self, _watched: bool) {}
+    /// Says whether a thread is about to sleep on the [descriptor](Self::descriptor). Returns whether it must
+    /// not, since frames are waiting that will not make that readable.
+    fn watch(&mut self, _watched: bool) -> bool {
+        false
+    }
+
+    /// Says that the descriptor has ended a sleep, which it may have done without a frame.
+    fn silence(&mut self) {}
+
+    /// How far the other end has read, where that is a process on this host.
+    fn cursors_of_reader(&self) -> Option<Cursors> {
+        None
+    }
 
     /// What the link has dropped so far. May make a system call.
     fn drops(&self) -> PortDrops {

@@ -149,7 +149,12 @@ impl Pacer {
     /// Whether any number of packets may leave now.
     #[inline]
     pub fn is_unlimited(&mut self, now: Instant) -> bool {
-        self.reaction.is_none() && self.limit.is_none() && self.gap == Nanos(0) && self.admits(now)
+        self.has_no_rate() && self.admits(now)
+    }
+
+    #[inline]
+    pub fn has_no_rate(&self) -> bool {
+        self.reaction.is_none() && self.limit.is_none() && self.gap == Nanos(0)
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::congestion::{Notifier, Pacer};
 use super::{Context, Settings, State};
 use crate::counters::QueuePairCounters;
-use crate::link::{Link, Outbound};
+use crate::link::{Form, Link, Outbound};
 use crate::memory::{AccessError, Accessor};
 use crate::path::Path;
 use crate::port::{Frame, FrameMut};
@@ -80,7 +80,15 @@ impl Endpoint {
     ) -> (u32, bool) {
         let (path, bytes, mut was_refused) = (self.path(), opcode.packet_bytes(payload_bytes), false);
         let (run, refusal) = (
-            Outbound { path, to: self.settings.peer, packets, bytes, traffic_class: None },
+            Outbound {
+                path,
+                to: self.settings.peer,
+                packets,
+                bytes,
+                header_bytes: opcode.header_bytes(),
+                traffic_class: None,
+                form: Form::Packet,
+            },
             &mut was_refused,
         );
         let sent = link
@@ -88,10 +96,10 @@ impl Endpoint {
         (sent, was_refused)
     }
 
-    /// Counts packets that have left, each with this much payload.
+    /// Counts packets that have left, with this much payload in all.
     #[inline]
     pub fn count_sent(&mut self, cx: &mut Context, packets: u32, payload_bytes: usize, again: bool) {
-        let (packets, bytes) = (u64::from(packets), u64::from(packets) * payload_bytes as u64);
+        let (packets, bytes) = (u64::from(packets), payload_bytes as u64);
         self.counters.sent_packets += packets;
         self.counters.sent_bytes += bytes;
         cx.counters.sent_packets += packets;
@@ -102,12 +110,12 @@ impl Endpoint {
         }
     }
 
-    /// The same for packets that obey the pace, and whose payload was copied.
+    /// The same for packets that obey the pace, and had this much payload copied into each.
     #[inline]
     pub fn note_copied(&mut self, cx: &mut Context, packets: u32, payload_bytes: usize, again: bool) {
         cx.counters.copied_bytes += u64::from(packets) * payload_bytes as u64;
         self.pacer.charge(cx.now, packets, payload_bytes, &cx.dcqcn);
-        self.count_sent(cx, packets, payload_bytes, again);
+        self.count_sent(cx, packets, packets as usize * payload_bytes, again);
     }
 }
 
@@ -115,13 +123,13 @@ impl Endpoint {
 #[inline]
 pub(super) fn emit(
     link: &mut dyn Link,
-    path: &Path,
+    (path, form): (&Path, Form),
     header: &Header,
     payload_bytes: usize,
     fill: impl Fn(FrameMut<'_>, Option<&mut Icrc>) -> Result<(), AccessError>,
 ) -> Result<bool, AccessError> {
     let mut outcome = Ok(());
-    let sent = link.send(&Outbound::one(path, header, payload_bytes), &mut |_, room| {
+    let sent = link.send(&Outbound { form, ..Outbound::one(path, header, payload_bytes) }, &mut |_, room| {
         room.write(header, payload_bytes, &fill).map_err(|error| outcome = Err(error)).is_ok()
     });
     outcome.map(|()| sent != 0)

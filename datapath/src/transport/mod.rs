@@ -14,6 +14,7 @@ mod requester;
 mod responder;
 mod rtt;
 mod settings;
+mod span;
 mod turn;
 mod window;
 

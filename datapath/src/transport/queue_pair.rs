@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::endpoint::Endpoint;
 use super::requester::{Requester, SendFailure};
 use super::responder::{Rejected, Responder};
-use super::{Backlog, Context, PathState, Settings, SharedState, Standing, State, Turn, Wait};
+use super::{Backlog, Context, PathState, Settings, SharedState, Standing, State, Turn, Wait, span};
 use crate::counters::{DropReason, QueuePairCounters};
-use crate::link::{Link, Run};
-use crate::memory::{Accessor, Domain};
+use crate::link::{Link, Run, Span};
+use crate::memory::{Accessor, Domain, Source};
 use crate::port::Frame;
 use crate::queue::{Cause, CompletionWriter, Consumer, Event, Fault, Observer, Overrun, ReceiveQueue, Wqe};
 use crate::time::Instant;
@@ -117,6 +117,11 @@ impl QueuePair {
         self.endpoint.state == State::ReadyToSend
             && self.endpoint.settings.rate_limit_kbps == 0
             && self.requester.is_behind_own_packets()
+    }
+
+    /// Whether the peer may have yet to pull what counts as sent.
+    pub fn has_offers_out(&self) -> bool {
+        self.requester.has_offers_out()
     }
 
     /// Its counters.
@@ -240,8 +245,13 @@ impl QueuePair {
             && endpoint.is_reliable()
             && matches!(endpoint.state, State::ReadyToSend | State::ReadyToReceive)
             && !run.crowded
-            && !run.network.met_congestion()
-            && endpoint.settings.path.as_ref().is_some_and(|path| path.leads_back(&run.network));
+            && !run.origin.met_congestion()
+            && run.origin.span().is_none()
+            && endpoint
+                .settings
+                .path
+                .as_ref()
+                .is_some_and(|path| run.origin.is_peer(path, endpoint.settings.peer));
         let Some(bth) = Bth::of(packets[0].head).filter(|_| is_usual) else { return 0 };
         let (opcode, Ok(bytes)) = (bth.opcode(), bth.payload_bytes(packets[0].len())) else { return 0 };
         let is_full = || {
@@ -267,13 +277,13 @@ impl QueuePair {
             self.abort(Cause::Overrun);
             packets.len()
         });
-        self.count_received(cx, taken, bytes);
+        self.count_received(cx, taken, taken * bytes);
         taken
     }
 
     #[inline]
     fn count_received(&mut self, cx: &mut Context, packets: usize, payload_bytes: usize) {
-        let (packets, bytes) = (packets as u64, (packets * payload_bytes) as u64);
+        let (packets, bytes) = (packets as u64, payload_bytes as u64);
         self.endpoint.counters.received_packets += packets;
         self.endpoint.counters.received_bytes += bytes;
         cx.counters.received_packets += packets;
@@ -289,9 +299,31 @@ impl QueuePair {
         packet: Frame<'_>,
     ) -> Result<(), DropReason> {
         let (header, payload) = &Header::read(packet)?;
-        self.count_received(cx, 1, payload.len());
-        self.dispatch(cx, path, run, header, *payload)
-            .inspect_err(|_| self.endpoint.counters.dropped_packets += 1)
+        let outcome = match run.origin.span() {
+            Some(span) => self.handle_span(cx, path, run, (header, *payload), span),
+            None => {
+                self.count_received(cx, 1, payload.len());
+                self.dispatch(cx, path, run, header, *payload)
+            }
+        };
+        outcome.inspect_err(|_| self.endpoint.counters.dropped_packets += 1)
+    }
+
+    #[inline(never)]
+    fn handle_span(
+        &mut self,
+        cx: &mut Context,
+        path: &mut PathState,
+        run: &Run<'_>,
+        (header, payload): (&Header, Frame<'_>),
+        span: Span,
+    ) -> Result<(), DropReason> {
+        let payload =
+            span::open(span, self.endpoint.settings.mtu, header, payload).ok_or(DropReason::Invalid)?;
+        self.count_received(cx, span::packets_of(&payload, span.mtu) as usize, payload.bytes());
+        self.dispatch(cx, path, run, header, payload)?;
+        cx.counters.pulled_bytes += span.holder.map_or(0, |_| payload.bytes() as u64);
+        Ok(())
     }
 
     #[inline]
@@ -299,15 +331,15 @@ impl QueuePair {
         &mut self,
         cx: &mut Context,
         path: &mut PathState,
-        Run { network, crowded, .. }: &Run<'_>,
+        Run { origin, crowded, .. }: &Run<'_>,
         header: &Header,
-        payload: Frame<'_>,
+        payload: impl Source,
     ) -> Result<(), DropReason> {
         let (endpoint, opcode) = (&mut self.endpoint, header.opcode);
         if !endpoint.state.takes_packets() {
             return Err(DropReason::WrongState);
         }
-        if endpoint.settings.path.as_ref().is_some_and(|path| !path.leads_back(network)) {
+        if endpoint.settings.path.as_ref().is_some_and(|path| !origin.is_peer(path, endpoint.settings.peer)) {
             return Err(DropReason::WrongPeer);
         }
         if opcode.kind == Kind::Congestion {
@@ -318,7 +350,7 @@ impl QueuePair {
             }
             return Ok(());
         }
-        let marked = network.met_congestion();
+        let marked = origin.met_congestion();
         if (marked || *crowded) && opcode.kind != Kind::Acknowledge {
             cx.counters.marked_packets += u64::from(marked);
             if let Some(dcqcn) = &cx.dcqcn {
@@ -342,15 +374,15 @@ impl QueuePair {
             return dropped.map_or(Ok(()), Err);
         }
         let outcome =
-            self.responder.handle_request(endpoint, cx, network, header, payload, self.requester.is_full());
+            self.responder.handle_request(endpoint, cx, origin, header, payload, self.requester.is_full());
         outcome.map_err(|rejected| self.reject(rejected))
     }
 
     /// Does what is due at `cx.now`; being early is harmless.
-    pub fn handle_timeout(&mut self, cx: &mut Context, path: &mut PathState) {
+    pub fn handle_timeout(&mut self, cx: &mut Context, link: &dyn Link, path: &mut PathState) {
         self.responder.handle_timeout(cx.now);
         self.endpoint.pacer.handle_timeout(cx.now);
-        if let Err(failure) = self.requester.handle_timeout(&self.endpoint, cx, path) {
+        if let Err(failure) = self.requester.handle_timeout(&self.endpoint, cx, link, path) {
             self.fail_send(failure);
         }
     }
@@ -369,10 +401,16 @@ impl QueuePair {
         if self.endpoint.notifier.owed {
             self.endpoint.notify_congestion(cx, link);
         }
-        // Requests go first, so that an ACK never delays the reply that it could follow.
+        // An ACK that the peer waits for goes ahead of the reply that it was held for. The peer can then answer that.
+        if self.responder.is_holding_ack() && self.requester.has_posts() {
+            self.responder.release_ack(cx.now, self.requester.is_full());
+            if self.responder.has_output() {
+                sent += u32::from(self.responder.flush_acknowledgement(&mut self.endpoint, cx, link));
+            }
+        }
         let requests = self.transmit_requests(cx, link, path, standing, &mut sent);
         if sent != 0 {
-            self.responder.note_own_request(cx.now);
+            self.responder.note_own_request();
         }
         if !self.responder.has_output() {
             return (sent, requests);

@@ -89,6 +89,11 @@ impl Default for Window {
 }
 
 impl Window {
+    /// For a path within one host, whose rings make a sender wait and so need not be probed.
+    pub fn open_wide(&mut self) {
+        self.resize(MAX_PACKETS);
+    }
+
     /// Whether there is enough room to be worth a turn.
     #[inline]
     pub fn has_room(&self) -> bool {

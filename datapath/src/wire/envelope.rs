@@ -37,6 +37,13 @@ pub struct Addressing {
     pub destination_port: u16,
 }
 
+/// A number that stands for two addresses, where no header carries them. Every build must agree on it.
+pub fn flow_digest(source: Gid, destination: Gid) -> u32 {
+    let words: [[u64; 2]; 2] = zerocopy::transmute!([source.octets(), destination.octets()]);
+    let mix = |digest: u64, word: u64| (digest ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
+    words.into_iter().flatten().fold(1, mix) as u32
+}
+
 /// A flow's outer headers, from which each frame differs only in its lengths.
 #[derive(Clone, Debug)]
 pub struct Envelope {
@@ -48,6 +55,8 @@ pub struct Envelope {
     transport_at: u8,
     /// The IPv4 header's ones' complement sum, with no length in it.
     partial_sum: u32,
+    /// Of this flow, and of the one that answers it.
+    digests: [u32; 2],
 }
 
 impl Envelope {
@@ -112,6 +121,7 @@ impl Envelope {
             network_at: link_bytes as u8,
             transport_at: (link_bytes + framing.header_bytes()) as u8,
             partial_sum,
+            digests: [flow_digest(source, destination), flow_digest(destination, source)],
         }
     }
 
@@ -124,6 +134,16 @@ impl Envelope {
     #[inline]
     pub(crate) fn serial(&self) -> u64 {
         self.serial
+    }
+
+    #[inline]
+    pub(crate) fn digest(&self) -> u32 {
+        self.digests[0]
+    }
+
+    #[inline]
+    pub(crate) fn reply_digest(&self) -> u32 {
+        self.digests[1]
     }
 
     /// What it was made from.

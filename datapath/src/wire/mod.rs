@@ -15,13 +15,13 @@ mod room;
 #[cfg(test)]
 mod tests;
 
-pub use envelope::{Addressing, Envelope, Template};
+pub use envelope::{Addressing, Envelope, Template, flow_digest};
 pub use header::{Aeth, Header, Nak, Remote, Syndrome};
 pub(crate) use header::{Bth, Reth};
 pub use icrc::Icrc;
 pub use network::Network;
 pub(crate) use network::{LinkLayer, OwnedNetwork};
-pub use numbers::{Gid, Mtu, Psn, Qpn};
+pub use numbers::{Gid, Mtu, Psn, Qpn, block_of};
 pub(crate) use opcode::code;
 pub use opcode::{Kind, Opcode, Position, Service, Trailer};
 pub use outer::{Framing, GRH_BYTES, ICRC_BYTES, Malformed, ROCE_UDP_PORT, Vlan};

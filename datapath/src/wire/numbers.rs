@@ -52,6 +52,12 @@ impl Qpn {
     }
 }
 
+/// The top byte, which tells the processes on an interface apart.
+#[inline]
+pub fn block_of(number: Qpn) -> u8 {
+    (number.0 >> u16::BITS) as u8
+}
+
 impl fmt::Display for Qpn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:#08x}", self.0)

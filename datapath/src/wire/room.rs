@@ -7,7 +7,7 @@ use super::icrc::Icrc;
 use super::outer::ICRC_BYTES;
 use crate::port::{Frame, FrameMut};
 
-/// A frame whose outer headers are written. The rest holds stale bytes.
+/// A frame whose outer headers are written, or a bare packet that has none. The rest holds stale bytes.
 pub struct Room<'a> {
     pub(super) frame: FrameMut<'a>,
     pub(super) transport_at: usize,
@@ -15,7 +15,13 @@ pub struct Room<'a> {
     pub(super) icrc: Icrc,
 }
 
-impl Room<'_> {
+impl<'a> Room<'a> {
+    /// For a packet with nothing before its BTH, and no room for an ICRC.
+    #[inline]
+    pub(crate) fn bare(packet: &'a mut [u8]) -> Self {
+        Self { frame: packet.into(), transport_at: 0, icrc: Icrc(0) }
+    }
+
     /// The whole frame.
     #[inline]
     pub fn frame(&self) -> Frame<'_> {
@@ -39,6 +45,11 @@ impl Room<'_> {
     ) -> Result<(), E> {
         if !self.frame.tail.is_empty() {
             return self.seal_segments(header_bytes, payload_bytes, fill);
+        }
+        if self.transport_at == 0 {
+            let (payload, padding) = self.frame.head[header_bytes..].split_at_mut(payload_bytes);
+            padding.iter_mut().take(3).for_each(|byte| *byte = 0);
+            return if payload_bytes == 0 { Ok(()) } else { fill(payload.into(), None) };
         }
         let (packet, end) =
             self.frame.head[self.transport_at..].split_last_chunk_mut().expect("it has an ICRC");

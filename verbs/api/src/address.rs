@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use xroce_datapath::netdev::NextHop;
-use xroce_datapath::path::Path;
+use xroce_datapath::path::{Audience, Path};
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::wire::{Addressing, Envelope, Framing, GRH_BYTES, Gid, Vlan};
 use xroce_netdev::{LocalAddress, is_link_local};
@@ -112,6 +112,7 @@ impl Adapter {
             next_hop: route.next_hop,
             local: route.local,
             interface: route.source.interface.clone(),
+            audience: Audience::default(),
         };
         Ok(Resolved { path, source: route.source })
     }

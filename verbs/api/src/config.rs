@@ -37,6 +37,9 @@ pub struct Config {
     pub lock_memory: bool,
     /// `XROCE_COPY_MODE`: use AF_XDP's copy mode even where the driver has zero-copy.
     pub copy_mode: bool,
+    /// `XROCE_PULL`: read long messages straight from the memory of peers on this host, where the kernel allows
+    /// that. On by default. Turn it off under a seccomp filter that kills for `process_vm_readv`.
+    pub pull: bool,
     /// `XROCE_DCQCN`: congestion control, on by default. See [`parse::dcqcn`](crate::parse::dcqcn) for the spelling.
     pub dcqcn: Option<Dcqcn>,
 }
@@ -55,6 +58,7 @@ impl Default for Config {
             huge_pages: true,
             lock_memory: false,
             copy_mode: false,
+            pull: true,
             dcqcn: Some(Dcqcn::default()),
         }
     }

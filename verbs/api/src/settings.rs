@@ -98,6 +98,14 @@ pub const COPY_MODE: Setting = Setting {
     purpose: "Use AF_XDP's copy mode even where the driver has zero-copy",
     apply: |config, text| parse::switch(text).map(|value| config.copy_mode = value),
 };
+pub const PULL: Setting = Setting {
+    variable: "XROCE_PULL",
+    flag: None,
+    value_name: None,
+    default: Some("on"),
+    purpose: "Read long messages straight from the memory of peers on this host",
+    apply: |config, text| parse::switch(text).map(|value| config.pull = value),
+};
 pub const DCQCN: Setting = Setting {
     variable: "XROCE_DCQCN",
     flag: Some("dcqcn"),
@@ -151,6 +159,7 @@ pub const OF_PROCESS: &[Setting] = &[
     HUGE_PAGES,
     LOCK_MEMORY,
     COPY_MODE,
+    PULL,
     DCQCN,
     QUIET,
 ];

@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::{ReadWriteFlags, preadv2};
+use xroce_datapath::descriptors::Kept;
 use xroce_datapath::reserve::Claim;
+use xroce_datapath::thread::nap_if_closed;
 
 use crate::Result;
 use crate::error::Explain;
@@ -14,12 +16,14 @@ use crate::error::Explain;
 /// A descriptor that is readable from when it is raised until it is lowered. It is left blocking, since
 /// C programs take that to say whether they may block.
 #[derive(Debug)]
-pub(crate) struct Signal(OwnedFd);
+pub(crate) struct Signal(Kept<OwnedFd>);
 
 impl Signal {
     pub fn new() -> Result<Self> {
         // Every channel and device handle has one, so this is also their check for memory.
-        Claim::check().and_then(|()| Ok(Self(eventfd(0, EventfdFlags::CLOEXEC)?))).map_err(Explain::explain)
+        Claim::check()
+            .and_then(|()| Ok(Self(Kept::new(eventfd(0, EventfdFlags::CLOEXEC)?))))
+            .map_err(Explain::explain)
     }
 
     /// Each call is an edge, for those who wait on edges.
@@ -60,5 +64,7 @@ impl AsFd for Signal {
 pub(crate) fn sleep_until<const N: usize>(descriptors: [BorrowedFd<'_>; N], deadline: Option<Instant>) {
     let left =
         deadline.and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
-    let _ = poll(&mut descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), left.as_ref());
+    let mut descriptors = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    let _ = poll(&mut descriptors, left.as_ref());
+    nap_if_closed(descriptors[0].revents().bits() as i16);
 }

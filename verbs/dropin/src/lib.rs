@@ -10,6 +10,7 @@
 mod abi;
 mod files;
 mod ibverbs;
+mod last_thread;
 mod per_process;
 mod process;
 mod rdmacm;

@@ -12,6 +12,7 @@ use xroce_datapath::reserve::start_thread;
 use xroce_datapath::sync::Mutex;
 
 use crate::abi::{Errno, Result, enable_diagnostics};
+use crate::last_thread;
 use crate::per_process::PerProcess;
 
 /// How long an exiting process waits for a lock, which the exiting thread itself may hold.
@@ -54,6 +55,7 @@ pub(crate) fn open(index: usize) -> Result<Device> {
     }
     let device = Device::open(&interfaces()[index], &Config::from_env()?)?;
     open.push((index, device.clone()));
+    last_thread::note_threads();
     // SAFETY: the library is never unloaded, so the handler stays valid.
     AT_EXIT.call_once(|| _ = unsafe { libc::atexit(flush) });
     Ok(device)

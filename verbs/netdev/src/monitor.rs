@@ -11,6 +11,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use xroce_datapath::descriptors::Kept;
 use xroce_datapath::netdev::netlink::Netlink;
 use xroce_datapath::netdev::speed_mbps;
 use xroce_datapath::sync::Mutex;
@@ -43,7 +44,7 @@ pub(crate) struct Shared {
     pub watchers: Mutex<Vec<Watcher>>,
     pub alarm: Arc<Waker>,
     /// Sends nothing: it is asked for the namespace's default TTL.
-    pub ipv4_socket: OwnedFd,
+    pub ipv4_socket: Kept<OwnedFd>,
     stopping: AtomicBool,
 }
 

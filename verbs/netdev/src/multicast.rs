@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 
 use rustix::net::sockopt::{set_ip_add_membership_with_ifindex, set_ipv6_add_membership};
+use xroce_datapath::descriptors::Kept;
 use xroce_datapath::netdev::Mac;
 
 use crate::{LocalAddress, Namespace, NetdevError, sys};
@@ -14,7 +15,7 @@ use crate::{LocalAddress, Namespace, NetdevError, sys};
 pub struct Membership {
     /// One socket each, since the kernel allows a socket only twenty groups. It is bound to no port,
     /// so it receives nothing.
-    _socket: OwnedFd,
+    _socket: Kept<OwnedFd>,
 }
 
 impl Membership {

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use xroce_datapath::descriptors::Kept;
 use xroce_datapath::thread::run_apart;
 
 use crate::{NetdevError, sys};
@@ -12,7 +13,7 @@ use crate::{NetdevError, sys};
 /// A network namespace, which lives at least as long as this handle.
 #[derive(Debug)]
 pub struct Namespace {
-    file: File,
+    file: Kept<File>,
     inode: u64,
 }
 
@@ -20,7 +21,7 @@ impl Namespace {
     /// The calling thread's namespace.
     pub(crate) fn current() -> Result<Self, NetdevError> {
         let open = || -> std::io::Result<Self> {
-            let file = File::open("/proc/thread-self/ns/net")?;
+            let file = Kept::new(File::open("/proc/thread-self/ns/net")?);
             Ok(Self { inode: file.metadata()?.ino(), file })
         };
         open().map_err(NetdevError::system("open /proc/thread-self/ns/net"))
@@ -45,7 +46,8 @@ impl Namespace {
         &self,
         body: impl FnOnce() -> Result<T, NetdevError> + Send,
     ) -> Result<T, NetdevError> {
-        if Self::current()?.inode == self.inode {
+        // After a `chroot` there may be no telling.
+        if Self::current().ok().is_none_or(|current| current.inode == self.inode) {
             return body();
         }
         on_own_thread(|| self.enter().and_then(|()| body()))

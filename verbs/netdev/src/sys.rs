@@ -7,11 +7,12 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::UnshareFlags;
+use xroce_datapath::descriptors::Kept;
 
 /// An unbound UDP socket of the same family as `like`.
-pub(crate) fn udp_socket(like: IpAddr) -> io::Result<OwnedFd> {
+pub(crate) fn udp_socket(like: IpAddr) -> io::Result<Kept<OwnedFd>> {
     let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    Ok(rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
+    Ok(Kept::new(rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?))
 }
 
 /// Needs no privilege for a socket that is not yet bound to one.

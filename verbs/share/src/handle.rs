@@ -8,28 +8,34 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use xroce_datapath::engine::{Engine, block_of};
-use xroce_datapath::path::Path;
+use xroce_datapath::engine::Engine;
+use xroce_datapath::path::{Audience, Path};
 use xroce_datapath::port::FramePool;
 use xroce_datapath::sync::{Mutex, MutexGuard};
-use xroce_datapath::wire::Qpn;
+use xroce_datapath::time::{self, Nanos};
+use xroce_datapath::wire::{Qpn, block_of};
 use xroce_netdev::LinkState;
 
 use crate::diagnostics;
-use crate::directory::{BindMode, Cover, ServicePort};
+use crate::directory::{BLOCKS, BindMode, Blocks, Cover, ServicePort};
 use crate::error::{Error, Result};
+use crate::exchange::Exchange;
 use crate::local::Settings;
+use crate::mad::MadPrefix;
 use crate::message::Interest;
 use crate::service::{Reach, Service};
-use crate::switch::{Exchange, SwitchControl};
+use crate::sorting::find_manager;
+use crate::switch::SwitchControl;
 use crate::timeouts::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
 
 /// How often a bind looks whether the server is back.
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a verb waits for the owner's answer. After that the request stands, and any verb but a bind succeeds.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long closing waits for a datagram that has no lane yet.
+/// How long closing waits for a datagram that has found no room, or whose lane is yet to be handed over.
 const LINGER: Duration = Duration::from_millis(200);
+/// How long a sender remembers who is in a group, and so how long after a claim all of them know of it.
+pub const GROUP_DELAY: Nanos = Nanos::millis(1);
 
 /// A device's place among the others, until this is dropped.
 pub struct Share {
@@ -82,10 +88,7 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let deadline = Instant::now() + LINGER;
-        while self.handle.switch.is_holding_datagrams() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        self.handle.linger();
         self.handle.stopping.store(true, Ordering::SeqCst);
         self.handle.exchange.waker.wake();
         // A thread that panicked has said so itself.
@@ -132,13 +135,60 @@ impl ShareHandle {
         }
         let answer = service.want(target)?;
         drop(service);
-        // Asked for now, so that the peer's death is noticed even if nothing is ever sent.
-        if path.local {
-            self.exchange.request(block);
-        }
-        hope_for(answer).inspect_err(|_| self.service.lock().unwant(target))?;
+        let reached = if path.local { self.reach_block(block) } else { Ok(()) };
+        reached.and_then(|()| hope_for(answer)).inspect_err(|_| self.service.lock().unwant(target))?;
         self.disconnect(number);
         self.service.lock().local.targets.insert(number, target);
+        Ok(())
+    }
+
+    /// Makes the way for a datagram that is about to be posted, so that its buffer is read at once. A `message` for a
+    /// queue pair 1 on this host gets a path of its own, which is returned.
+    #[inline]
+    pub fn prepare_datagram(&self, path: &Path, to: Qpn, message: &[u8]) -> Result<Option<Path>> {
+        match to {
+            Qpn::MULTICAST => self.look_up_group(path).map(|()| None),
+            _ if !path.local => Ok(None),
+            Qpn::MANAGEMENT => self.path_to_manager(path, message),
+            _ => self.reach_block(block_of(to)).map(|()| None),
+        }
+    }
+
+    #[inline]
+    fn reach_block(&self, block: u8) -> Result<()> {
+        if block == self.engine.block() || !BLOCKS.contains(&block) {
+            Ok(())
+        } else {
+            self.exchange.reach(block)
+        }
+    }
+
+    /// A server hands out its members' multicast datagrams itself.
+    fn look_up_group(&self, Path { envelope, audience, .. }: &Path) -> Result<()> {
+        let now = time::Instant::now();
+        if now.0 >= audience.until.load(Ordering::Acquire) {
+            let directory = self.service.lock().local.claims.directory().cloned();
+            let blocks = directory.map(|it| it.group(envelope.addressing().destination)).unwrap_or_default();
+            self.address(audience, blocks)?;
+            audience.until.store((now + GROUP_DELAY).0, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    fn path_to_manager(&self, path: &Path, message: &[u8]) -> Result<Option<Path>> {
+        let (host, Some(message)) = (path.envelope.addressing().destination, MadPrefix::new(message)) else {
+            return Ok(None);
+        };
+        let block = find_manager(&self.service.lock().local, &message, host);
+        let (envelope, next_hop, interface) =
+            (path.envelope.clone(), path.next_hop.clone(), path.interface.clone());
+        let path = Path { envelope, next_hop, interface, local: true, audience: Audience::default() };
+        self.address(&path.audience, block.into_iter().collect()).map(|()| Some(path))
+    }
+
+    fn address(&self, audience: &Audience, blocks: Blocks) -> Result<()> {
+        blocks.into_iter().try_for_each(|block| self.reach_block(block))?;
+        audience.blocks.iter().zip(blocks.0).for_each(|(word, bits)| word.store(bits, Ordering::Relaxed));
         Ok(())
     }
 
@@ -152,7 +202,17 @@ impl ShareHandle {
 
     /// Tells the other processes that this one is ending of its own accord.
     pub fn say_goodbye(&self) {
+        self.linger();
         self.service.lock().say_goodbye();
+    }
+
+    fn linger(&self) {
+        let deadline = Instant::now() + LINGER;
+        while (self.switch.is_holding_datagrams() || self.service.lock().has_backlog())
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     fn turn(&self, longest: Option<Duration>) {

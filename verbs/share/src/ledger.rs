@@ -1,7 +1,7 @@
 //! A server's record of who has which block, ports, groups and peers, and the rules for getting them.
 //!
 //! It is the only judge of claims on a served interface. Each is written to the [`RunDirectory`] before it
-//! is granted, and then to the workers' tables, so the next server starts with all of them in force.
+//! is granted, so the next server starts with all of them in force.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
@@ -9,8 +9,7 @@ use std::io;
 use std::net::IpAddr;
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use xroce_datapath::engine::block_of;
-use xroce_datapath::wire::Qpn;
+use xroce_datapath::wire::{Qpn, block_of};
 
 use crate::claim_file::{ClaimFile, Holder};
 use crate::credentials::ROOT;
@@ -93,8 +92,22 @@ impl Ledger {
         named.is_some() && named == self.tenant(sender)
     }
 
-    pub fn groups(&self) -> impl Iterator<Item = (IpAddr, Option<u16>)> {
-        self.accounts.values().flat_map(|account| &account.groups).copied()
+    /// Each block's groups, with their VLANs.
+    pub fn groups(&self) -> impl Iterator<Item = (u8, (IpAddr, Option<u16>))> {
+        self.accounts
+            .iter()
+            .flat_map(|(&block, account)| account.groups.iter().map(move |&group| (block, group)))
+    }
+
+    /// The block that requests for a port go to.
+    pub fn listener(&self, port: ServicePort) -> Option<u8> {
+        port.cover.within().into_iter().find_map(|cover| {
+            let port = ServicePort { cover, ..port };
+            self.ports
+                .range((port, BindMode::Listening, 0)..=(port, BindMode::Former, u8::MAX))
+                .next()
+                .map(|it| it.2)
+        })
     }
 
     /// Gives `user` a free block out of `choice`, with the user's key and the socket that holds the block.
@@ -234,11 +247,6 @@ impl Ledger {
                 account.ports = if held { account.ports + 1 } else { account.ports - 1 };
                 let entry = (port, mode, block);
                 _ = if held { self.ports.insert(entry) } else { self.ports.remove(&entry) };
-                let hearing = [BindMode::Listening, BindMode::Former];
-                if hearing.contains(&mode) {
-                    let hears = hearing.iter().any(|&mode| self.ports.contains(&(port, mode, block)));
-                    switch.set_listener(port, hears.then_some(block));
-                }
             }
             Interest::Group { group, vlan } => {
                 _ = if held {
@@ -246,7 +254,6 @@ impl Ledger {
                 } else {
                     account.groups.remove(&(group, vlan))
                 };
-                switch.set_group_member(group.into(), block, account.groups.iter().any(|it| it.0 == group));
             }
             Interest::Target { host, number } => {
                 switch.set_target(block, Target::remote(host.into(), Qpn::new(number)), held);
@@ -261,7 +268,7 @@ impl Ledger {
     fn enter(&mut self, local: &Local, block: u8, holder: Holder, claims: ClaimFile) {
         let (groups, ports, doubted) = Default::default();
         self.accounts.insert(block, Account { holder, claims, groups, ports, doubted });
-        local.switch.add_block(block);
+        local.switch.make_room_for_targets();
     }
 
     /// The claims of other blocks to the same port, on any of the same addresses.

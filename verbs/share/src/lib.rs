@@ -12,7 +12,7 @@
 //! server for several users, it hands out blocks, ports and groups itself, and keeps them in its ledger.
 //!
 //! A thread for each device sleeps on the sockets and rewires the engine. It waits for no other process,
-//! and no worker waits for it.
+//! and no worker waits for it. Whoever needs a new link does, so that nothing is ever posted ahead of its lane.
 
 mod admission;
 mod claim_file;
@@ -22,9 +22,12 @@ pub mod diagnostics;
 mod directory;
 mod enrolment;
 mod error;
+mod exchange;
 mod handle;
+mod heard;
 mod ledger;
 mod local;
+mod mad;
 mod member;
 mod message;
 mod owner;
@@ -35,14 +38,15 @@ mod service;
 mod serving;
 mod socket;
 mod socket_option;
+mod sorting;
+mod spares;
 mod switch;
 mod timeouts;
 
 pub use credentials::{Credentials, Group, ROOT};
 pub use directory::{BindMode, Cover, ServicePort};
 pub use error::{Error, Result, shortage};
-pub use handle::{Hold, Share, ShareHandle};
+pub use handle::{GROUP_DELAY, Hold, Share, ShareHandle};
 pub use local::Settings;
 pub use service::Reach;
 pub use socket::refuse_descriptors;
-pub use switch::GROUP_DELAY;

@@ -12,9 +12,10 @@ use crate::claims::Claims;
 use crate::credentials::Group;
 use crate::directory::{BLOCKS, Blocks, Directory};
 use crate::error::Result;
+use crate::exchange::Exchange;
 use crate::message::Interest;
 use crate::run_directory::RunDirectory;
-use crate::switch::{Exchange, Lookup, SwitchControl};
+use crate::switch::SwitchControl;
 
 /// What a device brings to an interface.
 #[derive(Clone)]
@@ -25,6 +26,8 @@ pub struct Settings {
     pub workers: usize,
     /// How to take the queues, should it come to own them.
     pub port: XskConfig,
+    /// Whether it may read payloads straight from its peers' memory.
+    pub pulls: bool,
     /// With a group to serve, it will only be the owner.
     pub serving: Option<Group>,
     /// Is told the block of each process on this host that has gone.
@@ -38,7 +41,9 @@ pub(crate) struct Local {
     pub on_departure: Arc<dyn Fn(u8) + Send + Sync>,
     pub link: LinkState,
     pub config: XskConfig,
+    /// Who opened the device. It stays theirs after a `setuid`.
     pub user: u32,
+    pub pulls: bool,
     /// The group that a server admits.
     pub serving: Option<Group>,
     /// Where a server would be. The loopback interface has none.
@@ -67,20 +72,24 @@ impl Local {
         let block = self.engine.block();
         let public = Directory::public(self.link.ifindex, block)?;
         let directory = if self.link.loopback { Ok(Arc::clone(&public)) } else { Directory::private(block) };
-        self.use_directory(directory?);
+        self.claims.set_directory(Some(directory?));
+        self.switch.set_served(false);
         self.presence = Some(public);
         Ok(())
     }
 
-    /// Moves its claims there, and has the workers look there.
-    pub fn use_directory(&mut self, directory: Arc<Directory>) {
-        self.claims.set_directory(Some(Arc::clone(&directory)));
-        self.switch.set_lookup(Lookup::Directory(directory));
+    /// Has the blocks that its queue pairs are connected to called again, since a server has come or gone.
+    pub fn call_peers_again(&self) {
+        for target in self.targets.values() {
+            if let &Interest::Sender { block, .. } = target {
+                self.exchange.request(block);
+            }
+        }
     }
 
-    /// Leaves its claims, and those questions, to a server.
+    /// Leaves its claims to a server.
     pub fn use_server(&mut self) {
-        self.switch.set_lookup(Lookup::AtServer);
+        self.switch.set_served(true);
         self.claims.set_directory(None);
         self.presence = None;
     }

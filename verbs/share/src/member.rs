@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use xroce_datapath::journal::Ack;
-use xroce_datapath::port::shm::ShmPort;
+use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::port::xsk::{self, ProgramDescriptors, XskReport};
 
 use crate::directory::{BindMode, Blocks};
@@ -100,9 +100,9 @@ impl Member {
         });
         for (message, mut descriptors) in messages {
             match message {
-                IpcMessage::Lane { number } => {
-                    self.lanes.push((number, adopt_lane(descriptors).map_err(|_| Parting::Orphaned)?))
-                }
+                IpcMessage::Lane { number } => self
+                    .lanes
+                    .push((number, adopt_lane(descriptors, Depth::Deep).map_err(|_| Parting::Orphaned)?)),
                 IpcMessage::Block { key, .. } => peers
                     .take_block(key, descriptors)
                     .map_err(|error| Parting::Refused(Error::from(error)))?,
@@ -110,7 +110,7 @@ impl Member {
                     let (ours, theirs) =
                         local.claims.directory().zip(descriptors.first()).ok_or(Parting::Orphaned)?;
                     let joined = ours.join(theirs).map_err(|error| Parting::Refused(Error::from(error)))?;
-                    joined.into_iter().for_each(|directory| local.use_directory(directory));
+                    joined.into_iter().for_each(|directory| local.claims.set_directory(Some(directory)));
                 }
                 IpcMessage::Welcome { sockets, served } => {
                     *inheritance = Some(Inheritance { sockets, program: descriptors.try_into().ok() });
@@ -156,6 +156,7 @@ impl Member {
             local.use_server();
             peers.withdraw_from_public();
             peers.note_survivors(local, survivors);
+            local.call_peers_again();
         }
         // A server grants a former listener's claim only as the listener closes.
         let lasting =

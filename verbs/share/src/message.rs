@@ -14,7 +14,7 @@ use crate::directory::{BindMode, Blocks, ServicePort};
 use crate::error::Error;
 
 /// Changes with these messages, the layout of a lane, or the offsets in the directory.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Something that a member needs of the owner for as long as it lasts.
@@ -89,7 +89,7 @@ pub(crate) struct Application {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum IpcMessage {
-    /// The first word to a peer. A lane for each of the sender's workers follows.
+    /// The first word to a peer. It comes with the sender's table of ACKs, and a lane for each of its workers.
     Hello {
         block: u8,
         workers: usize,
@@ -108,7 +108,7 @@ pub(crate) enum IpcMessage {
     Lane {
         number: usize,
     },
-    /// Comes with a table of ACKs, ahead of the lanes: a peer's own, or one that a server wants written.
+    /// Comes with a table of ACKs, ahead of any lanes: a peer's own, or one that a server wants written.
     Acks,
     /// Admits a member, after its lanes. The XDP program comes with it, if the member may inherit that.
     Welcome {

@@ -6,12 +6,14 @@
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Instant;
 
 use xroce_datapath::limits::MAX_QUEUE_PAIRS;
 use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::port::xsk::{Attachment, XskPort};
+use xroce_datapath::wire::Gid;
 
 use crate::admission::{check_application, check_block, check_user};
 use crate::diagnostics;
@@ -22,7 +24,8 @@ use crate::local::Local;
 use crate::message::{Application, End, Interest, IpcMessage, Objection};
 use crate::serving::Serving;
 use crate::socket::{self, Connection, Listener, Lobby, Ready, Watched};
-use crate::switch::Policy;
+use crate::sorting;
+use crate::switch::{Groups, Policy};
 
 /// The most messages that one user's members may leave unread.
 const MAX_BACKLOG: usize = 2 * MAX_QUEUE_PAIRS as usize;
@@ -38,6 +41,8 @@ pub(crate) struct Owner {
     serving: Option<Serving>,
     /// What the XDP program redirects.
     steered: HashSet<Steered>,
+    /// What the workers know of the groups.
+    groups: Arc<Groups>,
 }
 
 struct Member {
@@ -63,8 +68,8 @@ impl Owner {
                 local.name()
             )));
         }
-        let (lobby, members, steered) = Default::default();
-        let mut owner = Self { attachment, listener, lobby, members, serving, steered };
+        let (lobby, members, steered, groups) = Default::default();
+        let mut owner = Self { attachment, listener, lobby, members, serving, steered, groups };
         owner.follow_link(local)?;
         // Those who have yet to come back must not have their traffic refused in their name.
         local.switch.set_company(owner.serving.is_some() || !local.others().is_empty());
@@ -86,12 +91,22 @@ impl Owner {
         self.steer(local).and(guarded.map_err(Error::from))
     }
 
-    /// Brings the XDP program's table into line with our addresses and everyone's groups.
+    /// Brings the XDP program's table and the workers' into line with our addresses and everyone's groups.
     pub fn steer(&mut self, local: &Local) -> Result<()> {
         let addresses = local.link.addresses.iter().map(|address| (address.ip, address.vlan));
-        let groups = self.members.values().flat_map(|member| &member.groups).copied();
+        let members =
+            self.members.iter().flat_map(|(&block, it)| it.groups.iter().map(move |&group| (block, group)));
         let served = self.serving.iter().flat_map(|serving| serving.ledger.groups());
-        let wanted: Vec<_> = addresses.chain(groups).chain(served).chain(local.claims.groups()).collect();
+        let own = local.claims.groups().map(|group| (local.engine.block(), group));
+        let (mut wanted, mut groups) = (Vec::from_iter(addresses), Groups::new());
+        for (block, steered @ (group, _)) in members.chain(served).chain(own) {
+            groups.entry(Gid::from(group).octets()).or_default().insert(block);
+            wanted.push(steered);
+        }
+        if groups != *self.groups {
+            self.groups = Arc::new(groups);
+            local.switch.set_groups(Arc::clone(&self.groups));
+        }
         let kept: HashSet<_> = wanted.iter().collect();
         for (ip, vlan) in self.steered.extract_if(|steered| !kept.contains(steered)) {
             self.attachment.remove_address(ip, vlan)?;
@@ -122,6 +137,7 @@ impl Owner {
         for block in speaking.map(|(&block, _)| block).collect::<Vec<_>>() {
             self.hear(local, block, Rivals::HearFirst);
         }
+        self.sort_deferred(local);
         for mut connection in self.listener.accept(ready) {
             match check_user(local, &connection) {
                 Ok(_) => self.lobby.enter(connection),
@@ -137,7 +153,7 @@ impl Owner {
             serving.absent().for_each(|block| self.release_if_ended(local, block));
         }
         self.dismiss_deaf(local);
-        for (mut connection, message) in applicants {
+        for (mut connection, message, _) in applicants {
             let (IpcMessage::Apply(application), Some(user)) = (message, connection.peer.user) else {
                 continue;
             };
@@ -159,10 +175,18 @@ impl Owner {
         None
     }
 
+    fn sort_deferred(&mut self, local: &Local) {
+        if local.exchange.take_deferred() {
+            local.switch.settle_deferred(|deferred| sorting::judge(local, self.serving.as_mut(), deferred));
+        }
+    }
+
     /// Frees the queues, and lets go of every member.
     pub fn resign(&mut self, local: &Local) {
         self.members.keys().for_each(|&block| local.switch.remove_member(block));
+        self.sort_deferred(local);
         local.switch.remove_ports();
+        self.sort_deferred(local);
         local.switch.set_company(false);
     }
 
@@ -213,7 +237,7 @@ impl Owner {
         for (number, (lane, descriptors)) in lanes.into_iter().enumerate() {
             lane.descriptor().into_iter().for_each(socket::refuse_descriptors);
             local.switch.add_member(number, block, user, lane);
-            connection.send_with(&IpcMessage::Lane { number }, descriptors.into());
+            connection.send_with(&IpcMessage::Lane { number }, descriptors);
         }
         let served = self.serving.as_ref().map(|serving| serving.ledger.blocks());
         connection.send_with(&IpcMessage::Welcome { sockets: self.attachment.report(), served }, program);
@@ -223,6 +247,7 @@ impl Owner {
     fn dismiss(&mut self, local: &Local, block: u8) {
         let Some(Member { connection, lanes, .. }) = self.members.remove(&block) else { return };
         local.switch.remove_member(block);
+        self.sort_deferred(local);
         if let Some(serving) = &mut self.serving {
             return serving.note_dismissal(block, connection, lanes);
         }
@@ -327,6 +352,8 @@ impl Owner {
 
     fn withdraw(&mut self, local: &Local, block: u8, interest: Interest) {
         self.serving.iter_mut().for_each(|serving| serving.ledger.withdraw(local, block, interest));
+        // That may have emptied the member's lanes.
+        self.sort_deferred(local);
         if let Interest::Group { group, vlan } = interest {
             self.members.get_mut(&block).map(|member| member.groups.remove(&(group, vlan)));
             self.steer(local).unwrap_or_else(diagnostics::say);

@@ -1,4 +1,5 @@
-//! Direct links between the processes of one user. One is made when a worker first has a frame for it.
+//! Direct links between the processes of one user. One is made when a queue pair is connected to the other, or a
+//! datagram for it is about to be posted.
 //!
 //! The caller makes its own lanes, so it can send before the other process has so much as woken. Two that
 //! call each other at once end up with two sets, which does no harm: each sends on its first.
@@ -7,11 +8,11 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 
 use xroce_datapath::journal::AckTable;
 use xroce_datapath::limits::MAX_WORKERS;
+use xroce_datapath::memory::may_pull_from;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::time::{Instant, Nanos};
 
@@ -20,13 +21,15 @@ use crate::directory::{BLOCKS, Blocks};
 use crate::error::{Error, Result};
 use crate::local::Local;
 use crate::message::{End, IpcMessage};
-use crate::socket::{Connection, Descriptor, Listener, Lobby, Name, Ready, Watched};
-use crate::switch::Route;
+use crate::socket::{self, Connection, Descriptor, Listener, Lobby, Name, Ready, Watched};
+use crate::spares::Spares;
 
-/// How long frames for a block that nobody has are dropped, before another asks again.
-const VACANT_FOR: Nanos = Nanos::millis(10);
-/// The same for a block whose process will not talk to us.
+/// How long a process that will not talk to us is left alone.
 const REFUSED_FOR: Nanos = Nanos::millis(500);
+/// A user may have only so many descriptors in flight, and a call that finds no room keeps its own meanwhile.
+/// Beyond this many such calls the next waits, but for no longer than this.
+const MAX_BACKLOG: usize = 16;
+const BACKLOG_PATIENCE: Nanos = Nanos::millis(2000);
 
 type Acks = HashMap<u8, Arc<AckTable>>;
 
@@ -40,8 +43,12 @@ pub(crate) struct Peers {
     links: Vec<(u8, Connection)>,
     /// What each of them would owe us if it ended now.
     acks: Acks,
-    /// The blocks that we reach through a server.
+    /// The blocks that we reach through a server, while there is one.
     distant: Blocks,
+    /// Those that are not called again before a time.
+    refused: HashMap<u8, Instant>,
+    backlog_since: Option<Instant>,
+    pub spares: Spares,
     leaving: bool,
 }
 
@@ -81,30 +88,70 @@ impl Peers {
     }
 
     pub fn serve(&mut self, local: &Local, ready: &Ready) {
+        let mut listeners = self.private.iter().map(|(listener, _)| listener).chain(&self.public);
+        if listeners.any(|listener| ready.has(&listener.0))
+            || self.links.iter().any(|(_, connection)| ready.has(connection))
+            || !self.lobby.is_empty()
+            || !local.exchange.requests().is_empty()
+        {
+            self.spares.release();
+            self.take_callers(local, ready);
+            self.make_calls(local);
+            self.spares.refill(&local.exchange.waker);
+        }
+    }
+
+    fn take_callers(&mut self, local: &Local, ready: &Ready) {
         // Departures come first, since a newcomer may have the block of one who has gone.
         self.listen(local, ready);
         let public = self.public.iter().flat_map(|listener| listener.accept(ready));
         let private = self.private.iter().flat_map(|(listener, _)| listener.accept(ready));
-        for mut connection in public.filter(|it| it.peer.user == Some(local.user)).chain(private) {
+        for mut connection in public.filter(|caller| is_own_user(local, caller)).chain(private) {
             connection.trusted = true;
             self.lobby.enter(connection);
         }
-        for (mut connection, message) in self.lobby.take_introduced(|_, _| true) {
+        // One at a time, since each brings descriptors that it will not keep.
+        while let Some((mut connection, message, descriptors)) =
+            self.lobby.take_introduced(|ahead, _| ahead.is_empty()).pop()
+        {
             if let IpcMessage::Hello { block, workers: workers @ 1..=MAX_WORKERS } = message
                 && BLOCKS.contains(&block)
                 && block != local.engine.block()
             {
-                match offer_lanes(local, block, &mut connection, workers..local.engine.workers()) {
+                match self.answer(local, block, &mut connection, workers, descriptors) {
                     Ok(()) => self.add(block, connection),
                     Err(error) => self.refuse(local, block, error),
                 }
             }
         }
-        for block in local.exchange.take_requests() {
-            if !self.links.iter().any(|(linked, _)| *linked == block) {
-                self.call(local, block).unwrap_or_else(|error| self.refuse(local, block, error));
-            }
+    }
+
+    fn make_calls(&mut self, local: &Local) {
+        let now = Instant::now();
+        self.backlog_since = (self.backlog() > MAX_BACKLOG).then(|| self.backlog_since.unwrap_or(now));
+        let must_wait = self.backlog_since.is_some_and(|since| now - since < BACKLOG_PATIENCE);
+        for block in local.exchange.requests() {
+            let is_known = self.links.iter().any(|(linked, _)| *linked == block)
+                || self.refused.get(&block).is_some_and(|&until| now < until);
+            let errno = match () {
+                () if is_known => None,
+                () if must_wait => continue,
+                () => self.call(local, block).err().and_then(|error| self.note_failure(local, block, error)),
+            };
+            self.publish(local);
+            local.exchange.answer(block, errno);
         }
+    }
+
+    /// Tells those who post which blocks need no call.
+    pub fn publish(&self, local: &Local) {
+        let distant = self.distant.filter(|_| local.is_served());
+        local.exchange.set_reached(self.links.iter().map(|&(block, _)| block).chain(distant).collect());
+    }
+
+    /// How many links have something that the other process has yet to be given.
+    pub fn backlog(&self) -> usize {
+        self.links.iter().filter(|(_, connection)| connection.backlog() != 0).count()
     }
 
     pub fn say_goodbye(&mut self) {
@@ -116,7 +163,6 @@ impl Peers {
     /// A server says that a process has ended. Of one that we are linked to, the link has told us.
     pub fn note_gone(&mut self, local: &Local, block: u8, died: bool) {
         if self.distant.remove(block) {
-            local.switch.set_route(block, Route::Unknown);
             local.report_departure(block, died);
         }
     }
@@ -130,16 +176,29 @@ impl Peers {
 
     fn call(&mut self, local: &Local, block: u8) -> Result<()> {
         let key = self.private.as_ref().filter(|_| local.is_served()).map(|&(_, key)| key);
+        let ifindex = local.link.ifindex;
         let connection = match key.zip(local.run_directory.as_ref()) {
             Some((key, directory)) => Connection::dial(directory.block_socket(block, key).as_path()),
-            None => Connection::dial((local.link.ifindex, Name::Block(block))),
+            None if rustix::process::geteuid().as_raw() == local.user => {
+                Connection::dial((ifindex, Name::Block(block)))
+            }
+            None => {
+                let name = Name::Caller(local.engine.block(), xroce_datapath::random().u64(..));
+                Connection::dial_from(socket::bind((ifindex, name))?, (ifindex, Name::Block(block)))
+            }
         };
         match connection? {
             Some(mut connection) if key.is_some() || connection.peer.user == Some(local.user) => {
                 connection.trusted = true;
-                let workers = local.engine.workers();
-                connection.send(&IpcMessage::Hello { block: local.engine.block(), workers });
-                offer_lanes(local, block, &mut connection, 0..workers)?;
+                let (workers, holder) = (local.engine.workers(), holder(local, &connection));
+                let lanes = (0..workers).map(|_| ShmPort::create(Depth::Shallow));
+                let (lanes, theirs): (Vec<_>, Vec<_>) = lanes.collect::<io::Result<_>>()?;
+                let descriptors = own_acks(local).chain(theirs.into_iter().flatten().map(Arc::new));
+                connection
+                    .send_with(&IpcMessage::Hello { block: local.engine.block(), workers }, descriptors);
+                (0..)
+                    .zip(lanes)
+                    .for_each(|(number, lane)| local.switch.add_lane(number, block, lane, holder));
                 self.add(block, connection);
             }
             Some(stranger) => {
@@ -148,18 +207,37 @@ impl Peers {
                     stranger.peer
                 )));
             }
-            None if key.is_some() => {
-                self.distant.insert(block);
-                local.switch.set_route(block, Route::ThroughOwner);
-            }
-            None => local.switch.set_route(block, Route::Absent(Instant::now() + VACANT_FOR)),
+            None if key.is_some() => self.distant.insert(block),
+            None => {}
         }
         Ok(())
     }
 
-    /// Without their server, other blocks must be asked for anew.
-    pub fn forget_distant(&mut self, local: &Local) {
-        std::mem::take(&mut self.distant).for_each(|block| local.switch.set_route(block, Route::Unknown));
+    /// Takes a caller's lanes, and makes those that it has too few workers for.
+    fn answer(
+        &mut self,
+        local: &Local,
+        block: u8,
+        caller: &mut Connection,
+        workers: usize,
+        descriptors: Vec<Descriptor>,
+    ) -> Result<()> {
+        // The kernel leaves out the descriptors that we have no numbers for.
+        let (mut descriptors, holder) = (descriptors.into_iter(), holder(local, caller));
+        let mut next = || descriptors.next().ok_or(io::Error::from_raw_os_error(libc::EMFILE));
+        self.acks.insert(block, AckTable::map(next()?)?);
+        caller.send_with(&IpcMessage::Acks, own_acks(local));
+        for number in 0..workers.max(local.engine.workers()) {
+            let lane = if number < workers {
+                ShmPort::adopt([next()?, next()?], Depth::Shallow)?
+            } else {
+                let (lane, theirs) = ShmPort::create(Depth::Shallow)?;
+                caller.send_with(&IpcMessage::Lane { number }, theirs);
+                lane
+            };
+            local.switch.add_lane(number, block, lane, holder);
+        }
+        Ok(())
     }
 
     fn add(&mut self, block: u8, mut connection: Connection) {
@@ -170,11 +248,21 @@ impl Peers {
         self.links.push((block, connection));
     }
 
+    /// Returns the errno of a failure of this process's own, which is for the caller to report.
+    fn note_failure(&mut self, local: &Local, block: u8, error: Error) -> Option<i32> {
+        if let Error::System(cause) = &error {
+            return cause.raw_os_error();
+        }
+        self.refuse(local, block, error);
+        None
+    }
+
     fn refuse(&mut self, local: &Local, block: u8, error: Error) {
-        diagnostics::say(error);
+        diagnostics::say(format_args!("cannot link to another process: {error}"));
         self.links.retain(|(linked, _)| *linked != block);
         self.acks.remove(&block);
-        local.switch.set_route(block, Route::Absent(Instant::now() + REFUSED_FOR));
+        self.refused.insert(block, Instant::now() + REFUSED_FOR);
+        local.switch.remove_peer(block);
     }
 
     fn listen(&mut self, local: &Local, ready: &Ready) {
@@ -193,7 +281,7 @@ impl Peers {
             // A second connection may have brought a lane, with frames in it.
             closed.iter_mut().for_each(|(_, connection)| _ = hear(local, block, connection, &mut self.acks));
             if !closed.is_empty() {
-                local.switch.set_route(block, Route::Unknown);
+                local.switch.remove_peer(block);
                 if let Some(acks) = self.acks.remove(&block) {
                     local.engine.take_last_acks(block, move |from| acks.get(from));
                 }
@@ -203,31 +291,41 @@ impl Peers {
     }
 }
 
+/// A device stays with the user who opened it. So a caller that has changed its user since names its block, whose
+/// socket still has the credentials of that time.
+fn is_own_user(local: &Local, caller: &Connection) -> bool {
+    let holds_block = || {
+        let holder = Connection::dial((local.link.ifindex, Name::Block(caller.claimed_block()?))).ok()??.peer;
+        Some(holder.user == Some(local.user) && holder.process == caller.peer.process && holder.process != 0)
+    };
+    caller.peer.user == Some(local.user) || holds_block() == Some(true)
+}
+
+/// The peer's process, if we may pull from it.
+fn holder(local: &Local, peer: &Connection) -> Option<u32> {
+    Some(peer.peer.process).filter(|&process| local.pulls && process != 0 && may_pull_from(process))
+}
+
+fn own_acks(local: &Local) -> impl Iterator<Item = Arc<Descriptor>> {
+    local.engine.journal().map(|journal| journal.share()).into_iter()
+}
+
 fn hear(local: &Local, block: u8, connection: &mut Connection, acks: &mut Acks) -> Result<(), End> {
-    connection.converse(|_, message, descriptors| {
+    connection.converse(|connection, message, descriptors| {
         match message {
             IpcMessage::Acks => _ = acks.insert(block, adopt_acks(descriptors)?),
-            IpcMessage::Lane { number } => local.switch.add_lane(number, block, adopt_lane(descriptors)?),
+            IpcMessage::Lane { number } => {
+                let lane = adopt_lane(descriptors, Depth::Shallow)?;
+                local.switch.add_lane(number, block, lane, holder(local, connection));
+            }
             _ => return Err(End::Closed),
         }
         Ok(())
     })
 }
 
-fn offer_lanes(local: &Local, block: u8, connection: &mut Connection, numbers: Range<usize>) -> Result<()> {
-    if let Some(journal) = local.engine.journal() {
-        connection.send_with(&IpcMessage::Acks, vec![journal.share()?]);
-    }
-    for number in numbers {
-        let (lane, descriptors) = ShmPort::create(Depth::Shallow)?;
-        connection.send_with(&IpcMessage::Lane { number }, descriptors.into());
-        local.switch.add_lane(number, block, lane);
-    }
-    Ok(())
-}
-
-pub(crate) fn adopt_lane(descriptors: Vec<Descriptor>) -> Result<ShmPort, End> {
-    adopt(descriptors, ShmPort::adopt)
+pub(crate) fn adopt_lane(descriptors: Vec<Descriptor>, depth: Depth) -> Result<ShmPort, End> {
+    adopt(descriptors, |descriptors| ShmPort::adopt(descriptors, depth))
 }
 
 pub(crate) fn adopt_acks(descriptors: Vec<Descriptor>) -> Result<Arc<AckTable>, End> {

@@ -20,6 +20,7 @@ use crate::diagnostics;
 use crate::directory::{BLOCKS, Blocks, SERVER_BLOCK};
 use crate::enrolment::enrol;
 use crate::error::{Error, Result};
+use crate::exchange::Exchange;
 use crate::local::{Local, Settings, crowding};
 use crate::member::{Inheritance, Member, Parting};
 use crate::message::{Application, Interest, IpcMessage};
@@ -28,7 +29,7 @@ use crate::peers::Peers;
 use crate::run_directory::RunDirectory;
 use crate::serving::Serving;
 use crate::socket::{Connection, Listener, Name, Ready, Watched};
-use crate::switch::{Exchange, Lookup, SharedLink, SwitchControl, Table};
+use crate::switch::{SharedLink, SwitchControl};
 
 /// How long the port stays up without an owner. A takeover is over by then, and shows only as a delay.
 const GRACE: Duration = Duration::from_millis(500);
@@ -76,7 +77,7 @@ pub(crate) struct Service {
 
 impl Service {
     pub fn new(link: LinkState, settings: &Settings) -> Result<Self> {
-        let Settings { mode, workers, port: config, serving, on_departure } = settings.clone();
+        let Settings { mode, workers, port: config, pulls, serving, on_departure } = settings.clone();
         let exchange = Exchange::new()?;
         let run_directory = (!link.loopback).then(|| RunDirectory::of(link.ifindex)).transpose()?;
         let (mut peers, name) = (Peers::default(), link.name.escape_debug().to_string());
@@ -98,7 +99,7 @@ impl Service {
                 (role, block?.ok_or_else(crowding)?)
             }
         };
-        let links = (0..workers).map(|_| SharedLink::new(block)).collect::<io::Result<_>>()?;
+        let links = (0..workers).map(|_| SharedLink::new(block, &exchange)).collect::<io::Result<_>>()?;
         let engine = Arc::new(Engine::start(mode, links, block)?);
         engine.open_journal()?;
         let mut local = Local {
@@ -109,20 +110,19 @@ impl Service {
             link,
             config,
             user: rustix::process::geteuid().as_raw(),
+            pulls,
             serving,
             run_directory,
             presence: None,
             claims: Claims::default(),
             targets: HashMap::new(),
         };
-        if local.serving.is_some() {
-            local.switch.set_lookup(Lookup::Serving(Table::default()));
-        } else {
-            local.switch.share(&local.exchange);
-            if !matches!(role, Role::Member(_)) {
-                local.open_directories()?;
-            }
+        match role {
+            _ if local.serving.is_some() => {}
+            Role::Member(_) => local.use_server(),
+            _ => local.open_directories()?,
         }
+        peers.spares.refill(&local.exchange.waker);
         Ok(Self {
             role,
             inheritance: None,
@@ -221,6 +221,11 @@ impl Service {
         }
     }
 
+    /// Whether a peer has yet to be given a lane, which may have datagrams in it.
+    pub fn has_backlog(&self) -> bool {
+        self.peers.as_ref().is_some_and(|peers| peers.backlog() != 0)
+    }
+
     /// Gives up the queues first and the block last, so that whoever sees one go finds the rest free.
     pub fn close(&mut self) {
         self.say_goodbye();
@@ -273,6 +278,7 @@ impl Service {
         let interval = if self.cut_off_at.elapsed() < GRACE { EAGER_INTERVAL } else { PATIENT_INTERVAL };
         let role = outcome.map_err(|setback| self.setback = Some(setback)).ok().flatten();
         self.role = role.unwrap_or_else(|| Role::Seeking(Instant::now() + interval));
+        self.peers.iter().for_each(|peers| peers.publish(&self.local));
         if self.is_settled() {
             self.setback = None;
         }
@@ -360,7 +366,7 @@ impl Service {
         if peers.claim_block(self.local.link.ifindex, own)?.is_none() {
             return Ok(false);
         }
-        peers.forget_distant(&self.local);
+        self.local.call_peers_again();
         self.left_server_at = Some(Instant::now());
         self.local.open_directories().inspect_err(|_| peers.withdraw_from_public()).map(|()| true)
     }

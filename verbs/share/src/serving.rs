@@ -6,13 +6,13 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, fallocate, fstat};
-use xroce_datapath::engine::block_of;
 use xroce_datapath::journal::ServedAcks;
-use xroce_datapath::wire::Qpn;
+use xroce_datapath::wire::{Qpn, block_of};
 
 use crate::credentials::ROOT;
 use crate::directory::{BLOCKS, Blocks};
 use crate::error::Result;
+use crate::heard::Heard;
 use crate::ledger::Ledger;
 use crate::local::Local;
 use crate::message::{IpcMessage, Objection};
@@ -29,6 +29,7 @@ const LATEST_LOOK: Duration = Duration::from_millis(256);
 
 pub(crate) struct Serving {
     pub ledger: Ledger,
+    pub heard: Heard,
     /// The blocks that are no member's just now, and whether each said goodbye.
     absent: HashMap<u8, bool>,
     next_look: (Instant, Duration),
@@ -47,6 +48,7 @@ impl Serving {
         Ok(Self {
             absent: ledger.blocks().map(|block| (block, false)).collect(),
             ledger,
+            heard: Heard::default(),
             next_look: (now, FIRST_LOOK),
             expected: (expected, now + TAKEOVER_TIMEOUT),
             acks: HashMap::new(),
@@ -145,6 +147,7 @@ impl Serving {
     /// Frees the block of a process that has ended, and returns the news.
     pub fn release(&mut self, local: &Local, block: u8) -> IpcMessage {
         self.ledger.release(local, block);
+        self.heard.forget(block);
         IpcMessage::Gone { block, died: self.absent.remove(&block) != Some(true) }
     }
 

@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -15,7 +16,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use xroce_datapath::fork::{self, NotInherited};
-use xroce_datapath::thread::Waker;
+use xroce_datapath::limits::MAX_WORKERS;
+use xroce_datapath::thread::{Waker, nap_if_closed};
 
 use crate::credentials::Credentials;
 use crate::message::{End, IpcMessage, Objection};
@@ -23,7 +25,8 @@ use crate::socket_option::read_option;
 
 const BACKLOG: i32 = 1024;
 const MAX_MESSAGE_BYTES: usize = 8192;
-const MAX_DESCRIPTORS: usize = 8;
+/// A table of ACKs, and a lane for each worker.
+const MAX_DESCRIPTORS: usize = 1 + 2 * MAX_WORKERS;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 /// The most connections or messages that one turn takes from a socket, so that a flood starves no other.
 const TURN: usize = 128;
@@ -38,6 +41,8 @@ pub(crate) type Descriptor = NotInherited<OwnedFd>;
 pub(crate) enum Name {
     Owner,
     Block(u8),
+    /// Not a claim: a caller says by it which block it has. The rest is random.
+    Caller(u8, u64),
 }
 
 /// Where a socket may be: at a path, or under a name on an interface.
@@ -56,6 +61,7 @@ impl Place for (u32, Name) {
         let name = match self {
             (ifindex, Name::Owner) => format!("xroce-share/{ifindex}/owner"),
             (ifindex, Name::Block(block)) => format!("xroce-share/{ifindex}/block/{block}"),
+            (ifindex, Name::Caller(block, salt)) => format!("xroce-share/{ifindex}/caller/{salt:x}/{block}"),
         };
         SocketAddrUnix::new_abstract_name(name.as_bytes())
     }
@@ -133,7 +139,7 @@ pub(crate) struct Connection {
     /// Whether the peer has said goodbye.
     pub leaving: bool,
     /// What the socket had no room for.
-    outbox: VecDeque<(Vec<u8>, Vec<Descriptor>)>,
+    outbox: VecDeque<(Vec<u8>, Vec<Arc<Descriptor>>)>,
     /// Whether that waits for the user's other descriptors to be read, in any process, and not for room.
     is_held_back: bool,
 }
@@ -141,7 +147,11 @@ pub(crate) struct Connection {
 impl Connection {
     /// `None` if nobody has the name, or nobody who accepts.
     pub fn dial(place: impl Place) -> io::Result<Option<Self>> {
-        let socket = open(SocketType::SEQPACKET)?;
+        Self::dial_from(open(SocketType::SEQPACKET)?, place)
+    }
+
+    /// The same from a socket that has a name.
+    pub fn dial_from(socket: Descriptor, place: impl Place) -> io::Result<Option<Self>> {
         match net::connect(&socket, &place.address()?) {
             Err(Errno::CONNREFUSED | Errno::NOENT | Errno::AGAIN) => Ok(None),
             connected => connected.map_err(Into::into).and_then(|()| Self::new(socket)).map(Some),
@@ -160,12 +170,22 @@ impl Connection {
         })
     }
 
-    pub fn send(&mut self, message: &IpcMessage) {
-        self.send_with(message, Vec::new());
+    /// The block that a [`Name::Caller`] says that it has.
+    pub fn claimed_block(&self) -> Option<u8> {
+        let address = SocketAddrUnix::try_from(net::getpeername(&self.socket).ok()??).ok()?;
+        str::from_utf8(address.abstract_name()?).ok()?.rsplit('/').next()?.parse().ok()
     }
 
-    pub fn send_with(&mut self, message: &IpcMessage, descriptors: Vec<Descriptor>) {
-        self.outbox.push_back((message.encode(), descriptors));
+    pub fn send(&mut self, message: &IpcMessage) {
+        self.send_with(message, Vec::<Descriptor>::new());
+    }
+
+    pub fn send_with(
+        &mut self,
+        message: &IpcMessage,
+        descriptors: impl IntoIterator<Item: Into<Arc<Descriptor>>>,
+    ) {
+        self.outbox.push_back((message.encode(), descriptors.into_iter().map(Into::into).collect()));
         self.flush();
     }
 
@@ -286,6 +306,7 @@ impl Watched {
         let timeout_ms = timeout.map_or(-1, |timeout| timeout.as_micros().div_ceil(1000) as i32);
         // SAFETY: the pointer and the count are the vector's.
         unsafe { libc::poll(self.sockets.as_mut_ptr(), self.sockets.len() as _, timeout_ms) };
+        nap_if_closed(self.sockets.last().map_or(0, |waker| waker.revents));
         let _ = rustix::io::read(waker, &mut [0; 8]);
         let ready = self.sockets.iter().filter(|socket| socket.revents != 0).map(|socket| socket.fd);
         Ready(Some(ready.chain(self.held_back).collect()))
@@ -305,6 +326,9 @@ impl Ready {
 #[derive(Default)]
 pub(crate) struct Lobby(VecDeque<Connection>);
 
+/// A connection, with its first words and what came with them.
+pub(crate) type Introduction = (Connection, IpcMessage, Vec<Descriptor>);
+
 impl Lobby {
     /// Beyond this many, the user who has the most loses the one that has been silent longest.
     const ROOM: usize = 256;
@@ -320,6 +344,10 @@ impl Lobby {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn watch(&self, watched: &mut Watched) {
         self.0.iter().for_each(|connection| watched.connection(connection));
     }
@@ -328,12 +356,12 @@ impl Lobby {
     /// users, given who has been taken. One of another version is told so.
     pub fn take_introduced(
         &mut self,
-        has_turn: impl Fn(&[(Connection, IpcMessage)], &Connection) -> bool,
-    ) -> Vec<(Connection, IpcMessage)> {
+        has_turn: impl Fn(&[Introduction], &Connection) -> bool,
+    ) -> Vec<Introduction> {
         let mut introduced = Vec::new();
         for mut connection in std::mem::take(&mut self.0) {
             match if has_turn(&introduced, &connection) { connection.receive() } else { Ok(None) } {
-                Ok(Some((message, _))) => introduced.push((connection, message)),
+                Ok(Some((message, descriptors))) => introduced.push((connection, message, descriptors)),
                 Ok(None) => self.0.push_back(connection),
                 Err(end) => {
                     if let Some(mismatch) = end.mismatch(connection.peer) {

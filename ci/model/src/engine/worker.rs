@@ -12,7 +12,7 @@ use crate::models::Memory;
 use crate::port::Port;
 use crate::port::shm::ShmPort;
 use crate::queue::ring::Consumer;
-use crate::time::Instant;
+use crate::time::{Instant, Nanos};
 use crate::wire::Qpn;
 
 pub type Command = Box<dyn FnOnce(&mut Worker) + Send>;
@@ -63,10 +63,12 @@ pub struct Scheduler {
 }
 
 impl Link {
-    pub fn watch(&mut self, sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>)>) {
-        let Some(port) = &mut self.0 else { return };
-        port.watch(sleeper.is_some());
-        sleeper.zip(port.descriptor()).map(|(sleeper, descriptor)| sleeper(descriptor));
+    pub fn watch(&mut self, sleeper: Option<&mut dyn FnMut(BorrowedFd<'_>) -> bool>) -> bool {
+        let (Some(port), is_watched) = (&mut self.0, sleeper.is_some()) else { return false };
+        if sleeper.zip(port.descriptor()).is_some_and(|(sleeper, descriptor)| sleeper(descriptor)) {
+            port.silence();
+        }
+        port.watch(is_watched)
     }
 }
 
@@ -128,6 +130,10 @@ impl Worker {
         self.region.iter().for_each(|region| region.write(1));
         (0..frames).for_each(|_| self.served.write());
         Activity { frames: frames as u32, pending: self.dispatcher.scheduler.has_work() }
+    }
+
+    pub fn time_kept_waiting(&self, _: Instant) -> Option<Nanos> {
+        None
     }
 
     pub fn next_deadline(&self) -> Instant {

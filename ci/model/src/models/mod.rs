@@ -37,7 +37,7 @@ models! {
         "port/shm/ring.rs": "produced.0.store(",
         "port/shm/ring.rs": "produced.0.load(Acquire",
         "port/shm/ring.rs": "consumed.0.store(",
-        "port/shm/ring.rs": "consumed.0.load(",
+        "port/shm/ring.rs": "consumed.0.load(Acquire",
     ];
     rings::a_receiver_never_sleeps_through_a_frame, Some(3), [
         "port/shm/doorbell.rs": "fn ring_if_watched ... fence(",

@@ -81,8 +81,9 @@ pub fn frames_arrive_whole_and_in_order() {
 
 pub fn a_receiver_never_sleeps_through_a_frame() {
     carry(2, |port| {
-        port.watch(true);
-        fd::wait(&[port.descriptor().unwrap().as_raw_fd()]);
+        if !port.watch(true) {
+            fd::wait(&[port.descriptor().unwrap().as_raw_fd()]);
+        }
         port.watch(false);
     });
 }

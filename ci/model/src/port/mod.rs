@@ -1,6 +1,7 @@
 //! The real shared-memory port, and as much of the port interface as it needs.
 
 #[rustfmt::skip]
+#[allow(unused_imports)]
 pub mod shm;
 
 use std::os::fd::BorrowedFd;
@@ -20,7 +21,9 @@ pub trait Port {
     fn commit(&mut self);
     fn flush(&mut self) -> bool;
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
-    fn watch(&mut self, watched: bool);
+    fn watch(&mut self, watched: bool) -> bool;
+    fn silence(&mut self);
+    fn cursors_of_reader(&self) -> Option<shm::Cursors>;
     fn drops(&self) -> PortDrops;
 }
 

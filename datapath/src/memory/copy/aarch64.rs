@@ -74,6 +74,7 @@ macro_rules! by_cache_lines {
 }
 
 copy!(from_user, user: "x1", store: "str", bulk: by_cache_lines!());
+pub(super) use from_user as from_user_to_link;
 copy!(to_user, user: "x0", store: "str", bulk: by_cache_lines!());
 copy!(to_user_ascending, user: "x0", store: "stlr", bulk: "");
 

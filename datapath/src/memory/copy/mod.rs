@@ -37,6 +37,16 @@ pub(super) unsafe fn load(source: *const u8, target: &mut [u8]) -> Result<(), Fa
     unsafe { arch::from_user(target.as_mut_ptr(), source, target.len()) }.done()
 }
 
+/// The same into a link's room, which this core will not read again.
+///
+/// # Safety
+/// As for [`load`].
+#[inline]
+pub(super) unsafe fn load_to_send(source: *const u8, target: &mut [u8]) -> Result<(), Fault> {
+    // SAFETY: as the caller promises.
+    unsafe { arch::from_user_to_link(target.as_mut_ptr(), source, target.len()) }.done()
+}
+
 /// Loads, and has `icrc` take in what was loaded, in one pass if the processor can.
 ///
 /// # Safety

@@ -12,12 +12,12 @@ fn copies_move_exactly_their_bytes_at_every_alignment_length_and_seam() {
 
 fn copy_everything() {
     let mut random = fastrand::Rng::with_seed(1);
-    let pattern: Vec<u8> = std::iter::repeat_with(|| random.u8(1..)).take(4200).collect();
+    let pattern: Vec<u8> = std::iter::repeat_with(|| random.u8(1..)).take(9000).collect();
     for (start, bytes) in (0..32).flat_map(|start| {
         (0..600)
             .chain(2040..2180)
             .chain((624..1100).step_by(16))
-            .chain([4096])
+            .chain([4096, 8191, 8192, 8335])
             .map(move |bytes| (start, bytes))
     }) {
         let (source, seam) = (&pattern[start..][..bytes], random.usize(..=bytes));
@@ -30,6 +30,10 @@ fn copy_everything() {
             assert_eq!(user, expected, "{bytes} bytes to offset {start}");
         }
 
+        let mut frame = vec![0; expected.len()];
+        // SAFETY: the source is as long.
+        unsafe { load_to_send(source.as_ptr(), &mut frame[start..][..bytes]) }.unwrap();
+        assert_eq!(frame, expected, "{bytes} bytes to send from offset {start}");
         for (seam, is_summed) in [(seam, false), (seam, true), (bytes, true)] {
             let (mut frame, mut icrc) = (vec![0; expected.len()], Icrc(!0));
             let (head, tail) = frame[start..][..bytes].split_at_mut(seam);
@@ -140,9 +144,9 @@ fn every_routine_survives_a_fault() {
         let closed = libc::mmap(std::ptr::null_mut(), 2 * page, usual, private, -1, 0).cast::<u8>().add(page);
         assert_eq!(libc::mprotect(closed.cast(), page, libc::PROT_NONE), 0);
 
-        for (open, bytes) in [(0, 1), (0, 8), (3, 8), (512, 513), (512, 1024), (2001, 3000)] {
-            let (user, frame) = (closed.sub(open), &mut [0; 3000][..bytes]);
-            assert_eq!(load(user, frame), Err(Fault));
+        for (open, bytes) in [(0, 1), (0, 8), (3, 8), (512, 513), (512, 1024), (2001, 3000), (4096, 8192)] {
+            let (user, frame) = (closed.sub(open), &mut vec![0; 8192][..bytes]);
+            assert_eq!([load(user, frame), load_to_send(user, frame)], [Err(Fault); 2]);
             Level::at_each(|| assert_eq!(load_summing(user, frame, &mut Icrc(0)), Err(Fault)));
             assert_eq!(ORDERS.map(|order| store(frame, user, order)), [Err(Fault); 2]);
         }

@@ -23,9 +23,35 @@ macro_rules! piece {
     };
 }
 
+/// Moves 128 bytes at a time, for as long as that leaves rdx no less than zero.
+macro_rules! lines {
+    ($load:literal, $store:literal, $label:literal) => {
+        concat!(
+            concat!(".p2align 4; ", $label, ":\n"),
+            ".irp lane, 0, 1, 2, 3, 4, 5, 6, 7\n",
+            concat!($load, " xmm\\lane, [rsi + 16 * \\lane]\n"),
+            ".endr\n.irp lane, 0, 1, 2, 3, 4, 5, 6, 7\n",
+            concat!($store, " [rdi + 16 * \\lane], xmm\\lane\n"),
+            concat!(".endr\nadd rsi, 128; add rdi, 128; sub rdx, 128; jae ", $label, "b"),
+        )
+    };
+}
+
+/// On a link only a span is longer than a packet, and another core is about to read it. Stores that pass the caches by
+/// spare both cores taking each line from the other, which is slow where they share no cache.
+macro_rules! streaming {
+    () => {
+        concat!(
+            "cmp rdx, 8192 - 128; jb 9f; test dil, 15; jnz 9f\n",
+            lines!("movdqa", "movntdq", "8"),
+            "\nsfence; jmp 4f"
+        )
+    };
+}
+
 /// Defines a copy in ascending, naturally aligned pieces. `$user` is the low byte of the user's pointer.
 macro_rules! copy {
-    ($name:ident, user: $user:literal, load: $load:literal, store: $store:literal) => {
+    ($name:ident, user: $user:literal, load: $load:literal, store: $store:literal $(, if_long: $long:expr)?) => {
         #[unsafe(naked)]
         #[unsafe(link_section = "xroce_copy")]
         pub(super) unsafe extern "C" fn $name(target: *mut u8, source: *const u8, bytes: usize) -> Outcome {
@@ -50,14 +76,8 @@ macro_rules! copy {
                 "sub rdx, 8; 9:",
                 // 128 bytes at a time.
                 "3: sub rdx, 128; jb 4f",
-                ".p2align 4; 9:",
-                ".irp lane, 0, 1, 2, 3, 4, 5, 6, 7",
-                concat!($load, " xmm\\lane, [rsi + 16 * \\lane]"),
-                ".endr",
-                ".irp lane, 0, 1, 2, 3, 4, 5, 6, 7",
-                concat!($store, " [rdi + 16 * \\lane], xmm\\lane"),
-                ".endr",
-                "add rsi, 128; add rdi, 128; sub rdx, 128; jae 9b",
+                $($long,)?
+                lines!($load, $store, "9"),
                 // Then 16. The low bits of the count have not changed.
                 "4: test dl, 0x70; jz 6f",
                 concat!("5: ", $load, " xmm0, [rsi]; ", $store, " [rdi], xmm0"),
@@ -82,6 +102,7 @@ macro_rules! copy {
 }
 
 copy!(from_user, user: "sil", load: "movdqa", store: "movdqu");
+copy!(from_user_to_link, user: "sil", load: "movdqa", store: "movdqu", if_long: streaming!());
 copy!(to_user, user: "dil", load: "movdqu", store: "movdqa");
 
 #[unsafe(naked)]

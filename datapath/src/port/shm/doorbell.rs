@@ -12,7 +12,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
@@ -28,9 +27,6 @@ pub(super) fn sockets() -> io::Result<[NotInherited<OwnedFd>; 2]> {
 /// One end: it rings the other, and is rung by it.
 pub(super) struct Doorbell {
     socket: NotInherited<OwnedFd>,
-    /// Always readable. It stands in for the socket while frames that nobody will ring for wait.
-    ready: NotInherited<OwnedFd>,
-    frames_wait: bool,
     armed: bool,
     /// The other end is closed, which would keep the socket readable for good.
     hung_up: bool,
@@ -40,9 +36,8 @@ pub(super) struct Doorbell {
 }
 
 impl Doorbell {
-    pub fn new(socket: NotInherited<OwnedFd>) -> io::Result<Self> {
-        let ready = NotInherited::new(eventfd(1, EventfdFlags::CLOEXEC)?);
-        Ok(Self { socket, ready, frames_wait: false, armed: false, hung_up: false, rings_due: 0 })
+    pub fn new(socket: NotInherited<OwnedFd>) -> Self {
+        Self { socket, armed: false, hung_up: false, rings_due: 0 }
     }
 
     /// Call after publishing frames, with the other end's flag.
@@ -58,19 +53,18 @@ impl Doorbell {
     /// Silences the bell and raises the flag. The caller then looks for frames that came before.
     pub fn arm(&mut self, watched: &AtomicU32) {
         // Answering comes first, or it could swallow a ring for frames that we have not seen.
-        let rings = self.answer();
+        let rings = if self.rings_due > 0 || self.has_fired(watched) { self.answer() } else { 0 };
         self.set(watched, true);
         self.rings_due = self.rings_due.saturating_sub(rings);
         fence(SeqCst);
     }
 
-    /// Says whether there were any, since nobody will ring for those.
-    pub fn set_frames_wait(&mut self, frames_wait: bool) {
-        self.frames_wait = frames_wait;
+    /// Answers a bell that is not armed, and has rung even so.
+    pub fn silence(&mut self) {
+        self.rings_due = self.rings_due.saturating_sub(self.answer());
     }
 
     pub fn disarm(&mut self, watched: &AtomicU32) {
-        self.frames_wait = false;
         if self.armed {
             self.set(watched, false);
         }
@@ -79,12 +73,12 @@ impl Doorbell {
     /// Whether a bell that is still armed needs [arming](Self::arm) again.
     #[inline]
     pub fn has_fired(&self, watched: &AtomicU32) -> bool {
-        self.armed && (self.frames_wait || self.rings_due > 0 || watched.load(Relaxed) == 0)
+        self.armed && (self.rings_due > 0 || watched.load(Relaxed) == 0)
     }
 
     /// What to sleep on.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        if self.frames_wait { Some(self.ready.as_fd()) } else { (!self.hung_up).then(|| self.socket.as_fd()) }
+        (!self.hung_up).then(|| self.socket.as_fd())
     }
 
     /// Returns how often it had rung.

@@ -21,21 +21,37 @@ use crate::port::MAX_FRAME_BYTES;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Depth {
-    /// For senders that wait when it is full. It stays in the processors' caches.
+    /// For senders that wait when it is full. It stays in the processors' caches, and takes spans.
     Shallow = 512 << 10,
     /// For frames from the network, which cannot wait: about a worker's packets in flight.
     Deep = 2 << 20,
 }
 
 impl Depth {
+    const fn longest_frame(self) -> u32 {
+        match self {
+            Self::Shallow => MAX_SPAN_BYTES + 256,
+            Self::Deep => MAX_FRAME_BYTES as u32,
+        }
+    }
+
+    /// A record that starts near the end runs on into this, so every frame is contiguous. The cursor still
+    /// advances by the record's size, which leaves as much unused at the ring's start.
+    const fn overhang_bytes(self) -> usize {
+        (record_bytes(self.longest_frame()) as usize).next_multiple_of(size_of::<Header>())
+    }
+
     const fn area_bytes(self) -> usize {
-        self as usize + OVERHANG_BYTES
+        self as usize + self.overhang_bytes()
     }
 
     pub(super) const fn mapping_bytes(self) -> usize {
         size_of::<Header>() + 2 * self.area_bytes()
     }
 }
+
+/// The most payload that one record carries.
+pub const MAX_SPAN_BYTES: u32 = 32 << 10;
 
 /// Records start on cache lines, so that the two ends never write and read the same one at once.
 pub(super) const LINE_BYTES: u32 = 64;
@@ -48,14 +64,15 @@ const HEADER_BYTES: u32 = 10;
 pub(super) const FIRST_CURSOR: u32 = 0u32.wrapping_sub(Depth::Shallow as u32 / 8);
 
 /// Changes whenever the layout does.
-const MAGIC: u64 = u64::from_le_bytes(*b"xroceSM1");
-
-/// A record that starts near the end runs on into this, so every frame is contiguous. The cursor still
-/// advances by the record's size, which leaves as much unused at the ring's start.
-const OVERHANG_BYTES: usize = 8192;
+const MAGIC: u64 = u64::from_le_bytes(*b"xroceSM2");
 
 const _: () = assert!((Depth::Shallow as u32).is_power_of_two() && (Depth::Deep as u32).is_power_of_two());
-const _: () = assert!(record_bytes(MAX_FRAME_BYTES as u32) as usize <= OVERHANG_BYTES);
+
+/// Where in its record a byte of a frame lies.
+#[inline]
+pub const fn record_offset(frame_offset: usize) -> usize {
+    HEADER_BYTES as usize + frame_offset
+}
 
 /// How far a frame of `frame_bytes` advances a cursor.
 #[inline]
@@ -74,6 +91,8 @@ pub(super) struct Control {
     pub consumed: Padded,
     /// Not zero while the consumer wants its doorbell rung.
     pub watched: Padded,
+    /// The consumer's, for whatever uses the port. It seldom changes.
+    pub word: Padded,
 }
 
 #[repr(C, align(4096))]
@@ -110,12 +129,13 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn create(depth: Depth) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
+    /// Its pages come as they are first used, unless it is `populated`.
+    pub fn create(depth: Depth, populated: bool) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
         let _forks = fork::postpone();
         let memory = memfd_create("xroce-link", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&memory, depth.mapping_bytes() as u64)?;
         fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let mapping = Self::map(&memory, depth)?;
+        let mapping = Self::map(&memory, depth, populated)?;
         mapping.header().magic.store(MAGIC, Relaxed);
         for control in &mapping.header().controls {
             control.produced.0.store(FIRST_CURSOR, Relaxed);
@@ -124,13 +144,11 @@ impl Mapping {
         Ok((mapping, NotInherited::new(memory)))
     }
 
-    pub fn adopt(memory: &OwnedFd) -> io::Result<Arc<Self>> {
+    pub fn adopt(memory: &OwnedFd, depth: Depth) -> io::Result<Arc<Self>> {
         // The seal is checked first: without it the size could change after its own check.
         let sealed = fcntl_get_seals(memory).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        let bytes = fstat(memory)?.st_size as usize;
-        let depth = [Depth::Shallow, Depth::Deep].into_iter().find(|depth| depth.mapping_bytes() == bytes);
-        if let Some(depth) = depth.filter(|_| sealed) {
-            let mapping = Self::map(memory, depth)?;
+        if sealed && fstat(memory)?.st_size as usize == depth.mapping_bytes() {
+            let mapping = Self::map(memory, depth, depth == Depth::Deep)?;
             if mapping.header().magic.load(Relaxed) == MAGIC {
                 return Ok(mapping);
             }
@@ -140,9 +158,10 @@ impl Mapping {
         Err(io::Error::new(io::ErrorKind::InvalidData, message))
     }
 
-    fn map(memory: &OwnedFd, depth: Depth) -> io::Result<Arc<Self>> {
+    fn map(memory: &OwnedFd, depth: Depth, populated: bool) -> io::Result<Arc<Self>> {
         let (_forks, bytes) = (fork::postpone(), depth.mapping_bytes());
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+        let (access, mut flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
+        flags.set(MapFlags::POPULATE, populated);
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let base = unsafe { mmap(std::ptr::null_mut(), bytes, access, flags, memory, 0) }?;
         let base = NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?;
@@ -162,7 +181,8 @@ impl Mapping {
         let control = NonNull::from(&self.header().controls[sender as usize]);
         // SAFETY: both areas lie within the mapping.
         let area = unsafe { self.base.add(size_of::<Header>() + sender as usize * self.depth.area_bytes()) };
-        Ring { control, area, bytes: self.depth as u32, _mapping: Arc::clone(self) }
+        let (bytes, longest_frame) = (self.depth as u32, self.depth.longest_frame());
+        Ring { control, area, bytes, longest_frame, _mapping: Arc::clone(self) }
     }
 }
 
@@ -181,6 +201,7 @@ pub(super) struct Ring {
     control: NonNull<Control>,
     area: NonNull<u8>,
     bytes: u32,
+    longest_frame: u32,
     _mapping: Arc<Mapping>,
 }
 
@@ -194,12 +215,17 @@ impl Ring {
     }
 
     #[inline]
+    pub fn longest_frame(&self) -> u32 {
+        self.longest_frame
+    }
+
+    #[inline]
     pub fn control(&self) -> &Control {
         // SAFETY: it points into the header, which is all atomics.
         unsafe { self.control.as_ref() }
     }
 
-    /// The start of a record: aligned to a line, with at least OVERHANG_BYTES of the area behind it.
+    /// The start of a record: aligned to a line, with at least the overhang behind it.
     #[inline]
     fn record(&self, cursor: u32) -> NonNull<u8> {
         // SAFETY: the offset is below the ring's size.
@@ -217,7 +243,7 @@ impl Ring {
     fn frame_pointer(&self, cursor: u32, bytes: u32) -> NonNull<[u8]> {
         // SAFETY: the header is shorter than the overhang.
         let start = unsafe { self.record(cursor).add(HEADER_BYTES as usize) };
-        NonNull::slice_from_raw_parts(start, MAX_FRAME_BYTES.min(bytes as usize))
+        NonNull::slice_from_raw_parts(start, self.longest_frame.min(bytes) as usize)
     }
 
     /// The frame at `cursor`, for the consumer between taking and releasing it.

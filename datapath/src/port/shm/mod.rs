@@ -13,10 +13,12 @@ mod tests;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use doorbell::Doorbell;
-pub use mapping::Depth;
+pub use mapping::{Depth, MAX_SPAN_BYTES, record_offset};
 use mapping::{Mapping, Side};
+pub use ring::Cursors;
 use ring::{Consumer, Producer};
 
 use super::{Frame, FrameMut, Port, PortDrops};
@@ -31,34 +33,69 @@ pub struct ShmPort {
     incoming: Consumer,
     outgoing: Producer,
     doorbell: Doorbell,
+    /// Whether the other end is another process's.
+    is_shared: bool,
 }
 
 impl ShmPort {
     /// Both ends of a new link, for one process.
     pub fn pair() -> io::Result<(Self, Self)> {
-        let ((mapping, _), [first, second]) = (Mapping::create(Depth::Shallow)?, doorbell::sockets()?);
-        Ok((Self::new(&mapping, Side::Creator, first)?, Self::new(&mapping, Side::Adopter, second)?))
+        let ((mapping, _), [first, second]) = (Mapping::create(Depth::Shallow, true)?, doorbell::sockets()?);
+        let end = |side, doorbell| Self { is_shared: false, ..Self::new(&mapping, side, doorbell) };
+        Ok((end(Side::Creator, first), end(Side::Adopter, second)))
     }
 
     /// One end of a new link, and the descriptors from which another process [adopts](Self::adopt) the
-    /// other. Frames may be sent before it does.
+    /// other. Frames may be sent before it does. A shallow one takes memory only as it is used.
     pub fn create(depth: Depth) -> io::Result<(Self, ShmDescriptors)> {
-        let ((mapping, memory), [own, theirs]) = (Mapping::create(depth)?, doorbell::sockets()?);
-        Ok((Self::new(&mapping, Side::Creator, own)?, [memory, theirs]))
+        let (mapping, memory) = Mapping::create(depth, depth == Depth::Deep)?;
+        let [own, theirs] = doorbell::sockets()?;
+        Ok((Self::new(&mapping, Side::Creator, own), [memory, theirs]))
     }
 
     /// The other end of a link that [`create`](Self::create) made. It refuses memory that could
     /// shrink, or that has another layout.
-    pub fn adopt([memory, doorbell]: ShmDescriptors) -> io::Result<Self> {
-        Self::new(&Mapping::adopt(&memory)?, Side::Adopter, doorbell)
+    pub fn adopt([memory, doorbell]: ShmDescriptors, depth: Depth) -> io::Result<Self> {
+        Ok(Self::new(&Mapping::adopt(&memory, depth)?, Side::Adopter, doorbell))
     }
 
-    fn new(mapping: &Arc<Mapping>, side: Side, doorbell: NotInherited<OwnedFd>) -> io::Result<Self> {
-        Ok(Self {
+    fn new(mapping: &Arc<Mapping>, side: Side, doorbell: NotInherited<OwnedFd>) -> Self {
+        Self {
             incoming: Consumer::new(mapping.ring_from(side.other())),
             outgoing: Producer::new(mapping.ring_from(side)),
-            doorbell: Doorbell::new(doorbell)?,
-        })
+            doorbell: Doorbell::new(doorbell),
+            is_shared: true,
+        }
+    }
+
+    /// Whether a frame of `bytes` would fit now.
+    #[inline]
+    pub fn has_room(&mut self, bytes: usize) -> bool {
+        !self.is_broken() && self.outgoing.has_room(bytes as u32)
+    }
+
+    /// How far the other end has read. A broken port has nothing that it is worth waiting for.
+    #[inline]
+    pub fn cursors(&self) -> Cursors {
+        let cursors = self.outgoing.cursors();
+        if self.is_broken() { Cursors { read: cursors.sent, ..cursors } } else { cursors }
+    }
+
+    /// Whether the other end has said that it sleeps.
+    #[inline]
+    pub fn is_asleep(&self) -> bool {
+        self.outgoing.watched_flag().load(Relaxed) != 0
+    }
+
+    /// Sets a word that the other end can read at no cost while it does not change. It starts as zero.
+    pub fn set_word(&mut self, word: u32) {
+        self.incoming.word().store(word, Relaxed);
+    }
+
+    /// The word that the other end has set.
+    #[inline]
+    pub fn their_word(&self) -> u32 {
+        self.outgoing.word().load(Relaxed)
     }
 
     /// Whether the other end has written nonsense. A broken port neither sends nor receives.
@@ -71,19 +108,14 @@ impl ShmPort {
     fn take(&mut self, limit: usize) -> usize {
         if self.is_broken() { 0 } else { self.incoming.take(limit) }
     }
-
-    fn listen(&mut self) {
-        self.doorbell.arm(self.incoming.watched_flag());
-        self.doorbell.set_frames_wait(!self.is_broken() && self.incoming.has_frames());
-    }
 }
 
 impl Port for ShmPort {
     #[inline]
     fn receive(&mut self, limit: usize) -> usize {
         let frames = self.take(limit);
-        if frames == 0 && self.doorbell.has_fired(self.incoming.watched_flag()) {
-            self.listen();
+        if frames == 0 && limit != 0 && self.doorbell.has_fired(self.incoming.watched_flag()) {
+            self.doorbell.arm(self.incoming.watched_flag());
             // Another thread may be asleep on the bell, and will not hear the ring that we just answered.
             return self.take(limit);
         }
@@ -126,8 +158,22 @@ impl Port for ShmPort {
         self.doorbell.descriptor()
     }
 
-    fn watch(&mut self, watched: bool) {
-        if watched { self.listen() } else { self.doorbell.disarm(self.incoming.watched_flag()) }
+    fn watch(&mut self, watched: bool) -> bool {
+        let flag = self.incoming.watched_flag();
+        if watched {
+            self.doorbell.arm(flag)
+        } else {
+            self.doorbell.disarm(flag)
+        }
+        watched && !self.is_broken() && self.incoming.has_frames()
+    }
+
+    fn silence(&mut self) {
+        self.doorbell.silence();
+    }
+
+    fn cursors_of_reader(&self) -> Option<Cursors> {
+        self.is_shared.then(|| self.cursors())
     }
 
     fn drops(&self) -> PortDrops {

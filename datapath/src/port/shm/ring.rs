@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::mapping::{Depth, FIRST_CURSOR, LINE_BYTES, Ring, record_bytes};
-use crate::port::{MAX_FRAME_BYTES, prefetch};
+use crate::port::prefetch;
 
 /// The most frames in one batch.
 pub(super) const MAX_BATCH: usize = 256;
@@ -19,6 +19,29 @@ const SMALL_FRAME_BYTES: u32 = 256;
 /// Each length must arrive before the next record can be found, which would be one cache miss after
 /// another. Frames come in runs of one size, so the consumer guesses this many records ahead.
 const PREFETCH_RECORDS: u32 = 8;
+
+/// How far a ring has been written and read, in bytes that wrap.
+#[derive(Clone, Copy, Debug)]
+pub struct Cursors {
+    /// The end of what was sent.
+    pub sent: u32,
+    /// The end of what the other end has dealt with, by its own word.
+    pub read: u32,
+}
+
+impl Cursors {
+    /// Whether the other end has yet to read something.
+    #[inline]
+    pub fn has_unread(self) -> bool {
+        self.sent != self.read
+    }
+
+    /// Whether the other end has yet to read as far as `sent` once was.
+    #[inline]
+    pub fn is_behind(self, mark: u32) -> bool {
+        (1..=self.sent.wrapping_sub(self.read)).contains(&mark.wrapping_sub(self.read))
+    }
+}
 
 pub(super) struct Producer {
     ring: Ring,
@@ -45,11 +68,26 @@ impl Producer {
     }
 
     #[inline]
+    pub fn has_room(&mut self, bytes: u32) -> bool {
+        self.free_bytes >= record_bytes(bytes) || self.reclaim() >= record_bytes(bytes)
+    }
+
+    #[inline]
+    pub fn cursors(&self) -> Cursors {
+        Cursors { sent: self.cursor, read: self.ring.control().consumed.0.load(Relaxed) }
+    }
+
+    #[inline]
+    pub fn word(&self) -> &AtomicU32 {
+        &self.ring.control().word.0
+    }
+
+    #[inline]
     pub fn reserve(&mut self, bytes: usize) -> Option<&mut [u8]> {
-        assert!(bytes <= MAX_FRAME_BYTES, "no port carries a frame this long");
+        assert!(bytes <= self.ring.longest_frame() as usize, "no port carries a frame this long");
         let bytes = bytes as u32;
         self.reserved = None;
-        if self.free_bytes < record_bytes(bytes) && self.reclaim() < record_bytes(bytes) {
+        if !self.has_room(bytes) {
             return None;
         }
         if self.claimed_bytes < record_bytes(bytes) && bytes <= SMALL_FRAME_BYTES {
@@ -148,6 +186,8 @@ impl Consumer {
     /// Takes up to `limit` frames as the new batch, and returns how many.
     #[inline]
     pub fn take(&mut self, limit: usize) -> usize {
+        // The next record's line comes together with the cursor's, and not after it.
+        prefetch::to_read(self.ring.line(self.cursor));
         // Only once, or a busy producer would be interrupted for every frame that it publishes.
         self.taken = if self.has_frames() { self.take_ready(limit) } else { 0 };
         self.taken
@@ -166,7 +206,7 @@ impl Consumer {
         pairs.take_while(|&offset| is_ready(offset, ready_bytes)).for_each(|offset| fetch(cursor, offset));
         while ready_bytes > 0 && taken < limit.min(MAX_BATCH) {
             let bytes = ring.length(cursor).load(Relaxed);
-            if bytes as usize > MAX_FRAME_BYTES || record_bytes(bytes) > ready_bytes {
+            if bytes > ring.longest_frame() || record_bytes(bytes) > ready_bytes {
                 self.broken = true;
                 break;
             }
@@ -189,6 +229,10 @@ impl Consumer {
             self.broken |= self.ready_bytes > self.ring.bytes();
             !self.broken
         }
+    }
+
+    pub fn word(&self) -> &AtomicU32 {
+        &self.ring.control().word.0
     }
 
     /// The share of it that waits, if this is a ring that frames are dropped at.

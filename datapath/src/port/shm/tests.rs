@@ -33,9 +33,9 @@ fn readable(port: &ShmPort, within: Duration) -> bool {
 }
 
 /// A port, with the other end's raw view of the rings into it and out of it.
-fn exposed() -> (ShmPort, Ring, Ring) {
-    let (port, [memory, ..]) = ShmPort::create(Depth::Shallow).unwrap();
-    let mapping = Mapping::adopt(&memory).unwrap();
+fn exposed(depth: Depth) -> (ShmPort, Ring, Ring) {
+    let (port, [memory, ..]) = ShmPort::create(depth).unwrap();
+    let mapping = Mapping::adopt(&memory, depth).unwrap();
     (port, mapping.ring_from(Side::Adopter), mapping.ring_from(Side::Creator))
 }
 
@@ -88,15 +88,14 @@ fn the_ring_behaves_as_a_bounded_queue_across_the_cursor_wrap() {
 fn a_sleeping_thread_gets_every_frame_in_order() {
     const FRAMES: u32 = 20_000;
     let (mut sender, descriptors) = ShmPort::create(Depth::Deep).unwrap();
-    let mut receiver = ShmPort::adopt(descriptors).unwrap();
+    let mut receiver = ShmPort::adopt(descriptors, Depth::Deep).unwrap();
     // Every so often the sender waits for an answer, so that a lost wake-up stops both.
     let is_last_of_burst = |number: u32| number % 100 == 99;
     let wait = |port: &mut ShmPort| loop {
         match port.receive(32) {
-            0 => port.watch(true),
+            0 => assert!(port.watch(true) || readable(port, Duration::from_secs(60)), "a wake-up was lost"),
             frames => return frames,
         }
-        assert!(readable(port, Duration::from_secs(60)), "a wake-up was lost");
         port.watch(false);
     };
     std::thread::scope(|scope| {
@@ -132,9 +131,9 @@ fn the_descriptor_is_readable_only_for_frames_while_watched() {
     let mut send_one = || assert!(send(&mut sender, b"frame") && !sender.flush());
     send_one();
     assert!(!readable(&receiver, Duration::ZERO));
-    receiver.watch(true);
-    for _ in 0..3 {
-        assert!(readable(&receiver, Duration::ZERO));
+    assert!(receiver.watch(true), "a frame came before");
+    for round in 0..3 {
+        assert_eq!(readable(&receiver, Duration::ZERO), round != 0);
         assert_eq!([receiver.receive(8), receiver.receive(8)], [1, 0]);
         assert!(!readable(&receiver, Duration::ZERO));
         send_one();
@@ -149,21 +148,28 @@ fn the_descriptor_is_readable_only_for_frames_while_watched() {
 
 #[test]
 fn each_kind_of_nonsense_breaks_the_port_for_good() {
-    for (length, produced_bytes) in
-        [(60, RING_BYTES + 64), (60, u32::MAX), (60, 64), (4225, 8192), (u32::MAX, 64)]
-    {
-        let (mut port, inward, _) = exposed();
+    let (shallow, deep) = (Depth::Shallow, Depth::Deep);
+    for (depth, length, produced_bytes) in [
+        (shallow, 60, RING_BYTES + 64),
+        (shallow, 60, u32::MAX),
+        (shallow, 60, 64),
+        (shallow, u32::MAX, 64),
+        (shallow, 2 * MAX_SPAN_BYTES, RING_BYTES),
+        (deep, 4225, 8192),
+    ] {
+        let (mut port, inward, _) = exposed(depth);
         inward.length(FIRST_CURSOR).store(length, Relaxed);
         inward.control().produced.0.store(FIRST_CURSOR.wrapping_add(produced_bytes), Relaxed);
         assert_eq!((port.receive(8), port.is_broken(), port.drops().invalid_descriptor), (0, true, 1));
 
         inward.length(FIRST_CURSOR).store(1, Relaxed);
         inward.control().produced.0.store(FIRST_CURSOR + 64, Relaxed);
-        port.watch(true);
+        port.silence();
+        assert!(!port.watch(true));
         assert!(port.receive(8) == 0 && port.reserve(1).is_none() && !readable(&port, Duration::ZERO));
     }
     for consumed in [FIRST_CURSOR + 64, FIRST_CURSOR - RING_BYTES] {
-        let (mut port, _, outward) = exposed();
+        let (mut port, _, outward) = exposed(shallow);
         outward.control().consumed.0.store(consumed, Relaxed);
         assert_eq!((0..10_000).take_while(|_| send(&mut port, &[0; 54])).count(), RING_BYTES as usize / 64);
         assert!(port.is_broken());
@@ -175,13 +181,13 @@ fn random_scribbling_yields_only_frames_of_legal_size() {
     let mut frames = 0;
     for seed in 0..50 {
         let mut rng = Rng::with_seed(seed);
-        let (mut port, inward, outward) = exposed();
+        let (mut port, inward, outward) = exposed(Depth::Deep);
         // Mostly plausible values, since a wild one ends the run at once.
-        for cursor in (0..RING_BYTES).step_by(64) {
+        for cursor in (0..inward.bytes()).step_by(64) {
             inward.length(cursor).store(rng.u32(..MAX_FRAME_BYTES as u32 + 10), Relaxed);
         }
         for _ in 0..100 {
-            inward.control().produced.0.fetch_add(rng.u32(..RING_BYTES / 4), Relaxed);
+            inward.control().produced.0.fetch_add(rng.u32(..inward.bytes() / 4), Relaxed);
             outward.control().consumed.0.store(rng.u32(..), Relaxed);
             inward.control().watched.0.store(rng.u32(..3), Relaxed);
             port.watch(rng.bool());
@@ -208,7 +214,7 @@ fn memory_cannot_shrink_and_memory_that_could_is_refused() {
     let mut copy = vec![0; SEGMENT_BYTES];
     rustix::io::pread(&memory, &mut copy[..], 0).unwrap();
     assert_eq!(rustix::io::write(&unsealed, &copy), Ok(SEGMENT_BYTES));
-    let error = ShmPort::adopt([NotInherited::new(unsealed), doorbell]).err().unwrap();
+    let error = ShmPort::adopt([NotInherited::new(unsealed), doorbell], Depth::Shallow).err().unwrap();
     assert_eq!(error.kind(), io::ErrorKind::InvalidData);
 }
 
@@ -216,14 +222,17 @@ fn memory_cannot_shrink_and_memory_that_could_is_refused() {
 fn a_doorbell_that_is_never_answered_or_is_closed_blocks_and_wakes_nobody() {
     let (mut port, [memory, doorbell]) = ShmPort::create(Depth::Shallow).unwrap();
     rustix::fs::fcntl_setfl(&doorbell, rustix::fs::OFlags::empty()).unwrap();
-    let outward = Mapping::adopt(&memory).unwrap().ring_from(Side::Creator);
+    let outward = Mapping::adopt(&memory, Depth::Shallow).unwrap().ring_from(Side::Creator);
     // Far more rings than the socket holds.
     for _ in 0..4000 {
         outward.control().watched.0.store(1, Relaxed);
         assert!(send(&mut port, b"frame") && !port.flush());
     }
     port.watch(true);
+    rustix::io::write(&doorbell, b"unasked").unwrap();
+    port.silence();
+    assert!(!readable(&port, Duration::ZERO));
     drop(doorbell);
-    port.watch(true);
+    port.silence();
     assert!(!readable(&port, Duration::ZERO));
 }

@@ -41,8 +41,8 @@ pub(super) unsafe fn close_on_exec<T: Send>(
         }
         let send = |opened| descriptors::send(&far, BorrowedFd::borrow_raw(number)).map(|()| (opened, true));
         let outcome = open().and_then(send);
-        // A thread's table outlasts the wait for its end.
-        libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0);
+        // A thread's table outlasts the wait for its end. The flag tells the drop-in that it is not the process's.
+        libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE);
         outcome
     };
     let (opened, is_apart) = run_apart(apart)??;

@@ -111,10 +111,11 @@ impl<R: Rings> Port for RingPort<R> {
         self.rings.descriptor()
     }
 
-    fn watch(&mut self, watched: bool) {
+    fn watch(&mut self, watched: bool) -> bool {
         if watched {
             self.receiver.prepare_to_sleep(&mut self.rings);
         }
+        false
     }
 
     fn drops(&self) -> PortDrops {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::probes::Probe;
 use super::{Requester, SendFailure};
 use crate::counters::DropReason;
+use crate::memory::{AccessError, Source};
 use crate::port::Frame;
 use crate::queue::{Cause, Completion, Flags, Overrun, Payload, Status};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::settings::rnr_delay;
-use crate::transport::{Context, PathState};
+use crate::transport::{Context, PathState, span};
 use crate::wire::{Header, Kind, Nak, Syndrome};
 
 impl Requester {
@@ -21,7 +22,7 @@ impl Requester {
         cx: &mut Context,
         path: &mut PathState,
         header: &Header,
-        payload: Frame<'_>,
+        payload: impl Source,
     ) -> Result<Option<DropReason>, SendFailure> {
         let ahead = header.psn.ahead_of(self.acknowledged);
         if ahead != 0 && header.opcode.kind == Kind::ReadResponse {
@@ -43,8 +44,10 @@ impl Requester {
         // Any response vouches for the packets before it, and an ACK for its own too (IBA 9.7.5.1).
         let through = sequence + u64::from(is_ack && syndrome == Syndrome::Ack);
         let reached = self.acknowledge(endpoint, through)?;
-        if reached && has_data {
-            self.place(endpoint, cx, header, payload)?;
+        let mut dropped = None;
+        if reached && has_data && !self.place(endpoint, cx, header, payload)? {
+            dropped = Some(DropReason::NotPulled);
+            self.gaps.answered_until = self.gaps.answered_until.max(sequence + 1);
         }
         if self.acknowledged != asked.start {
             if had_gap {
@@ -57,14 +60,13 @@ impl Requester {
             }
         }
 
-        let mut dropped = None;
         match syndrome {
             Syndrome::Ack if reached => path.window.note_progress(
                 cx.now,
                 path.rtt.smoothed(),
                 (self.acknowledged - asked.start) as u32,
             ),
-            Syndrome::Ack if has_data => dropped = self.keep(cx, sequence, header, payload).err(),
+            Syndrome::Ack if has_data => dropped = self.keep(cx, sequence, header, payload.packet()).err(),
             Syndrome::Nak(Nak::Sequence) => {
                 cx.counters.received_naks += 1;
                 self.gaps.nak_sequence = Some(sequence);
@@ -157,42 +159,45 @@ impl Requester {
         Ok(reached)
     }
 
-    /// Puts the response to packet `acknowledged` where its request says.
+    /// Puts the response to packet `acknowledged` where its request says. Returns `false` if it could not be pulled.
     #[inline]
     pub(super) fn place(
         &mut self,
         endpoint: &Endpoint,
         cx: &Context,
         header: &Header,
-        payload: Frame<'_>,
-    ) -> Result<(), SendFailure> {
+        payload: impl Source,
+    ) -> Result<bool, SendFailure> {
         let mismatch = || self.failure(Status::BadResponse, Cause::BadResponse);
         let (wqe, spare) = self.queue.get(self.oldest.index).ok_or_else(mismatch)?;
         let (mtu, index) = (endpoint.settings.mtu, (self.acknowledged - self.oldest.first) as u32);
-        let (offset, original) = (index * mtu.bytes(), header.operand.to_ne_bytes());
-        let data = match (wqe.opcode.kind, header.opcode.kind) {
-            (Kind::Read, Kind::ReadResponse) => {
-                if payload.len() != (wqe.bytes - offset).min(mtu.bytes()) as usize {
-                    return Err(
-                        self.failure(Status::BadResponse, Cause::UnequalMtu { bytes: payload.len(), mtu })
-                    );
+        let (offset, bytes, packets) =
+            (index * mtu.bytes(), payload.bytes(), span::packets_of(&payload, mtu));
+        let (domain, end) = (endpoint.identity.domain, self.acknowledged + u64::from(packets));
+        let placed = match (wqe.opcode.kind, header.opcode.kind, wqe.payload(spare)) {
+            _ if end > self.sent => return Err(mismatch()),
+            (Kind::Read, Kind::ReadResponse, Payload::Sges(sges)) => {
+                if bytes != (wqe.bytes - offset).min(packets * mtu.bytes()) as usize {
+                    return Err(self.failure(Status::BadResponse, Cause::UnequalMtu { bytes, mtu }));
                 }
-                payload
+                cx.keys.scatter(domain, sges, offset, payload)
             }
-            (Kind::CompareSwap | Kind::FetchAdd, Kind::AtomicAcknowledge) => original[..].into(),
-            (Kind::AtomicWrite, Kind::ReadResponse) if payload.is_empty() => payload,
+            (Kind::CompareSwap | Kind::FetchAdd, Kind::AtomicAcknowledge, Payload::Sges(sges)) => {
+                cx.keys.scatter(domain, sges, offset, Frame::from(&header.operand.to_ne_bytes()[..]))
+            }
+            (Kind::AtomicWrite, Kind::ReadResponse, _) if bytes == 0 => Ok(()),
             _ => return Err(mismatch()),
         };
-        if let Payload::Sges(sges) = wqe.payload(spare) {
-            cx.keys
-                .scatter(endpoint.identity.domain, sges, offset, data)
-                .map_err(|error| self.failure(Status::LocalProtection, Cause::Local(error)))?;
+        match placed {
+            Ok(()) => {}
+            Err(AccessError::NotPulled) => return Ok(false),
+            Err(error) => return Err(self.failure(Status::LocalProtection, Cause::Local(error))),
         }
-        if index + 1 == wqe.packets || self.cuts.remove(self.acknowledged) {
-            self.reads = self.reads.saturating_sub(1);
-        }
-        self.acknowledged += 1;
-        Ok(self.retire(endpoint)?)
+        let is_whole = index + packets == wqe.packets;
+        let cuts = (self.acknowledged..end).filter(|&sequence| self.cuts.remove(sequence)).count();
+        (self.reads, self.acknowledged) = (self.reads.saturating_sub(cuts as u8 + u8::from(is_whole)), end);
+        self.retire(endpoint)?;
+        Ok(true)
     }
 
     /// Completes the requests whose packets are all acknowledged.

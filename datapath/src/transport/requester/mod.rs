@@ -20,17 +20,18 @@ use self::probes::{Gaps, Probe};
 use self::reads::Cuts;
 use self::recovery::{Expiry, Recovery};
 use super::endpoint::{Endpoint, emit};
+use super::span::{MIN_PULL_BYTES, Offers, Plan};
 use super::window::{Allowance, Epoch};
 use super::{Backlog, Context, PathState, Standing, State, Turn, Wait};
-use crate::link::Link;
-use crate::memory::AccessError;
-use crate::port::Handover;
+use crate::link::{Form, Link, Welcome};
+use crate::memory::{AccessError, Stamp};
+use crate::port::{FrameMut, Handover};
 use crate::queue::{
     Attachment, Cause, Completion, CompletionKind, CompletionWriter, Consumer, Fault, Flags, Overrun,
     Payload, Status, Wqe,
 };
 use crate::time::{Instant, Nanos};
-use crate::wire::{Header, Psn, Service, copy_summing};
+use crate::wire::{Header, Icrc, Kind, Psn, Service, Trailer, copy_summing};
 
 /// Why the requester cannot go on.
 pub(super) enum SendFailure {
@@ -82,6 +83,12 @@ pub(super) struct Requester {
     epoch: Epoch,
     wait: Wait,
     recovery: Recovery,
+    offers: Offers,
+    /// Changes before a request with an offer out goes back to the program.
+    stamp: Stamp,
+    /// The end of the last READ that may be pulled. The peer's memory is read only then, so any request that could
+    /// lead to a change of it waits, as if it were fenced.
+    fenced_until: u64,
 }
 
 /// A paced sender asks for an ACK this often, so that its pauses are not taken for loss.
@@ -109,6 +116,9 @@ impl Requester {
             epoch: Epoch::default(),
             wait: Wait::Nothing,
             recovery: Recovery::default(),
+            offers: Offers::default(),
+            stamp: Stamp::default(),
+            fenced_until: 0,
         }
     }
 
@@ -119,12 +129,14 @@ impl Requester {
         (self.current, self.unstarted) = (self.oldest, self.oldest.index);
         (self.acknowledged, self.next, self.sent) = (first, first, first);
         (self.reads, self.unrequested, self.gaps) = Default::default();
-        (self.cuts, self.probe, self.epoch, self.recovery) = Default::default();
+        (self.cuts, self.probe, self.epoch, self.recovery, self.offers, self.fenced_until) =
+            Default::default();
         self.wait = Wait::Nothing;
     }
 
     /// Drops every request without a completion.
     pub fn reset(&mut self) {
+        self.stamp.recall();
         (0..self.queue.refresh()).for_each(|_| self.queue.discard_oldest());
         self.completions.note_reset(self.queue.tail());
         self.start(Psn::default());
@@ -147,9 +159,17 @@ impl Requester {
 
     /// Whether more is posted than has left, behind packets that a live peer is about to answer.
     pub fn is_behind_own_packets(&mut self) -> bool {
-        self.packets_in_flight() != 0
-            && self.recovery.silences() == 0
-            && self.queue.reaches(self.current.index)
+        self.packets_in_flight() != 0 && self.recovery.silences() == 0 && self.has_posts()
+    }
+
+    /// Whether more is posted than has left.
+    #[inline]
+    pub fn has_posts(&mut self) -> bool {
+        self.queue.reaches(self.current.index)
+    }
+
+    pub fn has_offers_out(&self) -> bool {
+        self.acknowledged < self.offers.until
     }
 
     #[inline]
@@ -225,7 +245,9 @@ impl Requester {
         if unstarted && endpoint.state == State::SendQueueDrained {
             return Ok(self.wait_for_earlier());
         }
-        if unstarted && wqe.flags.contains(Flags::FENCED) && self.reads != 0 {
+        let is_fenced = wqe.flags.contains(Flags::FENCED) && self.reads != 0
+            || self.acknowledged < self.fenced_until && wqe.opcode.kind != Kind::Read;
+        if unstarted && is_fenced {
             return IDLE;
         }
         if !wqe.is_local() {
@@ -284,19 +306,29 @@ impl Requester {
         if flying >= limit && self.unrequested == 0 {
             return if flying < allowance.share { self.wait_for_window(cx.now) } else { IDLE };
         }
-        let mut span = 1;
+        let (left, room) = (wqe.packets - index, limit.saturating_sub(flying));
+        let (mut span, mut plan) = (1, Plan::ONE_PACKET);
         if needs_response {
-            let (left, room) = (wqe.packets - index, limit.saturating_sub(flying));
             let Some(responses) = self.responses_to_ask_for(endpoint, cx, &path.window, left, room) else {
                 return IDLE;
             };
             span = responses;
+        } else if left > 1
+            && !again
+            && let welcome = endpoint.welcome(link, wqe.bytes - index * settings.mtu.bytes())
+            && !welcome.is_empty()
+        {
+            let Some(planned) = self.plan_span((endpoint, cx, welcome), (wqe, spare), index, room) else {
+                return IDLE;
+            };
+            (span, plan) = (planned.packets, planned);
         }
         let packet = RequestPacket::new(endpoint, wqe, index, span);
         let mut header = packet.header(endpoint, wqe, Psn::of(self.next));
         if endpoint.is_reliable() {
             let next = || self.queue.get(self.current.index.wrapping_add(1)).map(|(next, _)| next);
             header.ack_request = needs_response
+                || span > 1
                 || flying + 1 >= limit
                 || self.unrequested + 1 >= path.window.ack_interval()
                 || endpoint.pacer.gap().times((self.unrequested + 1).into()) >= PACED_ACK_INTERVAL
@@ -307,14 +339,16 @@ impl Requester {
         }
 
         let emitted = match wqe.frames() {
-            None => emit_copy(link, cx, endpoint, (wqe, spare), &packet, &header)
+            None => emit_copy(link, cx, endpoint, (wqe, spare), (&packet, &plan), &header)
                 .map_err(|error| (Status::LocalProtection, Cause::Local(error))),
             Some(frames) => lent::emit(link, endpoint, frames, wqe.bytes, &packet, &header)
                 .map_err(|Misfit| (Status::LocalOperation, Cause::FramesMisfit)),
         };
         match emitted {
-            Ok(Handover::Copied) => cx.counters.copied_bytes += packet.payload_bytes() as u64,
-            Ok(Handover::InPlace) => {}
+            Ok(Handover::Copied) if plan.offer.is_none() => {
+                cx.counters.copied_bytes += packet.payload_bytes() as u64
+            }
+            Ok(Handover::Copied | Handover::InPlace) => {}
             Ok(Handover::Full) => {
                 self.wait = Wait::Link;
                 return Ok(Turn::waiting(Backlog::Soon));
@@ -322,7 +356,7 @@ impl Requester {
             Err((status, cause)) => return self.fail_in_turn(status, cause),
         }
         endpoint.pacer.charge(cx.now, 1, packet.payload_bytes(), &cx.dcqcn);
-        endpoint.count_sent(cx, 1, packet.payload_bytes(), again);
+        endpoint.count_sent(cx, plan.packets, packet.payload_bytes(), again);
 
         let sequence = self.next;
         if self.current.index == self.unstarted {
@@ -330,6 +364,11 @@ impl Requester {
         }
         self.next += u64::from(span);
         self.sent = self.sent.max(self.next);
+        if plan.offer.is_some() {
+            self.offers.until = self.next;
+        } else if needs_response && packet.bytes >= MIN_PULL_BYTES && endpoint.is_on_lane() {
+            self.fenced_until = self.fenced_until.max(self.next);
+        }
         if packet.ends {
             self.current = self.current.after((self.next - self.current.first) as u32);
         } else if needs_response && !again {
@@ -344,7 +383,32 @@ impl Requester {
             self.acknowledged = self.next;
             self.retire(endpoint)?;
         }
-        Ok(Turn::sent(1))
+        Ok(Turn::sent(plan.packets))
+    }
+
+    /// How the packets of a SEND or WRITE from `index` on go to a process on this host. `None` if the window has
+    /// `room` for only a part of a span, and answers are about to make more.
+    #[inline(never)]
+    fn plan_span(
+        &self,
+        (endpoint, cx, welcome): (&Endpoint, &Context, Welcome),
+        (wqe, spare): (&Wqe, &[u8]),
+        index: u32,
+        room: u32,
+    ) -> Option<Plan> {
+        let (Payload::Sges(sges @ [_, ..]), mtu) = (wqe.payload(spare), endpoint.settings.mtu.bytes()) else {
+            return Some(Plan::ONE_PACKET);
+        };
+        // A key can be invalidated only once, and a span that cannot be pulled comes again.
+        let end = if wqe.opcode.trailer == Trailer::Invalidate { (wqe.packets - 1) * mtu } else { wqe.bytes };
+        let offset = index * mtu;
+        let offer = |bytes| cx.keys.offer_part(endpoint.identity.domain, sges, (offset, bytes), &self.stamp);
+        let plan = |bytes| self.offers.plan((endpoint, cx.now, welcome), bytes, offer);
+        match plan(end - offset) {
+            whole if whole.packets <= room => Some(whole),
+            _ if self.packets_in_flight() != 0 && self.unrequested == 0 => None,
+            _ => Some(plan(room.max(1) * mtu)),
+        }
     }
 
     fn wait_for_window(&mut self, now: Instant) -> Result<Turn, SendFailure> {
@@ -385,8 +449,11 @@ impl Requester {
         &mut self,
         endpoint: &Endpoint,
         cx: &mut Context,
+        link: &dyn Link,
         path: &mut PathState,
     ) -> Result<(), SendFailure> {
+        let settings = &endpoint.settings;
+        self.recovery.wait_for_reader(cx.now, || link.cursors(settings.path.as_ref()?, settings.peer));
         match self.recovery.expire(cx.now, &endpoint.settings, &mut path.rtt) {
             Expiry::None => return Ok(()),
             Expiry::Early => cx.counters.early_retransmissions += 1,
@@ -438,6 +505,7 @@ impl Requester {
 
     fn abandon_oldest(&mut self, endpoint: &Endpoint, status: Status, fault: Option<Arc<Fault>>) {
         let Some((wqe, _)) = self.queue.get(self.queue.tail()) else { return };
+        self.stamp.recall();
         let completion = Completion::failure(wqe.id, wqe.kind, endpoint.identity.queue_pair, status, fault);
         self.queue.discard_oldest();
         // An overrun has raised its own event, and this queue pair is failing already.
@@ -452,27 +520,26 @@ fn emit_copy(
     cx: &Context,
     endpoint: &Endpoint,
     (wqe, spare): (&Wqe, &[u8]),
-    packet: &RequestPacket,
+    (packet, plan): (&RequestPacket, &Plan),
     header: &Header,
 ) -> Result<Handover, AccessError> {
     let (domain, payload, bytes) = (endpoint.identity.domain, wqe.payload(spare), packet.payload_bytes());
-    let path = if let Some(Attachment::Destination { path, .. }) = wqe.attachment() {
-        path
-    } else {
-        endpoint.path()
-    };
     // The response must have somewhere to go before the request has any effect.
     if let Payload::Sges(sges) = payload
         && wqe.opcode.kind.fetches()
     {
         cx.keys.check_writable(domain, sges)?;
     }
-    let sent = emit(link, path, header, bytes, |target, icrc| match payload {
+    let fill = |target: FrameMut<'_>, icrc: Option<&mut Icrc>| match payload {
         Payload::Sges(sges) => cx.keys.gather(domain, sges, packet.offset, target, icrc),
         Payload::Inline(data) => {
             copy_summing(data[packet.offset as usize..][..bytes].into(), target, icrc);
             Ok(())
         }
-    })?;
+    };
+    let sent = match wqe.attachment() {
+        Some(Attachment::Destination { path, .. }) => emit(link, (path, Form::Frame), header, bytes, fill)?,
+        _ => plan.emit((endpoint, link), header, bytes, fill)?,
+    };
     Ok(Handover::of_copy(sent))
 }

@@ -20,7 +20,7 @@ pub(super) struct RequestPacket {
 }
 
 impl RequestPacket {
-    /// `span` is the PSNs that it takes: one, or for a READ one for each response.
+    /// `span` is the PSNs that it takes: one, or more for a READ or a span.
     #[inline]
     pub fn new(endpoint: &Endpoint, wqe: &Wqe, index: u32, span: u32) -> Self {
         let (mtu, kind, ends) = (endpoint.settings.mtu.bytes(), wqe.opcode.kind, index + span == wqe.packets);

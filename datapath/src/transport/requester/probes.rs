@@ -57,7 +57,7 @@ impl Requester {
         if self.next == self.sent {
             self.gaps.unrequested = self.unrequested;
         }
-        (self.probe, self.gaps.lapsed_until) = (Some(probe), 0);
+        (self.probe, self.gaps.lapsed_until, self.offers.until) = (Some(probe), 0, 0);
         self.recovery.note_rewind();
         self.rewind();
     }
@@ -73,6 +73,7 @@ impl Requester {
         if self.acknowledged < self.sent {
             path.window.note_loss(self.epoch, self.acknowledged, path.rtt.is_short());
             path.rtt.note_loss(cx.now);
+            self.offers.note_missing(cx.now, self.acknowledged);
             self.start_probing(Probe::Urgent);
             self.recovery.note_reported_loss();
         }
@@ -84,10 +85,12 @@ impl Requester {
         cx: &mut Context,
         sequence: u64,
         header: &Header,
-        payload: Frame<'_>,
+        payload: Option<Frame<'_>>,
     ) -> Result<(), DropReason> {
         let place = self.gaps.place(sequence);
-        if cx.reorder.find(place).is_some() || !cx.reorder.store(place, header, payload) {
+        if cx.reorder.find(place).is_some()
+            || !payload.is_some_and(|payload| cx.reorder.store(place, header, payload))
+        {
             return Err(DropReason::OutOfSequence);
         }
         cx.counters.kept_packets += 1;

@@ -7,12 +7,16 @@
 //! Silence alone is no sign of congestion, since the other end may be dead. So it leaves the window's
 //! size alone until a resend is answered. And where a dead end is likely, unanswered packets *lapse*
 //! after a round trip: they have left the network, and their room goes to other queue pairs.
+//!
+//! Both timers stand still while a process on this host has yet to read what was sent. It is stopped or waits for
+//! a core, and its adapter would have answered.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
 
 use rustc_hash::FxBuildHasher;
 
+use crate::port::shm::Cursors;
 use crate::time::{Instant, Nanos};
 use crate::transport::Settings;
 use crate::transport::rtt::Rtt;
@@ -21,6 +25,10 @@ const RNR_RETRY_FOREVER: u8 = 7;
 const MAX_PATIENCE: Nanos = Nanos::millis(2000);
 /// A timer that fires this late found nobody running the worker.
 const OVERSLEPT: Nanos = Nanos::micros(100);
+/// The time between looks at a process that is not reading doubles, from the first of these to the second.
+const READER_LOOKS: Range<Nanos> = Nanos::millis(1)..Nanos::millis(128);
+/// What is left of the timeout for a first resend to reach such a process, however late this end woke.
+const READER_GRACE: Nanos = Nanos::millis(20);
 
 /// Which timer ran out.
 pub(super) enum Expiry {
@@ -51,6 +59,8 @@ pub(super) struct Recovery {
     is_reported: bool,
     /// Expiries of either timer since the last progress.
     silences: u8,
+    /// How far a process on this host must read before a timer may expire, and the looks at it so far.
+    reader: Option<(u32, u8)>,
     timeouts: u8,
     rnr_naks: u8,
 }
@@ -69,6 +79,7 @@ impl Default for Recovery {
             put_off: false,
             is_reported: false,
             silences: 0,
+            reader: None,
             timeouts: 0,
             rnr_naks: 0,
         }
@@ -175,6 +186,23 @@ impl Recovery {
         }
         *self = Self { resume_at, rnr_naks: self.rnr_naks + u8::from(counted), ..Self::default() };
         true
+    }
+
+    /// Puts off a timer that is due, if the next process on the way had something unread when it first was.
+    pub fn wait_for_reader(&mut self, now: Instant, cursors: impl FnOnce() -> Option<Cursors>) {
+        let Some(cursors) = (now >= self.early_at.min(self.timeout_at)).then(cursors).flatten() else {
+            return;
+        };
+        if self.silences == 0 {
+            self.timeout_at = self.timeout_at.max(now + READER_GRACE);
+        }
+        let (mark, looks) = self.reader.take().unwrap_or((cursors.sent, 0));
+        if cursors.is_behind(mark) {
+            let wait = READER_LOOKS.start.times(1 << looks);
+            self.reader = Some((mark, looks + u8::from(wait < READER_LOOKS.end)));
+            (self.early_at, self.timeout_at) =
+                (self.early_at.max(now + wait), self.timeout_at.max(now) + wait);
+        }
     }
 
     pub fn expire(&mut self, now: Instant, settings: &Settings, rtt: &mut Rtt) -> Expiry {

@@ -25,8 +25,10 @@ impl Requester {
         (limit, most): (u32, u32),
     ) -> Option<Turn> {
         let room = limit.checked_sub(self.packets_in_flight()).filter(|&room| room != 0)?;
-        let is_usual =
-            self.next == self.sent && endpoint.is_reliable() && endpoint.state == State::ReadyToSend;
+        let is_usual = self.next == self.sent
+            && self.acknowledged >= self.fenced_until
+            && endpoint.is_reliable()
+            && endpoint.state == State::ReadyToSend;
         if !is_usual || !endpoint.pacer.is_unlimited(cx.now) {
             return None;
         }
@@ -45,7 +47,11 @@ impl Requester {
             (packets, wqe.bytes, asked, self.send_whole(endpoint, link, wqe, (packets, asked), region))
         } else {
             let (packets, mtu) = (most.min(wqe.packets - 1 - index), endpoint.settings.mtu.bytes());
-            let region = (index != 0 && packets != 0 && !is_inline).then(open)??;
+            let is_cut = index != 0
+                && packets != 0
+                && !is_inline
+                && endpoint.welcome(link, wqe.bytes - index * mtu).is_empty();
+            let region = is_cut.then(open)??;
             let (kind, address) = (wqe.opcode.kind, wqe.sge.address.wrapping_add((index * mtu).into()));
             let ack_requests = ack_requests(packets, 0);
             let run = Middles { kind, region, address, sequence: self.next, packets, ack_requests };

@@ -2,7 +2,7 @@
 //!
 //! A frame costs its sender microseconds, so in a conversation an ACK is kept out of the way:
 //!
-//! - It is *held* until the application's reply has left.
+//! - It is *held* until the application's reply leaves.
 //! - It then *lingers* for the peer's next message, so that one ACK covers several.
 //!
 //! Each is a guess, that a reply will come and that the peer is not waiting for the ACK. A wrong guess
@@ -107,19 +107,27 @@ impl Acknowledger {
         }
     }
 
-    /// The reply has left.
     #[inline]
-    pub fn note_own_request(&mut self, now: Instant) {
+    pub fn note_own_request(&mut self) {
         self.spoke = true;
-        if self.timing == Timing::Held {
-            (self.hold.losses, self.messages) = (0, self.messages + 1);
-            (self.timing, self.until) = match self.messages {
-                MAX_MESSAGES.. => (Timing::After, now + Nanos(1)),
-                _ if self.linger.may_try() => (Timing::Lingering, now + self.wait),
-                // The peer is waiting for it, so it shares the reply's system call.
-                _ => (Timing::Now, now),
-            };
-        }
+    }
+
+    /// The reply that it is held for is about to leave. If that fills the send queue, this end `is_in_lockstep`
+    /// with its ACKs, and so most likely is the peer.
+    #[inline]
+    pub fn release(&mut self, now: Instant, is_in_lockstep: bool) {
+        (self.hold.losses, self.messages) = (0, self.messages + 1);
+        (self.timing, self.until) = match self.messages {
+            MAX_MESSAGES.. => (Timing::After, now + Nanos(1)),
+            _ if !is_in_lockstep && self.linger.may_try() => (Timing::Lingering, now + self.wait),
+            // The peer is waiting for it, so it shares the reply's system call.
+            _ => (Timing::Now, now),
+        };
+    }
+
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.timing == Timing::Held
     }
 
     #[inline]

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use super::rejection::Rejected;
 use crate::counters::DropReason;
 use crate::limits::MAX_MESSAGE_BYTES;
-use crate::memory::{Access, AccessError, Grant, Keys, OpenRegion};
+use crate::memory::{Access, AccessError, Grant, Keys, OpenRegion, Source};
 use crate::port::Frame;
 use crate::queue::{
     Cause, Completion, CompletionKind, CompletionWriter, Fault, Overrun, Receive, ReceiveQueue, Status,
 };
 use crate::transport::endpoint::Endpoint;
+use crate::transport::span;
 use crate::wire::{Framing, GRH_BYTES, Header, Kind, Nak, Network, Opcode, Remote, Trailer};
 
 /// The message whose first packet has come and whose last has not.
@@ -50,7 +51,10 @@ pub(super) fn authorize<'a>(
 
 #[cold]
 pub(super) fn denied(error: AccessError) -> Rejected {
-    Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None)
+    match error {
+        AccessError::NotPulled => Rejected::Dropped(DropReason::NotPulled),
+        _ => Rejected::fatal(Nak::RemoteAccess, Cause::Denied(error), None),
+    }
 }
 
 impl Executor {
@@ -163,25 +167,22 @@ impl Executor {
         self.message.iter_mut().for_each(|message| message.placed_bytes += bytes);
     }
 
-    /// Takes one packet of a SEND or WRITE that is in order. After an error nothing has changed,
-    /// unless the error is fatal. `delivered` runs once a message is whole, before it completes.
+    /// Takes a packet or a span of a SEND or WRITE that is in order. After an error that is not fatal, the same
+    /// can come again. `delivered` runs once a message is whole, before it completes.
     #[inline]
     pub fn place(
         &mut self,
         endpoint: &Endpoint,
         keys: &Keys,
         header: &Header,
-        payload: Frame<'_>,
+        payload: impl Source,
         delivered: impl FnOnce(),
     ) -> Result<(), Rejected> {
         let (opcode, mtu) = (header.opcode, endpoint.settings.mtu);
         let ends = opcode.position.ends();
-        if payload.len() > mtu.bytes() as usize || !ends && payload.len() != mtu.bytes() as usize {
-            return Err(Rejected::fatal(
-                Nak::InvalidRequest,
-                Cause::UnequalMtu { bytes: payload.len(), mtu },
-                None,
-            ));
+        let (bytes, full_bytes) = (payload.bytes(), (span::packets_of(&payload, mtu) * mtu.bytes()) as usize);
+        if bytes > full_bytes || !ends && bytes != full_bytes {
+            return Err(Rejected::fatal(Nak::InvalidRequest, Cause::UnequalMtu { bytes, mtu }, None));
         }
         let mut message = self.message.unwrap_or(Message {
             kind: opcode.kind,
@@ -190,7 +191,7 @@ impl Executor {
             total_bytes: header.message_bytes,
         });
         let offset = message.placed_bytes;
-        message.placed_bytes += payload.len() as u32;
+        message.placed_bytes += bytes as u32;
         if message.placed_bytes.max(message.total_bytes) > MAX_MESSAGE_BYTES {
             return Err(Rejected::invalid("its message is longer than 2 GiB"));
         }
@@ -222,7 +223,7 @@ impl Executor {
         opcode: Opcode,
         message: &Message,
         offset: u32,
-        payload: Frame<'_>,
+        payload: impl Source,
     ) -> Result<(), Rejected> {
         let ends = opcode.position.ends();
         if message.placed_bytes > message.total_bytes || ends != (message.placed_bytes == message.total_bytes)
@@ -236,11 +237,11 @@ impl Executor {
             authorize(endpoint, keys, message.remote, message.total_bytes, Access::REMOTE_WRITE)?;
         }
         let at = message.remote.offset(offset.into());
-        let target = authorize(endpoint, keys, at, payload.len() as u32, Access::REMOTE_WRITE)?;
+        let target = authorize(endpoint, keys, at, payload.bytes() as u32, Access::REMOTE_WRITE)?;
         if opcode.trailer == Trailer::Immediate {
             self.claim_receive()?;
         }
-        target.map_or(Ok(()), |target| target.write(payload, offset).map_err(denied))
+        target.map_or(Ok(()), |target| payload.fill(keys, target, offset).map_err(denied))
     }
 
     #[inline]
@@ -250,10 +251,10 @@ impl Executor {
         keys: &Keys,
         header: &Header,
         offset: u32,
-        payload: Frame<'_>,
+        payload: impl Source,
     ) -> Result<(), Rejected> {
         self.claim_receive()?;
-        self.check_room(u64::from(offset) + payload.len() as u64)
+        self.check_room(u64::from(offset) + payload.bytes() as u64)
             .map_err(|cause| Rejected::fatal(Nak::InvalidRequest, cause, Some(Status::LocalLength)))?;
         if header.opcode.trailer == Trailer::Invalidate {
             keys.invalidate(endpoint.identity, header.trailer).map_err(denied)?;
@@ -284,7 +285,7 @@ impl Executor {
             return Err(Rejected::Dropped(DropReason::Invalid));
         }
         let (domain, sges) = (self.receives.domain, &self.receive.sges);
-        keys.scatter(domain, sges, 0, network.grh()[..].into()).map_err(bad_receive)?;
+        keys.scatter(domain, sges, 0, Frame::from(&network.grh()[..])).map_err(bad_receive)?;
         keys.scatter(domain, sges, GRH_BYTES as u32, payload).map_err(bad_receive)?;
         let priority = network.vlan().map_or(0, |vlan| vlan.priority);
         let (trailer, over_ipv4) =
@@ -323,5 +324,8 @@ impl Executor {
 
 #[cold]
 fn bad_receive(error: AccessError) -> Rejected {
-    Rejected::fatal(Nak::RemoteOperation, Cause::Local(error), Some(Status::LocalProtection))
+    match error {
+        AccessError::NotPulled => Rejected::Dropped(DropReason::NotPulled),
+        _ => Rejected::fatal(Nak::RemoteOperation, Cause::Local(error), Some(Status::LocalProtection)),
+    }
 }

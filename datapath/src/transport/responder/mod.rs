@@ -18,15 +18,15 @@ pub(super) use self::rejection::Rejected;
 use self::replies::Replies;
 use super::endpoint::Endpoint;
 use super::reorder::{Connection, Place, REACH_PACKETS};
-use super::{Backlog, Context, Turn};
+use super::{Backlog, Context, Turn, span};
 use crate::counters::DropReason;
 use crate::journal::{Ack, AckTable};
-use crate::link::Link;
-use crate::memory::Keys;
+use crate::link::{Link, Origin};
+use crate::memory::{Keys, Source};
 use crate::port::Frame;
 use crate::queue::{Cause, CompletionWriter, Event, Fault, ReceiveQueue};
 use crate::time::Instant;
-use crate::wire::{Aeth, Bth, Header, Kind, Nak, Network, Opcode, Psn, Service, Syndrome};
+use crate::wire::{Aeth, Bth, Header, Kind, Nak, Opcode, Psn, Service, Syndrome};
 
 /// The application may end as soon as it sees a message, with the ACK still owed.
 #[inline]
@@ -112,8 +112,18 @@ impl Responder {
     }
 
     #[inline]
-    pub fn note_own_request(&mut self, now: Instant) {
-        self.acknowledger.note_own_request(now);
+    pub fn note_own_request(&mut self) {
+        self.acknowledger.note_own_request();
+    }
+
+    #[inline]
+    pub fn release_ack(&mut self, now: Instant, is_in_lockstep: bool) {
+        self.acknowledger.release(now, is_in_lockstep);
+    }
+
+    #[inline]
+    pub fn is_holding_ack(&self) -> bool {
+        self.acknowledger.is_held()
     }
 
     #[inline]
@@ -127,19 +137,21 @@ impl Responder {
         &mut self,
         endpoint: &Endpoint,
         cx: &mut Context,
-        network: &Network<'_>,
+        origin: &Origin<'_>,
         header: &Header,
-        payload: Frame<'_>,
+        payload: impl Source,
         mute: bool,
     ) -> Result<(), Rejected> {
-        match endpoint.service {
-            Service::ReliableConnected => {}
-            Service::UnreliableConnected => {
-                return self.handle_unreliable(endpoint, &cx.keys, header, payload);
-            }
-            Service::UnreliableDatagram => {
-                return self.executor.datagram(endpoint, &cx.keys, network, header, payload);
-            }
+        if !endpoint.is_reliable() {
+            return match (endpoint.service, payload.packet(), origin.network()) {
+                (Service::UnreliableConnected, Some(payload), _) => {
+                    self.handle_unreliable(endpoint, &cx.keys, header, payload)
+                }
+                (_, Some(payload), Some(network)) => {
+                    self.executor.datagram(endpoint, &cx.keys, network, header, payload)
+                }
+                _ => Err(Rejected::Dropped(DropReason::Invalid)),
+            };
         }
         let ahead = header.psn.ahead_of(self.expected);
         if ahead != 0 {
@@ -147,7 +159,7 @@ impl Responder {
             return if ahead < 0 {
                 self.handle_duplicate(endpoint, cx, header, sequence)
             } else {
-                self.handle_early(cx, header, payload, sequence)
+                self.handle_early(cx, header, payload.packet(), sequence)
             };
         }
         self.accept(endpoint, &cx.keys, (&cx.acks, cx.now), header, payload, &mut cx.counters.sent_rnr_naks)?;
@@ -172,29 +184,43 @@ impl Responder {
         keys: &Keys,
         (acks, now): (&[Arc<AckTable>], Instant),
         header: &Header,
-        payload: Frame<'_>,
+        payload: impl Source,
         rnr_naks: &mut u64,
     ) -> Result<(), Rejected> {
         let opcode = header.opcode;
         let msn = self.msn.wrapping_add(opcode.position.ends().into());
         self.executor.check_order(opcode)?;
-        let span = match opcode.kind {
-            Kind::Send | Kind::Write => {
-                let outcome = self.executor.place(endpoint, keys, header, payload, || {
-                    note_delivered(endpoint, acks, header.psn, msn, now);
-                });
-                if let Err(Rejected::Dropped(DropReason::NoReceive)) = outcome {
-                    *rnr_naks += 1;
-                    // What was seen beyond this packet will come again after the wait.
-                    (self.complained, self.seen_until) = (true, 0);
-                    self.acknowledger.owe(Syndrome::ReceiverNotReady(endpoint.settings.min_rnr_timer));
-                }
-                outcome.map(|()| 1)?
+        let span = match payload.packet() {
+            Some(payload) if !opcode.kind.is_acknowledged() => {
+                self.replies.execute(endpoint, keys, header, payload, self.expected, msn)?
             }
-            _ => self.replies.execute(endpoint, keys, header, payload, self.expected, msn)?,
+            _ => {
+                let packets = span::packets_of(&payload, endpoint.settings.mtu);
+                let last = Psn::of(self.expected + u64::from(packets - 1));
+                let outcome = self.executor.place(endpoint, keys, header, payload, || {
+                    note_delivered(endpoint, acks, last, msn, now);
+                });
+                match outcome {
+                    Err(Rejected::Dropped(DropReason::NoReceive)) => {
+                        *rnr_naks += 1;
+                        self.turn_back(Syndrome::ReceiverNotReady(endpoint.settings.min_rnr_timer));
+                    }
+                    Err(Rejected::Dropped(DropReason::NotPulled)) => {
+                        self.turn_back(Syndrome::Nak(Nak::Sequence))
+                    }
+                    _ => {}
+                }
+                outcome.map(|()| packets)?
+            }
         };
         (self.expected, self.msn, self.complained) = (self.expected + u64::from(span), msn, false);
         Ok(())
+    }
+
+    /// Has the next packet come again, and with it all that was seen beyond it.
+    fn turn_back(&mut self, syndrome: Syndrome) {
+        (self.complained, self.seen_until) = (true, 0);
+        self.acknowledger.owe(syndrome);
     }
 
     /// Works through the packets kept beyond a gap that has just filled, and names the next gap.
@@ -226,14 +252,16 @@ impl Responder {
         &mut self,
         cx: &mut Context,
         header: &Header,
-        payload: Frame<'_>,
+        payload: Option<Frame<'_>>,
         sequence: u64,
     ) -> Result<(), Rejected> {
         if !std::mem::replace(&mut self.complained, true) {
             self.acknowledger.owe(Syndrome::Nak(Nak::Sequence));
         }
         let place = Place { connection: self.connection, sequence };
-        if sequence - self.expected > REACH_PACKETS || !cx.reorder.store(place, header, payload) {
+        if sequence - self.expected > REACH_PACKETS
+            || !payload.is_some_and(|payload| cx.reorder.store(place, header, payload))
+        {
             return Err(Rejected::Dropped(DropReason::OutOfSequence));
         }
         cx.counters.kept_packets += 1;

@@ -10,13 +10,14 @@ use super::execute::{authorize, denied};
 use super::rejection::Rejected;
 use crate::counters::DropReason;
 use crate::limits::{MAX_MESSAGE_BYTES, MAX_READS};
-use crate::link::Link;
+use crate::link::{Link, Welcome};
 use crate::memory::{Access, AccessError, Grant, Keys};
 use crate::port::Frame;
 use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
-use crate::transport::endpoint::{Endpoint, emit};
+use crate::transport::endpoint::Endpoint;
 use crate::transport::middles::Middles;
+use crate::transport::span::{Offers, Plan};
 use crate::transport::window::MAX_FLIGHT_PACKETS;
 use crate::transport::{Backlog, Context, Turn};
 use crate::wire::{Aeth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
@@ -38,6 +39,9 @@ enum Content {
     Memory { at: Remote, bytes: u32 },
     /// What an atomic found.
     Word(u64),
+    /// That the memory of a READ has gone since it was offered. It ends nothing here, since the requester may
+    /// have asked again only out of impatience.
+    Recalled,
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +68,7 @@ pub(super) struct Replies {
     gap: Nanos,
     next_at: Instant,
     paused: bool,
+    offers: Offers,
 }
 
 impl Replies {
@@ -79,6 +84,7 @@ impl Replies {
         self.queue.clear();
         self.results.clear();
         (self.sent_until, self.gap, self.paused) = (0, Nanos(0), false);
+        self.offers = Offers::default();
     }
 
     #[inline]
@@ -186,6 +192,7 @@ impl Replies {
     ) -> Result<(), Rejected> {
         const STALE: Rejected = Rejected::Dropped(DropReason::Stale);
         let (sequence, at, bytes) = (past.start, header.remote, header.message_bytes);
+        self.offers.note_missing(cx.now, sequence);
         let content = match header.opcode.kind {
             // A READ is not remembered, so an old PSN is no proof that it was ever allowed.
             _ if endpoint.settings.max_peer_reads == 0 => return Err(STALE),
@@ -196,6 +203,7 @@ impl Replies {
             {
                 Content::Memory { at, bytes }
             }
+            Kind::Read if sequence < self.offers.until => Content::Recalled,
             Kind::CompareSwap | Kind::FetchAdd => {
                 Content::Word(self.results.iter().find(|(done, _)| *done == sequence).ok_or(STALE)?.1)
             }
@@ -211,7 +219,7 @@ impl Replies {
         // repeats each of them, in order, and each repetition replaces what is left of its reply.
         let end = |reply: &Reply| match reply.content {
             Content::Memory { bytes, .. } => reply.sequence + u64::from(endpoint.settings.mtu.packets(bytes)),
-            Content::Word(_) => reply.sequence + 1,
+            Content::Word(_) | Content::Recalled => reply.sequence + 1,
         };
         let replay = Reply { content, sequence, msn, started: false, replayed: true };
         // None keeps that much, and waiting behind it could use up a requester's retries.
@@ -237,7 +245,16 @@ impl Replies {
         link: &mut dyn Link,
         most: u32,
     ) -> Result<Turn, (u64, AccessError)> {
-        if let Some(turn) = cx.is_fast.then(|| self.transmit_middles(endpoint, cx, link, most)).flatten() {
+        let welcome = match self.queue.front() {
+            Some(&Reply { content: Content::Memory { bytes, .. }, replayed: false, .. }) => {
+                endpoint.welcome(link, bytes)
+            }
+            _ => Welcome::empty(),
+        };
+        if cx.is_fast
+            && welcome.is_empty()
+            && let Some(turn) = self.transmit_middles(endpoint, cx, link, most)
+        {
             return Ok(turn);
         }
         self.paused = self.gap != Nanos(0) && cx.now < self.next_at;
@@ -248,8 +265,16 @@ impl Replies {
         let (kind, at, left, operand) = match reply.content {
             Content::Memory { at, bytes } => (Kind::ReadResponse, at, bytes, 0),
             Content::Word(original) => (Kind::AtomicAcknowledge, Remote::default(), 0, original),
+            Content::Recalled => (Kind::Acknowledge, Remote::default(), 0, 0),
         };
-        let bytes = left.min(endpoint.settings.mtu.bytes());
+        let mut plan = Plan::ONE_PACKET;
+        if !welcome.is_empty() {
+            let offer = |bytes| cx.keys.offer(endpoint.identity.domain, at, bytes, Access::REMOTE_READ, None);
+            plan = self.offers.plan((endpoint, cx.now, welcome), left, offer);
+        }
+        let bytes = left.min(plan.packets * endpoint.settings.mtu.bytes());
+        let syndrome =
+            if kind == Kind::Acknowledge { Syndrome::Nak(Nak::RemoteAccess) } else { Syndrome::Ack };
         let opcode = Opcode::new(
             Service::ReliableConnected,
             kind,
@@ -257,11 +282,11 @@ impl Replies {
             Trailer::None,
         );
         let header = Header {
-            aeth: Aeth { syndrome: Syndrome::Ack, msn: reply.msn },
+            aeth: Aeth { syndrome, msn: reply.msn },
             operand,
             ..Header::new(opcode, endpoint.settings.peer, Psn::of(reply.sequence))
         };
-        let emitted = emit(link, endpoint.path(), &header, bytes as usize, |target, icrc| {
+        let emitted = plan.emit((endpoint, link), &header, bytes as usize, |target, icrc| {
             cx.keys.remote(endpoint.identity, at, bytes.into(), Access::REMOTE_READ)?.read(target, icrc)
         });
         match emitted {
@@ -277,18 +302,23 @@ impl Replies {
                 return Err((sequence, error));
             }
         }
-        endpoint.note_copied(cx, 1, bytes as usize, reply.sequence < self.sent_until);
+        cx.counters.copied_bytes += if plan.offer.is_none() { bytes.into() } else { 0 };
+        endpoint.pacer.charge(cx.now, 1, bytes as usize, &cx.dcqcn);
+        endpoint.count_sent(cx, plan.packets, bytes as usize, reply.sequence < self.sent_until);
         if !std::mem::replace(&mut reply.started, true) {
             self.began = (reply.sequence, cx.now);
         }
-        reply.sequence += 1;
+        reply.sequence += u64::from(plan.packets);
+        if plan.offer.is_some() {
+            self.offers.until = reply.sequence;
+        }
         self.sent_until = self.sent_until.max(reply.sequence);
         reply.content = Content::Memory { at: at.offset(bytes.into()), bytes: left - bytes };
         if bytes == left {
             self.queue.pop_front();
         }
         self.pace(cx.now);
-        Ok(Turn::sent(1))
+        Ok(Turn::sent(plan.packets))
     }
 
     /// The fast path: a READ's new middle responses as one run.

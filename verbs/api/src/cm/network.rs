@@ -36,13 +36,16 @@ pub(super) fn not_local(devices: &[Device], ip: IpAddr) -> Error {
     Error::new(ErrorKind::AddressNotAvailable, message)
 }
 
-/// The first device from which the kernel has a route to `peer`.
+/// The device that has either address, or else the first from which the kernel has a route to `peer`.
 pub(super) fn find_way(devices: &[Device], source: SocketAddr, peer: SocketAddr) -> Result<Way> {
     if let Some((device, gid_index)) = find_holder(devices, source) {
         return way_through(&device, Some(device.gid(gid_index)?), peer);
     }
     if !means_this_host(source.ip()) {
         return Err(not_local(devices, source.ip()));
+    }
+    if let Some((device, gid_index)) = find_holder(devices, peer) {
+        return way_through(&device, Some(device.gid(gid_index)?), peer);
     }
     let mut first_error = None;
     for device in devices {

@@ -49,7 +49,8 @@ impl Link {
         let departures = EventQueue::new()?;
         let queue = Arc::clone(&departures);
         let on_departure = Arc::new(move |block| _ = queue.push(0, block));
-        let settings = Settings { mode, workers, port: config.port(), serving, on_departure };
+        let settings =
+            Settings { mode, workers, port: config.port(), pulls: config.pull, serving, on_departure };
         let share = Share::open(state, &settings).map_err(Explain::explain)?;
         let engine = Arc::clone(&share.handle.engine);
         Ok((Self::Network { interface, share, departures }, engine))

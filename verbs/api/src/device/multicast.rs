@@ -82,7 +82,7 @@ impl Groups {
                 place.insert((Some(membership), hold));
             }
         }
-        // After this, no worker of any process remembers the group without us.
+        // After this, no sender in any process remembers the group without us.
         std::thread::sleep(GROUP_DELAY.into());
         Ok(group)
     }

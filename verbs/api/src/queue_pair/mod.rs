@@ -127,6 +127,8 @@ struct SendQueue {
     ring: Producer<Wqe>,
     /// What WQEs are cut by. A datagram is one packet, or fails.
     mtu: Mtu,
+    /// Whether its peer is another process on this host.
+    is_on_lane: bool,
 }
 
 struct Inner {
@@ -207,7 +209,7 @@ impl ProtectionDomain {
             number,
             options,
             domain: self.clone(),
-            sends: Mutex::new(SendQueue { ring: producer, mtu: Mtu::Bytes4096 }),
+            sends: Mutex::new(SendQueue { ring: producer, mtu: Mtu::Bytes4096, is_on_lane: false }),
             polled,
             send_serial,
             receives,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use xroce_datapath::transport::{self, Settings, State};
-use xroce_datapath::wire::{Framing, Service};
+use xroce_datapath::wire::{Framing, Service, block_of};
 
 use super::{Attributes, QueuePair};
 use crate::error::Explain;
@@ -39,11 +39,18 @@ impl QueuePair {
             if let Some((share, path)) = share.zip(settings.path.as_ref()).filter(|_| !ends) {
                 share.connect(self.number(), path, settings.peer).map_err(Explain::explain)?;
             }
+            if ends && share.is_some() {
+                self.device().engine().await_pulls(self.number());
+            }
             self.prepare_journal(from, attributes, &settings);
             // No WQE that was cut for one connection's MTU may slip past the reset into the next.
             let is_cut_anew = to == State::Reset || attributes.mtu.is_some();
             let mut sends = is_cut_anew.then(|| self.0.sends.lock());
-            sends.iter_mut().zip(attributes.mtu).for_each(|(sends, mtu)| sends.mtu = mtu);
+            if let Some((sends, mtu)) = sends.as_mut().zip(attributes.mtu) {
+                let is_another = block_of(settings.peer) != block_of(self.number());
+                (sends.mtu, sends.is_on_lane) =
+                    (mtu, is_another && settings.path.as_ref().is_some_and(|it| it.local));
+            }
             // A worker may have failed the queue pair meanwhile, and then the rules are others.
             if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
                 *address = attributes.address.or(*address).filter(|_| to != State::Reset);

@@ -11,6 +11,7 @@ use xroce_datapath::wire::{Kind, Service};
 use zerocopy::IntoBytes;
 
 use super::{Data, Inner, QueuePair, SendQueue, SendRequest};
+use crate::error::Explain;
 use crate::{CompletionKind, Error, ErrorKind, Result, shared_receive};
 
 const WORD_BYTES: u64 = 8;
@@ -171,7 +172,12 @@ impl SendBatch<'_> {
         }
         match request.destination {
             Some((address, queue_pair, queue_key)) if address.domain == self.owner.domain => {
-                Ok(Attachment::Destination { path: Arc::clone(&address.path), queue_pair, queue_key })
+                let message = if let Data::Inline(message) = request.data { message } else { &[] };
+                let share = self.owner.domain.device().adapter.link.share();
+                let own =
+                    share.map_or(Ok(None), |it| it.prepare_datagram(&address.path, queue_pair, message));
+                let path = own.map_err(Explain::explain)?.map_or_else(|| Arc::clone(&address.path), Arc::new);
+                Ok(Attachment::Destination { path, queue_pair, queue_key })
             }
             Some(_) => Err(Error::invalid(
                 "the address handle belongs to another protection domain; create it in the queue pair's own",
@@ -232,7 +238,11 @@ impl Drop for SendBatch<'_> {
             // Only a reliable request's ACK promises another step.
             let reliable = self.owner.options.service == Service::ReliableConnected;
             let ahead = || if reliable { self.queue.ring.outstanding().saturating_sub(posted) } else { 0 };
-            self.owner.domain.device().engine().ring(self.owner.number, &self.owner.doorbell, ahead);
+            let (engine, Inner { number, doorbell, .. }) = (self.owner.domain.device().engine(), self.owner);
+            match self.queue.is_on_lane {
+                true => engine.ring_for_lane(*number, doorbell, self.queue.ring.next_index(), ahead),
+                false => engine.ring(*number, doorbell, ahead),
+            }
         }
     }
 }

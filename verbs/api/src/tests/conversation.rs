@@ -45,6 +45,13 @@ fn a_peer_that_waits_for_each_ack_is_seldom_kept_waiting() {
 }
 
 #[test]
+fn an_ack_that_the_peer_waits_for_leaves_just_ahead_of_the_reply() {
+    let (kinds, _) = converse(true);
+    let last = &kinds[kinds.len() - 8..];
+    assert_eq!(last, [Kind::Acknowledge, Kind::Send].repeat(4));
+}
+
+#[test]
 fn a_program_that_sleeps_on_events_acknowledges_before_it_replies() {
     let (sim, near, far) = Sim::connected(&Terms::default());
     far.queue_pair.options().receive_completions.arm(false);

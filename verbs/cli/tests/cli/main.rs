@@ -11,6 +11,7 @@ mod inspection;
 mod memory;
 mod networks;
 mod old_kernel;
+mod one_host;
 mod package;
 mod run;
 mod rxe;

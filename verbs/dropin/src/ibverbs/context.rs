@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use xroce::Device;
+use xroce_datapath::descriptors::Kept;
 
 use super::registry::Objects;
 use crate::abi::sys::*;
@@ -25,7 +26,7 @@ pub(crate) struct Context {
     pub device: Device,
     pub(super) objects: Objects,
     /// Stands for the kernel's command channel, which programs duplicate before they try to import from it.
-    _command: OwnedFd,
+    _command: Kept<OwnedFd>,
     pub(super) opener: Opener,
     this: Weak<Self>,
 }
@@ -53,7 +54,14 @@ impl Pointee for Context {
 impl Context {
     pub(super) fn new(c: verbs_context, device: Device, command: OwnedFd, opener: Opener) -> Arc<Self> {
         let (c, objects) = (UnsafeCell::new(c), Objects::default());
-        Arc::new_cyclic(|this| Self { c, device, objects, _command: command, opener, this: this.clone() })
+        Arc::new_cyclic(|this| Self {
+            c,
+            device,
+            objects,
+            _command: Kept::new(command),
+            opener,
+            this: this.clone(),
+        })
     }
 
     pub fn share(&self) -> Arc<Self> {

@@ -1,7 +1,7 @@
 //! The system calls that unmap, replace or discard pages, whether they are made by name or by number.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_long, c_void};
+use std::ffi::{c_int, c_long, c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::without_provenance_mut;
 
@@ -13,7 +13,7 @@ use xroce_datapath::sync::Mutex;
 
 use super::errno::keeping_errno;
 use super::regions::{self, Withdrawn, pages};
-use super::truncation;
+use super::{closing, truncation};
 
 const FAILED: c_long = -1;
 /// Linux 6.13. It discards the pages that it guards.
@@ -68,7 +68,15 @@ unsafe extern "C-unwind" fn syscall(
     f: usize,
 ) -> c_long {
     // SAFETY: the arguments are the program's own. Those that it did not give are ignored, as in libc.
-    watch(number, &[a, b, c, d, e, f], || unsafe { next::syscall(number, a, b, c, d, e, f) })
+    let call = |a, b| unsafe { next::syscall(number, a, b, c, d, e, f) };
+    let close =
+        |last| closing::close_around(a as c_uint, last, |first, last| call(first as usize, last as usize));
+    match number {
+        libc::SYS_close => close(a as c_uint),
+        // With a flag it leaves the process's own descriptors open.
+        libc::SYS_close_range if c as c_int == 0 => close(b as c_uint),
+        _ => watch(number, &[a, b, c, d, e, f], || call(a, b)),
+    }
 }
 
 interpose!(sbrk "@" sbrk);

@@ -10,6 +10,7 @@
 //! | [`heap`] | `free` and `realloc`, inside which glibc makes those calls unseen |
 //! | [`truncation`] | The calls that cut a file short |
 //! | [`faults`] | Whatever would displace or block the handler of SIGSEGV and SIGBUS |
+//! | [`closing`] | The calls that would close xroce's own descriptors |
 //!
 //! Every function goes on to the next of its name, and never straight to the kernel: UCX, Open MPI and
 //! libfabric patch libc's for their registration caches, and then call `syscall` themselves. All of this
@@ -22,6 +23,7 @@
 #[macro_use]
 mod next;
 mod anchor;
+mod closing;
 mod errno;
 mod faults;
 mod heap;

@@ -6,20 +6,18 @@
 
 use std::sync::Arc;
 
+use xroce_datapath::counters::DropReason;
 use xroce_datapath::engine::Engine;
-use xroce_datapath::link::{EthernetPort, Link, Sink};
+use xroce_datapath::link::{EthernetPort, Lane, Link, Sink};
 use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::ShmPort;
-use xroce_datapath::wire::Gid;
 
-use super::exchange::Exchange;
-use super::forwarding::{Lane, Route};
+use super::deferral::{Deferred, FROM_MEMBER, FROM_NETWORK, Verdict, WHILE_DRAINING};
+use super::forwarding::Peer;
 use super::link::SharedLink;
-use super::members::Member;
+use super::members::{Groups, Member};
 use super::police::{Policy, Target};
-use super::served::{Table, key};
-use super::sorting::Lookup;
-use crate::directory::ServicePort;
+use super::vigil::Vigil;
 
 /// The most batches that are taken from a lane that is being closed, whose other end may still be sending.
 const DRAIN_BATCHES: usize = 256;
@@ -29,15 +27,9 @@ const DRAIN_BATCHES: usize = 256;
 pub struct SwitchControl(pub Arc<Engine>);
 
 impl SwitchControl {
-    /// From now on, frames for other blocks on this host go to other processes.
-    pub fn share(&self, exchange: &Arc<Exchange>) {
-        let exchange = Arc::clone(exchange);
-        self.each_link(move |link| link.switch.exchange = Some(Arc::clone(&exchange)));
-    }
-
-    /// Says how to find the processes that connection requests and multicast datagrams are for.
-    pub fn set_lookup(&self, lookup: Lookup) {
-        self.each_link(move |link| link.switch.sorter.lookup = lookup.clone());
+    /// Says whether a server passes on what is for this host and has no lane.
+    pub fn set_served(&self, is_served: bool) {
+        self.each_link(move |link| link.switch.is_served = is_served);
     }
 
     /// Adds the port with this number: a queue of the interface, or a lane to its owner.
@@ -58,26 +50,28 @@ impl SwitchControl {
     }
 
     /// Adds a lane to the peer that has `block`.
-    pub fn add_lane(&self, number: usize, block: u8, port: ShmPort) {
+    pub fn add_lane(&self, number: usize, block: u8, port: ShmPort, holder: Option<u32>) {
+        let lane = Lane::new(port, block, self.0.workers() == 1, holder);
         self.rewire(number, move |link, _| {
             let switch = &mut link.switch;
-            let way = &mut switch.ways[usize::from(block)];
-            *way = way.or(Ok(switch.lanes.len() as u16));
-            switch.lanes.push(Lane { port, block, full_since: None });
+            switch.ways[usize::from(block)].get_or_insert(switch.peers.len() as u16);
+            switch.peers.push(Peer { lane, block, full_since: None, vigil: Vigil::default() });
         });
     }
 
-    /// Closes any lanes to the peer that has `block`, and says what is known of it instead.
-    pub fn set_route(&self, block: u8, route: Route) {
+    /// Closes any lanes to the peer that has `block`.
+    pub fn remove_peer(&self, block: u8) {
         for id in 0..self.0.workers() {
-            drop(self.rewire(id, move |link, sink| {
-                let switch = &mut link.switch;
-                let mut closed: Vec<_> = switch.lanes.extract_if(.., |lane| lane.block == block).collect();
-                switch.ways[usize::from(block)] = Err(route);
-                for (index, lane) in switch.lanes.iter().enumerate().rev() {
-                    switch.ways[usize::from(lane.block)] = Ok(index as u16);
+            drop(self.0.with_link(id, move |SharedLink { switch, drops, .. }, sink| {
+                let mut closed: Vec<_> = switch.peers.extract_if(.., |peer| peer.block == block).collect();
+                switch.ways[usize::from(block)] = None;
+                for (index, peer) in switch.peers.iter().enumerate().rev() {
+                    switch.ways[usize::from(peer.block)] = Some(index as u16);
                 }
-                closed.iter_mut().for_each(|lane| link.close(&mut lane.port, sink));
+                for Peer { lane, .. } in &mut closed {
+                    let _ = (0..DRAIN_BATCHES).all(|_| lane.receive(usize::MAX, drops, sink, None) != 0);
+                    drops.include(lane.drops());
+                }
                 closed
             }));
         }
@@ -90,7 +84,17 @@ impl SwitchControl {
 
     /// Says whether other processes depend on this one for the network, as members or soon to be.
     pub fn set_company(&self, has_company: bool) {
-        self.each_link(move |link| link.switch.members.has_company = has_company);
+        self.each_link(move |link| {
+            let members = &mut link.switch.members;
+            if has_company && !members.has_company {
+                members.network_quota = FROM_NETWORK;
+                members.make_room();
+            } else if !has_company {
+                members.leaving.drain(..).for_each(|_| link.drops.count(DropReason::TransmitFailed));
+                members.is_backed_up = false;
+            }
+            members.has_company = has_company;
+        });
     }
 
     /// Adds a lane to the member that has `block` and runs as `user`.
@@ -99,7 +103,15 @@ impl SwitchControl {
             let members = &mut link.switch.members;
             members.blocks.resize_with(256, Default::default);
             members.blocks[usize::from(block)].0.get_or_insert(members.lanes.len() as u16);
-            members.lanes.push(Some(Box::new(Member { port, block, user, batch: 0..0 })));
+            members.lanes.push(Some(Box::new(Member {
+                port,
+                block,
+                user,
+                batch: 0..0,
+                quota: FROM_MEMBER,
+                vigil: Vigil::default(),
+            })));
+            members.make_room();
         });
     }
 
@@ -125,15 +137,13 @@ impl SwitchControl {
         }
     }
 
-    /// Tells a server's workers that a process has `block`, whether or not it has lanes.
-    pub fn add_block(&self, block: u8) {
+    /// Makes room in a server's workers for what a block may send to, whether or not it has lanes.
+    pub fn make_room_for_targets(&self) {
         self.each_link(|link| link.switch.members.blocks.resize_with(256, Default::default));
-        self.change_table(move |table| table.alive.insert(block));
     }
 
-    /// Undoes that, and all that was set for the block.
+    /// Forgets what a block may send to, and that any may send to it.
     pub fn forget_block(&self, block: u8) {
-        self.change_table(move |table| table.forget(block));
         self.each_link(move |link| {
             for (sender, (_, targets)) in link.switch.members.blocks.iter_mut().enumerate() {
                 targets.retain(|target| sender != usize::from(block) && !target.is_local_in(block));
@@ -141,35 +151,20 @@ impl SwitchControl {
         });
     }
 
-    /// Says which block a server's workers give the requests for a port to.
-    pub fn set_listener(&self, port: ServicePort, block: Option<u8>) {
-        self.change_table(move |table| match block {
-            Some(block) => _ = table.listeners.insert(port, block),
-            None => _ = table.listeners.remove(&port),
-        });
+    /// Says which blocks an owner gives each group's datagrams to.
+    pub fn set_groups(&self, groups: Arc<Groups>) {
+        self.each_link(move |link| std::mem::replace(&mut link.switch.members.groups, Arc::clone(&groups)));
     }
 
-    /// Says whether they give a block a group's datagrams.
-    pub fn set_group_member(&self, group: Gid, block: u8, is_member: bool) {
-        self.change_table(move |table| {
-            let blocks = table.groups.entry(key(group)).or_default();
-            if is_member {
-                blocks.insert(block);
-            } else {
-                blocks.remove(block);
+    /// Takes what the workers have set aside, and has them do with it as `judge` says.
+    pub fn settle_deferred(&self, mut judge: impl FnMut(&Deferred) -> Verdict) {
+        for id in 0..self.0.workers() {
+            let deferred = self.rewire(id, |link, _| link.switch.members.take_deferred());
+            let judged: Vec<_> = deferred.into_iter().map(|deferred| (judge(&deferred), deferred)).collect();
+            if !judged.is_empty() {
+                self.rewire(id, move |link, _| link.carry_out(judged));
             }
-            if blocks.is_empty() {
-                table.groups.remove(&key(group));
-            }
-        });
-    }
-
-    fn change_table(&self, change: impl Fn(&mut Table) + Clone + Send + Sync + 'static) {
-        self.each_link(move |link| {
-            if let Lookup::Serving(table) = &mut link.switch.sorter.lookup {
-                change(table);
-            }
-        });
+        }
     }
 
     /// Lets a member send to `target`, or stops that once what it has already sent has left.
@@ -183,7 +178,7 @@ impl SwitchControl {
         });
     }
 
-    /// Whether a datagram that counts as sent still waits for a lane.
+    /// Whether a datagram that counts as sent still waits for room.
     pub fn is_holding_datagrams(&self) -> bool {
         self.each_link(|link| link.switch.is_holding()).contains(&true)
     }
@@ -229,16 +224,39 @@ impl SharedLink {
         self.drops.include(port.drops());
     }
 
+    fn carry_out(&mut self, judged: Vec<(Verdict, Deferred)>) {
+        let Self { nic, switch, drops, .. } = self;
+        for (verdict, deferred) in judged {
+            match verdict {
+                Verdict::Forbidden => drops.count(DropReason::Forbidden),
+                Verdict::Network => switch.members.leaving.push_back(deferred),
+                Verdict::Member(block) => switch.members.deliver(block, deferred.frame(), drops),
+                Verdict::Ours if nic.loop_back(deferred.frame()) => {}
+                Verdict::Ours => drops.count(DropReason::ProcessBehind),
+            }
+        }
+        if switch.members.leaving.is_empty() {
+            switch.members.renew_quotas();
+        }
+        switch.send_leaving(nic.uplink(), drops);
+        self.flush();
+    }
+
     /// Returns whether it had any frames.
     fn give_member_a_turn(&mut self, block: u8) -> bool {
-        let (Self { nic, switch, drops }, mut had_frames) = (&mut *self, false);
+        let (Self { nic, switch, drops, .. }, mut had_frames) = (&mut *self, false);
         for index in 0..switch.members.lanes.len() {
             let Some(mut member) = switch.members.lanes[index].take_if(|it| it.block == block) else {
                 continue;
             };
-            had_frames |= switch.give_turn(&mut member, nic.uplink(), drops) != 0 || !member.batch.is_empty();
+            if switch.members.deferred.len() + switch.members.leaving.len() < WHILE_DRAINING {
+                member.quota = FROM_MEMBER;
+            }
+            let frames = switch.give_turn(&mut member, nic.uplink(), drops);
+            had_frames |= frames != 0 || !member.batch.is_empty() && member.quota != 0;
             switch.members.lanes[index] = Some(member);
         }
+        switch.members.make_room();
         self.flush();
         had_frames
     }

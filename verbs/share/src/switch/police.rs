@@ -2,13 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use xroce_datapath::engine::block_of;
 use xroce_datapath::port::Frame;
-use xroce_datapath::wire::{Gid, Packet, Qpn, Service};
+use xroce_datapath::wire::{Gid, Packet, Qpn, Service, block_of};
 use xroce_netdev::LocalAddress;
-
-use super::management::MadPrefix;
-use super::served::key;
 
 /// An Ethernet header with a VLAN tag.
 const LINK_HEADER_BYTES: usize = 18;
@@ -23,8 +19,7 @@ pub struct Policy {
     pub udp_port: u16,
     /// The longest that the interface's ports carry.
     pub max_frame_bytes: usize,
-    /// Whether a member's connected packets may go only to its [`Target`]s, and it may offer only its own
-    /// queue pairs for connection.
+    /// Whether a member's connected packets may go only to its [`Target`]s.
     pub isolated: bool,
 }
 
@@ -42,7 +37,7 @@ impl Target {
     /// One on another host.
     #[inline]
     pub fn remote(host: Gid, number: Qpn) -> Self {
-        Self { number, host: Some(key(host)) }
+        Self { number, host: Some(u128::from_ne_bytes(host.octets())) }
     }
 
     /// One on this host, at any of its addresses.
@@ -63,7 +58,8 @@ impl Policy {
         self.addresses.iter().any(|own| Gid::from(own.ip) == ip)
     }
 
-    /// Parses a member's frame if it may be sent. The member must be unable to change its head.
+    /// Parses a member's frame if it may be sent. The member must be unable to change its head. What a
+    /// connection manager's message says is [judged](crate::sorting) later.
     #[inline]
     pub(super) fn admit<'a>(
         &self,
@@ -78,13 +74,8 @@ impl Policy {
         let is_roce = network.destination_port().is_none_or(|port| port == self.udp_port);
         let fits = frame.len() <= self.max_frame_bytes.min(own.mtu as usize + LINK_HEADER_BYTES);
         let is_its_own = if header.opcode.belongs_to(Service::UnreliableDatagram) {
-            let message = MadPrefix::of(&packet);
-            let sender = message.as_ref().and_then(MadPrefix::sender);
-            // The receiver of an offer ends, as stale, any connection that it has to that queue pair.
-            let offered = message.as_ref().and_then(MadPrefix::offered).filter(|_| self.isolated);
-            let management = (header.source, header.destination) == (Qpn::MANAGEMENT, Qpn::MANAGEMENT);
-            (management || block_of(header.source) == block)
-                && [sender, offered].into_iter().flatten().all(|named| named == block)
+            (header.source, header.destination) == (Qpn::MANAGEMENT, Qpn::MANAGEMENT)
+                || block_of(header.source) == block
         } else if self.isolated {
             let (host, number) = (network.destination(), header.destination);
             targets.contains(&if self.is_local(host) {

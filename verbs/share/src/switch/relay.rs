@@ -4,30 +4,59 @@
 //! what is checked and what is sent. A member that is behind loses its own frames, and delays nobody.
 
 use xroce_datapath::counters::{DropReason, Drops};
-use xroce_datapath::link::EthernetPort;
+use xroce_datapath::link::{EthernetPort, Filter};
 use xroce_datapath::port::{Frame, Port};
-use xroce_datapath::wire::{Packet, Qpn};
+use xroce_datapath::wire::{Packet, Qpn, block_of};
 
+use super::deferral::{Deferred, SHORT_FRAME_BYTES};
 use super::forwarding::Switch;
 use super::members::Member;
-use super::sorting::Lookup;
-use crate::credentials::ROOT;
+use crate::directory::{BLOCKS, Blocks};
 
 /// The most frames that one step takes from a member.
 const TURN_FRAMES: usize = 32;
 /// Holds all headers.
 const HEADER_BYTES: usize = 192;
-/// A frame of up to this is copied whole, as a connection manager's message must be.
-const SHORT_FRAME_BYTES: usize = 384;
 
 impl Switch {
-    /// Gives a frame from the network to the members that it is for. Returns whether it is ours too.
-    pub(super) fn divert(&mut self, frame: Frame<'_>, drops: &mut Drops) -> bool {
-        let Ok(packet) = Packet::parse(frame) else { return true };
-        let mut recipients = self.sorter.recipients(&packet);
-        let is_ours = recipients.remove(self.sorter.block);
+    /// Gives a frame from the network to the members that it is for. Returns whether it is ours too, and `filter`,
+    /// which sees all that may be, agrees.
+    pub(super) fn divert(&mut self, frame: Frame<'_>, drops: &mut Drops, filter: &mut Filter<'_>) -> bool {
+        let Ok(packet) = Packet::parse(frame) else { return filter(frame) };
+        if packet.header.destination == Qpn::MANAGEMENT && frame.len() <= SHORT_FRAME_BYTES {
+            match self.members.network_quota.checked_sub(1) {
+                _ if !filter(frame) => {}
+                Some(quota) => {
+                    self.members.network_quota = quota;
+                    self.defer(None, frame);
+                }
+                None => drops.count(DropReason::ProcessBehind),
+            }
+            return false;
+        }
+        let mut recipients = self.recipients(&packet);
+        let is_ours = recipients.remove(self.block);
         recipients.for_each(|block| self.members.deliver(block, frame, drops));
-        is_ours
+        is_ours && filter(frame)
+    }
+
+    /// Whatever is for nobody is ours, to be counted.
+    #[inline]
+    fn recipients(&self, packet: &Packet<'_>) -> Blocks {
+        let (to, ours) = (packet.header.destination, Blocks::only(self.block));
+        match block_of(to) {
+            _ if to == Qpn::MULTICAST => {
+                self.members.groups.get(&packet.network.destination().octets()).copied().unwrap_or(ours)
+            }
+            block if BLOCKS.contains(&block) => Blocks::only(block),
+            _ => ours,
+        }
+    }
+
+    #[cold]
+    fn defer(&mut self, sender: Option<(u8, u32)>, frame: Frame<'_>) {
+        self.members.deferred.push(Deferred::new(sender, frame));
+        self.exchange.note_deferred();
     }
 
     /// Gives every member a turn at the network, if there is one. Returns how many frames moved.
@@ -39,7 +68,7 @@ impl Switch {
     ) -> usize {
         let (count, mut frames) = (self.members.lanes.len(), 0);
         self.members.first = if self.members.first + 1 < count { self.members.first + 1 } else { 0 };
-        self.members.is_backed_up = false;
+        self.send_leaving(network.as_deref_mut(), drops);
         for index in (self.members.first..count).chain(0..self.members.first) {
             let Some(mut member) = self.members.lanes[index].take() else { continue };
             frames += self.give_turn(&mut member, network.as_deref_mut(), drops);
@@ -47,6 +76,27 @@ impl Switch {
             self.members.lanes[index] = Some(member);
         }
         frames
+    }
+
+    /// Sends what was judged to be for the network, ahead of any member's turn.
+    pub(super) fn send_leaving(
+        &mut self,
+        mut network: Option<&mut (dyn EthernetPort + 'static)>,
+        drops: &mut Drops,
+    ) {
+        let members = &mut self.members;
+        while let Some(deferred) = members.leaving.front() {
+            match network.as_deref_mut().map(|network| network.send_frame(deferred.frame())) {
+                Some(true) => members.relayed_packets += 1,
+                Some(false) => break,
+                None => drops.count(DropReason::LinkDown),
+            }
+            members.leaving.pop_front();
+            if members.leaving.is_empty() {
+                members.renew_quotas();
+            }
+        }
+        members.is_backed_up = !members.leaving.is_empty();
     }
 
     #[inline]
@@ -86,15 +136,17 @@ impl Switch {
         let (frame, members) = (Frame { head: private, tail }, &mut self.members);
         let admitted =
             members.policy.admit(frame, member.block, &members.blocks[usize::from(member.block)].1);
-        let Some(packet) = admitted.filter(|packet| match (&self.sorter.lookup, packet.header.destination) {
-            (Lookup::Serving(table), Qpn::MANAGEMENT) => {
-                tail.is_empty() && table.allows(packet, member.block, member.user == ROOT)
-            }
-            _ => true,
-        }) else {
+        let is_management = admitted.is_some_and(|packet| packet.header.destination == Qpn::MANAGEMENT);
+        let Some(packet) = admitted.filter(|_| !is_management || tail.is_empty()) else {
             drops.count(DropReason::Forbidden);
             return true;
         };
+        if is_management {
+            let Some(quota) = member.quota.checked_sub(1) else { return false };
+            member.quota = quota;
+            self.defer(Some((member.block, member.user)), frame);
+            return true;
+        }
         let multicast = packet.header.destination == Qpn::MULTICAST;
         let is_local = members.policy.is_local(packet.network.destination());
         if !is_local {
@@ -106,20 +158,14 @@ impl Switch {
         }
         // Without a server, the sender has given this host's processes their copies of a multicast datagram.
         if if multicast { members.policy.isolated } else { is_local } {
-            let mut recipients = self.sorter.recipients(&packet);
-            let is_for_nobody = recipients.remove(self.sorter.block);
+            let mut recipients = self.recipients(&packet);
+            recipients.remove(self.block);
             if multicast {
                 recipients.remove(member.block);
-            } else if packet.header.destination == Qpn::MANAGEMENT
-                && (is_for_nobody || recipients.remove(member.block))
-            {
-                // The sender's own connection manager answers it.
-                members.relayed_packets += u64::from(member.port.send_frame(Frame::from(&*private)));
-                return true;
             } else if recipients.is_empty() {
                 drops.count(DropReason::UnknownQueuePair);
             }
-            recipients.for_each(|block| members.deliver(block, frame, drops));
+            recipients.for_each(|block| self.members.deliver(block, frame, drops));
         }
         true
     }

@@ -11,11 +11,17 @@ use crate::fork::NotInherited;
 
 pub const LINE_BYTES: u32 = 64;
 pub const FIRST_CURSOR: u32 = LINE_BYTES.wrapping_neg();
+pub const MAX_SPAN_BYTES: u32 = 1;
 const RECORDS: usize = 2;
 
+#[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
     Shallow,
     Deep,
+}
+
+pub const fn record_offset(_: usize) -> usize {
+    0
 }
 
 pub const fn record_bytes(_: u32) -> u32 {
@@ -38,6 +44,7 @@ pub struct Control {
     pub produced: (AtomicU32,),
     pub consumed: (AtomicU32,),
     pub watched: (AtomicU32,),
+    pub word: (AtomicU32,),
     records: [(AtomicU32, UnsafeCell<[u8; 1]>); RECORDS],
 }
 
@@ -47,17 +54,18 @@ pub struct Mapping([Control; 2]);
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn create(_: Depth) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
+    pub fn create(_: Depth, _: bool) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
         let control = |_| Control {
             produced: (AtomicU32::new(FIRST_CURSOR),),
             consumed: (AtomicU32::new(FIRST_CURSOR),),
             watched: Default::default(),
+            word: Default::default(),
             records: Default::default(),
         };
         Ok((Arc::new(Self(std::array::from_fn(control))), OwnedFd::event(0).into()))
     }
 
-    pub fn adopt(_: &OwnedFd) -> io::Result<Arc<Self>> {
+    pub fn adopt(_: &OwnedFd, _: Depth) -> io::Result<Arc<Self>> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
@@ -71,6 +79,10 @@ pub struct Ring(Arc<Mapping>, Side);
 impl Ring {
     pub fn bytes(&self) -> u32 {
         RECORDS as u32 * LINE_BYTES
+    }
+
+    pub fn longest_frame(&self) -> u32 {
+        1
     }
 
     pub fn control(&self) -> &Control {

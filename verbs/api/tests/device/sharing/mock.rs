@@ -11,11 +11,11 @@ use rustix::net::{
 use serde_json::{Value, json};
 use xroce_datapath::fork::NotInherited;
 use xroce_datapath::port::Port;
-use xroce_datapath::port::shm::ShmPort;
+use xroce_datapath::port::shm::{Depth, ShmPort};
 
 use super::*;
 
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 pub const MOCK_USER: u32 = 61009;
 
 pub fn socket() -> OwnedFd {
@@ -109,7 +109,9 @@ impl Mock {
         let [memory, doorbell] = hear(&server).1.try_into().unwrap();
         let (welcome, program) = hear(&server);
         assert!(welcome.get("Welcome").is_some() && program.is_empty(), "{welcome}");
-        let lane = ShmPort::adopt([memory.try_clone().unwrap(), doorbell].map(NotInherited::new)).unwrap();
+        let lane =
+            ShmPort::adopt([memory.try_clone().unwrap(), doorbell].map(NotInherited::new), Depth::Deep)
+                .unwrap();
         Self { block, lane, memory, acks, server, block_socket }
     }
 

@@ -3,6 +3,7 @@
 mod claims;
 mod isolation;
 mod mock;
+mod one_host;
 mod switching;
 
 use rustix::thread::{Gid as GroupId, Uid};

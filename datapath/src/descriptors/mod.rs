@@ -1,4 +1,6 @@
-//! Passing one descriptor over a Unix socket. No call waits.
+//! Knowing which descriptors are xroce's own, and passing one over a Unix socket. No call waits.
+
+mod kept;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -8,6 +10,9 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags, recvmsg, sendmsg,
 };
+
+pub use self::kept::{Kept, next_kept};
+pub(crate) use self::kept::{forget_kept, set_kept};
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
 

@@ -2,12 +2,6 @@
 //!
 //! Besides not panicking or blocking: every frame and every room lies inside its own direction's area, a
 //! batch keeps its limit and its lengths, and a port that has broken stays broken and silent.
-#![no_main]
-
-/// The peer's own view of the memory.
-#[path = "../../../../datapath/src/port/shm/mapping.rs"]
-#[allow(dead_code)]
-mod mapping;
 
 use std::net::Shutdown;
 use std::ops::Range;
@@ -16,23 +10,23 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
-use fork::NotInherited;
-use mapping::{Depth, FIRST_CURSOR, LINE_BYTES, Mapping, Ring, Side, record_bytes};
-use port::shm::ShmPort;
-use port::{MAX_FRAME_BYTES, Port};
 use rustix::net::{RecvFlags, SendFlags};
+use xroce_datapath::fork::NotInherited;
+use xroce_datapath::port::Port;
+use xroce_datapath::port::shm::{self, ShmPort};
 use xroce_datapath::wire::Packet;
-use xroce_datapath::{fork, port};
 use xroce_fuzz::{Input, reached, script};
+
+use crate::mapping::{Depth, FIRST_CURSOR, LINE_BYTES, Mapping, Ring, Side, record_bytes};
 
 const STEP_BYTES: usize = 8;
 
 /// Making a mapping takes longer than a run, so each is wiped and used again.
 static MAPPINGS: LazyLock<[(Arc<Mapping>, NotInherited<OwnedFd>); 2]> =
-    LazyLock::new(|| [Depth::Shallow, Depth::Deep].map(|depth| Mapping::create(depth).unwrap()));
+    LazyLock::new(|| [Depth::Shallow, Depth::Deep].map(|depth| Mapping::create(depth, true).unwrap()));
 
 xroce_fuzz::steps! {
-    Receive, Release, Send, Flush, Watch,
+    Receive, Release, Send, Flush, Watch, Silence,
     /// The peer keeps the rules...
     Produce, Consume,
     /// ...and breaks them.
@@ -53,13 +47,14 @@ struct World {
 }
 
 /// A distance at or near one of those that the checks care about.
-fn distance(input: &mut Input, ring_bytes: u32) -> u32 {
-    let edge = input.pick(&[0, MAX_FRAME_BYTES as u32, ring_bytes, ring_bytes / 2, 1 << 31]);
+fn distance(input: &mut Input, ring: &Ring) -> u32 {
+    let edge = input.pick(&[0, ring.longest_frame(), ring.bytes(), ring.bytes() / 2, 1 << 31]);
     edge.wrapping_add_signed(i32::from(input.u16() as i16) * input.pick(&[1, LINE_BYTES as i32]))
 }
 
 impl World {
-    fn new((mapping, memory): &(Arc<Mapping>, NotInherited<OwnedFd>)) -> Self {
+    fn new(depth: usize) -> Self {
+        let ((mapping, memory), depth) = (&MAPPINGS[depth], [shm::Depth::Shallow, shm::Depth::Deep][depth]);
         let rings = [Side::Creator, Side::Adopter].map(|side| mapping.ring_from(side));
         for control in rings.iter().map(Ring::control) {
             control.produced.0.store(FIRST_CURSOR, Relaxed);
@@ -68,7 +63,8 @@ impl World {
         }
         let (doorbell, theirs) = UnixStream::pair().unwrap();
         let mut port =
-            ShmPort::adopt([memory.try_clone().unwrap(), theirs.into()].map(NotInherited::new)).unwrap();
+            ShmPort::adopt([memory.try_clone().unwrap(), theirs.into()].map(NotInherited::new), depth)
+                .unwrap();
         let first_room = port.reserve(0).unwrap().head.as_ptr().addr();
         let shift = first_room.wrapping_sub(rings[1].frame(FIRST_CURSOR, 0).as_ptr().addr());
         let starts = rings.each_ref().map(|ring| ring.length(0).as_ptr().addr().wrapping_add(shift));
@@ -77,7 +73,7 @@ impl World {
     }
 
     fn step(&mut self, input: &mut Input) {
-        let was_broken = self.port.is_broken();
+        let (was_broken, longest) = (self.port.is_broken(), self.rings[0].longest_frame() as usize);
         match input.pick(Step::ALL) {
             Step::Receive => {
                 let limit = input.u16().into();
@@ -89,21 +85,25 @@ impl World {
                 self.port.release();
                 self.batch.clear();
             }
-            Step::Send => {
-                self.send(usize::from(input.u16()) % (MAX_FRAME_BYTES + 1), input.byte(), was_broken)
-            }
+            Step::Send => self.send(usize::from(input.u16()) % (longest + 1), input.byte(), was_broken),
             Step::Flush => _ = self.port.flush(),
-            Step::Watch => self.port.watch(input.flag()),
+            Step::Watch => _ = self.port.watch(input.flag()),
+            Step::Silence => self.port.silence(),
             step => self.peer_acts(step, input),
         }
         for (index, &bytes) in self.batch.iter().enumerate() {
             let frame = self.port.frame(index);
-            assert!(frame.len() == bytes && bytes <= MAX_FRAME_BYTES);
+            assert!(frame.len() == bytes && bytes <= longest);
             assert_within(frame.head, &self.areas[0]);
             _ = Packet::parse(frame);
         }
         assert!(self.port.is_broken() || !was_broken);
-        std::hint::black_box((self.port.occupancy(), self.port.drops(), self.port.descriptor()));
+        std::hint::black_box((
+            self.port.occupancy(),
+            self.port.drops(),
+            self.port.descriptor(),
+            self.port.cursors(),
+        ));
     }
 
     fn send(&mut self, bytes: usize, more: u8, was_broken: bool) {
@@ -122,12 +122,12 @@ impl World {
     }
 
     fn peer_acts(&mut self, step: Step, input: &mut Input) {
-        let (side, ring_bytes) = (usize::from(input.flag()), self.rings[0].bytes());
+        let side = usize::from(input.flag());
         let control = self.rings[side].control();
         let produced = control.produced.0.load(Relaxed);
         match step {
             Step::Produce => {
-                let bytes = u32::from(input.u16()) % (MAX_FRAME_BYTES as u32 + 1);
+                let bytes = u32::from(input.u16()) % (self.rings[0].longest_frame() + 1);
                 for _ in 0..=input.byte() {
                     let cursor = self.rings[0].control().produced.0.fetch_add(record_bytes(bytes), Relaxed);
                     self.set_length(0, cursor, bytes);
@@ -136,11 +136,11 @@ impl World {
             Step::Consume => control.consumed.0.store(produced, Relaxed),
             Step::SetLength => {
                 let cursor = produced.wrapping_sub(u32::from(input.byte()) * LINE_BYTES);
-                self.set_length(side, cursor, distance(input, ring_bytes));
+                self.set_length(side, cursor, distance(input, &self.rings[0]));
             }
             Step::SetCursor => {
                 let cursor = input.pick(&[&control.produced, &control.consumed]);
-                cursor.0.store(produced.wrapping_add(distance(input, ring_bytes)), Relaxed);
+                cursor.0.store(produced.wrapping_add(distance(input, &self.rings[0])), Relaxed);
             }
             Step::SetFlag => control.watched.0.store(input.u32(), Relaxed),
             Step::Scribble => self.set_length(side, u32::from(input.u16()) * LINE_BYTES, input.u32()),
@@ -168,9 +168,8 @@ fn assert_within(bytes: &[u8], area: &Range<usize>) {
     );
 }
 
-fn run(mut input: Input) {
-    let depth = input.array::<STEP_BYTES>()[0] & 1;
-    let mut world = World::new(&MAPPINGS[usize::from(depth)]);
+pub fn run(depth: usize, input: Input) {
+    let mut world = World::new(depth);
     input.steps(STEP_BYTES, 48).for_each(|mut step| world.step(&mut step));
     reached(if world.port.is_broken() { "a broken port" } else { "a working port" });
     let consumed_bytes = world.rings[0].control().consumed.0.load(Relaxed).wrapping_sub(FIRST_CURSOR);
@@ -179,7 +178,7 @@ fn run(mut input: Input) {
     }
 }
 
-fn seeds() -> Vec<Vec<u8>> {
+pub fn seed() -> Vec<u8> {
     use Step::*;
     let lap: [&[u8]; 8] = [
         &[Watch as u8, 1],
@@ -191,7 +190,5 @@ fn seeds() -> Vec<Vec<u8>> {
         &[Flush as u8],
         &[Consume as u8, 1],
     ];
-    [0, 1].map(|depth| [script(STEP_BYTES, &[&[depth]]), script(STEP_BYTES, &lap).repeat(2)].concat()).into()
+    script(STEP_BYTES, &lap).repeat(2)
 }
-
-xroce_fuzz::target!(run, seeds);

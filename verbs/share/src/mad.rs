@@ -1,6 +1,8 @@
 //! As much of a connection manager's message as sorting and policing need.
 
-use xroce_datapath::wire::{Packet, Qpn, Service};
+use xroce_datapath::wire::{Gid, Packet, Qpn, Service};
+
+use crate::directory::{Cover, ServicePort};
 
 // Places in a management datagram of the communication manager (IBA 13.4.3, 12.6, 12.11, A11.4).
 const CLASS: usize = 1;
@@ -15,23 +17,34 @@ const REQ_SOURCE_PORT: usize = 166;
 const PREFIX_BYTES: usize = 168;
 
 const COMMUNICATION_CLASS: u8 = 7;
-pub(super) const REQ: u16 = 0x10;
-pub(super) const MRA: u16 = 0x11;
-pub(super) const REJ: u16 = 0x12;
-pub(super) const REP: u16 = 0x13;
-pub(super) const DREQ: u16 = 0x15;
-pub(super) const SIDR_REQ: u16 = 0x17;
-pub(super) const SIDR_REP: u16 = 0x18;
+pub(crate) const REQ: u16 = 0x10;
+pub(crate) const MRA: u16 = 0x11;
+pub(crate) const REJ: u16 = 0x12;
+pub(crate) const REP: u16 = 0x13;
+pub(crate) const DREQ: u16 = 0x15;
+pub(crate) const SIDR_REQ: u16 = 0x17;
+pub(crate) const SIDR_REP: u16 = 0x18;
 
 /// The start of a message between connection managers. An ID has its maker's block in the top byte.
-pub(super) struct MadPrefix([u8; PREFIX_BYTES]);
+pub(crate) struct MadPrefix([u8; PREFIX_BYTES]);
+
+/// Whom a message is for.
+pub(crate) enum Addressee {
+    /// Whoever listens there.
+    Port(ServicePort),
+    Block(u8),
+}
 
 impl MadPrefix {
+    pub fn new(message: &[u8]) -> Option<Self> {
+        message.first_chunk().copied().map(Self).filter(|message| message.0[CLASS] == COMMUNICATION_CLASS)
+    }
+
+    /// Of a short frame, which is in one piece.
     pub fn of(packet: &Packet<'_>) -> Option<Self> {
         let fits = packet.header.destination == Qpn::MANAGEMENT
-            && packet.header.opcode.belongs_to(Service::UnreliableDatagram)
-            && packet.payload.len() >= PREFIX_BYTES;
-        fits.then(|| Self(packet.payload.array(0))).filter(|message| message.0[CLASS] == COMMUNICATION_CLASS)
+            && packet.header.opcode.belongs_to(Service::UnreliableDatagram);
+        Self::new(packet.payload.head).filter(|_| fits)
     }
 
     pub fn attribute(&self) -> u16 {
@@ -67,9 +80,15 @@ impl MadPrefix {
         }
     }
 
-    /// The port that a request is for.
-    pub fn service_port(&self) -> Option<u16> {
-        matches!(self.attribute(), REQ | SIDR_REQ).then(|| self.word(SERVICE_PORT))
+    /// Given the address that it is sent to.
+    pub fn addressee(&self, host: Gid) -> Addressee {
+        let (datagram, cover) = (self.attribute() == SIDR_REQ, Cover::address(host.ip()));
+        match self.attribute() {
+            REQ | SIDR_REQ => {
+                Addressee::Port(ServicePort { datagram, number: self.word(SERVICE_PORT), cover })
+            }
+            _ => Addressee::Block(self.receiver_id().to_be_bytes()[0]),
+        }
     }
 
     /// The port that a request says it comes from.
