@@ -54,6 +54,17 @@ pub fn postpone() -> Postponed {
     Postponed(outermost.then(|| GATE.read().unwrap_or_else(PoisonError::into_inner)))
 }
 
+/// Runs `work` while no other thread is between opening something and wrapping it, as a fork is run.
+pub fn between_openings<R>(work: impl FnOnce() -> R) -> R {
+    if POSTPONING.get() {
+        return work();
+    }
+    close_gate();
+    let result = work();
+    open_gate();
+    result
+}
+
 /// See [`postpone`].
 #[must_use]
 pub struct Postponed(Option<RwLockReadGuard<'static, ()>>);

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use xroce_datapath::descriptors::Kept;
+use xroce_datapath::fork;
 
 /// A link keeps two, and needs three more while it is being made.
 const COUNT: usize = 16;
@@ -20,6 +21,7 @@ impl Spares {
 
     /// Sets as many aside as it can, as copies of `any`.
     pub fn refill(&mut self, any: impl AsFd) {
+        let _forks = fork::postpone();
         let copies = std::iter::from_fn(|| rustix::io::fcntl_dupfd_cloexec(&any, LOWEST).ok());
         self.0.extend(copies.take(COUNT - self.0.len()).map(Kept::new));
     }

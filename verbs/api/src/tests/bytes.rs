@@ -16,6 +16,7 @@ pub fn contents(region: &MemoryRegion) -> Vec<u8> {
 }
 
 /// Makes the ICRC of an untagged IPv4 frame right again, without the code under test.
+#[cfg(not(fuzzing))]
 pub fn mend(frame: &mut [u8]) {
     let (covered, icrc) = frame[14..].split_last_chunk_mut().unwrap();
     let mut masked = [&[0xff; 8][..], covered].concat();

@@ -12,7 +12,7 @@ use xroce_datapath::port::sim::{Network, Sent, Verdict};
 use xroce_datapath::time::{Instant, Nanos};
 use xroce_datapath::wire::{Header, Packet};
 
-pub use self::bytes::{contents, mend, pattern};
+pub use self::bytes::*;
 use crate::device::{Adapter, Link};
 use crate::*;
 

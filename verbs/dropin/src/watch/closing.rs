@@ -4,6 +4,7 @@
 use std::ffi::{c_int, c_long, c_uint};
 
 use xroce_datapath::descriptors::next_kept;
+use xroce_datapath::fork;
 
 next! {
     fn close(descriptor: c_int) -> c_int;
@@ -21,6 +22,11 @@ unsafe extern "C-unwind" fn close(descriptor: c_int) -> c_int {
 unsafe extern "C" fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
     // SAFETY: the arguments are the program's own.
     unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) as c_int }
+}
+
+/// A range takes in the numbers that xroce's threads are opening just then, so it waits for them.
+pub(super) fn sweep(close: impl FnOnce() -> c_long) -> c_long {
+    if next_kept(0..=c_uint::MAX).is_some() { fork::between_openings(close) } else { close() }
 }
 
 /// Has `close` close each range between xroce's descriptors.

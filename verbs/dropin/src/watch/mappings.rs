@@ -74,7 +74,7 @@ unsafe extern "C-unwind" fn syscall(
     match number {
         libc::SYS_close => close(a as c_uint),
         // With a flag it leaves the process's own descriptors open.
-        libc::SYS_close_range if c as c_int == 0 => close(b as c_uint),
+        libc::SYS_close_range if c as c_int == 0 => closing::sweep(|| close(b as c_uint)),
         _ => watch(number, &[a, b, c, d, e, f], || call(a, b)),
     }
 }
