@@ -96,7 +96,7 @@ fn parse_perftest(text: &str) -> Result<Sample> {
 
 /// Its last line has the count, the median latency, and then averages, each over the last interval and over all.
 fn parse_ucx(text: &str, bytes: u32) -> Result<Sample> {
-    let row = text.lines().last().unwrap_or_default();
+    let row = text.lines().last().unwrap_or_default().trim();
     let columns: Vec<f64> = row.split(',').map_while(|word| word.parse().ok()).collect();
     ensure!(columns.len() == 8, "ucx_perftest printed {row:?}, which is not a row of its usual table");
     let (p50, rate) = (columns[1], columns[7]);
@@ -119,7 +119,7 @@ mod tests {
     #[test]
     fn ucxs_row_gives_the_median_and_the_overall_rate() {
         let figures =
-            parse_ucx("iterations,50.0_percentile_lat\n1000,0.135,0.2,0.25,1,2,5000000,4000000\n", 1000);
+            parse_ucx("iterations,50.0_percentile_lat\n 999,0.135,0.2,0.25,1,2,5000000,4000000\n", 1000);
         assert_eq!(figures.unwrap(), sample([("p50_us", 0.135), ("mpps", 4.0), ("gbps", 32.0)]));
         assert!(parse_ucx("UCX  ERROR", 8).is_err());
     }
