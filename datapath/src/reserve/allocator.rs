@@ -28,7 +28,7 @@ static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 static RESERVE: Mutex<Reserve> =
     Mutex::new(Reserve { blocks: [const { None }; MAX_BLOCKS], claimed_bytes: FLOOR_BYTES, room_bytes: 0 });
 /// The first block. It serves a process that has no memory when it first calls, until that call has failed.
-static mut SEED: [MaybeUninit<u8>; SEED_BYTES] = [MaybeUninit::uninit(); SEED_BYTES];
+static mut SEED: [MaybeUninit<u128>; SEED_BYTES / size_of::<u128>()] = [MaybeUninit::uninit(); _];
 
 /// Where each block that is in use starts and ends, so that freeing anything else takes no lock.
 static SPANS: [[AtomicUsize; 2]; MAX_BLOCKS] = [const { [const { AtomicUsize::new(0) }; 2] }; MAX_BLOCKS];
