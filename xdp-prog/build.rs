@@ -9,7 +9,9 @@ const SOURCE: &str = "src/steer.c";
 fn main() {
     println!("cargo::rerun-if-changed={SOURCE}");
     println!("cargo::rerun-if-env-changed=CLANG");
-    if let Err(message) = compile() {
+    if cfg!(feature = "program")
+        && let Err(message) = compile()
+    {
         println!("cargo::error={message}");
     }
 }

@@ -4,7 +4,8 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use xroce::Config;
 use xroce::settings::{
-    BUSY_POLL, COPY_MODE, CPUS, FRAME_POOL, LOCK_MEMORY, MEMORY_BUDGET, QUEUES, Setting, UDP_PORT, WORKERS,
+    BACKEND, BUSY_POLL, COPY_MODE, CPUS, FRAME_POOL, LOCK_MEMORY, MEMORY_BUDGET, QUEUES, Setting, UDP_PORT,
+    UDP_TRAINS, WORKERS,
 };
 
 pub struct DeviceOptions {
@@ -16,9 +17,11 @@ pub struct DeviceOptions {
 /// A setting, and how its flag differs here.
 type Flag = (Setting, fn(Arg) -> Arg);
 
-const FLAGS: [Flag; 9] = [
+const FLAGS: [Flag; 11] = [
+    (BACKEND, |flag| flag),
     (QUEUES, |flag| flag),
     (UDP_PORT, |flag| flag),
+    (UDP_TRAINS, |flag| flag),
     (BUSY_POLL, |flag| with_optional_value(flag, "on")),
     (WORKERS, |flag| flag),
     (CPUS, |flag| {

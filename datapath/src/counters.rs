@@ -69,7 +69,7 @@ drop_reasons! {
     Forbidden = "forbidden",
     /// To be sent while the link was down.
     LinkDown = "link_down",
-    /// The kernel found the receive ring full.
+    /// The kernel found the receive ring full, or a UDP socket's buffer. There a train counts as one.
     ReceiveRingFull = "receive_ring_full",
     /// The kernel found no buffer on the fill ring.
     NoReceiveBuffer = "no_receive_buffer",

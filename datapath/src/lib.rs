@@ -10,7 +10,7 @@
 //! | [`journal`] | What is owed to peers, kept where it outlives the process |
 //! | [`queue`] | Work requests in, completions and events out |
 //! | [`memory`] | Regions, windows and keys: the only door to user memory |
-//! | [`link`] | Runs of packets, and all that lies below their BTH |
+//! | [`link`] | Runs of packets, and all that lies below their BTH; UDP sockets |
 //! | [`wire`] | Headers, opcodes, ICRC |
 //! | [`port`] | Batches of frames: AF_XDP, shared memory, a simulated link |
 //! | [`netdev`] | A NIC's queues and features, the next hop's MAC, and netlink |

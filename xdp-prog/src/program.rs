@@ -1,40 +1,16 @@
 //! The loaded program and its hold on an interface.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::{fmt, io};
 
 use aya::maps::{Map, MapData, XskMap};
 use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader};
 
 use crate::address::{MAX_ADDRESSES, MAX_HOST_ADDRESSES, Table, address_key, destination_key};
-use crate::{Error, OBJECT, Refusals, link, metadata};
-
-/// How many descriptors a [`Program`] holds.
-pub const DESCRIPTORS: usize = 5;
-
-/// Where the program runs.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
-pub enum Mode {
-    /// In the driver.
-    Native,
-    /// In the network stack, once a socket buffer has been built. Slower, and never zero-copy.
-    Generic {
-        /// Why not in the driver.
-        reason: String,
-    },
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Native => formatter.write_str("native"),
-            Self::Generic { reason } => write!(formatter, "generic ({reason})"),
-        }
-    }
-}
+use crate::{DESCRIPTORS, Error, Mode, OBJECT, Refusals, link, metadata};
 
 /// The program, attached to one interface until this is dropped. It steers nothing until it has a
 /// socket and an address.

@@ -14,7 +14,9 @@ use crate::workload::Workload;
 pub struct Path {
     /// `veth`, `memory`, or the interface's name.
     pub link: String,
-    /// `native` or `generic`. The memory link has no XDP, and none of what goes with it.
+    /// `xdp` or `udp`, on a network.
+    pub backend: Option<&'static str>,
+    /// `native` or `generic`. Without XDP there is none of what goes with it.
     pub xdp_mode: Option<&'static str>,
     pub zero_copy: Option<bool>,
     /// Why the mode is not the best one.
@@ -34,9 +36,13 @@ impl Path {
         let report = devices[0].path_report();
         Self {
             link: link.to_owned(),
+            backend: report.backend.map(xroce::Backend::name),
             xdp_mode: report.xdp_mode,
             zero_copy: report.xdp_mode.map(|_| report.zero_copy),
-            notes: [report.generic_reason, report.copy_reason].into_iter().flatten().collect(),
+            notes: [report.udp_reason, report.generic_reason, report.copy_reason]
+                .into_iter()
+                .flatten()
+                .collect(),
             queues: report.queues,
             cpus,
             workers: report.workers,

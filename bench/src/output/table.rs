@@ -40,6 +40,9 @@ fn facts(path: &Path, setup: &Setup) -> Vec<(&'static str, String)> {
         let copying = if path.zero_copy == Some(true) { "zero-copy" } else { "copy" };
         facts.push(("Path", format!("{mode} XDP, {copying} mode, queues {}", list(&path.queues))));
     }
+    if path.backend == Some("udp") {
+        facts.push(("Path", "UDP sockets".to_owned()));
+    }
     facts.extend(path.notes.iter().map(|note| ("", note.clone())));
     let workers = match &path.worker_cpus[..] {
         [] => format!("{}, inline", path.workers),

@@ -75,6 +75,7 @@ pub fn select(mut rows: Vec<Row>, names: &[String]) -> Result<Vec<Row>> {
 pub fn local(seconds: f64) -> Vec<Row> {
     let mut rows = veth_bandwidth();
     rows.extend(beside_tcp());
+    rows.extend(udp());
     rows.extend(small_messages());
     rows.extend(served());
     rows.extend(memory());
@@ -171,6 +172,30 @@ fn beside_tcp() -> [Row; 2] {
         row(name, "veth: 64 KiB writes beside one TCP stream", bulk("write", 4096), "gbps")
             .against(Probe::Tcp(path))
     })
+}
+
+fn udp() -> Vec<Row> {
+    let mut rows = Vec::new();
+    for mtu in [1024, 4096] {
+        rows.extend(["write", "send", "read"].map(|verb| {
+            let probe = Probe::Veth(format!("{verb}-bw -s 64K -m {mtu} --backend udp"));
+            let row =
+                row(format!("udp-{verb}-{mtu}"), format!("UDP: 64 KiB {verb}s, MTU {mtu}"), probe, "gbps");
+            Row { target: (mtu == 4096).then_some(AtLeast(1.0)), ..row.against(Probe::Tcp(TcpPath::Offload)) }
+        }));
+    }
+    let beside_xdp = |name, work, test: &str, figure| {
+        row(name, work, Probe::Veth(format!("{test} --backend udp")), figure)
+            .against(Probe::Veth(test.into()))
+    };
+    rows.push(beside_xdp("udp-small-writes", "UDP: 8-byte writes, beside AF_XDP", "write-bw -s 8", "mpps"));
+    rows.push(beside_xdp(
+        "udp-latency",
+        "UDP: 8-byte send latency, p50, beside AF_XDP",
+        &latency_test("send"),
+        "p50_us",
+    ));
+    rows
 }
 
 fn small_messages() -> [Row; 6] {

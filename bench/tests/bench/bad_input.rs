@@ -91,7 +91,14 @@ fn missing_privileges_are_named() {
     let [host, _peer] = veth_pair(Wire::default());
     let run = |wrapper: &str| {
         let mut command = host.command("env");
-        Process::spawn(command.args(wrapper.split(' ')).args([BENCH, "write-bw", "-d", "eth0"])).wait(LIMIT)
+        Process::spawn(command.args(wrapper.split(' ')).args([
+            BENCH,
+            "write-bw",
+            "-d",
+            "eth0",
+            "--backend=xdp",
+        ]))
+        .wait(LIMIT)
     };
     assert_refused(&run("setpriv --bounding-set=-all"), &["CAP_"]);
     assert_refused(&run("setpriv --bounding-set=-net_raw"), &["CAP_NET_RAW"]);

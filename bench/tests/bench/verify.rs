@@ -43,6 +43,26 @@ fn every_test_verifies_at_every_size_with_one_percent_lost() {
 }
 
 #[test]
+fn udp_sockets_verify_under_loss_and_with_the_smallest_buffer() {
+    require!("ethtool", "nft");
+    let network = Network::new();
+    for host in [&network.client, &network.server] {
+        host.sh("ethtool -K eth0 tx-udp-segmentation off gro on");
+    }
+    // That budget gives what an ordinary user gets by default on Linux 6.1.
+    for (percent, options) in [(1.0, "--workers 2 -q 4"), (10.0, ""), (0.0, "--memory-budget 425984 -q 4")] {
+        network.bridge.set_loss(percent);
+        for test in ["write-bw", "read-bw", "send-bw"] {
+            let document = network.run(&format!("{test} --backend udp --verify -s 65537 -n 100 {options}"));
+            let result = &document["results"][0];
+            assert_eq!(result["verified_messages"], result["iterations"], "{test} {options}");
+            assert_eq!(document["backend"], "udp");
+        }
+        assert_eq!(network.bridge.lost_frames() > 10, percent != 0.0);
+    }
+}
+
+#[test]
 fn unreliable_runs_end_and_count_what_was_lost() {
     require!("nft");
     let network = Network::new();

@@ -58,7 +58,7 @@ impl<P: Port> EthernetPort for P {
             {
                 return index;
             }
-            self.commit();
+            if index == 0 { self.commit() } else { self.commit_alike() }
         }
         packets
     }
@@ -140,7 +140,7 @@ fn take_run(
     filter: &mut Option<&mut Filter<'_>>,
 ) -> Result<usize, DropReason> {
     let opened = OpenedFrame::behind(layer, frame)?;
-    if !opened.is_intact() {
+    if !port.vouches_for(first) && !opened.is_intact() {
         return Err(DropReason::BadIcrc);
     }
     let mut packets = ArrayVec::<_, BATCH_FRAMES>::new();
@@ -150,7 +150,7 @@ fn take_run(
         let end = frames.min(first + BATCH_FRAMES.min(RUN_BYTES.div_ceil(frame.len())));
         while next < end
             && let frame = port.frame(next)
-            && let Some(packet) = opened.follower(frame)
+            && let Some(packet) = opened.follower(frame, port.vouches_for(next))
         {
             next += 1;
             if filter.as_mut().is_some_and(|filter| !filter(frame)) {

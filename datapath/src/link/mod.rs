@@ -11,6 +11,7 @@ mod origin;
 mod seam;
 mod tap;
 mod templates;
+pub mod udp;
 
 pub(crate) use capture::Capture;
 pub use ethernet::{EthernetPort, Intake};

@@ -17,6 +17,12 @@ pub trait Port: Send {
     /// A frame of the batch that [`receive`](Self::receive) took.
     fn frame(&self, index: usize) -> Frame<'_>;
 
+    /// Whether the port has itself found the ICRC of that frame right.
+    #[inline]
+    fn vouches_for(&self, _index: usize) -> bool {
+        false
+    }
+
     /// Keeps a frame of the batch out of [`release`](Self::release), for another worker to read. `None`
     /// if this port does not lend, has too many loans out, or has lent that frame already.
     fn lend(&self, _index: usize) -> Option<Loan> {
@@ -37,6 +43,12 @@ pub trait Port: Send {
 
     /// Queues the frame last reserved.
     fn commit(&mut self);
+
+    /// The same for one that has the size and the outer headers of the frame before it.
+    #[inline]
+    fn commit_alike(&mut self) {
+        self.commit();
+    }
 
     /// Queues a copy of `frame`, and returns whether there was room.
     #[inline]

@@ -47,6 +47,8 @@ pub(super) struct Allowance {
     pub share: u32,
     /// At this many it waits in line.
     pub ceiling: u32,
+    /// The fewest responses that are worth a READ request of their own.
+    pub piece: u32,
 }
 
 impl Allowance {
@@ -132,6 +134,7 @@ impl Window {
         Allowance {
             share: if is_shared { self.packets.div_ceil(2) } else { MAX_FLIGHT_PACKETS },
             ceiling: flying + room,
+            piece: self.least_turn().max(if is_shared { 0 } else { self.packets / 8 }),
         }
     }
 

@@ -17,7 +17,7 @@ use crate::port::FrameMut;
 
 /// The longest outer headers. No frame is shorter than the first part, nor one with longer headers
 /// than both, so they are copied whole, at sizes that the compiler knows.
-const TEMPLATE_BYTES: usize = ETHERNET_BYTES + TAG_BYTES + Framing::Ipv6.header_bytes();
+pub(crate) const MAX_OUTER_BYTES: usize = ETHERNET_BYTES + TAG_BYTES + Framing::Ipv6.header_bytes();
 const FIRST_PART_BYTES: usize = 48;
 
 /// Everything about a flow that its envelope states, but for the next hop's MAC, which may change.
@@ -49,7 +49,7 @@ pub fn flow_digest(source: Gid, destination: Gid) -> u32 {
 pub struct Envelope {
     addressing: Addressing,
     serial: u64,
-    headers: [u8; TEMPLATE_BYTES],
+    headers: [u8; MAX_OUTER_BYTES],
     /// Where the IP header or GRH starts, and where the BTH does.
     network_at: u8,
     transport_at: u8,
@@ -210,10 +210,10 @@ impl Envelope {
 /// The outer headers that all frames of one flow and size share, and the ICRC over them.
 #[derive(Clone, Copy)]
 pub struct Template {
-    bytes: [u8; TEMPLATE_BYTES],
-    transport_at: usize,
+    bytes: [u8; MAX_OUTER_BYTES],
+    pub(super) transport_at: usize,
     frame_bytes: usize,
-    icrc: Icrc,
+    pub(super) icrc: Icrc,
 }
 
 impl Template {
@@ -228,7 +228,7 @@ impl Template {
     pub fn begin<'a>(&self, frame: FrameMut<'a>) -> Room<'a> {
         frame.head[..FIRST_PART_BYTES].copy_from_slice(&self.bytes[..FIRST_PART_BYTES]);
         if self.transport_at > FIRST_PART_BYTES {
-            frame.head[FIRST_PART_BYTES..TEMPLATE_BYTES].copy_from_slice(&self.bytes[FIRST_PART_BYTES..]);
+            frame.head[FIRST_PART_BYTES..MAX_OUTER_BYTES].copy_from_slice(&self.bytes[FIRST_PART_BYTES..]);
         }
         Room { frame, transport_at: self.transport_at, icrc: self.icrc }
     }

@@ -3,6 +3,7 @@
 //! A frame is an [`Envelope`] (Ethernet, then IP and UDP or a GRH), a [`Header`] (the BTH and the
 //! extensions that its opcode calls for), a payload padded to four bytes, and the ICRC.
 
+mod datagram;
 mod envelope;
 mod header;
 pub(crate) mod icrc;
@@ -15,6 +16,8 @@ mod room;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use datagram::{identification_effect, source_port_effect};
+pub(crate) use envelope::MAX_OUTER_BYTES;
 pub use envelope::{Addressing, Envelope, Template, flow_digest};
 pub use header::{Aeth, Header, Nak, Remote, Syndrome};
 pub(crate) use header::{Bth, Reth};

@@ -167,6 +167,29 @@ impl<'a> Network<'a> {
         (self.framing != Framing::Grh).then_some(self.destination_port)
     }
 
+    /// What they say of the flow but for its MAC, and the IPv4 identification. `None` for RoCEv1.
+    pub(crate) fn flow(&self, frame: &[u8]) -> Option<(Addressing, u16)> {
+        let udp_at = LinkLayer { framing: self.framing, tag: self.tag }.bytes() + self.framing.header_bytes()
+            - size_of::<Udp>();
+        let (hop_limit, flow_label, identification) = match self.framing {
+            Framing::Ipv4 => (self.ipv4().hop_limit, 0, self.ipv4().identification.get()),
+            _ => (self.ipv6().hop_limit, self.ipv6().version_class_flow.get() & 0xf_ffff, 0),
+        };
+        let flow = Addressing {
+            framing: self.framing,
+            source_mac: [0; 6],
+            vlan: self.vlan(),
+            source: self.source(),
+            destination: self.destination(),
+            traffic_class: self.traffic_class(),
+            flow_label,
+            hop_limit,
+            source_port: word(frame, udp_at).ok()?,
+            destination_port: self.destination_port()?,
+        };
+        Some((flow, identification))
+    }
+
     /// What precedes a datagram in its receive buffer. An IPv4 header takes the last 20 bytes.
     pub fn grh(&self) -> [u8; GRH_BYTES] {
         let bytes = if self.framing == Framing::Ipv4 { size_of::<Ipv4>() } else { GRH_BYTES };

@@ -80,7 +80,7 @@ impl<'a> OpenedFrame<'a> {
     /// The packet of a later frame, if that is intact and so like this one that it needs no parsing: it may
     /// differ only in MACs, ports, checksums, the IPv4 identification, and from the PSN on.
     #[inline(always)]
-    pub fn follower(&self, frame: Frame<'a>) -> Option<Frame<'a>> {
+    pub fn follower(&self, frame: Frame<'a>, is_known_intact: bool) -> Option<Frame<'a>> {
         let (framing, transport_at) = (self.network.framing, self.network.framing.header_bytes());
         let head = frame.head.get(self.network_at..).filter(|head| head.len() >= transport_at + BTH_BYTES)?;
         let ours = self.protected.head;
@@ -98,7 +98,7 @@ impl<'a> OpenedFrame<'a> {
             return None;
         }
         let follower = Self { protected: Frame { head, ..frame }.first(self.protected.len())?, ..*self };
-        if follower.is_intact() { Some(follower.packet()) } else { None }
+        if is_known_intact || follower.is_intact() { Some(follower.packet()) } else { None }
     }
 }
 

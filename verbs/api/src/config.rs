@@ -2,10 +2,11 @@
 
 use xroce_datapath::engine::Mode;
 use xroce_datapath::limits::{MAX_FRAME_POOL_BYTES, MAX_WORKERS};
+use xroce_datapath::link::udp::UdpConfig;
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{BusyPoll, XskConfig, ZeroCopy};
 
-use crate::{Dcqcn, Error, Result};
+use crate::{Backend, Dcqcn, Error, Result};
 
 /// The most frames that one busy poll takes from the driver.
 const BUSY_POLL_BUDGET: u16 = 64;
@@ -14,15 +15,20 @@ const BUSY_POLL_BUDGET: u16 = 64;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
+    /// `XROCE_BACKEND`: AF_XDP or UDP sockets. By default the first where it opens.
+    pub backend: Backend,
     /// `XROCE_CPUS`: a worker spins on each of these cores. With none, the default, workers are inline.
     pub cores: Vec<u32>,
-    /// `XROCE_WORKERS`: the number of inline workers, 1 by default. There must be a queue for each.
+    /// `XROCE_WORKERS`: the number of inline workers, 1 by default. AF_XDP needs a queue for each.
     pub workers: u32,
     /// `XROCE_QUEUES`: the receive queues to take. By default all of them.
     pub queues: Option<Vec<u32>>,
     /// `XROCE_UDP_PORT`: the UDP port of RoCEv2, 4791 by default. Both ends must agree.
     pub udp_port: u16,
-    /// `XROCE_MEMORY_BUDGET`: the most memory to lock for frames, 64 MiB by default.
+    /// `XROCE_UDP_TRAINS`: have the kernel or the NIC cut long buffers into packets, on the UDP backend. On by
+    /// default. Off, every packet has IPv4 identification 0 and no UDP checksum, as on AF_XDP.
+    pub udp_trains: bool,
+    /// `XROCE_MEMORY_BUDGET`: the most memory to lock for frames, or for UDP sockets to hold, 64 MiB by default.
     pub memory_budget_bytes: u64,
     /// `XROCE_FRAME_POOL`: further memory, to be lent as [`FrameBuffer`](crate::FrameBuffer)s. None by
     /// default. A packet takes 4 KiB of it, or 8 KiB at path MTU 4096.
@@ -48,10 +54,12 @@ impl Default for Config {
     fn default() -> Self {
         let port = XskConfig::default();
         Self {
+            backend: Backend::Auto,
             cores: Vec::new(),
             workers: 1,
             queues: None,
             udp_port: port.udp_port,
+            udp_trains: true,
             memory_budget_bytes: port.memory_budget_bytes as u64,
             frame_pool_bytes: 0,
             busy_poll_micros: 0,
@@ -96,6 +104,13 @@ impl Config {
 
     pub(crate) fn pool_chunks(&self) -> u32 {
         self.frame_pool_bytes.div_ceil(FramePool::CHUNK_BYTES as u64) as u32
+    }
+
+    /// What these settings ask of UDP sockets, for `xroce doctor`.
+    #[doc(hidden)]
+    pub fn udp(&self) -> UdpConfig {
+        let memory_budget_bytes = self.port().memory_budget_bytes;
+        UdpConfig { udp_port: self.udp_port, memory_budget_bytes, trains: self.udp_trains }
     }
 
     /// What these settings ask of the AF_XDP port, for `xroce doctor`.

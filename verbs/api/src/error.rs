@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::{fmt, io};
 
+use xroce_datapath::link::udp::UdpError;
 use xroce_datapath::netdev::NoNeighbour;
 use xroce_datapath::pages::LockError;
 use xroce_datapath::port::xsk::XskError;
@@ -161,7 +162,9 @@ impl Explain for xroce_share::Error {
     fn explain(self) -> Error {
         let kind = match self {
             Self::Queues(error) => return error.explain(),
-            Self::System(error) => return error.explain(),
+            Self::System(error) | Self::Udp(UdpError::System(error)) => return error.explain(),
+            Self::Udp(UdpError::PortTaken { .. }) => ErrorKind::Busy,
+            Self::Udp(UdpError::PortReserved { .. }) => ErrorKind::PermissionDenied,
             Self::PortInUse => ErrorKind::AddressInUse,
             Self::Invalid(_) => ErrorKind::InvalidInput,
             Self::Denied(_) => ErrorKind::PermissionDenied,
@@ -224,8 +227,10 @@ impl Explain for XskError {
             Self::LockedMemoryLimit { .. } => ErrorKind::Exhausted,
             Self::NoSuchInterface { .. } => ErrorKind::NoDevice,
             Self::InterfaceHeld { .. } | Self::QueueInUse { .. } => ErrorKind::Busy,
-            Self::Unsupported | Self::ZeroCopyUnavailable { .. } => ErrorKind::Unsupported,
-            Self::Program { .. } | Self::System { .. } => ErrorKind::System,
+            Self::Unsupported | Self::NotBuilt | Self::ZeroCopyUnavailable { .. } => ErrorKind::Unsupported,
+            #[cfg(feature = "xdp")]
+            Self::Program { .. } => ErrorKind::System,
+            Self::System { .. } => ErrorKind::System,
             _ => ErrorKind::InvalidInput,
         };
         Error::new(kind, self.to_string())

@@ -113,3 +113,4 @@ pub use xroce_datapath::transport::State;
 #[doc(alias = "ibv_qp_type")]
 pub use xroce_datapath::wire::Service;
 pub use xroce_datapath::wire::{GRH_BYTES, Gid, Mtu, Psn, Qpn, Remote};
+pub use xroce_share::Backend;

@@ -11,8 +11,8 @@ use crate::{Config, Device, Result, cm};
 
 impl Device {
     /// Takes the RoCE traffic of a network interface; everything else still reaches the kernel.
-    /// The first process to do so needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF, and later ones share the
-    /// interface with it. `lo` reaches only this host's other processes, and needs no privileges.
+    /// The first process to do so chooses the [backend](crate::Backend), and later ones share the
+    /// interface with it. `lo` reaches only this host's other processes.
     #[doc(alias = "ibv_open_device")]
     pub fn open(interface: &str, config: &Config) -> Result<Self> {
         Self::start(Adapter::open(interface, config, None)?)

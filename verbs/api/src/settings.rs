@@ -4,7 +4,7 @@
 
 use xroce_datapath::limits::MAX_WORKERS;
 
-use crate::{Config, Error, Result, parse};
+use crate::{Backend, Config, Error, Result, parse};
 
 pub struct Setting {
     pub variable: &'static str,
@@ -18,6 +18,14 @@ pub struct Setting {
     pub apply: fn(&mut Config, &str) -> Result<()>,
 }
 
+pub const BACKEND: Setting = Setting {
+    variable: "XROCE_BACKEND",
+    flag: Some("backend"),
+    value_name: Some("auto|xdp|udp"),
+    default: Some("auto"),
+    purpose: "AF_XDP, or UDP sockets, which need no privileges; auto takes the first that opens",
+    apply: |config, text| backend(text).map(|value| config.backend = value),
+};
 pub const CPUS: Setting = Setting {
     variable: "XROCE_CPUS",
     flag: Some("cpus"),
@@ -49,6 +57,14 @@ pub const UDP_PORT: Setting = Setting {
     default: Some("4791"),
     purpose: "The UDP port of RoCEv2, the same on both ends",
     apply: |config, text| up_to(u16::MAX, text).map(|value| config.udp_port = value),
+};
+pub const UDP_TRAINS: Setting = Setting {
+    variable: "XROCE_UDP_TRAINS",
+    flag: Some("udp-trains"),
+    value_name: Some("on|off"),
+    default: Some("on"),
+    purpose: "Have the kernel or the NIC cut long buffers into packets, on the UDP backend",
+    apply: |config, text| parse::switch(text).map(|value| config.udp_trains = value),
 };
 pub const BUSY_POLL: Setting = Setting {
     variable: "XROCE_BUSY_POLL",
@@ -149,10 +165,12 @@ pub const GROUP: Setting = Setting {
 
 /// Those that a process reads when it opens a device. A wrong [`QUIET`] would be reported nowhere else.
 pub const OF_PROCESS: &[Setting] = &[
+    BACKEND,
     CPUS,
     WORKERS,
     QUEUES,
     UDP_PORT,
+    UDP_TRAINS,
     BUSY_POLL,
     MEMORY_BUDGET,
     FRAME_POOL,
@@ -205,6 +223,15 @@ impl Config {
             applied.map_err(|error| Error::invalid(format!("{}: {error}", setting.variable)))?;
         }
         config.mode().map(|_| config)
+    }
+}
+
+fn backend(text: &str) -> Result<Backend> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" => Ok(Backend::Auto),
+        "xdp" | "af_xdp" | "af-xdp" | "afxdp" => Ok(Backend::Xdp),
+        "udp" => Ok(Backend::Udp),
+        _ => Err(Error::invalid(format!("{text:?} is no backend; use auto, xdp or udp"))),
     }
 }
 

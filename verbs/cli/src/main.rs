@@ -1,5 +1,6 @@
 //! The `xroce` command. Each subcommand is a module with its arguments and an `execute` function.
 
+mod backend;
 mod capture;
 mod doctor;
 mod kernel;

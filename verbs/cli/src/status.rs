@@ -4,12 +4,12 @@ use std::net::IpAddr;
 use std::process::ExitCode;
 
 use serde::Serialize;
-use xroce::{GidEntry, Mtu, RoceVersion};
+use xroce::{Backend, GidEntry, Mtu, RoceVersion};
 use xroce_datapath::netdev::{Nic, XdpSupport, attached_program_id};
 use xroce_netdev::{Interface, LinkState};
 
-use crate::kernel;
 use crate::tool::{self, Holder, Result, cells, or_dash, table};
+use crate::{backend, kernel};
 
 /// Show each interface, what it supports, and who is using it
 #[derive(clap::Args)]
@@ -41,6 +41,8 @@ struct Row {
     speed_mbps: Option<u32>,
     mtu: u32,
     roce_mtu: Option<u32>,
+    /// What its users have, or what this user would get.
+    backend: Option<&'static str>,
     native_xdp: Option<bool>,
     multi_buffer: Option<bool>,
     zero_copy: Option<bool>,
@@ -67,7 +69,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     let holders = Holder::all()?;
     let report = Report { interfaces: links.iter().map(|link| Row::new(link, &holders)).collect() };
     for link in &links {
-        if let Some((detail, remedy)) = GidEntry::complaint_about(link, &GidEntry::table_of(link)) {
+        if let Some((detail, remedy)) = GidEntry::complaint_about(link, &GidEntry::table_of(link, None)) {
             eprintln!("xroce: {detail}; {remedy}");
         }
     }
@@ -91,6 +93,7 @@ impl Report {
             "SPEED",
             "MTU",
             "ROCE MTU",
+            "BACKEND",
             "XDP",
             "ZERO-COPY",
             "USED BY",
@@ -112,25 +115,27 @@ impl Report {
 
 impl Row {
     fn new(link: &LinkState, holders: &[Holder]) -> Self {
-        let xdp = XdpSupport::query(link.ifindex);
+        let (xdp, xdp_program_id) =
+            (XdpSupport::query(link.ifindex), attached_program_id(link.ifindex).ok().flatten());
+        let used_by: Vec<_> =
+            holders.iter().filter(|it| it.running.interface_index == link.ifindex).cloned().collect();
+        let backend = (!link.loopback)
+            .then(|| backend::foresee(Backend::Auto, link, !used_by.is_empty(), xdp_program_id).0);
         Self {
             name: link.name.clone(),
             up: link.up,
             driver: Nic::query(&link.name).ok().and_then(|nic| nic.driver),
             speed_mbps: link.speed_mbps,
             mtu: link.mtu,
-            roce_mtu: roce_mtu(link.mtu, link.loopback).map(Mtu::bytes),
+            roce_mtu: roce_mtu(link.mtu, backend).map(Mtu::bytes),
+            backend: backend.map(Backend::name),
             native_xdp: xdp.map(|xdp| xdp.native),
             multi_buffer: xdp.map(|xdp| xdp.multi_buffer),
             zero_copy: xdp.map(|xdp| xdp.zero_copy),
             addresses: link.addresses.iter().map(|address| address.ip).collect(),
-            xdp_program_id: attached_program_id(link.ifindex).ok().flatten(),
-            used_by: holders
-                .iter()
-                .filter(|it| it.running.interface_index == link.ifindex)
-                .cloned()
-                .collect(),
-            gids: GidEntry::table_of(link).iter().map(GidRow::new).collect(),
+            xdp_program_id,
+            used_by,
+            gids: GidEntry::table_of(link, backend).iter().map(GidRow::new).collect(),
         }
     }
 
@@ -148,6 +153,7 @@ impl Row {
             &or_dash(self.speed_mbps.map(|speed| format!("{} Gb/s", f64::from(speed) / 1000.0))),
             &self.mtu.to_string(),
             &or_dash(self.roce_mtu),
+            &or_dash(self.backend),
             either(self.native_xdp, "native", "generic"),
             either(self.zero_copy, "yes", "no"),
             &users,
@@ -168,8 +174,12 @@ impl GidRow {
     }
 }
 
-/// The largest that a device would offer. One on the loopback interface does not use AF_XDP.
-fn roce_mtu(link_mtu_bytes: u32, loopback: bool) -> Option<Mtu> {
-    let largest = if loopback || kernel::has_multi_buffer() { Mtu::Bytes4096 } else { Mtu::Bytes2048 };
+/// The largest that a device would offer.
+fn roce_mtu(link_mtu_bytes: u32, backend: Option<Backend>) -> Option<Mtu> {
+    let largest = if backend != Some(Backend::Xdp) || kernel::has_multi_buffer() {
+        Mtu::Bytes4096
+    } else {
+        Mtu::Bytes2048
+    };
     Mtu::largest_for_link(link_mtu_bytes).min(Some(largest))
 }

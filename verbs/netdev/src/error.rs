@@ -11,17 +11,23 @@ pub enum NetdevError {
     #[error("there is no interface named {name:?}; choose one of {}", names(.existing))]
     NoSuchInterface { name: String, existing: Vec<String> },
 
-    #[error("{} is not an Ethernet interface; choose one of {}", text(.interface), names(.existing))]
-    NotEthernet { interface: String, existing: Vec<String> },
+    #[error("{} is not an Ethernet interface, which AF_XDP needs; use `--backend udp`", text(.interface))]
+    NotEthernet { interface: String },
 
-    #[error("{} is a {kind}, and frames arrive on its ports; use {} instead", text(.interface), ports_or_advice(.ports))]
+    #[error(
+        "{} is an ipvlan in L3 mode, which carries no Ethernet frames; use `--backend udp`, or L2 mode",
+        text(.interface)
+    )]
+    RoutedIpvlan { interface: String },
+
+    #[error("{} is a {kind}, and AF_XDP gets frames only on its ports; use {} instead", text(.interface), ports_or_advice(.ports))]
     Master { interface: String, kind: &'static str, ports: Vec<String> },
 
     #[error("{} is a standby port of {}; use {} instead", text(.interface), text(.bond), text(.active))]
     StandbyPort { interface: String, bond: String, active: String },
 
     #[error(
-        "{} spreads traffic over its ports, and a device sees only one; use active-backup mode, \
+        "{} spreads traffic over its ports, and AF_XDP sees only one; use `--backend udp` or active-backup mode, \
          or free a port with `ip link set {port} nomaster` and use {port}",
         text(.bond), port = text(.port)
     )]

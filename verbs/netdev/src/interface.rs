@@ -22,8 +22,7 @@ pub struct Interface {
 impl Interface {
     /// Opens an interface, even one that is not [usable](LinkState::check_usable) yet.
     ///
-    /// A VLAN interface stands for its parent. A port of a bridge, or the active port of an
-    /// active-backup bond, uses its master's addresses; the master is refused with the port's name.
+    /// A VLAN interface stands for its parent. A port of a bridge or a bond uses its master's addresses.
     pub fn open(name: &str) -> Result<Self, NetdevError> {
         Claim::check().map_err(NetdevError::system("read the interfaces"))?;
         let namespace = Namespace::current()?;
@@ -72,7 +71,7 @@ impl std::fmt::Debug for Interface {
     }
 }
 
-/// Every Ethernet and loopback interface in the calling thread's namespace, in order of index.
+/// Every interface in the calling thread's namespace, in order of index.
 /// VLAN interfaces appear through the addresses of their parents.
 pub fn interfaces() -> Result<Vec<LinkState>, NetdevError> {
     let mut netlink = open_netlink(&[])?;

@@ -17,6 +17,7 @@ const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_BOND_MODE: u16 = 1;
 const IFLA_BOND_ACTIVE_SLAVE: u16 = 2;
+const IFLA_IPVLAN_MODE: u16 = 1;
 const IFLA_INET6_CONF: u16 = 2;
 const BOND_MODE_ACTIVEBACKUP: u8 = 1;
 const DEVCONF_HOPLIMIT: usize = 1;
@@ -45,6 +46,8 @@ pub(crate) enum Kind {
         active: Option<u32>,
     },
     BalancedBond,
+    /// ipvlan in L3 mode, which takes only packets from the kernel's stack.
+    RoutedIpvlan,
     NotEthernet,
 }
 
@@ -124,6 +127,9 @@ fn ethernet_kind(attributes: Attributes<'_>) -> Kind {
         "bridge" => Kind::Bridge,
         "bond" if data.get(IFLA_BOND_MODE).0 == [BOND_MODE_ACTIVEBACKUP] => {
             Kind::ActiveBackupBond { active: data.get(IFLA_BOND_ACTIVE_SLAVE).u32() }
+        }
+        "ipvlan" if data.get(IFLA_IPVLAN_MODE).array().is_some_and(|mode| mode != [0; 2]) => {
+            Kind::RoutedIpvlan
         }
         "bond" | "team" => Kind::BalancedBond,
         _ => Kind::Ethernet,

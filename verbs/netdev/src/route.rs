@@ -126,8 +126,10 @@ pub(crate) fn find(
         // A link that is down has no routes, and is the better explanation.
         let (source, answer) = look_up(netlink, &sources, source.map(|source| source.ip), destination)
             .map_err(|error| state.check_usable().err().unwrap_or(error))?;
-        let next_hop =
-            neighbours.next_hop(netlink, source, answer.gateway.unwrap_or(destination), &shared.alarm);
+        let next_hop = match answer.gateway.unwrap_or(destination) {
+            ip if state.has_neighbours => neighbours.next_hop(netlink, source, ip, &shared.alarm),
+            ip => NextHop::fixed(ip, [0; 6]),
+        };
         (source, next_hop, answer.hop_limit)
     };
     let hop_limit = hop_limit.or_else(|| match destination {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use xroce_datapath::link::udp::Holder;
 use xroce_datapath::netdev::Mac;
 
 use crate::NetdevError;
@@ -41,6 +42,10 @@ pub struct LinkState {
     pub exists: bool,
     /// Whether it is the loopback interface.
     pub loopback: bool,
+    /// Whether a packet needs its next hop's MAC. In a tunnel it does not.
+    pub has_neighbours: bool,
+    /// Why AF_XDP cannot serve it, with the remedy.
+    pub xdp_obstacle: Option<String>,
     /// The speed, when the driver knows it.
     pub speed_mbps: Option<u32>,
     /// Usable addresses, the primary first. A VLAN that was opened by name leads. Otherwise
@@ -52,6 +57,14 @@ pub struct LinkState {
 }
 
 impl LinkState {
+    /// The holder of each address.
+    pub fn holders(&self) -> Vec<Holder> {
+        self.addresses
+            .iter()
+            .map(|&LocalAddress { ifindex, vlan, mac, .. }| Holder { ifindex, vlan, mac })
+            .collect()
+    }
+
     /// Says what keeps the device from carrying traffic, and the command that mends it.
     pub fn check_usable(&self) -> Result<(), NetdevError> {
         let interface = self.name.clone();

@@ -33,27 +33,32 @@ impl Topology {
     }
 
     pub fn devices(&self) -> impl Iterator<Item = Device> {
-        let devices =
-            self.links.iter().filter(|link| !matches!(link.kind, Kind::Vlan { .. } | Kind::NotEthernet));
+        let devices = self.links.iter().filter(|link| link.parent().is_none());
         devices.map(|link| Device { ifindex: link.ifindex, named_vlan: None })
     }
 
     /// The device that `name` stands for.
     pub fn device(&self, name: &str) -> Result<Device, NetdevError> {
-        let existing = || self.names(|link| link.kind != Kind::NotEthernet);
         let matches =
             |link: &&Link| link.name == name || link.alternative_names.iter().any(|other| other == name);
         let Some(named) = self.links.iter().find(matches) else {
-            return Err(NetdevError::NoSuchInterface { name: name.to_owned(), existing: existing() });
+            return Err(NetdevError::NoSuchInterface {
+                name: name.to_owned(),
+                existing: self.names(|_| true),
+            });
         };
         let parent = named.parent().and_then(|parent| self.link(parent));
         let link = parent.unwrap_or(named);
-        if link.kind == Kind::NotEthernet {
-            return Err(NetdevError::NotEthernet { interface: link.name.clone(), existing: existing() });
-        }
-        self.refuse_master(link)?;
-        self.refuse_partial_port(link)?;
         Ok(Device { ifindex: link.ifindex, named_vlan: parent.map(|_| named.ifindex) })
+    }
+
+    /// Says why AF_XDP would miss some of a link's traffic, or all.
+    fn check_xdp(&self, link: &Link) -> Result<(), NetdevError> {
+        match link.kind {
+            Kind::NotEthernet => Err(NetdevError::NotEthernet { interface: link.name.clone() }),
+            Kind::RoutedIpvlan => Err(NetdevError::RoutedIpvlan { interface: link.name.clone() }),
+            _ => self.refuse_master(link).and_then(|()| self.refuse_partial_port(link)),
+        }
     }
 
     /// A bond hands its XDP program to its ports, whose frames cannot reach a socket bound to the
@@ -129,6 +134,8 @@ impl Topology {
             up: link.up,
             exists: true,
             loopback: link.kind == Kind::Loopback,
+            has_neighbours: !matches!(link.kind, Kind::NotEthernet | Kind::RoutedIpvlan),
+            xdp_obstacle: self.check_xdp(link).err().map(|obstacle| obstacle.to_string()),
             speed_mbps: None,
             addresses,
             host_addresses,

@@ -13,6 +13,7 @@ use crate::peers::Peers;
 use crate::run_directory::RunDirectory;
 use crate::socket::Watched;
 use crate::timeouts::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
+use crate::uplink::Backend;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -22,14 +23,19 @@ pub(crate) fn enrol(
     interface: &str,
     directory: &RunDirectory,
     application: Application,
+    backend: Backend,
     peers: &mut Peers,
     waker: &Waker,
 ) -> Result<Option<(Member, u8)>> {
     let start = Instant::now();
     let left = || OWNER_TIMEOUT.checked_sub(start.elapsed()).ok_or_else(|| silence(interface));
     // One that has ended may be restarting, which a process that needs it waits for.
-    let may_return =
-        || start.elapsed() < TAKEOVER_TIMEOUT && directory.was_served() && xsk::check_capabilities().is_err();
+    let may_return = || {
+        backend != Backend::Udp
+            && start.elapsed() < TAKEOVER_TIMEOUT
+            && directory.was_served()
+            && xsk::check_capabilities().is_err()
+    };
     loop {
         match directory.dial_server() {
             Ok(Some(server)) => {

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use xroce_datapath::link::udp::UdpError;
 use xroce_datapath::port::xsk::XskError;
 
 /// The result of anything here.
@@ -29,6 +30,8 @@ pub enum Error {
     Incompatible(String),
     #[error(transparent)]
     Queues(#[from] XskError),
+    #[error(transparent)]
+    Udp(#[from] UdpError),
     #[error("{}", describe(.0))]
     System(#[from] io::Error),
 }

@@ -67,6 +67,7 @@ impl Share {
             share = Self::new(Service::new(link, &Settings { serving: None, ..settings.clone() })?);
             share.handle.settle()?;
         }
+        share.handle.service.lock().announce_backend()?;
         let handle = Arc::clone(&share.handle);
         let thread = xroce_datapath::thread::spawn("xroce-share".into(), move || handle.run());
         share.thread = Some(thread?);

@@ -15,6 +15,7 @@
 //! and no worker waits for it. Whoever needs a new link does, so that nothing is ever posted ahead of its lane.
 
 mod admission;
+mod choice;
 mod claim_file;
 mod claims;
 mod credentials;
@@ -42,6 +43,7 @@ mod sorting;
 mod spares;
 mod switch;
 mod timeouts;
+mod uplink;
 
 pub use credentials::{Credentials, Group, ROOT};
 pub use directory::{BindMode, Cover, ServicePort};
@@ -50,3 +52,4 @@ pub use handle::{GROUP_DELAY, Hold, Share, ShareHandle};
 pub use local::Settings;
 pub use service::Reach;
 pub use socket::refuse_descriptors;
+pub use uplink::{Backend, Sockets};

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use xroce_datapath::engine::{Engine, Mode};
+use xroce_datapath::link::udp::UdpConfig;
 use xroce_datapath::port::xsk::XskConfig;
 use xroce_datapath::wire::Qpn;
 use xroce_netdev::LinkState;
@@ -16,6 +17,7 @@ use crate::exchange::Exchange;
 use crate::message::Interest;
 use crate::run_directory::RunDirectory;
 use crate::switch::SwitchControl;
+use crate::uplink::Backend;
 
 /// What a device brings to an interface.
 #[derive(Clone)]
@@ -24,8 +26,12 @@ pub struct Settings {
     pub mode: Mode,
     /// How many they are.
     pub workers: usize,
+    /// The way to the network that it asks for.
+    pub backend: Backend,
     /// How to take the queues, should it come to own them.
     pub port: XskConfig,
+    /// How to open UDP sockets instead.
+    pub udp: UdpConfig,
     /// Whether it may read payloads straight from its peers' memory.
     pub pulls: bool,
     /// With a group to serve, it will only be the owner.
@@ -40,7 +46,9 @@ pub(crate) struct Local {
     pub exchange: Arc<Exchange>,
     pub on_departure: Arc<dyn Fn(u8) + Send + Sync>,
     pub link: LinkState,
+    pub backend: Backend,
     pub config: XskConfig,
+    pub udp: UdpConfig,
     /// Who opened the device. It stays theirs after a `setuid`.
     pub user: u32,
     pub pulls: bool,

@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use xroce_datapath::journal::Ack;
 use xroce_datapath::port::shm::{Depth, ShmPort};
-use xroce_datapath::port::xsk::{self, ProgramDescriptors, XskReport};
+use xroce_datapath::port::xsk::{self, ProgramDescriptors};
 
 use crate::directory::{BindMode, Blocks};
 use crate::error::{Error, Result};
@@ -14,6 +14,7 @@ use crate::local::Local;
 use crate::message::{Application, End, Interest, IpcMessage};
 use crate::peers::{Peers, adopt_acks, adopt_lane};
 use crate::socket::{Connection, Descriptor};
+use crate::uplink::Sockets;
 
 pub(crate) struct Member {
     pub connection: Connection,
@@ -29,7 +30,7 @@ pub(crate) struct Member {
 
 /// What an owner leaves to its successor.
 pub(crate) struct Inheritance {
-    pub sockets: XskReport,
+    pub sockets: Sockets,
     pub program: Option<ProgramDescriptors>,
 }
 

@@ -7,11 +7,11 @@ use std::io;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use xroce_datapath::port::xsk::XskReport;
 use xroce_datapath::wire::Qpn;
 
 use crate::directory::{BindMode, Blocks, ServicePort};
 use crate::error::Error;
+use crate::uplink::Sockets;
 
 /// Changes with these messages, the layout of a lane, or the offsets in the directory.
 const PROTOCOL: u32 = 3;
@@ -112,13 +112,13 @@ pub(crate) enum IpcMessage {
     Acks,
     /// Admits a member, after its lanes. The XDP program comes with it, if the member may inherit that.
     Welcome {
-        sockets: XskReport,
+        sockets: Sockets,
         /// From a server: the blocks that are alive.
         served: Option<Blocks>,
     },
     /// Gives way to a server. The XDP program comes with it, and then the owner's listener.
     Yield {
-        sockets: XskReport,
+        sockets: Sockets,
         /// The owner's and its members'.
         blocks: Blocks,
     },

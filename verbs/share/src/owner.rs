@@ -4,7 +4,6 @@
 //! and takes no descriptor from a member, so it relies on nothing that a member could have prepared.
 
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,13 +11,12 @@ use std::time::Instant;
 use xroce_datapath::limits::MAX_QUEUE_PAIRS;
 use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::{Depth, ShmPort};
-use xroce_datapath::port::xsk::{Attachment, XskPort};
 use xroce_datapath::wire::Gid;
 
 use crate::admission::{check_application, check_block, check_user};
 use crate::diagnostics;
 use crate::directory::Blocks;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ledger::Denial;
 use crate::local::Local;
 use crate::message::{Application, End, Interest, IpcMessage, Objection};
@@ -26,21 +24,18 @@ use crate::serving::Serving;
 use crate::socket::{self, Connection, Listener, Lobby, Ready, Watched};
 use crate::sorting;
 use crate::switch::{Groups, Policy};
+use crate::uplink::{Steered, Uplink};
 
 /// The most messages that one user's members may leave unread.
 const MAX_BACKLOG: usize = 2 * MAX_QUEUE_PAIRS as usize;
 
-type Steered = (IpAddr, Option<u16>);
-
 pub(crate) struct Owner {
-    pub attachment: Attachment,
+    pub uplink: Uplink,
     /// Its name is our claim to the interface, and so goes after the program.
     listener: Listener,
     lobby: Lobby,
     members: HashMap<u8, Member>,
     serving: Option<Serving>,
-    /// What the XDP program redirects.
-    steered: HashSet<Steered>,
     /// What the workers know of the groups.
     groups: Arc<Groups>,
 }
@@ -54,41 +49,24 @@ struct Member {
 }
 
 impl Owner {
-    pub fn new(
-        local: &Local,
-        listener: Listener,
-        serving: Option<Serving>,
-        attachment: Attachment,
-        ports: Vec<XskPort>,
-    ) -> Result<Self> {
-        let (workers, queues) = (local.engine.workers(), ports.len());
-        if queues < workers {
-            return Err(Error::Invalid(format!(
-                "{workers} workers need a queue each, and {} has {queues} in use; use fewer workers or add queues with `ethtool -L`",
-                local.name()
-            )));
-        }
-        let (lobby, members, steered, groups) = Default::default();
-        let mut owner = Self { attachment, listener, lobby, members, serving, steered, groups };
+    pub fn new(local: &Local, listener: Listener, serving: Option<Serving>, uplink: Uplink) -> Result<Self> {
+        let (lobby, members, groups) = Default::default();
+        let mut owner = Self { uplink, listener, lobby, members, serving, groups };
         owner.follow_link(local)?;
         // Those who have yet to come back must not have their traffic refused in their name.
         local.switch.set_company(owner.serving.is_some() || !local.others().is_empty());
-        ports
-            .into_iter()
-            .enumerate()
-            .for_each(|(number, port)| local.switch.add_port(number, Box::new(port)));
-        Ok(owner)
+        owner.uplink.connect(local).inspect_err(|_| local.switch.set_company(false)).map(|()| owner)
     }
 
     pub fn follow_link(&mut self, local: &Local) -> Result<()> {
         local.switch.set_policy(Policy {
             addresses: local.link.addresses.clone(),
             udp_port: local.config.udp_port,
-            max_frame_bytes: self.attachment.report().max_frame_bytes,
+            max_frame_bytes: self.uplink.report().max_frame_bytes(),
             isolated: local.serving.is_some(),
         });
-        let guarded = self.attachment.set_host_addresses(&local.link.host_addresses);
-        self.steer(local).and(guarded.map_err(Error::from))
+        let followed = self.uplink.follow_link(local);
+        self.steer(local).and(followed)
     }
 
     /// Brings the XDP program's table and the workers' into line with our addresses and everyone's groups.
@@ -107,17 +85,7 @@ impl Owner {
             self.groups = Arc::new(groups);
             local.switch.set_groups(Arc::clone(&self.groups));
         }
-        let kept: HashSet<_> = wanted.iter().collect();
-        for (ip, vlan) in self.steered.extract_if(|steered| !kept.contains(steered)) {
-            self.attachment.remove_address(ip, vlan)?;
-        }
-        for &(ip, vlan) in &wanted {
-            if !self.steered.contains(&(ip, vlan)) {
-                self.attachment.add_address(ip, vlan)?;
-                self.steered.insert((ip, vlan));
-            }
-        }
-        Ok(())
+        self.uplink.steer(&wanted)
     }
 
     pub fn watch(&self, watched: &mut Watched) {
@@ -159,7 +127,7 @@ impl Owner {
             };
             match &self.serving {
                 // Frames that are lent to the application keep the queues bound.
-                None if application.serving && self.attachment.frame_pool().capacity() == 0 => {
+                None if application.serving && self.uplink.frame_pool().is_none() => {
                     return Some(connection);
                 }
                 Some(serving) if serving.defers(user) => continue,
@@ -193,10 +161,10 @@ impl Owner {
     /// The name itself changes hands, so that no member can take it in between.
     pub fn give_way(mut self, local: &Local, mut server: Connection) {
         self.resign(local);
-        if let Ok(mut descriptors) = self.attachment.share() {
+        if let Ok(mut descriptors) = self.uplink.share() {
             descriptors.push(self.listener.0);
             let blocks = self.members.keys().copied().chain([local.engine.block()]).collect();
-            server.send_with(&IpcMessage::Yield { sockets: self.attachment.report(), blocks }, descriptors);
+            server.send_with(&IpcMessage::Yield { sockets: self.uplink.report(), blocks }, descriptors);
         }
     }
 
@@ -225,7 +193,7 @@ impl Owner {
         }
         // Whoever has the program can redirect the interface's frames.
         let inherits = application.privileged && user == local.user;
-        let program = if inherits { self.attachment.share()? } else { Vec::new() };
+        let program = if inherits { self.uplink.share()? } else { Vec::new() };
         let lanes: Vec<_> = (0..count).map(|_| ShmPort::create(Depth::Deep)).collect::<Result<_, _>>()?;
         let kept = lanes.iter().filter(|_| self.serving.is_some());
         let kept = kept.map(|(_, [memory, _])| memory.try_clone()).collect::<Result<_, _>>()?;
@@ -240,7 +208,7 @@ impl Owner {
             connection.send_with(&IpcMessage::Lane { number }, descriptors);
         }
         let served = self.serving.as_ref().map(|serving| serving.ledger.blocks());
-        connection.send_with(&IpcMessage::Welcome { sockets: self.attachment.report(), served }, program);
+        connection.send_with(&IpcMessage::Welcome { sockets: self.uplink.report(), served }, program);
         Ok((block, kept))
     }
 

@@ -10,10 +10,12 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use xroce_datapath::engine::Engine;
+use xroce_datapath::link::udp::UdpError;
 use xroce_datapath::port::FramePool;
-use xroce_datapath::port::xsk::{self, XskError, XskReport};
+use xroce_datapath::port::xsk::{self, XskError};
 use xroce_netdev::LinkState;
 
+use crate::choice;
 use crate::claims::Claims;
 use crate::credentials::ROOT;
 use crate::diagnostics;
@@ -30,6 +32,7 @@ use crate::run_directory::RunDirectory;
 use crate::serving::Serving;
 use crate::socket::{Connection, Listener, Name, Ready, Watched};
 use crate::switch::{SharedLink, SwitchControl};
+use crate::uplink::{Backend, Sockets};
 
 /// How long the port stays up without an owner. A takeover is over by then, and shows only as a delay.
 const GRACE: Duration = Duration::from_millis(500);
@@ -40,7 +43,7 @@ const PATIENT_INTERVAL: Duration = Duration::from_millis(100);
 /// How a device reaches the network.
 pub struct Reach {
     /// The owner's sockets.
-    pub sockets: XskReport,
+    pub sockets: Sockets,
     /// The owner's process ID, if it is another process.
     pub owner: Option<u32>,
 }
@@ -77,14 +80,15 @@ pub(crate) struct Service {
 
 impl Service {
     pub fn new(link: LinkState, settings: &Settings) -> Result<Self> {
-        let Settings { mode, workers, port: config, pulls, serving, on_departure } = settings.clone();
+        let Settings { mode, workers, backend, port: config, udp, pulls, serving, on_departure } =
+            settings.clone();
         let exchange = Exchange::new()?;
         let run_directory = (!link.loopback).then(|| RunDirectory::of(link.ifindex)).transpose()?;
         let (mut peers, name) = (Peers::default(), link.name.escape_debug().to_string());
         let application =
             Application { block: None, workers, udp_port: config.udp_port, privileged: true, serving: false };
         let enrolled = match run_directory.as_ref().filter(|_| serving.is_none()) {
-            Some(directory) => enrol(&name, directory, application, &mut peers, &exchange.waker)?,
+            Some(directory) => enrol(&name, directory, application, backend, &mut peers, &exchange.waker)?,
             None => None,
         };
         let (role, block) = match enrolled {
@@ -108,7 +112,9 @@ impl Service {
             exchange,
             on_departure,
             link,
+            backend,
             config,
+            udp,
             user: rustix::process::geteuid().as_raw(),
             pulls,
             serving,
@@ -156,17 +162,35 @@ impl Service {
 
     pub fn reach(&self) -> Option<Reach> {
         let owner = match &self.role {
-            Role::Owner(owner) => return Some(Reach { sockets: owner.attachment.report(), owner: None }),
+            Role::Owner(owner) => return Some(Reach { sockets: owner.uplink.report(), owner: None }),
             Role::Member(member) => member.connection.peer.process,
             Role::None | Role::Seeking(_) => 0,
         };
         Some(Reach { sockets: self.inheritance.as_ref()?.sockets.clone(), owner: Some(owner) })
     }
 
+    /// Says why `auto` came to UDP, or refuses an owner's backend that is not the one asked for.
+    pub fn announce_backend(&self) -> Result<()> {
+        let (Some(Reach { sockets, owner }), name) = (self.reach(), self.local.name()) else { return Ok(()) };
+        match (self.local.backend, sockets.fallback_reason()) {
+            (Backend::Auto, Some(reason)) => diagnostics::say(format_args!(
+                "using UDP sockets on {name}, since {reason}; `--backend udp` chooses them without this line"
+            )),
+            (asked @ (Backend::Xdp | Backend::Udp), _) if asked != sockets.backend() => {
+                let (owner, theirs) = (owner.unwrap_or(0), sockets.backend().name());
+                return Err(Error::Busy(format!(
+                    "{name} belongs to process {owner}, whose backend is {theirs}; end it, or use `--backend auto`"
+                )));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
     /// The frames that the queues can send in place, if there are any and they are ours.
     pub fn frame_pool(&self) -> Option<Arc<FramePool>> {
         let Role::Owner(owner) = &self.role else { return None };
-        Some(owner.attachment.frame_pool()).filter(|pool| pool.capacity() != 0).cloned()
+        owner.uplink.frame_pool().cloned()
     }
 
     /// The error for an owner that does not answer.
@@ -265,8 +289,7 @@ impl Service {
             Role::Owner(mut owner) => match owner.serve(&self.local, ready) {
                 None => Ok(Some(Role::Owner(owner))),
                 Some(server) => {
-                    self.inheritance =
-                        Some(Inheritance { sockets: owner.attachment.report(), program: None });
+                    self.inheritance = Some(Inheritance { sockets: owner.uplink.report(), program: None });
                     owner.give_way(&self.local, server);
                     self.cut_off_at = Instant::now();
                     Ok(None)
@@ -326,13 +349,17 @@ impl Service {
                 return self.apply(owner);
             }
         }
-        if let Err(missing) = xsk::check_capabilities() {
+        let may_use_udp = || !(is_excluded && directory.is_served()) && self.may_use_udp();
+        if let Err(missing) = xsk::check_capabilities()
+            && !may_use_udp()
+        {
             let name = self.local.name();
             if is_excluded {
                 return Err(directory.exclusion(name, self.local.user).into());
             }
+            let udp = if self.local.backend == Backend::Udp { "" } else { "; or use `--backend udp`" };
             let error = Error::Denied(format!(
-                "{missing}; or have root run `xroce serve {name}`, and in a container mount /run/xroce"
+                "{missing}; or have root run `xroce serve {name}`, and in a container mount /run/xroce{udp}"
             ));
             return Err(Setback { error, may_pass: !self.local.others().is_empty() });
         }
@@ -344,6 +371,10 @@ impl Service {
             None if !is_server => Ok(None),
             name => self.own(name, Blocks::default()).map(Some),
         }
+    }
+
+    fn may_use_udp(&self) -> bool {
+        choice::may_use_udp(&self.local, self.inheritance.as_ref(), self.cut_off_at.elapsed() > 2 * GRACE)
     }
 
     fn apply(&self, owner: Connection) -> Result<Option<Role>, Setback> {
@@ -373,39 +404,28 @@ impl Service {
 
     /// A server is told the blocks of an owner that gave way to it, and of that one's members.
     fn own(&mut self, name: Option<Listener>, expected: Blocks) -> Result<Role, Setback> {
-        let (link, mut config) = (&self.local.link, self.local.config.clone());
-        // The NIC may have been set up to steer RoCE to just these.
-        config.queues = config.queues.or_else(|| Some(self.inheritance.as_ref()?.sockets.queues.clone()));
-        if self.inheritance.is_some() {
-            // A device that began as a member has its pool on the heap.
-            config.pool_chunks = 0;
-        }
-        let program = self.inheritance.as_mut().and_then(|inheritance| inheritance.program.take());
-        let opened = match program.as_ref().zip(self.inheritance.as_ref()) {
-            Some((program, inheritance)) => {
-                xsk::take_over(&link.name, link.mtu, &config, (program, &inheritance.sockets))
+        let (may_use_udp, local) = (self.may_use_udp(), &self.local);
+        let opened = choice::open(local, self.inheritance.as_mut(), may_use_udp);
+        // The program or the port may be the last owner's, which is still ending, or kept by one who is about to take over.
+        let may_pass = match opened {
+            Err(Error::Queues(XskError::InterfaceHeld { .. })) => choice::is_contested(local),
+            Err(Error::Udp(UdpError::PortTaken { .. })) => {
+                choice::is_contested(local) || self.inheritance.is_some()
             }
-            None => xsk::open(&link.name, link.ifindex, link.mtu, &config),
+            _ => false,
         };
-        // The program may be the last owner's, kept attached by one who is about to take over.
-        let local = &self.local;
-        let is_contested = local.serving.is_some()
-            || !local.others().is_empty()
-            || local.run_directory.as_ref().is_some_and(RunDirectory::is_served);
-        let may_pass = matches!(opened, Err(XskError::InterfaceHeld { .. })) && is_contested;
-        let owner = opened.map_err(Error::from).and_then(|(attachment, ports)| {
-            match local.serving.as_ref().zip(local.run_directory.as_ref()) {
+        let owner =
+            opened.and_then(|uplink| match local.serving.as_ref().zip(local.run_directory.as_ref()) {
                 Some((group, directory)) => {
                     let listener = directory.listen(group)?;
                     let serving = Serving::new(local, directory.clone(), expected)?;
-                    Owner::new(local, listener, Some(serving), attachment, ports)
+                    Owner::new(local, listener, Some(serving), uplink)
                 }
                 None => {
                     let listener = name.expect("only a server does without");
-                    Owner::new(local, listener, None, attachment, ports)
+                    Owner::new(local, listener, None, uplink)
                 }
-            }
-        });
+            });
         self.may_own = owner.is_ok() || may_pass;
         owner.map(|owner| Role::Owner(Box::new(owner))).map_err(|error| Setback { error, may_pass })
     }

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::thread::CapabilitySet;
-use xroce_xdp::{DESCRIPTORS, Program};
+use xroce_xdp::Program;
 
 use super::binding::Binding;
 use super::error::Blame;
@@ -17,7 +17,7 @@ use super::layout::{CHUNK_BYTES, Layout, SEGMENT_BYTES};
 use super::port::Share;
 use super::socket::{Bound, Order, Socket};
 use super::umem::Umem;
-use super::{FramePool, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
+use super::{FramePool, ProgramDescriptors, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
 use crate::fork::{self, NotInherited};
 use crate::netdev::{Nic, XdpSupport, attached_program_id};
 use crate::port::MAX_FRAME_BYTES;
@@ -34,9 +34,6 @@ const SINGLE_BUFFER_FRAME_BYTES: usize = 3072;
 const LOADER_BYTES: usize = 48 << 20;
 /// The tables beside the UMEM, for each of its chunks.
 const BYTES_FOR_CHUNK: usize = 128;
-
-/// Copies of an XDP program's descriptors. They keep it attached, for their holder to [`take_over`].
-pub type ProgramDescriptors = [NotInherited<OwnedFd>; DESCRIPTORS];
 
 /// The XDP program on an open interface. Dropping this detaches it, unless it was [shared](Self::share).
 pub struct Attachment {

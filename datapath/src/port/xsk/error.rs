@@ -65,6 +65,10 @@ pub enum XskError {
     #[error("this kernel has no AF_XDP sockets; use one built with CONFIG_XDP_SOCKETS")]
     Unsupported,
 
+    #[error("this build has no AF_XDP; turn on the `xdp` feature of the xroce crate")]
+    NotBuilt,
+
+    #[cfg(feature = "xdp")]
     #[error("{interface}: {cause}")]
     Program { interface: String, cause: xroce_xdp::Error },
 
@@ -85,6 +89,7 @@ impl Blame {
         self.0.clone()
     }
 
+    #[cfg(feature = "xdp")]
     pub(super) fn program(&self, cause: xroce_xdp::Error) -> XskError {
         let interface = self.interface();
         match cause {

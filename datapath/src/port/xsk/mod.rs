@@ -2,9 +2,15 @@
 //!
 //! [`open`] sets it all up. `receive` and `transmit` track who owns each chunk, and reach the kernel
 //! only through the [`Rings`] seam, so the tests can run them against a model of a zero-copy driver.
+#![cfg_attr(not(feature = "xdp"), allow(dead_code))]
 
+#[cfg(not(feature = "xdp"))]
+mod absent;
+#[cfg(feature = "xdp")]
 mod attachment;
+#[cfg(feature = "xdp")]
 mod binding;
+#[cfg(feature = "xdp")]
 mod cloexec;
 mod config;
 mod error;
@@ -17,13 +23,18 @@ mod pool;
 mod port;
 mod receive;
 mod rings;
+#[cfg(feature = "xdp")]
 mod socket;
 #[cfg(test)]
 mod tests;
 mod transmit;
+#[cfg(feature = "xdp")]
 mod umem;
 
-pub use attachment::{Attachment, Needs, ProgramDescriptors, check_capabilities, needs, open, take_over};
+#[cfg(not(feature = "xdp"))]
+pub use absent::{Attachment, XskPort, check_capabilities, open, take_over};
+#[cfg(feature = "xdp")]
+pub use attachment::{Attachment, Needs, check_capabilities, needs, open, take_over};
 pub use config::{BusyPoll, XskConfig, XskReport, ZeroCopy};
 pub use error::XskError;
 pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};
@@ -32,4 +43,8 @@ pub use rings::Rings;
 pub use xroce_xdp::Mode as XdpMode;
 
 /// One queue of a network interface. A forked child may drop its copy, and must not use it.
+#[cfg(feature = "xdp")]
 pub type XskPort = RingPort<socket::Socket>;
+
+/// Copies of an XDP program's descriptors. They keep it attached, for their holder to [`take_over`].
+pub type ProgramDescriptors = [crate::fork::NotInherited<std::os::fd::OwnedFd>; xroce_xdp::DESCRIPTORS];

@@ -309,7 +309,7 @@ impl Requester {
         let (left, room) = (wqe.packets - index, limit.saturating_sub(flying));
         let (mut span, mut plan) = (1, Plan::ONE_PACKET);
         if needs_response {
-            let Some(responses) = self.responses_to_ask_for(endpoint, cx, &path.window, left, room) else {
+            let Some(responses) = self.responses_to_ask_for(endpoint, cx, allowance.piece, left, room) else {
                 return IDLE;
             };
             span = responses;

@@ -8,7 +8,7 @@ use super::Requester;
 use crate::queue::Flags;
 use crate::transport::Context;
 use crate::transport::endpoint::Endpoint;
-use crate::transport::window::{MAX_FLIGHT_PACKETS, TURN_PACKETS, Window};
+use crate::transport::window::{MAX_FLIGHT_PACKETS, TURN_PACKETS};
 
 const WORDS: usize = (MAX_FLIGHT_PACKETS / u64::BITS) as usize;
 
@@ -59,7 +59,7 @@ impl Requester {
         &self,
         endpoint: &Endpoint,
         cx: &Context,
-        window: &Window,
+        piece: u32,
         left: u32,
         room: u32,
     ) -> Option<u32> {
@@ -77,7 +77,7 @@ impl Requester {
             (span.unwrap_or(left), span.unwrap_or(left))
         } else {
             // With few requests allowed at once, each is longer.
-            (left.min(MAX_FLIGHT_PACKETS / u32::from(most)).min(room.max(1)), left.min(window.least_turn()))
+            (left.min(piece.max(MAX_FLIGHT_PACKETS / u32::from(most))).min(room.max(1)), left.min(piece))
         };
         (needed <= room || self.next == self.acknowledged).then_some(span)
     }

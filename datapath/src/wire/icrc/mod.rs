@@ -4,6 +4,7 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 pub(crate) mod arch;
+mod field;
 mod level;
 mod mask;
 pub(crate) mod polynomial;
@@ -11,6 +12,7 @@ mod portable;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::field::Field;
 pub(crate) use self::level::Level;
 use self::mask::Mask;
 use super::Framing;
@@ -66,6 +68,12 @@ impl Icrc {
     #[inline]
     pub(crate) fn checks_out(self) -> bool {
         self == Self::RESIDUE
+    }
+
+    /// The bits by which it does not.
+    #[inline]
+    pub(crate) fn error(self) -> u32 {
+        self.0 ^ Self::RESIDUE.0
     }
 
     /// As it goes on the wire.

@@ -10,6 +10,7 @@ use xroce_datapath::wire::Gid;
 use xroce_netdev::{LinkState, LocalAddress};
 
 use super::Limits;
+use crate::Backend;
 
 const PRIMARY_ENTRIES: usize = 2;
 
@@ -39,8 +40,8 @@ pub struct GidEntry {
 impl GidEntry {
     /// The table of a device that was opened on this link now.
     #[doc(hidden)]
-    pub fn table_of(link: &LinkState) -> Vec<Self> {
-        let mut table = GidTable::default();
+    pub fn table_of(link: &LinkState, backend: Option<Backend>) -> Vec<Self> {
+        let mut table = GidTable::new(backend);
         table.update(&link.addresses);
         table.entries().cloned().collect()
     }
@@ -48,6 +49,9 @@ impl GidEntry {
     /// Which of a link's addresses `table` has no room for, if any, and what to do about it.
     #[doc(hidden)]
     pub fn complaint_about(link: &LinkState, table: &[Self]) -> Option<(String, &'static str)> {
+        if table.len() < Limits::DEVICE.gid_entries as usize {
+            return None;
+        }
         let lacking = |version| {
             let mut lacking =
                 link.addresses.iter().filter(|it| !table.iter().any(|entry| entry.is(it, version)));
@@ -96,19 +100,30 @@ impl fmt::Display for GidEntry {
     }
 }
 
-/// Each index that was ever filled, and whether its address is there now.
-#[derive(Default)]
-pub(super) struct GidTable(Vec<(GidEntry, bool)>);
+pub(super) struct GidTable {
+    /// Each index that was ever filled, and whether its address is there now.
+    filled: Vec<(GidEntry, bool)>,
+    versions: &'static [RoceVersion],
+}
 
 impl GidTable {
+    /// RoCEv2 comes first, so that a scan for a usable entry meets no RoCEv1 before it. UDP cannot carry that.
+    pub fn new(backend: Option<Backend>) -> Self {
+        let versions = &[RoceVersion::V2, RoceVersion::V1];
+        Self {
+            filled: Vec::new(),
+            versions: if backend == Some(Backend::Udp) { &versions[..1] } else { versions },
+        }
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = &GidEntry> {
-        self.0.iter().filter_map(|(entry, present)| present.then_some(entry))
+        self.filled.iter().filter_map(|(entry, present)| present.then_some(entry))
     }
 
     /// Takes the interface's addresses, primary first. Returns whether the table changed.
     pub fn update(&mut self, addresses: &[LocalAddress]) -> bool {
         let before: Vec<_> = self.entries().cloned().collect();
-        for (entry, present) in &mut self.0 {
+        for (entry, present) in &mut self.filled {
             let current = addresses.iter().find(|address| entry.is(address, entry.version));
             *present = current.is_some();
             entry.address = current.unwrap_or(&entry.address).clone();
@@ -116,8 +131,7 @@ impl GidTable {
         if let Some(primary) = addresses.first() {
             (0..PRIMARY_ENTRIES).for_each(|index| self.put(index, primary, RoceVersion::V2));
         }
-        // RoCEv2 first, so that a scan for a usable entry meets no RoCEv1 before it.
-        for version in [RoceVersion::V2, RoceVersion::V1] {
+        for &version in self.versions {
             for address in addresses {
                 if !self.entries().any(|entry| entry.is(address, version))
                     && let Some(index) = self.vacancy()
@@ -130,8 +144,8 @@ impl GidTable {
     }
 
     fn vacancy(&self) -> Option<usize> {
-        let unused = (self.0.len() < Limits::DEVICE.gid_entries as usize).then_some(self.0.len());
-        unused.or_else(|| self.0.iter().rposition(|(_, present)| !present))
+        let unused = (self.filled.len() < Limits::DEVICE.gid_entries as usize).then_some(self.filled.len());
+        unused.or_else(|| self.filled.iter().rposition(|(_, present)| !present))
     }
 
     fn put(&mut self, index: usize, address: &LocalAddress, version: RoceVersion) {
@@ -139,9 +153,9 @@ impl GidTable {
             GidEntry { index: index as u32, gid: address.ip.into(), version, address: address.clone() },
             true,
         );
-        match self.0.get_mut(index) {
+        match self.filled.get_mut(index) {
             Some(place) => *place = entry,
-            None => self.0.push(entry),
+            None => self.filled.push(entry),
         }
     }
 }

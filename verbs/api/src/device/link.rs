@@ -12,7 +12,7 @@ use xroce_share::{Group, Settings, Share, ShareHandle};
 use super::limits::{claim_memory, engine_bytes};
 use crate::error::Explain;
 use crate::events::EventQueue;
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Backend, Config, Error, ErrorKind, Result};
 
 const MEMORY_INTERFACE: &str = "memory";
 const MEMORY_MTU_BYTES: u32 = 4200;
@@ -43,14 +43,25 @@ impl Link {
         let interface = Interface::open(name).map_err(Explain::explain)?;
         let state = interface.state();
         state.check_usable().map_err(Explain::explain)?;
+        if let (Backend::Xdp, Some(obstacle)) = (config.backend, &state.xdp_obstacle) {
+            return Err(Error::invalid(obstacle.clone()));
+        }
         if state.loopback && serving.is_some() {
             return Err(Error::invalid("the loopback interface needs no server; any user can open it"));
         }
         let departures = EventQueue::new()?;
         let queue = Arc::clone(&departures);
         let on_departure = Arc::new(move |block| _ = queue.push(0, block));
-        let settings =
-            Settings { mode, workers, port: config.port(), pulls: config.pull, serving, on_departure };
+        let settings = Settings {
+            mode,
+            workers,
+            backend: config.backend,
+            port: config.port(),
+            udp: config.udp(),
+            pulls: config.pull,
+            serving,
+            on_departure,
+        };
         let share = Share::open(state, &settings).map_err(Explain::explain)?;
         let engine = Arc::clone(&share.handle.engine);
         Ok((Self::Network { interface, share, departures }, engine))
@@ -80,6 +91,8 @@ impl Link {
                 up: true,
                 exists: true,
                 loopback: false,
+                has_neighbours: true,
+                xdp_obstacle: None,
                 speed_mbps: None,
                 addresses: vec![address.clone()],
                 host_addresses: vec![address.ip],
@@ -108,10 +121,15 @@ impl Link {
         self.share()?.frame_pool()
     }
 
+    /// The way to the network, if it has one.
+    pub fn backend(&self) -> Option<Backend> {
+        Some(self.share()?.reach()?.sockets.backend())
+    }
+
     /// The largest IP packet that the ports carry, whatever the interface's MTU.
     pub fn max_packet_bytes(&self) -> u32 {
         let reach = self.share().and_then(|share| share.reach());
-        (reach.map_or(MAX_FRAME_BYTES, |reach| reach.sockets.max_frame_bytes) - LINK_HEADER_BYTES) as u32
+        (reach.map_or(MAX_FRAME_BYTES, |reach| reach.sockets.max_frame_bytes()) - LINK_HEADER_BYTES) as u32
     }
 
     /// The way to `destination`, from `source` or the address that the kernel would choose.

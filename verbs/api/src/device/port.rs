@@ -87,7 +87,7 @@ impl PortState {
             max_packet_bytes: link.max_packet_bytes(),
             known: Mutex::new(Known {
                 link: link.state(),
-                gids: GidTable::default(),
+                gids: GidTable::new(link.backend()),
                 gid_complaint: None,
                 in_reach: true,
             }),

@@ -6,6 +6,7 @@ use xroce_datapath::engine::{Engine, Mode};
 use xroce_datapath::port::xsk::XdpMode;
 
 use super::Link;
+use crate::Backend;
 
 /// The path that a device's frames really take.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +14,10 @@ use super::Link;
 pub struct PathReport {
     /// The interface, or `memory`.
     pub interface: String,
+    /// [`Xdp`](Backend::Xdp) or [`Udp`](Backend::Udp); none on the loopback interface and the memory link.
+    pub backend: Option<Backend>,
+    /// Why it is UDP, unless that was asked for.
+    pub udp_reason: Option<String>,
     /// `native` or `generic`; none if no XDP program is involved.
     pub xdp_mode: Option<&'static str>,
     /// Why the mode is generic.
@@ -42,6 +47,9 @@ impl fmt::Display for PathReport {
         let because =
             |reason: &Option<String>| reason.as_ref().map_or(String::new(), |reason| format!(" ({reason})"));
         write!(f, "{}", self.interface.escape_debug())?;
+        if self.backend == Some(Backend::Udp) {
+            write!(f, ", UDP sockets{}", because(&self.udp_reason))?;
+        }
         if let Some(mode) = self.xdp_mode {
             let copying = if self.zero_copy { "zero-copy" } else { "copy mode" };
             write!(
@@ -71,7 +79,7 @@ impl Link {
         };
         let reach = self.share().and_then(|share| share.reach());
         let (sockets, owner_process) =
-            (reach.as_ref().map(|it| &it.sockets), reach.as_ref().and_then(|it| it.owner));
+            (reach.as_ref().and_then(|it| it.sockets.xdp()), reach.as_ref().and_then(|it| it.owner));
         let (xdp_mode, generic_reason) = match sockets.map(|sockets| &sockets.xdp_mode) {
             Some(XdpMode::Native) => (Some("native"), None),
             Some(XdpMode::Generic { reason }) => (Some("generic"), Some(reason.clone())),
@@ -79,6 +87,8 @@ impl Link {
         };
         PathReport {
             interface: self.state().name,
+            backend: reach.as_ref().map(|it| it.sockets.backend()),
+            udp_reason: reach.as_ref().and_then(|it| it.sockets.fallback_reason()).map(str::to_owned),
             xdp_mode,
             generic_reason,
             zero_copy: sockets.is_some_and(|sockets| sockets.zero_copy),

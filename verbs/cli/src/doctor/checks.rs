@@ -1,6 +1,6 @@
 //! The checks of this host: pure functions of the [`Facts`].
 
-use xroce::{GidEntry, Mtu};
+use xroce::{Backend, GidEntry, Mtu};
 use xroce_datapath::netdev::Stripping;
 
 use super::facts::Facts;
@@ -11,21 +11,25 @@ const OLDEST_KERNEL: [u32; 2] = [6, 1];
 /// The largest MTU that mlx5 fits in one buffer, whichever kind of XDP program it runs.
 const SINGLE_BUFFER_MTU: u32 = 3498;
 const STANDARD_UDP_PORT: u16 = 4791;
+const ANOTHER_PORT: &str = "set another XROCE_UDP_PORT on both ends";
 
 pub fn all(facts: &Facts) -> Vec<(&'static str, Finding)> {
-    vec![
-        ("interface", facts.interface()),
-        ("kernel", facts.kernel()),
-        ("capabilities", facts.capabilities()),
-        ("locked_memory", facts.locked_memory()),
-        ("xdp", facts.xdp()),
-        ("udp_port", facts.udp_port()),
-        ("vlan", facts.vlan()),
-        ("gids", facts.gids()),
-        ("queues", facts.queues()),
-        ("mtu", facts.mtu()),
-        ("numa", facts.numa()),
-    ]
+    let (first, last) = (
+        [("interface", facts.interface()), ("kernel", facts.kernel()), ("backend", facts.backend())],
+        [("gids", facts.gids()), ("mtu", facts.mtu()), ("numa", facts.numa())],
+    );
+    let own = match facts.backend {
+        Backend::Udp => vec![("udp_port", facts.socket_port()), ("receive_buffer", facts.receive_buffer())],
+        _ => vec![
+            ("capabilities", facts.capabilities()),
+            ("locked_memory", facts.locked_memory()),
+            ("xdp", facts.xdp()),
+            ("udp_port", facts.udp_port()),
+            ("vlan", facts.vlan()),
+            ("queues", facts.queues()),
+        ],
+    };
+    first.into_iter().chain(own).chain(last).collect()
 }
 
 /// A name as one word of a command that may be pasted into a shell.
@@ -64,7 +68,10 @@ impl Facts {
             "install Linux 6.6 or later, such as with `apt install -t bookworm-backports linux-image-amd64`";
         if version < OLDEST_KERNEL {
             Finding::failure(format!("Linux {release} is older than 6.1"), upgrade)
-        } else if version < kernel::MULTI_BUFFER && self.link.mtu >= Mtu::Bytes4096.link_mtu_bytes() {
+        } else if self.backend == Backend::Xdp
+            && version < kernel::MULTI_BUFFER
+            && self.link.mtu >= Mtu::Bytes4096.link_mtu_bytes()
+        {
             Finding::warning(
                 format!("Linux {release} has no multi-buffer AF_XDP, so the RoCE MTU is 2048"),
                 upgrade,
@@ -119,46 +126,48 @@ impl Facts {
         }
     }
 
-    fn udp_port(&self) -> Finding {
-        let (port, is_standard) = (self.config.udp_port, self.config.udp_port == STANDARD_UDP_PORT);
-        let another = "set another XROCE_UDP_PORT on both ends";
-        match (self.hardware_rdma_devices.first(), self.rxe_devices.first()) {
-            (Some(device), _) if is_standard => {
-                let pci = self.nic.pci_address.as_deref().unwrap_or_default();
-                let taken = |verb| {
-                    format!("hardware RoCE ({}) {verb} UDP port {port} before XDP sees it", word(device))
-                };
-                match self.nic.driver.as_deref() {
-                    Some("mlx5_core") => Finding::failure(
-                        taken("takes"),
-                        format!(
-                            "run `devlink dev param set pci/{pci} name enable_roce value false cmode driverinit` \
-                             and `devlink dev reload pci/{pci}`, or {another}"
-                        ),
-                    ),
-                    Some("bnxt_en") => Finding::warning(
-                        taken("may take"),
-                        format!("run `modprobe -r bnxt_re`, or {another}"),
-                    ),
-                    _ => Finding::warning(
-                        taken("may take"),
-                        format!("unload its driver with `modprobe -r`, or {another}"),
-                    ),
-                }
+    pub(super) fn hardware_takes_port(&self) -> Option<Finding> {
+        let port = self.config.udp_port;
+        let device = self.hardware_rdma_devices.first().filter(|_| port == STANDARD_UDP_PORT)?;
+        let pci = self.nic.pci_address.as_deref().unwrap_or_default();
+        let taken = |verb| {
+            format!("hardware RoCE ({}) {verb} UDP port {port} before the kernel sees it", word(device))
+        };
+        Some(match self.nic.driver.as_deref() {
+            Some("mlx5_core") => Finding::failure(
+                taken("takes"),
+                format!(
+                    "run `devlink dev param set pci/{pci} name enable_roce value false cmode driverinit` \
+                     and `devlink dev reload pci/{pci}`, or {ANOTHER_PORT}"
+                ),
+            ),
+            Some("bnxt_en") => {
+                Finding::warning(taken("may take"), format!("run `modprobe -r bnxt_re`, or {ANOTHER_PORT}"))
             }
-            (_, Some(device)) if is_standard => Finding::warning(
+            _ => Finding::warning(
+                taken("may take"),
+                format!("unload its driver with `modprobe -r`, or {ANOTHER_PORT}"),
+            ),
+        })
+    }
+
+    fn udp_port(&self) -> Finding {
+        let port = self.config.udp_port;
+        match (self.hardware_takes_port(), self.rxe_devices.first()) {
+            (Some(finding), _) => finding,
+            (_, Some(device)) if port == STANDARD_UDP_PORT => Finding::warning(
                 format!(
                     "rxe ({}) uses UDP port {port} here, and gets nothing while xroce runs",
                     word(device)
                 ),
-                format!("run `rdma link delete {}`, or {another}", word(device)),
+                format!("run `rdma link delete {}`, or {ANOTHER_PORT}", word(device)),
             ),
-            _ if self.udp_port_is_bound => Finding::warning(
+            _ if self.udp_port_holder.is_some() => Finding::warning(
                 format!(
                     "a socket is bound to UDP port {port}, and gets nothing from {} while xroce runs",
                     self.name()
                 ),
-                format!("find it with `ss -uanp sport = :{port}` or `rdma link`, or {another}"),
+                format!("find it with `ss -uanp sport = :{port}` or `rdma link`, or {ANOTHER_PORT}"),
             ),
             _ => Finding::ok(format!("nothing else uses UDP port {port}")),
         }
@@ -196,7 +205,7 @@ impl Facts {
     }
 
     fn gids(&self) -> Finding {
-        match GidEntry::complaint_about(&self.link, &GidEntry::table_of(&self.link)) {
+        match GidEntry::complaint_about(&self.link, &GidEntry::table_of(&self.link, Some(self.backend))) {
             Some((detail, remedy)) => Finding::warning(detail, remedy),
             None => Finding::ok("every address has its entries"),
         }
@@ -253,7 +262,7 @@ impl Facts {
             self.xdp.unwrap_or_default(),
             format!("run `ip link set {name} mtu {SINGLE_BUFFER_MTU}`, for RoCE MTU 2048"),
         );
-        match link_mtu > SINGLE_BUFFER_MTU {
+        match self.backend == Backend::Xdp && link_mtu > SINGLE_BUFFER_MTU {
             true if xdp.native && !xdp.multi_buffer => Finding::warning(
                 format!("MTU {link_mtu} costs native XDP, which this driver has for one buffer only"),
                 lower,

@@ -4,16 +4,26 @@ use std::fs;
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
-use xroce::{Config, parse};
+use xroce::{Backend, Config, parse};
+use xroce_datapath::link::udp::{UdpError, UdpReport, UdpSockets, port_holder};
 use xroce_datapath::netdev::{Nic, XdpSupport, attached_program_id};
 use xroce_datapath::port::xsk::{self, Needs, XskError};
 use xroce_netdev::LinkState;
 
+use crate::backend;
 use crate::tool::{Error, Holder, Result};
 
 pub struct Facts {
     pub config: Config,
     pub link: LinkState,
+    pub backend: Backend,
+    /// Why `auto` is not AF_XDP.
+    pub udp_reason: Option<String>,
+    pub receive_buffer_bytes: usize,
+    /// Why UDP sockets did not open, where they would be the first.
+    pub udp_error: Option<UdpError>,
+    /// Whether the processes there are another user's, with no server among them.
+    pub is_another_users: bool,
     pub nic: Nic,
     pub xdp: Option<XdpSupport>,
     pub needs: std::result::Result<Needs, XskError>,
@@ -24,8 +34,8 @@ pub struct Facts {
     pub xdp_program_id: Option<u32>,
     /// The xroce processes on the interface.
     pub users: Vec<String>,
-    /// Whether a socket of the kernel's is bound to RoCE's UDP port.
-    pub udp_port_is_bound: bool,
+    /// Who has a socket on RoCE's UDP port.
+    pub udp_port_holder: Option<String>,
     pub rxe_devices: Vec<String>,
     pub hardware_rdma_devices: Vec<String>,
     /// The cores that workers would run on.
@@ -42,17 +52,43 @@ impl Facts {
             .is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK));
         let users =
             Holder::all()?.into_iter().filter(|holder| holder.running.interface_index == link.ifindex);
+        let holders: Vec<_> = users.collect();
+        let is_strangers = |holder: &Holder| ![0, rustix::process::geteuid().as_raw()].contains(&holder.uid);
+        let users: Vec<_> = holders.iter().map(Holder::process).collect();
+        let xdp_program_id = attached_program_id(link.ifindex).ok().flatten();
+        let (mut backend, mut udp_reason) =
+            backend::foresee(config.backend, &link, !users.is_empty(), xdp_program_id);
+        let (needs, lockable_bytes) = (
+            xsk::needs(&link.name, &config.port()),
+            getrlimit(Resource::Memlock).current.filter(|_| !may_lock_all),
+        );
+        if (config.backend, backend, users.is_empty()) == (Backend::Auto, Backend::Xdp, true)
+            && let (Ok(needs), Some(limit)) = (&needs, lockable_bytes)
+            && limit < needs.locked_bytes as u64
+        {
+            (backend, udp_reason) = (Backend::Udp, Some("`ulimit -l` is too low for AF_XDP".to_owned()));
+        }
+        let workers = config.cores.len().max(config.workers as usize);
+        let udp = UdpReport::of(&config.udp(), workers)
+            .map_err(|error| Error::Other(format!("cannot open a UDP socket: {error}")))?;
         let near_cores =
             |node| parse::list(&read(&format!("/sys/devices/system/node/node{node}/cpulist"))).ok();
         Ok(Self {
             xdp: XdpSupport::query(link.ifindex),
-            needs: xsk::needs(&link.name, &config.port()),
+            needs,
             kernel_release: rustix::system::uname().release().to_string_lossy().into_owned(),
             missing_capabilities: xsk::check_capabilities().err(),
-            lockable_bytes: getrlimit(Resource::Memlock).current.filter(|_| !may_lock_all),
-            xdp_program_id: attached_program_id(link.ifindex).ok().flatten(),
-            users: users.map(|holder| holder.process()).collect(),
-            udp_port_is_bound: udp_port_is_bound(config.udp_port),
+            lockable_bytes,
+            udp_error: (backend == Backend::Udp && users.is_empty())
+                .then(|| UdpSockets::open(&config.udp(), 1)?.bind(&link.holders()))
+                .and_then(|tried| tried.err()),
+            is_another_users: !holders.is_empty() && holders.iter().all(is_strangers),
+            xdp_program_id,
+            users,
+            backend,
+            udp_reason,
+            receive_buffer_bytes: udp.receive_buffer_bytes,
+            udp_port_holder: port_holder(config.udp_port),
             rxe_devices: rxe_devices(&link),
             hardware_rdma_devices: nic.rdma_devices(),
             cores: if config.cores.is_empty() { allowed_cores() } else { config.cores.clone() },
@@ -67,11 +103,6 @@ impl Facts {
 /// A file's text, which is empty if it cannot be read.
 fn read(path: &str) -> String {
     fs::read_to_string(path).unwrap_or_default()
-}
-
-fn udp_port_is_bound(port: u16) -> bool {
-    let (table, suffix) = (read("/proc/net/udp") + &read("/proc/net/udp6"), format!(":{port:04X}"));
-    table.lines().any(|row| row.split_whitespace().nth(1).is_some_and(|local| local.ends_with(&suffix)))
 }
 
 /// Only an rxe device has a `parent`.

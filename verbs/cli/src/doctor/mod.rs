@@ -1,19 +1,21 @@
 //! `xroce doctor`: why RDMA would fail or be slow on an interface, and the command that mends it.
 //!
 //! [`facts`] reads the machine once, and [`checks`] judges that reading, so a NIC that is not here can
-//! still be tested. Only [`peer`] sends anything: neighbour solicitations and pings.
+//! still be tested. Only [`peer`] and [`probe`] send anything: neighbour solicitations, pings and a datagram.
 
 mod checks;
 mod facts;
 mod finding;
 mod peer;
+mod probe;
 #[cfg(test)]
 mod tests;
+mod udp;
 
 use std::process::ExitCode;
 
 use serde::Serialize;
-use xroce::Config;
+use xroce::{Backend, Config};
 use xroce_netdev::Interface;
 
 use self::facts::Facts;
@@ -31,6 +33,10 @@ pub struct Arguments {
     /// Check the way to this host too
     #[arg(value_parser = xroce::parse::host)]
     peer: Option<String>,
+
+    /// Wait up to a minute for a peer's doctor, and tell it whether a firewall or NAT is in the way
+    #[arg(long, conflicts_with = "peer")]
+    answer: bool,
 
     /// Print one JSON document
     #[arg(long)]
@@ -54,8 +60,14 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     let config = Config::from_env()?;
     let findings = match Interface::open(&arguments.interface) {
         Ok(interface) => {
-            let mut findings = checks::all(&Facts::read(interface.state(), config)?);
-            findings.extend(arguments.peer.iter().flat_map(|name| peer::check(&interface, name)));
+            let facts = Facts::read(interface.state(), config)?;
+            let (mut findings, port) = (checks::all(&facts), facts.config.udp_port);
+            let probed_port = (facts.backend == Backend::Udp).then_some(port);
+            findings
+                .extend(arguments.peer.iter().flat_map(|name| peer::check(&interface, name, probed_port)));
+            if arguments.answer {
+                findings.push(("udp_path", probe::answer(&facts.link, port)?));
+            }
             findings
         }
         Err(error) => vec![("interface", Finding::from_error(error))],

@@ -8,8 +8,10 @@ use xroce_netdev::{Interface, Route, echo};
 
 use super::checks::word;
 use super::finding::Finding;
+use super::probe;
 
-pub fn check(interface: &Interface, name: &str) -> Vec<(&'static str, Finding)> {
+/// The way to `udp_port` is probed too, if one is given.
+pub fn check(interface: &Interface, name: &str, udp_port: Option<u16>) -> Vec<(&'static str, Finding)> {
     let (peer, route) = match find_route(interface, name) {
         Ok(found) => found,
         Err(finding) => return vec![("route", finding)],
@@ -26,6 +28,7 @@ pub fn check(interface: &Interface, name: &str) -> Vec<(&'static str, Finding)> 
             let mac = mac_text(mac);
             findings.push(("neighbour", Finding::ok(format!("{next_hop} is at {mac}"))));
             findings.push(("path_mtu", path_mtu(&route, peer)));
+            findings.extend(udp_port.map(|port| ("udp_path", probe::check(source, peer, port))));
         }
         Err(error) => findings.push(("neighbour", Finding::from_error(error))),
     }

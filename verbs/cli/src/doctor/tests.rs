@@ -1,6 +1,6 @@
 //! The findings that need hardware, on readings such as that hardware gives.
 
-use xroce::Config;
+use xroce::{Backend, Config};
 use xroce_datapath::netdev::{Nic, Stripping, XdpSupport};
 use xroce_datapath::port::xsk::Needs;
 
@@ -36,7 +36,12 @@ fn connectx(change: impl FnOnce(&mut Facts)) -> Facts {
         lockable_bytes: None,
         xdp_program_id: None,
         users: Vec::new(),
-        udp_port_is_bound: false,
+        udp_port_holder: None,
+        backend: Backend::Xdp,
+        udp_reason: None,
+        udp_error: None,
+        is_another_users: false,
+        receive_buffer_bytes: 8 << 20,
         rxe_devices: Vec::new(),
         hardware_rdma_devices: Vec::new(),
         cores: vec![8, 9],
@@ -62,6 +67,14 @@ fn hardware_roce_is_turned_off_in_its_drivers_way() {
     assert_finds("udp_port", Verdict::Warning, "modprobe -r bnxt_re", |facts| {
         facts.hardware_rdma_devices.push("bnxt_re0".into());
         facts.nic.driver = Some("bnxt_en".into());
+    });
+}
+
+#[test]
+fn hardware_roce_is_in_the_way_of_udp_sockets_too() {
+    assert_finds("udp_port", Verdict::Failure, "enable_roce value false", |facts| {
+        facts.hardware_rdma_devices.push("mlx5_0".into());
+        facts.backend = Backend::Udp;
     });
 }
 

@@ -9,7 +9,7 @@ use crate::support::{XROCE, finish};
 
 /// Runs `BEFORE xroce doctor ARGUMENTS` in a shell, and returns the findings that are not ok.
 #[track_caller]
-fn complaints(host: &Host, before: &str, arguments: &str) -> Vec<String> {
+pub fn complaints(host: &Host, before: &str, arguments: &str) -> Vec<String> {
     let output =
         finish(host.command("sh").args(["-c", &format!("{before} {XROCE:?} doctor --json {arguments}")]));
     let report: Value = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output}"));
@@ -24,7 +24,7 @@ fn complaints(host: &Host, before: &str, arguments: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_only(complaints: Vec<String>, start: &str, words: &str) {
+pub fn assert_only(complaints: Vec<String>, start: &str, words: &str) {
     assert!(
         matches!(&complaints[..], [only] if only.starts_with(start) && only.contains(words)),
         "{complaints:#?}"
@@ -49,9 +49,13 @@ fn what_the_process_lacks_is_named() {
     let [host, _peer] = &veth_pair(Wire { queues: 4, ..Wire::default() });
     for (before, start, words) in [
         ("setarch --uname-2.6", "failure: kernel", "older than 6.1"),
-        ("setpriv --bounding-set -net_raw --inh-caps -all", "failure: capabilities", "setcap"),
         (
-            "prlimit --memlock=65536 setpriv --bounding-set -ipc_lock --inh-caps -all",
+            "XROCE_BACKEND=xdp setpriv --bounding-set -net_raw --inh-caps -all",
+            "failure: capabilities",
+            "setcap",
+        ),
+        (
+            "XROCE_BACKEND=xdp prlimit --memlock=65536 setpriv --bounding-set -ipc_lock --inh-caps -all",
             "failure: locked_memory",
             "--memlock=41943040",
         ),
@@ -76,7 +80,11 @@ fn what_is_wrong_with_the_interface_is_named() {
     let source = r#"__attribute__((section("xdp"))) int pass(void *context) { return 2; }"#;
     host.sh(&format!("echo '{source}' | clang -O2 -target bpf -c -x c -o {object:?} -"));
     for (stage, start, words) in [
-        (format!("ip link set eth0 xdp object {object:?} section xdp;"), "failure: xdp", "eth0 xdp off"),
+        (
+            format!("ip link set eth0 xdp object {object:?} section xdp; XROCE_BACKEND=xdp"),
+            "failure: xdp",
+            "eth0 xdp off",
+        ),
         ("ip link set dev eth0 xdp off; ip link set eth0 mtu 300;".into(), "failure: mtu", "mtu 1500"),
         (
             "ip link set eth0 mtu 1500; ip address flush eth0; ip link set eth0 down;".into(),
@@ -87,8 +95,11 @@ fn what_is_wrong_with_the_interface_is_named() {
         assert_only(complaints(host, &stage, "eth0"), start, words);
     }
     assert_only(complaints(host, "", "eht0"), "failure: interface", "lo, eth0");
-    let bridge = "ip link add br0 type bridge; ip link set eth0 master br0;";
-    assert_only(complaints(host, bridge, "br0"), "failure: interface", "use eth0 instead");
+    host.sh("ip link add br0 up type bridge; ip link set eth0 master br0 up; ip address add 198.18.0.1/24 dev br0");
+    host.wait_for_carrier("br0");
+    assert_eq!(complaints(host, "", "br0"), [""; 0]);
+    let refusal = &complaints(host, "XROCE_BACKEND=xdp", "br0")[0];
+    assert!(refusal.starts_with("failure: backend") && refusal.contains("use eth0 instead"), "{refusal}");
 }
 
 #[test]

@@ -19,3 +19,4 @@ mod semantics;
 mod sharing;
 mod stock;
 mod support;
+mod udp;

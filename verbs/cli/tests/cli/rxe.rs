@@ -20,12 +20,12 @@ use crate::support::{MEETING_PORT, XROCE, compile, start_cm_server};
 
 #[test]
 fn xroce_works_with_rxe_as_client_and_as_server() {
-    require_guest!("cc", "nft", "tcpdump", "tshark", "rping", "ibv_rc_pingpong", "ib_write_bw");
+    require_guest!("cc", "ethtool", "nft", "tcpdump", "tshark", "rping", "ibv_rc_pingpong", "ib_write_bw");
     let (_alone, (bridge, [host])) = (exclusive(), Bridge::with_hosts(Wire::default()));
     let guest = Guest::boot(&bridge);
     let mut runs = Runs::default();
     for role in [Role::Client, Role::Server] {
-        let pair = Pair { bridge: &bridge, host: &host, guest: &guest, role };
+        let pair = Pair { bridge: &bridge, host: &host, guest: &guest, role, backend: "xdp" };
         connection_manager(&mut runs, pair);
         rejections(&mut runs, pair);
         pingpongs(&mut runs, pair);
@@ -33,6 +33,13 @@ fn xroce_works_with_rxe_as_client_and_as_server() {
         benchmark(&mut runs, pair);
         loss(&mut runs, pair);
     }
+    host.sh("ethtool -K eth0 tx-udp-segmentation off tx off");
+    let capture = bridge.capture("udp port 4791");
+    for role in [Role::Client, Role::Server] {
+        udp(&mut runs, Pair { bridge: &bridge, host: &host, guest: &guest, role, backend: "udp" });
+    }
+    runs.run("udp: ICRCs".to_owned(), || capture.finish().check_icrc());
+    runs.run("udp: interfaces".to_owned(), || crate::udp::it_serves_bonds_vlans_ipvlans_and_tunnels(&guest));
     runs.run("VLANs".to_owned(), || networks::vlans_work_against_rxe_and_the_wrong_one_is_named(&guest));
     assert!(runs.passed > 0 && runs.failed.is_empty(), "{} passed; failed: {:#?}", runs.passed, runs.failed);
 }
@@ -117,6 +124,20 @@ fn benchmark(runs: &mut Runs, pair: Pair) {
     }
 }
 
+/// Trains both ways, in both families, and datagrams.
+fn udp(runs: &mut Runs, pair: Pair) {
+    let ipv6 = if pair.role == Role::Client { pair.guest.ipv6 } else { pair.host.ipv6 };
+    for (server, client) in [("-s", "-a SERVER".to_owned()), ("-s -a ::", format!("-a {ipv6}"))] {
+        runs.run(pair.name(&format!("rping {server}")), || {
+            let [server, client] =
+                [server, &format!("-c -v {client}")].map(|it| format!("rping -V -C 3 -S 20001 {it}"));
+            let [client, _] = pair.converse(&client, &server, Listens::Cm(7174));
+            assert!(client.stdout.contains("rdma-ping-2:"), "{client}");
+        });
+    }
+    pingpongs(runs, pair);
+}
+
 /// Two thousand packets a run, so that some are sure to be lost.
 fn loss(runs: &mut Runs, pair: Pair) {
     for (program, size, flags) in [
@@ -182,11 +203,12 @@ struct Pair<'a> {
     host: &'a Host,
     guest: &'a Guest,
     role: Role,
+    backend: &'static str,
 }
 
 impl Pair<'_> {
     fn name(self, run: &str) -> String {
-        format!("{:?}: {run}", self.role)
+        format!("{}: {:?}: {run}", self.backend, self.role)
     }
 
     /// Runs one command line at both ends, which meet over TCP.
@@ -229,7 +251,7 @@ impl Pair<'_> {
         let mut command = self.host.command("nice");
         command.args(["-n", "3"]);
         if !line.contains("xroce-bench") {
-            command.args([XROCE, "run", "-d", INTERFACE, "--"]);
+            command.args([XROCE, "run", "--backend", self.backend, "-d", INTERFACE, "--"]);
         }
         command
     }

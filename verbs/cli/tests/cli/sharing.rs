@@ -93,7 +93,7 @@ fn an_ordinary_user_runs_perftest_and_rping_on_lo() {
 fn xroce_serve_admits_its_group_and_tells_others_why_not() {
     require!("setpriv", "ib_write_bw");
     let (_alone, [a, b], xroce) = (exclusive(), veth_pair(Wire::default()), Installation::new());
-    let refused = finish(&mut xroce.run(&a, IN_GROUP, INTERFACE, "ibv_devinfo"));
+    let refused = finish(xroce.run(&a, IN_GROUP, INTERFACE, "ibv_devinfo").env("XROCE_BACKEND", "xdp"));
     assert_explains(&refused, &["CAP_NET_RAW", "xroce serve eth0"]);
 
     let _server = serve(&a);
@@ -102,8 +102,10 @@ fn xroce_serve_admits_its_group_and_tells_others_why_not() {
     assert!(client.succeeded().stdout.contains(" 65536 "));
     remote.succeed(LIMIT);
 
-    let refused = finish(&mut xroce.run(&a, OUTSIDER, INTERFACE, "ibv_devinfo"));
-    assert_explains(&refused, &["only group 61000", "user 61002", "usermod"]);
+    for backend in ["auto", "udp"] {
+        let refused = finish(xroce.run(&a, OUTSIDER, INTERFACE, "ibv_devinfo").env("XROCE_BACKEND", backend));
+        assert_explains(&refused, &["only group 61000", "user 61002", "usermod"]);
+    }
     assert_explains(
         &finish(a.command(XROCE).args(["serve", INTERFACE, "--group", GROUP])),
         &["serves eth0 already"],

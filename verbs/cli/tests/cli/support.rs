@@ -51,10 +51,15 @@ pub fn converse(hosts: &[Host; 2], program: impl AsRef<OsStr>, arguments: &str, 
 #[track_caller]
 pub fn start_cm_server(run: &mut Command, line: &str) -> Process {
     run.args(["sh", "-c", r#"LD_PRELOAD="$0:$LD_PRELOAD" exec "$@""#]);
-    run.arg(compile_with("listening", &["-shared", "-fPIC"]));
+    run.arg(compile_listening());
     let mut server = Process::spawn(run.args(line.split_whitespace()));
     server.wait_for_line("rdma_listen has returned", LIMIT);
     server
+}
+
+/// The library by which such a server says that it listens.
+pub fn compile_listening() -> PathBuf {
+    compile_with("listening", &["-shared", "-fPIC"])
 }
 
 /// Runs a case of `c/PROGRAM.c` that has two ends. Returns the client's output and the server's.

@@ -18,7 +18,8 @@ fn addresses(topology: &Topology, name: &str) -> Vec<String> {
 }
 
 fn refusal(topology: &Topology, name: &str) -> String {
-    topology.device(name).unwrap_err().to_string()
+    let obstacle = |device| topology.state(device).unwrap().xdp_obstacle.unwrap();
+    topology.device(name).map_or_else(|error| error.to_string(), obstacle)
 }
 
 fn trunk() -> Topology {
@@ -80,7 +81,7 @@ fn bonded(kind: Kind) -> Topology {
 }
 
 #[test]
-fn only_the_active_port_of_a_bond_opens() {
+fn only_the_active_port_of_a_bond_suits_af_xdp() {
     let bonded = bonded(Kind::ActiveBackupBond { active: Some(1) });
     assert_eq!(addresses(&bonded, "eth0"), ["198.18.0.1 bond0 None", "198.18.7.1 bond0.7 Some(7)"]);
     for name in ["eth1", "bond0", "bond0.7"] {

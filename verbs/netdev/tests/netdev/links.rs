@@ -52,7 +52,7 @@ fn an_unusable_interface_says_what_to_do() {
     let [a, b] = veth_pair(Wire::default());
     assert_says(a.run(|| Interface::open("eth9")), "no interface named \"eth9\"; choose one of lo, eth0");
     a.ip("tuntap add tun0 mode tun");
-    assert_says(a.run(|| Interface::open("tun0")), "tun0 is not an Ethernet interface");
+    assert!(open(&a, "tun0").state().xdp_obstacle.unwrap().contains("tun0 is not an Ethernet interface"));
     a.ip("address flush dev eth0");
     assert_says(open(&a, "eth0").state().check_usable(), "`ip address add ADDRESS/PREFIX dev eth0`");
     b.ip("link set eth0 down");
@@ -129,7 +129,7 @@ fn the_monitor_thread_takes_no_signals() {
 }
 
 #[test]
-fn a_bridge_is_refused_and_its_port_uses_its_addresses() {
+fn a_bridge_does_not_suit_af_xdp_and_its_port_uses_its_addresses() {
     require!();
     let [a, b] = veth_pair(Wire::default());
     a.ip("address flush dev eth0");
@@ -137,7 +137,7 @@ fn a_bridge_is_refused_and_its_port_uses_its_addresses() {
     a.ip("link set eth0 master br0");
     a.ip("address add 198.18.0.1/24 dev br0");
     a.wait_for_carrier("br0");
-    assert_says(a.run(|| Interface::open("br0")), "use eth0 instead");
+    assert!(open(&a, "br0").state().xdp_obstacle.unwrap().contains("use eth0 instead"));
 
     let port = open(&a, "eth0");
     let route = port.route(None, b.ipv4.into()).unwrap();

@@ -1,7 +1,6 @@
 //! Many development kernels lack 802.1Q and bonding, so this binary runs itself in the guest.
 
 use xroce_lab::{Bridge, GUEST_LIMIT, Guest, LIMIT, Wire, eventually, require_guest, veth_pair};
-use xroce_netdev::Interface;
 
 use crate::{assert_says, ip, open};
 
@@ -43,16 +42,16 @@ fn the_tag_follows_the_route() {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn a_bond_works_through_its_active_port_or_is_refused() {
+fn af_xdp_is_sent_to_a_bonds_active_port() {
     let [a, b] = veth_pair(Wire::default());
     a.sh("ip address flush dev eth0; ip link set eth0 down
           ip link add bond7 up type bond mode active-backup; ip link set eth0 master bond7
           ip address add 198.18.0.1/24 dev bond7");
     a.wait_for_carrier("bond7");
-    assert_says(a.run(|| Interface::open("bond7")), "use eth0 instead");
+    assert!(open(&a, "bond7").state().xdp_obstacle.unwrap().contains("use eth0 instead"));
     let port = open(&a, "eth0");
     assert_eq!(port.route(None, b.ipv4.into()).unwrap().next_hop.wait(LIMIT).unwrap(), b.mac);
 
     a.sh("ip link add bond8 type bond mode balance-xor; ip link add eth1 master bond8 type veth peer name eth2");
-    assert_says(a.run(|| Interface::open("eth1")), "`ip link set eth1 nomaster`");
+    assert!(open(&a, "eth1").state().xdp_obstacle.unwrap().contains("`ip link set eth1 nomaster`"));
 }
