@@ -6,13 +6,15 @@ use std::process::Command;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::{LIMIT, Namespace, Process, eventually, tool};
+use crate::{LIMIT, Namespace, Process, eventually, poll, tool};
 
 /// A running tcpdump.
 #[derive(Debug)]
 pub struct Capture {
     tcpdump: Process,
     pcap: Pcap,
+    /// Frames that came before its filter was set. It counts them as received, and never captures them.
+    strays: u64,
 }
 
 /// A finished capture, deleted on drop.
@@ -32,25 +34,33 @@ impl Capture {
         command.args(["-n", "-Z", "root", "--immediate-mode", "-s", "4400", "-B", "65536", "-i", interface]);
         let mut tcpdump = Process::spawn(command.arg("-w").arg(pcap.path()).arg(filter));
         tcpdump.wait_for_line("listening on", LIMIT);
-        Self { tcpdump, pcap }
+        let [unread, _] = unread_and_dropped(&mut tcpdump).expect("tcpdump gives its counts");
+        Self { tcpdump, pcap, strays: unread }
     }
 
     /// Stops once tcpdump has read every frame so far; interrupted earlier, it would discard them.
     pub fn finish(self) -> Pcap {
-        let Self { mut tcpdump, mut pcap } = self;
+        let Self { mut tcpdump, mut pcap, strays } = self;
         eventually("tcpdump to catch up", || {
-            tcpdump.signal(Signal::USR1);
-            let report = tcpdump.stderr();
-            let last = report.lines().rfind(|line| line.contains("captured")).unwrap_or_default();
-            let counts: Vec<u64> = last.split_whitespace().filter_map(|word| word.parse().ok()).collect();
-            let [captured, received, dropped, ..] = counts[..] else { return false };
+            let Some([unread, dropped]) = unread_and_dropped(&mut tcpdump) else { return false };
             pcap.dropped_frames = dropped;
-            captured + dropped >= received
+            unread <= strays
         });
         tcpdump.signal(Signal::INT);
         tcpdump.succeed(LIMIT);
         pcap
     }
+}
+
+/// By a report that it makes after this is called.
+fn unread_and_dropped(tcpdump: &mut Process) -> Option<[u64; 2]> {
+    let earlier = tcpdump.stderr().len();
+    tcpdump.signal(Signal::USR1);
+    let is_whole = |report: &String| report.contains("captured") && report.ends_with('\n');
+    let report = poll(LIMIT, || Some(tcpdump.stderr()[earlier..].to_owned()).filter(is_whole))?;
+    let counts: Vec<u64> = report.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    let [captured, received, dropped, ..] = counts[..] else { return None };
+    Some([received.saturating_sub(captured + dropped), dropped])
 }
 
 impl Pcap {
