@@ -18,6 +18,8 @@ use crate::wire::Qpn;
 
 /// About the most packets that one step sends.
 const TRANSMIT_BATCH: u32 = 64;
+/// The same on a link with trains, where each step ends one early and costs a system call each way.
+const TRAIN_BATCH: u32 = 256;
 /// The most batches that one command sends or receives, since others' traffic may never end.
 pub(super) const BATCHES_PER_COMMAND: usize = 64;
 
@@ -163,6 +165,9 @@ impl Worker {
 
 #[inline(always)]
 fn send(link: &mut dyn Link, Dispatcher { scheduler, cx, .. }: &mut Dispatcher, received: u32) -> Activity {
-    let sent = if scheduler.has_work() { scheduler.transmit(cx, link, TRANSMIT_BATCH) } else { 0 };
+    let mut sent = if scheduler.has_work() { scheduler.transmit(cx, link, TRANSMIT_BATCH) } else { 0 };
+    if sent >= TRANSMIT_BATCH && link.has_trains() {
+        sent += scheduler.transmit(cx, link, TRAIN_BATCH - TRANSMIT_BATCH);
+    }
     Activity { frames: received + sent, pending: link.flush() || scheduler.has_work() }
 }

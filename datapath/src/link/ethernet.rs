@@ -3,15 +3,18 @@
 use arrayvec::ArrayVec;
 
 use super::origin::Origin;
-use super::seam::{Filter, Run, Sink, Sleeper, Writer};
+use super::seam::{Filter, Outbound, Run, Sink, Sleeper, Writer};
 use crate::counters::{DropReason, Drops};
+use crate::port::shm::ShmPort;
+use crate::port::sim::SimPort;
+use crate::port::xsk::{RingPort, Rings};
 use crate::port::{Frame, Port};
 use crate::wire::{Framing, LinkLayer, OpenedFrame, Template};
 
 /// The most frames that one step takes from a port.
-const BATCH_FRAMES: usize = 64;
+pub(super) const BATCH_FRAMES: usize = 64;
 /// A run is read twice, for its ICRCs and to be placed, so it must stay in the first-level cache.
-const RUN_BYTES: usize = 12 << 10;
+pub(super) const RUN_BYTES: usize = 12 << 10;
 /// The share of a receive ring beyond which senders are told to slow down.
 const CROWDED: f32 = 0.5;
 
@@ -25,44 +28,27 @@ pub struct Intake {
 }
 
 impl Intake {
+    /// Behind a crowded ring steps are short, so that CNPs can follow each other closely enough to have an effect.
+    #[inline]
+    pub(super) fn batch_frames(&self) -> usize {
+        if self.occupancy > CROWDED { BATCH_FRAMES / 4 } else { BATCH_FRAMES }
+    }
+
     /// A full ring raises no pause frame, so senders are told to slow down well before that, but
     /// only while it is still filling: they would otherwise be cut again and again as it drains.
-    fn is_falling_behind(&mut self, occupancy: f32) -> bool {
+    pub(super) fn is_falling_behind(&mut self, occupancy: f32) -> bool {
         std::mem::replace(&mut self.occupancy, occupancy) <= occupancy && occupancy > CROWDED
     }
 }
 
-/// A port that carries runs. Every port does, each by a loop that is compiled for it.
+/// A port that carries runs, each by a loop that is compiled for it.
 pub trait EthernetPort: Port {
-    /// As [`Link::send`](super::Link::send), for so many packets behind this template.
-    fn send_run(&mut self, template: &Template, packets: u32, write: &mut Writer<'_>) -> u32;
-
-    /// As [`Link::receive`](super::Link::receive).
-    fn receive_runs(
-        &mut self,
-        intake: &mut Intake,
-        sink: &mut dyn Sink,
-        filter: Option<&mut Filter<'_>>,
-    ) -> usize;
-
-    /// As [`Link::watch`](super::Link::watch).
-    fn watch_for(&mut self, sleeper: &mut Option<&mut Sleeper<'_>>) -> bool;
-}
-
-impl<P: Port> EthernetPort for P {
-    fn send_run(&mut self, template: &Template, packets: u32, write: &mut Writer<'_>) -> u32 {
-        for index in 0..packets {
-            if !self
-                .reserve(template.frame_bytes())
-                .is_some_and(|frame| write(index, &mut template.begin(frame)))
-            {
-                return index;
-            }
-            if index == 0 { self.commit() } else { self.commit_alike() }
-        }
-        packets
+    /// As [`Link::send`](super::Link::send), behind this template.
+    fn send_run(&mut self, template: &Template, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
+        send_frames(self, template, run.packets, write)
     }
 
+    /// As [`Link::receive`](super::Link::receive).
     #[inline]
     fn receive_runs(
         &mut self,
@@ -70,16 +56,15 @@ impl<P: Port> EthernetPort for P {
         sink: &mut dyn Sink,
         filter: Option<&mut Filter<'_>>,
     ) -> usize {
-        // Short steps, so that CNPs can follow each other closely enough to have an effect.
-        let limit = if intake.occupancy > CROWDED { BATCH_FRAMES / 4 } else { BATCH_FRAMES };
-        let frames = self.receive(limit);
-        if frames != 0 {
-            let crowded = frames == limit && intake.is_falling_behind(self.occupancy());
-            deliver(self, Batch { frames, crowded }, &mut intake.drops, sink, filter);
-        }
-        frames
+        receive_frames(self, intake, sink, filter)
     }
 
+    /// As [`Link::has_trains`](super::Link::has_trains).
+    fn has_trains(&self) -> bool {
+        false
+    }
+
+    /// As [`Link::watch`](super::Link::watch).
     fn watch_for(&mut self, sleeper: &mut Option<&mut Sleeper<'_>>) -> bool {
         if let (Some(sleeper), Some(descriptor)) = (&mut *sleeper, self.descriptor())
             && sleeper(descriptor)
@@ -88,6 +73,43 @@ impl<P: Port> EthernetPort for P {
         }
         self.watch(sleeper.is_some())
     }
+}
+
+impl<R: Rings> EthernetPort for RingPort<R> {}
+impl EthernetPort for ShmPort {}
+impl EthernetPort for SimPort {}
+
+#[inline]
+pub(super) fn send_frames(
+    port: &mut (impl Port + ?Sized),
+    template: &Template,
+    packets: u32,
+    write: &mut Writer<'_>,
+) -> u32 {
+    for index in 0..packets {
+        if !port.reserve(template.frame_bytes()).is_some_and(|frame| write(index, &mut template.begin(frame)))
+        {
+            return index;
+        }
+        port.commit();
+    }
+    packets
+}
+
+#[inline]
+pub(super) fn receive_frames(
+    port: &mut (impl Port + ?Sized),
+    intake: &mut Intake,
+    sink: &mut dyn Sink,
+    filter: Option<&mut Filter<'_>>,
+) -> usize {
+    let limit = intake.batch_frames();
+    let frames = port.receive(limit);
+    if frames != 0 {
+        let crowded = frames == limit && intake.is_falling_behind(port.occupancy());
+        deliver(port, Batch { frames, crowded }, &mut intake.drops, sink, filter);
+    }
+    frames
 }
 
 /// The frames that a port has just taken, and what their runs will say of it.
@@ -100,7 +122,7 @@ struct Batch {
 /// Cuts a batch into runs for `sink`, and releases it.
 #[inline(never)]
 fn deliver(
-    port: &mut impl Port,
+    port: &mut (impl Port + ?Sized),
     batch: Batch,
     drops: &mut Drops,
     sink: &mut dyn Sink,
@@ -132,7 +154,7 @@ fn deliver(
 /// Gives `sink` the run that starts with this frame of the batch, and returns where it ends.
 #[inline(always)]
 fn take_run(
-    port: &impl Port,
+    port: &(impl Port + ?Sized),
     Batch { frames, crowded }: Batch,
     (first, frame): (usize, Frame<'_>),
     layer: LinkLayer,

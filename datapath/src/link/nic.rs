@@ -52,7 +52,7 @@ impl Nic {
     #[inline]
     pub fn send_out(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
         match self.ports.first_mut().filter(|_| self.has_carrier) {
-            Some(port) => port.send_run(self.templates.of(run), run.packets, write),
+            Some(port) => port.send_run(self.templates.of(run), run, write),
             None => self.discard(run, write, DropReason::LinkDown),
         }
     }
@@ -137,6 +137,10 @@ impl Link for Nic {
         };
         path.envelope.seal(&mut frame.frame_mut(), path.next_hop.mac().unwrap_or_default(), header, bytes);
         port.send_lent(frame)
+    }
+
+    fn has_trains(&self) -> bool {
+        self.ports.first().is_some_and(|port| port.has_trains())
     }
 
     #[inline]

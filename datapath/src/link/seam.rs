@@ -143,6 +143,11 @@ pub trait Link: Send {
         false
     }
 
+    /// Whether it gathers packets into long buffers, and sends those by itself. A flush then cuts one short.
+    fn has_trains(&self) -> bool {
+        false
+    }
+
     /// Lets go of what was sent. Returns whether it needs another step even if nothing arrives.
     fn flush(&mut self) -> bool;
 

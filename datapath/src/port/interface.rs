@@ -44,12 +44,6 @@ pub trait Port: Send {
     /// Queues the frame last reserved.
     fn commit(&mut self);
 
-    /// The same for one that has the size and the outer headers of the frame before it.
-    #[inline]
-    fn commit_alike(&mut self) {
-        self.commit();
-    }
-
     /// Queues a copy of `frame`, and returns whether there was room.
     #[inline]
     fn send_frame(&mut self, frame: Frame<'_>) -> bool {

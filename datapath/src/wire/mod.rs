@@ -16,7 +16,7 @@ mod room;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use datagram::{identification_effect, source_port_effect};
+pub(crate) use datagram::{Preamble, identification_effect, source_port_effect};
 pub(crate) use envelope::MAX_OUTER_BYTES;
 pub use envelope::{Addressing, Envelope, Template, flow_digest};
 pub use header::{Aeth, Header, Nak, Remote, Syndrome};

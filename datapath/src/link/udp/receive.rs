@@ -9,7 +9,11 @@ use zerocopy::FromZeros;
 use super::socket::{Arrival, BUFFER_BYTES, CALL_TRAINS, Socket};
 use super::split::Splitter;
 use super::table::View;
+use crate::link::{Intake, Sink};
 use crate::port::{Frame, MAX_FRAME_BYTES};
+
+/// So many datagrams are a stream, and one ACK may as well cover what else has come. Fewer should not wait for a call.
+const STREAM_DATAGRAMS: usize = 8;
 
 pub(super) struct Receiver {
     pub socket: Arc<Socket>,
@@ -19,6 +23,8 @@ pub(super) struct Receiver {
     /// What the last call brought, each with the part of the buffers that is yet to be taken.
     arrivals: ArrayVec<(Arrival, Range<usize>), CALL_TRAINS>,
     taken: usize,
+    /// Whether the last delivery ended at its limit.
+    is_behind: bool,
     /// The socket may have served an earlier port.
     earlier_overflows: u32,
 }
@@ -27,7 +33,16 @@ impl Receiver {
     pub fn new(socket: Arc<Socket>, splitter: Splitter, table: View) -> std::io::Result<Self> {
         let buffers = FromZeros::new_box_zeroed().map_err(|_| std::io::ErrorKind::OutOfMemory)?;
         let earlier_overflows = socket.backlog().overflows;
-        Ok(Self { socket, splitter, table, buffers, arrivals: ArrayVec::new(), taken: 0, earlier_overflows })
+        Ok(Self {
+            socket,
+            splitter,
+            table,
+            buffers,
+            arrivals: ArrayVec::new(),
+            taken: 0,
+            is_behind: false,
+            earlier_overflows,
+        })
     }
 
     /// Whether datagrams wait that the socket no longer has.
@@ -48,6 +63,25 @@ impl Receiver {
             self.taken += 1;
         }
         self.splitter.frames()
+    }
+
+    /// Gives `sink` a batch of runs, and returns how many datagrams it took.
+    #[inline]
+    pub fn deliver(&mut self, intake: &mut Intake, sink: &mut dyn Sink) -> usize {
+        let crowded = self.is_behind && intake.is_falling_behind(self.socket.backlog().occupancy);
+        let (limit, mut datagrams) = (2 * intake.batch_frames(), 0);
+        while datagrams < limit {
+            if !self.has_more() && !(1..STREAM_DATAGRAMS).contains(&datagrams) {
+                self.read_socket();
+            }
+            let Some((arrival, left)) = self.arrivals.get_mut(self.taken) else { break };
+            let (table, memory) = (self.table.get(), self.buffers.as_flattened());
+            datagrams +=
+                self.splitter.take_run(table, arrival, (memory, left), (sink, &mut intake.drops), crowded);
+            self.taken += usize::from(left.start == left.end);
+        }
+        self.is_behind = datagrams >= limit;
+        datagrams
     }
 
     /// Only a stream of short arrivals is worth asking for several. After silence that would delay the first,

@@ -1,20 +1,23 @@
-//! Turning frames into trains.
+//! Making trains, whose datagrams lie end to end.
 //!
-//! The datagrams of a train lie end to end, so each frame is built with its outer headers over the end of the
-//! last, which is put back afterwards. Its ICRC is then corrected for the source port of its socket, and for the
-//! IPv4 identification that the kernel will give it: its place in the train.
+//! An ICRC covers the source port of the socket, and the IPv4 identification that the kernel will give the datagram:
+//! its place in the train. A run is written in place with those. A whole frame is copied, and its ICRC corrected.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use rustix::io::Errno;
 
 use super::socket::{Departure, Socket};
 use super::table::View;
-use crate::port::MAX_FRAME_BYTES;
+use crate::link::Writer;
+use crate::port::Frame;
 use crate::time::{Instant, Nanos};
 use crate::wire::{
-    Addressing, Framing, ICRC_BYTES, MAX_OUTER_BYTES, OpenedFrame, identification_effect, source_port_effect,
+    Addressing, Framing, ICRC_BYTES, MAX_OUTER_BYTES, OpenedFrame, Preamble, Template, identification_effect,
+    source_port_effect,
 };
 
 /// How many source ports a device has, for switches and receive queues to spread its flows by.
@@ -24,15 +27,16 @@ const TRAIN_DATAGRAMS: u16 = 64;
 const TRAIN_BYTES: usize = 65_507;
 /// With this much queued, it leaves as soon as a train ends, while it is still in the cache.
 const EAGER_BYTES: usize = 32 << 10;
-const BUFFER_BYTES: usize = MAX_OUTER_BYTES + EAGER_BYTES + TRAIN_BYTES + 2 * MAX_FRAME_BYTES;
-const MAX_DATAGRAMS: usize = 256;
+const EAGER_DATAGRAMS: usize = 192;
+/// Where the first datagram goes.
+const START: usize = 64;
 /// A socket that takes nothing for this long is waiting for a dead neighbour, and must not hold up the others.
 const PATIENCE: Nanos = Nanos::millis(50);
 
 /// The sockets that send, with their ports.
 pub(super) type Outlets = [(Socket, u16); SOURCE_PORTS];
 
-/// Where the datagrams behind some outer headers go.
+/// Where a flow's datagrams go.
 #[derive(Clone, Copy, PartialEq)]
 struct Way {
     /// With no source port, since the outlet stands for that.
@@ -43,7 +47,7 @@ struct Way {
 
 /// The last frame's outer headers, which the next most likely has too.
 struct Known {
-    headers: [u8; MAX_OUTER_BYTES],
+    headers: ArrayVec<u8, MAX_OUTER_BYTES>,
     frame_bytes: usize,
     way: Way,
     /// What its ICRC needed, but for its place in a train.
@@ -59,14 +63,15 @@ struct Train {
     datagrams: u16,
 }
 
-impl Train {
-    /// Only its last datagram may be shorter than the others.
-    #[inline]
-    fn has_room(&self, bytes: usize) -> bool {
-        self.bytes == self.segment_bytes * usize::from(self.datagrams)
-            && bytes <= self.segment_bytes
-            && self.bytes + bytes <= TRAIN_BYTES
-            && self.datagrams < TRAIN_DATAGRAMS
+/// How many more datagrams of `bytes` each a train has room for.
+#[inline]
+fn vacancies(train: &Train, bytes: usize) -> u16 {
+    let most = (TRAIN_DATAGRAMS - train.datagrams).min(((TRAIN_BYTES - train.bytes) / bytes) as u16);
+    // Only its last datagram may be shorter than the others.
+    match train.bytes == train.segment_bytes * usize::from(train.datagrams) {
+        true if bytes == train.segment_bytes => most,
+        true if bytes < train.segment_bytes => most.min(1),
+        _ => 0,
     }
 }
 
@@ -74,16 +79,11 @@ pub(super) struct Sender {
     pub failed_packets: u64,
     outlets: Arc<Outlets>,
     table: View,
-    has_trains: bool,
+    pub has_trains: bool,
     has_flow_labels: bool,
     buffer: Box<[u8]>,
     /// Where the next datagram goes.
     end: usize,
-    /// The length of the frame that is being built, and what lay just before `end`.
-    reserved: Option<usize>,
-    covered: [u8; MAX_OUTER_BYTES],
-    /// The size of the last frame's outer headers.
-    outer_bytes: usize,
     known: Option<Known>,
     trains: VecDeque<Train>,
     datagrams: usize,
@@ -98,113 +98,127 @@ impl Sender {
             table,
             has_trains,
             has_flow_labels: true,
-            buffer: vec![0; BUFFER_BYTES].into(),
-            end: MAX_OUTER_BYTES,
-            reserved: None,
-            covered: [0; _],
-            outer_bytes: 0,
+            buffer: vec![0; EAGER_BYTES + TRAIN_BYTES].into(),
+            end: START,
             known: None,
-            trains: VecDeque::with_capacity(MAX_DATAGRAMS),
+            trains: VecDeque::with_capacity(EAGER_DATAGRAMS + usize::from(TRAIN_DATAGRAMS)),
             datagrams: 0,
             full_since: [None; _],
         }
     }
 
+    /// As [`Link::send`](crate::link::Link::send), for packets of `flow` behind `template`. `None`, with nothing
+    /// written, if the flow has no way.
     #[inline]
-    pub fn reserve(&mut self, bytes: usize) -> Option<&mut [u8]> {
-        if self.reserved.is_none() {
-            let has_ended = |last: &Train| !last.has_room(bytes.saturating_sub(self.outer_bytes));
-            if self.is_full() || self.end > EAGER_BYTES && self.trains.back().is_some_and(has_ended) {
-                self.send();
+    pub fn send_run(
+        &mut self,
+        (flow, template): (Addressing, &Template),
+        (packets, bytes): (u32, usize),
+        write: &mut Writer<'_>,
+    ) -> Option<u32> {
+        let (way, mut sent) = (self.way_of(flow)?, 0);
+        let preamble = Preamble::new(template, flow.framing, flow.source_port ^ self.outlets[way.outlet].1);
+        while sent < packets {
+            let places = self.places(&way, bytes);
+            let (first, wanted, mut start) =
+                (places.start, places.len().min((packets - sent) as usize), self.end);
+            let is_written = |&(index, place): &(u32, u16)| {
+                start += bytes;
+                write(index, &mut preamble.begin(&mut self.buffer[..start], start - bytes, place))
+            };
+            let written = (sent..packets).zip(places).take_while(is_written).count();
+            if written != 0 {
+                self.append(&way, bytes, first..first + written as u16);
             }
-            if self.is_full() {
-                return None;
+            sent += written as u32;
+            if written < wanted.max(1) {
+                break;
             }
-            self.covered.copy_from_slice(&self.buffer[self.end - MAX_OUTER_BYTES..self.end]);
         }
-        self.reserved = Some(bytes);
-        Some(&mut self.buffer[self.end - self.outer_bytes..][..bytes])
+        Some(sent)
     }
 
+    /// Whether it takes a datagram of any flow and size, if need be once it has sent what it has.
     #[inline]
-    fn is_full(&self) -> bool {
-        self.end + MAX_FRAME_BYTES > BUFFER_BYTES || self.datagrams == MAX_DATAGRAMS
+    pub fn make_room(&mut self) -> bool {
+        let is_due = |it: &Self| it.end > EAGER_BYTES || it.datagrams > EAGER_DATAGRAMS;
+        if is_due(self) {
+            self.send();
+        }
+        !is_due(self)
     }
 
-    /// Ends a reservation.
-    #[inline]
-    fn uncover(&mut self) {
-        if self.reserved.take().is_some() {
-            self.buffer[self.end - MAX_OUTER_BYTES..self.end].copy_from_slice(&self.covered);
+    /// Returns whether there was room. One that has no way is counted and dropped.
+    pub fn send_frame(&mut self, frame: Frame<'_>) -> bool {
+        let is_known = |it: &Known| it.frame_bytes == frame.len() && frame.head.starts_with(&it.headers);
+        if !self.known.as_ref().is_some_and(is_known) {
+            self.known = self.learn(frame);
         }
-    }
-
-    /// A frame that `is_alike` has the outer headers of the last.
-    #[inline]
-    pub fn commit(&mut self, is_alike: bool) {
-        let Some(frame_bytes) = self.reserved else { return };
-        let (end, outer_bytes) = (self.end, self.outer_bytes);
-        let headers = &self.buffer[end - outer_bytes..end];
-        let is_known = self.known.as_ref().is_some_and(|it| {
-            is_alike || it.frame_bytes == frame_bytes && it.headers[..outer_bytes] == *headers
-        });
-        if !is_known {
-            self.known = self.learn(frame_bytes);
-        }
-        self.uncover();
-        let Some(Known { way, correction, .. }) = &self.known else {
+        let Some(&Known { ref headers, way, correction, .. }) = self.known.as_ref() else {
             self.failed_packets += 1;
-            return;
+            return true;
         };
-        let bytes = frame_bytes - self.outer_bytes;
-        let is_open =
-            |last: &&mut Train| self.has_trains && last.has_room(bytes) && (is_known || last.way == *way);
-        let place = match self.trains.back_mut().filter(is_open) {
-            Some(last) => {
-                (last.bytes, last.datagrams) = (last.bytes + bytes, last.datagrams + 1);
-                last.datagrams - 1
-            }
-            None => {
-                self.trains.push_back(Train {
-                    way: *way,
-                    start: end,
-                    bytes,
-                    segment_bytes: bytes,
-                    datagrams: 1,
-                });
-                0
-            }
-        };
-        correct(&mut self.buffer[end..end + bytes], way, place, *correction);
-        (self.end, self.datagrams) = (end + bytes, self.datagrams + 1);
+        let datagram = frame.slice(headers.len()..frame.len());
+        let Some(place) = self.places(&way, datagram.len()).next() else { return false };
+        let room = &mut self.buffer[self.end..][..datagram.len()];
+        datagram.copy_to(room);
+        correct(room, &way, place, correction);
+        self.append(&way, datagram.len(), place..place + 1);
+        true
     }
 
-    /// Reads the headers of the frame that was built, and moves its datagram to `end` if that is not where it is.
-    /// `None` for RoCEv1, or a source address that the device no longer has.
     #[inline(never)]
-    fn learn(&mut self, frame_bytes: usize) -> Option<Known> {
-        let start = self.end - self.outer_bytes;
-        let frame = &self.buffer[start..start + frame_bytes];
-        let opened = OpenedFrame::new(frame.into()).ok()?;
-        let ((flow, identification), packet) = (opened.network.flow(frame)?, opened.packet_range());
-        let ifindex = *self.table.get().own.get(&(flow.source, flow.vlan.map(|vlan| vlan.id)))?;
-        if packet.end + ICRC_BYTES != frame_bytes {
-            return None;
-        }
-        let (outlet, bytes) = (usize::from(flow.source_port) % SOURCE_PORTS, frame_bytes - packet.start);
-        let correction = source_port_effect(bytes, flow.source_port ^ self.outlets[outlet].1)
+    fn learn(&mut self, frame: Frame<'_>) -> Option<Known> {
+        let opened = OpenedFrame::new(frame).ok()?;
+        let ((flow, identification), packet) = (opened.network.flow(frame.head)?, opened.packet_range());
+        let way = self.way_of(flow).filter(|_| packet.end + ICRC_BYTES == frame.len())?;
+        let bytes = frame.len() - packet.start;
+        let correction = source_port_effect(bytes, flow.source_port ^ self.outlets[way.outlet].1)
             ^ identification_effect(bytes, identification);
-        let mut headers = [0; MAX_OUTER_BYTES];
-        headers[..packet.start].copy_from_slice(&frame[..packet.start]);
-        if std::mem::replace(&mut self.outer_bytes, packet.start) != packet.start {
-            self.buffer.copy_within(start + packet.start..start + frame_bytes, self.end);
-        }
         Some(Known {
-            headers,
-            frame_bytes,
-            way: Way { flow: Addressing { source_port: 0, ..flow }, outlet, ifindex },
+            headers: frame.head[..packet.start].try_into().ok()?,
+            frame_bytes: frame.len(),
+            way,
             correction,
         })
+    }
+
+    /// `None` for RoCEv1, or a source address that the device no longer has.
+    #[inline]
+    fn way_of(&mut self, flow: Addressing) -> Option<Way> {
+        let ifindex = *self.table.get().own.get(&(flow.source, flow.vlan.map(|vlan| vlan.id)))?;
+        let outlet = usize::from(flow.source_port) % SOURCE_PORTS;
+        (flow.framing != Framing::Grh).then_some(Way {
+            flow: Addressing { source_port: 0, ..flow },
+            outlet,
+            ifindex,
+        })
+    }
+
+    /// The places that the next datagrams of `bytes` may take: in the last train, or from 0 in a new one. There are
+    /// none while the kernel takes nothing.
+    #[inline]
+    fn places(&mut self, way: &Way, bytes: usize) -> Range<u16> {
+        let last = self.trains.back().filter(|last| self.has_trains && last.way == *way);
+        match last.map(|last| last.datagrams..last.datagrams + vacancies(last, bytes)) {
+            Some(places) if !places.is_empty() => places,
+            _ if !self.make_room() => 0..0,
+            _ if !self.has_trains => 0..1,
+            _ => 0..TRAIN_DATAGRAMS.min((TRAIN_BYTES / bytes) as u16),
+        }
+    }
+
+    /// Takes datagrams that were written at the end, in these places.
+    #[inline]
+    fn append(&mut self, way: &Way, segment_bytes: usize, places: Range<u16>) {
+        let (start, bytes) = (self.end, places.len() * segment_bytes);
+        match self.trains.back_mut().filter(|_| places.start != 0) {
+            Some(last) => (last.bytes, last.datagrams) = (last.bytes + bytes, places.end),
+            None => {
+                self.trains.push_back(Train { way: *way, start, bytes, segment_bytes, datagrams: places.end })
+            }
+        }
+        (self.end, self.datagrams) = (start + bytes, self.datagrams + places.len());
     }
 
     /// Returns whether anything is left.
@@ -218,7 +232,6 @@ impl Sender {
 
     #[inline(never)]
     fn send(&mut self) {
-        self.uncover();
         while let Some(&Train { way: Way { outlet, flow, .. }, datagrams, .. }) = self.trains.front() {
             let alike = self.trains.iter().take_while(|train| train.way.outlet == outlet);
             let sent = self.outlets[outlet].0.send(alike.map(|train| Departure {
@@ -246,7 +259,7 @@ impl Sender {
                 }
             }
         }
-        (self.end, self.datagrams) = (MAX_OUTER_BYTES, 0);
+        (self.end, self.datagrams) = (START, 0);
     }
 
     fn may_wait_for(&mut self, outlet: usize) -> bool {

@@ -148,7 +148,7 @@ impl UdpSockets {
             let splitter = Splitter::new(holder.clone(), self.udp_port);
             let receiver = Receiver::new(Arc::clone(socket), splitter, View::new(&self.table))?;
             let sender = Sender::new(Arc::clone(&self.outlets), View::new(&self.table), self.report.trains);
-            Ok(UdpPort { receiver, sender })
+            Ok(UdpPort::new(receiver, sender))
         };
         inlets.map(port).collect()
     }

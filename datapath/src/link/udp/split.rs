@@ -1,4 +1,4 @@
-//! Cutting trains into datagrams, and making a frame of each.
+//! Cutting trains into datagrams, and making a frame of each, or only of the first of each run.
 //!
 //! A frame's head is made here: its outer headers, and a copy of the datagram's start. Its tail stays where the
 //! kernel put it.
@@ -9,11 +9,12 @@ use arrayvec::ArrayVec;
 
 use super::socket::Arrival;
 use super::table::{Holder, Table};
+use crate::counters::{DropReason, Drops};
+use crate::link::ethernet::{BATCH_FRAMES, RUN_BYTES};
+use crate::link::{Origin, Run, Sink};
 use crate::port::{Frame, MAX_FRAME_BYTES, MIN_HEAD_BYTES, PortDrops};
-use crate::wire::{Addressing, Bth, Envelope, Framing, ICRC_BYTES, Template, Vlan};
+use crate::wire::{Addressing, Bth, Envelope, Framing, ICRC_BYTES, OpenedFrame, Preamble, Template, Vlan};
 
-/// The most frames in a batch.
-const BATCH_FRAMES: usize = 64;
 /// How much of a datagram goes into the head. It cuts the payload of a middle packet between cache lines.
 const FRONT_BYTES: usize = size_of::<Bth>() + MIN_HEAD_BYTES;
 
@@ -69,6 +70,7 @@ impl Splitter {
         let segment_bytes = if arrival.segment_bytes == 0 { usize::MAX } else { arrival.segment_bytes };
         if let Some(count) = self.refusal(table, arrival) {
             *count += left.len().div_ceil(segment_bytes).max(1) as u64;
+            left.start = left.end;
             return true;
         }
         let flow = self.flow(arrival);
@@ -84,6 +86,54 @@ impl Splitter {
             }
         }
         false
+    }
+
+    /// Gives `sink` the run with which the rest of an arrival starts, or counts a drop. Returns how many datagrams it
+    /// took, and at least one. It ends any batch.
+    pub fn take_run(
+        &mut self,
+        table: &Table,
+        arrival: &Arrival,
+        (memory, left): (&[u8], &mut Range<usize>),
+        (sink, drops): (&mut dyn Sink, &mut Drops),
+        crowded: bool,
+    ) -> usize {
+        self.clear();
+        self.take(table, arrival, (memory, left), 1);
+        let (Some(made), Some(template)) = (self.frames.first(), &self.template) else { return 1 };
+        let frame = Frame { head: &self.heads[0][..made.head_bytes], tail: &memory[made.tail.clone()] };
+        let opened = OpenedFrame::new(frame).map_err(DropReason::from);
+        let opened = match opened.and_then(|it| made.is_intact.then_some(it).ok_or(DropReason::BadIcrc)) {
+            Ok(opened) => opened,
+            Err(reason) => {
+                drops.count(reason);
+                return 1;
+            }
+        };
+        let bytes = opened.packet().len() + ICRC_BYTES;
+        let (first, mut packets) =
+            (&memory[left.start - bytes..left.start], ArrayVec::<_, BATCH_FRAMES>::new());
+        packets.push(Frame::from(&first[..bytes - ICRC_BYTES]));
+        let most = if opened.leads_a_run() { BATCH_FRAMES.min(RUN_BYTES.div_ceil(bytes)) } else { 1 };
+        let preamble = Preamble::new(template, opened.network.framing, 0);
+        while packets.len() < most
+            && let Some(next) = memory[left.clone()].get(..bytes)
+            && next.first_chunk::<8>() == first.first_chunk()
+            && let Some(identification) = preamble.identify(next, self.identification.wrapping_add(1))
+        {
+            (self.identification, left.start) = (identification, left.start + bytes);
+            packets.push(next[..bytes - ICRC_BYTES].into());
+        }
+        let origin = Origin::Network(opened.network);
+        sink.take(&Run {
+            origin,
+            to: opened.to(),
+            packets: &packets,
+            crowded,
+            looped: false,
+            lend: &|_| None,
+        });
+        packets.len()
     }
 
     /// The counter of its reason, if an arrival is one that the XDP program would not have steered here.
@@ -134,7 +184,8 @@ impl Splitter {
         }
         let (framing, likely) = (envelope.addressing().framing, self.identification.wrapping_add(1));
         let is_whole = packet_bytes >= size_of::<Bth>() && packet_bytes % 4 == 0;
-        let identification = if is_whole { template.identify(framing, datagram, likely) } else { None };
+        let identification =
+            is_whole.then(|| Preamble::new(template, framing, 0).identify(datagram, likely)).flatten();
         self.identification = identification.unwrap_or(likely);
         if let Some(identification @ 1..) = identification {
             template.set_identification(head, identification);

@@ -30,7 +30,7 @@ const fn over_x(register: u32) -> u32 {
 
 /// It takes a step for each degree of `left`.
 #[inline]
-fn product(mut left: u32, mut right: u32) -> u32 {
+const fn product(mut left: u32, mut right: u32) -> u32 {
     let mut sum = 0;
     while left != 0 {
         (sum, left, right) = (sum ^ right & (left >> 31).wrapping_neg(), left << 1, times_x(right));
@@ -45,14 +45,14 @@ pub(crate) struct Field([u32; 2]);
 impl Field {
     /// `bytes` counts from its start to that end, within one frame.
     #[inline]
-    pub fn before_end(bytes: usize) -> Self {
+    pub const fn before_end(bytes: usize) -> Self {
         Self(POWERS[bytes / 4])
     }
 
     /// How the CRC changes if these bits of it do.
     #[inline]
-    pub fn effect(self, bits: u16) -> u32 {
-        product(u32::from(bits.swap_bytes()) << 16, self.0[0])
+    pub const fn effect(self, bits: u16) -> u32 {
+        product((bits.swap_bytes() as u32) << 16, self.0[0])
     }
 
     /// The bits that have this effect. One effect in 65,536 has any.

@@ -91,6 +91,10 @@ impl Link for SharedLink {
             || self.switch.members.are_awaited(now)
     }
 
+    fn has_trains(&self) -> bool {
+        self.nic.has_trains() && self.switch.peers.is_empty()
+    }
+
     fn flush(&mut self) -> bool {
         if self.switch.is_holding() {
             self.switch.send_held(self.nic.uplink(), &mut self.drops);
