@@ -114,7 +114,30 @@ pub fn is_mapped(pages: Range<usize>) -> bool {
 pub fn populate(pages: Range<usize>, writable: bool) -> Result<(), Errno> {
     let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
     // SAFETY: populating changes neither a byte nor a mapping.
-    unsafe { madvise(ptr::without_provenance_mut(pages.start), pages.len(), advice) }
+    let ask = |start, bytes| unsafe { madvise(ptr::without_provenance_mut(start), bytes, advice) };
+    let page_bytes = rustix::param::page_size();
+    match ask(pages.start, pages.len()) {
+        // gVisor does not know the advice, and so refuses it for our very stack.
+        Err(Errno::INVAL) if ask((&raw const advice).addr() & !(page_bytes - 1), 1).is_err() => {
+            pages.step_by(page_bytes).try_for_each(|page| touch(page, writable))
+        }
+        outcome => outcome,
+    }
+}
+
+/// Has the kernel read a page's first word, or atomically add nothing to it.
+fn touch(page: usize, writable: bool) -> Result<(), Errno> {
+    let add_nothing = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0);
+    let operation = if writable { libc::FUTEX_WAKE_OP } else { libc::FUTEX_CMP_REQUEUE };
+    let (operation, nobody) = (operation | libc::FUTEX_PRIVATE_FLAG, 0usize);
+    // SAFETY: no byte changes. A waiter may wake for nothing, as any may.
+    let outcome =
+        unsafe { libc::syscall(libc::SYS_futex, page, operation, nobody, nobody, page, add_nothing) };
+    match outcome < 0 && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT) {
+        true if is_mapped(page..page + 1) => Err(Errno::INVAL),
+        true => Err(Errno::NOMEM),
+        false => Ok(()),
+    }
 }
 
 /// Where a thread's stack lies.

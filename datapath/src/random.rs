@@ -6,6 +6,6 @@ use rustix::rand::{GetRandomFlags, getrandom};
 /// the [reserve](crate::reserve), and it would repeat the parent's numbers in a forked child.
 pub fn random() -> fastrand::Rng {
     let mut seed = [0; 8];
-    getrandom(&mut seed, GetRandomFlags::INSECURE).expect("this kind neither blocks nor fails");
+    getrandom(&mut seed, GetRandomFlags::empty()).expect("so few bytes always come");
     fastrand::Rng::with_seed(u64::from_ne_bytes(seed))
 }

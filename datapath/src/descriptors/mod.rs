@@ -1,10 +1,11 @@
-//! Knowing which descriptors are xroce's own, and passing one over a Unix socket. No call waits.
+//! Knowing which descriptors are xroce's own, passing one over a Unix socket, and socket options. No call waits.
 
 mod kept;
+mod option;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -13,25 +14,15 @@ use rustix::net::{
 
 pub use self::kept::{Kept, next_kept};
 pub(crate) use self::kept::{forget_kept, set_kept};
+pub use self::option::{option, set_option};
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
 
 /// Says whether descriptors can be sent to a socket, and to those that it accepts. Before Linux 6.16 they
 /// always can.
-#[allow(unsafe_code)]
 pub fn set_welcome(socket: impl AsFd, welcome: bool) {
     const SO_PASSRIGHTS: i32 = 83;
-    let (socket, value) = (socket.as_fd().as_raw_fd(), i32::from(welcome));
-    // SAFETY: the kernel only reads `value`, whose size it is given.
-    unsafe {
-        libc::setsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            SO_PASSRIGHTS,
-            (&raw const value).cast(),
-            size_of_val(&value) as _,
-        )
-    };
+    let _ = set_option(socket, libc::SOL_SOCKET, SO_PASSRIGHTS, i32::from(welcome));
 }
 
 /// Sends a descriptor, with one byte to carry it.

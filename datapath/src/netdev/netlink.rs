@@ -33,8 +33,16 @@ impl Netlink {
     /// A socket for the routing tables, which is told of changes in `groups`.
     pub fn routing(groups: &[u32]) -> io::Result<Self> {
         let netlink = Self::open(NETLINK_ROUTE)?;
-        groups.iter().try_for_each(|&group| netlink.socket.add_membership(group))?;
+        if !netlink.is_sandboxed() {
+            groups.iter().try_for_each(|&group| netlink.socket.add_membership(group))?;
+        }
         Ok(netlink)
+    }
+
+    /// Whether the kernel is a sandbox's, such as gVisor. That announces nothing, and shows no routes or neighbours.
+    pub fn is_sandboxed(&self) -> bool {
+        let left = self.socket.drop_membership(libc::RTNLGRP_NOTIFY);
+        left.is_err_and(|error| error.raw_os_error() == Some(libc::ENOPROTOOPT))
     }
 
     pub(super) fn generic() -> io::Result<Self> {

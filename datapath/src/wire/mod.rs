@@ -27,7 +27,7 @@ pub(crate) use network::{LinkLayer, OwnedNetwork};
 pub use numbers::{Gid, Mtu, Psn, Qpn, block_of};
 pub(crate) use opcode::code;
 pub use opcode::{Kind, Opcode, Position, Service, Trailer};
-pub use outer::{Framing, GRH_BYTES, ICRC_BYTES, Malformed, ROCE_UDP_PORT, Vlan};
+pub use outer::{FIRST_SOURCE_PORT, Framing, GRH_BYTES, ICRC_BYTES, Malformed, ROCE_UDP_PORT, Vlan};
 pub use packet::{OpenedFrame, Packet};
 pub use room::Room;
 pub(crate) use room::copy_summing;

@@ -5,6 +5,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The UDP destination port of RoCEv2.
 pub const ROCE_UDP_PORT: u16 = 4791;
+/// Its source ports come from the dynamic range (A17.3.2.1).
+pub const FIRST_SOURCE_PORT: u16 = 0xc000;
 
 /// The size of the invariant CRC that ends every packet.
 pub const ICRC_BYTES: usize = 4;

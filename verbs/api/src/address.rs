@@ -6,15 +6,13 @@ use std::sync::Arc;
 use xroce_datapath::netdev::NextHop;
 use xroce_datapath::path::{Audience, Path};
 use xroce_datapath::reserve::Claim;
-use xroce_datapath::wire::{Addressing, Envelope, Framing, GRH_BYTES, Gid, Vlan};
+use xroce_datapath::wire::{Addressing, Envelope, FIRST_SOURCE_PORT, Framing, GRH_BYTES, Gid, Vlan};
 use xroce_netdev::{LocalAddress, is_link_local};
 
 use crate::device::{Adapter, QuotaGuard, Resource};
 use crate::error::Explain;
 use crate::{Error, GidEntry, ProtectionDomain, Result, RoceVersion};
 
-/// RoCEv2 takes its source ports from the dynamic range (A17.3.2.1).
-const SOURCE_PORT_BASE: u16 = 0xc000;
 const NEXT_HEADER_UDP: u8 = 17;
 
 /// Where packets go, and how they are marked. The hop limit is the route's.
@@ -104,7 +102,7 @@ impl Adapter {
             traffic_class: address.traffic_class & !3,
             flow_label: address.flow_label,
             hop_limit: route.hop_limit,
-            source_port: SOURCE_PORT_BASE | entropy as u16,
+            source_port: FIRST_SOURCE_PORT | entropy as u16,
             destination_port: self.config.udp_port,
         });
         let path = Path {

@@ -33,7 +33,10 @@ impl Signal {
     }
 
     pub fn lower(&self) {
-        let _ = preadv2(&self.0, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
+        // gVisor would wait in spite of the flag.
+        if poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Default::default())) != Ok(0) {
+            let _ = preadv2(&self.0, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
+        }
     }
 
     /// Does one or the other whatever it was, since a waiter's `read` may have lowered it.

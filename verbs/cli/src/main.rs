@@ -1,6 +1,5 @@
 //! The `xroce` command. Each subcommand is a module with its arguments and an `execute` function.
 
-mod backend;
 mod capture;
 mod doctor;
 mod kernel;

@@ -4,12 +4,12 @@ use std::net::IpAddr;
 use std::process::ExitCode;
 
 use serde::Serialize;
-use xroce::{Backend, GidEntry, Mtu, RoceVersion};
+use xroce::{Backend, Config, GidEntry, Mtu, RoceVersion};
 use xroce_datapath::netdev::{Nic, XdpSupport, attached_program_id};
 use xroce_netdev::{Interface, LinkState};
 
+use crate::kernel;
 use crate::tool::{self, Holder, Result, cells, or_dash, table};
-use crate::{backend, kernel};
 
 /// Show each interface, what it supports, and who is using it
 #[derive(clap::Args)]
@@ -119,8 +119,7 @@ impl Row {
             (XdpSupport::query(link.ifindex), attached_program_id(link.ifindex).ok().flatten());
         let used_by: Vec<_> =
             holders.iter().filter(|it| it.running.interface_index == link.ifindex).cloned().collect();
-        let backend = (!link.loopback)
-            .then(|| backend::foresee(Backend::Auto, link, !used_by.is_empty(), xdp_program_id).0);
+        let backend = (!link.loopback).then(|| Holder::backend(&used_by, link, &Config::default()).0);
         Self {
             name: link.name.clone(),
             up: link.up,

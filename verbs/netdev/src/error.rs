@@ -11,6 +11,9 @@ pub enum NetdevError {
     #[error("there is no interface named {name:?}; choose one of {}", names(.existing))]
     NoSuchInterface { name: String, existing: Vec<String> },
 
+    #[error("the sandbox's kernel has no XDP; use `--backend udp`")]
+    Sandbox,
+
     #[error("{} is not an Ethernet interface, which AF_XDP needs; use `--backend udp`", text(.interface))]
     NotEthernet { interface: String },
 

@@ -97,7 +97,12 @@ impl Link {
             },
             master: attributes.get(libc::IFLA_MASTER).u32(),
             mac: attributes.get(libc::IFLA_ADDRESS).array().unwrap_or_default(),
-            mtu: attributes.get(libc::IFLA_MTU).u32().unwrap_or(0),
+            // gVisor gives none for the host's interfaces.
+            mtu: attributes
+                .get(libc::IFLA_MTU)
+                .u32()
+                .filter(|&mtu| mtu != 0)
+                .unwrap_or(libc::ETH_DATA_LEN as u32),
             up: has(libc::IFF_UP | libc::IFF_LOWER_UP),
             running: has(libc::IFF_RUNNING),
             ipv6_hop_limit: hop_limit.and_then(|limit| u32::from_ne_bytes(*limit).try_into().ok()),

@@ -122,6 +122,9 @@ pub(crate) fn find(
         (*source, NextHop::fixed(destination, own.mac), None)
     } else if destination.is_multicast() {
         (sources[0], NextHop::fixed(destination, group_mac(destination)), None)
+    } else if netlink.is_sandboxed() {
+        let source = sources.iter().find(|own| is_link_local(own.ip) == is_link_local(destination));
+        (*source.unwrap_or(&sources[0]), NextHop::fixed(destination, [0; 6]), None)
     } else {
         // A link that is down has no routes, and is the better explanation.
         let (source, answer) = look_up(netlink, &sources, source.map(|source| source.ip), destination)

@@ -3,11 +3,11 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::UnshareFlags;
-use xroce_datapath::descriptors::Kept;
+use xroce_datapath::descriptors::{Kept, set_option};
 
 /// An unbound UDP socket of the same family as `like`.
 pub(crate) fn udp_socket(like: IpAddr) -> io::Result<Kept<OwnedFd>> {
@@ -17,14 +17,7 @@ pub(crate) fn udp_socket(like: IpAddr) -> io::Result<Kept<OwnedFd>> {
 
 /// Needs no privilege for a socket that is not yet bound to one.
 pub(crate) fn bind_to_interface(socket: &OwnedFd, ifindex: u32) -> io::Result<()> {
-    let (value, bytes) = ((&raw const ifindex).cast(), size_of_val(&ifindex) as libc::socklen_t);
-    // SAFETY: `value` points to `bytes` readable bytes.
-    match unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, value, bytes)
-    } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    set_option(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, ifindex)
 }
 
 /// Gives the calling thread a new network namespace.

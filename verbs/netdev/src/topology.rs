@@ -22,6 +22,7 @@ pub(crate) struct Device {
 pub(crate) struct Topology {
     links: Vec<Link>,
     addresses: Vec<Address>,
+    is_sandboxed: bool,
 }
 
 impl Topology {
@@ -29,7 +30,7 @@ impl Topology {
         let mut links = Link::all(netlink).map_err(NetdevError::system("list the interfaces"))?;
         links.sort_by_key(|link| link.ifindex);
         let addresses = Address::all(netlink).map_err(NetdevError::system("list the addresses"))?;
-        Ok(Self { links, addresses })
+        Ok(Self { links, addresses, is_sandboxed: netlink.is_sandboxed() })
     }
 
     pub fn devices(&self) -> impl Iterator<Item = Device> {
@@ -55,6 +56,7 @@ impl Topology {
     /// Says why AF_XDP would miss some of a link's traffic, or all.
     fn check_xdp(&self, link: &Link) -> Result<(), NetdevError> {
         match link.kind {
+            _ if self.is_sandboxed => Err(NetdevError::Sandbox),
             Kind::NotEthernet => Err(NetdevError::NotEthernet { interface: link.name.clone() }),
             Kind::RoutedIpvlan => Err(NetdevError::RoutedIpvlan { interface: link.name.clone() }),
             _ => self.refuse_master(link).and_then(|()| self.refuse_partial_port(link)),
@@ -134,7 +136,8 @@ impl Topology {
             up: link.up,
             exists: true,
             loopback: link.kind == Kind::Loopback,
-            has_neighbours: !matches!(link.kind, Kind::NotEthernet | Kind::RoutedIpvlan),
+            has_neighbours: !self.is_sandboxed
+                && !matches!(link.kind, Kind::NotEthernet | Kind::RoutedIpvlan),
             xdp_obstacle: self.check_xdp(link).err().map(|obstacle| obstacle.to_string()),
             speed_mbps: None,
             addresses,

@@ -1,7 +1,8 @@
-//! Which backend a process that has become the owner opens.
+//! Which backend a process that has become the owner opens, or would.
 
 use xroce_datapath::netdev::attached_program_id;
-use xroce_datapath::port::xsk::{self, XskError};
+use xroce_datapath::port::xsk::{self, XskConfig, XskError};
+use xroce_netdev::LinkState;
 
 use crate::error::{Error, Result, shortage};
 use crate::local::Local;
@@ -18,20 +19,31 @@ fn has_server(local: &Local) -> bool {
     local.serving.is_some() || local.run_directory.as_ref().is_some_and(RunDirectory::is_served)
 }
 
+fn needs_server(directory: &RunDirectory) -> bool {
+    xsk::check_capabilities().is_err() && directory.was_served()
+}
+
+/// What `auto` would take on an interface that no device has, and why if that is UDP. It touches nothing.
+pub fn foresee(link: &LinkState, config: &XskConfig) -> (Backend, Option<String>) {
+    if RunDirectory::of(link.ifindex).is_ok_and(|directory| needs_server(&directory)) {
+        return (Backend::Xdp, None);
+    }
+    match try_xdp(link, || Ok(xsk::check(&link.name, link.ifindex, config)?)) {
+        Err(Hindrance { error, is_obstacle: true }) => (Backend::Udp, Some(cause_of(&error))),
+        _ => (Backend::Xdp, None),
+    }
+}
+
 /// Whether UDP sockets may be opened. Those who were left by an owner keep to its backend, and a user who has been
 /// given a server waits for that, whose XDP program would take the packets when it returns.
 /// A program that is attached may be xroce's too, until every takeover `is_over`.
 pub(crate) fn may_use_udp(local: &Local, inheritance: Option<&Inheritance>, is_over: bool) -> bool {
-    let needs_server = || {
-        xsk::check_capabilities().is_err()
-            && local.run_directory.as_ref().is_some_and(RunDirectory::was_served)
-    };
     let was_udp = inheritance.is_some_and(|it| it.sockets.backend() == Backend::Udp);
     let may_be_ours = || has_server(local) || !is_over && !was_udp && !local.others().is_empty();
     let is_steered = || may_be_ours() && matches!(attached_program_id(local.link.ifindex), Ok(Some(_)));
     let is_allowed = match (local.backend, inheritance) {
         (Backend::Auto, Some(_)) => was_udp,
-        (Backend::Auto, None) => !needs_server(),
+        (Backend::Auto, None) => !local.run_directory.as_ref().is_some_and(needs_server),
         (backend, _) => backend == Backend::Udp,
     };
     is_allowed && !is_steered()
@@ -39,7 +51,7 @@ pub(crate) fn may_use_udp(local: &Local, inheritance: Option<&Inheritance>, is_o
 
 pub(crate) fn open(
     local: &Local,
-    mut inheritance: Option<&mut Inheritance>,
+    inheritance: Option<&mut Inheritance>,
     may_use_udp: bool,
 ) -> Result<Uplink> {
     match inheritance.as_deref().map(|it| &it.sockets) {
@@ -53,23 +65,39 @@ pub(crate) fn open(
         }
         _ => {}
     }
-    let obstacle = match (&local.link.xdp_obstacle, &mut inheritance) {
-        (Some(obstacle), _) => Error::Invalid(obstacle.clone()),
-        (None, inheritance) => match open_xdp(local, inheritance.as_deref_mut()) {
-            Err(Error::Queues(error)) if is_the_hosts_doing(&error) => error.into(),
-            outcome => return outcome,
-        },
-    };
-    if !may_use_udp {
-        return Err(obstacle);
+    match try_xdp(&local.link, || open_xdp(local, inheritance)) {
+        Err(Hindrance { error, is_obstacle: true }) if may_use_udp => {
+            Uplink::udp(local, Some(cause_of(&error)))
+        }
+        outcome => outcome.map_err(|hindrance| hindrance.error),
     }
-    Uplink::udp(local, obstacle.to_string().split("; ").next().map(str::to_owned))
+}
+
+/// Why AF_XDP does not open, and whether that is a reason to go another way.
+struct Hindrance {
+    error: Error,
+    is_obstacle: bool,
+}
+
+fn try_xdp<T>(link: &LinkState, open: impl FnOnce() -> Result<T>) -> Result<T, Hindrance> {
+    if let Some(obstacle) = &link.xdp_obstacle {
+        return Err(Hindrance { error: Error::Invalid(obstacle.clone()), is_obstacle: true });
+    }
+    open().map_err(|error| Hindrance {
+        is_obstacle: matches!(&error, Error::Queues(it) if is_the_hosts_doing(it)),
+        error,
+    })
+}
+
+/// An error without its remedy.
+fn cause_of(error: &Error) -> String {
+    error.to_string().split("; ").take(1).collect()
 }
 
 fn open_xdp(local: &Local, inheritance: Option<&mut Inheritance>) -> Result<Uplink> {
     let (link, mut config) = (&local.link, local.config.clone());
     xsk::check_capabilities()?;
-    let Some(Inheritance { sockets, program }) = inheritance else {
+    let Some(Inheritance { sockets, program, .. }) = inheritance else {
         return Uplink::xdp(local, xsk::open(&link.name, link.ifindex, link.mtu, &config)?);
     };
     // The NIC may have been set up to steer RoCE to just these.

@@ -6,8 +6,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::{fmt, fs, io};
 
+use xroce_datapath::descriptors::option;
+
 use crate::error::{Error, Result};
-use crate::socket_option::read_option;
 
 /// The superuser's uid.
 pub const ROOT: u32 = 0;
@@ -25,7 +26,7 @@ pub struct Credentials {
 impl Credentials {
     /// Of the other end of `socket`.
     pub fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
-        let [process, user, _group] = read_option::<[u32; 3]>(socket, libc::SO_PEERCRED)?;
+        let [process, user, _group] = option::<[u32; 3]>(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
         // The kernel gives one number to every user that it cannot map, and a real one may have it too.
         let is_real = user != overflow_uid() || maps_every_user() || may_signal_peer(socket);
         Ok(Self { process, user: is_real.then_some(user) })
@@ -62,7 +63,7 @@ fn maps_every_user() -> bool {
 /// The kernel decides this by the users that the numbers stand for: the peer is our own user's, or is in a
 /// user namespace that we govern. It needs Linux 6.5, since a PID may have passed to another process.
 fn may_signal_peer(socket: BorrowedFd<'_>) -> bool {
-    let Ok(peer) = read_option(socket, libc::SO_PEERPIDFD) else { return false };
+    let Ok(peer) = option(socket, libc::SOL_SOCKET, libc::SO_PEERPIDFD) else { return false };
     // SAFETY: the option's value is a new descriptor, and signal 0 only asks for permission.
     unsafe {
         let (peer, no_details) = (OwnedFd::from_raw_fd(peer), std::ptr::null::<libc::siginfo_t>());

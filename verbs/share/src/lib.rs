@@ -38,13 +38,13 @@ mod run_directory;
 mod service;
 mod serving;
 mod socket;
-mod socket_option;
 mod sorting;
 mod spares;
 mod switch;
 mod timeouts;
 mod uplink;
 
+pub use choice::foresee;
 pub use credentials::{Credentials, Group, ROOT};
 pub use directory::{BindMode, Cover, ServicePort};
 pub use error::{Error, Result, shortage};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use xroce_datapath::journal::Ack;
+use xroce_datapath::link::udp::Guard;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::port::xsk::{self, ProgramDescriptors};
 
@@ -14,7 +15,7 @@ use crate::local::Local;
 use crate::message::{Application, End, Interest, IpcMessage};
 use crate::peers::{Peers, adopt_acks, adopt_lane};
 use crate::socket::{Connection, Descriptor};
-use crate::uplink::Sockets;
+use crate::uplink::{Backend, Sockets};
 
 pub(crate) struct Member {
     pub connection: Connection,
@@ -32,6 +33,15 @@ pub(crate) struct Member {
 pub(crate) struct Inheritance {
     pub sockets: Sockets,
     pub program: Option<ProgramDescriptors>,
+    /// So that the port is never free for another user to take.
+    _guard: Option<Guard>,
+}
+
+impl Inheritance {
+    pub fn new(local: &Local, sockets: Sockets, program: Option<ProgramDescriptors>) -> Self {
+        let guard = (sockets.backend() == Backend::Udp).then(|| Guard::new(local.udp.udp_port).ok());
+        Self { sockets, program, _guard: guard.flatten() }
+    }
 }
 
 /// How a membership ended.
@@ -114,12 +124,12 @@ impl Member {
                     joined.into_iter().for_each(|directory| local.claims.set_directory(Some(directory)));
                 }
                 IpcMessage::Welcome { sockets, served } => {
-                    *inheritance = Some(Inheritance { sockets, program: descriptors.try_into().ok() });
+                    *inheritance = Some(Inheritance::new(local, sockets, descriptors.try_into().ok()));
                     self.settle_in(local, peers, served);
                 }
                 IpcMessage::Yield { sockets, blocks } => {
                     let listener = descriptors.pop().ok_or(Parting::Orphaned)?;
-                    *inheritance = Some(Inheritance { sockets, program: descriptors.try_into().ok() });
+                    *inheritance = Some(Inheritance::new(local, sockets, descriptors.try_into().ok()));
                     return Err(Parting::Succeeded(listener, blocks));
                 }
                 IpcMessage::Refusal(objection) => return Err(Parting::Refused(objection.into())),

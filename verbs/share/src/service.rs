@@ -10,7 +10,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use xroce_datapath::engine::Engine;
-use xroce_datapath::link::udp::UdpError;
+use xroce_datapath::link::udp::{UdpError, UdpReport};
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{self, XskError};
 use xroce_netdev::LinkState;
@@ -172,6 +172,12 @@ impl Service {
     /// Says why `auto` came to UDP, or refuses an owner's backend that is not the one asked for.
     pub fn announce_backend(&self) -> Result<()> {
         let (Some(Reach { sockets, owner }), name) = (self.reach(), self.local.name()) else { return Ok(()) };
+        if let Sockets::Udp(UdpReport { has_ipv4_icrc: false, .. }) = sockets {
+            diagnostics::say(
+                "this kernel hides the IPv4 identification, so over IPv4 only xroce's UDP backend accepts the ICRC; \
+                 give any other peer an IPv6 GID",
+            );
+        }
         match (self.local.backend, sockets.fallback_reason()) {
             (Backend::Auto, Some(reason)) => diagnostics::say(format_args!(
                 "using UDP sockets on {name}, since {reason}; `--backend udp` chooses them without this line"
@@ -289,7 +295,7 @@ impl Service {
             Role::Owner(mut owner) => match owner.serve(&self.local, ready) {
                 None => Ok(Some(Role::Owner(owner))),
                 Some(server) => {
-                    self.inheritance = Some(Inheritance { sockets: owner.uplink.report(), program: None });
+                    self.inheritance = Some(Inheritance::new(&self.local, owner.uplink.report(), None));
                     owner.give_way(&self.local, server);
                     self.cut_off_at = Instant::now();
                     Ok(None)
@@ -343,11 +349,13 @@ impl Service {
             let message = format!("`xroce serve {}` has ended; start it again", self.local.name());
             return Err(Setback { error: Error::NoServer(message), may_pass: true });
         }
+        let mut stranger = None;
         if let Some(mut owner) = Connection::dial((ifindex, Name::Owner))? {
             owner.trusted = [Some(self.local.user), Some(ROOT)].contains(&owner.peer.user);
             if owner.trusted || !is_server {
                 return self.apply(owner);
             }
+            stranger = Some(owner.peer);
         }
         let may_use_udp = || !(is_excluded && directory.is_served()) && self.may_use_udp();
         if let Err(missing) = xsk::check_capabilities()
@@ -369,7 +377,12 @@ impl Service {
         match Listener::claim(ifindex, Name::Owner)? {
             // Anyone can have taken the name. To a server, only the XDP program says who owns the interface.
             None if !is_server => Ok(None),
-            name => self.own(name, Blocks::default()).map(Some),
+            name => self.own(name, Blocks::default()).map(Some).inspect(|_| {
+                let name = self.local.name();
+                stranger.inspect(|stranger| diagnostics::say(format_args!(
+                    "{stranger} had {name} without a server, and gets no more packets; have its user start it again"
+                )));
+            }),
         }
     }
 

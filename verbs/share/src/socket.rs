@@ -15,13 +15,13 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use xroce_datapath::descriptors::option;
 use xroce_datapath::fork::{self, NotInherited};
 use xroce_datapath::limits::MAX_WORKERS;
 use xroce_datapath::thread::{Waker, nap_if_closed};
 
 use crate::credentials::Credentials;
 use crate::message::{End, IpcMessage, Objection};
-use crate::socket_option::read_option;
 
 const BACKLOG: i32 = 1024;
 const MAX_MESSAGE_BYTES: usize = 8192;
@@ -85,9 +85,9 @@ pub(crate) fn is_bound(path: &Path) -> bool {
     !matches!(called, Err(Errno::CONNREFUSED | Errno::NOENT))
 }
 
-/// A number that no other network namespace has had since boot.
+/// A number that no other network namespace has had since boot. gVisor has none, and no server either.
 pub(crate) fn namespace_cookie() -> io::Result<u64> {
-    read_option(open(SocketType::DGRAM)?.as_fd(), libc::SO_NETNS_COOKIE)
+    Ok(option(open(SocketType::DGRAM)?, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).unwrap_or(0))
 }
 
 /// Lets nobody send descriptors to a socket, or to those that it accepts, where the kernel can see to that.

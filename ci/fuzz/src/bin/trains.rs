@@ -2,15 +2,32 @@
 //!
 //! Besides not panicking: every datagram becomes one frame that ends in its bytes, or is counted. The splitter
 //! vouches for a frame just if a second reading finds its ICRC right, and finds the identification of a good one.
+//! Taken as runs, just the intact ones come, in order.
 #![no_main]
 
 use std::net::IpAddr;
 
+use xroce_datapath::counters::Drops;
 use xroce_datapath::link::udp::{Arrival, Holder, Splitter, Table};
+use xroce_datapath::link::{Run, Sink};
 use xroce_datapath::port::MAX_FRAME_BYTES;
 use xroce_datapath::wire::{Addressing, Framing, Gid, Header, Opcode, Packet, Psn, Qpn, ROCE_UDP_PORT, Vlan};
 use xroce_fuzz::reference::{Outline, mend_icrc};
 use xroce_fuzz::{Input, flow, forge, reached};
+
+struct Packets(Vec<Vec<u8>>);
+
+impl Sink for Packets {
+    fn take(&mut self, run: &Run<'_>) {
+        let first = run.packets[0];
+        assert!(run.packets.iter().all(|it| (it.len(), &it.head[..8]) == (first.len(), &first.head[..8])));
+        self.0.extend(run.packets.iter().map(|packet| packet.to_vec()));
+    }
+
+    fn room(&self) -> usize {
+        usize::MAX
+    }
+}
 
 fn run(mut input: Input) {
     let [source, destination] =
@@ -47,6 +64,11 @@ fn run(mut input: Input) {
     let holder = Holder { ifindex: 1, vlan, mac: [0; 6] };
     let arrival =
         Arrival { source, destination, source_port: flow.source_port, segment_bytes, ..Arrival::default() };
+    let (mut splitter, mut left, mut packets) =
+        (Splitter::new(holder.clone(), ROCE_UDP_PORT), 0..memory.len(), Packets(Vec::new()));
+    while !left.is_empty() {
+        splitter.take_run(&table, &arrival, (&memory, &mut left), (&mut packets, &mut Drops::default()), false);
+    }
     let (mut splitter, mut left, mut frames) =
         (Splitter::new(holder, ROCE_UDP_PORT), 0..memory.len(), Vec::new());
     loop {
@@ -61,6 +83,9 @@ fn run(mut input: Input) {
             break;
         }
     }
+
+    let intact = frames.iter().filter(|(_, is_intact)| *is_intact);
+    assert!(intact.map(|(frame, _)| &frame[outer_bytes..frame.len() - 4]).eq(&packets.0));
 
     let whole = segment_bytes == 0 || memory.is_empty();
     let datagrams: Vec<_> = if whole { vec![&memory[..]] } else { memory.chunks(segment_bytes).collect() };

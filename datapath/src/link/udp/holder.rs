@@ -15,6 +15,11 @@ fn sockets(port: u16) -> Vec<(u32, u64)> {
     rows.filter_map(socket).collect()
 }
 
+/// Whether any socket has `port`.
+pub fn is_port_bound(port: u16) -> bool {
+    !sockets(port).is_empty()
+}
+
 pub(super) fn is_only_ours(port: u16) -> bool {
     let (sockets, us) = (sockets(port), rustix::process::geteuid().as_raw());
     !sockets.is_empty() && sockets.iter().all(|&(user, _)| user == us)

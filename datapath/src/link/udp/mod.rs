@@ -4,6 +4,8 @@
 //! from them in place. To a capture and to the switch this is one more Ethernet port: the headers of a frame that is
 //! sent become the arguments of a system call, and those of one that is received are made from what the kernel tells.
 
+mod error;
+mod guard;
 mod holder;
 mod receive;
 mod send;
@@ -16,11 +18,13 @@ mod tests;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-pub use self::holder::port_holder;
+pub use self::error::UdpError;
+pub use self::guard::Guard;
+pub use self::holder::{is_port_bound, port_holder};
 use self::receive::Receiver;
 use self::send::Sender;
 pub use self::socket::Arrival;
-pub use self::sockets::{UdpConfig, UdpError, UdpReport, UdpSockets};
+pub use self::sockets::{UdpConfig, UdpReport, UdpSockets};
 pub use self::split::Splitter;
 pub use self::table::{Holder, Table};
 use super::ethernet::{EthernetPort, Intake, receive_frames, send_frames};

@@ -13,6 +13,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use zerocopy::byteorder::network_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::descriptors::{option, set_option};
 use crate::fork::{self, NotInherited};
 use crate::wire::{Addressing, Framing, Gid};
 
@@ -94,7 +95,7 @@ impl Socket {
     }
 
     pub fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-        self.set_any(level, name, value)
+        if level == SOL_IPV6 && !self.has_ipv6 { Ok(()) } else { set_option(self, level, name, value) }
     }
 
     /// Any user of this host can send to its addresses, over IPv6 from any source. Such a datagram then arrives
@@ -112,28 +113,7 @@ impl Socket {
             step(BPF_RET, u32::MAX, 0, 0),
         ];
         let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-        self.set_any(SOL_SOCKET, libc::SO_ATTACH_FILTER, program)
-    }
-
-    fn set_any<T>(&self, level: c_int, name: c_int, value: T) -> io::Result<()> {
-        let (socket, bytes) = (self.descriptor.as_raw_fd(), size_of_val(&value) as _);
-        // SAFETY: the kernel only reads `value`, whose size it is given, and what that points to.
-        let set = || unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), bytes) };
-        if level == SOL_IPV6 && !self.has_ipv6 || set() == 0 {
-            Ok(())
-        } else {
-            Err(io::Error::last_os_error())
-        }
-    }
-
-    pub fn get<T: FromBytes>(&self, level: c_int, name: c_int) -> io::Result<T> {
-        let (socket, mut value, mut bytes) =
-            (self.descriptor.as_raw_fd(), T::new_zeroed(), size_of::<T>() as _);
-        // SAFETY: the kernel writes no more than the size of `value`, for which any bytes are valid.
-        match unsafe { libc::getsockopt(socket, level, name, (&raw mut value).cast(), &raw mut bytes) } {
-            0 => Ok(value),
-            _ => Err(io::Error::last_os_error()),
-        }
+        set_option(self, SOL_SOCKET, libc::SO_ATTACH_FILTER, program)
     }
 
     /// Takes a port on every address.
@@ -144,7 +124,7 @@ impl Socket {
 
     pub fn backlog(&self) -> Backlog {
         let [used, size, .., overflows] =
-            self.get::<[u32; 9]>(SOL_SOCKET, libc::SO_MEMINFO).unwrap_or_default();
+            option::<[u32; 9]>(self, SOL_SOCKET, libc::SO_MEMINFO).unwrap_or_default();
         Backlog { occupancy: used as f32 / size.max(1) as f32, overflows }
     }
 

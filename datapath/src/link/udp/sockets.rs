@@ -1,8 +1,7 @@
 //! Opening a device's sockets, and keeping them in step with its addresses.
 //!
 //! Each interface that holds an address gets a socket for every worker, among which the kernel spreads flows as RSS
-//! would. A socket that is bound to one interface can later drop that binding and take another's packets, so a guard
-//! holds the port on all of them. Only sockets of one user can share it.
+//! would.
 
 use std::io;
 use std::os::linux::net::SocketAddrExt;
@@ -12,21 +11,22 @@ use std::sync::Arc;
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 
 use super::UdpPort;
-use super::holder::{is_only_ours, port_holder};
+use super::error::UdpError;
+use super::guard::Guard;
 use super::receive::Receiver;
 use super::send::{Outlets, SOURCE_PORTS, Sender};
 use super::socket::Socket;
 use super::split::Splitter;
 use super::table::{Holder, Published, Table, View};
+use crate::descriptors::option;
 use crate::fork::{self, NotInherited};
+use crate::wire::FIRST_SOURCE_PORT;
 
 /// From linux/udp.h. They let IPv6 do without a checksum, as RoCE has it.
 const UDP_NO_CHECK6_TX: i32 = 101;
 const UDP_NO_CHECK6_RX: i32 = 102;
 /// The most that a socket asks to hold, of which the kernel counts about half as its own overhead.
 const BUFFER_BYTES: usize = 8 << 20;
-/// RoCEv2 takes its source ports from the dynamic range (A17.3.2.1).
-const FIRST_SOURCE_PORT: u16 = 0xc000;
 const PORT_TRIES: usize = 256;
 
 /// How to open the sockets.
@@ -47,20 +47,10 @@ pub struct UdpReport {
     pub receive_buffer_bytes: usize,
     /// Whether it sends trains, where the route allows.
     pub trains: bool,
+    /// False where the kernel hides the IPv4 identification from the sender too, as gVisor's does.
+    pub has_ipv4_icrc: bool,
     /// Why not AF_XDP, unless UDP was asked for.
     pub reason: Option<String>,
-}
-
-/// Why the sockets could not be opened.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "each message documents its variant")]
-pub enum UdpError {
-    #[error("UDP port {port} is taken by {holder}; end that, or set another XROCE_UDP_PORT on both ends")]
-    PortTaken { port: u16, holder: String },
-    #[error("UDP port {port} needs CAP_NET_BIND_SERVICE; set an XROCE_UDP_PORT above 1023 on both ends")]
-    PortReserved { port: u16 },
-    #[error(transparent)]
-    System(#[from] io::Error),
 }
 
 /// A device's hold on RoCE's port. It lasts until this and every [`UdpPort`] are dropped.
@@ -72,7 +62,8 @@ pub struct UdpSockets {
     outlets: Arc<Outlets>,
     table: Arc<Published>,
     inlets: Vec<Inlets>,
-    _guard: Option<Socket>,
+    /// `None` where the kernel binds no socket to an interface, so that the inlets are on all of them.
+    guard: Option<Guard>,
 }
 
 /// The sockets that receive on one interface.
@@ -89,8 +80,9 @@ impl UdpReport {
         let socket = Socket::new()?;
         size_receive_buffer(&socket, BUFFER_BYTES.min(config.memory_budget_bytes / workers))?;
         Ok(Self {
-            receive_buffer_bytes: socket.get::<i32>(SOL_SOCKET, libc::SO_RCVBUF)? as usize,
-            trains: config.trains && socket.get::<i32>(SOL_UDP, libc::UDP_SEGMENT).is_ok(),
+            receive_buffer_bytes: option::<i32>(&socket, SOL_SOCKET, libc::SO_RCVBUF)? as usize,
+            trains: config.trains && option::<i32>(&socket, SOL_UDP, libc::UDP_SEGMENT).is_ok(),
+            has_ipv4_icrc: forbid_fragments(&socket).is_ok(),
             reason: None,
         })
     }
@@ -99,8 +91,9 @@ impl UdpReport {
 impl UdpSockets {
     /// Takes the port and opens the sockets that send, in the calling thread's network namespace.
     pub fn open(config: &UdpConfig, workers: usize) -> Result<Self, UdpError> {
-        let (report, guard) = (UdpReport::of(config, workers)?, guard(config.udp_port)?);
-        let outlets = (0..SOURCE_PORTS).map(|_| outlet(report.trains)).collect::<io::Result<Vec<_>>>()?;
+        let (report, guard) = (UdpReport::of(config, workers)?, Guard::new(config.udp_port)?);
+        let has_bindings = option::<i32>(Socket::new()?, SOL_SOCKET, libc::SO_BINDTOIFINDEX).is_ok();
+        let outlets = (0..SOURCE_PORTS).map(|_| outlet(&report)).collect::<io::Result<Vec<_>>>()?;
         let outlets = Box::<Outlets>::try_from(outlets).ok().expect("they are as many").into();
         Ok(Self {
             report,
@@ -109,8 +102,15 @@ impl UdpSockets {
             outlets,
             table: Arc::default(),
             inlets: Vec::new(),
-            _guard: guard,
+            guard: has_bindings.then_some(guard),
         })
+    }
+
+    /// Whether any process has a device's sockets on one of these.
+    pub fn are_open_on(holders: &[Holder], udp_port: u16) -> bool {
+        let is_open =
+            |holder: &Holder| UnixDatagram::unbound()?.connect_addr(&claim(holder.ifindex, udp_port)?);
+        holders.iter().any(|holder| is_open(holder).is_ok())
     }
 
     /// Has the ports go by these addresses.
@@ -131,7 +131,7 @@ impl UdpSockets {
             if !self.covers(std::slice::from_ref(holder)) {
                 match self.open_inlets(holder) {
                     Ok(inlets) => self.inlets.push(inlets),
-                    Err(error) => outcome = Err(explain(self.udp_port, error)),
+                    Err(error) => outcome = Err(UdpError::of_bind(self.udp_port, error)),
                 }
             }
         }
@@ -154,8 +154,9 @@ impl UdpSockets {
     }
 
     fn open_inlets(&self, holder: &Holder) -> io::Result<Inlets> {
-        let (_forks, name) = (fork::postpone(), format!("xroce-udp/{}/{}", holder.ifindex, self.udp_port));
-        let _name = NotInherited::new(UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
+        let ifindex = if self.guard.is_some() { holder.ifindex } else { 0 };
+        let _forks = fork::postpone();
+        let _name = NotInherited::new(UnixDatagram::bind_addr(&claim(ifindex, self.udp_port)?)?);
         let sockets = (0..self.workers).map(|worker| self.inlet(holder, worker).map(Arc::new));
         Ok(Inlets { holder: holder.clone(), sockets: sockets.collect::<io::Result<_>>()?, _name })
     }
@@ -189,27 +190,8 @@ impl UdpSockets {
     }
 }
 
-/// `None` if this user has the port already, for another interface.
-fn guard(port: u16) -> Result<Option<Socket>, UdpError> {
-    let guard = Socket::new()?;
-    guard.set(SOL_SOCKET, libc::SO_RCVBUF, 0)?;
-    match guard.bind(port) {
-        // Not before: it would then head a group, and the kernel would look no further for a better socket.
-        Ok(()) => Ok(guard.set(SOL_SOCKET, libc::SO_REUSEPORT, 1).map(|()| Some(guard))?),
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse && is_only_ours(port) => Ok(None),
-        Err(error) => Err(explain(port, error)),
-    }
-}
-
-fn explain(port: u16, error: io::Error) -> UdpError {
-    match error.raw_os_error() {
-        Some(libc::EADDRINUSE) => {
-            let holder = port_holder(port).unwrap_or_else(|| "a socket that /proc does not show".into());
-            UdpError::PortTaken { port, holder }
-        }
-        Some(libc::EACCES) => UdpError::PortReserved { port },
-        _ => error.into(),
-    }
+fn claim(ifindex: u32, udp_port: u16) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("xroce-udp/{ifindex}/{udp_port}"))
 }
 
 /// The kernel doubles what it is asked for. Without privileges it grants no more than `net.core.rmem_max`.
@@ -218,17 +200,23 @@ fn size_receive_buffer(socket: &Socket, bytes: usize) -> io::Result<()> {
     set(libc::SO_RCVBUFFORCE).or_else(|_| set(libc::SO_RCVBUF))
 }
 
-/// It stays unconnected and forbids fragments, so that the identifications of each train count from zero.
-fn outlet(trains: bool) -> io::Result<(Socket, u16)> {
-    let socket = Socket::new()?;
-    socket.set(SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
+/// On a socket that stays unconnected, the identifications of each train then count from zero.
+fn forbid_fragments(socket: &Socket) -> io::Result<()> {
     socket.set(SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
+    socket.set(SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)
+}
+
+fn outlet(report: &UdpReport) -> io::Result<(Socket, u16)> {
+    let socket = Socket::new()?;
+    if report.has_ipv4_icrc {
+        forbid_fragments(&socket)?;
+    }
     // This host's members of a group get their copies through shared memory.
     socket.set(SOL_IP, libc::IP_MULTICAST_LOOP, 0)?;
     socket.set(SOL_IPV6, libc::IPV6_MULTICAST_LOOP, 0)?;
     socket.set(SOL_SOCKET, libc::SO_SNDBUF, (BUFFER_BYTES / 2) as i32)?;
     socket.set(SOL_SOCKET, libc::SO_RCVBUF, 0)?;
-    if !trains {
+    if !report.trains {
         socket.set(SOL_SOCKET, libc::SO_NO_CHECK, 1)?;
         let _ = socket.set(SOL_UDP, UDP_NO_CHECK6_TX, 1);
     }

@@ -155,14 +155,35 @@ fn a_datagram_that_is_not_the_devices_is_counted() {
 #[test]
 fn a_port_that_is_taken_names_its_holder_and_no_second_device_shares_one() {
     require!();
-    let [host, _peer] = &veth_pair(Wire::default());
+    let hosts @ [peer, host] = &veth_pair(Wire::default());
     let ours = format!("[{}]", std::process::id());
     let socket = host.run(|| UdpSocket::bind((host.ipv4, ROCE_UDP_PORT))).unwrap();
     assert!(open(host, true, 1).err().unwrap().to_string().contains(&ours));
     drop(socket);
-    let _sockets = open(host, true, 3).unwrap();
+    let sockets = open(host, true, 3).unwrap();
     assert!(matches!(open(host, true, 3), Err(UdpError::PortTaken { .. })));
+    // Any one device keeps it on every interface.
+    let guards = [(); 2].map(|()| host.run(|| Guard::new(ROCE_UDP_PORT)).unwrap());
+    drop(sockets);
     let elsewhere = host.run(super::socket::Socket::new).unwrap();
-    elsewhere.set(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, 1).unwrap();
+    elsewhere.set(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, 99).unwrap();
     assert!(elsewhere.bind(ROCE_UDP_PORT).is_err());
+    // And they take nothing from a successor.
+    exchange(hosts, &mut port(peer, true), &mut port(host, true), false);
+    drop(guards);
+    eventually("the port to be free", || elsewhere.bind(ROCE_UDP_PORT).is_ok());
+}
+
+#[test]
+fn packets_leave_without_their_flow_label_once_anyone_has_leased_one() {
+    require!("ping");
+    let hosts = veth_pair(Wire::default());
+    let mut lessee = hosts[0].command("ping");
+    let lessee = xroce_lab::Process::spawn(lessee.args(["-F", "0x777", &hosts[1].ipv6.to_string()]));
+    eventually("the lease", || hosts[0].sh("cat /proc/net/ip6_flowlabel").contains("00777"));
+    let (mut sender, mut receiver) = (port(&hosts[0], true), port(&hosts[1], true));
+    assert!(sender.send_frame(frame(&hosts, Framing::Ipv6, 1, 8)[..].into()) && !sender.flush());
+    eventually("the frame", || receiver.receive(1) == 1);
+    assert!(receiver.vouches_for(0) && sender.drops() == PortDrops::default());
+    drop(lessee);
 }

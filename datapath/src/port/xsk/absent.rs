@@ -49,6 +49,11 @@ pub fn check_capabilities() -> Result<(), XskError> {
 }
 
 /// Always fails.
+pub fn check(_: &str, _: u32, _: &XskConfig) -> Result<(), XskError> {
+    Err(XskError::NotBuilt)
+}
+
+/// Always fails.
 pub fn open(_: &str, _: u32, _: u32, _: &XskConfig) -> Result<(Attachment, Vec<XskPort>), XskError> {
     Err(XskError::NotBuilt)
 }

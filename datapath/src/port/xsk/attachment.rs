@@ -98,20 +98,12 @@ pub fn open(
     let attach = |Plan { nic, blame, .. }: &Plan<'_>| {
         let _loader =
             Claim::new(LOADER_BYTES).map_err(|cause| blame.system("load the XDP program", cause, ""))?;
-        let held = |program_id| XskError::InterfaceHeld { interface: blame.interface(), program_id };
-        // The kernel would refuse too, except beside an offloaded program; this is also quicker.
-        match attached_program_id(ifindex) {
-            Ok(None) => {}
-            Ok(Some(program_id)) => return Err(held(program_id)),
-            Err(cause) => {
-                return Err(blame.system("look for an XDP program", cause, "allow netlink sockets"));
-            }
-        }
+        check_vacant(ifindex, blame)?;
         let gives_tags = XdpSupport::query(ifindex).is_some_and(|xdp| xdp.gives_vlan_tags);
         let (program, sees_stripped_tags) =
             Program::attach(ifindex, nic.receive_queues, config.udp_port, gives_tags).map_err(|error| {
                 // Someone may have attached since we looked.
-                attached_program_id(ifindex).ok().flatten().map_or_else(|| blame.program(error), held)
+                check_vacant(ifindex, blame).err().unwrap_or_else(|| blame.program(error))
             })?;
         // It stays off. A killed process could not turn it on again, and each change restarts some NICs.
         if !sees_stripped_tags {
@@ -165,6 +157,22 @@ fn open_with(
     let descriptors = program.descriptors().map(|descriptor| descriptor.as_raw_fd()).collect();
     let program = NotInherited::with_descriptors(Mutex::new(program), descriptors);
     Ok((Attachment { program, report, pool, blame: plan.blame }, ports))
+}
+
+/// The kernel would refuse too, except beside an offloaded program; this is also quicker.
+fn check_vacant(ifindex: u32, blame: &Blame) -> Result<(), XskError> {
+    match attached_program_id(ifindex) {
+        Ok(None) => Ok(()),
+        Ok(Some(program_id)) => Err(XskError::InterfaceHeld { interface: blame.interface(), program_id }),
+        Err(cause) => Err(blame.system("look for an XDP program", cause, "allow netlink sockets")),
+    }
+}
+
+/// Fails as [`open`] would, as far as that can be told without touching anything.
+pub fn check(interface_name: &str, ifindex: u32, config: &XskConfig) -> Result<(), XskError> {
+    check_capabilities()?;
+    let plan = Plan::new(interface_name, config)?;
+    check_vacant(ifindex, &plan.blame)
 }
 
 /// What [`open`] would take.

@@ -32,9 +32,9 @@ mod transmit;
 mod umem;
 
 #[cfg(not(feature = "xdp"))]
-pub use absent::{Attachment, XskPort, check_capabilities, open, take_over};
+pub use absent::{Attachment, XskPort, check, check_capabilities, open, take_over};
 #[cfg(feature = "xdp")]
-pub use attachment::{Attachment, Needs, check_capabilities, needs, open, take_over};
+pub use attachment::{Attachment, Needs, check, check_capabilities, needs, open, take_over};
 pub use config::{BusyPoll, XskConfig, XskReport, ZeroCopy};
 pub use error::XskError;
 pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};

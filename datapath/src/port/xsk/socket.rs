@@ -18,6 +18,7 @@ use super::error::os_error;
 use super::layout::{CHUNK_BYTES, Layout};
 use super::rings::{Kick, Rings, Segment};
 use super::umem::{SharedUmem, Umem, ring_size};
+use crate::descriptors::set_option;
 use crate::fork::{self, NotInherited};
 use crate::port::PortDrops;
 
@@ -133,12 +134,7 @@ impl Socket {
     }
 
     fn set_option(&self, level: libc::c_int, name: libc::c_int, value: u32) -> io::Result<()> {
-        let (socket, bytes) = (self.rings.raw_descriptor(), size_of_val(&value) as libc::socklen_t);
-        // SAFETY: the kernel only reads `value`, whose size it is given.
-        match unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), bytes) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        set_option(self.as_fd(), level, name, value)
     }
 
     /// A mapped ring keeps its socket bound just as a descriptor does. libxdp does not say where it

@@ -12,7 +12,6 @@ use std::thread::{JoinHandle, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::net::Shutdown;
 use xroce_datapath::engine::Engine;
 use xroce_datapath::fork::{self, NotInherited};
 use xroce_datapath::link::Tap;
@@ -46,6 +45,7 @@ struct Shared {
     user_id: u32,
     capturing: AtomicBool,
     closing_since: OnceLock<Instant>,
+    waker: thread::Waker,
 }
 
 impl Server {
@@ -62,6 +62,7 @@ impl Server {
             user_id: device.user_id,
             capturing: AtomicBool::new(false),
             closing_since: OnceLock::new(),
+            waker: thread::Waker::new()?,
         });
         let for_thread = Arc::clone(&shared);
         let thread = thread::spawn("xroce-inspect".into(), move || for_thread.listen())?;
@@ -76,8 +77,8 @@ impl Drop for Server {
             return std::mem::forget(thread);
         }
         self.shared.closing_since.get_or_init(Instant::now);
-        // This wakes the thread. One that panicked has said so itself.
-        let _ = rustix::net::shutdown(&self.shared.listener, Shutdown::Both);
+        self.shared.waker.wake();
+        // A thread that panicked has said so itself.
         let _ = thread.map(JoinHandle::join);
     }
 }
@@ -110,7 +111,8 @@ impl Shared {
     /// `None` once the device closes.
     fn next_client(&self) -> Option<NotInherited<UnixStream>> {
         loop {
-            is_ready(&self.listener, PollFlags::IN, None);
+            let watched = [self.listener.as_fd(), self.waker.as_fd()];
+            let _ = poll(&mut watched.each_ref().map(|it| PollFd::new(it, PollFlags::IN)), None);
             if self.closing_since.get().is_some() {
                 return None;
             }
@@ -172,8 +174,8 @@ fn refuse(stream: &UnixStream, refusal: Refusal) {
     let _ = protocol::write_line(stream, &Reply::Refused(refusal));
 }
 
-fn is_ready(socket: impl AsFd, wanted: PollFlags, timeout: Option<Duration>) -> bool {
-    let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+fn is_ready(socket: impl AsFd, wanted: PollFlags) -> bool {
+    let timeout = WAIT_STEP.try_into().ok();
     poll(&mut [PollFd::new(&socket, wanted)], timeout.as_ref()).is_ok_and(|ready| ready != 0)
 }
 
@@ -203,9 +205,7 @@ impl Client<'_> {
                 return Err(ErrorKind::TimedOut.into());
             }
             match attempt() {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    is_ready(self.stream, wanted, Some(WAIT_STEP))
-                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => is_ready(self.stream, wanted),
                 outcome => return outcome,
             };
         }

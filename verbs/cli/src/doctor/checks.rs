@@ -66,7 +66,9 @@ impl Facts {
         let version = kernel::version(&self.kernel_release);
         let upgrade =
             "install Linux 6.6 or later, such as with `apt install -t bookworm-backports linux-image-amd64`";
-        if version < OLDEST_KERNEL {
+        if self.is_sandboxed {
+            Finding::ok("the kernel is a sandbox's")
+        } else if version < OLDEST_KERNEL {
             Finding::failure(format!("Linux {release} is older than 6.1"), upgrade)
         } else if self.backend == Backend::Xdp
             && version < kernel::MULTI_BUFFER
@@ -162,7 +164,7 @@ impl Facts {
                 ),
                 format!("run `rdma link delete {}`, or {ANOTHER_PORT}", word(device)),
             ),
-            _ if self.udp_port_holder.is_some() => Finding::warning(
+            _ if self.is_udp_port_bound => Finding::warning(
                 format!(
                     "a socket is bound to UDP port {port}, and gets nothing from {} while xroce runs",
                     self.name()

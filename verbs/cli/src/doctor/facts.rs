@@ -5,12 +5,12 @@ use std::fs;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use xroce::{Backend, Config, parse};
-use xroce_datapath::link::udp::{UdpError, UdpReport, UdpSockets, port_holder};
+use xroce_datapath::link::udp::{Guard, UdpError, UdpReport, is_port_bound};
+use xroce_datapath::netdev::netlink::Netlink;
 use xroce_datapath::netdev::{Nic, XdpSupport, attached_program_id};
 use xroce_datapath::port::xsk::{self, Needs, XskError};
 use xroce_netdev::LinkState;
 
-use crate::backend;
 use crate::tool::{Error, Holder, Result};
 
 pub struct Facts {
@@ -28,14 +28,15 @@ pub struct Facts {
     pub xdp: Option<XdpSupport>,
     pub needs: std::result::Result<Needs, XskError>,
     pub kernel_release: String,
+    /// Such a kernel gives any release as its own.
+    pub is_sandboxed: bool,
     pub missing_capabilities: Option<XskError>,
     /// `None` if there is no limit, or CAP_IPC_LOCK lifts it.
     pub lockable_bytes: Option<u64>,
     pub xdp_program_id: Option<u32>,
     /// The xroce processes on the interface.
     pub users: Vec<String>,
-    /// Who has a socket on RoCE's UDP port.
-    pub udp_port_holder: Option<String>,
+    pub is_udp_port_bound: bool,
     pub rxe_devices: Vec<String>,
     pub hardware_rdma_devices: Vec<String>,
     /// The cores that workers would run on.
@@ -56,18 +57,11 @@ impl Facts {
         let is_strangers = |holder: &Holder| ![0, rustix::process::geteuid().as_raw()].contains(&holder.uid);
         let users: Vec<_> = holders.iter().map(Holder::process).collect();
         let xdp_program_id = attached_program_id(link.ifindex).ok().flatten();
-        let (mut backend, mut udp_reason) =
-            backend::foresee(config.backend, &link, !users.is_empty(), xdp_program_id);
+        let (backend, udp_reason) = Holder::backend(&holders, &link, &config);
         let (needs, lockable_bytes) = (
             xsk::needs(&link.name, &config.port()),
             getrlimit(Resource::Memlock).current.filter(|_| !may_lock_all),
         );
-        if (config.backend, backend, users.is_empty()) == (Backend::Auto, Backend::Xdp, true)
-            && let (Ok(needs), Some(limit)) = (&needs, lockable_bytes)
-            && limit < needs.locked_bytes as u64
-        {
-            (backend, udp_reason) = (Backend::Udp, Some("`ulimit -l` is too low for AF_XDP".to_owned()));
-        }
         let workers = config.cores.len().max(config.workers as usize);
         let udp = UdpReport::of(&config.udp(), workers)
             .map_err(|error| Error::Other(format!("cannot open a UDP socket: {error}")))?;
@@ -77,10 +71,11 @@ impl Facts {
             xdp: XdpSupport::query(link.ifindex),
             needs,
             kernel_release: rustix::system::uname().release().to_string_lossy().into_owned(),
+            is_sandboxed: Netlink::routing(&[]).is_ok_and(|netlink| netlink.is_sandboxed()),
             missing_capabilities: xsk::check_capabilities().err(),
             lockable_bytes,
             udp_error: (backend == Backend::Udp && users.is_empty())
-                .then(|| UdpSockets::open(&config.udp(), 1)?.bind(&link.holders()))
+                .then(|| Guard::new(config.udp_port))
                 .and_then(|tried| tried.err()),
             is_another_users: !holders.is_empty() && holders.iter().all(is_strangers),
             xdp_program_id,
@@ -88,7 +83,7 @@ impl Facts {
             backend,
             udp_reason,
             receive_buffer_bytes: udp.receive_buffer_bytes,
-            udp_port_holder: port_holder(config.udp_port),
+            is_udp_port_bound: is_port_bound(config.udp_port),
             rxe_devices: rxe_devices(&link),
             hardware_rdma_devices: nic.rdma_devices(),
             cores: if config.cores.is_empty() { allowed_cores() } else { config.cores.clone() },

@@ -2,7 +2,10 @@
 
 use serde::Serialize;
 use xroce::inspect::{self, RunningDevice};
-use xroce_netdev::Interface;
+use xroce::{Backend, Config};
+use xroce_datapath::link::udp::UdpSockets;
+use xroce_datapath::netdev::attached_program_id;
+use xroce_netdev::{Interface, LinkState};
 
 use super::Result;
 
@@ -38,6 +41,21 @@ impl Holder {
             }
         };
         Ok(inspect::running_devices()?.into_iter().map(holder).collect())
+    }
+
+    /// The backend that a device on `link` has among these `holders`, or would get if this user opened one now. Also
+    /// why `auto` is not AF_XDP.
+    pub fn backend(holders: &[Self], link: &LinkState, config: &Config) -> (Backend, Option<String>) {
+        match holders {
+            _ if config.backend != Backend::Auto => (config.backend, None),
+            [] => xroce_share::foresee(link, &config.port()),
+            _ if UdpSockets::are_open_on(&link.holders(), config.udp_port)
+                || !matches!(attached_program_id(link.ifindex), Ok(Some(_))) =>
+            {
+                (Backend::Udp, Some("the process that holds the interface uses them".to_owned()))
+            }
+            _ => (Backend::Xdp, None),
+        }
     }
 
     /// Such as `ib_write_bw[4242]`. It is not escaped.

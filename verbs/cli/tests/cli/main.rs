@@ -7,6 +7,7 @@ mod doctor;
 mod endings;
 mod explanations;
 mod frameworks;
+mod gvisor;
 mod inspection;
 mod memory;
 mod networks;

@@ -157,6 +157,30 @@ fn it_talks_to_af_xdp_in_both_roles_with_the_right_icrc_and_class() {
 }
 
 #[test]
+fn marked_packets_draw_cnps_in_their_own_class_and_the_sender_takes_those() {
+    require!("cc", "setpriv", "nft", "tcpdump", "tshark", "ib_write_bw");
+    let (_alone, (bridge, [near, far]), xroce) =
+        (exclusive(), &Bridge::with_hosts(Wire::default()), Installed::new());
+    bridge.sh(
+        "nft 'table bridge lab { chain mark_all { type filter hook forward priority 0; ip ecn ect0 ip ecn set ce; }; }'",
+    );
+    let capture = bridge.capture("udp port 4791 and udp[8] = 0x81");
+    let line = "-d eth0 -- ib_write_bw -F -D 600";
+    let _server = xroce.serve(far, line, MEETING_PORT);
+    let _client = Process::spawn(&mut xroce.run(near, &format!("{line} {}", far.ipv4)));
+    for (host, counter) in [(far, "marked_packets"), (near, "received_cnps")] {
+        xroce_lab::eventually(counter, || {
+            let stats = finish(host.command(XROCE).args(["stats", "--json"])).stdout;
+            serde_json::from_str::<Value>(&stats).is_ok_and(|it| it["devices"][0][counter].as_u64() > Some(0))
+        });
+    }
+    let pcap = capture.finish();
+    pcap.check_icrc();
+    let classes = pcap.tshark(&["-T", "fields", "-e", "ip.dsfield.dscp"]);
+    assert!(!classes.is_empty() && classes.lines().all(|class| class == "48"), "{classes}");
+}
+
+#[test]
 fn a_users_processes_share_an_address_and_one_takes_over_and_no_other_user_gets_in() {
     require!("cc", "setpriv", "rping", "mckey", "ibv_rc_pingpong");
     let (_alone, hosts, xroce) = (exclusive(), veth_pair(Wire::default()), Installed::new());

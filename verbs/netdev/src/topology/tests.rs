@@ -2,7 +2,7 @@ use super::*;
 
 /// Links are numbered from 1, and given as name, kind, master and addresses.
 fn topology(rows: &[(&str, Kind, Option<u32>, &[&str])]) -> Topology {
-    let mut topology = Topology { links: Vec::new(), addresses: Vec::new() };
+    let mut topology = Topology { links: Vec::new(), addresses: Vec::new(), is_sandboxed: false };
     for (ifindex, &(name, kind, master, addresses)) in (1..).zip(rows) {
         let mac = [ifindex as u8; 6];
         topology.links.push(Link { ifindex, name: name.to_owned(), kind, master, mac, ..Link::default() });
