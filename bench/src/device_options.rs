@@ -4,8 +4,8 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use xroce::Config;
 use xroce::settings::{
-    BACKEND, BUSY_POLL, COPY_MODE, CPUS, FRAME_POOL, LOCK_MEMORY, MEMORY_BUDGET, QUEUES, Setting, UDP_PORT,
-    UDP_TRAINS, WORKERS,
+    BACKEND, BUSY_POLL, COPY_MODE, CPUS, FRAME_POOL, GENERIC_XDP, LOCK_MEMORY, MEMORY_BUDGET, QUEUES,
+    Setting, TRAFFIC_CLASS, UDP_PORT, UDP_TRAINS, WORKERS,
 };
 
 pub struct DeviceOptions {
@@ -17,7 +17,7 @@ pub struct DeviceOptions {
 /// A setting, and how its flag differs here.
 type Flag = (Setting, fn(Arg) -> Arg);
 
-const FLAGS: [Flag; 11] = [
+const FLAGS: [Flag; 13] = [
     (BACKEND, |flag| flag),
     (QUEUES, |flag| flag),
     (UDP_PORT, |flag| flag),
@@ -35,6 +35,8 @@ const FLAGS: [Flag; 11] = [
     }),
     (LOCK_MEMORY, |flag| flag),
     (COPY_MODE, |flag| flag),
+    (GENERIC_XDP, |flag| flag),
+    (TRAFFIC_CLASS, |flag| flag),
 ];
 
 /// It must follow `=`, or the server's name would be taken for it.

@@ -40,6 +40,7 @@ fn run_one_end(
     let cpus = if plan.cpus.is_empty() { allowed_cpus()? } else { plan.cpus.clone() };
     pin(&cpus)?;
     let device = Device::open(interface, &plan.device)?;
+    device.check_port()?;
     // What is wrong with this end is said before waiting for the other.
     offered_mtu_bytes(&device, &plan.tuning)?;
     plan.tuning.gid_index.map(|index| device.gid(index.into())).transpose()?;

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use crate::netdev::{NextHop, mac_text};
 use crate::wire::{Envelope, Network, Vlan};
 
-/// A resolved route. It is immutable, but for the next hop's MAC, which follows the kernel's table, and its
+/// A resolved route. It is immutable, but for the next hop, which follows the kernel's tables, and its
 /// audience.
 pub struct Path {
     /// The outer headers.
@@ -16,6 +16,8 @@ pub struct Path {
     pub next_hop: Arc<NextHop>,
     /// Whether the destination is one of this host's addresses, so that frames stay off the wire.
     pub local: bool,
+    /// The most that is sent along it, in kb/s of whole frames; zero is no limit.
+    pub static_rate_kbps: u32,
     /// The interface, for messages.
     pub interface: String,
     /// For a datagram whose queue pair number names no process.

@@ -12,6 +12,9 @@ use aya::{Ebpf, EbpfLoader};
 use crate::address::{MAX_ADDRESSES, MAX_HOST_ADDRESSES, Table, address_key, destination_key};
 use crate::{DESCRIPTORS, Error, Mode, OBJECT, Refusals, link, metadata};
 
+/// The most that Linux gives an interface by default, so that there is room for any that are added later.
+const MAX_QUEUES: u32 = 4096;
+
 /// The program, attached to one interface until this is dropped. It steers nothing until it has a
 /// socket and an address.
 pub struct Program {
@@ -27,28 +30,35 @@ pub struct Program {
 }
 
 impl Program {
-    /// Loads the program for RoCEv2 on `udp_port` and attaches it to an interface with `queues`
-    /// receive queues: in the driver if it will have it, else in generic mode.
+    /// Loads the program for RoCEv2 on `udp_port` and attaches it to an interface: in the driver if it will have
+    /// it and there is no `generic_reason`, else in generic mode.
     ///
     /// Also returns whether it sees the VLAN tags that the NIC strips, which takes a driver that
     /// `gives_tags` as metadata. If not, it takes such a frame for untagged.
-    pub fn attach(ifindex: u32, queues: u32, udp_port: u16, gives_tags: bool) -> Result<(Self, bool), Error> {
+    pub fn attach(
+        ifindex: u32,
+        udp_port: u16,
+        gives_tags: bool,
+        generic_reason: Option<&str>,
+    ) -> Result<(Self, bool), Error> {
         let mut object = EbpfLoader::new()
             .btf(None)
             .override_global("udp_port", &udp_port, true)
-            .map_max_entries("sockets", queues)
+            .map_max_entries("sockets", MAX_QUEUES)
             .map_max_entries("destinations", MAX_ADDRESSES as u32)
             .map_max_entries("host_addresses", MAX_HOST_ADDRESSES as u32)
             .load(OBJECT)
             .map_err(Error::load)?;
-        let reading_tags = gives_tags.then(|| metadata::load(&object, ifindex)).flatten();
+        let attach = |program: OwnedFd| attach_in_best_mode(program.as_fd(), ifindex, generic_reason);
+        let reading_tags =
+            (gives_tags && generic_reason.is_none()).then(|| metadata::load(&object, ifindex)).flatten();
         let link = reading_tags.and_then(|it| link::create(it.as_fd(), ifindex, link::NATIVE_MODE).ok());
         let sees_stripped_tags = link.is_some();
         let ((link, mode), takes_fragments) = match link {
             Some(link) => ((link, Mode::Native), true),
             None => match load(&mut object, "xroce_frags").or_else(|_| load(&mut object, "xroce_helper")) {
-                Ok(program) => (attach_in_best_mode(program.as_fd(), ifindex)?, true),
-                Err(_) => (attach_in_best_mode(load(&mut object, "xroce")?.as_fd(), ifindex)?, false),
+                Ok(program) => (attach(program)?, true),
+                Err(_) => (attach(load(&mut object, "xroce")?)?, false),
             },
         };
         let mut take_map = |name| object.take_map(name).ok_or_else(|| missing(name));
@@ -168,16 +178,27 @@ fn load(object: &mut Ebpf, name: &str) -> Result<OwnedFd, Error> {
     program.fd().map_err(Error::load)?.as_fd().try_clone_to_owned().map_err(Error::load)
 }
 
-fn attach_in_best_mode(program: BorrowedFd<'_>, ifindex: u32) -> Result<(OwnedFd, Mode), Error> {
-    let reason = match link::create(program, ifindex, link::NATIVE_MODE) {
-        Ok(link) => return Ok((link, Mode::Native)),
-        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+fn attach_in_best_mode(
+    program: BorrowedFd<'_>,
+    ifindex: u32,
+    generic_reason: Option<&str>,
+) -> Result<(OwnedFd, Mode), Error> {
+    match generic_reason.map(str::to_owned).map_or_else(|| attach_natively(program, ifindex), Err) {
+        Ok(link) => Ok((link, Mode::Native)),
+        Err(reason) => Ok((
+            link::create(program, ifindex, link::GENERIC_MODE).map_err(attach_error)?,
+            Mode::Generic { reason },
+        )),
+    }
+}
+
+fn attach_natively(program: BorrowedFd<'_>, ifindex: u32) -> Result<OwnedFd, String> {
+    link::create(program, ifindex, link::NATIVE_MODE).map_err(|error| match error.raw_os_error() {
+        Some(libc::EOPNOTSUPP) => {
             "the driver has no native XDP, or none with its present settings".to_owned()
         }
-        Err(error) => format!("the driver refused native XDP: {error}; check the MTU, LRO and queue count"),
-    };
-    let link = link::create(program, ifindex, link::GENERIC_MODE).map_err(attach_error)?;
-    Ok((link, Mode::Generic { reason }))
+        _ => format!("the driver refused native XDP: {error}; `xroce doctor` names the setting"),
+    })
 }
 
 fn attach_error(error: io::Error) -> Error {

@@ -41,11 +41,17 @@ pub enum Kernel {
     Recent,
     /// The release's own. On Debian 12 that is 6.1, which has no multi-buffer AF_XDP.
     Stock,
+    /// The newest, with no rxe, and with a driver that has zero-copy: `igb` or `virtio`.
+    ZeroCopy(&'static str),
 }
 
 impl Kernel {
-    fn environment(self) -> Option<(&'static str, &'static str)> {
-        (self == Self::Stock).then_some(("RXE_VM_KERNEL", "linux-image-amd64"))
+    fn choose(self, command: &mut Command) -> &mut Command {
+        match self {
+            Self::Recent => command,
+            Self::Stock => command.env("RXE_VM_KERNEL", "linux-image-amd64"),
+            Self::ZeroCopy(nic) => command.args(["-z", nic]),
+        }
     }
 }
 
@@ -78,7 +84,7 @@ impl Guest {
             return false;
         }
         let mut command = Command::new(tool("rxe-vm"));
-        let fetch = Process::spawn(command.arg("-f").envs(kernel.environment())).wait(GUEST_LIMIT);
+        let fetch = Process::spawn(kernel.choose(&mut command).arg("-f")).wait(GUEST_LIMIT);
         if !fetch.status.success() {
             skip(&format!("there is no guest kernel: {}", fetch.stderr.trim()));
         }
@@ -102,7 +108,7 @@ impl Guest {
 
         let dir = TempDir::new().expect("make a directory");
         let mut command = bridge.command(tool("rxe-vm"));
-        command.current_dir(workspace()).envs(kernel.environment());
+        kernel.choose(&mut command).current_dir(workspace());
         command.args(["-m", &mtu, "-t", &LIFETIME_SECONDS.to_string()]);
         command
             .arg("-r")

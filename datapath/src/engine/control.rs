@@ -133,6 +133,11 @@ impl Engine {
         self.call_each(move |worker| worker.link.set_carrier(up));
     }
 
+    /// Has pinned workers stop spinning for good, since the interface is gone.
+    pub fn give_up_cores(&self) {
+        self.shared.is_abandoned.store(true, std::sync::atomic::Ordering::Relaxed);
+    }
+
     /// Has every worker copy its frames to `tap`, or with `None`, stop.
     pub fn set_tap(&self, tap: Option<Arc<Tap>>) {
         self.call_each(move |worker| {

@@ -51,7 +51,13 @@ impl Engine {
             commands.push(sender);
         }
         let (workers, commands) = (workers.into(), commands.into());
-        let shared = Arc::new(Shared { workers, commands, mailboxes, stopping: false.into() });
+        let shared = Arc::new(Shared {
+            workers,
+            commands,
+            mailboxes,
+            stopping: false.into(),
+            is_abandoned: false.into(),
+        });
         let mut engine = Self {
             mode,
             shared,

@@ -4,10 +4,14 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use super::shared::Shared;
 use crate::thread;
 use crate::time::Instant;
+
+/// Between the steps of a worker that has only failures left to report.
+const NAP: Duration = Duration::from_millis(10);
 
 pub(super) fn spawn(name: String, shared: Arc<Shared>, id: usize, core: usize) -> io::Result<JoinHandle<()>> {
     let (report, pinned) = crossbeam_channel::bounded(1);
@@ -19,7 +23,12 @@ pub(super) fn spawn(name: String, shared: Arc<Shared>, id: usize, core: usize) -
         let _ = report.send(is_pinned);
         while is_pinned && !shared.stopping.load(Ordering::Relaxed) {
             let now = Instant::now();
-            if worker.step(now).frames == 0 {
+            if worker.step(now).frames != 0 {
+                continue;
+            }
+            if shared.is_abandoned.load(Ordering::Relaxed) {
+                std::thread::sleep(NAP);
+            } else {
                 worker.time_kept_waiting(now).map_or_else(std::hint::spin_loop, thread::give_way);
             }
         }

@@ -15,4 +15,6 @@ pub(super) struct Shared {
     pub commands: Box<[Sender<Command>]>,
     pub mailboxes: Arc<Mailboxes>,
     pub stopping: AtomicBool,
+    /// The interface is gone, and the cores may be another device's.
+    pub is_abandoned: AtomicBool,
 }

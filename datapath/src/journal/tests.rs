@@ -25,6 +25,7 @@ fn path(source: &str, destination: &str) -> Path {
         destination_port: 4791,
     });
     Path {
+        static_rate_kbps: 0,
         audience: Default::default(),
         envelope,
         next_hop: NextHop::fixed(destination, [4; 6]),

@@ -23,8 +23,8 @@ pub struct Outbound<'a> {
     pub bytes: usize,
     /// How much of that is headers.
     pub header_bytes: usize,
-    /// DSCP and ECN, if they are not the path's.
-    pub traffic_class: Option<u8>,
+    /// The traffic class and the VLAN priority, if they are not the path's.
+    pub marking: Option<(u8, u8)>,
     /// What it is, to a lane. Any other link makes frames.
     pub form: Form,
 }
@@ -68,7 +68,7 @@ impl<'a> Outbound<'a> {
             packets: 1,
             bytes,
             header_bytes: header.opcode.header_bytes(),
-            traffic_class: None,
+            marking: None,
             form,
         }
     }

@@ -22,7 +22,7 @@ impl Templates {
     /// The outer headers of every frame of `run`.
     #[inline]
     pub fn of(&mut self, run: &Outbound<'_>) -> &Template {
-        let serial = run.traffic_class.map_or(run.path.envelope.serial(), |_| 0);
+        let serial = run.marking.map_or(run.path.envelope.serial(), |_| 0);
         let key @ (_, mac, _) = (serial, run.path.next_hop.mac_word(), run.bytes);
         let (known, template) = &mut self.0[(8 * serial as usize + run.bytes / 4) % ENTRIES];
         if *known != key || serial == 0 {
@@ -35,8 +35,10 @@ impl Templates {
 #[inline(never)]
 fn make(run: &Outbound<'_>, mac: u64) -> Template {
     let (envelope, [next_hop @ .., _, _]) = (&run.path.envelope, mac.to_le_bytes());
-    match run.traffic_class {
+    match run.marking {
         None => envelope.template(next_hop, run.bytes),
-        Some(traffic_class) => envelope.with_traffic_class(traffic_class).template(next_hop, run.bytes),
+        Some((traffic_class, priority)) => {
+            envelope.remarked(traffic_class, Some(priority)).template(next_hop, run.bytes)
+        }
     }
 }

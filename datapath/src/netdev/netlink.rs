@@ -16,8 +16,9 @@ use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 
 use crate::descriptors::Kept;
 
-/// Twice the largest datagram that the kernel fills for a dump.
-const BUFFER_BYTES: usize = 64 * 1024;
+/// It holds a link that has the most alternative names, which take 64 KiB.
+const BUFFER_BYTES: usize = 128 * 1024;
+const GENERIC_HEADER_BYTES: usize = 4;
 
 /// How often a dump is started again because its table changed under it.
 const DUMP_ATTEMPTS: usize = 16;
@@ -27,6 +28,11 @@ pub struct Netlink {
     socket: Kept<Socket>,
     sequence: u32,
     buffer: Vec<u8>,
+}
+
+pub(super) struct Family {
+    pub id: u16,
+    first_group: Option<u32>,
 }
 
 impl Netlink {
@@ -47,6 +53,42 @@ impl Netlink {
 
     pub(super) fn generic() -> io::Result<Self> {
         Self::open(NETLINK_GENERIC)
+    }
+
+    /// A socket that is told of every change that `ethtool` makes.
+    pub fn ethtool_monitor() -> io::Result<Self> {
+        let mut netlink = Self::generic()?;
+        let group = netlink.family("ethtool")?.first_group.ok_or(io::ErrorKind::Unsupported)?;
+        netlink.socket.add_membership(group).map(|()| netlink)
+    }
+
+    pub(super) fn family(&mut self, name: &str) -> io::Result<Family> {
+        let (controller, command) = (libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8);
+        let reply = self.ask(
+            controller,
+            command,
+            libc::CTRL_ATTR_FAMILY_NAME as u16,
+            format!("{name}\0").as_bytes(),
+        )?;
+        let reply = Attributes(&reply);
+        let id = reply.get(libc::CTRL_ATTR_FAMILY_ID as u16).array().ok_or(io::ErrorKind::InvalidData)?;
+        let group =
+            reply.get(libc::CTRL_ATTR_MCAST_GROUPS as u16).get(1).get(libc::CTRL_ATTR_MCAST_GRP_ID as u16);
+        Ok(Family { id: u16::from_ne_bytes(id), first_group: group.u32() })
+    }
+
+    /// Sends a generic family a command with one attribute, and returns the attributes of the reply.
+    pub(super) fn ask(
+        &mut self,
+        family: u16,
+        command: u8,
+        attribute: u16,
+        value: &[u8],
+    ) -> io::Result<Vec<u8>> {
+        let length = (4 + value.len() as u16).to_ne_bytes();
+        let mut request = [&[command, 1, 0, 0][..], &length, &attribute.to_ne_bytes(), value].concat();
+        request.resize(request.len().next_multiple_of(4), 0);
+        self.get(Raw(family, request), |reply| reply.get(GENERIC_HEADER_BYTES..).map(<[u8]>::to_vec))
     }
 
     fn open(protocol: isize) -> io::Result<Self> {

@@ -35,7 +35,7 @@ pub struct NoNeighbour {
 /// A neighbour: the peer itself, or the gateway that leads to it.
 #[derive(Debug)]
 pub struct NextHop {
-    ip: IpAddr,
+    ip: Mutex<IpAddr>,
     /// Six bytes of MAC, then a byte that is 1 once they are known.
     mac: AtomicU64,
     failed: AtomicBool,
@@ -67,12 +67,28 @@ impl NextHop {
 
     fn new(ip: IpAddr, interface: String, vlan: Option<u16>, monitor: Option<Arc<Waker>>) -> Arc<Self> {
         let (mac, failed, suspected, failures, settled) = Default::default();
-        Arc::new(Self { ip, mac, failed, suspected, failures, settled, interface, vlan, monitor })
+        Arc::new(Self {
+            ip: Mutex::new(ip),
+            mac,
+            failed,
+            suspected,
+            failures,
+            settled,
+            interface,
+            vlan,
+            monitor,
+        })
     }
 
     /// The neighbour's address.
     pub fn ip(&self) -> IpAddr {
-        self.ip
+        *self.ip.lock()
+    }
+
+    /// The route now leads through another neighbour. Frames go to the old one until its MAC is known.
+    pub fn move_to(&self, ip: IpAddr) {
+        *self.ip.lock() = ip;
+        self.start_afresh();
     }
 
     /// The last MAC that the neighbour was known by.
@@ -110,7 +126,7 @@ impl NextHop {
 
     /// The error that describes this neighbour not answering.
     pub fn absent(&self) -> NoNeighbour {
-        NoNeighbour { address: self.ip, interface: self.interface.clone(), vlan: self.vlan }
+        NoNeighbour { address: self.ip(), interface: self.interface.clone(), vlan: self.vlan }
     }
 
     /// Has the kernel ask for the MAC again. It neither blocks nor allocates, and while a probe is

@@ -1,39 +1,23 @@
 //! What the driver says about an interface, which needs no privilege, and the one setting that xroce changes.
-//!
-//! It is asked by ioctl: `/sys/class/net` shows the network namespace of whoever mounted it, which
-//! need not be the calling thread's.
 
-#![allow(unsafe_code)]
-
-use std::ffi::CStr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use zerocopy::IntoBytes;
 
+use super::drivers::Driver;
+use super::ethtool::{self, Ethtool, Feature, RULE_COUNT, Reply};
+
 // From linux/ethtool.h.
-const ETHTOOL_GSET: u32 = 0x01;
-const ETHTOOL_GDRVINFO: u32 = 0x03;
-const ETHTOOL_GSTRINGS: u32 = 0x1b;
-const ETHTOOL_GRXFH: u32 = 0x29;
-const ETHTOOL_GRXCLSRLCNT: u32 = 0x2e;
-const ETHTOOL_GSSET_INFO: u32 = 0x37;
-const ETHTOOL_GRXFHINDIR: u32 = 0x38;
-const ETHTOOL_GFEATURES: u32 = 0x3a;
-const ETHTOOL_SFEATURES: u32 = 0x3b;
-const ETHTOOL_GCHANNELS: u32 = 0x3c;
-const ETH_SS_FEATURES: u32 = 4;
-const ETH_GSTRING_LEN: usize = 32;
 const UDP_V4_FLOW: u32 = 2;
+const UDP_V6_FLOW: u32 = 6;
+const FLOW_RSS: u32 = 1 << 29;
 const RXH_L4_B_0_1: u64 = 1 << 6;
 
-/// Room for any reply of a fixed size, in 32-bit words. The command goes in the first.
-const REPLY_WORDS: usize = 64;
-
-/// The features that strip the tags of 802.1Q and 802.1ad. Only their names are stable.
-const STRIPPING_FEATURES: [&CStr; 2] = [c"rx-vlan-hw-parse", c"rx-vlan-stag-hw-parse"];
+/// The features that strip the tags of 802.1Q and 802.1ad.
+const STRIPPING_FEATURES: [&str; 2] = ["rx-vlan-hw-parse", "rx-vlan-stag-hw-parse"];
 
 /// Whether a NIC strips VLAN tags.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +29,24 @@ pub enum Stripping {
     On,
     /// It does, or may, whatever it is told.
     Always,
+}
+
+/// Counts as `ethtool -l` shows them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Channels {
+    pub receive: u32,
+    pub transmit: u32,
+    pub combined: u32,
+}
+
+/// An ntuple rule that steers all UDP to one port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct PortRule {
+    pub is_ipv6: bool,
+    pub port: u16,
+    pub queues: Vec<u32>,
 }
 
 /// The device behind an interface.
@@ -60,14 +62,22 @@ pub struct Nic {
     pub receive_queues: u32,
     /// The transmit queues in use.
     pub transmit_queues: u32,
+    /// The channels in use.
+    pub channels: Channels,
+    /// The most that it can have.
+    pub most_channels: Channels,
+    /// The buffers that each receive queue keeps, if the driver says.
+    pub receive_ring: Option<u32>,
+    /// How long an interrupt for a received frame may be held back, and whether that adapts to the load.
+    pub moderation: Option<(u32, bool)>,
+    /// The features that are on, by the names that `ethtool -K` takes too.
+    pub features: Vec<String>,
     /// Whether it takes the VLAN tag off a frame before XDP sees it.
     pub vlan_stripping: Stripping,
     /// The queues that RSS spreads frames over, in order; none if there is no RSS.
     pub rss_queues: Vec<u32>,
     /// Whether RSS hashes the source port of UDP over IPv4, if the driver says.
     pub hashes_udp_ports: Option<bool>,
-    /// How many ntuple rules there are.
-    pub steering_rules: u32,
 }
 
 impl Nic {
@@ -75,70 +85,128 @@ impl Nic {
     pub fn query(interface: &str) -> io::Result<Self> {
         let socket = any_socket()?;
         let ethtool = Ethtool { socket: socket.as_fd(), interface };
-        let (receive_queues, transmit_queues) = match ethtool.ask(ETHTOOL_GCHANNELS, 0) {
-            Ok(channels) => {
-                let (receive, transmit, combined) = (channels[5], channels[6], channels[8]);
-                ((receive + combined).max(1), (transmit + combined).max(1))
-            }
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => (1, 1),
-            Err(error) => return Err(error),
+        let counts = match ethtool.ask(ethtool::GCHANNELS, 0) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => [0; _],
+            counts => counts?,
         };
-        let about = ethtool.ask(ETHTOOL_GDRVINFO, 0).ok();
-        let text = |at: usize| {
-            let text = CStr::from_bytes_until_nul(&about.as_ref()?.as_bytes()[at..at + 32]).ok()?;
-            Some(text.to_string_lossy().into_owned()).filter(|text| !text.is_empty())
-        };
+        let [most_channels, channels] = [1, 5].map(|at| Channels {
+            receive: counts[at],
+            transmit: counts[at + 1],
+            combined: counts[at + 3],
+        });
+        let receive_queues = receive_queues(&socket, interface);
+        let about = ethtool.ask(ethtool::GDRVINFO, 0).ok();
+        let text =
+            |at: usize| Some(ethtool::text(&about?.as_bytes()[at..at + 32])).filter(|text| !text.is_empty());
         let pci_address = text(100).filter(|address| pci_directory(address).exists());
         let numa_node = pci_address.as_ref().and_then(|address| {
             fs::read_to_string(pci_directory(address).join("numa_node")).ok()?.trim().parse().ok()
         });
-        let hashed_fields = ethtool.ask(ETHTOOL_GRXFH, UDP_V4_FLOW).ok();
+        let features = ethtool.features().unwrap_or_default();
+        let stripping: Vec<_> = features.iter().filter(|it| strips(it)).collect();
         Ok(Self {
             driver: text(4),
             pci_address,
             numa_node,
             receive_queues,
-            transmit_queues,
-            vlan_stripping: match (text(4).as_deref(), ethtool.stripping_features().unwrap_or_default()) {
-                // These hand on the kernel's own buffers, whose tags lie beside the frame whatever is set.
-                (Some("veth" | "macvlan" | "ipvlan"), _) => Stripping::Always,
-                (_, features) if features.is_empty() => Stripping::Off,
-                (_, features) if features.iter().all(|it| it.is_changeable) => Stripping::On,
-                _ => Stripping::Always,
+            transmit_queues: Some(channels.transmit + channels.combined)
+                .filter(|&it| it != 0)
+                .unwrap_or(receive_queues),
+            channels,
+            most_channels,
+            receive_ring: ethtool
+                .ask(ethtool::GRINGPARAM, 0)
+                .ok()
+                .map(|rings| rings[5])
+                .filter(|&it| it != 0),
+            moderation: ethtool.ask(ethtool::GCOALESCE, 0).ok().map(|reply| (reply[1], reply[10] != 0)),
+            vlan_stripping: match stripping.first() {
+                _ if Driver::named(text(4).as_deref()).hides_tags => Stripping::Always,
+                None => Stripping::Off,
+                Some(_) if stripping.iter().all(|it| it.is_changeable) => Stripping::On,
+                Some(_) => Stripping::Always,
             },
-            rss_queues: ethtool.rss_queues().unwrap_or_default(),
-            hashes_udp_ports: hashed_fields.map(|reply| {
+            features: features.iter().map(|it| it.name.clone()).collect(),
+            rss_queues: ethtool.rss_queues(0).unwrap_or_default(),
+            hashes_udp_ports: ethtool.ask(ethtool::GRXFH, UDP_V4_FLOW).ok().map(|reply| {
                 let fields: u64 = zerocopy::transmute!([reply[2], reply[3]]);
                 fields & RXH_L4_B_0_1 != 0
             }),
-            // `ethtool_rxnfc.rule_cnt`.
-            steering_rules: ethtool.ask(ETHTOOL_GRXCLSRLCNT, 0).map_or(0, |reply| reply[46]),
         })
+    }
+
+    /// What is known of its driver.
+    pub fn facts(&self) -> &'static Driver {
+        Driver::named(self.driver.as_deref())
+    }
+
+    /// An interface's rules that go by nothing but a UDP destination port.
+    pub fn port_rules(interface: &str) -> io::Result<Vec<PortRule>> {
+        let socket = any_socket()?;
+        let ethtool = Ethtool { socket: socket.as_fd(), interface };
+        let context = |context| ethtool.rss_queues(context).unwrap_or_default();
+        Ok(ethtool.rules()?.iter().filter_map(|rule| PortRule::read(rule, context)).collect())
     }
 
     /// Has the NIC leave VLAN tags in their frames, as far as it will. This needs CAP_NET_ADMIN, and lasts.
     pub fn stop_stripping(interface: &str) -> io::Result<()> {
         let socket = any_socket()?;
         let ethtool = Ethtool { socket: socket.as_fd(), interface };
-        let changeable: Vec<_> =
-            ethtool.stripping_features()?.into_iter().filter(|it| it.is_changeable).collect();
-        if changeable.is_empty() {
-            return Ok(());
-        }
-        // For each 32 features, a word of those to change and a word of their new values.
-        let mut request = ethtool.ask(ETHTOOL_GFEATURES, 0)?;
-        request[0] = ETHTOOL_SFEATURES;
-        changeable.iter().for_each(|it| request[2 + 2 * (it.index / 32)] |= 1 << (it.index % 32));
-        // SAFETY: the kernel only reads, and no more words than it has just said that it has.
-        unsafe { ethtool.exchange(&mut request) }
+        let mut features = ethtool.features()?;
+        features.retain(|it| strips(it) && it.is_changeable);
+        if features.is_empty() { Ok(()) } else { ethtool.turn_off(&features) }
     }
 
-    /// The names of the hardware RDMA devices on the same PCI function.
+    /// The names of the hardware RDMA devices on the same PCI function that run RoCE. With that turned off, mlx5
+    /// still has a device, but no GID.
     pub fn rdma_devices(&self) -> Vec<String> {
-        let directory = self.pci_address.as_ref().map(|address| pci_directory(address).join("infiniband"));
-        let entries = directory.into_iter().flat_map(fs::read_dir).flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+        let has_gid = |port: PathBuf| {
+            let gid = fs::read_to_string(port.join("gids/0")).unwrap_or_default();
+            gid.contains(|digit: char| digit.is_ascii_hexdigit() && digit != '0')
+        };
+        let devices =
+            self.pci_entries("infiniband").filter(|device| entries(&device.join("ports")).any(has_gid));
+        devices.filter_map(|device| Some(device.file_name()?.to_string_lossy().into_owned())).collect()
     }
+
+    /// The numbers of its interrupts, in order.
+    pub fn interrupts(&self) -> Vec<u32> {
+        let numbers =
+            self.pci_entries("msi_irqs").filter_map(|path| path.file_name()?.to_str()?.parse().ok());
+        let mut numbers: Vec<_> = numbers.collect();
+        numbers.sort_unstable();
+        numbers
+    }
+
+    fn pci_entries(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+        self.pci_address.iter().flat_map(move |address| entries(&pci_directory(address).join(name)))
+    }
+}
+
+impl PortRule {
+    /// From an `ethtool_rxnfc`, given the queues of each RSS context.
+    fn read(rule: &Reply, context: impl Fn(u32) -> Vec<u32>) -> Option<Self> {
+        let (kind, values, masks) = (rule[4], rule[5..18].as_bytes(), rule[23..41].as_bytes());
+        let (is_ipv6, port_at) = match kind & 0xff {
+            UDP_V4_FLOW => (false, 10),
+            UDP_V6_FLOW => (true, 34),
+            _ => return None,
+        };
+        let is_port = |at| (port_at..port_at + 2).contains(&at);
+        // Any other action drops the frame, or gives it to a virtual function.
+        let cookie: u64 = zerocopy::transmute!([rule[42], rule[43]]);
+        let first = u32::try_from(cookie).ok()?;
+        let offsets = if kind & FLOW_RSS == 0 { vec![0] } else { context(rule[RULE_COUNT]) };
+        masks.iter().enumerate().all(|(at, &mask)| mask == if is_port(at) { 0xff } else { 0 }).then(|| Self {
+            is_ipv6,
+            port: u16::from_be_bytes([values[port_at], values[port_at + 1]]),
+            queues: offsets.iter().map(|offset| first.saturating_add(*offset)).collect(),
+        })
+    }
+}
+
+fn strips(feature: &Feature) -> bool {
+    STRIPPING_FEATURES.contains(&feature.name.as_str())
 }
 
 fn any_socket() -> io::Result<OwnedFd> {
@@ -150,87 +218,54 @@ fn pci_directory(address: &str) -> PathBuf {
     format!("/sys/bus/pci/devices/{address}").into()
 }
 
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
 /// The speed of `interface` in the namespace of `socket`, which may be of any family.
 pub fn speed_mbps(socket: impl AsFd, interface: &str) -> Option<u32> {
-    let settings = Ethtool { socket: socket.as_fd(), interface }.ask(ETHTOOL_GSET, 0).ok()?;
-    let halves: [u16; 2 * REPLY_WORDS] = zerocopy::transmute!(settings);
+    let settings = Ethtool { socket: socket.as_fd(), interface }.ask(ethtool::GSET, 0).ok()?;
+    let halves: [u16; 128] = zerocopy::transmute!(settings);
     // `ethtool_cmd.speed_hi` and `speed`. Drivers say "unknown" in three ways.
     let speed = u32::from(halves[14]) << 16 | u32::from(halves[6]);
     (![0, u16::MAX.into(), u32::MAX].contains(&speed)).then_some(speed)
 }
 
-struct Feature {
-    index: usize,
-    is_changeable: bool,
+/// Its receive queues in use, likewise. Some drivers, such as ixgbevf, have several and show no channels.
+pub fn receive_queues(socket: impl AsFd, interface: &str) -> u32 {
+    let ethtool = Ethtool { socket: socket.as_fd(), interface };
+    let rings = ethtool.ask(ethtool::GRXRINGS, 0).map(|reply| reply[2]);
+    rings
+        .or_else(|_| ethtool.ask(ethtool::GCHANNELS, 0).map(|counts| counts[5] + counts[8]))
+        .unwrap_or(1)
+        .max(1)
 }
 
-struct Ethtool<'a> {
-    socket: BorrowedFd<'a>,
-    interface: &'a str,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Ethtool<'_> {
-    /// Runs one of this module's commands, with `argument` in the word behind it.
-    fn ask(&self, command: u32, argument: u32) -> io::Result<[u32; REPLY_WORDS]> {
-        let mut reply = [0; REPLY_WORDS];
-        (reply[0], reply[1]) = (command, argument);
-        // SAFETY: each command's structure is shorter than the reply. The RSS table and the features are
-        // asked for their size only.
-        unsafe { self.exchange(&mut reply) }.map(|()| reply)
+    /// At the offsets that a C compiler gives for linux/ethtool.h.
+    fn rule(kind: u32, port_at: usize, change: impl FnOnce(&mut [u8])) -> Option<PortRule> {
+        let mut rule: Reply = [0; _];
+        let bytes = rule.as_mut_bytes();
+        bytes[16..20].copy_from_slice(&kind.to_ne_bytes());
+        bytes[port_at..][..2].copy_from_slice(&4791_u16.to_be_bytes());
+        bytes[port_at + 72..][..2].fill(0xff);
+        bytes[168..176].copy_from_slice(&2_u64.to_ne_bytes());
+        bytes[184..188].copy_from_slice(&7_u32.to_ne_bytes());
+        change(bytes);
+        PortRule::read(&rule, |context| vec![context, context + 1])
     }
 
-    /// Those of the [`STRIPPING_FEATURES`] that are on.
-    fn stripping_features(&self) -> io::Result<Vec<Feature>> {
-        let [low, high]: [u32; 2] = zerocopy::transmute!(1_u64 << ETH_SS_FEATURES);
-        let mut sets = [ETHTOOL_GSSET_INFO, 0, low, high, 0];
-        // SAFETY: there is a word for the length of the one set that is asked about.
-        unsafe { self.exchange(&mut sets) }?;
-        let count = sets[4] as usize;
-        let mut names = vec![0; 3 + count * ETH_GSTRING_LEN / 4];
-        let mut states = vec![0; 2 + 4 * count.div_ceil(32)];
-        names[..2].copy_from_slice(&[ETHTOOL_GSTRINGS, ETH_SS_FEATURES]);
-        states[..2].copy_from_slice(&[ETHTOOL_GFEATURES, count.div_ceil(32) as u32]);
-        // SAFETY: both have room for every feature, whose number is fixed when the kernel is built.
-        unsafe { self.exchange(&mut names).and_then(|()| self.exchange(&mut states)) }?;
-
-        // For each 32 features, words of those that are changeable, requested, active and never changed.
-        let has = |word: usize, index: usize| states[2 + 4 * (index / 32) + word] & 1 << (index % 32) != 0;
-        let names = names[3..].as_bytes().chunks(ETH_GSTRING_LEN).map(CStr::from_bytes_until_nul);
-        let stripping = names
-            .enumerate()
-            .filter(|(_, name)| name.as_ref().is_ok_and(|it| STRIPPING_FEATURES.contains(it)));
-        let active = stripping.map(|(index, _)| index).filter(|&index| has(2, index));
-        Ok(active.map(|index| Feature { index, is_changeable: has(0, index) }).collect())
-    }
-
-    fn rss_queues(&self) -> io::Result<Vec<u32>> {
-        let entries = self.ask(ETHTOOL_GRXFHINDIR, 0)?[1];
-        let mut reply = vec![0; 2 + entries as usize];
-        (reply[0], reply[1]) = (ETHTOOL_GRXFHINDIR, entries);
-        // SAFETY: the kernel refuses a table that has grown beyond `entries`.
-        unsafe { self.exchange(&mut reply) }?;
-        let mut queues: Vec<_> = reply[2..].iter().take(reply[1] as usize).copied().collect();
-        queues.sort_unstable();
-        queues.dedup();
-        Ok(queues)
-    }
-
-    /// # Safety
-    ///
-    /// `message` has room for the reply to the command that it starts with.
-    unsafe fn exchange(&self, message: &mut [u32]) -> io::Result<()> {
-        if self.interface.len() >= libc::IFNAMSIZ || self.interface.contains('\0') {
-            return Err(io::Error::from_raw_os_error(libc::ENODEV));
-        }
-        let mut request = libc::ifreq {
-            ifr_name: [0; libc::IFNAMSIZ],
-            ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: message.as_mut_ptr().cast() },
-        };
-        request.ifr_name.as_mut_bytes()[..self.interface.len()].copy_from_slice(self.interface.as_bytes());
-        // SAFETY: the name ends in a zero, and the caller answers for the room.
-        match unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) } {
-            0.. => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+    #[test]
+    fn only_a_rule_for_all_of_a_port_counts() {
+        let found = |is_ipv6, queues: &[u32]| Some(PortRule { is_ipv6, port: 4791, queues: queues.into() });
+        assert_eq!(rule(UDP_V4_FLOW, 30, |_| ()), found(false, &[2]));
+        assert_eq!(rule(UDP_V6_FLOW | FLOW_RSS, 54, |_| ()), found(true, &[9, 10]));
+        let (tcp, one_source, dropping) = (1, 92, 168..176);
+        assert_eq!(rule(tcp, 30, |_| ()), None);
+        assert_eq!(rule(UDP_V4_FLOW, 30, |bytes| bytes[one_source] = 0xff), None);
+        assert_eq!(rule(UDP_V4_FLOW, 30, |bytes| bytes[dropping].fill(0xff)), None);
     }
 }

@@ -16,9 +16,8 @@ const NETDEV_XDP_ACT_XSK_ZEROCOPY: u64 = 1 << 3;
 const NETDEV_XDP_ACT_RX_SG: u64 = 1 << 5;
 
 // From linux/if_link.h: the ids of the programs in the driver, in the stack and in the NIC.
-const IFLA_XDP_PROG_IDS: [u16; 3] = [5, 6, 7];
+const IFLA_XDP_PROG_IDS: [(u16, &str); 3] = [(5, "xdp"), (6, "xdpgeneric"), (7, "xdpoffload")];
 
-const GENERIC_HEADER_BYTES: usize = 4;
 const LINK_HEADER_BYTES: usize = 16;
 
 /// A driver's own account of its XDP.
@@ -40,12 +39,9 @@ impl XdpSupport {
     /// Asks about an interface of the calling thread's namespace. Kernels before 6.3 do not say.
     pub fn query(ifindex: u32) -> Option<Self> {
         let socket = &mut Netlink::generic().ok()?;
-        let (controller, get_family) = (libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8);
-        let family =
-            ask(socket, controller, get_family, libc::CTRL_ATTR_FAMILY_NAME as u16, b"netdev\0").ok()?;
-        let family = u16::from_ne_bytes(Attributes(&family).get(libc::CTRL_ATTR_FAMILY_ID as u16).array()?);
+        let family = socket.family("netdev").ok()?.id;
         let device =
-            ask(socket, family, NETDEV_CMD_DEV_GET, NETDEV_A_DEV_IFINDEX, &ifindex.to_ne_bytes()).ok()?;
+            socket.ask(family, NETDEV_CMD_DEV_GET, NETDEV_A_DEV_IFINDEX, &ifindex.to_ne_bytes()).ok()?;
         let device = Attributes(&device);
         let features = u64::from_ne_bytes(device.get(NETDEV_A_DEV_XDP_FEATURES).array()?);
         let metadata =
@@ -60,21 +56,25 @@ impl XdpSupport {
     }
 }
 
-/// Sends a command with one attribute, and returns the attributes of the reply.
-fn ask(socket: &mut Netlink, family: u16, command: u8, attribute: u16, value: &[u8]) -> io::Result<Vec<u8>> {
-    let length = (4 + value.len() as u16).to_ne_bytes();
-    let mut request = [&[command, 1, 0, 0][..], &length, &attribute.to_ne_bytes(), value].concat();
-    request.resize(request.len().next_multiple_of(4), 0);
-    socket.get(Raw(family, request), |reply| reply.get(GENERIC_HEADER_BYTES..).map(<[u8]>::to_vec))
+/// An XDP program on an interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttachedProgram {
+    /// As `bpftool` has it.
+    pub id: u32,
+    /// The word by which `ip link set` takes it off.
+    pub mode: &'static str,
 }
 
-/// The id of the XDP program on an interface of the calling thread's namespace, in any mode. It needs no
-/// privilege.
-pub fn attached_program_id(ifindex: u32) -> io::Result<Option<u32>> {
+/// The program on an interface of the calling thread's namespace, in any mode. It needs no privilege.
+pub fn attached_program(ifindex: u32) -> io::Result<Option<AttachedProgram>> {
     let mut request = vec![0; LINK_HEADER_BYTES];
     request[4..8].copy_from_slice(&ifindex.to_ne_bytes());
     Netlink::routing(&[])?.get(Raw(libc::RTM_GETLINK, request), |link| {
         let xdp = Attributes(link.get(LINK_HEADER_BYTES..)?).get(libc::IFLA_XDP);
-        Some(IFLA_XDP_PROG_IDS.iter().find_map(|&kind| xdp.get(kind).u32()))
+        Some(
+            IFLA_XDP_PROG_IDS
+                .iter()
+                .find_map(|&(kind, mode)| Some(AttachedProgram { id: xdp.get(kind).u32()?, mode })),
+        )
     })
 }

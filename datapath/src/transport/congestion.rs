@@ -1,8 +1,8 @@
 //! Congestion control: DCQCN (Zhu et al., SIGCOMM 2015) on RoCEv2's notifications (annex A17.9).
 //!
 //! A receiver answers marked packets with a CNP, at most once an interval. A sender cuts its rate at
-//! each CNP by a share that follows how often they come, and climbs back while none does. The
-//! algorithm's timers are not real ones: the periods that have passed are caught up on when a packet
+//! a CNP, at most once in a longer interval, by a share that follows how often it does, and climbs back while none
+//! comes. The algorithm's timers are not real ones: the periods that have passed are caught up on when a packet
 //! or a CNP comes by, so a queue pair that is idle or uncongested costs nothing.
 
 use std::time::Duration;
@@ -22,10 +22,15 @@ const FORGET_PERIODS: u64 = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Dcqcn {
-    /// The least time between two CNPs for one queue pair; 50 µs by default.
+    /// The least time between two CNPs for one queue pair; 4 µs by default. With fewer, a ConnectX recovers
+    /// its rate in between.
     pub notify_interval: Duration,
+    /// The least time between two cuts of a queue pair's rate; 50 µs by default.
+    pub cut_interval: Duration,
     /// The DSCP of CNPs; 48 by default.
     pub notify_dscp: u8,
+    /// Their priority on a VLAN; 6 by default.
+    pub notify_priority: u8,
     /// The time without a CNP after which the estimate of congestion decays; 55 µs by default.
     pub decay_period: Duration,
     /// Each CNP or decay moves that estimate by one part in this many; 256 by default.
@@ -45,7 +50,9 @@ pub struct Dcqcn {
 impl Default for Dcqcn {
     fn default() -> Self {
         Self {
-            notify_interval: Duration::from_micros(50),
+            notify_interval: Duration::from_micros(4),
+            cut_interval: Duration::from_micros(50),
+            notify_priority: 6,
             notify_dscp: 48,
             decay_period: Duration::from_micros(55),
             gain_divisor: 256,
@@ -131,12 +138,19 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
-    /// Zero is no limit.
-    pub fn set_limit(&mut self, kbps: u32) {
-        let limit = (kbps != 0).then_some(kbps as f32 / 1e6);
-        if std::mem::replace(&mut self.limit, limit) != limit {
+    /// The lower of a queue pair's limit and its path's counts. Zero is none.
+    pub fn set_limits(&mut self, kbps: [u32; 2]) {
+        let before = self.limit;
+        self.limit_next(kbps);
+        if self.limit != before {
             (self.next_at, self.gap) = Default::default();
         }
+    }
+
+    /// The same from the next packet on, which still waits out the pause after the last.
+    #[inline]
+    pub fn limit_next(&mut self, kbps: [u32; 2]) {
+        self.limit = kbps.into_iter().filter(|&kbps| kbps != 0).min().map(|kbps| kbps as f32 / 1e6);
     }
 
     /// Whether a packet may leave now. If not, the [deadline](Self::deadline) says when.
@@ -197,6 +211,9 @@ impl Pacer {
 
     /// Obeys a CNP. A software sender has no line rate, so the first cut is from the rate it measured.
     pub fn slow_down(&mut self, now: Instant, dcqcn: &Dcqcn) {
+        if self.reaction.is_some_and(|reaction| now - reaction.cut_at < Nanos(nanos(dcqcn.cut_interval))) {
+            return;
+        }
         self.reaction.take_if(|reaction| !reaction.rise(now, dcqcn));
         let (since, sent, before) = self.meter;
         let rate = before.max(sent as f32 / (now - since).max(BURST).0 as f32).max(gbps(dcqcn.min_mbps));

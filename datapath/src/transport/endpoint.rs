@@ -49,14 +49,17 @@ impl Endpoint {
         fault
     }
 
-    /// Sends the CNP that is owed, in its own traffic class so that it passes the queue it reports.
+    /// Sends the CNP that is owed, in its own class and priority so that it passes the queue it reports.
     /// If the link is full it is left out: the next marked packet brings another.
     #[cold]
     pub fn notify_congestion(&mut self, cx: &mut Context, link: &mut dyn Link) {
         self.notifier.owed = false;
         let (Some(dcqcn), Some(path)) = (&cx.dcqcn, &self.settings.path) else { return };
         let header = Header::new(Opcode::congestion(), self.settings.peer, Psn::default());
-        let run = Outbound { traffic_class: Some(dcqcn.notify_dscp << 2), ..Outbound::one(path, &header, 0) };
+        let run = Outbound {
+            marking: Some((dcqcn.notify_dscp << 2, dcqcn.notify_priority)),
+            ..Outbound::one(path, &header, 0)
+        };
         let write = &mut |_, room: &mut Room<'_>| {
             room.write_copy(&header, Frame::default());
             true
@@ -86,7 +89,7 @@ impl Endpoint {
                 packets,
                 bytes,
                 header_bytes: opcode.header_bytes(),
-                traffic_class: None,
+                marking: None,
                 form: Form::Packet,
             },
             &mut was_refused,

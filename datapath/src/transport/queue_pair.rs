@@ -150,7 +150,8 @@ impl QueuePair {
     /// Makes a transition that the caller has found legal.
     pub fn modify(&mut self, state: State, settings: Settings) {
         let from = self.endpoint.state;
-        self.endpoint.pacer.set_limit(settings.rate_limit_kbps);
+        let static_rate_kbps = settings.path.as_ref().map_or(0, |path| path.static_rate_kbps);
+        self.endpoint.pacer.set_limits([settings.rate_limit_kbps, static_rate_kbps]);
         self.endpoint.settings = settings;
         match (from, state) {
             (_, State::Error) => {

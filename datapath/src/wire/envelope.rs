@@ -125,9 +125,11 @@ impl Envelope {
         }
     }
 
-    /// The same flow in another traffic class.
-    pub fn with_traffic_class(&self, traffic_class: u8) -> Self {
-        Self::new(Addressing { traffic_class, ..self.addressing })
+    /// The same flow in another traffic class, and perhaps with another VLAN priority.
+    pub fn remarked(&self, traffic_class: u8, priority: Option<u8>) -> Self {
+        let vlan =
+            self.addressing.vlan.map(|vlan| Vlan { priority: priority.unwrap_or(vlan.priority), ..vlan });
+        Self::new(Addressing { traffic_class, vlan, ..self.addressing })
     }
 
     /// A number other than zero that only its clones have.

@@ -122,8 +122,9 @@ impl Mtu {
     const ALL: [Self; 5] =
         [Self::Bytes256, Self::Bytes512, Self::Bytes1024, Self::Bytes2048, Self::Bytes4096];
 
-    /// IPv6, UDP, the BTH, a RETH with immediate data, and the ICRC: the most around any payload.
-    const OVERHEAD_BYTES: u32 = 40 + 8 + 12 + 16 + 4 + 4;
+    /// What Linux allows around a payload, so that both give a link the same MTU: a GRH, UDP, the BTH, the headers of
+    /// XRC and of an atomic, and the ICRC.
+    const OVERHEAD_BYTES: u32 = 40 + 8 + 12 + 4 + 28 + 4;
 
     /// From InfiniBand's encoding, 1 to 5.
     pub fn from_code(code: u32) -> Option<Self> {

@@ -35,7 +35,7 @@ fn a_configuration_that_cannot_work_is_refused() {
         (on(&[0, 2]), "has 2 receive queues, so queue 2 does not exist", "ethtool -L"),
         (on(&[]), "empty", "name at least one"),
         (on(&[1, 1]), "queue 1 is listed twice", "once"),
-        (XskConfig { memory_budget_bytes: 1 << 20, ..Default::default() }, "too small", "2 MiB"),
+        (XskConfig { memory_budget_bytes: Some(1 << 20), ..Default::default() }, "too small", "2 MiB"),
         (XskConfig { zero_copy: ZeroCopy::Require, ..Default::default() }, "no zero-copy", "copy mode"),
     ] {
         assert_refused(try_open(&a, &config), cause, remedy);
@@ -72,15 +72,18 @@ fn missing_capabilities_are_named() {
 }
 
 #[test]
-fn the_locked_memory_limit_is_named() {
+fn the_usual_locked_memory_limit_holds_two_devices_and_a_lower_one_is_named() {
     require!();
-    let [a, _b] = veth_pair(Wire::default());
+    let ([a, _peer], [b, c]) = (veth_pair(Wire::default()), veth_pair(Wire::default()));
     // The limit is the process's, but every other test keeps CAP_IPC_LOCK and is exempt.
     let before = getrlimit(Resource::Memlock);
     setrlimit(Resource::Memlock, Rlimit { current: Some(64 << 10), ..before }).unwrap();
     let outcome = open_without(&a, CapabilitySet::IPC_LOCK);
+    setrlimit(Resource::Memlock, Rlimit { current: Some(8 << 20), ..before }).unwrap();
+    let usual = [&b, &c].map(|host| open_without(host, CapabilitySet::IPC_LOCK));
     setrlimit(Resource::Memlock, before).unwrap();
-    assert_refused(outcome, "cannot lock 10240 KiB", "ulimit -l");
+    assert_refused(outcome, "cannot lock 768 KiB", "ulimit -l");
+    assert!(usual.iter().all(Result::is_ok), "{usual:?}");
     assert_eq!(program_id(&a), None);
 }
 
@@ -88,23 +91,28 @@ fn the_locked_memory_limit_is_named() {
 fn a_program_that_is_there_already_is_named_and_not_displaced() {
     require!();
     let [a, _b] = veth_pair(Wire::default());
-    let assert_held = || {
+    let assert_held = |mode: &str| {
         let id = program_id(&a).unwrap();
-        let error = assert_refused(try_open(&a, &XskConfig::default()), &format!("program {id};"), "xdp off");
-        assert!(matches!(error, XskError::InterfaceHeld { program_id, .. } if program_id == id));
+        let error = assert_refused(
+            try_open(&a, &XskConfig::default()),
+            &format!("program {id};"),
+            &format!("{mode} off"),
+        );
+        assert!(matches!(error, XskError::InterfaceHeld { program, .. } if program.id == id));
         assert!(a.ip(&format!("link show {INTERFACE}")).contains(&format!("prog/xdp id {id} ")));
     };
     let first = open(&a);
-    assert_held();
+    assert_held("xdp");
     drop(first);
 
     // iproute2 attaches over netlink, which is the kind of attachment that can be replaced.
     let object = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&object, xroce_xdp::OBJECT).unwrap();
-    for mode in ["xdpdrv", "xdpgeneric"] {
+    for mode in ["xdp", "xdpgeneric"] {
         a.ip(&format!("link set {INTERFACE} {mode} object {} program xroce_frags", object.path().display()));
-        assert_held();
-        a.ip(&format!("link set {INTERFACE} xdp off"));
+        assert_held(mode);
+        a.ip(&format!("link set {INTERFACE} {mode} off"));
+        assert_eq!(program_id(&a), None);
     }
 }
 

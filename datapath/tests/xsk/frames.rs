@@ -100,7 +100,7 @@ fn frames_beyond_the_reported_capacity_are_counted() {
     require!();
     let [a, b] = veth_pair(Wire::default());
     let (_a, mut from) = open(&a);
-    let config = XskConfig { memory_budget_bytes: 1 << 20, ..Default::default() };
+    let config = XskConfig { memory_budget_bytes: Some(1 << 20), ..Default::default() };
     let (attachment, mut to) = try_open(&b, &config).unwrap();
     attachment.add_address(b.ipv4.into(), None).unwrap();
     let capacity = attachment.report().receive_frames_per_queue;

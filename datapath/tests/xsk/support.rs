@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use xroce_datapath::port::Port;
-use xroce_datapath::port::xsk::{self, Attachment, XskConfig, XskError, XskPort};
+use xroce_datapath::port::xsk::{self, Attachment, Netdev, XskConfig, XskError, XskPort};
 use xroce_lab::{Host, INTERFACE, Namespace, eventually};
 
 pub type Opened = (Attachment, Vec<XskPort>);
@@ -17,9 +17,13 @@ pub fn ifindex(interface: &str) -> u32 {
     rustix::net::netdevice::name_to_index(&socket, interface).unwrap_or(0)
 }
 
-/// Opens an interface of the calling thread's namespace.
+pub fn netdev(name: &str, mtu: u32) -> Netdev {
+    Netdev { name: name.into(), ifindex: ifindex(name), mtu }
+}
+
+/// Opens an interface of the calling thread's namespace, so that every port transmits.
 pub fn open_here(interface: &str, config: &XskConfig) -> Result<Opened, XskError> {
-    xsk::open(interface, ifindex(interface), 4200, config)
+    xsk::open(&netdev(interface, 4200), &XskConfig { workers: usize::MAX, ..config.clone() })
 }
 
 pub fn try_open(host: &Host, config: &XskConfig) -> Result<Opened, XskError> {
@@ -34,7 +38,7 @@ pub fn open(host: &Host) -> Opened {
 }
 
 pub fn program_id(namespace: &Namespace) -> Option<u32> {
-    namespace.run(|| xroce_datapath::netdev::attached_program_id(ifindex(INTERFACE))).unwrap()
+    namespace.run(|| xroce_datapath::netdev::attached_program(ifindex(INTERFACE))).unwrap().map(|it| it.id)
 }
 
 /// A frame that the program takes for RoCEv2, with a payload that depends on `seed`.

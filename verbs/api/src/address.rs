@@ -6,8 +6,8 @@ use std::sync::Arc;
 use xroce_datapath::netdev::NextHop;
 use xroce_datapath::path::{Audience, Path};
 use xroce_datapath::reserve::Claim;
-use xroce_datapath::wire::{Addressing, Envelope, FIRST_SOURCE_PORT, Framing, GRH_BYTES, Gid, Vlan};
-use xroce_netdev::{LocalAddress, is_link_local};
+use xroce_datapath::wire::{Addressing, Envelope, FIRST_SOURCE_PORT, Framing, GRH_BYTES, Gid, Mtu, Vlan};
+use xroce_netdev::{Flow, Route, is_link_local};
 
 use crate::device::{Adapter, QuotaGuard, Resource};
 use crate::error::Explain;
@@ -24,12 +24,15 @@ pub struct Address {
     pub destination: Gid,
     /// The entry of the GID table to send from. Without one, the kernel's route chooses.
     pub source_index: Option<u32>,
-    /// The IP traffic class, with the DSCP in its upper six bits.
+    /// The IP traffic class, with the DSCP in its upper six bits. Zero is the
+    /// [device's](crate::Config::traffic_class).
     pub traffic_class: u8,
     /// The IPv6 flow label. If it is not zero, it also chooses the UDP source port.
     pub flow_label: u32,
-    /// The priority in the VLAN tag, by its low three bits.
+    /// The priority in the VLAN tag, by its low three bits. Zero is what the VLAN's `egress-qos-map` gives the class.
     pub service_level: u8,
+    /// The most that is sent there, in Mb/s of whole frames. Zero is no limit.
+    pub static_rate_mbps: u32,
 }
 
 impl Address {
@@ -41,14 +44,15 @@ impl Address {
             traffic_class: 0,
             flow_label: 0,
             service_level: 0,
+            static_rate_mbps: 0,
         }
     }
 }
 
-/// A resolved address, and the local one that it sends from.
+/// A resolved address, and the route that it takes.
 pub(crate) struct Resolved {
     pub path: Path,
-    pub source: LocalAddress,
+    pub route: Route,
 }
 
 impl Resolved {
@@ -75,7 +79,18 @@ impl Adapter {
         {
             return Err(self.mixed_families(entry, destination));
         }
-        let route = self.link.route(entry.as_ref().map(|entry| &entry.address), destination)?;
+        let entropy = match address.flow_label & 0xf_ffff {
+            0 => flow.wrapping_mul(0x9e37_79b9) >> 18,
+            // The fold that Linux uses, so that both directions of a connection agree.
+            label => label & 0x3fff ^ label >> 14,
+        };
+        let flow = Flow {
+            // The low bits are ECN's, which are not the application's to set.
+            traffic_class: self.class_for(address.traffic_class) & !3,
+            source_port: FIRST_SOURCE_PORT | entropy as u16,
+            destination_port: self.config.udp_port,
+        };
+        let route = self.link.route(entry.as_ref().map(|entry| &entry.address), destination, flow)?;
         self.port.check_source(&route.source)?;
         let framing = match entry.map(|entry| entry.version) {
             Some(RoceVersion::V1) if !route.local && route.next_hop.ip() != destination => {
@@ -87,32 +102,34 @@ impl Adapter {
             _ if destination.is_ipv4() => Framing::Ipv4,
             _ => Framing::Ipv6,
         };
-        let entropy = match address.flow_label & 0xf_ffff {
-            0 => flow.wrapping_mul(0x9e37_79b9) >> 18,
-            // The fold that Linux uses, so that both directions of a connection agree.
-            label => label & 0x3fff ^ label >> 14,
-        };
+        let priority = Some(address.service_level & 7).filter(|_| address.service_level != 0);
+        let priority = priority.unwrap_or_else(|| route.source.priority_of(flow.traffic_class));
         let envelope = Envelope::new(Addressing {
             framing,
             source_mac: route.source.mac,
-            vlan: route.source.vlan.map(|id| Vlan { id, priority: address.service_level & 7 }),
+            vlan: route.source.vlan.map(|id| Vlan { id, priority }),
             source: route.source.ip.into(),
             destination: address.destination,
-            // The low bits are ECN's, which are not the application's to set.
-            traffic_class: address.traffic_class & !3,
+            traffic_class: flow.traffic_class,
             flow_label: address.flow_label,
             hop_limit: route.hop_limit,
-            source_port: FIRST_SOURCE_PORT | entropy as u16,
-            destination_port: self.config.udp_port,
+            source_port: flow.source_port,
+            destination_port: flow.destination_port,
         });
         let path = Path {
             envelope,
-            next_hop: route.next_hop,
+            next_hop: Arc::clone(&route.next_hop),
             local: route.local,
+            static_rate_kbps: address.static_rate_mbps.saturating_mul(1000),
             interface: route.source.interface.clone(),
             audience: Audience::default(),
         };
-        Ok(Resolved { path, source: route.source })
+        Ok(Resolved { path, route })
+    }
+
+    /// The traffic class of whatever asks for this one.
+    pub(crate) fn class_for(&self, asked: u8) -> u8 {
+        if asked == 0 { self.config.traffic_class } else { asked }
     }
 
     fn mixed_families(&self, ours: &GidEntry, destination: IpAddr) -> Error {
@@ -152,11 +169,17 @@ impl ProtectionDomain {
         Ok(AddressHandle { path, domain: self.clone(), _quota: quota })
     }
 
-    /// The same without waiting. Nothing should be sent to it before `path.next_hop` has a MAC.
-    pub(crate) fn create_unresolved_address_handle(&self, address: &Address) -> Result<AddressHandle> {
+    /// The same without waiting. Nothing should be sent to it before `path.next_hop` has a MAC. Also the
+    /// largest MTU on the way.
+    pub(crate) fn create_unresolved_address_handle(&self, address: &Address) -> Result<(AddressHandle, Mtu)> {
         let adapter = &self.device().adapter;
-        let path = Arc::new(adapter.resolve(address, 1)?.path);
-        Ok(AddressHandle { path, domain: self.clone(), _quota: adapter.quotas.take(Resource::Internal)? })
+        let Resolved { path, route } = adapter.resolve(address, 1)?;
+        let handle = AddressHandle {
+            path: Arc::new(path),
+            domain: self.clone(),
+            _quota: adapter.quotas.take(Resource::Internal)?,
+        };
+        Ok((handle, adapter.port.largest_mtu_by(&route)))
     }
 }
 

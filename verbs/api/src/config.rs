@@ -11,6 +11,9 @@ use crate::{Backend, Dcqcn, Error, Result};
 /// The most frames that one busy poll takes from the driver.
 const BUSY_POLL_BUDGET: u16 = 64;
 
+/// What UDP sockets hold together by default.
+const UDP_BUDGET_BYTES: usize = 64 << 20;
+
 /// The settings of a device. Each names the variable that [`from_env`](Self::from_env) reads.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -28,7 +31,8 @@ pub struct Config {
     /// `XROCE_UDP_TRAINS`: have the kernel or the NIC cut long buffers into packets, on the UDP backend. On by
     /// default. Off, every packet has IPv4 identification 0 and no UDP checksum, as on AF_XDP.
     pub udp_trains: bool,
-    /// `XROCE_MEMORY_BUDGET`: the most memory to lock for frames, or for UDP sockets to hold, 64 MiB by default.
+    /// `XROCE_MEMORY_BUDGET`: the most memory to lock for frames, or for UDP sockets to hold. Zero, the default, is what
+    /// suits the NIC's queues and rings.
     pub memory_budget_bytes: u64,
     /// `XROCE_FRAME_POOL`: further memory, to be lent as [`FrameBuffer`](crate::FrameBuffer)s. None by
     /// default. A packet takes 4 KiB of it, or 8 KiB at path MTU 4096.
@@ -43,6 +47,12 @@ pub struct Config {
     pub lock_memory: bool,
     /// `XROCE_COPY_MODE`: use AF_XDP's copy mode even where the driver has zero-copy.
     pub copy_mode: bool,
+    /// `XROCE_GENERIC_XDP`: run the XDP program in the kernel's stack even where the driver would take it.
+    pub generic_xdp: bool,
+    /// `XROCE_TRAFFIC_CLASS`: the IP traffic class of whatever names none, with the DSCP in its upper six bits.
+    pub traffic_class: u8,
+    /// The same for single interfaces, which only the variable can name.
+    pub(crate) interface_classes: Vec<(String, u8)>,
     /// `XROCE_PULL`: read long messages straight from the memory of peers on this host, where the kernel allows
     /// that. On by default. Turn it off under a seccomp filter that kills for `process_vm_readv`.
     pub pull: bool,
@@ -60,12 +70,15 @@ impl Default for Config {
             queues: None,
             udp_port: port.udp_port,
             udp_trains: true,
-            memory_budget_bytes: port.memory_budget_bytes as u64,
+            memory_budget_bytes: 0,
             frame_pool_bytes: 0,
             busy_poll_micros: 0,
             huge_pages: true,
             lock_memory: false,
             copy_mode: false,
+            generic_xdp: false,
+            traffic_class: 0,
+            interface_classes: Vec::new(),
             pull: true,
             dcqcn: Some(Dcqcn::default()),
         }
@@ -102,6 +115,12 @@ impl Config {
         Ok((mode, workers))
     }
 
+    /// The same for the device on this interface.
+    pub(crate) fn for_interface(&self, name: &str) -> Self {
+        let own = self.interface_classes.iter().rfind(|(interface, _)| interface == name);
+        Self { traffic_class: own.map_or(self.traffic_class, |&(_, class)| class), ..self.clone() }
+    }
+
     pub(crate) fn pool_chunks(&self) -> u32 {
         self.frame_pool_bytes.div_ceil(FramePool::CHUNK_BYTES as u64) as u32
     }
@@ -109,7 +128,7 @@ impl Config {
     /// What these settings ask of UDP sockets, for `xroce doctor`.
     #[doc(hidden)]
     pub fn udp(&self) -> UdpConfig {
-        let memory_budget_bytes = self.port().memory_budget_bytes;
+        let memory_budget_bytes = self.port().memory_budget_bytes.unwrap_or(UDP_BUDGET_BYTES);
         UdpConfig { udp_port: self.udp_port, memory_budget_bytes, trains: self.udp_trains }
     }
 
@@ -119,7 +138,10 @@ impl Config {
         XskConfig {
             queues: self.queues.clone(),
             udp_port: self.udp_port,
-            memory_budget_bytes: self.memory_budget_bytes.try_into().unwrap_or(usize::MAX),
+            workers: self.cores.len().max(self.workers as usize),
+            memory_budget_bytes: self.memory_budget_bytes.try_into().ok().filter(|&bytes| bytes != 0),
+            generic: self.generic_xdp,
+            interfaces: 1,
             pool_chunks: self.pool_chunks(),
             busy_poll: (self.busy_poll_micros != 0)
                 .then_some(BusyPoll { microseconds: self.busy_poll_micros, budget: BUSY_POLL_BUDGET }),

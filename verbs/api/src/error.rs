@@ -171,7 +171,7 @@ impl Explain for xroce_share::Error {
             Self::Busy(_) => ErrorKind::Busy,
             Self::Exhausted(_) => ErrorKind::Exhausted,
             Self::TimedOut(_) => ErrorKind::TimedOut,
-            Self::NoServer(_) => ErrorKind::LinkDown,
+            Self::NoServer(_) | Self::Outgrown(_) => ErrorKind::LinkDown,
             Self::Incompatible(_) => ErrorKind::Unsupported,
         };
         Error::new(kind, self.to_string())

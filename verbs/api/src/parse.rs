@@ -155,6 +155,8 @@ fn set_dcqcn(dcqcn: &mut Dcqcn, name: &str, value: &str) -> Result<()> {
     let time = |least| within(microseconds(value, 1), least, MANY, " µs").map(Duration::from_micros);
     match name {
         "notify_interval" => dcqcn.notify_interval = time(0)?,
+        "cut_interval" => dcqcn.cut_interval = time(0)?,
+        "notify_priority" => dcqcn.notify_priority = number(0, 7)? as u8,
         "notify_dscp" => dcqcn.notify_dscp = number(0, 63)? as u8,
         "decay_period" => dcqcn.decay_period = time(1)?,
         "gain_divisor" => dcqcn.gain_divisor = number(1, MANY)?,
@@ -166,7 +168,7 @@ fn set_dcqcn(dcqcn: &mut Dcqcn, name: &str, value: &str) -> Result<()> {
         _ => {
             return Err(Error::invalid(format!(
                 "{name:?} is no DCQCN parameter; use off, or NAME=NUMBER with one of notify_interval, notify_dscp, \
-                 decay_period, gain_divisor, increase_period, recovery_steps, additive_mbps, hyper_mbps, min_mbps"
+                 notify_priority, cut_interval, decay_period, gain_divisor, increase_period, recovery_steps, additive_mbps, hyper_mbps, min_mbps"
             )));
         }
     }

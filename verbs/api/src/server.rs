@@ -40,13 +40,11 @@ impl Server {
         self.0.counters()
     }
 
-    /// Waits until the interface is gone, and says so.
+    /// Waits until the interface is gone, or has gained queues or ports that only a new server can bind, and says so.
     pub fn wait(&self) -> Error {
         while self.0.next_event(None).is_none_or(|event| event.event != Event::DeviceFatal) {}
         let name = self.0.port().interface;
-        Error::new(
-            ErrorKind::NoDevice,
-            format!("{} is gone; serve it again when it is back", name.escape_debug()),
-        )
+        let gone = || format!("{} is gone; serve it again when it is back", name.escape_debug());
+        Error::new(ErrorKind::NoDevice, self.0.adapter.port.outgrown().unwrap_or_else(gone))
     }
 }

@@ -78,9 +78,9 @@ pub const MEMORY_BUDGET: Setting = Setting {
     variable: "XROCE_MEMORY_BUDGET",
     flag: Some("memory-budget"),
     value_name: Some("SIZE"),
-    default: Some("64M"),
+    default: Some("auto"),
     purpose: "The most memory to lock for frames",
-    apply: |config, text| parse::size(text).map(|value| config.memory_budget_bytes = value),
+    apply: |config, text| budget(text).map(|value| config.memory_budget_bytes = value),
 };
 pub const FRAME_POOL: Setting = Setting {
     variable: "XROCE_FRAME_POOL",
@@ -113,6 +113,22 @@ pub const COPY_MODE: Setting = Setting {
     default: None,
     purpose: "Use AF_XDP's copy mode even where the driver has zero-copy",
     apply: |config, text| parse::switch(text).map(|value| config.copy_mode = value),
+};
+pub const GENERIC_XDP: Setting = Setting {
+    variable: "XROCE_GENERIC_XDP",
+    flag: Some("generic-xdp"),
+    value_name: None,
+    default: None,
+    purpose: "Run the XDP program in the kernel's stack even where the driver would take it",
+    apply: |config, text| parse::switch(text).map(|value| config.generic_xdp = value),
+};
+pub const TRAFFIC_CLASS: Setting = Setting {
+    variable: "XROCE_TRAFFIC_CLASS",
+    flag: Some("traffic-class"),
+    value_name: Some("CLASS"),
+    default: Some("0"),
+    purpose: "The traffic class of whatever names none, such as 106 for DSCP 26, or eth0=106,eth1=162",
+    apply: traffic_classes,
 };
 pub const PULL: Setting = Setting {
     variable: "XROCE_PULL",
@@ -177,6 +193,8 @@ pub const OF_PROCESS: &[Setting] = &[
     HUGE_PAGES,
     LOCK_MEMORY,
     COPY_MODE,
+    GENERIC_XDP,
+    TRAFFIC_CLASS,
     PULL,
     DCQCN,
     QUIET,
@@ -235,6 +253,30 @@ fn backend(text: &str) -> Result<Backend> {
     }
 }
 
+fn budget(text: &str) -> Result<u64> {
+    if text.trim().eq_ignore_ascii_case("auto") { Ok(0) } else { parse::size(text) }
+}
+
+fn traffic_classes(config: &mut Config, text: &str) -> Result<()> {
+    for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+        let (interface, class) =
+            item.rsplit_once('=').map_or((None, item), |(name, class)| (Some(name.trim()), class));
+        let class = class.trim().to_ascii_lowercase();
+        let class =
+            class.strip_prefix("0x").map_or_else(|| class.parse(), |digits| u8::from_str_radix(digits, 16));
+        let class = class.map_err(|_| {
+            Error::invalid(format!(
+                "{item:?} is no traffic class; use 0 to 255, which is four times the DSCP, or IFACE=CLASS"
+            ))
+        })?;
+        match interface {
+            Some(interface) => config.interface_classes.push((interface.to_owned(), class)),
+            None => config.traffic_class = class,
+        }
+    }
+    Ok(())
+}
+
 fn up_to<T: TryFrom<u64> + Into<u64>>(most: T, text: &str) -> Result<T> {
     let most = most.into();
     let number = text.trim().parse().ok().filter(|number| (1..=most).contains(number));
@@ -246,6 +288,16 @@ fn up_to<T: TryFrom<u64> + Into<u64>>(most: T, text: &str) -> Result<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_traffic_class_is_for_all_interfaces_or_for_one() {
+        let with = |text: &str| Config::from_env_with(&[(TRAFFIC_CLASS.variable, text.to_owned())]);
+        let config = with(" 106, eth1 = 0xA2,\r").unwrap();
+        assert_eq!(["eth0", "eth1"].map(|name| config.for_interface(name).traffic_class), [106, 162]);
+        for text in ["256", "eth0", "eth0=", "-1"] {
+            assert!(with(text).unwrap_err().to_string().contains("four times the DSCP"), "{text}");
+        }
+    }
 
     #[test]
     fn the_defaults_that_help_states_are_the_real_ones() {

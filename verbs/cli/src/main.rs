@@ -49,9 +49,6 @@ fn main() -> ExitCode {
         Command::Stats(arguments) => tool::finish(stats::execute(&arguments)),
         Command::Capture(arguments) => tool::finish(capture::execute(&arguments)),
         Command::Manual(arguments) => tool::finish(manual::execute(&arguments, Arguments::command())),
-        Command::Serve(arguments) => {
-            let Err(error) = serve::execute(&arguments);
-            tool::fail(&error, 1)
-        }
+        Command::Serve(arguments) => tool::finish(serve::execute(&arguments)),
     }
 }

@@ -1,6 +1,6 @@
 //! `xroce serve`: owns an interface, so that a group of users can use it with no privileges.
 
-use std::convert::Infallible;
+use std::process::ExitCode;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -11,6 +11,8 @@ use xroce_share::privileges::{self, CapabilitySet};
 use crate::tool;
 
 const USUAL_GROUP: &str = "rdma";
+/// The status of a server that has run, and should be started again at once.
+const EX_TEMPFAIL: u8 = 75;
 
 /// Own an interface, so that a group's users can run RDMA programs without privileges
 #[derive(clap::Args)]
@@ -31,7 +33,7 @@ pub struct Arguments {
 }
 
 /// Returns only on failure. Any signal may end it, since the kernel undoes all that it does.
-pub fn execute(arguments: &Arguments) -> tool::Result<Infallible> {
+pub fn execute(arguments: &Arguments) -> tool::Result<ExitCode> {
     let flags = arguments
         .cpus
         .iter()
@@ -52,7 +54,7 @@ pub fn execute(arguments: &Arguments) -> tool::Result<Infallible> {
         tool::Error::Other(format!("cannot drop privileges: {error}; allow capset and prctl in the sandbox"))
     })?;
     eprintln!("xroce: serving group {} on {}", group.escape_debug(), server.path_report());
-    Err(server.wait().into())
+    Ok(tool::fail(&server.wait(), EX_TEMPFAIL))
 }
 
 /// The first cores tend to be the ones that take interrupts.

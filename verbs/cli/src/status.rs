@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 use xroce::{Backend, Config, GidEntry, Mtu, RoceVersion};
-use xroce_datapath::netdev::{Nic, XdpSupport, attached_program_id};
+use xroce_datapath::netdev::{Nic, XdpSupport};
 use xroce_netdev::{Interface, LinkState};
 
 use crate::kernel;
@@ -115,15 +115,17 @@ impl Report {
 
 impl Row {
     fn new(link: &LinkState, holders: &[Holder]) -> Self {
-        let (xdp, xdp_program_id) =
-            (XdpSupport::query(link.ifindex), attached_program_id(link.ifindex).ok().flatten());
+        let (xdp, xdp_program_id) = (
+            XdpSupport::query(link.netdev().ifindex),
+            xroce_share::program_on(link).map(|program| program.id),
+        );
         let used_by: Vec<_> =
             holders.iter().filter(|it| it.running.interface_index == link.ifindex).cloned().collect();
         let backend = (!link.loopback).then(|| Holder::backend(&used_by, link, &Config::default()).0);
         Self {
             name: link.name.clone(),
             up: link.up,
-            driver: Nic::query(&link.name).ok().and_then(|nic| nic.driver),
+            driver: Nic::query(&link.netdev().name).ok().and_then(|nic| nic.driver),
             speed_mbps: link.speed_mbps,
             mtu: link.mtu,
             roce_mtu: roce_mtu(link.mtu, backend).map(Mtu::bytes),

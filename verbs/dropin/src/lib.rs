@@ -8,6 +8,7 @@
 
 #[macro_use]
 mod abi;
+mod affinity;
 mod files;
 mod ibverbs;
 mod last_thread;

@@ -1,6 +1,6 @@
 //! What belongs to the process as a whole: its settings, and the devices that it has opened.
 //!
-//! A device opens with its first context and stays open until the process ends. Programs open and close
+//! A device opens with its first context and stays open until the process ends or its interface does. Programs open and close
 //! contexts many times as they start, and attaching XDP anew restarts some NICs.
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,8 +12,8 @@ use xroce_datapath::reserve::start_thread;
 use xroce_datapath::sync::Mutex;
 
 use crate::abi::{Errno, Result, enable_diagnostics};
-use crate::last_thread;
 use crate::per_process::PerProcess;
+use crate::{affinity, last_thread};
 
 /// How long an exiting process waits for a lock, which the exiting thread itself may hold.
 const LOCK_SECONDS: u64 = 1;
@@ -50,10 +50,12 @@ pub(crate) fn open(index: usize) -> Result<Device> {
     static AT_EXIT: Once = Once::new();
     enable_diagnostics();
     let mut open = OPEN.get().lock();
+    open.retain(|(_, device)| !device.is_removed());
     if let Some(device) = find(&open, index) {
         return Ok(device);
     }
-    let device = Device::open(&interfaces()[index], &Config::from_env()?)?;
+    let config = Config::from_env()?;
+    let device = affinity::unpinned(&config.cores, || Device::open(&interfaces()[index], &config))?;
     open.push((index, device.clone()));
     last_thread::note_threads();
     // SAFETY: the library is never unloaded, so the handler stays valid.

@@ -26,9 +26,6 @@ pub enum NetdevError {
     #[error("{} is a {kind}, and AF_XDP gets frames only on its ports; use {} instead", text(.interface), ports_or_advice(.ports))]
     Master { interface: String, kind: &'static str, ports: Vec<String> },
 
-    #[error("{} is a standby port of {}; use {} instead", text(.interface), text(.bond), text(.active))]
-    StandbyPort { interface: String, bond: String, active: String },
-
     #[error(
         "{} spreads traffic over its ports, and AF_XDP sees only one; use `--backend udp` or active-backup mode, \
          or free a port with `ip link set {port} nomaster` and use {port}",

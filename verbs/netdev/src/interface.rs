@@ -2,15 +2,20 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use xroce_datapath::netdev::speed_mbps;
 use xroce_datapath::reserve::Claim;
 
 use crate::link::open_netlink;
-use crate::monitor::{Monitor, Shared};
+use crate::monitor::{Monitor, Shared, state_of};
 use crate::route::{self, Route};
 use crate::topology::Topology;
-use crate::{LinkState, LocalAddress, Membership, Namespace, NetdevError};
+use crate::{Flow, LinkState, LocalAddress, Membership, Namespace, NetdevError};
+
+/// How long a link may take to come back. Copper negotiates for up to five seconds, and fast optics for longer.
+const RETRAINING_TIME: Duration = Duration::from_secs(15);
+/// For one that was down before. An earlier program may have restarted it, or its cable may be out.
+const DOUBTFUL_TIME: Duration = Duration::from_secs(5);
 
 /// A network interface, followed by a thread of its own that sleeps until the kernel has news.
 pub struct Interface {
@@ -22,7 +27,8 @@ pub struct Interface {
 impl Interface {
     /// Opens an interface, even one that is not [usable](LinkState::check_usable) yet.
     ///
-    /// A VLAN interface stands for its parent. A port of a bridge or a bond uses its master's addresses.
+    /// A VLAN interface stands for its parent. A port of an active-backup bond stands for the bond, and a port of a
+    /// bridge uses the bridge's addresses.
     pub fn open(name: &str) -> Result<Self, NetdevError> {
         Claim::check().map_err(NetdevError::system("read the interfaces"))?;
         let namespace = Namespace::current()?;
@@ -33,6 +39,23 @@ impl Interface {
     /// The latest state.
     pub fn state(&self) -> LinkState {
         self.shared.state.lock().clone()
+    }
+
+    /// Waits for a link that may be restarting, as attaching XDP makes many do.
+    pub fn await_link(&self, was_up: bool) {
+        let deadline = Instant::now() + if was_up { RETRAINING_TIME } else { DOUBTFUL_TIME };
+        if !self.shared.state.lock().is_hardware {
+            return;
+        }
+        // The monitor may not have heard yet that it went, or that it has returned.
+        let is_unsettled = || {
+            let fresh =
+                self.shared.read(&mut self.shared.kernel.lock().netlink).ok().and_then(|(state, _)| state);
+            fresh.is_some_and(|fresh| fresh.is_retraining || fresh.up != self.state().up)
+        };
+        while is_unsettled() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(20));
+        }
     }
 
     /// Has the monitor thread call `on_change` after each change from now on. To miss none, call this
@@ -46,16 +69,24 @@ impl Interface {
     pub fn route(&self, source: Option<IpAddr>, destination: IpAddr) -> Result<Route, NetdevError> {
         let state = self.state();
         let source = source.map(|ip| route::own_address(&state, ip.to_canonical())).transpose()?;
-        route::find(&self.shared, &state, source, destination.to_canonical())
+        route::find(&self.shared, &state, source, destination.to_canonical(), Flow::default())
     }
 
-    /// Like [`route`](Self::route), but exact where several VLANs hold one address, as they do the
+    /// Like [`route`](Self::route) for one flow, and exact where several VLANs hold one address, as they do the
     /// link-local one.
-    pub fn route_from(&self, source: &LocalAddress, destination: IpAddr) -> Result<Route, NetdevError> {
+    pub fn route_from(
+        &self,
+        source: Option<&LocalAddress>,
+        destination: IpAddr,
+        flow: Flow,
+    ) -> Result<Route, NetdevError> {
         let state = self.state();
-        let current = state.addresses.iter().find(|own| (own.ip, own.ifindex) == (source.ip, source.ifindex));
-        let source = current.ok_or_else(|| route::foreign_source(&state, source.ip))?;
-        route::find(&self.shared, &state, Some(source), destination.to_canonical())
+        let current = |source: &LocalAddress| {
+            let current =
+                state.addresses.iter().find(|own| (own.ip, own.ifindex) == (source.ip, source.ifindex));
+            current.ok_or_else(|| route::foreign_source(&state, source.ip))
+        };
+        route::find(&self.shared, &state, source.map(current).transpose()?, destination.to_canonical(), flow)
     }
 
     /// Joins an IP multicast group on the interface that holds `source`, so that the NIC's filter and
@@ -72,10 +103,9 @@ impl std::fmt::Debug for Interface {
 }
 
 /// Every interface in the calling thread's namespace, in order of index.
-/// VLAN interfaces appear through the addresses of their parents.
+/// VLAN interfaces appear through the addresses of their parents, and an active-backup bond stands for its ports.
 pub fn interfaces() -> Result<Vec<LinkState>, NetdevError> {
     let mut netlink = open_netlink(&[])?;
     let topology = Topology::read(&mut netlink)?;
-    let with_speed = |state: LinkState| LinkState { speed_mbps: speed_mbps(&netlink, &state.name), ..state };
-    Ok(topology.devices().filter_map(|device| topology.state(device)).map(with_speed).collect())
+    Ok(topology.devices().filter_map(|device| state_of(&topology, device, &netlink)).collect())
 }

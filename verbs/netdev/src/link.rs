@@ -6,14 +6,20 @@ use std::net::IpAddr;
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
 use netlink_packet_route::address::{AddressMessage, AddressMessageBuffer};
-use netlink_packet_route::link::{LinkMessage, LinkMessageBuffer};
+use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkMessage, LinkMessageBuffer};
 use xroce_datapath::netdev::Mac;
 use xroce_datapath::netdev::netlink::{Attributes, Netlink};
 
 use crate::NetdevError;
 
-// From linux/if_link.h, linux/if_bonding.h and linux/ipv6.h.
+// From linux/if_link.h, linux/if_bonding.h, linux/if_bridge.h and linux/ipv6.h.
 const IFLA_VLAN_ID: u16 = 1;
+const IFLA_VLAN_EGRESS_QOS: u16 = 3;
+const IFLA_VLAN_QOS_MAPPING: u16 = 1;
+const IFLA_BR_VLAN_FILTERING: u16 = 7;
+const IFLA_BRIDGE_VLAN_INFO: u16 = 2;
+const BRIDGE_VLAN_INFO_PVID: u16 = 1 << 1;
+const BRIDGE_VLAN_INFO_UNTAGGED: u16 = 1 << 2;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_BOND_MODE: u16 = 1;
 const IFLA_BOND_ACTIVE_SLAVE: u16 = 2;
@@ -41,7 +47,9 @@ pub(crate) enum Kind {
         parent: u32,
         id: u16,
     },
-    Bridge,
+    Bridge {
+        is_vlan_aware: bool,
+    },
     ActiveBackupBond {
         active: Option<u32>,
     },
@@ -64,12 +72,19 @@ pub(crate) struct Link {
     pub up: bool,
     /// The kernel has noticed the carrier, and transmits.
     pub running: bool,
+    /// It is a device's, and not made by software.
+    pub is_hardware: bool,
+    /// It is set up and has had carrier, so a lack of that may be a restart.
+    pub may_retrain: bool,
     pub ipv6_hop_limit: Option<u8>,
+    /// On a VLAN, the priority in the tag for each of the kernel's first priorities.
+    pub egress_map: [u8; 8],
 }
 
 impl Link {
     pub fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
-        netlink.dump(GetLink(LinkMessage::default()), Self::parse)
+        // Only with a mask does the kernel allow for a link that has many alternative names.
+        netlink.dump(GetLink(masked(AddressFamily::Unspec, LinkExtentMask::SkipStats)), Self::parse)
     }
 
     pub fn get(netlink: &mut Netlink, ifindex: u32) -> io::Result<Self> {
@@ -86,7 +101,20 @@ impl Link {
         let ipv6_settings =
             attributes.get(libc::IFLA_AF_SPEC).get(libc::AF_INET6 as u16).get(IFLA_INET6_CONF);
         let hop_limit = ipv6_settings.0.as_chunks().0.get(DEVCONF_HOPLIMIT);
+        let mut egress_map = [0; 8];
+        let info = attributes.get(libc::IFLA_LINKINFO);
+        let mappings = info.get(libc::IFLA_INFO_DATA).get(IFLA_VLAN_EGRESS_QOS).all(IFLA_VLAN_QOS_MAPPING);
+        for mapping in mappings
+            .filter_map(Attributes::array::<8>)
+            .filter(|_| info.get(libc::IFLA_INFO_KIND).text() == "vlan")
+        {
+            let [from, to]: [u32; 2] = zerocopy::transmute!(mapping);
+            egress_map.get_mut(from as usize).into_iter().for_each(|priority| *priority = to as u8 & 7);
+        }
         Some(Self {
+            egress_map,
+            is_hardware: !attributes.get(libc::IFLA_PARENT_DEV_NAME).0.is_empty(),
+            may_retrain: has(libc::IFF_UP) && attributes.get(libc::IFLA_CARRIER_UP_COUNT).u32() > Some(0),
             ifindex: message.link_index(),
             name: attributes.get(libc::IFLA_IFNAME).text(),
             alternative_names: alternative_names.map(Attributes::text).collect(),
@@ -115,6 +143,43 @@ impl Link {
     }
 }
 
+fn masked(family: AddressFamily, mask: LinkExtentMask) -> LinkMessage {
+    let mut request = LinkMessage::default();
+    request.header.interface_family = family;
+    request.attributes.push(LinkAttribute::ExtMask(vec![mask]));
+    request
+}
+
+/// A VLAN that a port of a VLAN-aware bridge carries, or that the bridge itself is on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BridgeVlan {
+    pub ifindex: u32,
+    pub id: u16,
+    /// Untagged frames come in on it.
+    pub is_default: bool,
+    /// Its frames go out untagged.
+    pub is_untagged: bool,
+}
+
+impl BridgeVlan {
+    pub fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
+        let request = GetLink(masked(AddressFamily::Bridge, LinkExtentMask::Brvlan));
+        Ok(netlink.dump(request, Self::parse)?.concat())
+    }
+
+    fn parse(payload: &[u8]) -> Option<Vec<Self>> {
+        let message = LinkMessageBuffer::new_checked(payload).ok()?;
+        let rows = Attributes(message.payload()).get(libc::IFLA_AF_SPEC).all(IFLA_BRIDGE_VLAN_INFO);
+        let vlan = |row: [u8; 4]| {
+            let [flags, id]: [u16; 2] = zerocopy::transmute!(row);
+            let (is_default, is_untagged) =
+                (flags & BRIDGE_VLAN_INFO_PVID != 0, flags & BRIDGE_VLAN_INFO_UNTAGGED != 0);
+            Self { ifindex: message.link_index(), id, is_default, is_untagged }
+        };
+        Some(rows.filter_map(Attributes::array).map(vlan).collect())
+    }
+}
+
 fn ethernet_kind(attributes: Attributes<'_>) -> Kind {
     let info = attributes.get(libc::IFLA_LINKINFO);
     let data = info.get(libc::IFLA_INFO_DATA);
@@ -129,7 +194,7 @@ fn ethernet_kind(attributes: Attributes<'_>) -> Kind {
                 _ => Kind::Ethernet,
             }
         }
-        "bridge" => Kind::Bridge,
+        "bridge" => Kind::Bridge { is_vlan_aware: data.get(IFLA_BR_VLAN_FILTERING).0 == [1] },
         "bond" if data.get(IFLA_BOND_MODE).0 == [BOND_MODE_ACTIVEBACKUP] => {
             Kind::ActiveBackupBond { active: data.get(IFLA_BOND_ACTIVE_SLAVE).u32() }
         }
@@ -147,6 +212,12 @@ pub(crate) struct Address {
     pub ip: IpAddr,
     /// Duplicate address detection has not cleared it.
     pub tentative: bool,
+    /// Its scope ends at the link.
+    pub is_link_scoped: bool,
+    /// It is on its way out.
+    pub is_deprecated: bool,
+    /// It is secondary, or for IPv6 temporary.
+    pub is_secondary: bool,
 }
 
 impl Address {
@@ -157,11 +228,17 @@ impl Address {
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let message = AddressMessageBuffer::new_checked(payload).ok()?;
         let attributes = Attributes(message.payload());
+        // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
+        let ip = attributes.get(libc::IFA_LOCAL).ip().or(attributes.get(libc::IFA_ADDRESS).ip())?;
+        let has = |flags| u32::from(message.flags()) & flags != 0;
         Some(Self {
             ifindex: message.index(),
-            // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
-            ip: attributes.get(libc::IFA_LOCAL).ip().or(attributes.get(libc::IFA_ADDRESS).ip())?,
-            tentative: u32::from(message.flags()) & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) != 0,
+            ip,
+            tentative: has(libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED),
+            is_link_scoped: message.scope() == libc::RT_SCOPE_LINK
+                || matches!(ip, IpAddr::V4(ip) if ip.is_link_local()),
+            is_deprecated: has(libc::IFA_F_DEPRECATED),
+            is_secondary: has(libc::IFA_F_SECONDARY),
         })
     }
 }

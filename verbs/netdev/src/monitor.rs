@@ -1,6 +1,6 @@
 //! The thread that keeps an interface's state and next hops current.
 //!
-//! A notification about links or addresses is only a hint to read the tables again, so a lost one is
+//! A notification about links, addresses, routes or channels is only a hint to read the tables again, so a lost one is
 //! handled like any other. The subscription precedes the first reading, so no change falls between.
 
 use std::collections::HashSet;
@@ -13,7 +13,7 @@ use std::{fs, io};
 
 use xroce_datapath::descriptors::Kept;
 use xroce_datapath::netdev::netlink::Netlink;
-use xroce_datapath::netdev::speed_mbps;
+use xroce_datapath::netdev::{receive_queues, speed_mbps};
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::thread::{Sleeper, Waker};
 use xroce_datapath::time::Nanos;
@@ -25,6 +25,9 @@ use crate::{LinkState, NetdevError, sys};
 
 /// The pause before reading the tables again after a failure.
 const RETRY: Duration = Duration::from_millis(100);
+
+/// The least time between two look-ups of every route in use, since a router's tables never rest.
+const REROUTE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Datagrams taken in one turn, so that a storm of them cannot hold up probes or shutdown.
 const NOTIFICATION_BATCH: usize = 256;
@@ -45,7 +48,16 @@ pub(crate) struct Shared {
     pub alarm: Arc<Waker>,
     /// Sends nothing: it is asked for the namespace's default TTL.
     pub ipv4_socket: Kept<OwnedFd>,
+    device: Device,
     stopping: AtomicBool,
+}
+
+impl Shared {
+    /// The state now, unless the device has gone, and the interfaces that it depends on.
+    pub fn read(&self, netlink: &mut Netlink) -> Result<(Option<LinkState>, Vec<u32>), NetdevError> {
+        let topology = Topology::read(netlink)?;
+        Ok((state_of(&topology, self.device, netlink), topology.related(self.device)))
+    }
 }
 
 /// Stops the thread on drop.
@@ -57,9 +69,18 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub fn start(name: &str) -> Result<(Arc<Shared>, Self), NetdevError> {
-        let groups =
-            [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_NEIGH];
-        let notifications = open_netlink(&groups)?;
+        let notifications = open_netlink(&[
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_NEIGH,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV4_ROUTE,
+            libc::RTNLGRP_IPV6_ROUTE,
+            libc::RTNLGRP_IPV4_RULE,
+            libc::RTNLGRP_IPV6_RULE,
+            libc::RTNLGRP_NEXTHOP,
+        ])?;
+        let settings = Netlink::ethtool_monitor().ok();
         let mut netlink = open_netlink(&[])?;
         let topology = Topology::read(&mut netlink)?;
         let device = topology.device(name)?;
@@ -70,11 +91,18 @@ impl Monitor {
             watchers: Mutex::default(),
             alarm: Arc::new(Waker::new().map_err(NetdevError::system("make an eventfd"))?),
             ipv4_socket: sys::udp_socket([0; 4].into()).map_err(NetdevError::system("open a UDP socket"))?,
+            device,
             stopping: AtomicBool::new(false),
         });
         let related = topology.related(device);
-        let follower =
-            Follower { shared: Arc::clone(&shared), notifications, device, related, outdated: false };
+        let follower = Follower {
+            shared: Arc::clone(&shared),
+            notifications,
+            settings,
+            related,
+            outdated: false,
+            reroute_at: None,
+        };
         let thread = xroce_datapath::thread::spawn("xroce-netdev".into(), || follower.run())
             .map_err(NetdevError::system("start a thread"))?;
         Ok((Arc::clone(&shared), Self { shared, thread: Some(thread), process: std::process::id() }))
@@ -97,12 +125,13 @@ impl Drop for Monitor {
     }
 }
 
-fn state_of(topology: &Topology, device: Device, netlink: &Netlink) -> Option<LinkState> {
+pub(crate) fn state_of(topology: &Topology, device: Device, netlink: &Netlink) -> Option<LinkState> {
     let mut state = topology.state(device)?;
     if accepts_local(&state) {
         state.host_addresses.retain(|&ip| state.addresses.iter().any(|own| own.ip == ip));
     }
-    Some(LinkState { speed_mbps: speed_mbps(netlink, &state.name), ..state })
+    let receive_queues = receive_queues(netlink, &state.netdev().name);
+    Some(LinkState { speed_mbps: speed_mbps(netlink, &state.name), receive_queues, ..state })
 }
 
 /// Whether the host is set up to hear its other interfaces over the wire, as when a cable joins two ports.
@@ -116,10 +145,13 @@ fn accepts_local(state: &LinkState) -> bool {
 struct Follower {
     shared: Arc<Shared>,
     notifications: Netlink,
-    device: Device,
+    /// Tells of what `ethtool` changes, where the kernel can.
+    settings: Option<Netlink>,
     /// The interfaces whose news matters. A host of containers has much that does not.
     related: Vec<u32>,
     outdated: bool,
+    /// When to look the routes up again, if any may have changed.
+    reroute_at: Option<Instant>,
 }
 
 impl Follower {
@@ -135,17 +167,34 @@ impl Follower {
             }
             let next_step = {
                 let Kernel { netlink, neighbours } = &mut *self.shared.kernel.lock();
+                if self.reroute_at.take_if(|due| *due <= Instant::now()).is_some() {
+                    neighbours.reroute(netlink);
+                }
                 neighbours.probe(netlink, Instant::now())
             };
-            let until_step = next_step.map(|due| due.saturating_duration_since(Instant::now()));
+            let until_step = next_step
+                .into_iter()
+                .chain(self.reroute_at)
+                .min()
+                .map(|due| due.saturating_duration_since(Instant::now()));
             let limit = until_step.into_iter().chain(self.outdated.then_some(RETRY)).min();
-            sleeper.watch(self.notifications.as_fd().as_raw_fd());
+            for netlink in self.settings.iter().chain([&self.notifications]) {
+                sleeper.watch(netlink.as_fd().as_raw_fd());
+            }
             sleeper.sleep(&self.shared.alarm, limit.map_or(Nanos::FOREVER, |it| Nanos(it.as_nanos() as u64)));
         }
     }
 
     fn take_notifications(&mut self) {
-        let Self { shared, notifications, related, outdated, .. } = self;
+        let Self { shared, notifications, settings, related, outdated, reroute_at } = self;
+        if let Some(settings) = settings {
+            let is_news = |outcome: io::Result<()>| {
+                !outcome.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+            };
+            *outdated |=
+                (0..NOTIFICATION_BATCH).take_while(|_| is_news(settings.notifications(|_, _| ()))).count()
+                    != 0;
+        }
         let mut overran = false;
         for taken in 0.. {
             // After an overrun the queue holds news older than what was lost, and the kernel reports
@@ -155,8 +204,9 @@ impl Follower {
             }
             let result = notifications.notifications(|kind, payload| match kind {
                 libc::RTM_NEWLINK | libc::RTM_DELLINK => {
-                    let links =
-                        Link::parse(payload).into_iter().flat_map(|link| [Some(link.ifindex), link.parent()]);
+                    let links = Link::parse(payload)
+                        .into_iter()
+                        .flat_map(|link| [Some(link.ifindex), link.parent(), link.master]);
                     *outdated |= links.flatten().any(|ifindex| related.contains(&ifindex));
                 }
                 libc::RTM_NEWADDR | libc::RTM_DELADDR => {
@@ -168,7 +218,8 @@ impl Follower {
                         shared.kernel.lock().neighbours.update(&entry);
                     }
                 }
-                _ => {}
+                libc::RTM_DELNEIGH | libc::RTM_GETNEIGH => {}
+                _ => _ = reroute_at.get_or_insert_with(|| Instant::now() + REROUTE_INTERVAL),
             });
             match result {
                 Ok(()) => {}
@@ -192,13 +243,20 @@ impl Follower {
         }
         let new = {
             let Kernel { netlink, neighbours } = &mut *self.shared.kernel.lock();
-            let topology = Topology::read(netlink)?;
-            self.related = topology.related(self.device);
+            let new;
+            (new, self.related) = self.shared.read(netlink)?;
             neighbours.refresh(netlink);
-            state_of(&topology, self.device, netlink)
+            self.reroute_at.get_or_insert_with(Instant::now);
+            new
         };
-        let gone =
-            || LinkState { up: false, exists: false, speed_mbps: None, addresses: Vec::new(), ..old.clone() };
+        let gone = || LinkState {
+            up: false,
+            is_retraining: false,
+            exists: false,
+            speed_mbps: None,
+            addresses: Vec::new(),
+            ..old.clone()
+        };
         let new = new.unwrap_or_else(gone);
         if new != old {
             self.shared.state.lock().clone_from(&new);

@@ -21,6 +21,7 @@ use xroce_datapath::netdev::{Mac, NextHop};
 use xroce_datapath::thread::Waker;
 
 use crate::link::family;
+use crate::lookup::Question;
 use crate::{LocalAddress, sys};
 
 /// The time between a probe's looks at the kernel's entry. It is well inside the half second that
@@ -171,33 +172,43 @@ impl Probe {
     }
 }
 
+/// A next hop, for the flows of one route that began at one neighbour.
 struct Tracked {
     hop: Weak<NextHop>,
+    /// The first of those flows, which the others follow.
+    question: Question,
+    key: Key,
     probe: Option<Probe>,
 }
 
-/// Every next hop that somebody holds.
+/// Every next hop that somebody holds, by source, destination and traffic class.
 #[derive(Default)]
 pub(crate) struct Neighbours {
-    tracked: HashMap<Key, Tracked>,
+    tracked: HashMap<(IpAddr, IpAddr, u8), Vec<Tracked>>,
 }
 
 impl Neighbours {
-    /// The one next hop for `ip` on the interface that holds `via`.
+    /// The next hop for a flow whose route leads from `via` through `ip`.
     pub fn next_hop(
         &mut self,
         netlink: &mut Netlink,
+        question: Question,
         via: &LocalAddress,
         ip: IpAddr,
         alarm: &Arc<Waker>,
     ) -> Arc<NextHop> {
+        if self.tracked.len() == self.tracked.capacity() {
+            self.forget_unused();
+        }
         let key = Key { ifindex: via.ifindex, ip };
-        let hop = self.hop(key).unwrap_or_else(|| {
-            if self.tracked.len() == self.tracked.capacity() {
-                self.tracked.retain(|_, tracked| tracked.hop.strong_count() > 0);
-            }
+        let alike =
+            self.tracked.entry((via.ip, question.destination, question.flow.traffic_class)).or_default();
+        alike.retain(|tracked| tracked.hop.strong_count() > 0);
+        let known =
+            alike.iter().filter(|tracked| tracked.key == key).find_map(|tracked| tracked.hop.upgrade());
+        let hop = known.unwrap_or_else(|| {
             let hop = NextHop::unresolved(ip, &via.interface, via.vlan, Arc::clone(alarm));
-            self.tracked.insert(key, Tracked { hop: Arc::downgrade(&hop), probe: None });
+            alike.push(Tracked { hop: Arc::downgrade(&hop), question, key, probe: None });
             hop
         });
         let status = key.read(netlink, &hop);
@@ -209,8 +220,22 @@ impl Neighbours {
 
     /// Follows a change that the kernel announced.
     pub fn update(&self, entry: &Entry) {
-        if let Some((hop, mac)) = self.hop(entry.key).zip(entry.mac) {
+        let hops = self.tracked.values().flatten().filter(|tracked| tracked.key == entry.key);
+        for (hop, mac) in hops.filter_map(|tracked| tracked.hop.upgrade().zip(entry.mac)) {
             hop.learn(mac);
+        }
+    }
+
+    /// Looks every route up again. One that has gone, or now leaves by another interface, keeps its neighbour.
+    pub fn reroute(&mut self, netlink: &mut Netlink) {
+        for Tracked { hop, question, key, probe } in self.tracked.values_mut().flatten() {
+            if let Some(hop) = hop.upgrade()
+                && let Some(ip) = question.neighbour(netlink, key.ifindex).filter(|&ip| ip != key.ip)
+            {
+                (key.ip, *probe) = (ip, None);
+                hop.move_to(ip);
+                key.read(netlink, &hop);
+            }
         }
     }
 
@@ -225,19 +250,17 @@ impl Neighbours {
 
     /// Starts and advances probes, and returns when the next step is due.
     pub fn probe(&mut self, netlink: &mut Netlink, now: Instant) -> Option<Instant> {
-        self.tracked.retain(|&key, tracked| {
-            let Some(hop) = tracked.hop.upgrade() else { return false };
-            if hop.is_suspected() {
-                let probe =
-                    tracked.probe.get_or_insert(Probe { stage: Stage::Starting, started: now, due: now });
-                if probe.due <= now && !probe.step(now, key, &hop, netlink) {
-                    tracked.probe = None;
+        self.forget_unused();
+        for Tracked { hop, key, probe, .. } in self.tracked.values_mut().flatten() {
+            if let Some(hop) = hop.upgrade().filter(|hop| hop.is_suspected()) {
+                let running = probe.get_or_insert(Probe { stage: Stage::Starting, started: now, due: now });
+                if running.due <= now && !running.step(now, *key, &hop, netlink) {
+                    *probe = None;
                     hop.conclude();
                 }
             }
-            true
-        });
-        self.tracked.values().filter_map(|tracked| Some(tracked.probe.as_ref()?.due)).min()
+        }
+        self.tracked.values().flatten().filter_map(|tracked| Some(tracked.probe.as_ref()?.due)).min()
     }
 
     /// Fails whatever is unresolved, since nobody will resolve it now.
@@ -245,11 +268,14 @@ impl Neighbours {
         self.hops().for_each(|(_, hop)| hop.conclude());
     }
 
-    fn hop(&self, key: Key) -> Option<Arc<NextHop>> {
-        self.tracked.get(&key)?.hop.upgrade()
+    fn forget_unused(&mut self) {
+        self.tracked.retain(|_, alike| {
+            alike.retain(|tracked| tracked.hop.strong_count() > 0);
+            !alike.is_empty()
+        });
     }
 
     fn hops(&self) -> impl Iterator<Item = (Key, Arc<NextHop>)> {
-        self.tracked.iter().filter_map(|(&key, tracked)| Some((key, tracked.hop.upgrade()?)))
+        self.tracked.values().flatten().filter_map(|tracked| Some((tracked.key, tracked.hop.upgrade()?)))
     }
 }

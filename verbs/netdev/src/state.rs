@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use xroce_datapath::link::udp::Holder;
 use xroce_datapath::netdev::Mac;
+use xroce_datapath::port::xsk::Netdev;
 
 use crate::NetdevError;
 
@@ -23,21 +24,43 @@ pub struct LocalAddress {
     pub interface: String,
     /// The holder's IP MTU.
     pub mtu: u32,
+    /// Whether its scope ends at the link.
+    pub is_link_scoped: bool,
+    /// The holder's `egress-qos-map`, for the kernel's first priorities.
+    pub egress_map: [u8; 8],
+}
+
+impl LocalAddress {
+    /// The VLAN priority that Linux gives a traffic class: the old type-of-service bits choose a priority of the
+    /// kernel's, which the VLAN maps to one in the tag.
+    pub fn priority_of(&self, traffic_class: u8) -> u8 {
+        let [best_effort, bulk, interactive_bulk, interactive] = [0, 2, 4, 6];
+        self.egress_map
+            [[best_effort, bulk, interactive, interactive_bulk][usize::from(traffic_class >> 3 & 3)]]
+    }
 }
 
 /// A device at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LinkState {
-    /// The name of the interface that frames pass through.
+    /// The name of its interface.
     pub name: String,
     /// Its index.
     pub ifindex: u32,
+    /// Where frames pass: that interface, or the ports of an active-backup bond with the active one first.
+    pub netdevs: Vec<Netdev>,
+    /// How many receive queues the first of those has.
+    pub receive_queues: u32,
     /// Its MAC.
     pub mac: Mac,
     /// Its IP MTU.
     pub mtu: u32,
     /// Whether it is set up and has carrier.
     pub up: bool,
+    /// Whether frames pass through a NIC.
+    pub is_hardware: bool,
+    /// Whether it has had carrier and does not send now, as after a restart.
+    pub is_retraining: bool,
     /// False for good once it was deleted or left the namespace.
     pub exists: bool,
     /// Whether it is the loopback interface.
@@ -48,8 +71,8 @@ pub struct LinkState {
     pub xdp_obstacle: Option<String>,
     /// The speed, when the driver knows it.
     pub speed_mbps: Option<u32>,
-    /// Usable addresses, the primary first. A VLAN that was opened by name leads. Otherwise
-    /// link-local addresses come last, a VLAN's after the device's, and IPv6 after IPv4.
+    /// Usable addresses, the primary first. A VLAN that was opened by name leads. Otherwise those of link scope come
+    /// last, deprecated ones before them, a VLAN's after the device's, IPv6 after IPv4, and temporary after lasting.
     pub addresses: Vec<LocalAddress>,
     /// What no frame from the wire may have as its source: those addresses, and then the host's others
     /// that mean the same host on this link.
@@ -57,6 +80,11 @@ pub struct LinkState {
 }
 
 impl LinkState {
+    /// Where frames pass now.
+    pub fn netdev(&self) -> &Netdev {
+        &self.netdevs[0]
+    }
+
     /// The holder of each address.
     pub fn holders(&self) -> Vec<Holder> {
         self.addresses

@@ -8,11 +8,12 @@ mod tests;
 use std::collections::HashSet;
 
 use xroce_datapath::netdev::netlink::Netlink;
+use xroce_datapath::port::xsk::Netdev;
 
-use crate::link::{Address, Kind, Link, is_link_local};
+use crate::link::{Address, BridgeVlan, Kind, Link, is_link_local};
 use crate::{LinkState, LocalAddress, NetdevError};
 
-/// The interface that frames pass through, and the VLAN above it if the user named one.
+/// The interface or active-backup bond that frames pass through, and the VLAN above it if the user named one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Device {
     pub ifindex: u32,
@@ -22,6 +23,7 @@ pub(crate) struct Device {
 pub(crate) struct Topology {
     links: Vec<Link>,
     addresses: Vec<Address>,
+    bridge_vlans: Vec<BridgeVlan>,
     is_sandboxed: bool,
 }
 
@@ -30,11 +32,16 @@ impl Topology {
         let mut links = Link::all(netlink).map_err(NetdevError::system("list the interfaces"))?;
         links.sort_by_key(|link| link.ifindex);
         let addresses = Address::all(netlink).map_err(NetdevError::system("list the addresses"))?;
-        Ok(Self { links, addresses, is_sandboxed: netlink.is_sandboxed() })
+        let bridge_vlans = match links.iter().any(|link| link.kind == Kind::Bridge { is_vlan_aware: true }) {
+            true => BridgeVlan::all(netlink).map_err(NetdevError::system("list the bridges' VLANs"))?,
+            false => Vec::new(),
+        };
+        Ok(Self { links, addresses, bridge_vlans, is_sandboxed: netlink.is_sandboxed() })
     }
 
     pub fn devices(&self) -> impl Iterator<Item = Device> {
-        let devices = self.links.iter().filter(|link| link.parent().is_none());
+        let devices =
+            self.links.iter().filter(|link| link.parent().is_none() && self.failover_bond(link).is_none());
         devices.map(|link| Device { ifindex: link.ifindex, named_vlan: None })
     }
 
@@ -50,74 +57,80 @@ impl Topology {
         };
         let parent = named.parent().and_then(|parent| self.link(parent));
         let link = parent.unwrap_or(named);
+        let link = self.failover_bond(link).unwrap_or(link);
         Ok(Device { ifindex: link.ifindex, named_vlan: parent.map(|_| named.ifindex) })
+    }
+
+    /// The active-backup bond that this is a port of.
+    fn failover_bond(&self, port: &Link) -> Option<&Link> {
+        self.master(port).filter(|master| matches!(master.kind, Kind::ActiveBackupBond { .. }))
+    }
+
+    /// Where a device's frames pass, the active one first. A bond would hand its XDP program to its ports, whose frames
+    /// cannot reach a socket that is bound to the bond.
+    fn netdevs<'a>(&'a self, link: &'a Link) -> Vec<&'a Link> {
+        let mut ports: Vec<_> = self.links.iter().filter(|port| port.master == Some(link.ifindex)).collect();
+        match link.kind {
+            Kind::ActiveBackupBond { active } if !ports.is_empty() => {
+                ports.sort_by_key(|port| Some(port.ifindex) != active);
+                ports
+            }
+            _ => vec![link],
+        }
     }
 
     /// Says why AF_XDP would miss some of a link's traffic, or all.
     fn check_xdp(&self, link: &Link) -> Result<(), NetdevError> {
+        let (interface, ports) = (link.name.clone(), self.names(|port| port.master == Some(link.ifindex)));
         match link.kind {
             _ if self.is_sandboxed => Err(NetdevError::Sandbox),
-            Kind::NotEthernet => Err(NetdevError::NotEthernet { interface: link.name.clone() }),
-            Kind::RoutedIpvlan => Err(NetdevError::RoutedIpvlan { interface: link.name.clone() }),
-            _ => self.refuse_master(link).and_then(|()| self.refuse_partial_port(link)),
-        }
-    }
-
-    /// A bond hands its XDP program to its ports, whose frames cannot reach a socket bound to the
-    /// bond, and a bridge has no native XDP at all.
-    fn refuse_master(&self, link: &Link) -> Result<(), NetdevError> {
-        let ports = || self.names(|port| port.master == Some(link.ifindex));
-        let (kind, ports) = match link.kind {
-            Kind::Bridge => ("bridge", ports()),
-            Kind::ActiveBackupBond { active: Some(active) } => {
-                ("bond", self.names(|port| port.ifindex == active))
+            Kind::NotEthernet => Err(NetdevError::NotEthernet { interface }),
+            Kind::RoutedIpvlan => Err(NetdevError::RoutedIpvlan { interface }),
+            Kind::Bridge { .. } => Err(NetdevError::Master { interface, kind: "bridge", ports }),
+            Kind::ActiveBackupBond { .. } | Kind::BalancedBond if ports.is_empty() => {
+                Err(NetdevError::Master { interface, kind: "bond", ports })
             }
-            Kind::ActiveBackupBond { active: None } => ("bond", ports()),
-            Kind::BalancedBond => match ports().into_iter().next() {
-                Some(port) => return Err(NetdevError::BalancedBond { bond: link.name.clone(), port }),
-                None => ("bond", Vec::new()),
+            Kind::BalancedBond => Err(NetdevError::BalancedBond { bond: interface, port: ports[0].clone() }),
+            _ => match self.master(link).filter(|master| master.kind == Kind::BalancedBond) {
+                Some(bond) => Err(NetdevError::BalancedBond { bond: bond.name.clone(), port: interface }),
+                None => Ok(()),
             },
-            _ => return Ok(()),
-        };
-        Err(NetdevError::Master { interface: link.name.clone(), kind, ports })
-    }
-
-    /// Refuses a port that only some of its bond's frames arrive on, or none.
-    fn refuse_partial_port(&self, port: &Link) -> Result<(), NetdevError> {
-        let Some(master) = self.master(port) else { return Ok(()) };
-        let (interface, bond) = (port.name.clone(), master.name.clone());
-        match master.kind {
-            Kind::BalancedBond => Err(NetdevError::BalancedBond { bond, port: interface }),
-            Kind::ActiveBackupBond { active: Some(active) } if active != port.ifindex => {
-                let active = self.names(|link| link.ifindex == active).concat();
-                Err(NetdevError::StandbyPort { interface, bond, active })
-            }
-            _ => Ok(()),
         }
     }
 
-    /// The device's state but for its speed, or `None` if it is gone.
+    /// The device's state but for its speed and its queues, or `None` if it is gone.
     pub fn state(&self, device: Device) -> Option<LinkState> {
         let link = self.link(device.ifindex)?;
         let holders = self.holders(link);
         let usable = self.addresses.iter().filter(|address| !address.tentative && !address.ip.is_multicast());
-        let mut addresses: Vec<_> = usable
-            .clone()
-            .filter_map(|address| {
-                let &(holder, vlan) = holders.iter().find(|(holder, _)| holder.ifindex == address.ifindex)?;
-                let Link { ifindex, mac, mtu, .. } = *holder;
-                Some(LocalAddress { ip: address.ip, vlan, ifindex, mac, interface: holder.name.clone(), mtu })
-            })
-            .collect();
-        // The sort is stable, which keeps the kernel's primary address ahead of its secondaries.
-        addresses.sort_by_key(|own| {
+        let holder = |address: &Address| holders.iter().find(|(holder, _)| holder.ifindex == address.ifindex);
+        let mut held: Vec<_> =
+            usable.clone().filter_map(|address| Some((address, holder(address)?))).collect();
+        held.sort_by_key(|&(it, (_, vlan))| {
+            let is_unnamed = Some(it.ifindex) != device.named_vlan;
             (
-                Some(own.ifindex) != device.named_vlan,
-                is_link_local(own.ip),
-                own.vlan.is_some(),
-                own.ip.is_ipv6(),
+                is_unnamed,
+                it.is_link_scoped,
+                it.is_deprecated,
+                vlan.is_some(),
+                it.ip.is_ipv6(),
+                it.ip.is_ipv6() && it.is_secondary,
             )
         });
+        let local = |(&Address { ip, is_link_scoped, .. }, &(holder, vlan)): (&Address, &(&Link, _))| {
+            let Link { ifindex, mac, mtu, egress_map, .. } = *holder;
+            LocalAddress {
+                ip,
+                vlan,
+                ifindex,
+                mac,
+                interface: holder.name.clone(),
+                mtu,
+                is_link_scoped,
+                egress_map,
+            }
+        };
+        let (addresses, netdevs): (Vec<_>, _) = (held.into_iter().map(local).collect(), self.netdevs(link));
         // The master of an interface that has addresses is its VRF, and each VRF is as another host.
         let shares_routes = |ifindex| {
             self.link(ifindex)
@@ -134,6 +147,13 @@ impl Topology {
             mac: link.mac,
             mtu: link.mtu,
             up: link.up,
+            is_hardware: netdevs[0].is_hardware,
+            is_retraining: netdevs[0].may_retrain && !(link.up && link.running && netdevs[0].running),
+            netdevs: netdevs
+                .iter()
+                .map(|&&Link { ref name, ifindex, mtu, .. }| Netdev { name: name.clone(), ifindex, mtu })
+                .collect(),
+            receive_queues: 0,
             exists: true,
             loopback: link.kind == Kind::Loopback,
             has_neighbours: !self.is_sandboxed
@@ -147,28 +167,53 @@ impl Topology {
 
     /// The indexes of every interface that the device's state depends on.
     pub fn related(&self, device: Device) -> Vec<u32> {
-        let holders = self.link(device.ifindex).map(|link| self.holders(link)).unwrap_or_default();
-        holders.iter().map(|(holder, _)| holder.ifindex).chain([device.ifindex]).collect()
+        let Some(link) = self.link(device.ifindex) else { return vec![device.ifindex] };
+        let above =
+            self.stack(link).into_iter().chain(self.holders(link).into_iter().map(|(holder, _)| holder));
+        above.chain(self.netdevs(link)).map(|link| link.ifindex).collect()
+    }
+
+    /// The device, and the masters above it in turn.
+    fn stack<'a>(&'a self, device: &'a Link) -> Vec<&'a Link> {
+        std::iter::successors(Some(device), |link| self.master(link)).take(self.links.len()).collect()
     }
 
     /// The interfaces whose addresses the device answers to, each with its tag. A port's own
     /// addresses are dead: untagged frames go to its master.
     fn holders<'a>(&'a self, device: &'a Link) -> Vec<(&'a Link, Option<u16>)> {
-        let masters = std::iter::successors(Some(device), |link| self.master(link));
-        let stack: Vec<_> = masters.take(self.links.len()).collect();
+        let stack = self.stack(device);
         let vlans = self.links.iter().filter_map(|link| match link.kind {
             Kind::Vlan { parent, id } if stack.iter().any(|below| below.ifindex == parent) => {
-                Some((self.master(link).unwrap_or(link), Some(id)))
+                Some((self.master(link).unwrap_or(link), Some(id), parent))
             }
             _ => None,
         });
-        stack.last().map(|&top| (top, None)).into_iter().chain(vlans).collect()
+        let holders = stack.last().map(|&top| (top, None, top.ifindex)).into_iter().chain(vlans);
+        let tag = |tag, carrier| match stack[..] {
+            [.., port, bridge]
+                if bridge.ifindex == carrier && bridge.kind == Kind::Bridge { is_vlan_aware: true } =>
+            {
+                self.tag_on_port(bridge, port, tag)
+            }
+            _ => Some(tag),
+        };
+        holders.filter_map(|(holder, own, carrier)| Some((holder, tag(own, carrier)?))).collect()
+    }
+
+    /// What a VLAN-aware bridge's own frames with this tag have on a port. `None` if the port does not carry them.
+    fn tag_on_port(&self, bridge: &Link, port: &Link, tag: Option<u16>) -> Option<Option<u16>> {
+        let vlans = |link: &Link| {
+            let ifindex = link.ifindex;
+            self.bridge_vlans.iter().filter(move |vlan| vlan.ifindex == ifindex)
+        };
+        let id = tag.or_else(|| Some(vlans(bridge).find(|vlan| vlan.is_default)?.id))?;
+        vlans(port).find(|vlan| vlan.id == id).map(|vlan| (!vlan.is_untagged).then_some(id))
     }
 
     /// The bridge or bond that takes `link`'s frames. A VRF is a master too, but takes none.
     fn master(&self, link: &Link) -> Option<&Link> {
         let master = self.link(link.master?)?;
-        matches!(master.kind, Kind::Bridge | Kind::ActiveBackupBond { .. } | Kind::BalancedBond)
+        matches!(master.kind, Kind::Bridge { .. } | Kind::ActiveBackupBond { .. } | Kind::BalancedBond)
             .then_some(master)
     }
 

@@ -1,6 +1,6 @@
 //! Which backend a process that has become the owner opens, or would.
 
-use xroce_datapath::netdev::attached_program_id;
+use xroce_datapath::netdev::{AttachedProgram, attached_program};
 use xroce_datapath::port::xsk::{self, XskConfig, XskError};
 use xroce_netdev::LinkState;
 
@@ -9,6 +9,7 @@ use crate::local::Local;
 use crate::member::Inheritance;
 use crate::run_directory::RunDirectory;
 use crate::uplink::{Backend, Sockets, Uplink};
+use crate::xdp::XdpUplink;
 
 /// Whether another xroce process may hold what is in the way, and be about to give it up or to take over.
 pub(crate) fn is_contested(local: &Local) -> bool {
@@ -17,6 +18,11 @@ pub(crate) fn is_contested(local: &Local) -> bool {
 
 fn has_server(local: &Local) -> bool {
     local.serving.is_some() || local.run_directory.as_ref().is_some_and(RunDirectory::is_served)
+}
+
+/// The XDP program that a device's frames meet.
+pub fn program_on(link: &LinkState) -> Option<AttachedProgram> {
+    attached_program(link.netdev().ifindex).ok().flatten()
 }
 
 fn needs_server(directory: &RunDirectory) -> bool {
@@ -28,7 +34,8 @@ pub fn foresee(link: &LinkState, config: &XskConfig) -> (Backend, Option<String>
     if RunDirectory::of(link.ifindex).is_ok_and(|directory| needs_server(&directory)) {
         return (Backend::Xdp, None);
     }
-    match try_xdp(link, || Ok(xsk::check(&link.name, link.ifindex, config)?)) {
+    let config = &XskConfig { interfaces: link.netdevs.len(), ..config.clone() };
+    match try_xdp(link, || Ok(link.netdevs.iter().try_for_each(|netdev| xsk::check(netdev, config))?)) {
         Err(Hindrance { error, is_obstacle: true }) => (Backend::Udp, Some(cause_of(&error))),
         _ => (Backend::Xdp, None),
     }
@@ -40,7 +47,7 @@ pub fn foresee(link: &LinkState, config: &XskConfig) -> (Backend, Option<String>
 pub(crate) fn may_use_udp(local: &Local, inheritance: Option<&Inheritance>, is_over: bool) -> bool {
     let was_udp = inheritance.is_some_and(|it| it.sockets.backend() == Backend::Udp);
     let may_be_ours = || has_server(local) || !is_over && !was_udp && !local.others().is_empty();
-    let is_steered = || may_be_ours() && matches!(attached_program_id(local.link.ifindex), Ok(Some(_)));
+    let is_steered = || may_be_ours() && program_on(&local.link).is_some();
     let is_allowed = match (local.backend, inheritance) {
         (Backend::Auto, Some(_)) => was_udp,
         (Backend::Auto, None) => !local.run_directory.as_ref().is_some_and(needs_server),
@@ -57,8 +64,8 @@ pub(crate) fn open(
     match inheritance.as_deref().map(|it| &it.sockets) {
         _ if local.backend == Backend::Udp && may_use_udp => return Uplink::udp(local, None),
         _ if local.backend == Backend::Udp => {
-            let program_id = attached_program_id(local.link.ifindex)?.unwrap_or(0);
-            return Err(XskError::InterfaceHeld { interface: local.name().to_string(), program_id }.into());
+            let program = program_on(&local.link).unwrap_or(AttachedProgram { id: 0, mode: "xdp" });
+            return Err(XskError::InterfaceHeld { interface: local.name().to_string(), program }.into());
         }
         Some(Sockets::Udp(earlier)) if may_use_udp && local.serving.is_none() => {
             return Uplink::udp(local, earlier.reason.clone());
@@ -95,20 +102,17 @@ fn cause_of(error: &Error) -> String {
 }
 
 fn open_xdp(local: &Local, inheritance: Option<&mut Inheritance>) -> Result<Uplink> {
-    let (link, mut config) = (&local.link, local.config.clone());
+    let mut config = local.config.clone();
     xsk::check_capabilities()?;
     let Some(Inheritance { sockets, program, .. }) = inheritance else {
-        return Uplink::xdp(local, xsk::open(&link.name, link.ifindex, link.mtu, &config)?);
+        return XdpUplink::open(local, config, None).map(Uplink::Xdp);
     };
     // The NIC may have been set up to steer RoCE to just these.
-    config.queues = config.queues.or_else(|| Some(sockets.xdp()?.queues.clone()));
+    config.queues =
+        config.queues.or_else(|| Some(sockets.xdp().filter(|it| !it.takes_all_queues)?.queues.clone()));
     // A device that began as a member has its pool on the heap.
     config.pool_chunks = 0;
-    let opened = match program.take().as_ref().zip(sockets.xdp()) {
-        Some(earlier) => xsk::take_over(&link.name, link.mtu, &config, earlier),
-        None => xsk::open(&link.name, link.ifindex, link.mtu, &config),
-    };
-    Uplink::xdp(local, opened?)
+    XdpUplink::open(local, config, program.take().as_ref().zip(sockets.xdp())).map(Uplink::Xdp)
 }
 
 /// A wrong setting or a shortage is for the user to mend, and no reason to go another way.

@@ -28,6 +28,9 @@ pub enum Error {
     NoServer(String),
     #[error("{0}")]
     Incompatible(String),
+    /// The interface has changed in a way that only a new server can follow.
+    #[error("{0}")]
+    Outgrown(String),
     #[error(transparent)]
     Queues(#[from] XskError),
     #[error(transparent)]

@@ -183,7 +183,14 @@ impl ShareHandle {
         let block = find_manager(&self.service.lock().local, &message, host);
         let (envelope, next_hop, interface) =
             (path.envelope.clone(), path.next_hop.clone(), path.interface.clone());
-        let path = Path { envelope, next_hop, interface, local: true, audience: Audience::default() };
+        let path = Path {
+            envelope,
+            next_hop,
+            interface,
+            local: true,
+            static_rate_kbps: 0,
+            audience: Audience::default(),
+        };
         self.address(&path.audience, block.into_iter().collect()).map(|()| Some(path))
     }
 

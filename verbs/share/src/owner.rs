@@ -24,7 +24,8 @@ use crate::serving::Serving;
 use crate::socket::{self, Connection, Listener, Lobby, Ready, Watched};
 use crate::sorting;
 use crate::switch::{Groups, Policy};
-use crate::uplink::{Steered, Uplink};
+use crate::uplink::Uplink;
+use crate::xdp::Steered;
 
 /// The most messages that one user's members may leave unread.
 const MAX_BACKLOG: usize = 2 * MAX_QUEUE_PAIRS as usize;
@@ -161,7 +162,7 @@ impl Owner {
     /// The name itself changes hands, so that no member can take it in between.
     pub fn give_way(mut self, local: &Local, mut server: Connection) {
         self.resign(local);
-        if let Ok(mut descriptors) = self.uplink.share() {
+        if let Ok(mut descriptors) = self.uplink.share(local) {
             descriptors.push(self.listener.0);
             let blocks = self.members.keys().copied().chain([local.engine.block()]).collect();
             server.send_with(&IpcMessage::Yield { sockets: self.uplink.report(), blocks }, descriptors);
@@ -193,7 +194,7 @@ impl Owner {
         }
         // Whoever has the program can redirect the interface's frames.
         let inherits = application.privileged && user == local.user;
-        let program = if inherits { self.uplink.share()? } else { Vec::new() };
+        let program = if inherits { self.uplink.share(local)? } else { Vec::new() };
         let lanes: Vec<_> = (0..count).map(|_| ShmPort::create(Depth::Deep)).collect::<Result<_, _>>()?;
         let kept = lanes.iter().filter(|_| self.serving.is_some());
         let kept = kept.map(|(_, [memory, _])| memory.try_clone()).collect::<Result<_, _>>()?;

@@ -9,16 +9,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use xroce_datapath::engine::Engine;
+use xroce_datapath::engine::{Engine, Mode};
 use xroce_datapath::link::udp::{UdpError, UdpReport};
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{self, XskError};
 use xroce_netdev::LinkState;
 
-use crate::choice;
 use crate::claims::Claims;
 use crate::credentials::ROOT;
-use crate::diagnostics;
 use crate::directory::{BLOCKS, Blocks, SERVER_BLOCK};
 use crate::enrolment::enrol;
 use crate::error::{Error, Result};
@@ -30,9 +28,10 @@ use crate::owner::Owner;
 use crate::peers::Peers;
 use crate::run_directory::RunDirectory;
 use crate::serving::Serving;
-use crate::socket::{Connection, Listener, Name, Ready, Watched};
+use crate::socket::{Connection, Descriptor, Listener, Name, Ready, Watched};
 use crate::switch::{SharedLink, SwitchControl};
 use crate::uplink::{Backend, Sockets};
+use crate::{choice, cores, diagnostics};
 
 /// How long the port stays up without an owner. A takeover is over by then, and shows only as a delay.
 const GRACE: Duration = Duration::from_millis(500);
@@ -76,6 +75,7 @@ pub(crate) struct Service {
     left_server_at: Option<Instant>,
     /// False after an attempt has failed, since each may restart the NIC.
     may_own: bool,
+    cores: Vec<Descriptor>,
 }
 
 impl Service {
@@ -104,6 +104,7 @@ impl Service {
             }
         };
         let links = (0..workers).map(|_| SharedLink::new(block, &exchange)).collect::<io::Result<_>>()?;
+        let cores = if let Mode::Pinned(pinned) = &mode { cores::claim(pinned) } else { Vec::new() };
         let engine = Arc::new(Engine::start(mode, links, block)?);
         engine.open_journal()?;
         let mut local = Local {
@@ -138,6 +139,7 @@ impl Service {
             cut_off_at: Instant::now(),
             left_server_at: None,
             may_own: true,
+            cores,
         })
     }
 
@@ -213,7 +215,12 @@ impl Service {
 
     pub fn set_link(&mut self, link: LinkState) -> Result<()> {
         self.local.link = link;
-        if let Role::Owner(owner) = &mut self.role { owner.follow_link(&self.local) } else { Ok(()) }
+        match &mut self.role {
+            _ if !self.local.link.exists => self.local.exchange.waker.wake(),
+            Role::Owner(owner) => owner.follow_link(&self.local)?,
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Returns where the owner's answer will come, if it had to be asked. Unless this fails, the caller
@@ -284,6 +291,12 @@ impl Service {
 
     pub fn serve(&mut self, ready: &Ready) {
         let Some(peers) = &mut self.peers else { return };
+        // One that returns may have the same index, and so needs the same names.
+        if !self.local.link.exists {
+            self.local.engine.give_up_cores();
+            self.cores.clear();
+            return self.close();
+        }
         peers.serve(&self.local, ready);
         let outcome = match std::mem::replace(&mut self.role, Role::None) {
             Role::Member(mut member) if ready.has(&member.connection) => {

@@ -43,6 +43,8 @@ pub(crate) enum Name {
     Block(u8),
     /// Not a claim: a caller says by it which block it has. The rest is random.
     Caller(u8, u64),
+    /// A core that a worker spins on, whatever its interface.
+    Core(usize),
 }
 
 /// Where a socket may be: at a path, or under a name on an interface.
@@ -62,6 +64,7 @@ impl Place for (u32, Name) {
             (ifindex, Name::Owner) => format!("xroce-share/{ifindex}/owner"),
             (ifindex, Name::Block(block)) => format!("xroce-share/{ifindex}/block/{block}"),
             (ifindex, Name::Caller(block, salt)) => format!("xroce-share/{ifindex}/caller/{salt:x}/{block}"),
+            (_, Name::Core(core)) => format!("xroce-share/core/{core}"),
         };
         SocketAddrUnix::new_abstract_name(name.as_bytes())
     }

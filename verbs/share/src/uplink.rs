@@ -1,17 +1,16 @@
 //! An owner's way to the network: AF_XDP sockets behind an XDP program, or UDP sockets.
 
-use std::collections::HashSet;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xroce_datapath::link::udp::{Table, UdpReport, UdpSockets};
-use xroce_datapath::port::xsk::{Attachment, XskPort, XskReport};
+use xroce_datapath::port::xsk::XskReport;
 use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
 
 use crate::error::{Error, Result};
 use crate::local::Local;
 use crate::socket::Descriptor;
+use crate::xdp::{Steered, XdpUplink};
 
 /// How packets reach the network. Both ways speak standard RoCEv2, so the two ends need not agree.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,32 +67,12 @@ impl Sockets {
     }
 }
 
-/// An address or a group, with its VLAN.
-pub(crate) type Steered = (IpAddr, Option<u16>);
-
 pub(crate) enum Uplink {
-    Xdp {
-        attachment: Box<Attachment>,
-        /// What the program redirects.
-        steered: HashSet<Steered>,
-        /// Until the workers have them.
-        ports: Vec<XskPort>,
-    },
+    Xdp(XdpUplink),
     Udp(UdpSockets),
 }
 
 impl Uplink {
-    pub fn xdp(local: &Local, (attachment, ports): (Attachment, Vec<XskPort>)) -> Result<Self> {
-        let (workers, queues) = (local.engine.workers(), ports.len());
-        if queues < workers {
-            return Err(Error::Invalid(format!(
-                "{workers} workers need a queue each, and {} has {queues} in use; use fewer workers or add queues with `ethtool -L`",
-                local.name()
-            )));
-        }
-        Ok(Self::Xdp { attachment: Box::new(attachment), steered: HashSet::new(), ports })
-    }
-
     pub fn udp(local: &Local, reason: Option<String>) -> Result<Self> {
         let mut sockets = UdpSockets::open(&local.udp, local.engine.workers())?;
         sockets.report.reason = reason;
@@ -104,9 +83,7 @@ impl Uplink {
     /// Gives the workers their ports.
     pub fn connect(&mut self, local: &Local) -> Result<()> {
         match self {
-            Self::Xdp { ports, .. } => {
-                (0..).zip(ports.drain(..)).for_each(|(n, it)| local.switch.add_port(n, Box::new(it)))
-            }
+            Self::Xdp(xdp) => xdp.connect(local),
             Self::Udp(sockets) => {
                 (0..).zip(sockets.ports()?).for_each(|(n, it)| local.switch.add_port(n, Box::new(it)))
             }
@@ -116,27 +93,26 @@ impl Uplink {
 
     pub fn report(&self) -> Sockets {
         match self {
-            Self::Xdp { attachment, .. } => Sockets::Xdp(attachment.report()),
+            Self::Xdp(xdp) => Sockets::Xdp(xdp.report()),
             Self::Udp(sockets) => Sockets::Udp(sockets.report.clone()),
         }
     }
 
     /// The frames that it can send in place, if there are any.
     pub fn frame_pool(&self) -> Option<&Arc<FramePool>> {
-        let Self::Xdp { attachment, .. } = self else { return None };
-        Some(attachment.frame_pool()).filter(|pool| pool.capacity() != 0)
+        if let Self::Xdp(xdp) = self { xdp.frame_pool() } else { None }
     }
 
     /// What a successor needs to take over without restarting the NIC.
-    pub fn share(&self) -> std::io::Result<Vec<Descriptor>> {
-        if let Self::Xdp { attachment, .. } = self { attachment.share() } else { Ok(Vec::new()) }
+    pub fn share(&self, local: &Local) -> std::io::Result<Vec<Descriptor>> {
+        if let Self::Xdp(xdp) = self { xdp.share(local) } else { Ok(Vec::new()) }
     }
 
-    /// Follows a change of the host's addresses.
+    /// Follows a change of the interface, or of the host's addresses.
     pub fn follow_link(&mut self, local: &Local) -> Result<()> {
         let link = &local.link;
         let sockets = match self {
-            Self::Xdp { attachment, .. } => return Ok(attachment.set_host_addresses(&link.host_addresses)?),
+            Self::Xdp(xdp) => return xdp.follow_link(local),
             Self::Udp(sockets) => sockets,
         };
         sockets.set_table(Table {
@@ -154,17 +130,6 @@ impl Uplink {
 
     /// Has just these come to the ports. UDP sockets get every group that the host has joined.
     pub fn steer(&mut self, wanted: &[Steered]) -> Result<()> {
-        let Self::Xdp { attachment, steered, .. } = self else { return Ok(()) };
-        let kept: HashSet<_> = wanted.iter().collect();
-        for (ip, vlan) in steered.extract_if(|steered| !kept.contains(steered)) {
-            attachment.remove_address(ip, vlan)?;
-        }
-        for &(ip, vlan) in wanted {
-            if !steered.contains(&(ip, vlan)) {
-                attachment.add_address(ip, vlan)?;
-                steered.insert((ip, vlan));
-            }
-        }
-        Ok(())
+        if let Self::Xdp(xdp) = self { xdp.steer(wanted) } else { Ok(()) }
     }
 }

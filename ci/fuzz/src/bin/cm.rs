@@ -63,7 +63,7 @@ struct World {
 }
 
 fn path(local: usize, remote: usize) -> Path {
-    Path { local: HOSTS[local], remote: HOSTS[remote], gid_index: 0 }
+    Path::new(HOSTS[local], HOSTS[remote], 0)
 }
 
 fn binding(side: usize, input: &mut Input) -> Binding {

@@ -85,7 +85,7 @@ impl Engine {
             (Arc::new(Mailboxes::new(1).unwrap()), crossbeam_channel::unbounded());
         let workers = [Mutex::new(Worker::new(parts, receiver, &mailboxes)).into()].into();
         let shared =
-            Shared { workers, commands: [sender].into(), mailboxes, stopping: AtomicBool::new(false) };
+            Shared { workers, commands: [sender].into(), mailboxes, stopping: AtomicBool::new(false), is_abandoned: AtomicBool::new(false) };
         Self { mode, shared: Arc::new(shared) }
     }
 

@@ -49,7 +49,7 @@ impl UdpPort {
 impl EthernetPort for UdpPort {
     fn send_run(&mut self, template: &Template, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
         let flow = *run.path.envelope.addressing();
-        let sent = (run.form == Form::Packet && run.traffic_class.is_none())
+        let sent = (run.form == Form::Packet && run.marking.is_none())
             .then(|| self.sender.send_run((flow, template), (run.packets, run.bytes + ICRC_BYTES), write));
         sent.flatten().unwrap_or_else(|| send_frames(self, template, run.packets, write))
     }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::{FramePool, ProgramDescriptors, XskConfig, XskError, XskReport};
+use super::{FramePool, Netdev, ProgramDescriptors, XskConfig, XskError, XskReport};
 use crate::fork::NotInherited;
 
 /// No value of it exists.
@@ -34,6 +34,10 @@ impl Attachment {
         match *self {}
     }
 
+    pub fn grow(&mut self, _: &Netdev) -> Result<Vec<XskPort>, XskError> {
+        match *self {}
+    }
+
     pub fn share(&self) -> io::Result<Vec<NotInherited<OwnedFd>>> {
         match *self {}
     }
@@ -44,24 +48,13 @@ impl Attachment {
 }
 
 /// Always fails.
-pub fn check_capabilities() -> Result<(), XskError> {
-    Err(XskError::NotBuilt)
-}
-
-/// Always fails.
-pub fn check(_: &str, _: u32, _: &XskConfig) -> Result<(), XskError> {
-    Err(XskError::NotBuilt)
-}
-
-/// Always fails.
-pub fn open(_: &str, _: u32, _: u32, _: &XskConfig) -> Result<(Attachment, Vec<XskPort>), XskError> {
+pub fn open(_: &Netdev, _: &XskConfig) -> Result<(Attachment, Vec<XskPort>), XskError> {
     Err(XskError::NotBuilt)
 }
 
 /// Always fails.
 pub fn take_over(
-    _: &str,
-    _: u32,
+    _: &Netdev,
     _: &XskConfig,
     _: (&ProgramDescriptors, &XskReport),
 ) -> Result<(Attachment, Vec<XskPort>), XskError> {

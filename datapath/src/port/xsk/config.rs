@@ -9,8 +9,12 @@ pub struct XskConfig {
     pub queues: Option<Vec<u32>>,
     /// The UDP destination port of RoCEv2.
     pub udp_port: u16,
-    /// The most memory to lock for frames, over all queues. A queue takes from 1 to 10 MiB.
-    pub memory_budget_bytes: usize,
+    /// How many workers share the ports. Only the first port of each transmits.
+    pub workers: usize,
+    /// The most memory to lock for frames, over all queues, or `None` for what suits the NIC.
+    pub memory_budget_bytes: Option<usize>,
+    /// How many interfaces, such as the ports of a bond, share that memory and what may be locked.
+    pub interfaces: usize,
     /// Chunks to lend to the application, beside the budget.
     pub pool_chunks: u32,
     /// Run the driver from the polling thread instead of from interrupts.
@@ -19,6 +23,8 @@ pub struct XskConfig {
     pub huge_pages: bool,
     /// Whether the NIC should use the frames' memory directly.
     pub zero_copy: ZeroCopy,
+    /// Use generic XDP even where the driver would take the program.
+    pub generic: bool,
 }
 
 impl Default for XskConfig {
@@ -26,11 +32,14 @@ impl Default for XskConfig {
         Self {
             queues: None,
             udp_port: 4791,
-            memory_budget_bytes: 64 << 20,
+            workers: 1,
+            memory_budget_bytes: None,
+            interfaces: 1,
             pool_chunks: 0,
             busy_poll: None,
             huge_pages: true,
             zero_copy: ZeroCopy::Prefer,
+            generic: false,
         }
     }
 }
@@ -69,12 +78,14 @@ pub struct XskReport {
     pub copy_reason: Option<String>,
     /// Whether a frame may span two chunks.
     pub multi_buffer: bool,
-    /// Whether the UMEM is on huge pages.
+    /// Whether all frames are on huge pages.
     pub huge_pages: bool,
     /// The NIC's NUMA node, if it has one. The UMEM is asked for there.
     pub numa_node: Option<u32>,
     /// The bound queues, in the order of the ports.
     pub queues: Vec<u32>,
+    /// Whether any that the interface gains are to be bound too.
+    pub takes_all_queues: bool,
     /// The longest frame that the sockets carry, Ethernet header included. The link's MTU may allow
     /// less.
     pub max_frame_bytes: usize,

@@ -1,6 +1,9 @@
 //! Why an interface could not be opened.
 
 use std::io;
+use std::time::{Duration, Instant};
+
+use crate::netdev::AttachedProgram;
 
 /// A failure, as one line with its cause and remedy. Interface names in it are already escaped.
 #[derive(Debug, thiserror::Error)]
@@ -15,19 +18,20 @@ pub enum XskError {
 
     #[error(
         "cannot lock {needed_kib} KiB for frames: this user's processes may lock {limit_kib} KiB in \
-         all; raise `ulimit -l`, grant CAP_IPC_LOCK, or lower the memory budget"
+         all; raise `ulimit -l`, grant CAP_IPC_LOCK, or use fewer queues"
     )]
-    LockedMemoryLimit { needed_kib: u64, limit_kib: u64 },
+    LockedMemoryLimit { needed_kib: usize, limit_kib: usize },
 
     #[error("there is no interface {interface}; `ip link` lists those that exist")]
     NoSuchInterface { interface: String },
 
     /// Another xroce process, or any other user of XDP, was there first.
     #[error(
-        "{interface} is in use by XDP program {program_id}; stop the process that attached it \
-         (`bpftool prog show id {program_id}`), or if none did, run `ip link set dev {interface} xdp off`"
+        "{interface} is in use by XDP program {id}; stop the process that attached it \
+         (`bpftool prog show id {id}`), or if none did, run `ip link set dev {interface} {mode} off`",
+        id = .program.id, mode = .program.mode
     )]
-    InterfaceHeld { interface: String, program_id: u32 },
+    InterfaceHeld { interface: String, program: AttachedProgram },
 
     #[error(
         "queue {queue} of {interface} is in use by another AF_XDP socket; stop its owner \
@@ -76,6 +80,12 @@ pub enum XskError {
     System { interface: String, action: &'static str, cause: io::Error, remedy: &'static str },
 }
 
+impl XskError {
+    pub(super) fn os_error(&self) -> Option<i32> {
+        if let Self::System { cause, .. } = self { cause.raw_os_error() } else { None }
+    }
+}
+
 /// Makes the errors that name an interface.
 #[derive(Clone, Debug)]
 pub(super) struct Blame(String);
@@ -116,6 +126,23 @@ impl Blame {
             _ => remedy,
         };
         XskError::System { interface, action, cause, remedy }
+    }
+}
+
+/// Repeats a call for as long as it fails with `errno`, up to `timeout`.
+pub(super) fn patiently<T>(
+    errno: i32,
+    timeout: Duration,
+    mut call: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let deadline = Instant::now() + timeout;
+    loop {
+        match call() {
+            Err(error) if error.raw_os_error() == Some(errno) && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            outcome => return outcome,
+        }
     }
 }
 

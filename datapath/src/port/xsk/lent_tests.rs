@@ -140,6 +140,7 @@ impl Sender {
     fn enter(&self, state: State) {
         let next_hop = NextHop::fixed(Ipv4Addr::new(198, 18, 0, 2).into(), [2, 0, 0, 0, 0, 2]);
         let path = Some(Arc::new(Path {
+            static_rate_kbps: 0,
             audience: Default::default(),
             envelope: envelope(1, 2),
             next_hop,

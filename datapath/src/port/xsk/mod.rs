@@ -1,4 +1,4 @@
-//! The AF_XDP port: one UMEM for the device, and a socket with four rings for each receive queue.
+//! The AF_XDP port: a socket with four rings for each receive queue.
 //!
 //! [`open`] sets it all up. `receive` and `transmit` track who owns each chunk, and reach the kernel
 //! only through the [`Rings`] seam, so the tests can run them against a model of a zero-copy driver.
@@ -19,8 +19,13 @@ mod layout;
 mod lent_tests;
 #[cfg(test)]
 mod model;
+#[cfg(test)]
+mod nic_tests;
+mod plan;
 mod pool;
 mod port;
+#[cfg(feature = "xdp")]
+mod queues;
 mod receive;
 mod rings;
 #[cfg(feature = "xdp")]
@@ -32,11 +37,12 @@ mod transmit;
 mod umem;
 
 #[cfg(not(feature = "xdp"))]
-pub use absent::{Attachment, XskPort, check, check_capabilities, open, take_over};
+pub use absent::{Attachment, XskPort, open, take_over};
 #[cfg(feature = "xdp")]
-pub use attachment::{Attachment, Needs, check, check_capabilities, needs, open, take_over};
+pub use attachment::{Attachment, open, take_over};
 pub use config::{BusyPoll, XskConfig, XskReport, ZeroCopy};
 pub use error::XskError;
+pub use plan::{Needs, Netdev, check, check_capabilities, lockable_bytes, needs};
 pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};
 pub use port::RingPort;
 pub use rings::Rings;

@@ -3,12 +3,13 @@
 //! It is as awkward as the contract allows. It reads a frame only when it completes it, scribbles on
 //! a chunk as soon as it is given one, shows a frame's segments one by one, and sleeps whenever a
 //! ring runs dry. It knows who owns each chunk, and panics on one that is handed over twice.
+//!
+//! Like a real one it can have a ring that it wants full, restart, and free sent frames only at its interrupt.
 
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::layout::{CHUNK_BYTES, Layout};
@@ -16,7 +17,7 @@ use super::port::{RingPort, Share};
 use super::rings::{Arena, Kick, Rings, Segment};
 use crate::port::{FramePool, MAX_FRAME_BYTES, PortDrops};
 
-pub(super) const LAYOUT: Layout = Layout { receive_chunks: 32, transmit_chunks: 16 };
+pub(super) const LAYOUT: Layout = Layout { receive_chunks: 32, transmit_chunks: 16, nic_ring: 0 };
 /// Fewer than the chunks, so that either can run out first.
 pub(super) const TRANSMIT_SLOTS: usize = 8;
 
@@ -25,6 +26,9 @@ pub(super) const POOL_CHUNKS: u32 = 24;
 pub(super) struct Driver {
     pub(super) pool: Arc<FramePool>,
     arena: Arena,
+    layout: Layout,
+    busy_polls: bool,
+    transmit_slots: usize,
     owned: Vec<bool>,
     pub(super) fill: VecDeque<u32>,
     pub(super) fill_slots: usize,
@@ -35,6 +39,9 @@ pub(super) struct Driver {
     /// Taken from the transmit ring, and not yet read.
     sending: VecDeque<Segment>,
     completion: Vec<u32>,
+    /// Sent, and not yet freed, if it frees only at an interrupt.
+    pub(super) awaiting_interrupt: Option<Vec<u32>>,
+    pub(super) is_restarting: bool,
     pub(super) receive_asleep: bool,
     pub(super) transmit_asleep: bool,
     /// Answers for the next kicks, each with the frames that it takes first.
@@ -47,8 +54,11 @@ impl Driver {
     /// Receives a frame in pieces of `segment_bytes`. Returns false if it had to be dropped.
     pub(super) fn arrive(&mut self, frame: &[u8], segment_bytes: usize) -> bool {
         let pieces = frame.len().div_ceil(segment_bytes);
-        if self.receive_asleep || self.fill.len() < pieces {
-            self.receive_asleep = true;
+        if !self.can_receive(pieces) {
+            return false;
+        }
+        // A frame that finds no room on the socket's ring leaves its chunks with the driver.
+        if self.arriving.len() + self.receive.len() + pieces > self.layout.receive_ring_slots() as usize {
             return false;
         }
         for (number, piece) in frame.chunks(segment_bytes).enumerate() {
@@ -57,6 +67,23 @@ impl Driver {
             self.arriving.push_back(segment);
         }
         true
+    }
+
+    /// Whether it has room for a frame of so many chunks, be that for the socket or for the host.
+    pub(super) fn can_receive(&mut self, chunks: usize) -> bool {
+        self.receive_asleep |= self.fill.len() < chunks;
+        !self.receive_asleep && !self.is_restarting
+    }
+
+    /// Takes the link down, as attaching a program does. What it had fetched is completed unsent.
+    pub(super) fn restart(&mut self) {
+        self.completion.extend(self.sending.drain(..).map(|segment| segment.chunk));
+        self.interrupt();
+        (self.is_restarting, self.receive_asleep, self.transmit_asleep) = (true, true, true);
+    }
+
+    pub(super) fn interrupt(&mut self) {
+        self.completion.extend(self.awaiting_interrupt.iter_mut().flat_map(|chunks| chunks.drain(..)));
     }
 
     /// Puts up to `segments` on the receive ring.
@@ -84,7 +111,7 @@ impl Driver {
             let mut frame = Vec::new();
             for segment in take_frame(&mut self.sending) {
                 frame.extend_from_slice(self.bytes(segment));
-                self.completion.push(segment.chunk);
+                self.awaiting_interrupt.as_mut().unwrap_or(&mut self.completion).push(segment.chunk);
             }
             self.sent.push(frame);
         }
@@ -117,33 +144,46 @@ impl Model {
     }
 
     pub(super) fn with_options(max_frame_bytes: usize, busy_poll: bool) -> (Self, RingPort<Self>) {
-        let chunks = LAYOUT.chunks() + POOL_CHUNKS;
-        let bytes = chunks as usize * CHUNK_BYTES;
-        let memory: Arc<Vec<AtomicU8>> = Arc::new((0..bytes).map(|_| AtomicU8::new(0)).collect());
-        // SAFETY: atomics may be written through a shared pointer, and the vector never moves them.
-        let arena = unsafe { Arena::new(memory.as_ptr().cast_mut().cast(), chunks, memory) };
+        let (model, port) = Self::with_shape(LAYOUT, TRANSMIT_SLOTS, max_frame_bytes);
+        model.driver().busy_polls = busy_poll;
+        (model, port)
+    }
+
+    /// With the rings that a real socket of this layout has.
+    pub(super) fn with_layout(layout: Layout) -> (Self, RingPort<Self>) {
+        Self::with_shape(layout, layout.transmit_ring_slots() as usize, MAX_FRAME_BYTES)
+    }
+
+    fn with_shape(layout: Layout, transmit_slots: usize, max_frame_bytes: usize) -> (Self, RingPort<Self>) {
+        let chunks = layout.chunks() + POOL_CHUNKS;
+        let mut memory = vec![0; chunks as usize * CHUNK_BYTES];
+        // SAFETY: the vector is of that size, and from here on is only ever dropped.
+        let arena = unsafe { Arena::new(memory.as_mut_ptr(), chunks, Arc::new(memory)) };
         // SAFETY: these chunks are in no share.
-        let pool = unsafe { FramePool::new(arena.clone(), LAYOUT.chunks()..chunks) };
+        let pool = unsafe { FramePool::new(arena.clone(), layout.chunks()..chunks) };
         let model = Self(Arc::new(Mutex::new(Driver {
             pool: pool.clone(),
             arena: arena.clone(),
+            layout,
+            busy_polls: false,
+            transmit_slots,
             owned: vec![false; chunks as usize],
             fill: VecDeque::new(),
-            fill_slots: LAYOUT.fill_ring_slots() as usize,
+            fill_slots: layout.fill_ring_slots() as usize,
             arriving: VecDeque::new(),
             receive: VecDeque::new(),
             transmit: VecDeque::new(),
             sending: VecDeque::new(),
             completion: Vec::new(),
+            awaiting_interrupt: None,
+            is_restarting: false,
             receive_asleep: false,
             transmit_asleep: true,
             kicks: VecDeque::new(),
             system_calls: 0,
             sent: Vec::new(),
         })));
-        let (receive_chunks, transmit_chunks) = LAYOUT.share(0);
-        let share =
-            Share { queue: 0, arena, receive_chunks, transmit_chunks, pool, max_frame_bytes, busy_poll };
+        let share = Share { queue: 0, arena, layout, first_chunk: 0, pool, max_frame_bytes };
         // SAFETY: the rings and the arena were just made, for this port alone.
         (model.clone(), unsafe { RingPort::new(model, share) })
     }
@@ -155,6 +195,10 @@ impl Model {
 
 // SAFETY: `Driver::bytes` and `Driver::pass` check ownership.
 unsafe impl Rings for Model {
+    fn busy_polls(&self) -> bool {
+        self.driver().busy_polls
+    }
+
     fn waiting(&mut self) -> usize {
         self.driver().receive.len()
     }
@@ -183,17 +227,19 @@ unsafe impl Rings for Model {
     }
 
     fn fill_needs_wakeup(&self) -> bool {
-        self.driver().receive_asleep
+        let driver = self.driver();
+        driver.receive_asleep || driver.fill.len() < driver.layout.nic_ring as usize
     }
 
     fn wake_receive(&mut self) {
         let mut driver = self.driver();
         driver.system_calls += 1;
-        driver.receive_asleep = driver.fill.is_empty();
+        driver.receive_asleep = driver.fill.is_empty() || driver.is_restarting;
     }
 
     fn transmit_room(&mut self) -> usize {
-        TRANSMIT_SLOTS - self.driver().transmit.len()
+        let driver = self.driver();
+        driver.transmit_slots - driver.transmit.len()
     }
 
     unsafe fn transmit(&mut self, segments: &[Segment]) {
@@ -213,6 +259,9 @@ unsafe impl Rings for Model {
     fn wake_transmit(&mut self) -> Kick {
         let mut driver = self.driver();
         driver.system_calls += 1;
+        if driver.is_restarting {
+            return Kick::Down;
+        }
         driver.transmit_asleep = false;
         let Some((frames, kick)) = driver.kicks.pop_front() else { return Kick::Accepted };
         driver.fetch(frames);

@@ -2,10 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use super::layout::Layout;
 use super::receive::Receiver;
 use super::rings::{Arena, Rings};
 use super::transmit::Transmitter;
@@ -15,12 +15,12 @@ use crate::port::{Frame, FrameMut, FramePool, Handover, LentFrame, Loan, Port, P
 pub(super) struct Share {
     pub(super) queue: u32,
     pub(super) arena: Arena,
-    pub(super) receive_chunks: Range<u32>,
-    pub(super) transmit_chunks: Range<u32>,
+    pub(super) layout: Layout,
+    /// Its receive chunks start here, and its transmit chunks follow.
+    pub(super) first_chunk: u32,
     /// The arena's chunks that are lent out, which every port may send.
     pub(super) pool: Arc<FramePool>,
     pub(super) max_frame_bytes: usize,
-    pub(super) busy_poll: bool,
 }
 
 /// The port on one queue's rings.
@@ -29,6 +29,7 @@ pub struct RingPort<R> {
     receiver: Receiver,
     transmitter: Transmitter,
     queue: u32,
+    waiting_chunks: u32,
 }
 
 impl<R: Rings> RingPort<R> {
@@ -36,16 +37,21 @@ impl<R: Rings> RingPort<R> {
     ///
     /// The rings are new, they and the pool are on the share's arena, and nothing else uses the share's chunks.
     pub(super) unsafe fn new(mut rings: R, share: Share) -> Self {
-        let Share { queue, arena, receive_chunks, transmit_chunks, pool, max_frame_bytes, busy_poll } = share;
+        let Share { queue, arena, layout, first_chunk, pool, max_frame_bytes } = share;
+        let transmit_chunks = first_chunk + layout.receive_chunks..first_chunk + layout.chunks();
         // SAFETY: by the caller's promise, and since the three stay together from here on.
         let (mut receiver, transmitter) = unsafe {
             (
-                Receiver::new(arena.clone(), receive_chunks, busy_poll),
-                Transmitter::new(&mut rings, arena, transmit_chunks, pool, max_frame_bytes, busy_poll),
+                Receiver::new(arena.clone(), first_chunk..transmit_chunks.start, layout.loans()),
+                Transmitter::new(&mut rings, arena, transmit_chunks, pool, max_frame_bytes),
             )
         };
         receiver.release(&mut rings);
-        Self { rings, receiver, transmitter, queue }
+        Self { rings, receiver, transmitter, queue, waiting_chunks: layout.waiting_chunks() }
+    }
+
+    pub(super) fn rings(&self) -> &R {
+        &self.rings
     }
 
     /// The interface's queue that this port is bound to.
@@ -72,7 +78,7 @@ impl<R: Rings> Port for RingPort<R> {
     }
 
     fn occupancy(&mut self) -> f32 {
-        self.rings.waiting() as f32 / self.receiver.chunks as f32
+        self.rings.waiting() as f32 / self.waiting_chunks as f32
     }
 
     #[inline]

@@ -59,8 +59,6 @@ pub(super) struct Receiver {
     /// Where the next frame will probably be, since chunks come round in order.
     expected_chunk: Option<u32>,
     lender: Lender,
-    busy_poll: bool,
-    pub(super) chunks: usize,
     pub(super) oversize_frames: u64,
 }
 
@@ -69,19 +67,16 @@ impl Receiver {
     ///
     /// `chunks` of `arena` are this receiver's alone, and it is always used with the same rings,
     /// which are on that arena.
-    pub(super) unsafe fn new(arena: Arena, chunks: Range<u32>, busy_poll: bool) -> Self {
+    pub(super) unsafe fn new(arena: Arena, chunks: Range<u32>, loans: u32) -> Self {
         Self {
             burst: [Segment::default(); BURST_SEGMENTS],
             assembly: Assembly::Idle,
             batch: touched_vec(chunks.len()),
             is_in_use: false,
-            // A loan holds up to two chunks, so half of them are always left for the driver.
-            lender: Lender::new(chunks.len() / 4, arena.owner()),
-            chunks: chunks.len(),
+            lender: Lender::new(loans as usize, arena.owner()),
             spent: chunks.collect(),
             expected_chunk: None,
             arena,
-            busy_poll,
             oversize_frames: 0,
         }
     }
@@ -90,7 +85,7 @@ impl Receiver {
     pub(super) fn receive(&mut self, rings: &mut impl Rings, limit: usize) -> usize {
         self.release(rings);
         self.gather(rings, limit);
-        if self.batch.is_empty() && (self.busy_poll || rings.fill_needs_wakeup()) {
+        if self.batch.is_empty() && (rings.busy_polls() || rings.fill_needs_wakeup()) {
             rings.wake_receive();
             self.gather(rings, limit);
         }

@@ -51,6 +51,9 @@ pub unsafe trait Rings: Send {
     /// Takes segments from the receive ring, and returns how many.
     fn receive(&mut self, segments: &mut [Segment]) -> usize;
 
+    /// Whether each call runs the driver, which otherwise runs only when it asks to.
+    fn busy_polls(&self) -> bool;
+
     /// The segments that wait on the receive ring.
     fn waiting(&mut self) -> usize;
 
@@ -86,7 +89,7 @@ pub unsafe trait Rings: Send {
     /// Moves the chunks on the completion ring to `free`.
     fn complete(&mut self, free: &mut Vec<u32>);
 
-    /// Readable while the receive ring is not empty.
+    /// Readable while the receive ring is not empty, unless another's stands for it.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
     /// What the other side has dropped.

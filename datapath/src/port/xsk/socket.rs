@@ -2,10 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use xroce_xdp::Refusals;
@@ -14,11 +17,11 @@ use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue};
 
 use super::BusyPoll;
 use super::cloexec::close_on_exec;
-use super::error::os_error;
+use super::error::{os_error, patiently};
 use super::layout::{CHUNK_BYTES, Layout};
 use super::rings::{Kick, Rings, Segment};
 use super::umem::{SharedUmem, Umem, ring_size};
-use crate::descriptors::set_option;
+use crate::descriptors::{option, set_option};
 use crate::fork::{self, NotInherited};
 use crate::port::PortDrops;
 
@@ -52,7 +55,9 @@ impl Bound {
         flags: BindFlags,
         order: Order,
     ) -> io::Result<Self> {
-        let interface: Interface = interface.parse()?;
+        // libxdp copies fifteen bytes of any name, and the kernel reads one up to a colon.
+        let interface: Interface =
+            format!("{interface}{}", ":".repeat(15_usize.saturating_sub(interface.len()))).parse()?;
         let config = SocketConfig::builder()
             .rx_queue_size(ring_size(layout.receive_ring_slots()))
             .tx_queue_size(ring_size(layout.transmit_ring_slots()))
@@ -64,28 +69,35 @@ impl Bound {
             unsafe { xsk_rs::Socket::new(config, &umem.inner, &interface, queue) }
                 .map_err(|error| os_error(&error))
         };
-        let deadline = Instant::now() + QUEUE_RELEASE_TIMEOUT;
-        loop {
-            let outcome = match order {
-                Order::First => bind(),
-                // SAFETY: libxdp opens one socket, which the rings own, and names the first to the kernel.
-                Order::Later(first) => unsafe { close_on_exec(Some(first), bind) },
-            };
-            match outcome {
-                Ok((transmit, receive, rest)) => {
-                    let (fill, completion) = rest.ok_or(Errno::BUSY)?;
-                    return Ok(Self { receive, fill, transmit, completion });
-                }
-                Err(error) if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline => {}
-                Err(error) => return Err(error),
-            }
-            thread::sleep(Duration::from_millis(5));
-        }
+        let (transmit, receive, rest) = patiently(libc::EBUSY, QUEUE_RELEASE_TIMEOUT, || match order {
+            Order::First => bind(),
+            // SAFETY: libxdp opens one socket, which the rings own, and names the first to the kernel.
+            Order::Later(first) => unsafe { close_on_exec(Some(first), bind) },
+        })?;
+        let (fill, completion) = rest.ok_or(Errno::BUSY)?;
+        Ok(Self { receive, fill, transmit, completion })
     }
 
     pub(super) fn raw_descriptor(&self) -> RawFd {
         self.receive.fd().as_raw_fd()
     }
+}
+
+/// What a thread sleeps on for a socket.
+pub(super) enum Bell {
+    Own,
+    /// An epoll that has it and others.
+    Group(Arc<NotInherited<OwnedFd>>),
+    /// Another socket gives that.
+    Others,
+}
+
+/// The kernel busy-polls only a socket that has a NAPI id. Some drivers give it with the first frame, and some never.
+#[derive(Clone, Copy, PartialEq)]
+enum BusyPolling {
+    Off,
+    AwaitingFrame,
+    On,
 }
 
 /// The rings of one queue of a network interface.
@@ -94,6 +106,9 @@ pub struct Socket {
     /// Descriptors on their way to or from a ring.
     scratch: Box<[FrameDesc]>,
     zero_copy: bool,
+    busy_polling: BusyPolling,
+    transmit_slots: u32,
+    pub(super) bell: Bell,
     /// One socket of an interface speaks for the XDP program.
     refusals: Option<NotInherited<Refusals>>,
     /// Last, so that it outlives the rings.
@@ -101,18 +116,24 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub(super) fn new(bound: Bound, umem: SharedUmem, layout: Layout, zero_copy: bool) -> Self {
+    pub(super) fn new(bound: Bound, umem: SharedUmem, layout: Layout) -> Self {
         let descriptor = bound.raw_descriptor();
         let socket = Self {
             rings: NotInherited::with_descriptors(bound, vec![descriptor]),
             scratch: vec![FrameDesc::default(); layout.receive_chunks.max(layout.transmit_chunks) as usize]
                 .into(),
-            zero_copy,
+            zero_copy: layout.nic_ring != 0,
+            busy_polling: BusyPolling::Off,
+            transmit_slots: layout.transmit_ring_slots(),
+            bell: Bell::Own,
             refusals: None,
             umem,
         };
         // Before Linux 6.17 this fails, and a copy-mode call sends 32 descriptors and asks for another.
         let _ = socket.set_option(libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, layout.transmit_ring_slots());
+        // In copy mode each segment counts as up to two pages until the NIC's interrupt frees it. The kernel doubles this.
+        let send_bytes = 2 * layout.transmit_ring_slots() * rustix::param::page_size() as u32;
+        let _ = socket.set_option(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, send_bytes);
         socket
     }
 
@@ -127,10 +148,17 @@ impl Socket {
         unsafe { BorrowedFd::borrow_raw(self.rings.raw_descriptor()) }
     }
 
-    pub(super) fn set_busy_poll(&self, busy_poll: BusyPoll) -> io::Result<()> {
+    pub(super) fn set_busy_poll(&mut self, busy_poll: BusyPoll) -> io::Result<()> {
         self.set_option(libc::SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
         self.set_option(libc::SOL_SOCKET, libc::SO_BUSY_POLL, busy_poll.microseconds)?;
-        self.set_option(libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, busy_poll.budget.into())
+        self.set_option(libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, busy_poll.budget.into())?;
+        self.busy_polling = if self.has_napi_id() { BusyPolling::On } else { BusyPolling::AwaitingFrame };
+        Ok(())
+    }
+
+    #[cold]
+    fn has_napi_id(&self) -> bool {
+        option::<u32>(self.as_fd(), libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID).is_ok_and(|id| id != 0)
     }
 
     fn set_option(&self, level: libc::c_int, name: libc::c_int, value: u32) -> io::Result<()> {
@@ -139,12 +167,13 @@ impl Socket {
 
     /// A mapped ring keeps its socket bound just as a descriptor does. libxdp does not say where it
     /// put them, so they are looked up by the socket's inode.
-    pub(super) fn keep_rings_from_children(sockets: &[Self]) -> io::Result<()> {
+    pub(super) fn keep_rings_from_children<'a>(sockets: impl Iterator<Item = &'a Self>) -> io::Result<()> {
         let maps = fs::read("/proc/thread-self/maps")?;
-        let maps = String::from_utf8_lossy(&maps);
+        let (maps, mut by_name) = (String::from_utf8_lossy(&maps), HashMap::<_, Vec<_>>::new());
+        maps.lines().for_each(|line| by_name.entry(line.rsplit(' ').next()).or_default().push(line));
         for socket in sockets {
-            let name = format!(" socket:[{}]", rustix::fs::fstat(socket.as_fd())?.st_ino);
-            let rings: Vec<_> = maps.lines().filter(|line| line.ends_with(&name)).collect();
+            let name = format!("socket:[{}]", rustix::fs::fstat(socket.as_fd())?.st_ino);
+            let rings = by_name.get(&Some(&*name)).map_or(&[][..], Vec::as_slice);
             if rings.len() < 4 {
                 return Err(io::ErrorKind::NotFound.into());
             }
@@ -176,7 +205,15 @@ unsafe impl Rings for Socket {
                 continues: descriptor.has_more_frames(),
             };
         }
+        if taken != 0 && self.busy_polling == BusyPolling::AwaitingFrame {
+            self.busy_polling = if self.has_napi_id() { BusyPolling::On } else { BusyPolling::Off };
+        }
         taken
+    }
+
+    #[inline]
+    fn busy_polls(&self) -> bool {
+        self.busy_polling == BusyPolling::On
     }
 
     fn waiting(&mut self) -> usize {
@@ -231,6 +268,16 @@ unsafe impl Rings for Socket {
     #[inline]
     fn wake_transmit(&mut self) -> Kick {
         match rustix::net::send(self.as_fd(), &[], SendFlags::DONTWAIT) {
+            // In place of waking the driver, the kernel has run the receive queue's NAPI. That may not be the one
+            // that transmits, or may be gone since the NIC restarted. `poll` always wakes it.
+            Ok(_)
+                if self.busy_polls()
+                    && self.zero_copy
+                    && self.transmit_room() != self.transmit_slots as usize =>
+            {
+                let _ = poll(&mut [PollFd::new(&self.as_fd(), PollFlags::OUT)], Some(&Default::default()));
+                Kick::Accepted
+            }
             Ok(_) => Kick::Accepted,
             Err(Errno::BUSY) if !self.zero_copy => Kick::Dropped,
             Err(Errno::AGAIN | Errno::BUSY | Errno::NOBUFS | Errno::NOMEM | Errno::INTR) => Kick::Again,
@@ -246,7 +293,11 @@ unsafe impl Rings for Socket {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.as_fd())
+        match &self.bell {
+            Bell::Own => Some(self.as_fd()),
+            Bell::Group(epoll) => Some(epoll.as_fd()),
+            Bell::Others => None,
+        }
     }
 
     fn drops(&self) -> PortDrops {

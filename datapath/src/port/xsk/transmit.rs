@@ -35,7 +35,6 @@ pub(super) struct Transmitter {
     /// The pool's chunks that are staged or with the driver.
     lent_chunks: usize,
     max_frame_bytes: usize,
-    busy_poll: bool,
     pub(super) failed_frames: u64,
 }
 
@@ -50,7 +49,6 @@ impl Transmitter {
         chunks: Range<u32>,
         pool: Arc<FramePool>,
         max_frame_bytes: usize,
-        busy_poll: bool,
     ) -> Self {
         let ring_slots = rings.transmit_room();
         // A whole completion ring of lent chunks may pass through it.
@@ -67,7 +65,6 @@ impl Transmitter {
             pool,
             lent_chunks: 0,
             max_frame_bytes,
-            busy_poll,
             failed_frames: 0,
         }
     }
@@ -155,7 +152,7 @@ impl Transmitter {
         // Completions change the top of `free`.
         self.reserved_bytes = None;
         loop {
-            let asleep = self.busy_poll || rings.transmit_needs_wakeup();
+            let asleep = rings.busy_polls() || rings.transmit_needs_wakeup();
             let kick = if asleep { rings.wake_transmit() } else { Kick::Accepted };
             self.failed_frames += u64::from(kick == Kick::Dropped);
             let room_before = self.room;

@@ -1,22 +1,25 @@
-//! The device's UMEM: locked memory near the NIC, on huge pages if there are any.
+//! A UMEM: locked memory near the NIC, on huge pages if there are any.
 
 #![allow(unsafe_code)]
 
 use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, io};
 
-use rustix::process::{Resource, getrlimit};
 use xsk_rs::FrameDesc;
 use xsk_rs::config::{FrameSize, QueueSize, UmemConfig};
 
 use super::cloexec::close_on_exec;
-use super::error::{Blame, os_error};
+use super::error::{os_error, patiently};
 use super::layout::{CHUNK_BYTES, HEADROOM_BYTES, Layout};
 use super::rings::Arena;
-use super::{XskConfig, XskError};
 use crate::fork::{self, NotInherited};
+
+/// The kernel gives back the locked memory of a closed UMEM a little later.
+const RELEASE_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub(super) struct Umem {
     pub(super) inner: xsk_rs::Umem,
@@ -29,18 +32,16 @@ pub(super) struct Umem {
 pub(super) type SharedUmem = Arc<NotInherited<Umem>>;
 
 impl Umem {
+    /// It has the least of `sizes`, or is on huge pages if those round it up to another.
     pub(super) fn new(
         layout: Layout,
-        queues: usize,
+        sizes: RangeInclusive<usize>,
         numa_node: Option<u32>,
-        config: &XskConfig,
-        blame: &Blame,
-    ) -> Result<Self, XskError> {
-        let pool_bytes = config.pool_chunks as usize * CHUNK_BYTES;
-        let bytes = layout.chunks() as usize * queues * CHUNK_BYTES + pool_bytes;
+    ) -> io::Result<Self> {
+        let bytes = *sizes.start();
         let huge_bytes = huge_page_bytes()
             .map(|page_bytes| bytes.next_multiple_of(page_bytes))
-            .filter(|&rounded| config.huge_pages && rounded - pool_bytes <= config.memory_budget_bytes);
+            .filter(|it| sizes.contains(it));
         let allocate = || {
             numa_node.into_iter().for_each(prefer);
             match huge_bytes.and_then(|bytes| Self::register(layout, bytes, true).ok()) {
@@ -50,13 +51,7 @@ impl Umem {
         };
         // SAFETY: libxdp opens one socket for a UMEM, and closes it if it fails. That this runs on a thread
         // of its own also leaves the caller's memory policy alone.
-        let umem = unsafe { close_on_exec(None, allocate) };
-        umem.map_err(|cause| match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
-            (Some(libc::ENOBUFS), Some(limit)) => {
-                XskError::LockedMemoryLimit { needed_kib: bytes as u64 / 1024, limit_kib: limit / 1024 }
-            }
-            _ => blame.system("register memory for frames", cause, "try a lower memory budget"),
-        })
+        patiently(libc::ENOBUFS, RELEASE_TIMEOUT, || unsafe { close_on_exec(None, allocate) })
     }
 
     fn register(layout: Layout, bytes: usize, huge_pages: bool) -> io::Result<Self> {

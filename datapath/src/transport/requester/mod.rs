@@ -355,6 +355,9 @@ impl Requester {
             }
             Err((status, cause)) => return self.fail_in_turn(status, cause),
         }
+        if let Some(Attachment::Destination { path, .. }) = wqe.attachment() {
+            endpoint.pacer.limit_next([endpoint.settings.rate_limit_kbps, path.static_rate_kbps]);
+        }
         endpoint.pacer.charge(cx.now, 1, packet.payload_bytes(), &cx.dcqcn);
         endpoint.count_sent(cx, plan.packets, packet.payload_bytes(), again);
 

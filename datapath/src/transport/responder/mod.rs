@@ -43,9 +43,11 @@ pub(super) struct Responder {
     expected: u64,
     /// The end of the packets that were seen beyond a gap.
     seen_until: u64,
+    /// The last of those to arrive.
+    last_early: u64,
     /// Messages completed.
     msn: u32,
-    /// Whether a NAK has named `expected`. Only one may (IBA 9.7.5.2.1).
+    /// Whether a NAK has named `expected`. Only one may (IBA 9.7.5.2.1), for each time that the requester tries.
     complained: bool,
 }
 
@@ -58,6 +60,7 @@ impl Responder {
             connection: Connection::default(),
             expected: 0,
             seen_until: 0,
+            last_early: 0,
             msn: 0,
             complained: false,
         }
@@ -165,7 +168,7 @@ impl Responder {
         self.accept(endpoint, &cx.keys, (&cx.acks, cx.now), header, payload, &mut cx.counters.sent_rnr_naks)?;
         self.note_accepted(cx.now, header.opcode, header.ack_request, mute);
         if self.expected < self.seen_until {
-            self.catch_up(endpoint, cx)?;
+            self.catch_up(endpoint, cx, header.ack_request || !header.opcode.kind.is_acknowledged())?;
         }
         Ok(())
     }
@@ -219,30 +222,36 @@ impl Responder {
 
     /// Has the next packet come again, and with it all that was seen beyond it.
     fn turn_back(&mut self, syndrome: Syndrome) {
-        (self.complained, self.seen_until) = (true, 0);
+        (self.complained, self.seen_until, self.last_early) = (true, 0, 0);
         self.acknowledger.owe(syndrome);
     }
 
-    /// Works through the packets kept beyond a gap that has just filled, and names the next gap.
+    /// Works through the packets kept beyond a gap that has just filled, and names the next gap if it `is_asked`.
+    /// A requester that does not ask is sending all the rest again, and a NAK would only make it start over.
     #[cold]
-    fn catch_up(&mut self, endpoint: &Endpoint, cx: &mut Context) -> Result<(), Rejected> {
+    fn catch_up(&mut self, endpoint: &Endpoint, cx: &mut Context, is_asked: bool) -> Result<(), Rejected> {
         let gap = self.expected;
         while let Some((header, payload)) =
             cx.reorder.find(Place { connection: self.connection, sequence: self.expected })
         {
-            self.accept(
-                endpoint,
-                &cx.keys,
-                (&cx.acks, cx.now),
-                header,
-                payload,
-                &mut cx.counters.sent_rnr_naks,
-            )?;
+            match self.accept(endpoint, &cx.keys, (&cx.acks, cx.now), header, payload, &mut 0) {
+                // A requester that goes back is about to send it again, and each RNR NAK would cost it a retry.
+                Err(Rejected::Dropped(DropReason::NoReceive)) => {
+                    self.complained = false;
+                    self.acknowledger.owe(Syndrome::Ack);
+                    return Ok(());
+                }
+                outcome => outcome?,
+            }
         }
         // While a gap is still being filled, another NAK would only send the requester back again.
         if self.expected != gap {
             self.complained = self.expected < self.seen_until;
-            self.acknowledger.owe(if self.complained { Syndrome::Nak(Nak::Sequence) } else { Syndrome::Ack });
+            self.acknowledger.owe(if self.complained && is_asked {
+                Syndrome::Nak(Nak::Sequence)
+            } else {
+                Syndrome::Ack
+            });
         }
         Ok(())
     }
@@ -255,10 +264,13 @@ impl Responder {
         payload: Option<Frame<'_>>,
         sequence: u64,
     ) -> Result<(), Rejected> {
-        if !std::mem::replace(&mut self.complained, true) {
+        let place = Place { connection: self.connection, sequence };
+        // The requester has gone back, and the packet that it began with is lost again. It would wait out its timeout.
+        let is_another_try =
+            sequence <= std::mem::replace(&mut self.last_early, sequence) && cx.reorder.find(place).is_some();
+        if !std::mem::replace(&mut self.complained, true) || is_another_try {
             self.acknowledger.owe(Syndrome::Nak(Nak::Sequence));
         }
-        let place = Place { connection: self.connection, sequence };
         if sequence - self.expected > REACH_PACKETS
             || !payload.is_some_and(|payload| cx.reorder.store(place, header, payload))
         {
@@ -269,7 +281,8 @@ impl Responder {
         Ok(())
     }
 
-    /// A duplicate has no effect again, but is answered again (IBA 9.7.5.1.4).
+    /// A duplicate has no effect again, but is answered again (IBA 9.7.5.1.4), whether or not it asks:
+    /// mlx5 asks only once in 256 packets.
     #[cold]
     fn handle_duplicate(
         &mut self,
@@ -282,7 +295,7 @@ impl Responder {
         if !header.opcode.kind.is_acknowledged() {
             return self.replies.replay(endpoint, cx, header, sequence..self.expected, self.msn);
         }
-        if header.ack_request && self.acknowledger.owed().is_none() {
+        if self.acknowledger.owed().is_none() {
             self.acknowledger.owe(Syndrome::Ack);
         }
         Ok(())

@@ -18,9 +18,10 @@ use crate::{Device, Error, Mtu};
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The IP traffic class (DSCP and ECN) of the connection, in both directions.
+    /// The IP traffic class (DSCP and ECN) of the connection, in both directions. Zero is the
+    /// [device's](crate::Config::traffic_class).
     pub traffic_class: u8,
-    /// The priority on a VLAN, in both directions.
+    /// The priority on a VLAN, in both directions. Zero is what the VLAN's `egress-qos-map` gives the class.
     pub service_level: u8,
     /// The largest path MTU to ask for, if not the link's.
     pub mtu: Option<Mtu>,

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use xroce_datapath::journal::Subject;
 use xroce_datapath::wire::{Header, Kind, Opcode, Position, Psn, Trailer};
 
-use super::network;
 use super::protocol::{CommunicationId, DATAGRAM_BYTES, Path, Transmit};
 use crate::device::Resource;
 use crate::{
@@ -36,7 +35,7 @@ pub(super) struct Mailbox {
     in_flight: usize,
     /// Messages with the time at which they are given up.
     held: VecDeque<(Arc<AddressHandle>, [u8; DATAGRAM_BYTES], Instant)>,
-    routes: HashMap<Path, Arc<AddressHandle>>,
+    routes: HashMap<Path, (Arc<AddressHandle>, Mtu)>,
     routes_since: Instant,
 }
 
@@ -80,15 +79,16 @@ impl Mailbox {
     }
 
     /// Hands over each datagram that has arrived, with the way back and the largest MTU on that way.
-    pub fn receive(&self, mut deliver: impl FnMut(Path, Mtu, &[u8])) {
+    pub fn receive(&mut self, now: Instant, mut deliver: impl FnMut(Path, Mtu, &[u8])) {
         self.arrivals.arm(false);
-        let _ = self.arrivals.poll_each(RECEIVES as usize, |completion| {
+        let _ = self.arrivals.clone().poll_each(RECEIVES as usize, |completion| {
             let (mut grh, mut datagram) = ([0; GRH_BYTES], [0; DATAGRAM_BYTES]);
             let start = completion.id as usize * SLOT_BYTES;
             self.slots.read_at(start, &mut grh);
             self.slots.read_at(start + GRH_BYTES, &mut datagram);
             if completion.status == Status::Success
-                && let Some((path, mtu)) = self.way_back(&grh)
+                && let Some(path) = self.way_back(&grh)
+                && let Some((_, mtu)) = self.route(now, path)
             {
                 deliver(path, mtu, &datagram[..completion.bytes as usize - GRH_BYTES]);
             }
@@ -107,7 +107,7 @@ impl Mailbox {
             }
         }
         for Transmit { path, bytes } in new {
-            if let Some(route) = self.route(now, path) {
+            if let Some((route, _)) = self.route(now, path) {
                 self.send_or_hold(route, bytes, now + ROUTE_LIFETIME);
             }
         }
@@ -115,7 +115,7 @@ impl Mailbox {
 
     /// Leaves a connection's last word in the journal, or takes it out.
     pub fn leave(&mut self, now: Instant, id: CommunicationId, last_word: Option<Transmit>) {
-        let entry = last_word.and_then(|Transmit { path, bytes }| Some((self.route(now, path)?, bytes)));
+        let entry = last_word.and_then(|Transmit { path, bytes }| Some((self.route(now, path)?.0, bytes)));
         let (Some(journal), subject) = (self.device().engine().journal(), Subject::Connection(id.0)) else {
             return;
         };
@@ -165,25 +165,32 @@ impl Mailbox {
         }
     }
 
-    fn route(&mut self, now: Instant, path: Path) -> Option<Arc<AddressHandle>> {
+    fn route(&mut self, now: Instant, path: Path) -> Option<(Arc<AddressHandle>, Mtu)> {
         if self.routes.len() == MAX_ROUTES || now - self.routes_since > ROUTE_LIFETIME {
             self.routes.clear();
             self.routes_since = now;
         }
         if !self.routes.contains_key(&path) {
-            let address = Address { source_index: Some(path.gid_index), ..Address::new(path.remote) };
-            let route = self.queue_pair.domain().create_unresolved_address_handle(&address).ok()?;
-            self.routes.insert(path, Arc::new(route));
+            let address = Address {
+                source_index: Some(path.gid_index),
+                traffic_class: path.traffic_class,
+                service_level: path.service_level,
+                ..Address::new(path.remote)
+            };
+            let (route, mtu) = self.queue_pair.domain().create_unresolved_address_handle(&address).ok()?;
+            self.routes.insert(path, (Arc::new(route), mtu));
         }
         self.routes.get(&path).cloned()
     }
 
-    fn way_back(&self, grh: &[u8; GRH_BYTES]) -> Option<(Path, Mtu)> {
+    fn way_back(&self, grh: &[u8; GRH_BYTES]) -> Option<Path> {
         let sender =
             self.device().reply_address(grh).ok().filter(|it| !it.destination.ip().is_multicast())?;
         let entry = self.device().gid(sender.source_index?).ok()?;
-        let path = Path { local: entry.gid.ip(), remote: sender.destination.ip(), gid_index: entry.index };
-        Some((path, network::largest_mtu(self.device(), &entry)))
+        Some(Path {
+            traffic_class: sender.traffic_class & !3,
+            ..Path::new(entry.gid.ip(), sender.destination.ip(), entry.index)
+        })
     }
 
     fn offer_slot(&self, slot: u64) -> Result<()> {

@@ -4,11 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use xroce_datapath::netdev::NextHop;
-use xroce_netdev::is_link_local;
+use xroce_datapath::wire::FIRST_SOURCE_PORT;
+use xroce_netdev::{Flow, is_link_local};
 
 use super::Route;
 use super::protocol::Path;
-use crate::{Device, Error, ErrorKind, GidEntry, Mtu, Result, RoceVersion};
+use crate::{Device, Error, ErrorKind, GidEntry, Result, RoceVersion};
 
 /// 537 ms, as Linux has it. Lost packets are usually noticed sooner, by other means.
 const ACK_TIMEOUT: u8 = 17;
@@ -37,7 +38,8 @@ pub(super) fn not_local(devices: &[Device], ip: IpAddr) -> Error {
 }
 
 /// The device that has either address, or else the first from which the kernel has a route to `peer`.
-pub(super) fn find_way(devices: &[Device], source: SocketAddr, peer: SocketAddr) -> Result<Way> {
+pub(super) fn find_way(devices: &[Device], source: SocketAddr, peer: SocketAddr, class: u8) -> Result<Way> {
+    let way_through = |device: &Device, source, peer| way_through(device, source, peer, class);
     if let Some((device, gid_index)) = find_holder(devices, source) {
         return way_through(&device, Some(device.gid(gid_index)?), peer);
     }
@@ -65,14 +67,20 @@ pub(super) fn find_way(devices: &[Device], source: SocketAddr, peer: SocketAddr)
     Err(first_error.unwrap_or_else(no_device))
 }
 
-fn way_through(device: &Device, source: Option<GidEntry>, peer: SocketAddr) -> Result<Way> {
+fn way_through(device: &Device, source: Option<GidEntry>, peer: SocketAddr, class: u8) -> Result<Way> {
     let mut remote = peer.ip().to_canonical();
     if means_this_host(remote) {
         let same_family = |entry: &GidEntry| entry.gid.ip().is_ipv4() == remote.is_ipv4();
         remote =
             source.clone().or_else(|| find_entry(device, same_family)).map_or(remote, |entry| entry.gid.ip());
     }
-    let found = device.adapter.link.route(source.as_ref().map(|entry| &entry.address), remote)?;
+    let adapter = &device.adapter;
+    let flow = Flow {
+        traffic_class: adapter.class_for(class),
+        source_port: FIRST_SOURCE_PORT,
+        destination_port: adapter.config.udp_port,
+    };
+    let found = adapter.link.route(source.as_ref().map(|entry| &entry.address), remote, flow)?;
     device.adapter.port.check_source(&found.source)?;
     let sends = |entry: &GidEntry| {
         (entry.address.ip, entry.address.ifindex) == (found.source.ip, found.source.ifindex)
@@ -80,19 +88,15 @@ fn way_through(device: &Device, source: Option<GidEntry>, peer: SocketAddr) -> R
     let entry =
         find_entry(device, sends).ok_or_else(|| not_local(std::slice::from_ref(device), found.source.ip))?;
     let route = Route {
-        mtu: largest_mtu(device, &entry),
+        mtu: adapter.port.largest_mtu_by(&found),
         flow_label: xroce_datapath::random().u32(1..1 << 20),
         traffic_class: 0,
         hop_limit: found.hop_limit,
         service_level: 0,
         ack_timeout: ACK_TIMEOUT,
     };
-    let path = Path { local: found.source.ip, remote, gid_index: entry.index };
+    let path = Path::new(found.source.ip, remote, entry.index);
     Ok(Way { device: device.clone(), path, route, next_hop: found.next_hop })
-}
-
-pub(super) fn largest_mtu(device: &Device, source: &GidEntry) -> Mtu {
-    device.adapter.port.largest_mtu(Some(&source.address)).unwrap_or(Mtu::Bytes256)
 }
 
 pub(super) fn means_this_host(ip: IpAddr) -> bool {

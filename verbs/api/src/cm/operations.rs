@@ -86,7 +86,7 @@ impl Id {
             return Err(Refusal::WrongState.explain("resolve an address"));
         }
         let source = state.local.or(source).unwrap_or(ANYWHERE);
-        let way = network::find_way(&state.devices, source, peer)?;
+        let way = network::find_way(&state.devices, source, peer, state.options.traffic_class)?;
         let local = SocketAddr::new(way.path.local, source.port());
         let (local, reservations) = match state.local {
             Some(_) => (local, std::mem::take(&mut state.reservations)),
@@ -129,7 +129,7 @@ impl Id {
         else {
             return Err(Refusal::WrongState.explain("connect"));
         };
-        let path = Path { local: local.ip(), remote: peer.ip(), gid_index };
+        let path = Path::new(local.ip(), peer.ip(), gid_index);
         let connection = state.devices[0].connection_manager().with(|core, now| {
             let id =
                 core.manager.connect(now, self.space, path, (local.port(), peer.port()), route, offer)?;
@@ -356,9 +356,12 @@ impl State {
     /// The route that this side would propose. Options may be set after the address is resolved.
     fn own_route(&self) -> Option<Route> {
         let Options { traffic_class, service_level, mtu, ack_timeout, .. } = self.options;
-        self.route.map(|route| Route {
+        let (device, route) = self.devices.first().zip(self.route)?;
+        let traffic_class = device.adapter.class_for(traffic_class);
+        let derived = || Some(device.gid(self.gid_index?).ok()?.address.priority_of(traffic_class));
+        Some(Route {
             traffic_class,
-            service_level: service_level & 0xf,
+            service_level: if service_level == 0 { derived().unwrap_or(0) } else { service_level & 0xf },
             mtu: route.mtu.min(mtu.unwrap_or(route.mtu)),
             ack_timeout: ack_timeout.unwrap_or(route.ack_timeout),
             ..route

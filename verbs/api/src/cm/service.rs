@@ -19,7 +19,7 @@ use xroce_datapath::transport::SharedState;
 use super::inbox::Inbox;
 use super::mailbox::Mailbox;
 use super::ports::Ports;
-use super::protocol::{Binding, CommunicationId, Manager, Notice};
+use super::protocol::{Binding, CommunicationId, Manager, Notice, Path};
 use super::{Event, Failure, Id};
 use crate::error::Explain;
 use crate::events::EventQueue;
@@ -203,10 +203,18 @@ impl Shared {
 
 impl Core {
     fn step(&mut self, now: Instant) {
-        self.mailbox.receive(|path, mtu, bytes| {
+        self.mailbox.receive(now, |path, mtu, bytes| {
             self.manager.set_largest_mtu(mtu);
             self.manager.handle_datagram(now, path, bytes);
         });
+        if let Some((Path { local, remote, .. }, asked, largest)) = self.manager.poll_refused_mtu() {
+            crate::diagnostics::say(format_args!(
+                "{remote} asked {local} for path MTU {asked}, where {largest} is the most, and unless it runs xroce will \
+                 not ask again; give this interface an MTU of {}, or the peer's one of {}",
+                asked.link_mtu_bytes(),
+                largest.link_mtu_bytes().max(1500)
+            ));
+        }
         while self.watched.front().is_some_and(|&(due, ..)| due <= now)
             && let Some((_, id, queue_pair)) = self.watched.pop_front()
         {

@@ -50,7 +50,8 @@ impl Adapter {
     /// Opens a network interface, as a server if there is a group to serve.
     pub fn open(interface: &str, config: &Config, serving: Option<Group>) -> Result<Arc<Self>> {
         let (link, engine) = Link::open(interface, config, serving)?;
-        Self::assemble(link, engine, config)
+        let config = config.for_interface(&link.state().name).for_interface(interface);
+        Self::assemble(link, engine, &config)
     }
 
     fn assemble(link: Link, engine: Arc<Engine>, config: &Config) -> Result<Arc<Self>> {

@@ -1,9 +1,10 @@
 //! The GID table, which follows the interface's addresses.
 //!
-//! Indexes 0 and 1 are both the primary address over RoCEv2, since programs default to 0 and scripts
-//! written for rxe say 1. Every other entry keeps its index while its address is away, as IPv6 ones
-//! are during a link flap, unless the table runs out of room.
+//! Indexes 0, 1 and 3 are all the primary address over RoCEv2, since programs default to 0, and scripts say 1 for
+//! rxe and 3 for ConnectX. It stays for as long as the interface has it. Every other entry keeps its index while its
+//! address is away, as IPv6 ones are during a link flap, unless the table runs out of room.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use xroce_datapath::wire::Gid;
@@ -12,7 +13,7 @@ use xroce_netdev::{LinkState, LocalAddress};
 use super::Limits;
 use crate::Backend;
 
-const PRIMARY_ENTRIES: usize = 2;
+const PRIMARY_INDEXES: [u32; 3] = [0, 1, 3];
 
 /// How a GID's packets are carried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +103,10 @@ impl fmt::Display for GidEntry {
 
 pub(super) struct GidTable {
     /// Each index that was ever filled, and whether its address is there now.
-    filled: Vec<(GidEntry, bool)>,
+    filled: BTreeMap<u32, (GidEntry, bool)>,
+    /// The primary address. While it is away, or there is none yet, the interface's first stands in.
+    primary: Option<LocalAddress>,
+    has_opened: bool,
     versions: &'static [RoceVersion],
 }
 
@@ -111,26 +115,29 @@ impl GidTable {
     pub fn new(backend: Option<Backend>) -> Self {
         let versions = &[RoceVersion::V2, RoceVersion::V1];
         Self {
-            filled: Vec::new(),
+            filled: BTreeMap::new(),
+            primary: None,
+            has_opened: false,
             versions: if backend == Some(Backend::Udp) { &versions[..1] } else { versions },
         }
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &GidEntry> {
-        self.filled.iter().filter_map(|(entry, present)| present.then_some(entry))
+        self.filled.values().filter_map(|(entry, present)| present.then_some(entry))
     }
 
     /// Takes the interface's addresses, primary first. Returns whether the table changed.
     pub fn update(&mut self, addresses: &[LocalAddress]) -> bool {
         let before: Vec<_> = self.entries().cloned().collect();
-        for (entry, present) in &mut self.filled {
+        for (entry, present) in self.filled.values_mut() {
             let current = addresses.iter().find(|address| entry.is(address, entry.version));
             *present = current.is_some();
             entry.address = current.unwrap_or(&entry.address).clone();
         }
-        if let Some(primary) = addresses.first() {
-            (0..PRIMARY_ENTRIES).for_each(|index| self.put(index, primary, RoceVersion::V2));
+        if let Some(primary) = self.choose_primary(addresses) {
+            PRIMARY_INDEXES.into_iter().for_each(|index| self.put(index, primary, RoceVersion::V2));
         }
+        self.has_opened = true;
         for &version in self.versions {
             for address in addresses {
                 if !self.entries().any(|entry| entry.is(address, version))
@@ -143,19 +150,77 @@ impl GidTable {
         !self.entries().eq(&before)
     }
 
-    fn vacancy(&self) -> Option<usize> {
-        let unused = (self.filled.len() < Limits::DEVICE.gid_entries as usize).then_some(self.filled.len());
-        unused.or_else(|| self.filled.iter().rposition(|(_, present)| !present))
+    fn choose_primary<'a>(&mut self, addresses: &'a [LocalAddress]) -> Option<&'a LocalAddress> {
+        let first = addresses.first()?;
+        let is_primary = |it: &&LocalAddress| {
+            self.primary.as_ref().is_some_and(|old| (old.ip, old.vlan) == (it.ip, it.vlan))
+        };
+        let (present, kind) = (addresses.iter().find(is_primary), |it: &LocalAddress| {
+            (it.vlan, it.ip.is_ipv4(), it.is_link_scoped)
+        });
+        let takes_over = match &self.primary {
+            // One of link scope is only the first to come.
+            None => !self.has_opened || !first.is_link_scoped,
+            // A VLAN's address leads if the VLAN was opened by name.
+            Some(old) if old.vlan.is_none() && first.vlan.is_some() && present.is_some() => true,
+            Some(old) => present.is_none() && kind(old) == kind(first),
+        };
+        if takes_over {
+            self.primary = Some(first.clone());
+        }
+        Some(present.filter(|_| !takes_over).unwrap_or(first))
     }
 
-    fn put(&mut self, index: usize, address: &LocalAddress, version: RoceVersion) {
-        let entry = (
-            GidEntry { index: index as u32, gid: address.ip.into(), version, address: address.clone() },
-            true,
+    fn vacancy(&self) -> Option<u32> {
+        let unused = (0..Limits::DEVICE.gid_entries).find(|index| !self.filled.contains_key(index));
+        unused.or_else(|| Some(*self.filled.iter().rfind(|(_, (_, present))| !present)?.0))
+    }
+
+    fn put(&mut self, index: u32, address: &LocalAddress, version: RoceVersion) {
+        self.filled.insert(
+            index,
+            (GidEntry { index, gid: address.ip.into(), version, address: address.clone() }, true),
         );
-        match self.filled.get_mut(index) {
-            Some(place) => *place = entry,
-            None => self.filled.push(entry),
-        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::Link;
+
+    /// Hosts from 200 up are of link scope, and 100 is on a VLAN. Returns those at indexes 0 to 3 after each change.
+    fn tables(changes: &[&[u8]]) -> Vec<String> {
+        let address = |&host: &u8| LocalAddress {
+            is_link_scoped: host >= 200,
+            vlan: (host == 100).then_some(5),
+            ..Link::memory(host).state().addresses[0].clone()
+        };
+        let mut table = GidTable::new(Some(Backend::Udp));
+        let after = |hosts: &&[u8]| {
+            table.update(&hosts.iter().map(address).collect::<Vec<_>>());
+            let host =
+                |index| table.entries().find(|it| it.index == index).map_or(0, |it| it.gid.octets()[15]);
+            format!("{:?}", [0, 1, 2, 3].map(host))
+        };
+        changes.iter().map(after).collect()
+    }
+
+    #[test]
+    fn the_primary_address_stays_while_it_is_there() {
+        assert_eq!(tables(&[&[1], &[2, 1], &[2]]), ["[1, 1, 0, 1]", "[1, 1, 2, 1]", "[2, 2, 2, 2]"]);
+        assert_eq!(tables(&[&[200], &[1, 200]])[1], "[200, 200, 1, 200]");
+    }
+
+    #[test]
+    fn a_named_vlans_address_takes_over_from_its_parents() {
+        assert_eq!(tables(&[&[1], &[100, 1]])[1], "[100, 100, 1, 100]");
+        assert_eq!(tables(&[&[100, 1], &[1], &[100, 1]])[2], "[100, 100, 1, 100]");
+    }
+
+    #[test]
+    fn one_of_link_scope_that_is_only_the_first_to_come_gives_way() {
+        assert_eq!(tables(&[&[], &[200], &[1, 200]])[2], "[1, 1, 200, 1]");
+        assert_eq!(tables(&[&[1, 200], &[], &[200], &[1, 200]])[3], "[1, 1, 200, 1]");
     }
 }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use xroce_datapath::engine::Engine;
 use xroce_datapath::netdev::{Mac, NextHop};
+use xroce_datapath::port::xsk::Netdev;
 use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
-use xroce_netdev::{Interface, LinkState, LocalAddress, Route};
+use xroce_netdev::{Flow, Interface, LinkState, LocalAddress, Route};
 use xroce_share::{Group, Settings, Share, ShareHandle};
 
 use super::limits::{claim_memory, engine_bytes};
 use crate::error::Explain;
 use crate::events::EventQueue;
-use crate::{Backend, Config, Error, ErrorKind, Result};
+use crate::{Backend, Config, Error, ErrorKind, Result, diagnostics};
 
 const MEMORY_INTERFACE: &str = "memory";
 const MEMORY_MTU_BYTES: u32 = 4200;
@@ -42,7 +43,6 @@ impl Link {
         let _engine = claim_memory("the device", engine_bytes(workers))?;
         let interface = Interface::open(name).map_err(Explain::explain)?;
         let state = interface.state();
-        state.check_usable().map_err(Explain::explain)?;
         if let (Backend::Xdp, Some(obstacle)) = (config.backend, &state.xdp_obstacle) {
             return Err(Error::invalid(obstacle.clone()));
         }
@@ -62,7 +62,12 @@ impl Link {
             serving,
             on_departure,
         };
+        let was_up = state.up;
         let share = Share::open(state, &settings).map_err(Explain::explain)?;
+        if share.handle.reach().is_some_and(|reach| reach.sockets.xdp().is_some()) {
+            interface.await_link(was_up);
+        }
+        interface.state().check_usable().unwrap_or_else(diagnostics::say);
         let engine = Arc::clone(&share.handle.engine);
         Ok((Self::Network { interface, share, departures }, engine))
     }
@@ -77,6 +82,8 @@ impl Link {
             mac,
             interface,
             mtu: MEMORY_MTU_BYTES,
+            is_link_scoped: false,
+            egress_map: [0; _],
         })
     }
 
@@ -88,6 +95,14 @@ impl Link {
                 ifindex: address.ifindex,
                 mac: address.mac,
                 mtu: address.mtu,
+                netdevs: vec![Netdev {
+                    name: address.interface.clone(),
+                    ifindex: address.ifindex,
+                    mtu: address.mtu,
+                }],
+                receive_queues: 0,
+                is_hardware: false,
+                is_retraining: false,
                 up: true,
                 exists: true,
                 loopback: false,
@@ -133,19 +148,22 @@ impl Link {
     }
 
     /// The way to `destination`, from `source` or the address that the kernel would choose.
-    pub fn route(&self, source: Option<&LocalAddress>, destination: IpAddr) -> Result<Route> {
-        match (self, source, destination) {
-            (Self::Network { interface, .. }, Some(source), _) => {
-                interface.route_from(source, destination).map_err(Explain::explain)
+    pub fn route(&self, source: Option<&LocalAddress>, destination: IpAddr, flow: Flow) -> Result<Route> {
+        match (self, destination) {
+            (Self::Network { interface, .. }, _) => {
+                interface.route_from(source, destination, flow).map_err(Explain::explain)
             }
-            (Self::Network { interface, .. }, None, _) => {
-                interface.route(None, destination).map_err(Explain::explain)
-            }
-            (Self::Memory(source), _, IpAddr::V4(ip)) => {
+            (Self::Memory(source), IpAddr::V4(ip)) => {
                 let next_hop = NextHop::fixed(destination, memory_mac(ip));
-                Ok(Route { source: source.clone(), next_hop, hop_limit: 64, local: destination == source.ip })
+                Ok(Route {
+                    source: source.clone(),
+                    next_hop,
+                    hop_limit: 64,
+                    mtu: source.mtu,
+                    local: destination == source.ip,
+                })
             }
-            (Self::Memory(_), _, IpAddr::V6(_)) => Err(Error::new(
+            (Self::Memory(_), IpAddr::V6(_)) => Err(Error::new(
                 ErrorKind::Unreachable,
                 format!(
                     "the memory link has no IPv6, so {destination} is out of reach; use the peer's GID 0"

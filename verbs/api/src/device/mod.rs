@@ -74,7 +74,18 @@ impl Device {
         self.adapter.port.status()
     }
 
-    /// The filled entries of its GID table. Indexes 0 and 1 are both the primary address.
+    /// Says what keeps its port from carrying traffic, and the command that mends it.
+    pub fn check_port(&self) -> Result<()> {
+        self.adapter.link.state().check_usable().map_err(Explain::explain)
+    }
+
+    /// Whether its interface was deleted. One that returns needs a new device.
+    #[doc(hidden)]
+    pub fn is_removed(&self) -> bool {
+        self.adapter.port.is_removed()
+    }
+
+    /// The filled entries of its GID table. Indexes 0, 1 and 3 are all the primary address.
     #[doc(alias = "ibv_query_gid_table")]
     pub fn gids(&self) -> Vec<GidEntry> {
         self.adapter.port.gids()

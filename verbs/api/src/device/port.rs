@@ -6,7 +6,7 @@ use xroce_datapath::engine::Engine;
 use xroce_datapath::queue::{Cause, Event};
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::Mtu;
-use xroce_netdev::{LinkState, LocalAddress};
+use xroce_netdev::{LinkState, LocalAddress, Route};
 use xroce_share::ShareHandle;
 
 use super::gids::{GidEntry, GidTable};
@@ -20,7 +20,7 @@ use crate::{AsyncEvent, Error, ErrorKind, Result, Source, diagnostics};
 #[non_exhaustive]
 #[doc(alias = "ibv_port_attr")]
 pub struct PortStatus {
-    /// The interface that frames pass through.
+    /// The interface that frames pass through, or its active-backup bond.
     pub interface: String,
     /// Its index.
     pub interface_index: u32,
@@ -69,6 +69,8 @@ struct Known {
     gids: GidTable,
     /// About the addresses that the table has no room for.
     gid_complaint: Option<String>,
+    /// Why a server cannot go on.
+    outgrown: Option<String>,
     /// False while the interface has no owner that will carry our frames.
     in_reach: bool,
 }
@@ -89,6 +91,7 @@ impl PortState {
                 link: link.state(),
                 gids: GidTable::new(link.backend()),
                 gid_complaint: None,
+                outgrown: None,
                 in_reach: true,
             }),
             subscribers: Mutex::default(),
@@ -132,8 +135,15 @@ impl PortState {
         let steered = self
             .share
             .as_ref()
-            .map_or(Ok(()), |share| share.set_link(LinkState { addresses, ..link.clone() }))
-            .map_err(Explain::explain);
+            .map_or(Ok(()), |share| share.set_link(LinkState { addresses, ..link.clone() }));
+        let steered = match steered {
+            Err(xroce_share::Error::Outgrown(message)) => {
+                known.outgrown = Some(message);
+                self.raise(Event::DeviceFatal);
+                Ok(())
+            }
+            steered => steered.map_err(Explain::explain),
+        };
         self.change(known, |known| known.link = link.clone());
         if changed {
             self.raise(Event::GidChange);
@@ -166,6 +176,14 @@ impl PortState {
     pub fn status(&self) -> PortStatus {
         let known = self.known.lock();
         PortStatus { up: known.is_up(), ..PortStatus::of(&known.link, self.max_packet_bytes) }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        !self.known.lock().link.exists
+    }
+
+    pub fn outgrown(&self) -> Option<String> {
+        self.known.lock().outgrown.clone()
     }
 
     pub fn gids(&self) -> Vec<GidEntry> {
@@ -203,7 +221,26 @@ impl PortState {
         Mtu::largest_for_link(self.link_mtu(source).1.min(self.max_packet_bytes))
     }
 
-    pub fn check_mtu(&self, mtu: Mtu, source: Option<&LocalAddress>) -> Result<()> {
+    /// The same for frames that take this route, or the smallest of all if none fits.
+    pub fn largest_mtu_by(&self, route: &Route) -> Mtu {
+        self.largest_mtu(Some(&route.source)).min(Mtu::largest_for_link(route.mtu)).unwrap_or(Mtu::Bytes256)
+    }
+
+    /// Refuses a path MTU that the interface or the route has no room for.
+    pub fn check_route_mtu(&self, mtu: Mtu, route: &Route, destination: std::net::IpAddr) -> Result<()> {
+        self.check_mtu(mtu, Some(&route.source))?;
+        if mtu.link_mtu_bytes() <= route.mtu {
+            return Ok(());
+        }
+        let fits = Mtu::largest_for_link(route.mtu).map_or("none".to_owned(), |largest| largest.to_string());
+        Err(Error::invalid(format!(
+            "path MTU {mtu} does not fit the route to {destination}, whose MTU is {}; the largest that fits is {fits}, \
+             and `ip route get {destination}` shows the route",
+            route.mtu
+        )))
+    }
+
+    fn check_mtu(&self, mtu: Mtu, source: Option<&LocalAddress>) -> Result<()> {
         let largest = self.largest_mtu(source);
         if largest >= Some(mtu) {
             return Ok(());
@@ -218,7 +255,7 @@ impl PortState {
             )),
             false => Error::invalid(format!(
                 "path MTU {mtu} needs multi-buffer AF_XDP, which {name} was opened without; the largest that fits is {fits}, \
-                 and {mtu} needs Linux 6.6 and a link MTU of {needed} from the start"
+                 and {mtu} needs Linux 6.6, and in zero-copy mode a link MTU of {needed} from the start"
             )),
         })
     }

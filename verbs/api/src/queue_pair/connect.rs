@@ -97,9 +97,7 @@ impl QueuePair {
         let adapter = &self.device().adapter;
         let mtu = match options.mtu {
             Some(mtu) => mtu,
-            None => {
-                adapter.port.largest_mtu(Some(&adapter.resolve(&address, 0)?.source)).unwrap_or(Mtu::Bytes256)
-            }
+            None => adapter.port.largest_mtu_by(&adapter.resolve(&address, 0)?.route),
         };
         let if_reliable = |value: u8| (self.0.options.service == Service::ReliableConnected).then_some(value);
         self.modify(&Attributes {

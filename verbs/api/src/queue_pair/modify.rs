@@ -92,11 +92,11 @@ impl QueuePair {
             }
             Some(address) => {
                 let resolved = adapter.resolve(address, self.number().get().wrapping_add(peer.get()))?;
-                adapter.port.check_mtu(mtu, Some(&resolved.source))?;
+                adapter.port.check_route_mtu(mtu, &resolved.route, address.destination.ip())?;
                 let mut path = resolved.wait()?.path;
                 let addressing = *path.envelope.addressing();
                 if adapter.config.dcqcn.is_some() && addressing.framing != Framing::Grh {
-                    path.envelope = path.envelope.with_traffic_class(addressing.traffic_class | ECN_CAPABLE);
+                    path.envelope = path.envelope.remarked(addressing.traffic_class | ECN_CAPABLE, None);
                 }
                 Some(Arc::new(path))
             }

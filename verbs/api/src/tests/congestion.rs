@@ -149,6 +149,22 @@ fn a_rate_limit_holds_in_both_roles_and_can_be_lifted() {
     }
 }
 
+#[test]
+fn a_static_rate_holds_when_the_rate_limit_is_lifted() {
+    let sim = Sim::new(1, 2, 1);
+    let streams = [Stream::new(&sim, [0, 1], MESSAGE_BYTES, false)];
+    let [near, far] = &streams[0].ends;
+    near.queue_pair.modify(&Attributes::to(State::Reset)).unwrap();
+    near.connect_by(
+        Address { static_rate_mbps: 2500, ..Address::new(far.host.gid()) },
+        far.queue_pair.number(),
+        &terms(),
+    );
+    near.queue_pair.modify(&Attributes { rate_limit_kbps: Some(0), ..Attributes::default() }).unwrap();
+    let rate = rates(&sim, &streams, Nanos::millis(2), Nanos::millis(20))[0];
+    assert!((2.3..=2.55).contains(&rate), "{rate} Gb/s");
+}
+
 /// An adapter as hardware is: it writes at line rate with no window, goes back on a NAK or a
 /// timeout, and obeys CNPs by DCQCN with the constants of the paper.
 struct Firehose {

@@ -65,12 +65,16 @@ pub struct End {
 impl End {
     /// Goes to RTS towards a peer, which need not exist.
     pub fn connect_to(&self, gid: Gid, peer: Qpn, terms: &Terms) {
+        self.connect_by(Address::new(gid), peer, terms);
+    }
+
+    pub fn connect_by(&self, address: Address, peer: Qpn, terms: &Terms) {
         let Terms { psn, options, .. } = *terms;
         let reliable = self.queue_pair.options().service == Service::ReliableConnected;
         self.queue_pair.initialize().unwrap();
         let ready_to_receive = Attributes {
             access: Some(options.access),
-            address: Some(Address::new(gid)),
+            address: Some(address),
             mtu: options.mtu,
             peer: Some(peer),
             receive_psn: Some(psn),

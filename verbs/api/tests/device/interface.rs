@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use xroce::*;
-use xroce_lab::{INTERFACE, LIMIT, Wire, eventually, require};
+use xroce_lab::{INTERFACE, LIMIT, Wire, eventually, exclusive, require, veth_pair};
 
 use crate::support::*;
 
@@ -26,7 +26,7 @@ fn a_path_mtu_that_does_not_fit_names_the_largest_and_the_link_mtu_needed() {
     options.mtu = Some(Mtu::Bytes4096);
     let peer = Endpoint::new(pair.device(1).gid(0).unwrap().gid, end.number(), end.endpoint().unwrap().psn);
     let error = end.connect(peer, &options).unwrap_err().to_string();
-    assert!(error.contains("largest that fits is 1024") && error.contains("link MTU of 4180"), "{error}");
+    assert!(error.contains("largest that fits is 1024") && error.contains("link MTU of 4192"), "{error}");
     assert_eq!((pair.device(0).port().mtu, end.state()), (Mtu::Bytes1024, State::Init));
 }
 
@@ -38,6 +38,67 @@ fn a_new_mtu_raises_an_event_and_shows_in_the_port() {
     host.ip("link set eth0 mtu 1500");
     await_event(&device, Event::PortActive);
     assert_eq!(device.port().mtu, xroce::Mtu::Bytes1024);
+}
+
+fn write_once(pair: &Pair, workers: [usize; 2]) {
+    let queues = pair.queues();
+    let ([a, _b], target) = (pair.connect(&queues, workers), pair.register(1, vec![0; 8]));
+    a.post_send(SendRequest::write(Data::Inline(b"it works"), target.remote(0)).signaled()).unwrap();
+    succeed(&queues[0]);
+    assert_eq!(contents(&target), b"it works");
+}
+
+#[test]
+fn a_device_opens_without_link_or_address_and_works_once_they_come() {
+    require!();
+    let hosts = veth_pair(Wire::default());
+    hosts[0].sh("ip link set eth0 down; ip address flush dev eth0");
+    let pair = Pair::on_hosts(exclusive(), hosts, [&inline(1), &inline(1)]);
+    assert!(pair.device(0).check_port().is_err() && pair.device(0).gids().is_empty());
+    pair.hosts.as_ref().unwrap()[0].sh("ip link set eth0 up; ip address add 198.18.0.1/24 dev eth0");
+    eventually("both ports", || [0, 1].iter().all(|&side| pair.device(side).check_port().is_ok()));
+    eventually("the address", || pair.device(0).gid(0).is_ok_and(|it| it.gid.ip().is_ipv4()));
+    write_once(&pair, [0, 0]);
+}
+
+#[test]
+fn a_queue_that_is_added_later_is_bound() {
+    require!("ethtool");
+    let hosts = veth_pair(Wire { mtu: 1500, queues: 4 });
+    hosts.iter().for_each(|host| drop(host.sh("ethtool -L eth0 rx 1 tx 1")));
+    let open = |side: usize, workers| hosts[side].run(|| Device::open(INTERFACE, &inline(workers))).unwrap();
+    let early = open(1, 1);
+    hosts.iter().rev().for_each(|host| drop(host.sh("ethtool -L eth0 rx 4")));
+    hosts.iter().for_each(|host| drop(host.sh("ethtool -L eth0 tx 4")));
+    eventually("four queues", || early.path_report().queues.len() == 4);
+    write_once(&Pair::of([&open(0, 4), &early]), [3, 0]);
+}
+
+#[test]
+fn an_interface_with_256_queues_opens_with_the_defaults() {
+    require!();
+    let mut last = inline(1);
+    last.queues = Some(vec![255, 0]);
+    let pair = Pair::on_veth(Wire { mtu: 1500, queues: 256 }, [&last, &inline(1)]);
+    assert_eq!(pair.device(1).path_report().queues.len(), 256);
+    write_once(&pair, [0, 0]);
+}
+
+#[test]
+fn the_routes_mtu_bounds_the_path() {
+    require!();
+    let pair = open(4200);
+    pair.hosts.as_ref().unwrap()[0].ip("route add 198.18.0.2 dev eth0 mtu 1500");
+    let end = pair.domains[0].create_queue_pair(&QueuePairOptions::reliable(&pair.queues()[0])).unwrap();
+    let peer = Endpoint::new(pair.device(1).gid(0).unwrap().gid, end.number(), end.endpoint().unwrap().psn);
+    let mut options = ConnectOptions::default();
+    options.mtu = Some(Mtu::Bytes2048);
+    let error = end.connect(peer, &options).unwrap_err().to_string();
+    assert!(
+        error.contains("route to 198.18.0.2, whose MTU is 1500; the largest that fits is 1024"),
+        "{error}"
+    );
+    end.connect(peer, &ConnectOptions::default()).unwrap();
 }
 
 #[test]

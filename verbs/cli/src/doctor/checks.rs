@@ -1,22 +1,19 @@
 //! The checks of this host: pure functions of the [`Facts`].
 
 use xroce::{Backend, GidEntry, Mtu};
-use xroce_datapath::netdev::Stripping;
 
 use super::facts::Facts;
 use super::finding::Finding;
 use crate::kernel;
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
-/// The largest MTU that mlx5 fits in one buffer, whichever kind of XDP program it runs.
-const SINGLE_BUFFER_MTU: u32 = 3498;
-const STANDARD_UDP_PORT: u16 = 4791;
-const ANOTHER_PORT: &str = "set another XROCE_UDP_PORT on both ends";
+pub const STANDARD_UDP_PORT: u16 = 4791;
+pub const ANOTHER_PORT: &str = "set another XROCE_UDP_PORT on both ends";
 
 pub fn all(facts: &Facts) -> Vec<(&'static str, Finding)> {
     let (first, last) = (
         [("interface", facts.interface()), ("kernel", facts.kernel()), ("backend", facts.backend())],
-        [("gids", facts.gids()), ("mtu", facts.mtu()), ("numa", facts.numa())],
+        [("gids", facts.gids()), ("mtu", facts.mtu()), ("numa", facts.numa()), ("cores", facts.cores())],
     );
     let own = match facts.backend {
         Backend::Udp => vec![("udp_port", facts.socket_port()), ("receive_buffer", facts.receive_buffer())],
@@ -27,6 +24,7 @@ pub fn all(facts: &Facts) -> Vec<(&'static str, Finding)> {
             ("udp_port", facts.udp_port()),
             ("vlan", facts.vlan()),
             ("queues", facts.queues()),
+            ("interrupts", facts.interrupts()),
         ],
     };
     first.into_iter().chain(own).chain(last).collect()
@@ -41,7 +39,7 @@ pub fn word(name: &str) -> String {
 }
 
 /// Such as `0-3,8`.
-fn list(numbers: &[u32]) -> String {
+pub fn list(numbers: &[u32]) -> String {
     let range = |run: &[u32]| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
@@ -50,7 +48,7 @@ fn list(numbers: &[u32]) -> String {
 }
 
 impl Facts {
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         word(&self.link.name)
     }
 
@@ -98,59 +96,23 @@ impl Facts {
         let Ok(needs) = &self.needs else {
             return Finding::ok("nothing is locked until the queues are in order");
         };
-        let needed_kib = needs.locked_bytes.div_ceil(1024) as u64;
-        match self.lockable_bytes.map(|bytes| bytes / 1024) {
-            Some(limit_kib) if limit_kib < needed_kib && self.users.is_empty() => Finding::failure(
-                format!("frames need {needed_kib} KiB, and the limit is {limit_kib} KiB"),
-                format!("run `sudo prlimit --pid $$ --memlock={}`, or grant CAP_IPC_LOCK", needed_kib * 1024),
+        let [needed_kib, least_kib] =
+            [needs.locked_bytes, needs.least_bytes].map(|bytes| bytes.div_ceil(1024));
+        let raise =
+            format!("run `sudo prlimit --pid $$ --memlock={}`, or grant CAP_IPC_LOCK", needed_kib * 1024);
+        match self.lockable_bytes.map(|bytes| bytes / 1024).filter(|_| self.users.is_empty()) {
+            Some(limit_kib) if limit_kib < least_kib => Finding::failure(
+                format!("frames need {least_kib} KiB, and the limit is {limit_kib} KiB"),
+                raise,
+            ),
+            Some(limit_kib) if limit_kib < needed_kib => Finding::warning(
+                format!(
+                    "frames make do with the limit of {limit_kib} KiB, and are faster with {needed_kib} KiB"
+                ),
+                raise,
             ),
             _ => Finding::ok(format!("the process that holds the interface locks {needed_kib} KiB")),
         }
-    }
-
-    fn xdp(&self) -> Finding {
-        let name = self.name();
-        match (self.xdp_program_id, self.xdp) {
-            _ if !self.users.is_empty() => {
-                Finding::ok(format!("in use by {}", self.users.join(", ").escape_debug()))
-            }
-            (Some(id), _) => Finding::failure(
-                format!("XDP program {id} is attached, and xroce never replaces one"),
-                format!(
-                    "stop its owner (`bpftool prog show id {id}`), or run `ip link set dev {name} xdp off`"
-                ),
-            ),
-            (None, Some(xdp)) if !xdp.native && !self.link.loopback => Finding::warning(
-                "the driver declares no native XDP, and generic XDP is slower",
-                "use an interface for which `xroce status` says native",
-            ),
-            (None, _) => Finding::ok("no program is attached"),
-        }
-    }
-
-    pub(super) fn hardware_takes_port(&self) -> Option<Finding> {
-        let port = self.config.udp_port;
-        let device = self.hardware_rdma_devices.first().filter(|_| port == STANDARD_UDP_PORT)?;
-        let pci = self.nic.pci_address.as_deref().unwrap_or_default();
-        let taken = |verb| {
-            format!("hardware RoCE ({}) {verb} UDP port {port} before the kernel sees it", word(device))
-        };
-        Some(match self.nic.driver.as_deref() {
-            Some("mlx5_core") => Finding::failure(
-                taken("takes"),
-                format!(
-                    "run `devlink dev param set pci/{pci} name enable_roce value false cmode driverinit` \
-                     and `devlink dev reload pci/{pci}`, or {ANOTHER_PORT}"
-                ),
-            ),
-            Some("bnxt_en") => {
-                Finding::warning(taken("may take"), format!("run `modprobe -r bnxt_re`, or {ANOTHER_PORT}"))
-            }
-            _ => Finding::warning(
-                taken("may take"),
-                format!("unload its driver with `modprobe -r`, or {ANOTHER_PORT}"),
-            ),
-        })
     }
 
     fn udp_port(&self) -> Finding {
@@ -175,123 +137,10 @@ impl Facts {
         }
     }
 
-    fn vlan(&self) -> Finding {
-        let mut vlans: Vec<u32> =
-            self.link.addresses.iter().filter_map(|it| it.vlan).map(u32::from).collect();
-        vlans.sort_unstable();
-        vlans.dedup();
-        let is_told = self.xdp.is_some_and(|xdp| xdp.gives_vlan_tags);
-        match (self.nic.vlan_stripping, is_told, &vlans[..]) {
-            (Stripping::Off, ..) => Finding::ok("XDP sees tags in their frames"),
-            (_, true, _) => Finding::ok("the driver tells XDP the tags that it strips"),
-            (Stripping::On, ..) => {
-                Finding::ok("xroce turns the stripping of tags off when it opens the interface")
-            }
-            (Stripping::Always, _, []) => Finding::warning(
-                "tags are stripped and XDP is not told them, so any VLAN that reaches the interface passes for none",
-                "let only untagged frames reach it",
-            ),
-            (Stripping::Always, _, vlans) => Finding::failure(
-                format!(
-                    "tags are stripped and XDP is not told them, so no RoCE arrives on VLAN {}",
-                    list(vlans)
-                ),
-                match self.nic.driver.as_deref() {
-                    Some("veth") => {
-                        "run `ethtool -K PEER txvlan off` on the veth's other end, or use Linux 6.8"
-                    }
-                    _ => "use an interface that carries the one VLAN untagged",
-                },
-            ),
-        }
-    }
-
     fn gids(&self) -> Finding {
         match GidEntry::complaint_about(&self.link, &GidEntry::table_of(&self.link, Some(self.backend))) {
             Some((detail, remedy)) => Finding::warning(detail, remedy),
             None => Finding::ok("every address has its entries"),
-        }
-    }
-
-    fn queues(&self) -> Finding {
-        let bound = match &self.needs {
-            Ok(needs) => &needs.queues,
-            Err(error) => return Finding::from_error(error),
-        };
-        let (name, nic, port) = (self.name(), &self.nic, self.config.udp_port);
-        let reachable = if nic.rss_queues.is_empty() {
-            (0..nic.receive_queues).collect()
-        } else {
-            nic.rss_queues.clone()
-        };
-        let unbound: Vec<_> = reachable.into_iter().filter(|queue| !bound.contains(queue)).collect();
-        if !unbound.is_empty() {
-            let detail = format!(
-                "RoCE that arrives on queues {} is lost, since only {} are bound",
-                list(&unbound),
-                list(bound)
-            );
-            let rule = format!("ethtool -N {name} flow-type udp4 dst-port {port} action {}", bound[0]);
-            match nic.steering_rules {
-                0 => Finding::failure(
-                    detail,
-                    format!("run `ethtool -K {name} ntuple on; {rule}`, or unset XROCE_QUEUES"),
-                ),
-                _ => Finding::warning(
-                    detail,
-                    format!("see that `ethtool -n {name}` lists a rule like `{rule}`"),
-                ),
-            }
-        } else if bound.len() > 1 && nic.hashes_udp_ports == Some(false) {
-            Finding::warning(
-                "RSS ignores UDP ports, so all queue pairs of one peer share a queue",
-                format!("run `ethtool -N {name} rx-flow-hash udp4 sdfn`"),
-            )
-        } else {
-            Finding::ok(format!("every queue that RoCE can reach is bound ({})", list(bound)))
-        }
-    }
-
-    fn mtu(&self) -> Finding {
-        let (name, link_mtu) = (self.name(), self.link.mtu);
-        let Some(mtu) = Mtu::largest_for_link(link_mtu) else {
-            return Finding::failure(
-                format!("MTU {link_mtu} is too small for RoCE"),
-                format!("run `ip link set {name} mtu 1500`"),
-            );
-        };
-        let (xdp, lower) = (
-            self.xdp.unwrap_or_default(),
-            format!("run `ip link set {name} mtu {SINGLE_BUFFER_MTU}`, for RoCE MTU 2048"),
-        );
-        match self.backend == Backend::Xdp && link_mtu > SINGLE_BUFFER_MTU {
-            true if xdp.native && !xdp.multi_buffer => Finding::warning(
-                format!("MTU {link_mtu} costs native XDP, which this driver has for one buffer only"),
-                lower,
-            ),
-            true if xdp.zero_copy && !xdp.zero_copy_multi_buffer && !self.config.copy_mode => {
-                Finding::warning(
-                    format!("MTU {link_mtu} costs zero-copy, which this driver has for one buffer only"),
-                    lower,
-                )
-            }
-            _ => Finding::ok(format!("MTU {link_mtu} has room for RoCE MTU {mtu}")),
-        }
-    }
-
-    fn numa(&self) -> Finding {
-        let (Some(node), Some(near)) = (self.nic.numa_node, &self.near_cores) else {
-            return Finding::ok("the interface belongs to no NUMA node");
-        };
-        let far: Vec<_> = self.cores.iter().copied().filter(|core| !near.contains(core)).collect();
-        let detail =
-            format!("the NIC is on node {node}, and workers may run on cores {} of another", list(&far));
-        match (far.is_empty(), self.config.cores.is_empty()) {
-            (true, _) => Finding::ok(format!("workers run on node {node}, with the NIC")),
-            (false, true) => {
-                Finding::warning(detail, format!("start the program with `taskset -c {}`", list(near)))
-            }
-            (false, false) => Finding::warning(detail, format!("choose XROCE_CPUS among {}", list(near))),
         }
     }
 }

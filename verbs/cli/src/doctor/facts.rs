@@ -1,14 +1,13 @@
 //! One reading of everything that the checks judge.
 
-use std::fs;
+use std::{fs, thread};
 
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::CapabilitySet;
+use rustix::thread::{CpuSet, sched_setaffinity};
 use xroce::{Backend, Config, parse};
 use xroce_datapath::link::udp::{Guard, UdpError, UdpReport, is_port_bound};
 use xroce_datapath::netdev::netlink::Netlink;
-use xroce_datapath::netdev::{Nic, XdpSupport, attached_program_id};
-use xroce_datapath::port::xsk::{self, Needs, XskError};
+use xroce_datapath::netdev::{AttachedProgram, Nic, PortRule, XdpSupport};
+use xroce_datapath::port::xsk::{self, Needs, XskConfig, XskError};
 use xroce_netdev::LinkState;
 
 use crate::tool::{Error, Holder, Result};
@@ -25,6 +24,9 @@ pub struct Facts {
     /// Whether the processes there are another user's, with no server among them.
     pub is_another_users: bool,
     pub nic: Nic,
+    pub port_rules: Vec<PortRule>,
+    /// The NIC's interrupts, each with the cores that take it.
+    pub interrupts: Vec<(u32, Vec<u32>)>,
     pub xdp: Option<XdpSupport>,
     pub needs: std::result::Result<Needs, XskError>,
     pub kernel_release: String,
@@ -32,53 +34,66 @@ pub struct Facts {
     pub is_sandboxed: bool,
     pub missing_capabilities: Option<XskError>,
     /// `None` if there is no limit, or CAP_IPC_LOCK lifts it.
-    pub lockable_bytes: Option<u64>,
-    pub xdp_program_id: Option<u32>,
+    pub lockable_bytes: Option<usize>,
+    pub xdp_program: Option<AttachedProgram>,
     /// The xroce processes on the interface.
     pub users: Vec<String>,
     pub is_udp_port_bound: bool,
     pub rxe_devices: Vec<String>,
     pub hardware_rdma_devices: Vec<String>,
-    /// The cores that workers would run on.
-    pub cores: Vec<u32>,
+    /// The cores that a program started here would run on.
+    pub allowed_cores: Vec<u32>,
+    /// Those of the workers' cores that no thread can be pinned to.
+    pub refused_cores: Vec<u32>,
+    /// Those on which a worker spins already.
+    pub taken_cores: Vec<u32>,
     /// The cores of the NIC's NUMA node.
     pub near_cores: Option<Vec<u32>>,
 }
 
 impl Facts {
-    pub fn read(link: LinkState, config: Config) -> Result<Self> {
-        let nic = Nic::query(&link.name)
-            .map_err(|error| Error::Other(format!("cannot ask the driver of {:?}: {error}", link.name)))?;
-        let may_lock_all = rustix::thread::capabilities(None)
-            .is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK));
+    /// One reading for each port of a bond, with the active one first. Any other interface has one.
+    pub fn of_each_port(mut link: LinkState, config: &Config) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for _ in 0..link.netdevs.len() {
+            all.push(Self::read(link.clone(), config.clone())?);
+            link.netdevs.rotate_left(1);
+        }
+        Ok(all)
+    }
+
+    fn read(link: LinkState, config: Config) -> Result<Self> {
+        let netdev = link.netdev();
+        let nic = Nic::query(&netdev.name)
+            .map_err(|error| Error::Other(format!("cannot ask the driver of {:?}: {error}", netdev.name)))?;
         let users =
             Holder::all()?.into_iter().filter(|holder| holder.running.interface_index == link.ifindex);
         let holders: Vec<_> = users.collect();
         let is_strangers = |holder: &Holder| ![0, rustix::process::geteuid().as_raw()].contains(&holder.uid);
         let users: Vec<_> = holders.iter().map(Holder::process).collect();
-        let xdp_program_id = attached_program_id(link.ifindex).ok().flatten();
         let (backend, udp_reason) = Holder::backend(&holders, &link, &config);
-        let (needs, lockable_bytes) = (
-            xsk::needs(&link.name, &config.port()),
-            getrlimit(Resource::Memlock).current.filter(|_| !may_lock_all),
-        );
-        let workers = config.cores.len().max(config.workers as usize);
-        let udp = UdpReport::of(&config.udp(), workers)
+        let port = XskConfig { interfaces: link.netdevs.len(), ..config.port() };
+        let udp = UdpReport::of(&config.udp(), port.workers)
             .map_err(|error| Error::Other(format!("cannot open a UDP socket: {error}")))?;
-        let near_cores =
-            |node| parse::list(&read(&format!("/sys/devices/system/node/node{node}/cpulist"))).ok();
+        let cores_in = |path: String| parse::list(&read(&path)).ok();
+        let with_cores =
+            |irq| (irq, cores_in(format!("/proc/irq/{irq}/effective_affinity_list")).unwrap_or_default());
+        let cores_that =
+            |test: fn(usize) -> bool| config.cores.iter().copied().filter(|&it| test(it as usize)).collect();
         Ok(Self {
-            xdp: XdpSupport::query(link.ifindex),
-            needs,
+            xdp: XdpSupport::query(netdev.ifindex),
+            needs: xsk::needs(netdev, &port),
+            port_rules: Nic::port_rules(&netdev.name).unwrap_or_default(),
+            interrupts: nic.interrupts().into_iter().map(with_cores).collect(),
             kernel_release: rustix::system::uname().release().to_string_lossy().into_owned(),
             is_sandboxed: Netlink::routing(&[]).is_ok_and(|netlink| netlink.is_sandboxed()),
             missing_capabilities: xsk::check_capabilities().err(),
-            lockable_bytes,
+            lockable_bytes: xsk::lockable_bytes(),
             udp_error: (backend == Backend::Udp && users.is_empty())
                 .then(|| Guard::new(config.udp_port))
                 .and_then(|tried| tried.err()),
             is_another_users: !holders.is_empty() && holders.iter().all(is_strangers),
-            xdp_program_id,
+            xdp_program: xroce_share::program_on(&link),
             users,
             backend,
             udp_reason,
@@ -86,8 +101,12 @@ impl Facts {
             is_udp_port_bound: is_port_bound(config.udp_port),
             rxe_devices: rxe_devices(&link),
             hardware_rdma_devices: nic.rdma_devices(),
-            cores: if config.cores.is_empty() { allowed_cores() } else { config.cores.clone() },
-            near_cores: nic.numa_node.and_then(near_cores),
+            allowed_cores: allowed_cores(),
+            refused_cores: cores_that(refuses_threads),
+            taken_cores: cores_that(xroce_share::is_core_taken),
+            near_cores: nic
+                .numa_node
+                .and_then(|node| cores_in(format!("/sys/devices/system/node/node{node}/cpulist"))),
             config,
             link,
             nic,
@@ -107,6 +126,16 @@ fn rxe_devices(link: &LinkState) -> Vec<String> {
     names
         .filter(|name| read(&format!("/sys/class/infiniband/{name}/parent")).trim_end() == link.name)
         .collect()
+}
+
+/// A core may be offline, or outside the cpuset.
+fn refuses_threads(core: usize) -> bool {
+    let pin = move || {
+        let mut set = CpuSet::new();
+        set.set(core);
+        sched_setaffinity(None, &set).is_err()
+    };
+    core >= CpuSet::MAX_CPU || thread::spawn(pin).join().unwrap_or(true)
 }
 
 fn allowed_cores() -> Vec<u32> {

@@ -12,7 +12,7 @@ pub enum Verdict {
 }
 
 /// The outcome of one check. Names in its text are already escaped.
-#[derive(Debug, Serialize)]
+#[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Finding {
     pub verdict: Verdict,
     pub detail: String,

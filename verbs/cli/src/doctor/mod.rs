@@ -4,6 +4,8 @@
 //! still be tested. Only [`peer`] and [`probe`] send anything: neighbour solicitations, pings and a datagram.
 
 mod checks;
+mod cores;
+mod driver;
 mod facts;
 mod finding;
 mod peer;
@@ -38,6 +40,10 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "peer")]
     answer: bool,
 
+    /// Print the commands that pin queues, interrupts and workers on this machine, and check nothing
+    #[arg(long, conflicts_with_all = ["peer", "answer", "json"])]
+    pin: bool,
+
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -58,10 +64,21 @@ struct Row {
 
 pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     let config = Config::from_env()?;
+    if arguments.pin {
+        for facts in Facts::of_each_port(Interface::open(&arguments.interface)?.state(), &config)? {
+            tool::print(&facts.pinning()?)?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
     let findings = match Interface::open(&arguments.interface) {
         Ok(interface) => {
-            let facts = Facts::read(interface.state(), config)?;
-            let (mut findings, port) = (checks::all(&facts), facts.config.udp_port);
+            let ports = Facts::of_each_port(interface.state(), &config)?;
+            let (facts, mut findings, port) = (&ports[0], checks::all(&ports[0]), config.udp_port);
+            for of_standby in ports[1..].iter().flat_map(checks::all) {
+                if of_standby.1.verdict != Verdict::Ok && !findings.contains(&of_standby) {
+                    findings.push(of_standby);
+                }
+            }
             let probed_port = (facts.backend == Backend::Udp).then_some(port);
             findings
                 .extend(arguments.peer.iter().flat_map(|name| peer::check(&interface, name, probed_port)));

@@ -52,7 +52,7 @@ fn find_route(interface: &Interface, name: &str) -> Result<(IpAddr, Route), Find
 }
 
 fn path_mtu(route: &Route, peer: IpAddr) -> Finding {
-    let (name, link_mtu) = (word(&route.source.interface), route.source.mtu);
+    let (name, link_mtu) = (word(&route.source.interface), route.mtu);
     let sizes = (1..).map_while(Mtu::from_code).map(Mtu::link_mtu_bytes);
     let sizes: Vec<_> = sizes.filter(|&bytes| bytes <= link_mtu).collect();
     let carried = match echo::largest_answered(&route.source, peer, &sizes) {

@@ -29,7 +29,7 @@ impl Facts {
                 ),
                 "end that, or share the interface with `sudo xroce serve`",
             ),
-            (None, _) if !self.users.is_empty() && self.xdp_program_id.is_some() => Finding::failure(
+            (None, _) if !self.users.is_empty() && self.xdp_program.is_some() => Finding::failure(
                 format!("{} takes UDP port {port} with AF_XDP", self.users.join(", ").escape_debug()),
                 "use `--backend auto` to share the interface",
             ),

@@ -4,7 +4,6 @@ use serde::Serialize;
 use xroce::inspect::{self, RunningDevice};
 use xroce::{Backend, Config};
 use xroce_datapath::link::udp::UdpSockets;
-use xroce_datapath::netdev::attached_program_id;
 use xroce_netdev::{Interface, LinkState};
 
 use super::Result;
@@ -50,7 +49,7 @@ impl Holder {
             _ if config.backend != Backend::Auto => (config.backend, None),
             [] => xroce_share::foresee(link, &config.port()),
             _ if UdpSockets::are_open_on(&link.holders(), config.udp_port)
-                || !matches!(attached_program_id(link.ifindex), Ok(Some(_))) =>
+                || xroce_share::program_on(link).is_none() =>
             {
                 (Backend::Udp, Some("the process that holds the interface uses them".to_owned()))
             }

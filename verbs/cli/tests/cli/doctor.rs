@@ -57,9 +57,9 @@ fn what_the_process_lacks_is_named() {
         (
             "XROCE_BACKEND=xdp prlimit --memlock=65536 setpriv --bounding-set -ipc_lock --inh-caps -all",
             "failure: locked_memory",
-            "--memlock=41943040",
+            "--memlock=35651584",
         ),
-        ("XROCE_QUEUES=1", "failure: queues: RoCE that arrives on queues 0,2-3", "dst-port 4791 action 1"),
+        ("XROCE_QUEUES=1", "failure: queues: RoCE that arrives on queues 0,2-3", "cannot steer by port"),
         ("XROCE_QUEUES=7", "failure: queues", "ethtool -L"),
     ] {
         assert_only(complaints(host, before, "eth0"), start, words);

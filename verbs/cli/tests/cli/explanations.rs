@@ -30,7 +30,7 @@ fn too_large_a_path_mtu_gets_the_largest_that_fits_and_the_link_mtu_needed() {
     require!("cc");
     let [host, _peer] = &veth_pair(Wire { mtu: 1500, queues: 1 });
     let output = finish(xroce_run(host, compile("mistakes")).arg("large_mtu")).succeeded();
-    assert_explains(&output, &["path MTU 4096", "largest that fits is 1024", "link MTU of 4180"]);
+    assert_explains(&output, &["path MTU 4096", "largest that fits is 1024", "link MTU of 4192"]);
 }
 
 #[test]

@@ -30,8 +30,9 @@ fn rping_reaches_udp_sockets_over_ipv4_and_af_xdp_over_ipv6() {
                     \"address add 2001:db8:7::${{end#*:}}/64 dev eth0 nodad\" | ip -n ${{end%:*}} -batch -
             done"
         ));
+        // A veth would pass a train whole, and the sandbox stops receiving at a frame beyond its MTU.
         let server = guest.spawn(&format!(
-            "ip netns exec peer{number} {XROCE:?} run --backend {backend} -d eth0 \\
+            "ip netns exec peer{number} {XROCE:?} run --backend {backend} --udp-trains off -d eth0 \\
                 sh -c 'LD_PRELOAD={listening:?}:$LD_PRELOAD exec {rping} {address} -s'"
         ));
         server.wait_for_line("rdma_listen has returned", GUEST_LIMIT);

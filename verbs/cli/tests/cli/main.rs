@@ -11,6 +11,7 @@ mod gvisor;
 mod inspection;
 mod memory;
 mod networks;
+mod nics;
 mod old_kernel;
 mod one_host;
 mod package;

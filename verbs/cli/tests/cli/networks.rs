@@ -142,7 +142,7 @@ fn addresses_beyond_the_gid_table_are_named_by_the_device_and_the_tools() {
     device.wait_for_line("no entry, and no RoCEv2", LIMIT);
     assert_dropped(hosts, "198.18.0.1", "198.18.0.150", "no_gid");
 
-    let complaint = "the 128 GIDs of eth0 are taken, so 198.18.0.136 and 16 more get no entry";
+    let complaint = "the 128 GIDs of eth0 are taken, so 198.18.0.135 and 17 more get no entry";
     assert_explains(&finish(host.command(XROCE).arg("status")).succeeded(), &[complaint]);
     assert!(finish(host.command(XROCE).args(["doctor", "eth0"])).stdout.contains(complaint));
     host.ip("route add 198.18.0.1 dev eth0 src 198.18.0.150");

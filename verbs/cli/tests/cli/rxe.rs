@@ -40,6 +40,12 @@ fn xroce_works_with_rxe_as_client_and_as_server() {
     }
     runs.run("udp: ICRCs".to_owned(), || capture.finish().check_icrc());
     runs.run("udp: interfaces".to_owned(), || crate::udp::it_serves_bonds_vlans_ipvlans_and_tunnels(&guest));
+    runs.run("bond".to_owned(), || {
+        crate::nics::a_connection_to_an_access_port_outlives_a_bonds_failover(&guest)
+    });
+    runs.run("priorities".to_owned(), || {
+        crate::nics::the_vlan_priority_is_the_one_that_linux_derives(&guest)
+    });
     runs.run("VLANs".to_owned(), || networks::vlans_work_against_rxe_and_the_wrong_one_is_named(&guest));
     assert!(runs.passed > 0 && runs.failed.is_empty(), "{} passed; failed: {:#?}", runs.passed, runs.failed);
 }

@@ -171,7 +171,8 @@ fn marked_packets_draw_cnps_in_their_own_class_and_the_sender_takes_those() {
     for (host, counter) in [(far, "marked_packets"), (near, "received_cnps")] {
         xroce_lab::eventually(counter, || {
             let stats = finish(host.command(XROCE).args(["stats", "--json"])).stdout;
-            serde_json::from_str::<Value>(&stats).is_ok_and(|it| it["devices"][0][counter].as_u64() > Some(0))
+            serde_json::from_str::<Value>(&stats)
+                .is_ok_and(|it| it["devices"][0]["counters"][counter].as_u64() > Some(0))
         });
     }
     let pcap = capture.finish();

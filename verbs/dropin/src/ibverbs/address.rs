@@ -7,6 +7,7 @@ use super::context::Context;
 use super::memory::Pd;
 use super::object::{Doomed, Object};
 use super::query::check_port;
+use super::rates;
 use crate::abi::sys::*;
 use crate::abi::{Code, Errno, MinusOne, Pointee, Result};
 
@@ -37,6 +38,7 @@ pub(crate) fn from_vector(vector: &ibv_ah_attr) -> Result<Address> {
     address.traffic_class = vector.grh.traffic_class;
     address.flow_label = vector.grh.flow_label;
     address.service_level = vector.sl;
+    address.static_rate_mbps = rates::mbps_of(vector.static_rate);
     Ok(address)
 }
 
@@ -53,7 +55,14 @@ pub(crate) fn to_vector(device: &Device, address: &Address) -> ibv_ah_attr {
         hop_limit: u8::MAX,
         traffic_class: address.traffic_class,
     };
-    ibv_ah_attr { grh, sl: address.service_level, is_global: 1, port_num: 1, ..Default::default() }
+    ibv_ah_attr {
+        grh,
+        sl: address.service_level,
+        static_rate: rates::code_of(address.static_rate_mbps),
+        is_global: 1,
+        port_num: 1,
+        ..Default::default()
+    }
 }
 
 fn reply_address(device: &Device, port: u8, completion: &ibv_wc, grh: &Grh) -> Result<Address> {

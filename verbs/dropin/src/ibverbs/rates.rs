@@ -32,6 +32,15 @@ const RATES: &[(ibv_rate, c_int, Option<c_int>)] = &[
     (IBV_RATE_1200_GBPS, 1_275_000, Some(480)),
 ];
 
+/// Zero, which is no limit, for any other code.
+pub(super) fn mbps_of(code: u8) -> u32 {
+    RATES.iter().find(|row| row.0 == u32::from(code)).map_or(0, |row| row.1 as u32)
+}
+
+pub(super) fn code_of(mbps: u32) -> u8 {
+    RATES.iter().find(|row| row.1 as u32 == mbps).map_or(IBV_RATE_MAX, |row| row.0) as u8
+}
+
 export! {
     "IBVERBS_1.0":
 
@@ -52,6 +61,6 @@ export! {
     }
 
     fn mbps_to_ibv_rate(mbps: c_int) -> OrZero<ibv_rate> {
-        Ok(RATES.iter().find(|row| row.1 == mbps).map_or(IBV_RATE_MAX, |row| row.0))
+        Ok(code_of(mbps as u32).into())
     }
 }

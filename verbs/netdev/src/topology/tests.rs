@@ -2,11 +2,19 @@ use super::*;
 
 /// Links are numbered from 1, and given as name, kind, master and addresses.
 fn topology(rows: &[(&str, Kind, Option<u32>, &[&str])]) -> Topology {
-    let mut topology = Topology { links: Vec::new(), addresses: Vec::new(), is_sandboxed: false };
+    let mut topology =
+        Topology { links: Vec::new(), addresses: Vec::new(), bridge_vlans: Vec::new(), is_sandboxed: false };
     for (ifindex, &(name, kind, master, addresses)) in (1..).zip(rows) {
         let mac = [ifindex as u8; 6];
         topology.links.push(Link { ifindex, name: name.to_owned(), kind, master, mac, ..Link::default() });
-        let address = |ip: &&str| Address { ifindex, ip: ip.parse().unwrap(), tentative: false };
+        let address = |ip: &&str| Address {
+            ifindex,
+            ip: ip.parse().unwrap(),
+            tentative: false,
+            is_link_scoped: ip.starts_with("fe80"),
+            is_deprecated: false,
+            is_secondary: false,
+        };
         topology.addresses.extend(addresses.iter().map(address));
     }
     topology
@@ -81,12 +89,28 @@ fn bonded(kind: Kind) -> Topology {
 }
 
 #[test]
-fn only_the_active_port_of_a_bond_suits_af_xdp() {
-    let bonded = bonded(Kind::ActiveBackupBond { active: Some(1) });
+fn an_active_backup_bond_is_one_device_by_any_name_with_its_active_port_first() {
+    let bonded = bonded(Kind::ActiveBackupBond { active: Some(2) });
     assert_eq!(addresses(&bonded, "eth0"), ["198.18.0.1 bond0 None", "198.18.7.1 bond0.7 Some(7)"]);
-    for name in ["eth1", "bond0", "bond0.7"] {
-        assert!(refusal(&bonded, name).ends_with("use eth0 instead"), "{name}");
+    for name in ["eth0", "eth1", "bond0", "bond0.7"] {
+        let state = bonded.state(bonded.device(name).unwrap()).unwrap();
+        let ports: Vec<_> = state.netdevs.iter().map(|it| &*it.name).collect();
+        assert_eq!((&*state.name, &ports[..], state.xdp_obstacle), ("bond0", &["eth1", "eth0"][..], None));
     }
+}
+
+#[test]
+fn a_port_of_a_vlan_aware_bridge_has_each_address_as_it_tags_that_vlan() {
+    let mut bridged = topology(&[
+        ("eth0", Kind::Ethernet, Some(2), &[]),
+        ("br0", Kind::Bridge { is_vlan_aware: true }, None, &["198.18.1.1"]),
+        ("br0.7", Kind::Vlan { parent: 2, id: 7 }, None, &["198.18.7.1"]),
+        ("br0.8", Kind::Vlan { parent: 2, id: 8 }, None, &["198.18.8.1"]),
+    ]);
+    let vlan = |(ifindex, id, is_default)| BridgeVlan { ifindex, id, is_default, is_untagged: is_default };
+    bridged.bridge_vlans =
+        [(2, 1, true), (2, 7, false), (2, 8, false), (1, 7, true), (1, 1, false)].map(vlan).into();
+    assert_eq!(addresses(&bridged, "eth0"), ["198.18.7.1 br0.7 None", "198.18.1.1 br0 Some(1)"]);
 }
 
 #[test]

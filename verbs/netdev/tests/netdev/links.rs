@@ -47,6 +47,37 @@ fn an_address_is_not_listed_while_it_is_tentative() {
 }
 
 #[test]
+fn the_primary_address_is_one_that_routes_and_lasts() {
+    require!();
+    let [a, _b] = veth_pair(Wire::default());
+    a.ip("-4 address flush dev eth0");
+    for address in ["169.254.7.7/16", "198.19.0.1/24 scope link", "2001:db8::77/64 nodad preferred_lft 0"] {
+        a.ip(&format!("address add dev eth0 {address}"));
+        assert_eq!(open(&a, "eth0").state().addresses[0].ip, a.ipv6, "{address}");
+    }
+}
+
+#[test]
+fn an_interface_with_hundreds_of_names_is_found_and_followed() {
+    require!();
+    let [a, _b] = veth_pair(Wire::default());
+    a.sh("for n in $(seq 450); do printf 'link property add dev eth0 altname n%0120d\\n' $n; done | ip -batch -");
+    let interface = open(&a, "eth0");
+    a.ip("link set eth0 mtu 2000");
+    eventually("the MTU", || interface.state().mtu == 2000);
+}
+
+#[test]
+fn a_change_of_channels_is_reported() {
+    require!("ethtool");
+    let [a, _b] = veth_pair(Wire { queues: 4, ..Wire::default() });
+    let interface = open(&a, "eth0");
+    let changes = changes(&interface);
+    a.sh("ethtool -L eth0 rx 2");
+    next(&changes, |state| state.receive_queues == 2);
+}
+
+#[test]
 fn an_unusable_interface_says_what_to_do() {
     require!();
     let [a, b] = veth_pair(Wire::default());

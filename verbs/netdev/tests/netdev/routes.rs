@@ -1,4 +1,6 @@
-use xroce_lab::{Bridge, LIMIT, Router, Wire, require, veth_pair};
+use xroce_lab::{Bridge, LIMIT, Router, Wire, eventually, require, veth_pair};
+
+use xroce_netdev::Flow;
 
 use crate::{assert_says, ip, open};
 
@@ -46,6 +48,46 @@ fn a_routed_peer_is_reached_through_the_gateway_with_the_routes_hop_limit() {
         assert_eq!((route.next_hop.ip(), route.hop_limit), (ip(gateway), hop_limit), "{destination}");
         assert_eq!(route.next_hop.wait(LIMIT).unwrap(), [2, 0, 0, 0, 0, 0xfe]);
     }
+}
+
+#[test]
+fn rules_and_ecmp_go_by_the_flow_and_a_route_has_its_own_mtu() {
+    require!();
+    let [a, _b] = veth_pair(Wire::default());
+    a.sysctl("net/ipv4/fib_multipath_hash_policy", "1");
+    a.sh("ip route add 198.19.0.0/24 mtu 1500 nexthop via 198.18.0.10 nexthop via 198.18.0.11
+        ip route add default via 198.18.0.12 table 12; ip rule add ipproto udp dport 4792 table 12
+        ip route add default via 198.18.0.13 table 13; ip rule add tos 0x10 table 13");
+    let interface = open(&a, "eth0");
+    let route = |traffic_class, source_port, destination_port| {
+        interface
+            .route_from(None, ip("198.19.0.1"), Flow { traffic_class, source_port, destination_port })
+            .unwrap()
+    };
+    let gateways: std::collections::BTreeSet<_> =
+        (0..64).map(|n| route(0, 0xc000 + n, 4791).next_hop.ip()).collect();
+    assert_eq!(gateways, [ip("198.18.0.10"), ip("198.18.0.11")].into());
+    assert_eq!(
+        [route(0, 1, 4792), route(0x10, 1, 4791)].map(|it| it.next_hop.ip()),
+        [ip("198.18.0.12"), ip("198.18.0.13")]
+    );
+    assert_eq!([route(0, 1, 4791), route(0, 1, 4792)].map(|it| it.mtu), [1500, 4200]);
+}
+
+#[test]
+fn a_next_hop_follows_its_route_and_its_rules() {
+    require!();
+    let (_bridge, [a, b, c]) = Bridge::with_hosts(Wire::default());
+    a.ip("route add default via 198.18.0.2");
+    let interface = open(&a, "eth0");
+    let [moved, staying] =
+        ["198.19.0.1", "198.19.0.2"].map(|peer| interface.route(None, ip(peer)).unwrap().next_hop);
+    assert_eq!(moved.wait(LIMIT).unwrap(), b.mac);
+    a.ip("route add 198.19.0.1 via 198.18.0.3");
+    eventually("the new gateway", || moved.mac() == Some(c.mac));
+    a.sh("ip route add default via 198.18.0.2 table 7; ip rule add to 198.19.0.1 table 7");
+    eventually("the old one", || moved.mac() == Some(b.mac));
+    assert_eq!((staying.mac(), staying.ip()), (Some(b.mac), b.ipv4.into()));
 }
 
 #[test]

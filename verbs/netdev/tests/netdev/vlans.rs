@@ -33,7 +33,14 @@ fn the_tag_follows_the_route() {
     let vlan = open(&a, "eth0.7");
     let state = vlan.state();
     assert_eq!((&*state.name, &state.addresses[0]), ("eth0", &route.source));
-    assert_eq!(parent.route_from(&state.addresses[1], b.link_local.into()).unwrap().source.vlan, Some(7));
+    assert_eq!(
+        parent
+            .route_from(Some(&state.addresses[1]), b.link_local.into(), Default::default())
+            .unwrap()
+            .source
+            .vlan,
+        Some(7)
+    );
     assert_says(vlan.route(None, ip("198.18.7.9")).unwrap().next_hop.wait(LIMIT), "on eth0.7 (VLAN 7)");
 
     a.ip("link delete eth0.7");
@@ -42,14 +49,17 @@ fn the_tag_follows_the_route() {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn af_xdp_is_sent_to_a_bonds_active_port() {
+fn a_bond_and_its_port_are_one_device() {
     let [a, b] = veth_pair(Wire::default());
     a.sh("ip address flush dev eth0; ip link set eth0 down
           ip link add bond7 up type bond mode active-backup; ip link set eth0 master bond7
           ip address add 198.18.0.1/24 dev bond7");
     a.wait_for_carrier("bond7");
-    assert!(open(&a, "bond7").state().xdp_obstacle.unwrap().contains("use eth0 instead"));
-    let port = open(&a, "eth0");
+    let (bond, port) = (open(&a, "bond7").state(), open(&a, "eth0"));
+    assert_eq!(
+        (&bond.xdp_obstacle, &*bond.netdev().name, port.state().ifindex),
+        (&None, "eth0", bond.ifindex)
+    );
     assert_eq!(port.route(None, b.ipv4.into()).unwrap().next_hop.wait(LIMIT).unwrap(), b.mac);
 
     a.sh("ip link add bond8 type bond mode balance-xor; ip link add eth1 master bond8 type veth peer name eth2");

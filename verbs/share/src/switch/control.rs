@@ -39,14 +39,18 @@ impl SwitchControl {
 
     /// Closes every port. Frames for the network are counted and dropped until there are new ones.
     pub fn remove_ports(&self) {
-        for id in 0..self.0.workers() {
-            // A queue takes milliseconds to close, so the worker is not the one to do it.
-            drop(self.rewire(id, |link, sink| {
-                let mut ports = std::mem::take(&mut link.nic.ports);
-                ports.iter_mut().for_each(|port| link.close(&mut **port, sink));
-                ports
-            }));
-        }
+        (0..self.0.workers()).for_each(|worker| self.arrange_ports(worker, Vec::new()));
+    }
+
+    /// Leaves a worker the ports in these places, in this order, and closes its others. It sends on the first.
+    pub fn arrange_ports(&self, worker: usize, order: Vec<usize>) {
+        // A queue takes milliseconds to close, so the worker is not the one to do it.
+        drop(self.rewire(worker, move |link, sink| {
+            let mut ports: Vec<_> = link.nic.ports.drain(..).map(Some).collect();
+            link.nic.ports.extend(order.iter().filter_map(|&place| ports.get_mut(place)?.take()));
+            ports.iter_mut().flatten().for_each(|port| link.close(&mut **port, sink));
+            ports
+        }));
     }
 
     /// Adds a lane to the peer that has `block`.

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use xroce_datapath::wire::Qpn;
+use xroce_datapath::wire::{Mtu, Qpn};
 
 use super::connection::{Connection, Path, State};
 use super::grace::Grace;
@@ -32,6 +32,7 @@ pub(super) struct Context {
     pub notices: VecDeque<(CommunicationId, Notice)>,
     /// The connections whose last word may have changed.
     pub changed: BTreeSet<CommunicationId>,
+    pub refused_mtu: Option<(Path, Mtu, Mtu)>,
     pub counters: Counters,
 }
 

@@ -111,8 +111,10 @@ impl Manager {
             }
         };
         let ids = Ids { sender, receiver: CommunicationId::UNKNOWN };
-        let mut connection =
-            Connection { queue_pair, ..Connection::new(state, path, ids, self.random.u64(..)) };
+        let mut connection = Connection {
+            queue_pair,
+            ..Connection::new(state, path.marked_as(route), ids, self.random.u64(..))
+        };
         self.context.send_until_answered(now, &mut connection, body, Retry::REQUEST);
         self.connections.insert(sender, connection);
         Ok(sender)
@@ -273,6 +275,11 @@ impl Manager {
     pub fn next_deadline(&self) -> Option<Instant> {
         let retry = self.context.deadlines.first().map(|&(deadline, _)| deadline);
         retry.into_iter().chain(self.context.grace.next_deadline()).min()
+    }
+
+    /// The way of a request that was just refused for its MTU, what it asked for, and the largest that fits.
+    pub fn poll_refused_mtu(&mut self) -> Option<(Path, Mtu, Mtu)> {
+        self.context.refused_mtu.take()
     }
 
     pub fn poll_transmit(&mut self) -> Option<Transmit> {

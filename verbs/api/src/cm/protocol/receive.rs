@@ -114,6 +114,7 @@ impl Manager {
 
     fn handle_request(&mut self, arrival: Arrival, request: Req) {
         let Req { sender, offer, psn, route, .. } = request;
+        let arrival = Arrival { path: arrival.path.marked_as(route), ..arrival };
         let fingerprint = u64::from(offer.queue_pair.get()) << 24 | u64::from(psn.get());
         let origin = Origin { peer: arrival.path.remote, id: sender, fingerprint };
         let refusal = |reason| {
@@ -129,6 +130,7 @@ impl Manager {
         } else if !request.reliable {
             Some(refusal(RejectReason::INVALID_TRANSPORT))
         } else if route.mtu > self.largest_mtu {
+            self.context.refused_mtu = Some((arrival.path, route.mtu, self.largest_mtu));
             Some(Rej { detail: Detail::LargestMtu(self.largest_mtu), ..refusal(RejectReason::INVALID_MTU) })
         } else {
             None

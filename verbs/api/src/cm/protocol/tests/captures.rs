@@ -142,7 +142,7 @@ fn request_from_a_hardware_adapter_is_admitted() {
     let (now, mut server) = (Instant::now(), manager(1));
     server.listen(now, Binding { port: 0x6b13, ..binding(PortSpace::Tcp) }, 0);
     let (local, remote) = ([192, 170, 1, 50].into(), [192, 170, 1, 2].into());
-    server.handle_datagram(now, Path { local, remote, gid_index: 0 }, req);
+    server.handle_datagram(now, Path::new(local, remote, 0), req);
 
     let (id, Notice::Requested { remote_port: 0xaffa, .. }) = server.poll_notice().unwrap() else { panic!() };
     let terms = server.terms(id).unwrap();

@@ -17,7 +17,8 @@ fn both_sides_end_up_with_mirrored_terms() {
     link.deliver();
     let (server, notice) = link.last_notice(SERVER);
     let (listener, seen) = (binding(PortSpace::Tcp), Offer { private_data: padded(b"hello", 56), ..asked });
-    assert_eq!(notice, Notice::Requested { listener, path: path(SERVER), remote_port: 40_000, offer: seen });
+    let path = Path { traffic_class: 106, service_level: 3, ..path(SERVER) };
+    assert_eq!(notice, Notice::Requested { listener, path, remote_port: 40_000, offer: seen });
     let granted = Offer { responder_resources: 8, initiator_depth: 3, rnr_retry_count: 6, ..offer(20) };
     link.sides[SERVER].accept(link.now, server, granted).unwrap();
     link.deliver();
@@ -35,7 +36,7 @@ fn both_sides_end_up_with_mirrored_terms() {
 fn ipv6_addresses_survive_the_wire() {
     let (local, remote) = ("2001:db8::1".parse().unwrap(), "fe80::2".parse().unwrap());
     let mut client = manager(1);
-    let path = Path { local, remote, gid_index: 2 };
+    let path = Path::new(local, remote, 2);
     client.connect(Instant::now(), PortSpace::Tcp, path, (1, 2), ROUTE, offer(5)).unwrap();
     let [Body::Req(request)] = &sent(&mut client)[..] else { panic!("one REQ") };
     let addressing = request.addressing.unwrap();

@@ -28,7 +28,7 @@ const ROUTE: Route = Route {
 };
 
 fn path(side: usize) -> Path {
-    Path { local: ADDRESSES[side], remote: ADDRESSES[1 - side], gid_index: 0 }
+    Path::new(ADDRESSES[side], ADDRESSES[1 - side], 0)
 }
 
 fn binding(space: PortSpace) -> Binding {
