@@ -45,9 +45,12 @@ impl Printer {
     }
 }
 
-/// Unlike `println!`, this does not panic when the reader has gone.
+/// A reader that has had enough does not end the run, which the peer and the exit status depend on.
 pub fn print(text: impl Display) -> Result<()> {
-    writeln!(io::stdout(), "{text}").map_err(|error| {
-        Error::new(format!("cannot write the results: {error}; check where standard output leads"))
-    })
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(format!("cannot write the results: {error}; check where standard output leads")))
+        }
+        _ => Ok(()),
+    }
 }

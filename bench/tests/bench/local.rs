@@ -22,6 +22,16 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
 
+#[test]
+fn a_run_outlasts_its_reader_but_not_a_full_disk() {
+    let run = |output: std::process::Stdio| {
+        let arguments = "write-bw --local --link memory -n 5".split(' ');
+        Command::new(BENCH).args(arguments).stdout(output).output().unwrap().status.success()
+    };
+    let unread = std::io::pipe().unwrap().1;
+    assert!(run(unread.into()) && !run(std::fs::File::create("/dev/full").unwrap().into()));
+}
+
 fn verify_every_test(link: &str) {
     let _processors = exclusive();
     for test in all_tests() {

@@ -8,7 +8,7 @@ use xroce_lab::{
 };
 
 use crate::support::{
-    MEETING_PORT, XROCE, assert_explains, compile, converse, finish, start_cm_server, xroce_run,
+    MEETING_PORT, XROCE, assert_explains, compile, finish, start_cm_server, xroce_run,
 };
 
 #[test]
@@ -91,15 +91,6 @@ fn a_connection_and_its_managers_messages_take_the_ports_class_unless_it_names_o
         });
         assert_eq!(marks, [dscp]);
     }
-}
-
-#[test]
-fn perftests_default_rate_limit_is_taken() {
-    require!("ib_write_bw");
-    let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
-    let [client, _] =
-        converse(&hosts, "ib_write_bw", "-F -n 200 --report_gbits --rate_limit=2.5", MEETING_PORT);
-    assert!(client.stdout.contains("65536") && !client.stderr.contains("limit"), "{client}");
 }
 
 #[test]

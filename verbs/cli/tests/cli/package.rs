@@ -45,7 +45,7 @@ fn the_unit_starts_without_carrier_restarts_under_a_connection_and_returns_with_
     guest.sh("ip -n peer link set far up");
     let server = guest.spawn(&format!("exec ip netns exec peer {:?}/{bench} -d far", target_dir()));
     guest.sh("until ip netns exec peer ss -ltn | grep -q 18515; do sleep 0.1; done");
-    let client = guest.spawn(&format!("exec {member} {bench} -d wire --verify -s 4000 -D 40 198.18.40.2"));
+    let client = guest.spawn(&format!("exec {member} {bench} -d wire --verify -s 4000 -D 90 198.18.40.2"));
     let flow = "count() { cat /sys/class/net/wire/statistics/tx_packets; }; start=$(count)
         until (($(count) > start + 200)); do sleep 0.2; done";
     for (start, command) in [(2, "restart"), (3, "kill -s KILL")] {
