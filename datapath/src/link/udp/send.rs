@@ -25,8 +25,8 @@ pub(super) const SOURCE_PORTS: usize = 8;
 /// What every kernel takes in one train.
 const TRAIN_DATAGRAMS: u16 = 64;
 const TRAIN_BYTES: usize = 65_507;
-/// With this much queued, it leaves as soon as a train ends, while it is still in the cache.
-const EAGER_BYTES: usize = 32 << 10;
+/// With this much queued, it leaves as soon as a train ends, while it is still in the second-level cache.
+const EAGER_BYTES: usize = 128 << 10;
 const EAGER_DATAGRAMS: usize = 192;
 /// Where the first datagram goes.
 const START: usize = 64;
