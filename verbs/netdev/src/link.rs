@@ -3,10 +3,11 @@
 use std::io;
 use std::net::IpAddr;
 
+use netlink_packet_core::Emitable;
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
-use netlink_packet_route::address::{AddressMessage, AddressMessageBuffer};
-use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkMessage, LinkMessageBuffer};
+use netlink_packet_route::address::{AddressHeader, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkHeader, LinkMessage};
 use xroce_datapath::netdev::Mac;
 use xroce_datapath::netdev::netlink::{Attributes, Netlink};
 
@@ -94,9 +95,9 @@ impl Link {
     }
 
     pub fn parse(payload: &[u8]) -> Option<Self> {
-        let message = LinkMessageBuffer::new_checked(payload).ok()?;
-        let attributes = Attributes(message.payload());
-        let has = |flags: i32| message.flags() & flags as u32 == flags as u32;
+        let header = LinkHeader::parse(payload).ok()?;
+        let attributes = Attributes(&payload[header.buffer_len()..]);
+        let has = |flags: i32| header.flags.bits() & flags as u32 == flags as u32;
         let alternative_names = attributes.get(libc::IFLA_PROP_LIST).all(libc::IFLA_ALT_IFNAME);
         let ipv6_settings =
             attributes.get(libc::IFLA_AF_SPEC).get(libc::AF_INET6 as u16).get(IFLA_INET6_CONF);
@@ -115,10 +116,10 @@ impl Link {
             egress_map,
             is_hardware: !attributes.get(libc::IFLA_PARENT_DEV_NAME).0.is_empty(),
             may_retrain: has(libc::IFF_UP) && attributes.get(libc::IFLA_CARRIER_UP_COUNT).u32() > Some(0),
-            ifindex: message.link_index(),
+            ifindex: header.index,
             name: attributes.get(libc::IFLA_IFNAME).text(),
             alternative_names: alternative_names.map(Attributes::text).collect(),
-            kind: match message.link_layer_type() {
+            kind: match u16::from(header.link_layer_type) {
                 libc::ARPHRD_ETHER => ethernet_kind(attributes),
                 libc::ARPHRD_LOOPBACK => Kind::Loopback,
                 _ => Kind::NotEthernet,
@@ -168,13 +169,14 @@ impl BridgeVlan {
     }
 
     fn parse(payload: &[u8]) -> Option<Vec<Self>> {
-        let message = LinkMessageBuffer::new_checked(payload).ok()?;
-        let rows = Attributes(message.payload()).get(libc::IFLA_AF_SPEC).all(IFLA_BRIDGE_VLAN_INFO);
+        let header = LinkHeader::parse(payload).ok()?;
+        let rows =
+            Attributes(&payload[header.buffer_len()..]).get(libc::IFLA_AF_SPEC).all(IFLA_BRIDGE_VLAN_INFO);
         let vlan = |row: [u8; 4]| {
             let [flags, id]: [u16; 2] = zerocopy::transmute!(row);
             let (is_default, is_untagged) =
                 (flags & BRIDGE_VLAN_INFO_PVID != 0, flags & BRIDGE_VLAN_INFO_UNTAGGED != 0);
-            Self { ifindex: message.link_index(), id, is_default, is_untagged }
+            Self { ifindex: header.index, id, is_default, is_untagged }
         };
         Some(rows.filter_map(Attributes::array).map(vlan).collect())
     }
@@ -226,16 +228,16 @@ impl Address {
     }
 
     pub fn parse(payload: &[u8]) -> Option<Self> {
-        let message = AddressMessageBuffer::new_checked(payload).ok()?;
-        let attributes = Attributes(message.payload());
+        let header = AddressHeader::parse(payload).ok()?;
+        let attributes = Attributes(&payload[header.buffer_len()..]);
         // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
         let ip = attributes.get(libc::IFA_LOCAL).ip().or(attributes.get(libc::IFA_ADDRESS).ip())?;
-        let has = |flags| u32::from(message.flags()) & flags != 0;
+        let has = |flags| u32::from(header.flags.bits()) & flags != 0;
         Some(Self {
-            ifindex: message.index(),
+            ifindex: header.index,
             ip,
             tentative: has(libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED),
-            is_link_scoped: message.scope() == libc::RT_SCOPE_LINK
+            is_link_scoped: u8::from(header.scope) == libc::RT_SCOPE_LINK
                 || matches!(ip, IpAddr::V4(ip) if ip.is_link_local()),
             is_deprecated: has(libc::IFA_F_DEPRECATED),
             is_secondary: has(libc::IFA_F_SECONDARY),

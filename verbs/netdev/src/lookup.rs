@@ -3,9 +3,9 @@
 use std::io;
 use std::net::IpAddr;
 
-use netlink_packet_core::DefaultNla;
+use netlink_packet_core::{DefaultNla, Emitable};
 use netlink_packet_route::RouteNetlinkMessage::GetRoute;
-use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteMessageBuffer};
+use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteMessage};
 use xroce_datapath::netdev::netlink::{Attributes, Netlink};
 
 use crate::LocalAddress;
@@ -48,13 +48,13 @@ pub(crate) struct Answer {
 
 impl Answer {
     fn parse(payload: &[u8]) -> Option<Self> {
-        let message = RouteMessageBuffer::new_checked(payload).ok()?;
-        let attributes = Attributes(message.payload());
+        let header = RouteHeader::parse(payload).ok()?;
+        let attributes = Attributes(&payload[header.buffer_len()..]);
         // A gateway of the other family comes behind two bytes that name it.
         let via = attributes.get(RTA_VIA).0.get(2..).and_then(|address| Attributes(address).ip());
         let hop_limit = attributes.get(libc::RTA_METRICS).get(RTAX_HOPLIMIT).u32();
         Some(Self {
-            kind: message.kind(),
+            kind: header.kind.into(),
             ifindex: attributes.get(libc::RTA_OIF).u32().unwrap_or(0),
             gateway: attributes.get(libc::RTA_GATEWAY).ip().or(via),
             preferred_source: attributes.get(libc::RTA_PREFSRC).ip(),

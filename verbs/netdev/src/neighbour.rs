@@ -9,11 +9,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_core::{Emitable, NLM_F_CREATE};
 use netlink_packet_route::RouteNetlinkMessage::{GetNeighbour, NewNeighbour};
 use netlink_packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourMessageBuffer,
-    NeighbourState,
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourHeader, NeighbourMessage, NeighbourState,
 };
 use rustix::net::SendFlags;
 use xroce_datapath::netdev::netlink::{Attributes, Netlink};
@@ -62,10 +61,10 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub fn parse(payload: &[u8]) -> Option<Self> {
-        let message = NeighbourMessageBuffer::new_checked(payload).ok()?;
-        let attributes = Attributes(message.payload());
-        let state = message.state();
-        let maintained = message.flags() & libc::NTF_EXT_LEARNED != 0
+        let header = NeighbourHeader::parse(payload).ok()?;
+        let attributes = Attributes(&payload[header.buffer_len()..]);
+        let state = u16::from(header.state);
+        let maintained = header.flags.bits() & libc::NTF_EXT_LEARNED != 0
             || attributes.get(NDA_FLAGS_EXT).u32().is_some_and(|flags| flags != 0);
         let status = match state {
             _ if maintained || state & (libc::NUD_PERMANENT | libc::NUD_NOARP) != 0 => Status::Static,
@@ -74,10 +73,10 @@ impl Entry {
             _ => Status::Unknown,
         };
         // A bridge's forwarding entries come by the same messages.
-        let is_ip = matches!(message.family().into(), libc::AF_INET | libc::AF_INET6);
+        let is_ip = matches!(u8::from(header.family).into(), libc::AF_INET | libc::AF_INET6);
         let ip = attributes.get(libc::NDA_DST).ip().filter(|_| is_ip)?;
         let mac = attributes.get(libc::NDA_LLADDR).array().filter(|_| status != Status::Unknown);
-        Some(Self { key: Key { ifindex: message.ifindex(), ip }, status, mac })
+        Some(Self { key: Key { ifindex: header.ifindex, ip }, status, mac })
     }
 }
 

@@ -67,7 +67,13 @@ fn run(mut input: Input) {
     let (mut splitter, mut left, mut packets) =
         (Splitter::new(holder.clone(), ROCE_UDP_PORT), 0..memory.len(), Packets(Vec::new()));
     while !left.is_empty() {
-        splitter.take_run(&table, &arrival, (&memory, &mut left), (&mut packets, &mut Drops::default()), false);
+        splitter.take_run(
+            &table,
+            &arrival,
+            (&memory, &mut left),
+            (&mut packets, &mut Drops::default()),
+            false,
+        );
     }
     let (mut splitter, mut left, mut frames) =
         (Splitter::new(holder, ROCE_UDP_PORT), 0..memory.len(), Vec::new());

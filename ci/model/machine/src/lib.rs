@@ -40,6 +40,10 @@ pub mod sync {
 pub mod thread {
     pub use loom::thread::{JoinHandle, yield_now};
 
+    pub fn sleep(_: core::time::Duration) {
+        yield_now();
+    }
+
     pub fn spawn<T: 'static>(body: impl FnOnce() -> T + 'static) -> JoinHandle<T> {
         crate::atomic::end_solitude();
         loom::thread::spawn(body)

@@ -84,8 +84,13 @@ impl Engine {
         let (mailboxes, (sender, receiver)) =
             (Arc::new(Mailboxes::new(1).unwrap()), crossbeam_channel::unbounded());
         let workers = [Mutex::new(Worker::new(parts, receiver, &mailboxes)).into()].into();
-        let shared =
-            Shared { workers, commands: [sender].into(), mailboxes, stopping: AtomicBool::new(false), is_abandoned: AtomicBool::new(false) };
+        let shared = Shared {
+            workers,
+            commands: [sender].into(),
+            mailboxes,
+            stopping: AtomicBool::new(false),
+            is_abandoned: AtomicBool::new(false),
+        };
         Self { mode, shared: Arc::new(shared) }
     }
 

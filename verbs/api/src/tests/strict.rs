@@ -21,6 +21,7 @@ const TIMEOUT: Nanos = Nanos::millis(4);
 const RNR_WAIT: Nanos = Nanos::micros(100);
 
 type Parcel = (Header, Vec<u8>);
+type Losses = dyn FnMut(&Header, usize) -> bool;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
@@ -39,7 +40,7 @@ pub struct StrictPeer {
     pub memory: Vec<u8>,
     pub tally: Tally,
     /// Is shown each packet in either direction, with its count from the first PSN.
-    loses: Box<dyn FnMut(&Header, usize) -> bool>,
+    loses: Box<Losses>,
     arriving: VecDeque<(Instant, Parcel)>,
     requester: Requester,
     responder: Responder,

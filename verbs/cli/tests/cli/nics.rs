@@ -7,9 +7,7 @@ use xroce_lab::{
     Bridge, GUEST_LIMIT, Guest, Kernel, LIMIT, Process, Wire, binary, exclusive, require, veth_pair,
 };
 
-use crate::support::{
-    MEETING_PORT, XROCE, assert_explains, compile, finish, start_cm_server, xroce_run,
-};
+use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, start_cm_server, xroce_run};
 
 #[test]
 #[ignore = "it fetches a newer kernel and QEMU, and takes minutes"]
@@ -96,8 +94,22 @@ fn a_connection_and_its_managers_messages_take_the_ports_class_unless_it_names_o
 #[test]
 fn an_interface_that_returns_is_listened_on_again() {
     require!("cc");
-    let [host, _peer] = &veth_pair(Wire::default());
-    finish(xroce_run(host, compile("returning")).arg(host.ipv4.to_string())).succeeded();
+    let (_alone, [host, _peer]) = (exclusive(), &veth_pair(Wire::default()));
+    let mut program = xroce_run(host, compile("returning"));
+    let output = finish(program.env("XROCE_CPUS", "0").arg(host.ipv4.to_string())).succeeded();
+    assert!(!output.stderr.contains("another worker"), "{output}");
+}
+
+#[test]
+fn a_listener_has_a_request_step_down_to_its_routes_mtu() {
+    require!("cc", "rping");
+    let [client, server] = &veth_pair(Wire::default());
+    server.ip(&format!("route add {} dev eth0 mtu 1500", client.ipv4));
+    let rping = format!("-V -C 2 -S 9000 -a {}", server.ipv4);
+    let listener = start_cm_server(&mut xroce_run(server, "env"), &format!("rping -s {rping}"));
+    let output = finish(xroce_run(client, "rping").args(["-c", "-v"]).args(rping.split(' '))).succeeded();
+    assert!(output.stdout.contains("rdma-ping-1:"), "{output}");
+    assert_explains(&listener.succeed(LIMIT), &["path MTU 4096, where 1024 is the most"]);
 }
 
 #[test]

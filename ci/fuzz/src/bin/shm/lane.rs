@@ -166,8 +166,14 @@ impl Device {
 
     fn connect(&self, end: usize) {
         let (envelope, next_hop) = (Envelope::new(flow(host(), host())), NextHop::fixed(host().ip(), [0; 6]));
-        let path =
-            Path { envelope, next_hop, local: true, static_rate_kbps: 0, interface: "lo".into(), audience: Default::default() };
+        let path = Path {
+            envelope,
+            next_hop,
+            local: true,
+            static_rate_kbps: 0,
+            interface: "lo".into(),
+            audience: Default::default(),
+        };
         let settings = Settings {
             path: Some(Arc::new(path)),
             peer: Qpn::new((u32::from(PEER_BLOCK) + end as u32) << 16 | 16),
