@@ -185,8 +185,9 @@ pub fn the_vlan_priority_is_the_one_that_linux_derives(guest: &Guest) {
         ip netns exec class1 ping -c 1 -w 20 198.18.31.2"#);
     for (class, priority) in [(106, ", p 3,"), (24, ", p 5,")] {
         for backend in ["udp", "xdp"] {
+            // Only a ConnectRequest counts, and not the last word of the run before, which was killed.
             let tcpdump =
-                guest.spawn("exec ip netns exec class2 tcpdump --immediate-mode -enc 1 -i port vlan and udp");
+                guest.spawn("exec ip netns exec class2 tcpdump --immediate-mode -enc 1 -i port 'vlan and udp[44:2] = 0x10'");
             tcpdump.wait_for_line("listening on", GUEST_LIMIT);
             let _request = guest.spawn(&format!(
                 "exec ip netns exec class1 {XROCE:?} run --backend {backend} --traffic-class {class} -d vlan \
