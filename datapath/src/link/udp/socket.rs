@@ -22,6 +22,9 @@ pub(super) const CALL_TRAINS: usize = 16;
 /// Holds whatever one datagram or train can.
 pub(super) const BUFFER_BYTES: usize = 1 << 16;
 
+/// The IPv4 time to live that a socket must have, to send.
+pub(super) const USUAL_HOPS: c_int = 64;
+
 /// A train or a lone datagram that is to be sent.
 pub(super) struct Departure<'a> {
     pub flow: &'a Addressing,
@@ -237,8 +240,11 @@ impl Departure<'_> {
         let [class, hops] = [flow.traffic_class, flow.hop_limit].map(c_int::from);
         if flow.framing == Framing::Ipv4 {
             add(SOL_IP, libc::IP_PKTINFO, &[ifindex, &ipv4_of(flow.source), &[0; 4]]);
-            add(SOL_IP, libc::IP_TOS, &[class.as_bytes()]);
-            add(SOL_IP, libc::IP_TTL, &[hops.as_bytes()]);
+            // With no more than that note, the kernel allocates nothing for them.
+            if (class, hops) != (0, USUAL_HOPS) {
+                add(SOL_IP, libc::IP_TOS, &[class.as_bytes()]);
+                add(SOL_IP, libc::IP_TTL, &[hops.as_bytes()]);
+            }
         } else {
             add(SOL_IPV6, libc::IPV6_PKTINFO, &[&flow.source.octets(), ifindex]);
             add(SOL_IPV6, libc::IPV6_TCLASS, &[class.as_bytes()]);

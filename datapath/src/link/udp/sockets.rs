@@ -15,7 +15,7 @@ use super::error::UdpError;
 use super::guard::Guard;
 use super::receive::Receiver;
 use super::send::{Outlets, SOURCE_PORTS, Sender};
-use super::socket::Socket;
+use super::socket::{Socket, USUAL_HOPS};
 use super::split::Splitter;
 use super::table::{Holder, Published, Table, View};
 use crate::descriptors::option;
@@ -211,6 +211,8 @@ fn outlet(report: &UdpReport) -> io::Result<(Socket, u16)> {
     if report.has_ipv4_icrc {
         forbid_fragments(&socket)?;
     }
+    socket.set(SOL_IP, libc::IP_TTL, USUAL_HOPS)?;
+    socket.set(SOL_IP, libc::IP_MULTICAST_TTL, USUAL_HOPS)?;
     // This host's members of a group get their copies through shared memory.
     socket.set(SOL_IP, libc::IP_MULTICAST_LOOP, 0)?;
     socket.set(SOL_IPV6, libc::IPV6_MULTICAST_LOOP, 0)?;
