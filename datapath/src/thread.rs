@@ -32,6 +32,11 @@ pub fn running() -> u32 {
     running_of(RUNNING.load(SeqCst))
 }
 
+/// Confines the calling thread to a core, and returns whether it could. A core may be offline, or outside the cpuset.
+pub fn pin(core: usize) -> bool {
+    core < libc::CPU_SETSIZE as usize && core_affinity::set_for_current(core_affinity::CoreId { id: core })
+}
+
 fn running_of(word: u64) -> u32 {
     if word >> u32::BITS == std::process::id().into() { word as u32 } else { 0 }
 }

@@ -1,15 +1,5 @@
 //! What the checked files name, and no model depends on.
 
-pub const CPU_SETSIZE: i32 = 1;
-
-pub struct CoreId {
-    pub id: usize,
-}
-
-pub fn set_for_current(_: CoreId) -> bool {
-    true
-}
-
 pub type FxHashMap<K, V> = std::collections::HashMap<K, V>;
 
 pub mod link {

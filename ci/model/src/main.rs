@@ -10,7 +10,6 @@
 // The linked files offer more than the models use.
 #![allow(dead_code)]
 
-extern crate self as core_affinity;
 extern crate self as crossbeam_channel;
 extern crate self as crossbeam_queue;
 extern crate self as crossbeam_utils;

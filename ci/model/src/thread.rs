@@ -32,6 +32,10 @@ pub fn spawn(_name: String, body: impl FnOnce() + Send + 'static) -> io::Result<
     Ok(std::thread::spawn(body))
 }
 
+pub fn pin(_core: usize) -> bool {
+    true
+}
+
 pub struct Waker(OwnedFd);
 
 impl Waker {

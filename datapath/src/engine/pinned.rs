@@ -17,8 +17,7 @@ pub(super) fn spawn(name: String, shared: Arc<Shared>, id: usize, core: usize) -
     let (report, pinned) = crossbeam_channel::bounded(1);
     let thread = thread::spawn(name, move || {
         let mut worker = shared.workers[id].lock();
-        let is_pinned = core < libc::CPU_SETSIZE as usize
-            && core_affinity::set_for_current(core_affinity::CoreId { id: core });
+        let is_pinned = thread::pin(core);
         worker.localize();
         let _ = report.send(is_pinned);
         while is_pinned && !shared.stopping.load(Ordering::Relaxed) {

@@ -130,6 +130,8 @@ const AF_INET: u16 = 2;
 const AF_INET6: u16 = 10;
 const SOCK_DGRAM: c_int = 2;
 const BIND_TO_DEVICE: (c_int, c_int) = (1, 25);
+const IP_TOS: (c_int, c_int) = (0, 1);
+const IPV6_TCLASS: (c_int, c_int) = (41, 67);
 const IP_MTU_DISCOVER: (c_int, c_int) = (0, 10);
 const IP_PMTUDISC_DO: c_int = 2;
 const CLOCK_MONOTONIC: c_int = 1;
@@ -145,7 +147,8 @@ unsafe extern "C" {
 
 fn open(flow: &Flow) -> io::Result<UdpSocket> {
     let check = |status| if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) };
-    let (family, address_at) = if flow.source.is_ipv4() { (AF_INET, 4) } else { (AF_INET6, 8) };
+    let (family, address_at, class) =
+        if flow.source.is_ipv4() { (AF_INET, 4, IP_TOS) } else { (AF_INET6, 8, IPV6_TCLASS) };
     // SAFETY: the descriptor is new.
     let socket = unsafe { UdpSocket::from_raw_fd(check(socket(family.into(), SOCK_DGRAM, 0))?) };
     socket.set_nonblocking(true)?;
@@ -154,6 +157,7 @@ fn open(flow: &Flow) -> io::Result<UdpSocket> {
         check(unsafe { setsockopt(socket.as_raw_fd(), level, name, value.as_ptr(), value.len() as u32) })
     };
     set(BIND_TO_DEVICE, &flow.interface)?;
+    set(class, &c_int::from(flow.traffic_class).to_ne_bytes())?;
     // From a socket that is not connected and never fragments, the IPv4 ID is 0, as `seal` takes it to be.
     set(IP_MTU_DISCOVER, &IP_PMTUDISC_DO.to_ne_bytes())?;
     let (mut address, source) = ([0; 28], octets(flow.source));

@@ -50,7 +50,8 @@ pub struct Flow {
     pub source: IpAddr,
     pub destination: IpAddr,
     /// The name, padded with zeros.
-    pub interface: [u8; 16],
+    pub interface: [u8; 15],
+    pub traffic_class: u8,
     pub udp_port: u16,
 }
 
@@ -68,13 +69,13 @@ pub struct Record {
 
 impl Record {
     pub fn to_bytes(self) -> Vec<u8> {
-        let Flow { source, destination, interface, udp_port } = self.flow;
+        let Flow { source, destination, interface, traffic_class, udp_port } = self.flow;
         let [source, destination] = [source, destination].map(|ip| match ip {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
             IpAddr::V6(ip) => ip.octets(),
         });
         let numbers = [udp_port, self.slot, self.packet_bytes].map(u16::to_ne_bytes);
-        [&source[..], &destination, &interface, numbers.as_flattened(), &self.head].concat()
+        [&source[..], &destination, &interface, &[traffic_class], numbers.as_flattened(), &self.head].concat()
     }
 
     #[cfg_attr(not(test), allow(dead_code, reason = "only the closer reads records"))]
@@ -85,10 +86,10 @@ impl Record {
         let bytes = &mut bytes;
         let [source, destination] =
             [take(bytes)?, take(bytes)?].map(|octets: [u8; 16]| Ipv6Addr::from(octets).to_canonical());
-        let interface = take(bytes)?;
+        let (interface, [traffic_class]) = (take(bytes)?, take(bytes)?);
         let [udp_port, slot, packet_bytes] =
             [take(bytes)?, take(bytes)?, take(bytes)?].map(u16::from_ne_bytes);
-        let (flow, head) = (Flow { source, destination, interface, udp_port }, take(bytes)?);
+        let (flow, head) = (Flow { source, destination, interface, traffic_class, udp_port }, take(bytes)?);
         (packet_bytes != 0).then_some(Self { flow, slot, packet_bytes, head })
     }
 }

@@ -163,6 +163,7 @@ fn record(subject: Subject, path: &Path, header: &Header, payload: &[u8]) -> Rec
             source: addressing.source.ip(),
             destination: addressing.destination.ip(),
             interface: padded(path.interface.as_bytes()),
+            traffic_class: addressing.traffic_class,
             udp_port: addressing.destination_port,
         },
         slot: if let Subject::QueuePair(number) = subject { number.get() as u16 } else { 0 },

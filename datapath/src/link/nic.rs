@@ -149,7 +149,9 @@ impl Link for Nic {
         if is_looping {
             self.loop_in.flush();
         }
-        self.ports.iter_mut().fold(is_looping, |pending, port| port.flush() | pending)
+        // Frames that a link or a bond's port took down with it may stay in their ring, and keep nobody awake.
+        self.ports.iter_mut().skip(1).for_each(|port| _ = port.flush());
+        self.ports.first_mut().is_some_and(|port| port.flush()) && self.has_carrier || is_looping
     }
 
     #[inline]

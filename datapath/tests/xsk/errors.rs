@@ -36,6 +36,12 @@ fn a_configuration_that_cannot_work_is_refused() {
         (on(&[]), "empty", "name at least one"),
         (on(&[1, 1]), "queue 1 is listed twice", "once"),
         (XskConfig { memory_budget_bytes: Some(1 << 20), ..Default::default() }, "too small", "2 MiB"),
+        // The ports of a bond share the budget.
+        (
+            XskConfig { memory_budget_bytes: Some(3 << 20), interfaces: 3, ..Default::default() },
+            "too small",
+            "5 MiB",
+        ),
         (XskConfig { zero_copy: ZeroCopy::Require, ..Default::default() }, "no zero-copy", "copy mode"),
     ] {
         assert_refused(try_open(&a, &config), cause, remedy);

@@ -2,6 +2,7 @@
 
 use super::layout::{Demand, Layout, SEGMENT_BYTES};
 use super::model::Model;
+use crate::link::{Link, Nic};
 use crate::port::Port;
 
 const ALL: usize = usize::MAX;
@@ -62,6 +63,19 @@ fn a_window_of_long_frames_leaves_before_the_first_interrupt() {
     assert!(port.reserve(60).is_none() && port.flush());
     model.driver().interrupt();
     assert!(port.reserve(60).is_some());
+}
+
+#[test]
+fn frames_that_a_dead_link_never_takes_keep_no_worker_awake() {
+    let [(_failed, mut active), (_idle, standby)] = [(); 2].map(|()| Model::with_layout(layout(1, NICS[0])));
+    assert!(active.send_frame([1; 60][..].into()));
+    let mut nic = Nic::new(vec![Box::new(active), Box::new(standby)]).unwrap();
+    assert!(nic.flush());
+    nic.set_carrier(false);
+    assert!(!nic.flush());
+    nic.ports.reverse();
+    nic.set_carrier(true);
+    assert!(!nic.flush());
 }
 
 #[test]

@@ -33,6 +33,18 @@ fn one_loss_rewinds_the_peer_once() {
 }
 
 #[test]
+fn where_every_packet_asks_for_an_ack_a_gap_rewinds_the_peer_at_most_once() {
+    for (lost, gaps) in [(&[50, 51, 52, 53][..], 1), (&[50, 52, 54, 56, 58, 60, 62, 64, 66], 9)] {
+        let mut peer = StrictPeer::new(&Terms::default(), losing(lost));
+        let (bytes, target) = (pattern(1, 800), peer.end.host.register(vec![0; 800]));
+        (0..800).step_by(8).for_each(|at| peer.post(Kind::Write, target.remote(at), &bytes[at..][..8]));
+        peer.finish(0);
+        assert!(contents(&target) == bytes);
+        assert!((1..=gaps).contains(&peer.tally.rewinds) && peer.tally.timeouts == 0, "{:?}", peer.tally);
+    }
+}
+
+#[test]
 fn a_resend_that_is_lost_too_costs_no_timeout() {
     for lost in [&[50, 50][..], &[198, 198], &[50, 54, 54]] {
         assert_eq!(tally_of_write(losing(lost)), Tally { rewinds: 2, ..Tally::default() }, "{lost:?}");

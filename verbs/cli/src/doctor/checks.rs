@@ -3,12 +3,23 @@
 use xroce::{Backend, GidEntry, Mtu};
 
 use super::facts::Facts;
-use super::finding::Finding;
+use super::finding::{Finding, Verdict};
 use crate::kernel;
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
 pub const STANDARD_UDP_PORT: u16 = 4791;
 pub const ANOTHER_PORT: &str = "set another XROCE_UDP_PORT on both ends";
+
+/// All about the active port, and what else is wrong with a bond's others.
+pub fn of_ports(ports: &[Facts]) -> Vec<(&'static str, Finding)> {
+    let mut findings = all(&ports[0]);
+    for of_standby in ports[1..].iter().flat_map(all) {
+        if of_standby.1.verdict != Verdict::Ok && !findings.contains(&of_standby) {
+            findings.push(of_standby);
+        }
+    }
+    findings
+}
 
 pub fn all(facts: &Facts) -> Vec<(&'static str, Finding)> {
     let (first, last) = (

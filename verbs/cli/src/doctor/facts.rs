@@ -2,7 +2,6 @@
 
 use std::{fs, thread};
 
-use rustix::thread::{CpuSet, sched_setaffinity};
 use xroce::{Backend, Config, parse};
 use xroce_datapath::link::udp::{Guard, UdpError, UdpReport, is_port_bound};
 use xroce_datapath::netdev::netlink::Netlink;
@@ -128,14 +127,8 @@ fn rxe_devices(link: &LinkState) -> Vec<String> {
         .collect()
 }
 
-/// A core may be offline, or outside the cpuset.
 fn refuses_threads(core: usize) -> bool {
-    let pin = move || {
-        let mut set = CpuSet::new();
-        set.set(core);
-        sched_setaffinity(None, &set).is_err()
-    };
-    core >= CpuSet::MAX_CPU || thread::spawn(pin).join().unwrap_or(true)
+    thread::spawn(move || !xroce_datapath::thread::pin(core)).join().unwrap_or(true)
 }
 
 fn allowed_cores() -> Vec<u32> {

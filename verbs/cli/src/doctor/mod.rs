@@ -73,12 +73,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     let findings = match Interface::open(&arguments.interface) {
         Ok(interface) => {
             let ports = Facts::of_each_port(interface.state(), &config)?;
-            let (facts, mut findings, port) = (&ports[0], checks::all(&ports[0]), config.udp_port);
-            for of_standby in ports[1..].iter().flat_map(checks::all) {
-                if of_standby.1.verdict != Verdict::Ok && !findings.contains(&of_standby) {
-                    findings.push(of_standby);
-                }
-            }
+            let (facts, mut findings, port) = (&ports[0], checks::of_ports(&ports), config.udp_port);
             let probed_port = (facts.backend == Backend::Udp).then_some(port);
             findings
                 .extend(arguments.peer.iter().flat_map(|name| peer::check(&interface, name, probed_port)));

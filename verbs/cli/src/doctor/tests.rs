@@ -68,6 +68,16 @@ fn assert_finds(check: &str, verdict: Verdict, remedy: &str, change: impl FnOnce
 }
 
 #[test]
+fn a_standby_port_adds_only_its_own_faults() {
+    let faulty = || connectx(|facts| facts.hardware_rdma_devices.push("mlx5_1".into()));
+    let verdicts =
+        |ports: &[Facts]| Vec::from_iter(checks::of_ports(ports).iter().map(|it| (it.0, it.1.verdict)));
+    let healthy = verdicts(&[connectx(|_| ())]);
+    let found = verdicts(&[connectx(|_| ()), faulty(), faulty()]);
+    assert_eq!(found, [&healthy[..], &[("udp_port", Verdict::Failure)]].concat());
+}
+
+#[test]
 fn hardware_roce_is_turned_off_in_its_drivers_way() {
     assert_finds("udp_port", Verdict::Failure, "pci/0000:41:00.0 name enable_roce value false", |facts| {
         facts.hardware_rdma_devices.push("mlx5_0".into());

@@ -7,6 +7,7 @@ use xroce_lab::{
     Bridge, GUEST_LIMIT, Guest, Kernel, LIMIT, Process, Wire, binary, exclusive, require, veth_pair,
 };
 
+use crate::endings::outlive;
 use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, start_cm_server, xroce_run};
 
 #[test]
@@ -89,6 +90,20 @@ fn a_connection_and_its_managers_messages_take_the_ports_class_unless_it_names_o
         });
         assert_eq!(marks, [dscp]);
     }
+}
+
+#[test]
+fn a_killed_process_has_its_last_word_in_its_connections_class() {
+    require!("cc", "tcpdump", "tshark");
+    let (_alone, (bridge, [client, server])) = (exclusive(), Bridge::with_hosts(Wire::default()));
+    let on = |host| {
+        let mut command = xroce_run(host, compile("endings"));
+        command.env("XROCE_TRAFFIC_CLASS", "106");
+        command
+    };
+    let marks =
+        dscps(&bridge, || outlive(on(&server), server.ipv4, &mut on(&client), "last_message", "kill"));
+    assert_eq!(marks, ["26"]);
 }
 
 #[test]

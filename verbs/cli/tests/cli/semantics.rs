@@ -36,6 +36,7 @@ cases! {
 cases! {
     lone_case("processes"):
     "cancel_waiting_threads" => a_thread_that_waits_for_an_event_can_be_cancelled,
+    "pinned_thread" => the_threads_of_a_device_do_not_inherit_the_core_of_a_pinned_program,
     "cancel_posting_thread" => a_cancelled_thread_outlives_a_post_that_fails,
 }
 

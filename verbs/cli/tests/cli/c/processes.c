@@ -1,5 +1,6 @@
 /* fork, exec, exit and cancellation, with connections alive. */
 #include "fixture.h"
+#include <dirent.h>
 #include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -170,11 +171,31 @@ static void cancel_posting_thread(void)
 	close_end(&end);
 }
 
+/* SPDK and OpenMP pin their threads before they open a device. */
+static void pinned_thread(void)
+{
+	cpu_set_t all, one = {}, found;
+	OK(sched_getaffinity(0, sizeof(all), &all));
+	CPU_SET(sched_getcpu(), &one);
+	OK(sched_setaffinity(0, sizeof(one), &one));
+	open_context();
+	int others = 0;
+	DIR *threads = opendir("/proc/self/task");
+	for (struct dirent *entry; (entry = readdir(threads));) {
+		int id = atoi(entry->d_name);
+		if (id && !sched_getaffinity(id, sizeof(found), &found)) {
+			CHECK(CPU_EQUAL(&found, id == getpid() ? &one : &all));
+			others += id != getpid();
+		}
+	}
+	CHECK(others);
+}
+
 int main(int count, char **arguments)
 {
 	const struct test_case cases[] = {
 		CASE(children), CASE(child_opens_the_device), CASE(exit_at_once), CASE(cancel_waiting_threads),
-		CASE(cancel_posting_thread),
+		CASE(cancel_posting_thread), CASE(pinned_thread),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }
