@@ -6,9 +6,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{LIMIT, Process};
 
-const INSIDE: &str = "XROCE_LAB_CAPPED";
+const INSIDE: &str = "LAB_CAPPED";
 /// The command that runs this program, if it is another processor's.
-const EMULATOR: &str = "XROCE_LAB_EMULATOR";
+const EMULATOR: &str = "LAB_EMULATOR";
 
 /// Whether [`capped`] sets its caps. An emulator ignores the one on memory, and would use up the other.
 pub fn caps_hold() -> bool {

@@ -113,6 +113,12 @@ pub enum AccessError {
     NotInvalidatable { key: u32 },
     #[error("window {key:#x} is of type 1, which cannot be zero-based; use a type 2 window")]
     ZeroBasedTypeOne { key: u32 },
+    #[error("window {key:#x} is of type 2, which cannot be bound to no bytes; invalidate it instead")]
+    EmptyTypeTwo { key: u32 },
+    #[error(
+        "region {key:#x} is zero-based, so no window can be bound to it; make the window zero-based instead"
+    )]
+    ZeroBasedRegion { key: u32 },
     /// It fails no request: the payload is sent again through the ring, which shows any real fault.
     #[error("the payload could not be read from the peer's memory")]
     NotPulled,

@@ -100,8 +100,12 @@ impl Window {
                 return Err(AccessError::ZeroBasedTypeOne { key });
             }
             WindowType::One if bind.length == 0 => None,
+            WindowType::Two if bind.length == 0 => return Err(AccessError::EmptyTypeTwo { key }),
             _ => {
                 let region = region.ok_or(AccessError::UnknownKey { key: bind.region_key })?;
+                if region.access.contains(Access::ZERO_BASED) {
+                    return Err(AccessError::ZeroBasedRegion { key: region.key });
+                }
                 let writes =
                     if bind.access.lets_peers_write() { Access::LOCAL_WRITE } else { Access::empty() };
                 region.authorize(

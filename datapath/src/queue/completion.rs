@@ -16,17 +16,19 @@ pub enum Status {
     Success = 0,
     /// The message did not fit the receive, or a datagram did not fit the MTU.
     LocalLength = 1,
-    /// A window could not be invalidated.
+    /// The request does not suit its queue pair.
     LocalOperation = 2,
     /// A local key, range or right did not pass.
     LocalProtection = 4,
     /// The queue pair was in the error state before this request ran.
     Flushed = 5,
-    /// A window could not be bound.
+    /// A window could not be bound or invalidated.
     WindowBind = 6,
     /// The peer's response did not match the request.
     BadResponse = 7,
-    /// The peer found the request against the protocol.
+    /// The peer's request, which this receive was for, did not pass an access check.
+    LocalAccess = 8,
+    /// The peer found the request against the protocol. On a receive, this side found the peer's so.
     RemoteInvalidRequest = 9,
     /// The peer refused the key, range or right.
     RemoteAccess = 10,
@@ -48,6 +50,7 @@ impl fmt::Display for Status {
             Self::Flushed => "flushed",
             Self::WindowBind => "window bind error",
             Self::BadResponse => "bad response",
+            Self::LocalAccess => "local access error",
             Self::RemoteInvalidRequest => "remote invalid request error",
             Self::RemoteAccess => "remote access error",
             Self::RemoteOperation => "remote operation error",

@@ -29,6 +29,9 @@ struct Writing {
     head: AtomicU32,
     /// The tail when last looked at, so that a writer seldom reads the pollers' cache line.
     tail: AtomicU32,
+    /// The head after the latest solicited or failed entry, and at the latest notice.
+    solicited: AtomicU32,
+    announced: AtomicU32,
     turn: Mutex<()>,
 }
 
@@ -162,12 +165,31 @@ impl CompletionQueue {
         self.reading.is_carrying.store(carried.len() != 0, Relaxed);
     }
 
-    /// Asks for one [`Notice::Completion`], at the next entry or the next solicited or failed one.
+    /// Asks for one [`Notice::Completion`], at the next entry or the next solicited or failed one. As on mlx5, one that
+    /// waits already counts too, if it came after the last notice. UCX arms and sleeps without another poll.
     pub fn arm(&self, solicited_only: bool) {
         self.ever_armed.store(true, Relaxed);
         self.armed.fetch_max(if solicited_only { ARMED_SOLICITED } else { ARMED }, Relaxed);
         // Pairs with the writer's: either that sees the queue armed, or the next poll sees its entry.
         fence(SeqCst);
+        let Writing { head, solicited, announced, .. } = &*self.writing;
+        let head = head.load(Acquire);
+        let since = |mark: &AtomicU32| head.wrapping_sub(mark.load(Acquire));
+        let waiting = Some(since(&self.reading.tail)).filter(|_| !self.reading.is_carrying.load(Relaxed));
+        let is_news =
+            |behind: u32| behind < since(announced) && waiting.is_none_or(|waiting| behind < waiting);
+        if self.sharing.has_channel && is_news(if solicited_only { since(solicited) } else { 0 }) {
+            self.notify();
+        }
+    }
+
+    fn notify(&self) {
+        // Read first, since whoever is woken polls at least so far.
+        let head = self.writing.head.load(Relaxed);
+        if self.armed.swap(UNARMED, Relaxed) != UNARMED {
+            self.writing.announced.store(head, Relaxed);
+            (self.observer)(Notice::Completion);
+        }
     }
 
     /// Whether the next entry of some kind will be announced.
@@ -240,15 +262,16 @@ impl CompletionQueue {
 
     #[inline(never)]
     fn announce(&self, turn: Option<MutexGuard<'_, ()>>, is_solicited: bool) {
+        if is_solicited {
+            self.writing.solicited.store(self.writing.head.load(Relaxed), Relaxed);
+        }
         drop(turn);
         if !self.sharing.has_channel {
             return;
         }
         fence(SeqCst);
-        if self.armed.load(Relaxed) >= if is_solicited { ARMED_SOLICITED } else { ARMED }
-            && self.armed.swap(UNARMED, Relaxed) != UNARMED
-        {
-            (self.observer)(Notice::Completion);
+        if self.armed.load(Relaxed) >= if is_solicited { ARMED_SOLICITED } else { ARMED } {
+            self.notify();
         }
     }
 }

@@ -102,6 +102,10 @@ pub enum Cause {
         "a frame buffer was lent for another path MTU, IP version or VLAN tagging than the connection has; lend one from this queue pair"
     )]
     FramesMisfit,
+    #[error(
+        "a datagram's address handle belongs to another protection domain; create it in the queue pair's own"
+    )]
+    ForeignAddressHandle,
     #[error("the peer's response does not match the request that it answers")]
     BadResponse,
     #[error("its completion queue overran; poll more often, signal fewer requests or make the queue larger")]

@@ -10,7 +10,7 @@ use crate::memory::{AccessError, Accessor};
 use crate::path::Path;
 use crate::port::{Frame, FrameMut};
 use crate::queue::{Cause, Event, Fault, Notice, Observer};
-use crate::wire::{Header, Icrc, Opcode, Psn, Room, Service};
+use crate::wire::{Gid, Header, Icrc, Opcode, Psn, Room, Service};
 
 pub(super) struct Endpoint {
     pub identity: Accessor,
@@ -19,6 +19,8 @@ pub(super) struct Endpoint {
     pub settings: Settings,
     /// Whether any packet has come from the peer.
     pub heard: bool,
+    /// The address that it last sent to a group from, if it takes no copy of that.
+    pub blocked_source: Option<Gid>,
     pub counters: QueuePairCounters,
     pub observer: Observer,
     pub pacer: Pacer,

@@ -60,6 +60,7 @@ impl QueuePair {
             state: State::Reset,
             settings: Settings::default(),
             heard: false,
+            blocked_source: None,
             counters: QueuePairCounters::default(),
             observer: parts.observer,
             pacer: Default::default(),
@@ -408,6 +409,8 @@ impl QueuePair {
             if self.responder.has_output() {
                 sent += u32::from(self.responder.flush_acknowledgement(&mut self.endpoint, cx, link));
             }
+        } else if self.responder.has_output() && self.responder.is_slept_on() {
+            self.responder.flush_acknowledgement(&mut self.endpoint, cx, link);
         }
         let requests = self.transmit_requests(cx, link, path, standing, &mut sent);
         if sent != 0 {

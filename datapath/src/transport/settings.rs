@@ -94,6 +94,8 @@ impl SharedState {
 /// The attributes that transitions set. The caller has checked their ranges.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// Whether a datagram queue pair goes without its own copy of what it sends to a group.
+    pub blocks_own_multicast: bool,
     /// What peers may do.
     pub access: Access,
     /// The key that datagrams must carry.
@@ -129,6 +131,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            blocks_own_multicast: false,
             access: Access::empty(),
             queue_key: 0,
             path: None,

@@ -17,7 +17,7 @@ use xroce_lab::{INTERFACE, LIMIT, Process, Wire, eventually, require, veth_pair}
 use crate::support::{assert_carried, frame, open, open_here, program_id};
 
 /// In the owner's environment: the socket on which its forked child takes orders.
-const OWNER: &str = "XROCE_TEST_OWNER";
+const OWNER: &str = "TEST_OWNER";
 
 /// Opens the interface, starts a child of each kind, and waits to be killed.
 fn be_the_owner(orders: &str) -> ! {

@@ -74,7 +74,8 @@ impl Adapter {
                 "the peer's GID is all zeros; RoCE needs a GRH with the peer's GID in it",
             ));
         }
-        let entry = address.source_index.map(|index| self.port.gid(index)).transpose()?;
+        let entry = address.source_index.map(|index| self.port.gid(index)).transpose();
+        let entry = entry.map_err(|error| error.with_errno(libc::ENODATA))?;
         if let Some(entry) = entry.as_ref().filter(|entry| entry.gid.ip().is_ipv4() != destination.is_ipv4())
         {
             return Err(self.mixed_families(entry, destination));

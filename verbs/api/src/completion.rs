@@ -184,8 +184,8 @@ impl CompletionQueue {
     }
 
     /// Has the channel announce the next entry, once. With `solicited_only`, that is the next
-    /// failure, or the next receive whose sender asked for it. Entries already there do not count,
-    /// so poll after arming.
+    /// failure, or the next receive whose sender asked for it. An entry that waits already counts only
+    /// if it came after the last announcement, so poll after each.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&self, solicited_only: bool) {
         self.0.queue.arm(solicited_only);

@@ -73,6 +73,11 @@ impl Error {
         Some(Self { errno: cause.raw_os_error(), ..Self::new(ErrorKind::Exhausted, message) })
     }
 
+    /// With the code that Linux has for this case, where its kind has another.
+    pub(crate) fn with_errno(self, errno: i32) -> Self {
+        Self { errno: Some(errno), ..self }
+    }
+
     #[cold]
     pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)

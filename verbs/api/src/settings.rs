@@ -226,6 +226,17 @@ impl Setting {
     }
 }
 
+/// A line for each `XROCE_*` variable that is set and is none of ours, with the nearest that is.
+pub fn unknown_variables() -> impl Iterator<Item = String> {
+    let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+    names.filter(|name| name.to_ascii_uppercase().starts_with("XROCE_")).filter_map(|name| {
+        let likeness = |known| strsim::normalized_damerau_levenshtein(known, &name.to_ascii_uppercase());
+        let known = OF_PROCESS.iter().chain(OF_COMMANDS).map(|setting| setting.variable);
+        let nearest = known.max_by(|one, other| likeness(one).total_cmp(&likeness(other)))?;
+        (nearest != name).then(|| format!("{} has no effect; did you mean {nearest}?", name.escape_debug()))
+    })
+}
+
 impl Config {
     /// The defaults, changed by whichever `XROCE_*` variables are set and not empty.
     pub fn from_env() -> Result<Self> {

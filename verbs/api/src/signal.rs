@@ -1,11 +1,12 @@
 //! Descriptors to sleep on, and sleeping on them.
 
-use std::io::IoSliceMut;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use rustix::io::{ReadWriteFlags, preadv2};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::{
+    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair, sockopt,
+};
 use xroce_datapath::descriptors::Kept;
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::thread::nap_if_closed;
@@ -13,30 +14,46 @@ use xroce_datapath::thread::nap_if_closed;
 use crate::Result;
 use crate::error::Explain;
 
-/// A descriptor that is readable from when it is raised until it is lowered. It is left blocking, since
-/// C programs take that to say whether they may block.
+const AT_ONCE: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+/// As many as the smallest socket buffer holds, on any kernel.
+const BUFFER_BYTES: usize = 4096;
+
+/// A descriptor that is readable from when it is raised until it is lowered. Like the kernel's for events, it is never
+/// writable, heeds `O_ASYNC`, and is left blocking, since C programs take that to say whether they may block.
+///
+/// An eventfd is always writable and deaf to `O_ASYNC`, and a blocking pipe cannot be emptied without the risk of
+/// waiting. So it is one of a pair of sockets, whose own direction is full.
 #[derive(Debug)]
-pub(crate) struct Signal(Kept<OwnedFd>);
+pub(crate) struct Signal {
+    shown: Kept<OwnedFd>,
+    hidden: Kept<OwnedFd>,
+}
 
 impl Signal {
     pub fn new() -> Result<Self> {
         // Every channel and device handle has one, so this is also their check for memory.
-        Claim::check()
-            .and_then(|()| Ok(Self(Kept::new(eventfd(0, EventfdFlags::CLOEXEC)?))))
-            .map_err(Explain::explain)
+        Claim::check().and_then(|()| Ok(Self::open()?)).map_err(Explain::explain)
+    }
+
+    fn open() -> rustix::io::Result<Self> {
+        let (shown, hidden) =
+            socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        let (shown, hidden) = (Kept::new(shown), Kept::new(hidden));
+        [&shown, &hidden].into_iter().try_for_each(|end| sockopt::set_socket_send_buffer_size(end, 0))?;
+        while send(&shown, &[0; BUFFER_BYTES], AT_ONCE).is_ok() {}
+        Ok(Self { shown, hidden })
     }
 
     /// Each call is an edge, for those who wait on edges.
     pub fn raise(&self) {
-        // The counter cannot fill.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        if send(&self.hidden, &[0], AT_ONCE).is_err() {
+            let _ = recv(&self.shown, &mut [0; 2], RecvFlags::DONTWAIT);
+            let _ = send(&self.hidden, &[0], AT_ONCE);
+        }
     }
 
     pub fn lower(&self) {
-        // gVisor would wait in spite of the flag.
-        if poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Default::default())) != Ok(0) {
-            let _ = preadv2(&self.0, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT);
-        }
+        let _ = recv(&self.shown, &mut [std::mem::MaybeUninit::uninit(); BUFFER_BYTES], RecvFlags::DONTWAIT);
     }
 
     /// Does one or the other whatever it was, since a waiter's `read` may have lowered it.
@@ -59,7 +76,7 @@ impl Signal {
 
 impl AsFd for Signal {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.shown.as_fd()
     }
 }
 

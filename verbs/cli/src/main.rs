@@ -39,7 +39,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match Arguments::parse().command {
+    let command = Arguments::parse().command;
+    if !matches!(&command, Command::Run(run) if run.is_quiet()) && !xroce::diagnostics::is_silenced() {
+        xroce::settings::unknown_variables().for_each(|line| eprintln!("xroce: {line}"));
+    }
+    match command {
         Command::Run(arguments) => {
             let Err(error) = run::execute(&arguments);
             tool::fail(&error, error.exit_status())

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use xroce_datapath::reserve::Claim;
 
 use crate::link::open_netlink;
+use crate::lookup::Question;
 use crate::monitor::{Monitor, Shared, state_of};
 use crate::route::{self, Route};
 use crate::topology::Topology;
@@ -87,6 +88,14 @@ impl Interface {
             current.ok_or_else(|| route::foreign_source(&state, source.ip))
         };
         route::find(&self.shared, &state, source.map(current).transpose()?, destination.to_canonical(), flow)
+    }
+
+    /// The interface, of all the host's, that the routing table names for `destination`. It names none for a
+    /// link-local one.
+    pub fn kernels_choice(&self, destination: IpAddr, flow: Flow) -> Option<u32> {
+        let netlink = &mut self.shared.kernel.lock().netlink;
+        let question = Question { source: None, destination: destination.to_canonical(), flow };
+        (!netlink.is_sandboxed()).then(|| question.ask(netlink)).flatten().map(|answer| answer.ifindex)
     }
 
     /// Joins an IP multicast group on the interface that holds `source`, so that the NIC's filter and

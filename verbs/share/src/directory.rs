@@ -124,6 +124,14 @@ pub struct ServicePort {
     pub cover: Cover,
 }
 
+impl ServicePort {
+    /// The block that requests for it go to, by `listener`. A datagram service that has none may be about to be opened
+    /// by whoever has the same port for connections, as perftest's is.
+    pub(crate) fn recipient(self, listener: impl Fn(Self) -> Option<u8>) -> Option<u8> {
+        listener(self).or_else(|| self.datagram.then(|| listener(Self { datagram: false, ..self }))?)
+    }
+}
+
 /// Some local addresses: a bit for the family, and a digest of the address or a wildcard. Two
 /// addresses with one digest merely cannot have the same port in different processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
@@ -164,13 +172,16 @@ pub enum BindMode {
     Exclusive,
     /// Alone, and requests for it come here.
     Listening,
-    /// Not at all. It was listened on here, and requests come here while nobody else listens.
+    /// Not at all. It was bound or listened on here, and requests come here while nobody else listens.
     Former,
     /// Alone and on every address, having been chosen for port 0.
     Chosen,
 }
 
 impl BindMode {
+    /// Those that keep others from the port.
+    pub(crate) const HOLDING: [Self; 4] = [Self::Shared, Self::Exclusive, Self::Listening, Self::Chosen];
+
     /// Whether a port that one device holds so cannot be had by another as `wanted`.
     pub fn excludes(self, wanted: Self) -> bool {
         self != Self::Former && (self, wanted) != (Self::Shared, Self::Shared)

@@ -199,7 +199,9 @@ impl Ledger {
                 format!("only root may bind port {}; use {FIRST_UNPRIVILEGED_PORT} or above", port.number),
             ),
             Interest::Port { port, mode: BindMode::Former }
-                if !claims.contains(&Interest::Port { port, mode: BindMode::Listening }) =>
+                if !BindMode::HOLDING
+                    .into_iter()
+                    .any(|mode| claims.contains(&Interest::Port { port, mode })) =>
             {
                 Err(Objection::PortInUse.into())
             }

@@ -238,13 +238,12 @@ impl Requester {
 #[cold]
 fn refusal(endpoint: &Endpoint, nak: Nak, sequence: u64) -> SendFailure {
     let (status, advice) = match nak {
-        Nak::RemoteAccess => (
-            Status::RemoteAccess,
-            "check the remote key, the range, and the rights of its region and queue pair",
-        ),
+        Nak::RemoteAccess => {
+            (Status::RemoteAccess, "check the remote key, the range, and the rights of its region")
+        }
         Nak::InvalidRequest => (
             Status::RemoteInvalidRequest,
-            "check that both ends have the same path MTU, that its receives are large enough, that its max_dest_rd_atomic is not 0, and that atomics are aligned",
+            "check that both ends have the same path MTU, that its receives are large enough, that its queue pair's access flags allow this, that its max_dest_rd_atomic is not 0, and that atomics are aligned",
         ),
         Nak::RemoteOperation | Nak::Sequence => {
             (Status::RemoteOperation, "check the keys of the receives posted there")

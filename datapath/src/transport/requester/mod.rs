@@ -31,7 +31,7 @@ use crate::queue::{
     Payload, Status, Wqe,
 };
 use crate::time::{Instant, Nanos};
-use crate::wire::{Header, Icrc, Kind, Psn, Service, Trailer, copy_summing};
+use crate::wire::{Header, Icrc, Kind, Psn, Qpn, Service, Trailer, copy_summing};
 
 /// Why the requester cannot go on.
 pub(super) enum SendFailure {
@@ -254,12 +254,12 @@ impl Requester {
             return self.transmit_packet(endpoint, cx, link, path, allowance);
         }
         if unstarted {
-            let (status, outcome) = match wqe.kind {
-                CompletionKind::Bind => (Status::WindowBind, cx.keys.bind(endpoint.identity, wqe.bind())),
-                _ => (Status::LocalOperation, cx.keys.invalidate(endpoint.identity, wqe.reth.key.get())),
+            let outcome = match wqe.kind {
+                CompletionKind::Bind => cx.keys.bind(endpoint.identity, wqe.bind()),
+                _ => cx.keys.invalidate(endpoint.identity, wqe.reth.key.get()),
             };
             if let Err(error) = outcome {
-                return self.fail_in_turn(status, Cause::Local(error));
+                return self.fail_in_turn(Status::WindowBind, Cause::Local(error));
             }
             self.unstarted = self.unstarted.wrapping_add(1);
         }
@@ -290,9 +290,14 @@ impl Requester {
     ) -> Result<Turn, SendFailure> {
         let Some((wqe, spare)) = self.queue.get(self.current.index) else { return IDLE };
         let settings = &endpoint.settings;
-        if endpoint.service == Service::UnreliableDatagram && wqe.bytes > settings.mtu.bytes() {
-            let cause = Cause::DatagramTooLong { bytes: wqe.bytes, mtu: settings.mtu };
-            return self.fail_in_turn(Status::LocalLength, cause);
+        if endpoint.service == Service::UnreliableDatagram {
+            if wqe.bytes > settings.mtu.bytes() {
+                let cause = Cause::DatagramTooLong { bytes: wqe.bytes, mtu: settings.mtu };
+                return self.fail_in_turn(Status::LocalLength, cause);
+            }
+            if wqe.attachment().is_none() {
+                return self.fail_in_turn(Status::LocalOperation, Cause::ForeignAddressHandle);
+            }
         }
         let (again, needs_response) = (self.next < self.sent, wqe.needs_response());
         let (index, flying) = ((self.next - self.current.first) as u32, self.packets_in_flight());
@@ -355,7 +360,10 @@ impl Requester {
             }
             Err((status, cause)) => return self.fail_in_turn(status, cause),
         }
-        if let Some(Attachment::Destination { path, .. }) = wqe.attachment() {
+        if let Some(Attachment::Destination { path, queue_pair, .. }) = wqe.attachment() {
+            if endpoint.settings.blocks_own_multicast && *queue_pair == Qpn::MULTICAST {
+                endpoint.blocked_source = Some(path.envelope.addressing().source);
+            }
             endpoint.pacer.limit_next([endpoint.settings.rate_limit_kbps, path.static_rate_kbps]);
         }
         endpoint.pacer.charge(cx.now, 1, packet.payload_bytes(), &cx.dcqcn);

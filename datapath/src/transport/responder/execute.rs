@@ -12,7 +12,7 @@ use crate::queue::{
 };
 use crate::transport::endpoint::Endpoint;
 use crate::transport::span;
-use crate::wire::{Framing, GRH_BYTES, Header, Kind, Nak, Network, Opcode, Remote, Trailer};
+use crate::wire::{Framing, GRH_BYTES, Header, Kind, Nak, Network, Opcode, Qpn, Remote, Trailer};
 
 /// The message whose first packet has come and whose last has not.
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ pub(super) fn authorize<'a>(
     right: Access,
 ) -> Result<Option<Grant<'a>>, Rejected> {
     if !endpoint.settings.access.contains(right) {
-        return Err(Rejected::fatal(Nak::RemoteAccess, Cause::NotEnabled(right), None));
+        return Err(Rejected::fatal(Nak::InvalidRequest, Cause::NotEnabled(right), None));
     }
     // With no bytes there is nothing to protect, and the key is not looked at (IBA 9.3.3.1).
     (bytes != 0).then(|| keys.remote(endpoint.identity, at, bytes.into(), right)).transpose().map_err(denied)
@@ -81,6 +81,29 @@ impl Executor {
         while self.holds_receive || !self.shares_receives() && self.claim_receive().is_ok() {
             self.fail_receive(endpoint, Status::Flushed, fault.clone());
         }
+    }
+
+    pub fn holds_receive(&self) -> bool {
+        self.holds_receive
+    }
+
+    /// Takes a receive, if there is one, for a packet that was refused before it came to that.
+    #[cold]
+    pub fn claim_receive_for(&mut self, opcode: Opcode) {
+        if opcode.kind == Kind::Send || opcode.trailer == Trailer::Immediate {
+            let _ = self.claim_receive();
+        }
+    }
+
+    /// An unreliable message that is too long costs neither the queue pair nor the receive. A shared receive cannot
+    /// wait for the next message, which may be another queue pair's, so that fails (IBA 9.9.3.1.4 and 5).
+    #[cold]
+    pub fn drop_long_message(&mut self, endpoint: &Endpoint, cause: Cause) -> Rejected {
+        let fault = endpoint.report(cause);
+        if self.shares_receives() {
+            self.fail_receive(endpoint, Status::LocalLength, Some(fault));
+        }
+        Rejected::Dropped(DropReason::Invalid)
     }
 
     pub fn abandon_message(&mut self) {
@@ -277,13 +300,14 @@ impl Executor {
         if header.queue_key != endpoint.settings.queue_key {
             return Err(Rejected::Dropped(DropReason::WrongQueueKey));
         }
+        if (header.destination, header.source) == (Qpn::MULTICAST, endpoint.identity.queue_pair)
+            && endpoint.blocked_source == Some(network.source())
+        {
+            return Ok(());
+        }
         self.claim_receive()?;
         let bytes = GRH_BYTES + payload.len();
-        if let Err(cause) = self.check_room(bytes as u64) {
-            // Anyone may send a datagram, so a long one costs its receive and not the queue pair.
-            self.fail_receive(endpoint, Status::LocalLength, Some(endpoint.report(cause)));
-            return Err(Rejected::Dropped(DropReason::Invalid));
-        }
+        self.check_room(bytes as u64).map_err(|cause| self.drop_long_message(endpoint, cause))?;
         let (domain, sges) = (self.receives.domain, &self.receive.sges);
         keys.scatter(domain, sges, 0, Frame::from(&network.grh()[..])).map_err(bad_receive)?;
         keys.scatter(domain, sges, GRH_BYTES as u32, payload).map_err(bad_receive)?;

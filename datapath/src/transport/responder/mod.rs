@@ -24,7 +24,7 @@ use crate::journal::{Ack, AckTable};
 use crate::link::{Link, Origin};
 use crate::memory::{Keys, Source};
 use crate::port::Frame;
-use crate::queue::{Cause, CompletionWriter, Event, Fault, ReceiveQueue};
+use crate::queue::{Cause, CompletionWriter, Event, Fault, ReceiveQueue, Status};
 use crate::time::Instant;
 use crate::wire::{Aeth, Bth, Header, Kind, Nak, Opcode, Psn, Service, Syndrome};
 
@@ -129,6 +129,13 @@ impl Responder {
         self.acknowledger.is_held()
     }
 
+    /// Whether its program sleeps on events. Such programs, and so their peers, may count on a send completing before
+    /// its reply arrives.
+    #[inline]
+    pub fn is_slept_on(&self) -> bool {
+        self.executor.is_slept_on()
+    }
+
     #[inline]
     pub fn has_output(&self) -> bool {
         self.acknowledger.is_due() || !self.replies.is_empty()
@@ -175,8 +182,7 @@ impl Responder {
 
     #[inline]
     fn note_accepted(&mut self, now: Instant, opcode: Opcode, ack_request: bool, mute: bool) {
-        // Programs that sleep on events may count on a send completing before its reply arrives.
-        self.acknowledger.note_accepted(now, opcode, ack_request, mute || self.executor.is_slept_on());
+        self.acknowledger.note_accepted(now, opcode, ack_request, mute || self.is_slept_on());
     }
 
     /// Carries out the request that is next in order.
@@ -211,6 +217,7 @@ impl Responder {
                     Err(Rejected::Dropped(DropReason::NotPulled)) => {
                         self.turn_back(Syndrome::Nak(Nak::Sequence))
                     }
+                    Err(Rejected::Fatal(_)) => self.executor.claim_receive_for(opcode),
                     _ => {}
                 }
                 outcome.map(|()| packets)?
@@ -324,6 +331,9 @@ impl Responder {
         self.executor.place(endpoint, keys, header, payload, || ()).map_err(|rejected| {
             self.executor.abandon_message();
             match rejected {
+                Rejected::Fatal(refusal) if refusal.receive == Some(Status::LocalLength) => {
+                    self.executor.drop_long_message(endpoint, refusal.cause)
+                }
                 Rejected::Fatal(refusal) if refusal.receive.is_none() => {
                     let reason = refusal.drop_reason();
                     endpoint.report(refusal.cause);
@@ -340,10 +350,15 @@ impl Responder {
             self.acknowledger.owe(Syndrome::Nak(refusal.nak));
         }
         let fault = endpoint.report(refusal.cause);
-        match (refusal.receive, refusal.nak) {
-            (Some(status), _) => self.executor.fail_receive(endpoint, status, Some(Arc::clone(&fault))),
-            (None, Nak::RemoteAccess) => endpoint.raise(Event::AccessViolation),
-            (None, _) => endpoint.raise(Event::InvalidRequest),
+        let (status, event) = match refusal.nak {
+            Nak::RemoteAccess => (Status::LocalAccess, Event::AccessViolation),
+            _ => (Status::RemoteInvalidRequest, Event::InvalidRequest),
+        };
+        // An error that a receive can report raises no event (IBA 9.9.3.1.3).
+        if self.executor.holds_receive() {
+            self.executor.fail_receive(endpoint, refusal.receive.unwrap_or(status), Some(Arc::clone(&fault)));
+        } else {
+            endpoint.raise(event);
         }
         fault
     }

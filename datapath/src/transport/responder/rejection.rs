@@ -24,7 +24,7 @@ impl From<Overrun> for Rejected {
 pub(in crate::transport) struct Refusal {
     pub(super) nak: Nak,
     pub(super) cause: Cause,
-    /// How the receive that was being filled ends. Without one, an event tells the application.
+    /// How the receive that was being filled ends, if the fault is its own.
     pub(super) receive: Option<Status>,
 }
 

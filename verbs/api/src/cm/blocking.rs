@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use xroce_datapath::netdev::NextHop;
 
+use super::network::Detours;
 use super::{Channel, Event, Failure, Id, Offer, PortSpace, Terms};
 use crate::{
     Address, Attributes, ConnectOptions, Device, Error, ErrorKind, Limits, QueuePair, Result, Service, State,
@@ -137,6 +138,7 @@ pub fn connect_with(
     let source = options.source_index.map(|index| device.gid(index)).transpose()?;
     first_that_works(address, |peer| {
         let (id, channel) = open(Id::new(vec![device.clone()], PortSpace::Tcp))?;
+        id.state.lock().detours = Detours::Any;
         id.configure(|it| {
             (it.traffic_class, it.service_level) = (options.traffic_class, options.service_level);
             (it.ack_timeout, it.mtu) = (Some(options.timeout), options.mtu);

@@ -10,6 +10,7 @@ use xroce_datapath::wire::Qpn;
 
 use super::failure::Failure;
 use super::inbox::{Inbox, Key};
+use super::network::Detours;
 use super::ports::Reservation;
 use super::protocol::{Binding, CommunicationId, Offer, Path, PortSpace, Route};
 use crate::{Device, Error, Mtu};
@@ -58,6 +59,10 @@ pub(super) struct State {
     pub route: Option<Route>,
     pub reservations: Vec<Reservation>,
     pub role: Role,
+    pub detours: Detours,
+    pub backlog: usize,
+    /// See [`Id::outlive_devices`].
+    pub on_removal: Option<fn()>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -104,7 +109,7 @@ pub enum Event {
     TimewaitOver,
     /// Datagrams can be sent to this group, and queue pairs attached to it.
     Joined(IpAddr),
-    /// The id's interface is gone.
+    /// The interface of the id's address is gone, or one of those that it listens on.
     DeviceRemoved,
 }
 
@@ -120,6 +125,9 @@ impl Id {
             route: None,
             reservations: Vec::new(),
             role: Role::Undecided,
+            detours: Detours::default(),
+            backlog: 0,
+            on_removal: None,
         };
         Self { space, inbox: Inbox::new(), state: Mutex::new(state) }
     }

@@ -106,6 +106,20 @@ impl<E> Inbox<E> {
         self.untaken(old).into_iter().for_each(|event| channel.push(self.key, event));
     }
 
+    /// Discards the latest such event that has not been taken.
+    pub fn withdraw_latest(&self, is_meant: impl Fn(&E) -> bool) {
+        match &mut *self.destination.lock() {
+            Destination::Held(events) => {
+                _ = events.iter().rposition(is_meant).map(|place| events.remove(place))
+            }
+            Destination::Channel(channel) => channel.change(|Untaken { in_order, places, .. }| {
+                let Some(own) = places.get_mut(&self.key) else { return };
+                let found = own.iter().rposition(|place| is_meant(&in_order[place].1));
+                found.and_then(|index| own.remove(index)).and_then(|place| in_order.remove(&place));
+            }),
+        }
+    }
+
     /// Discards the events that have not been taken, which refuses the requests among them.
     pub fn clear(&self) {
         let old = std::mem::replace(&mut *self.destination.lock(), Destination::Held(Vec::new()));

@@ -11,6 +11,7 @@
 //!
 //! Ports are the connection manager's own: they have nothing to do with the kernel's TCP and UDP ports.
 
+mod binding;
 mod blocking;
 mod channel;
 mod failure;
@@ -31,7 +32,7 @@ pub use failure::Failure;
 pub use id::{Event, Id, Options};
 pub use inbox::Key;
 pub use protocol::{
-    Counters, DATAGRAM_QKEY, LookupStatus, MAX_BACKLOG, Offer, PortSpace, RejectReason, Route, Terms,
+    Counters, DATAGRAM_QKEY, Ece, LookupStatus, MAX_BACKLOG, Offer, PortSpace, RejectReason, Route, Terms,
 };
 pub(crate) use service::Service;
 

@@ -19,6 +19,7 @@ pub(super) struct Way {
     pub path: Path,
     pub route: Route,
     pub next_hop: Arc<NextHop>,
+    ifindex: u32,
 }
 
 /// The device that has `address`, and its GID index there.
@@ -27,44 +28,90 @@ pub(super) fn find_holder(devices: &[Device], address: SocketAddr) -> Option<(De
     devices.iter().find_map(|device| Some((device.clone(), find_entry(device, holds)?.index)))
 }
 
-pub(super) fn not_local(devices: &[Device], ip: IpAddr) -> Error {
+pub(super) fn not_local(devices: &[Device], address: SocketAddr) -> Error {
+    let ip = address.ip().to_canonical();
+    if ip.is_ipv6() && is_link_local(ip) && scope(address).is_none() {
+        return Error::invalid(format!(
+            "{ip} is link-local, and names no interface; give it a scope, as in {ip}%eth0"
+        ));
+    }
     let entries = devices.iter().flat_map(Device::gids);
-    let mut own: Vec<_> =
-        entries.filter(|it| it.version == RoceVersion::V2).map(|it| it.gid.to_string()).collect();
+    let mut own: Vec<_> = entries.map(|it| it.gid.to_string()).collect();
+    own.sort();
     own.dedup();
     let message =
         format!("{ip} is not an address of an RDMA device; use the wildcard or one of {}", own.join(", "));
-    Error::new(ErrorKind::AddressNotAvailable, message)
+    let error = Error::new(ErrorKind::AddressNotAvailable, message);
+    let is_hosts = scope(address).is_some()
+        || devices.iter().any(|device| device.adapter.link.state().host_addresses.contains(&ip));
+    if is_hosts { error.with_errno(libc::ENODEV) } else { error }
 }
 
-/// The device that has either address, or else the first from which the kernel has a route to `peer`.
-pub(super) fn find_way(devices: &[Device], source: SocketAddr, peer: SocketAddr, class: u8) -> Result<Way> {
-    let way_through = |device: &Device, source, peer| way_through(device, source, peer, class);
-    if let Some((device, gid_index)) = find_holder(devices, source) {
-        return way_through(&device, Some(device.gid(gid_index)?), peer);
+/// Why an address leads nowhere.
+pub(super) enum Obstacle {
+    /// The call fails.
+    Now(Error),
+    /// The host has a route, by an interface that is no device's. Linux tells of that by an event.
+    NoDevice(Error),
+}
+
+/// Which routes a device may take, beside the one that the routing table names.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Detours {
+    /// Those without a gateway, since several interfaces may be on one subnet.
+    #[default]
+    OnLink,
+    /// Any, since the caller has chosen the device.
+    Any,
+}
+
+/// The device that has either address, or else the one that the routing table names for `peer`.
+pub(super) fn find_way(
+    devices: &[Device],
+    (source, peer): (SocketAddr, SocketAddr),
+    class: u8,
+    detours: Detours,
+) -> Result<Way, Obstacle> {
+    let own = find_holder(devices, source);
+    if own.is_none() && !means_this_host(source.ip()) {
+        return Err(Obstacle::Now(not_local(devices, source)));
     }
-    if !means_this_host(source.ip()) {
-        return Err(not_local(devices, source.ip()));
+    if let Some((device, gid_index)) = own.or_else(|| find_holder(devices, peer)) {
+        let way = device.gid(gid_index).and_then(|source| way_through(&device, Some(source), peer, class));
+        return way.map_err(Obstacle::Now);
     }
-    if let Some((device, gid_index)) = find_holder(devices, peer) {
-        return way_through(&device, Some(device.gid(gid_index)?), peer);
-    }
-    let mut first_error = None;
-    for device in devices {
+    let through = |device| {
         // Only the scope says which link a link-local address is on.
         let source = find_entry(device, |entry| {
             scope(peer) == Some(entry.interface_index()) && is_link_local(entry.gid.ip())
         });
-        if scope(peer).is_none() || source.is_some() {
-            match way_through(device, source, peer) {
-                Ok(way) => return Ok(way),
-                Err(error) => first_error = first_error.or(Some(error)),
-            }
-        }
-    }
-    let no_device =
-        || Error::new(ErrorKind::NoDevice, format!("no RDMA device leads to {peer}; open one on its link"));
-    Err(first_error.unwrap_or_else(no_device))
+        (scope(peer).is_none() || source.is_some()).then(|| way_through(device, source, peer, class))
+    };
+    let (mut ways, mut errors) = (Vec::new(), Vec::new());
+    devices
+        .iter()
+        .filter_map(through)
+        .for_each(|way| way.map(|it| ways.push(it)).unwrap_or_else(|it| errors.push(it)));
+    let named =
+        devices.first().and_then(|device| device.adapter.link.kernels_choice(peer.ip(), flow(device, class)));
+    let may_detour =
+        |way: &Way| named.is_none() || detours == Detours::Any || way.next_hop.ip() == way.path.remote;
+    let best =
+        ways.iter().position(|way| Some(way.ifindex) == named).or_else(|| ways.iter().position(may_detour));
+    best.map(|best| ways.swap_remove(best)).ok_or_else(|| {
+        let message = format!(
+            "the route to {} leaves by an interface that has no RDMA device; open one there, add a route, or bind to a \
+             device's address first",
+            peer.ip()
+        );
+        let error = errors.into_iter().next().unwrap_or_else(|| Error::new(ErrorKind::NoDevice, message));
+        if named.is_some() { Obstacle::NoDevice(error.with_errno(libc::ENODEV)) } else { Obstacle::Now(error) }
+    })
+}
+
+fn flow(Device { adapter, .. }: &Device, class: u8) -> Flow {
+    let (traffic_class, destination_port) = (adapter.class_for(class), adapter.config.udp_port);
+    Flow { traffic_class, source_port: FIRST_SOURCE_PORT, destination_port }
 }
 
 fn way_through(device: &Device, source: Option<GidEntry>, peer: SocketAddr, class: u8) -> Result<Way> {
@@ -75,18 +122,14 @@ fn way_through(device: &Device, source: Option<GidEntry>, peer: SocketAddr, clas
             source.clone().or_else(|| find_entry(device, same_family)).map_or(remote, |entry| entry.gid.ip());
     }
     let adapter = &device.adapter;
-    let flow = Flow {
-        traffic_class: adapter.class_for(class),
-        source_port: FIRST_SOURCE_PORT,
-        destination_port: adapter.config.udp_port,
-    };
-    let found = adapter.link.route(source.as_ref().map(|entry| &entry.address), remote, flow)?;
+    let found =
+        adapter.link.route(source.as_ref().map(|entry| &entry.address), remote, flow(device, class))?;
     device.adapter.port.check_source(&found.source)?;
     let sends = |entry: &GidEntry| {
         (entry.address.ip, entry.address.ifindex) == (found.source.ip, found.source.ifindex)
     };
-    let entry =
-        find_entry(device, sends).ok_or_else(|| not_local(std::slice::from_ref(device), found.source.ip))?;
+    let entry = find_entry(device, sends)
+        .ok_or_else(|| not_local(std::slice::from_ref(device), (found.source.ip, 0).into()))?;
     let route = Route {
         mtu: adapter.port.largest_mtu_by(&found),
         flow_label: xroce_datapath::random().u32(1..1 << 20),
@@ -96,7 +139,7 @@ fn way_through(device: &Device, source: Option<GidEntry>, peer: SocketAddr, clas
         ack_timeout: ACK_TIMEOUT,
     };
     let path = Path::new(found.source.ip, remote, entry.index);
-    Ok(Way { device: device.clone(), path, route, next_hop: found.next_hop })
+    Ok(Way { device: device.clone(), path, route, next_hop: found.next_hop, ifindex: found.source.ifindex })
 }
 
 pub(super) fn means_this_host(ip: IpAddr) -> bool {

@@ -1,75 +1,37 @@
 //! What can be done with an [`Id`], in the life cycle of an `rdma_cm_id`.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use xroce_netdev::NetdevError;
-use xroce_share::BindMode;
 
+use super::binding::ANYWHERE;
 use super::id::{Event, Id, Options, Role, State};
-use super::ports::{self, EPHEMERAL, Reservation};
-use super::protocol::{Binding, CommunicationId, Manager, Path, Refusal, Scope};
-use super::service::{Listener, Owner, Resolution};
-use super::{Channel, Offer, PortSpace, Route, Terms, network};
+use super::network::{self, Obstacle};
+use super::protocol::{CommunicationId, Manager, Path, Refusal};
+use super::service::{Owner, Resolution};
+use super::{Channel, Offer, PortSpace, RejectReason, Route, Terms};
 use crate::error::Explain;
-use crate::{Device, Error, ErrorKind, QueuePair, Result};
+use crate::{Device, QueuePair, Result};
 
 impl Id {
     /// Sends this id's events to `channel`, those that have not been taken yet included.
     #[doc(alias = "rdma_migrate_id")]
     pub fn report_to(&self, channel: &Channel) {
         self.inbox.redirect(&channel.0);
+        self.leave_backlog();
+    }
+
+    /// Has a request no longer count against its listener's backlog, while it keeps its events to itself.
+    #[doc(hidden)]
+    pub fn leave_backlog(&self) {
         self.inspect(Manager::claim);
     }
 
     /// Changes the options.
     pub fn configure(&self, change: impl FnOnce(&mut Options)) {
         change(&mut self.state.lock().options);
-    }
-
-    /// Takes a port on one address, or on all of them. Port 0 asks for a free one.
-    #[doc(alias = "rdma_bind_addr")]
-    pub fn bind(&self, address: SocketAddr) -> Result<()> {
-        let mut state = self.state.lock();
-        if state.local.is_some() {
-            return Err(Refusal::WrongState.explain("bind"));
-        }
-        state.bind(self.space, address)
-    }
-
-    /// Admits requests, of which up to `backlog` wait untaken; 0 asks for the [most](super::MAX_BACKLOG).
-    #[doc(alias = "rdma_listen")]
-    pub fn listen(&self, backlog: usize) -> Result<()> {
-        let mut state = self.state.lock();
-        if !matches!(state.role, Role::Undecided | Role::Listening(_)) {
-            return Err(Refusal::WrongState.explain("listen"));
-        }
-        if state.local.is_none() {
-            state.bind(self.space, ANYWHERE)?;
-        }
-        let address = state.local.unwrap_or(ANYWHERE);
-        if state.gid_index.is_none() && !address.ip().is_unspecified() {
-            return Err(network::not_local(&state.devices, address.ip()));
-        }
-        for reservation in &mut state.reservations {
-            if !reservation.make_exclusive()? {
-                return Err(port_in_use(address));
-            }
-        }
-        let binding = match state.role {
-            Role::Listening(binding) => binding,
-            _ => Binding { space: self.space, scope: state.scope(address.ip()), port: address.port() },
-        };
-        for device in &state.devices {
-            device.connection_manager().with(|core, now| {
-                core.manager.listen(now, binding, backlog);
-                core.listeners
-                    .insert(binding, Listener { inbox: Arc::clone(&self.inbox), device: device.clone() });
-            });
-        }
-        state.role = Role::Listening(binding);
-        Ok(())
     }
 
     /// Finds the device and source address that lead to `peer`, and waits up to `timeout` for the next
@@ -86,7 +48,19 @@ impl Id {
             return Err(Refusal::WrongState.explain("resolve an address"));
         }
         let source = state.local.or(source).unwrap_or(ANYWHERE);
-        let way = network::find_way(&state.devices, source, peer, state.options.traffic_class)?;
+        let way = match network::find_way(
+            &state.devices,
+            (source, peer),
+            state.options.traffic_class,
+            state.detours,
+        ) {
+            Ok(way) => way,
+            Err(Obstacle::Now(error)) => return Err(error),
+            Err(Obstacle::NoDevice(error)) => {
+                self.inbox.post(Event::AddressFailed(error));
+                return Ok(());
+            }
+        };
         let local = SocketAddr::new(way.path.local, source.port());
         let (local, reservations) = match state.local {
             Some(_) => (local, std::mem::take(&mut state.reservations)),
@@ -96,6 +70,7 @@ impl Id {
         (state.gid_index, state.route, state.reservations) =
             (Some(way.path.gid_index), Some(way.route), reservations);
         way.device.connection_manager().with(|core, now| {
+            core.tied.insert(self.key(), Arc::clone(&self.inbox));
             // The kernel gives a neighbour up within seconds, so no longer timeout could matter.
             let deadline = now + timeout.min(Duration::from_secs(3600));
             let resolution = Resolution { inbox: Arc::clone(&self.inbox), next_hop: way.next_hop, deadline };
@@ -159,7 +134,12 @@ impl Id {
     /// Refuses a request, or the peer's acceptance of ours.
     #[doc(alias = "rdma_reject")]
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
-        self.with_connection("reject", |manager, _, id| manager.reject(id, private_data))
+        self.reject_for(RejectReason::REFUSED, private_data)
+    }
+
+    #[doc(hidden)]
+    pub fn reject_for(&self, reason: RejectReason, private_data: &[u8]) -> Result<()> {
+        self.with_connection("reject", |manager, _, id| manager.reject_for(id, reason, private_data))
     }
 
     /// Completes the connection after [`Event::Accepted`], once the queue pair has the [`terms`](Self::terms).
@@ -191,6 +171,12 @@ impl Id {
         self.with_connection("disconnect", |manager, now, id| manager.disconnect(now, id))
     }
 
+    /// Whether [`Event::Disconnected`] came only because the peer never answered.
+    #[doc(hidden)]
+    pub fn has_disconnect_timed_out(&self) -> bool {
+        self.inspect(|manager, id| manager.has_disconnect_timed_out(id)) == Some(true)
+    }
+
     /// Reports [`Event::Joined`]. RoCE has no one to ask: attaching a queue pair is what joins the IP group.
     #[doc(alias = "rdma_join_multicast")]
     pub fn join_multicast(&self, group: IpAddr) -> Result<()> {
@@ -202,6 +188,18 @@ impl Id {
         }
         self.inbox.post(Event::Joined(group));
         Ok(())
+    }
+
+    /// Takes back the latest [`Event::Joined`] for a group, if it has not been taken.
+    #[doc(hidden)]
+    pub fn withdraw_join(&self, group: IpAddr) {
+        self.inbox.withdraw_latest(|event| matches!(event, Event::Joined(it) if *it == group));
+    }
+
+    /// Whether it was a connection or a request that has ended.
+    #[doc(hidden)]
+    pub fn is_over(&self) -> bool {
+        self.inspect(|manager, id| manager.is_over(id)) == Some(true)
     }
 
     /// The address and port on this side, once there are any.
@@ -276,17 +274,21 @@ impl Drop for Id {
             return;
         }
         for service in state.devices.iter().map(Device::connection_manager) {
-            match state.role {
-                Role::Listening(binding) => drop(service.with(|core, now| {
-                    core.manager.stop_listening(now, binding);
-                    core.listeners.remove(&binding)
-                })),
-                Role::Connection(id) => drop(service.with(|core, now| {
-                    core.manager.release(now, id);
-                    core.owners.remove(&id)
-                })),
-                Role::Undecided | Role::Routed => {}
-            }
+            // What they hold is dropped outside the lock.
+            drop(service.with(|core, now| {
+                core.tied.remove(&self.key());
+                match state.role {
+                    Role::Listening(binding) => {
+                        core.manager.stop_listening(now, binding);
+                        (core.listeners.remove(&binding), None)
+                    }
+                    Role::Connection(id) => {
+                        core.manager.release(now, id);
+                        (None, core.owners.remove(&id))
+                    }
+                    Role::Undecided | Role::Routed => (None, None),
+                }
+            }));
         }
         self.inbox.clear();
     }
@@ -301,58 +303,7 @@ impl std::fmt::Debug for Id {
     }
 }
 
-const ANYWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
-
 impl State {
-    fn bind(&mut self, space: PortSpace, address: SocketAddr) -> Result<()> {
-        let ip = address.ip().to_canonical();
-        let (devices, gid_index) = match network::find_holder(&self.devices, address) {
-            Some((device, gid_index)) => (vec![device], Some(gid_index)),
-            // libfabric binds to the loopback address just to see whether there is a connection manager.
-            None if network::means_this_host(ip) && !self.devices.is_empty() => (self.devices.clone(), None),
-            None => return Err(network::not_local(&self.devices, ip)),
-        };
-        let (local, reservations) = self.reserve(&devices, space, address)?;
-        (self.devices, self.local, self.gid_index, self.reservations) =
-            (devices, Some(local), gid_index, reservations);
-        Ok(())
-    }
-
-    /// Takes the port on all of `devices` or on none. Returns the address with the port that it got.
-    fn reserve(
-        &self,
-        devices: &[Device],
-        space: PortSpace,
-        mut address: SocketAddr,
-    ) -> Result<(SocketAddr, Vec<Reservation>)> {
-        let scope = self.scope(address.ip());
-        let take = |port, mode| {
-            let ports = devices.iter().map(|device| &device.connection_manager().ports);
-            let reservations =
-                ports.map(|ports| ports.reserve(Binding { space, scope, port }, mode).transpose());
-            // Nothing if the port is taken, and an error if none can be had.
-            Some(reservations.collect::<Option<Result<Vec<_>>>>()?.map(|all| (port, all)))
-        };
-        let (port, reservations) = match address.port() {
-            0 => ports::choose(|port| take(port, BindMode::Chosen)).ok_or_else(no_free_port)??,
-            port => {
-                let mode = if self.options.reuse_address { BindMode::Shared } else { BindMode::Exclusive };
-                take(port, mode).ok_or_else(|| port_in_use(address))??
-            }
-        };
-        address.set_port(port);
-        Ok((address, reservations))
-    }
-
-    fn scope(&self, ip: IpAddr) -> Scope {
-        match ip.to_canonical() {
-            ip if !ip.is_unspecified() => Scope::Address(ip),
-            IpAddr::V4(_) => Scope::AnyIpv4,
-            IpAddr::V6(_) if self.options.ipv6_only => Scope::AnyIpv6,
-            IpAddr::V6(_) => Scope::Any,
-        }
-    }
-
     /// The route that this side would propose. Options may be set after the address is resolved.
     fn own_route(&self) -> Option<Route> {
         let Options { traffic_class, service_level, mtu, ack_timeout, .. } = self.options;
@@ -367,18 +318,4 @@ impl State {
             ..route
         })
     }
-}
-
-fn port_in_use(address: SocketAddr) -> Error {
-    Error::new(
-        ErrorKind::AddressInUse,
-        format!("{address} is already bound; use another port, or 0 for a free one"),
-    )
-}
-
-fn no_free_port() -> Error {
-    let message = format!(
-        "all ports in {EPHEMERAL:?} are taken; end some connections, or bind to a port outside that range"
-    );
-    Error::new(ErrorKind::AddressNotAvailable, message)
 }

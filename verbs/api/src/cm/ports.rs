@@ -1,6 +1,6 @@
 //! Which ports are taken: by this device, in a table, and by the interface's other processes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
@@ -17,16 +17,21 @@ use crate::error::Explain;
 /// The ports that a bind to port 0 chooses from, as in Linux.
 pub(super) const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 const MAX_FORMER_PORTS: usize = 16;
+/// While a device has so many ports, it keeps its claims to the chosen ones that come free, and uses them again. Gaps
+/// would split the directory's one lock into thousands, which the kernel searches one by one.
+const MANY_PORTS: usize = 256;
 
-/// Finds a port for a bind to port 0.
-pub(super) fn choose<T>(mut take: impl FnMut(u16) -> Option<T>) -> Option<T> {
+/// Finds a port for a bind to port 0: the [spare](Ports::spare) one, if it can be taken.
+pub(super) fn choose<T>(spare: Option<u16>, mut take: impl FnMut(u16) -> Option<T>) -> Option<T> {
     static LAST: AtomicU16 = AtomicU16::new(0);
     // Neighbouring ports cost the directory one lock between them.
     let next = Some(LAST.load(Relaxed) + 1).filter(|port| EPHEMERAL.contains(port));
     // Guesses find a port in constant time until nearly all are taken; a sweep finds the last ones.
     let guesses = std::iter::repeat_with(|| xroce_datapath::random().u16(EPHEMERAL)).take(64);
     let mut candidates = next.into_iter().chain(guesses).chain(EPHEMERAL);
-    candidates.find_map(|port| take(port).inspect(|_| LAST.store(port, Relaxed)))
+    spare
+        .and_then(&mut take)
+        .or_else(|| candidates.find_map(|port| take(port).inspect(|_| LAST.store(port, Relaxed))))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,17 +48,21 @@ pub(super) struct Ports {
     table: Arc<Mutex<Table>>,
     /// A link in memory has none.
     share: Option<Arc<ShareHandle>>,
-    /// Claims that keep requests coming for the last few ports whose listeners closed, in case they reopen.
+    /// Claims that keep requests coming for the last few ports that are about to have a listener, or just had one.
     former: Arc<Mutex<VecDeque<Vec<Hold>>>>,
+    spare: Arc<Mutex<Spare>>,
 }
+
+/// The claims to chosen ports that no id has.
+type Spare = BTreeMap<(PortSpace, u16), Vec<Hold>>;
 
 /// A port, held until drop.
 pub(super) struct Reservation {
     ports: Ports,
-    binding: Binding,
+    pub binding: Binding,
     shared: bool,
     claims: Vec<Hold>,
-    listening: bool,
+    mode: BindMode,
 }
 
 impl Ports {
@@ -72,12 +81,17 @@ impl Ports {
         table.entry(key).or_default().push(Holder { scope: binding.scope, shared });
         // The claim may wait for a server, and other ports must be free to go meanwhile.
         drop(table);
-        let mut reservation =
-            Reservation { ports: self.clone(), binding, shared, claims: Vec::new(), listening: false };
+        let mut reservation = Reservation { ports: self.clone(), binding, shared, claims: Vec::new(), mode };
         Ok(self.claim(binding, mode)?.map(|claims| {
             reservation.claims = claims;
+            let _spare = self.spare.lock().remove(&key);
             reservation
         }))
+    }
+
+    /// A port that is free, and claimed already.
+    pub fn spare(&self, space: PortSpace) -> Option<u16> {
+        self.spare.lock().range((space, 0)..=(space, u16::MAX)).next().map(|(&(_, port), _)| port)
     }
 
     /// `None` if another process has the port.
@@ -108,19 +122,23 @@ impl Reservation {
         (own.shared, self.shared) = (false, false);
         drop(table);
         let Some(claims) = self.ports.claim(self.binding, BindMode::Listening)? else { return Ok(false) };
-        (self.claims, self.listening) = (claims, true);
+        (self.claims, self.mode) = (claims, BindMode::Listening);
         Ok(true)
+    }
+
+    /// Has requests for the port come to this device while nobody listens there.
+    pub fn keep_requests_coming(&self) {
+        let mut former = self.ports.former.lock();
+        former.truncate(MAX_FORMER_PORTS - 1);
+        former
+            .push_front(self.ports.claim(self.binding, BindMode::Former).ok().flatten().unwrap_or_default());
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if self.listening {
-            let mut former = self.ports.former.lock();
-            former.truncate(MAX_FORMER_PORTS - 1);
-            former.push_front(
-                self.ports.claim(self.binding, BindMode::Former).ok().flatten().unwrap_or_default(),
-            );
+        if self.mode == BindMode::Listening {
+            self.keep_requests_coming();
         }
         let Binding { space, scope, port } = self.binding;
         let mut table = self.ports.table.lock();
@@ -130,6 +148,14 @@ impl Drop for Reservation {
         }
         if holders.is_empty() {
             table.remove(&(space, port));
+        }
+        let mut spare = self.ports.spare.lock();
+        if table.len() < MANY_PORTS {
+            // Giving them up may wait for a server.
+            let _given_up = std::mem::take(&mut *spare);
+            drop((spare, table));
+        } else if self.mode == BindMode::Chosen && !self.claims.is_empty() {
+            spare.entry((space, port)).or_insert_with(|| std::mem::take(&mut self.claims));
         }
     }
 }

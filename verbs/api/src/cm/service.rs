@@ -16,7 +16,7 @@ use xroce_datapath::netdev::NextHop;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::transport::SharedState;
 
-use super::inbox::Inbox;
+use super::inbox::{Inbox, Key};
 use super::mailbox::Mailbox;
 use super::ports::Ports;
 use super::protocol::{Binding, CommunicationId, Manager, Notice, Path};
@@ -55,6 +55,8 @@ pub(super) struct Core {
     pub manager: Manager,
     pub owners: HashMap<CommunicationId, Owner>,
     pub listeners: HashMap<Binding, Listener>,
+    /// The ids whose address is this device's.
+    pub tied: HashMap<Key, Arc<Inbox<Event>>>,
     pub resolutions: Vec<Resolution>,
     /// Accepted queue pairs, in the order in which they are next looked at.
     watched: VecDeque<(Instant, CommunicationId, Arc<SharedState>)>,
@@ -74,6 +76,8 @@ pub(super) struct Owner {
 pub(super) struct Listener {
     pub inbox: Arc<Inbox<Event>>,
     pub device: Device,
+    pub is_everywhere: bool,
+    pub on_removal: Option<fn()>,
 }
 
 /// An id that waits for a neighbour.
@@ -98,6 +102,7 @@ impl Service {
             manager: Manager::new(port.guid(), device.engine().block(), port.mtu, unpredictable()),
             owners: HashMap::new(),
             listeners: HashMap::new(),
+            tied: HashMap::new(),
             resolutions: Vec::new(),
             watched: VecDeque::new(),
             mailbox: Mailbox::open(&device, &doorbell)?,
@@ -242,9 +247,9 @@ impl Core {
     }
 
     fn report_removal(&self) {
-        let listeners = self.listeners.values().map(|listener| &listener.inbox);
-        for inbox in self.owners.values().map(|owner| &owner.inbox).chain(listeners) {
-            inbox.post(Event::DeviceRemoved);
+        self.tied.values().for_each(|inbox| inbox.post(Event::DeviceRemoved));
+        for Listener { inbox, on_removal, .. } in self.listeners.values().filter(|it| it.is_everywhere) {
+            on_removal.map_or_else(|| inbox.post(Event::DeviceRemoved), |on_removal| on_removal());
         }
     }
 
@@ -270,10 +275,11 @@ impl Core {
 
     fn report(&mut self, id: CommunicationId, notice: Notice) {
         if let Notice::Requested { listener, path, remote_port, offer } = notice {
-            let Listener { inbox, device } = &self.listeners[&listener];
+            let Listener { inbox, device, .. } = &self.listeners[&listener];
             let requested = Id::requested(device, listener, path, remote_port, id);
             let peer = (path.remote, remote_port).into();
             self.owners.insert(id, Owner { inbox: Arc::clone(&requested.inbox), peer, on_end: None });
+            self.tied.insert(requested.key(), Arc::clone(&requested.inbox));
             return inbox.post(Event::Requested(requested, offer));
         }
         let Some(Owner { inbox, peer, on_end }) = self.owners.get_mut(&id) else { return };

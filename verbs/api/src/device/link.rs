@@ -147,6 +147,14 @@ impl Link {
         (reach.map_or(MAX_FRAME_BYTES, |reach| reach.sockets.max_frame_bytes()) - LINK_HEADER_BYTES) as u32
     }
 
+    /// As [`Interface::kernels_choice`].
+    pub fn kernels_choice(&self, destination: IpAddr, flow: Flow) -> Option<u32> {
+        match self {
+            Self::Network { interface, .. } => interface.kernels_choice(destination, flow),
+            Self::Memory(_) => None,
+        }
+    }
+
     /// The way to `destination`, from `source` or the address that the kernel would choose.
     pub fn route(&self, source: Option<&LocalAddress>, destination: IpAddr, flow: Flow) -> Result<Route> {
         match (self, destination) {

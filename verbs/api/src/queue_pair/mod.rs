@@ -74,6 +74,12 @@ pub struct QueuePairOptions {
     pub worker: Option<usize>,
     /// The name that events give it.
     pub tag: u64,
+    /// Whether it goes without its own copy of what it sends to a multicast group.
+    #[doc(alias = "IBV_QP_CREATE_BLOCK_SELF_MCAST_LB")]
+    pub blocks_own_multicast: bool,
+    /// Whether its completions that are not yet polled go with it. If so, it must not be dropped during a poll.
+    #[doc(hidden)]
+    pub purges_on_drop: bool,
 }
 
 impl QueuePairOptions {
@@ -88,6 +94,8 @@ impl QueuePairOptions {
             signal_all: false,
             worker: None,
             tag: 0,
+            blocks_own_multicast: false,
+            purges_on_drop: false,
         }
     }
 
@@ -302,6 +310,13 @@ impl QueuePair {
     }
 }
 
+impl Inner {
+    fn purge_completions(&self) {
+        self.options.send_completions.purge(self.number);
+        self.options.receive_completions.purge(self.number);
+    }
+}
+
 impl Drop for Inner {
     fn drop(&mut self) {
         let device = self.domain.device();
@@ -313,6 +328,9 @@ impl Drop for Inner {
         }
         device.engine().destroy_queue_pair(self.number);
         device.adapter.link.share().inspect(|share| share.disconnect(self.number));
+        if self.options.purges_on_drop {
+            self.purge_completions();
+        }
         self.options.send_completions.forget_send_queue(self.send_serial);
         device.events.forget(self.quota.serial);
     }

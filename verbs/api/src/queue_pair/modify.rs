@@ -58,8 +58,7 @@ impl QueuePair {
                 // A poller may post, so its lock is not taken under this one.
                 if let Some(end) = sends.map(|sends| sends.ring.next_index()).filter(|_| to == State::Reset) {
                     self.device().engine().strike_ack(self.number());
-                    self.0.options.send_completions.purge(self.number());
-                    self.0.options.receive_completions.purge(self.number());
+                    self.0.purge_completions();
                     self.0.polled.set(end);
                 }
                 return Ok(());
@@ -103,6 +102,7 @@ impl QueuePair {
             None => old.path,
         };
         Ok(Settings {
+            blocks_own_multicast: self.0.options.blocks_own_multicast,
             access: given.access.unwrap_or(old.access),
             queue_key: given.queue_key.unwrap_or(old.queue_key),
             path,
@@ -148,6 +148,12 @@ impl QueuePair {
             peer: Some(settings.peer),
             rate_limit_kbps: Some(settings.rate_limit_kbps),
         }
+    }
+
+    /// The hop limit that its route gave it, once it has a peer.
+    #[doc(hidden)]
+    pub fn hop_limit(&self) -> Option<u8> {
+        self.inspect(|it| Some(it.settings().path.as_ref()?.envelope.addressing().hop_limit))
     }
 
     /// Whether it is in SQD with requests still under way.

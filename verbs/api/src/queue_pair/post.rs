@@ -141,11 +141,12 @@ impl SendBatch<'_> {
         };
         let is_attached =
             options.service == Service::UnreliableDatagram || matches!(request.data, Data::Frames(_));
-        let attachment = if is_attached { Some(self.attachment(&request)?) } else { None };
+        let attachment = if is_attached { self.attachment(&request)? } else { None };
         let is_atomic = matches!(kind, Kind::CompareSwap | Kind::FetchAdd);
-        if !fits || bytes > MAX_MESSAGE_BYTES.into() || is_atomic && bytes != WORD_BYTES {
+        if !fits || bytes > MAX_MESSAGE_BYTES.into() || is_atomic && bytes < WORD_BYTES {
             return Err(self.refuse_data(kind.fetches(), payload, bytes));
         }
+        let bytes = if is_atomic { WORD_BYTES } else { bytes };
         let flags = if options.signal_all { request.flags | Flags::SIGNALED } else { request.flags };
         let mtu = self.queue.mtu;
         let (wqe, spare) = self.stage().ok_or_else(queue_full)?;
@@ -160,15 +161,16 @@ impl SendBatch<'_> {
         self.queue.ring.discard();
     }
 
+    /// A datagram whose address handle is of another domain gets none, and fails in its turn.
     #[inline]
-    fn attachment(&self, request: &SendRequest<'_>) -> Result<Attachment> {
+    fn attachment(&self, request: &SendRequest<'_>) -> Result<Option<Attachment>> {
         if let Data::Frames(buffer) = request.data {
             if self.owner.options.service == Service::UnreliableDatagram {
                 return Err(Error::invalid(
                     "a datagram cannot be sent from a frame buffer; use registered memory",
                 ));
             }
-            return buffer.post(&request.operation).map(Attachment::Frames);
+            return buffer.post(&request.operation).map(Attachment::Frames).map(Some);
         }
         match request.destination {
             Some((address, queue_pair, queue_key)) if address.domain == self.owner.domain => {
@@ -177,11 +179,9 @@ impl SendBatch<'_> {
                 let own =
                     share.map_or(Ok(None), |it| it.prepare_datagram(&address.path, queue_pair, message));
                 let path = own.map_err(Explain::explain)?.map_or_else(|| Arc::clone(&address.path), Arc::new);
-                Ok(Attachment::Destination { path, queue_pair, queue_key })
+                Ok(Some(Attachment::Destination { path, queue_pair, queue_key }))
             }
-            Some(_) => Err(Error::invalid(
-                "the address handle belongs to another protection domain; create it in the queue pair's own",
-            )),
+            Some(_) => Ok(None),
             None => Err(Error::invalid("a datagram needs a destination; give it an address handle")),
         }
     }
@@ -218,7 +218,7 @@ impl SendBatch<'_> {
             Some(_) if bytes > MAX_MESSAGE_BYTES.into() => {
                 format!("a message of {bytes} bytes is longer than 2 GiB; split it")
             }
-            Some(_) => format!("an atomic needs exactly 8 bytes for its result, not {bytes}"),
+            Some(_) => format!("an atomic needs 8 bytes for its result, not {bytes}"),
         })
     }
 }

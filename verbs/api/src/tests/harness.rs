@@ -265,9 +265,9 @@ impl Sim {
     }
 }
 
-/// The usual seeds, or as many as `XROCE_TEST_SEEDS` asks for.
+/// The usual seeds, or as many as `TEST_SEEDS` asks for.
 pub fn seeds(usual: u64) -> Range<u64> {
-    0..std::env::var("XROCE_TEST_SEEDS").map_or(usual, |count| count.parse().unwrap())
+    0..std::env::var("TEST_SEEDS").map_or(usual, |count| count.parse().unwrap())
 }
 
 pub fn header(frame: &Sent) -> Header {

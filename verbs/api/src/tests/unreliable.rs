@@ -137,6 +137,21 @@ fn a_failed_send_stops_only_the_send_queue_until_it_is_restarted() {
 }
 
 #[test]
+fn a_sender_may_go_without_its_own_copy_of_a_groups_datagram() {
+    let (sim, group) = (Sim::new(1, 2, 1), Gid::from(IpAddr::from([239, 1, 2, 3])));
+    let ends = [0, 0, 1].map(|host| {
+        let end = sim.hosts[host].end(Service::UnreliableDatagram, |it| it.blocks_own_multicast = true);
+        end.queue_pair.activate(QUEUE_KEY).and_then(|()| end.queue_pair.attach(group)).unwrap();
+        (end.expect(100), end)
+    });
+    let to_all = handle(&ends[0].1, group);
+    ends[0].1.post(SendRequest::send(Data::Inline(b"hello")).to(&to_all, Qpn::MULTICAST, QUEUE_KEY));
+    sim.settle();
+    let kinds = ends.each_ref().map(|(_, end)| Vec::from_iter(end.completions().iter().map(|it| it.kind)));
+    assert_eq!(kinds, [[CompletionKind::Send], [CompletionKind::Receive], [CompletionKind::Receive]]);
+}
+
+#[test]
 fn each_attached_queue_pair_gets_one_copy_on_any_host_and_worker() {
     let (sim, group) = (Sim::new(1, 3, 2), Gid::from(IpAddr::from([239, 1, 2, 3])));
     let ends = [0, 0, 1, 1, 1, 2].map(|host| datagram_end(&sim.hosts[host]));

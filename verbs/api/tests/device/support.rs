@@ -70,7 +70,7 @@ impl Pair {
 
 /// Runs the calling test again, alone in a process that has the processors and must print no complaint.
 pub fn in_own_process(test: impl FnOnce()) {
-    const MARK: &str = "XROCE_TEST_IS_ALONE";
+    const MARK: &str = "TEST_IS_ALONE";
     if std::env::var_os(MARK).is_some() {
         return test();
     }

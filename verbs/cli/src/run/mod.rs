@@ -62,16 +62,21 @@ impl Error {
     }
 }
 
+impl Arguments {
+    pub fn is_quiet(&self) -> bool {
+        self.settings.is_quiet()
+    }
+}
+
 /// Returns only if the program could not be started.
 pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
-    let quiet = arguments.settings.is_quiet() || diagnostics::is_silenced();
+    let quiet = arguments.is_quiet() || diagnostics::is_silenced();
     let (interfaces, variables) = (split_names(&arguments.interfaces)?, arguments.settings.variables());
     check_interfaces(&interfaces, quiet)?;
     Config::from_env_with(variables)?;
     let library = arguments.library.as_deref().filter(|path| !path.is_empty()).map(Path::new);
     let links = library::link_directory(&library::find(library)?)?;
     if !quiet {
-        settings::mention_misspelt_variables();
         mention_hidden_devices();
     }
 

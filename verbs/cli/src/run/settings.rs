@@ -1,7 +1,7 @@
 //! The process's settings as flags. Each only sets the variable that the library reads, once it is checked.
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use xroce::settings::{CPUS, OF_COMMANDS, OF_PROCESS, Overrides, QUIET, WORKERS};
+use xroce::settings::{CPUS, OF_PROCESS, Overrides, QUIET, WORKERS};
 
 /// A variable for each flag that was given.
 pub struct Settings(Vec<(&'static str, String)>);
@@ -53,17 +53,5 @@ impl clap::FromArgMatches for Settings {
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         Self::from_arg_matches(matches).map(|settings| *self = settings)
-    }
-}
-
-/// Points out a variable such as `XROCE_CPU`, whose name is one of ours cut short or carried on.
-pub fn mention_misspelt_variables() {
-    for (name, _) in std::env::vars_os() {
-        let Some(name) = name.to_str().filter(|name| name.starts_with("XROCE_")) else { continue };
-        let mut known = OF_PROCESS.iter().chain(OF_COMMANDS).map(|setting| setting.variable);
-        let near = known.find(|known| known.starts_with(name) || name.starts_with(known));
-        if let Some(meant) = near.filter(|&meant| meant != name) {
-            eprintln!("xroce: {} has no effect; did you mean {meant}?", name.escape_debug());
-        }
     }
 }

@@ -111,7 +111,7 @@ macro_rules! plain_structs {
 }
 
 plain_structs! {
-    ibv_ah_attr ibv_async_event ibv_cq_init_attr_ex ibv_gid ibv_mw_bind ibv_qp_attr ibv_qp_rate_limit_attr
+    ibv_ah_attr ibv_async_event ibv_cq_init_attr_ex ibv_ece ibv_gid ibv_mw_bind ibv_qp_attr ibv_qp_rate_limit_attr
     ibv_srq_attr
     ibv_wc
 }

@@ -10,11 +10,10 @@
 //! }
 //! ```
 
-use std::ffi::{c_int, c_void};
-use std::os::fd::RawFd;
+use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{Convention, Errno, MinusOne, Result};
+use super::{Convention, Errno, Result};
 
 /// Defines functions for the tables of pointers in contexts, queue pairs and completion queues.
 macro_rules! callback {
@@ -52,7 +51,7 @@ macro_rules! export {
 }
 
 /// Like `export!`, for a function that waits for an event and returns 0 or -1. Its body gives an
-/// [`Attempt`], and runs again after each wait. See [`block_on`].
+/// [`Attempt`](super::Attempt), and runs again after each wait. See [`block_on`](super::block_on).
 macro_rules! export_blocking {
     ($version:literal: $(#[$meta:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?)
         $body:block) => {
@@ -99,38 +98,9 @@ pub(crate) fn guard<C: Convention>(body: impl FnOnce() -> Result<C::Value>) -> C
 }
 
 #[inline(always)]
-fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     crate::watch::unblock_faults();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(libc::EIO)))
-}
-
-/// How one try at taking an event ended.
-#[derive(Clone, Copy)]
-pub(crate) enum Attempt {
-    Done,
-    /// There is none until this eventfd counts.
-    WaitOn(RawFd),
-}
-
-/// Repeats `attempt` until it is done. The wait between is a plain `read`, as in libibverbs, so programs
-/// get what they expect of `O_NONBLOCK`, `SA_RESTART` and `pthread_cancel`. Cancellation unwinds through
-/// this frame and its caller's, which therefore own nothing.
-pub(crate) fn block_on(attempt: &dyn Fn() -> Result<Attempt>) -> c_int {
-    unsafe extern "C-unwind" {
-        fn read(descriptor: c_int, buffer: *mut c_void, bytes: usize) -> isize;
-    }
-    loop {
-        let outcome = catch(|| {
-            let _postponed = Cancellation::postpone();
-            attempt()
-        });
-        let Ok(Attempt::WaitOn(descriptor)) = outcome else { return MinusOne::fold(outcome.map(drop)) };
-        let mut count = [0u8; 8];
-        // SAFETY: the buffer has that many bytes.
-        if unsafe { read(descriptor, count.as_mut_ptr().cast(), count.len()) } < 0 {
-            return -1;
-        }
-    }
 }
 
 /// Holds off `pthread_cancel` until dropped. glibc cancels a thread by unwinding it from inside calls

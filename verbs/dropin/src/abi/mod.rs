@@ -4,13 +4,15 @@
 mod export;
 mod argument;
 mod outcome;
+mod wait;
 
 pub(crate) use argument::{Argument, Pointee, copy_prefix, copy_text, slice};
-pub(crate) use export::{Attempt, Cancellation, block_on, guard};
+pub(crate) use export::{Cancellation, guard};
 pub(crate) use outcome::{
     Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne, check,
     claim_memory, enable_diagnostics, made,
 };
+pub(crate) use wait::{Attempt, Waitable, block_on};
 
 /// The types and constants of rdma-core's installed headers.
 #[allow(dead_code, missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]

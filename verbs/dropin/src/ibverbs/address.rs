@@ -102,11 +102,14 @@ export! {
         grh: &Grh,
         target: &mut ibv_ah_attr,
     ) -> MinusOne {
-        *target = to_vector(&context.device, &reply_address(&context.device, port, completion, grh)?);
+        *target = match completion.wc_flags & IBV_WC_GRH {
+            0 => ibv_ah_attr { sl: completion.sl, port_num: port, ..Default::default() },
+            _ => to_vector(&context.device, &reply_address(&context.device, port, completion, grh)?),
+        };
         Ok(())
     }
 
     fn ibv_destroy_ah(ah: Doomed<Ah>) -> Code {
-        ah.destroy(|_| None)
+        ah.destroy(|_| false)
     }
 }

@@ -6,9 +6,8 @@ use super::address;
 use crate::abi::sys::*;
 use crate::abi::{Errno, Result};
 
-/// Attributes of features that the device does not advertise.
-const UNSUPPORTED: [(ibv_qp_attr_mask, &str); 2] =
-    [(IBV_QP_ALT_PATH, "IBV_QP_ALT_PATH"), (IBV_QP_CAP, "IBV_QP_CAP")];
+/// Every attribute that the headers name.
+const KNOWN: ibv_qp_attr_mask = ((IBV_QP_DEST_QPN << 1) - 1) | IBV_QP_RATE_LIMIT;
 
 fn state(code: ibv_qp_state) -> Result<State> {
     State::from_code(code).ok_or_else(|| {
@@ -25,10 +24,15 @@ fn mtu(code: ibv_mtu) -> Result<Mtu> {
 pub(crate) fn from_c(c: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<Attributes> {
     let has = |flag| mask & flag != 0;
     let migrates = has(IBV_QP_PATH_MIG_STATE) && c.path_mig_state != IBV_MIG_MIGRATED;
-    let refused = UNSUPPORTED.iter().find(|(flag, _)| has(*flag)).map(|(_, name)| *name);
-    if let Some(name) = refused.or(migrates.then_some("IBV_QP_PATH_MIG_STATE")) {
-        return Err(Errno::UNSUPPORTED
-            .because(format_args!("{name} is not supported; leave it out of the transition")));
+    for (is_refused, code, what) in [
+        (has(!KNOWN), Errno::UNSUPPORTED, "a flag of the mask"),
+        (has(IBV_QP_CAP), Errno::INVALID, "IBV_QP_CAP"),
+        (has(IBV_QP_ALT_PATH), Errno::INVALID, "IBV_QP_ALT_PATH"),
+        (migrates, Errno::UNSUPPORTED, "IBV_QP_PATH_MIG_STATE"),
+    ] {
+        if is_refused {
+            return Err(code.because(format_args!("{what} is not supported; leave it out of the transition")));
+        }
     }
     let mut attributes = Attributes::default();
     attributes.state = has(IBV_QP_STATE).then(|| state(c.qp_state)).transpose()?;
@@ -41,14 +45,17 @@ pub(crate) fn from_c(c: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<Attribut
     attributes.address = has(IBV_QP_AV).then(|| address::from_vector(&c.ah_attr)).transpose()?;
     attributes.mtu = has(IBV_QP_PATH_MTU).then(|| mtu(c.path_mtu)).transpose()?;
     attributes.timeout = has(IBV_QP_TIMEOUT).then_some(c.timeout);
-    attributes.retry_count = has(IBV_QP_RETRY_CNT).then_some(c.retry_cnt);
-    attributes.rnr_retry = has(IBV_QP_RNR_RETRY).then_some(c.rnr_retry);
+    // Job scripts ask for more retries than there are bits for, and no device refuses.
+    attributes.retry_count = has(IBV_QP_RETRY_CNT).then_some(c.retry_cnt.min(7));
+    attributes.rnr_retry = has(IBV_QP_RNR_RETRY).then_some(c.rnr_retry.min(7));
     attributes.receive_psn = has(IBV_QP_RQ_PSN).then(|| Psn::new(c.rq_psn));
     // perftest gives the limit of its peer, which on rxe is 128. Having fewer outstanding is always safe.
     attributes.max_reads = has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(c.max_rd_atomic.min(Limits::DEVICE.reads));
-    attributes.min_rnr_timer = has(IBV_QP_MIN_RNR_TIMER).then_some(c.min_rnr_timer);
+    attributes.min_rnr_timer = has(IBV_QP_MIN_RNR_TIMER).then_some(c.min_rnr_timer % 32);
     attributes.send_psn = has(IBV_QP_SQ_PSN).then(|| Psn::new(c.sq_psn));
-    attributes.max_peer_reads = has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(c.max_dest_rd_atomic);
+    // A peer that has more outstanding is not answered at first, and asks again.
+    attributes.max_peer_reads =
+        has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(c.max_dest_rd_atomic.min(Limits::DEVICE.reads));
     attributes.peer = has(IBV_QP_DEST_QPN).then(|| Qpn::new(c.dest_qp_num));
     attributes.rate_limit_kbps = has(IBV_QP_RATE_LIMIT).then_some(c.rate_limit);
     Ok(attributes)

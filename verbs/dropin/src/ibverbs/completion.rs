@@ -4,14 +4,16 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use xroce::{Completion, CompletionChannel, CompletionQueue};
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::context::Context;
 use super::object::{Doomed, Object};
+use super::sizes;
 use crate::abi::sys::*;
-use crate::abi::{Argument, Code, Errno, OrMinusOne, OrZero, Pointee, Result};
+use crate::abi::{Argument, Code, Errno, OrMinusOne, OrZero, Pointee, Result, Waitable};
 
 pub(crate) type Channel = Object<ibv_comp_channel, CompletionChannel>;
 /// Every queue is an `ibv_cq_ex`, which begins as an `ibv_cq` does.
@@ -86,6 +88,24 @@ fn work_completion(completion: Completion) -> ibv_wc {
     copy
 }
 
+/// Keeps a channel's `refcnt`, by which programs tell whether it can be destroyed.
+///
+/// # Safety
+///
+/// The channel is null or alive.
+unsafe fn count_queue(channel: *mut ibv_comp_channel, change: i32) {
+    if !channel.is_null() {
+        // SAFETY: as the caller promises. Nothing else writes the field.
+        unsafe { AtomicI32::from_ptr(&raw mut (*channel).refcnt) }.fetch_add(change, Ordering::Relaxed);
+    }
+}
+
+/// One for each processor, as adapters have. They are all alike, since no interrupt is involved.
+pub(super) fn vectors() -> u32 {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as u32
+}
+
 fn create(
     context: &Context,
     entries: u32,
@@ -93,8 +113,10 @@ fn create(
     channel: Option<&Channel>,
     vector: u32,
 ) -> Result<*mut ibv_cq_ex> {
-    if vector != 0 {
-        return Err(Errno::INVALID.because(format_args!("completion vector {vector} does not exist; use 0")));
+    let vectors = context.vectors();
+    if vector >= vectors {
+        return Err(Errno::INVALID
+            .because(format_args!("completion vector {vector} does not exist; use one below {vectors}")));
     }
     if channel.is_some_and(|channel| channel.context.as_c() != context.as_c()) {
         return Err(
@@ -102,8 +124,11 @@ fn create(
         );
     }
     context.create(|tag| {
-        let completions =
-            context.device.create_completion_queue_with(entries, channel.map(|it| &**it), tag)?;
+        let completions = context.device.create_completion_queue_with(
+            sizes::completions(entries),
+            channel.map(|it| &**it),
+            tag,
+        )?;
         let c = ibv_cq_ex {
             context: context.as_c(),
             channel: channel.map_or(std::ptr::null_mut(), Pointee::as_c),
@@ -112,6 +137,8 @@ fn create(
             cqe: completions.capacity() as c_int,
             ..polling_table()
         };
+        // SAFETY: the channel is null or alive.
+        unsafe { count_queue(c.channel, 1) };
         Ok((c, Queue { completions, turn: Mutex::default(), cursor: UnsafeCell::default() }))
     })
 }
@@ -120,19 +147,19 @@ export! {
     "IBVERBS_1.0":
 
     fn ibv_create_comp_channel(context: &Context) -> *mut ibv_comp_channel {
-        context.create(|_| {
+        let created = context.create_shared(|_| {
             let channel = context.device.create_completion_channel()?;
             Ok((
                 ibv_comp_channel { context: context.as_c(), fd: channel.as_fd().as_raw_fd(), refcnt: 0 },
                 channel,
             ))
-        })
+        })?;
+        Waitable::enter(&created);
+        Ok(created.as_c())
     }
 
     fn ibv_destroy_comp_channel(channel: Doomed<Channel>) -> Code {
-        channel.destroy(|channel| {
-            channel.is_in_use().then_some("the channel is in use; destroy its completion queues first")
-        })
+        channel.destroy(|channel| channel.is_in_use())
     }
 }
 
@@ -150,17 +177,17 @@ export! {
     }
 
     fn ibv_resize_cq(cq: &Cq, entries: c_int) -> Code {
-        cq.completions.resize(entries.max(0) as u32)?;
+        cq.completions.resize(sizes::completions(entries.max(0) as u32))?;
         cq.write(|c| c.cqe = cq.completions.capacity() as c_int);
         Ok(())
     }
 
     fn ibv_destroy_cq(cq: Doomed<Cq>) -> Code {
-        cq.destroy(|queue| {
-            queue
-                .completions
-                .is_in_use()
-                .then_some("the completion queue is in use; destroy its queue pairs first")
+        cq.destroy(|cq| {
+            let is_in_use = cq.completions.is_in_use();
+            // SAFETY: a channel outlives its queues.
+            unsafe { count_queue(cq.read(|c| c.channel), if is_in_use { 0 } else { -1 }) };
+            is_in_use
         })
     }
 }

@@ -64,6 +64,11 @@ impl Context {
         })
     }
 
+    pub(super) fn vectors(&self) -> u32 {
+        // SAFETY: nothing writes the struct.
+        unsafe { (*self.c.get()).context.num_comp_vectors as u32 }
+    }
+
     pub fn share(&self) -> Arc<Self> {
         self.this.upgrade().expect("a context is only ever in an Arc")
     }

@@ -11,7 +11,7 @@ use super::context::Context;
 use super::qp::Qp;
 use super::shared_receive::Srq;
 use crate::abi::sys::*;
-use crate::abi::{Argument, Attempt, Errno};
+use crate::abi::{Argument, Attempt, Errno, Waitable};
 
 type Element = ibv_async_event__bindgen_ty_1;
 
@@ -30,12 +30,12 @@ fn deliver(context: &Context, event: AsyncEvent) -> Option<ibv_async_event> {
 export_blocking! {
     "IBVERBS_1.1":
 
-    fn ibv_get_async_event(context: &Context, target: &mut ibv_async_event) {
+    fn ibv_get_async_event(context: Waitable<Context>, target: &mut ibv_async_event) {
         let mut waiting = std::iter::from_fn(|| context.device.next_event(Some(Duration::ZERO)));
         let next = waiting.find_map(|event| match (event.event, event.source) {
             // The verbs have no event for that.
             (Event::EventOverrun, Source::Device) => Some(Err(Errno(libc::EOVERFLOW))),
-            _ => deliver(context, event).map(Ok),
+            _ => deliver(&context, event).map(Ok),
         });
         let Some(event) = next else {
             return Ok(Attempt::WaitOn(context.device.event_descriptor().as_raw_fd()));
@@ -48,7 +48,7 @@ export_blocking! {
 export_blocking! {
     "IBVERBS_1.1":
 
-    fn ibv_get_cq_event(channel: &Channel, cq: &mut *mut ibv_cq, cq_context: &mut *mut c_void) {
+    fn ibv_get_cq_event(channel: Waitable<Channel>, cq: &mut *mut ibv_cq, cq_context: &mut *mut c_void) {
         let mut waiting = std::iter::from_fn(|| channel.next_event(Some(Duration::ZERO)));
         let Some(announced) = waiting.find_map(|tag| channel.context.objects.deliver::<ibv_cq>(tag)) else {
             return Ok(Attempt::WaitOn(channel.as_fd().as_raw_fd()));

@@ -40,7 +40,8 @@ pub(super) fn access(flags: u32) -> Result<Access> {
     }
     Access::from_bits(flags & !HINTS).ok_or_else(|| {
         let unknown = flags & !HINTS & !Access::all().bits();
-        Errno::UNSUPPORTED
+        // Those below have a meaning in some release of the headers.
+        Errno(if unknown < 1 << 10 { libc::EOPNOTSUPP } else { libc::EINVAL })
             .because(format_args!("access flags {unknown:#x} are not supported; leave them out"))
     })
 }
@@ -67,9 +68,7 @@ export! {
     }
 
     fn ibv_dealloc_pd(pd: Doomed<Pd>) -> Code {
-        pd.destroy(|domain| {
-            domain.is_in_use().then_some("the protection domain is in use; destroy what was made in it first")
-        })
+        pd.destroy(|domain| domain.is_in_use())
     }
 
     fn ibv_reg_mr(pd: &Pd, address: *mut c_void, length: usize, flags: u32) -> *mut ibv_mr {
@@ -91,10 +90,14 @@ export! {
                 Errno::INVALID.because(format_args!("{changes:#x} is no set of IBV_REREG_MR_CHANGE_* flags"))
             );
         }
+        let has = |change| changes & change != 0;
+        if has(IBV_REREG_MR_CHANGE_TRANSLATION) && (address.is_null() || length == 0) || flags != 0 && !has(IBV_REREG_MR_CHANGE_ACCESS) {
+            return Err(Errno::INVALID.because("a new range needs an address and a length, and new rights need IBV_REREG_MR_CHANGE_ACCESS"));
+        }
         let (mut registration, old) = (mr.lock(), mr.read(|c| *c));
         let Registration { region, watch } = &mut *registration;
-        let pd = if changes & IBV_REREG_MR_CHANGE_PD != 0 { pd } else { old.pd };
-        let access = if changes & IBV_REREG_MR_CHANGE_ACCESS != 0 { access(flags)? } else { region.access() };
+        let pd = if has(IBV_REREG_MR_CHANGE_PD) { pd } else { old.pd };
+        let access = if has(IBV_REREG_MR_CHANGE_ACCESS) { access(flags)? } else { region.access() };
         let (addr, length, start) = match changes & IBV_REREG_MR_CHANGE_TRANSLATION {
             0 if !region.shared().backing.is_whole() => {
                 return Err(Errno(libc::EFAULT)
@@ -112,9 +115,7 @@ export! {
     }
 
     fn ibv_dereg_mr(mr: Doomed<Mr>) -> Code {
-        mr.destroy(|registration| {
-            registration.lock().region.is_in_use().then_some("a window is bound to the region; invalidate it first")
-        })
+        mr.destroy(|registration| registration.lock().region.is_in_use())
     }
 }
 
@@ -153,6 +154,6 @@ callback! {
     }
 
     pub(super) fn dealloc_mw(mw: Doomed<Mw>) -> Code {
-        mw.destroy(|_| None)
+        mw.destroy(|_| false)
     }
 }

@@ -19,4 +19,5 @@ pub(crate) mod queue_pair;
 mod rates;
 mod registry;
 pub(crate) mod shared_receive;
+mod sizes;
 mod unsupported;

@@ -9,6 +9,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::context::Context;
+use crate::abi::sys::*;
 use crate::abi::{Argument, Errno, Pointee, Result};
 
 /// The struct `C` that the program sees, followed by the `T` that does the work.
@@ -56,27 +57,64 @@ impl<C, T> Deref for Object<C, T> {
     }
 }
 
-impl<C, T> Pointee for Object<C, T> {
+/// A C struct with the fields by which the kernel would find its object.
+pub(crate) trait Named {
+    /// Its context, and its handle if it has one.
+    fn name(&self) -> (*mut ibv_context, Option<u32>);
+}
+
+macro_rules! named {
+    ($($type:ident $(.$base:ident)?)*) => {$(
+        impl Named for $type {
+            #[inline]
+            fn name(&self) -> (*mut ibv_context, Option<u32>) {
+                (self$(.$base)?.context, Some(self$(.$base)?.handle))
+            }
+        }
+    )*};
+}
+
+named!(ibv_ah ibv_cq_ex ibv_mr ibv_mw ibv_pd ibv_qp_ex.qp_base ibv_srq);
+
+impl Named for ibv_comp_channel {
+    fn name(&self) -> (*mut ibv_context, Option<u32>) {
+        (self.context, None)
+    }
+}
+
+impl<C: Named, T> Pointee for Object<C, T> {
     type C = C;
 
     #[inline]
     fn check(&self) -> Result<()> {
-        self.context.check()
+        self.context.check()?;
+        let (context, handle) = self.read(C::name);
+        if context != self.context.as_c() || handle.is_some_and(|handle| handle != self.tag as u32) {
+            return Err(Errno(libc::ENOENT)
+                .because("an object's handle or context was overwritten; leave both as they are"));
+        }
+        Ok(())
     }
 }
 
 impl Context {
     /// Makes an object from the two parts that `make` returns when given its tag.
-    pub fn create<C: 'static, T: Send + Sync + 'static>(
+    pub fn create<C: Named + 'static, T: Send + Sync + 'static>(
         &self,
         make: impl FnOnce(u64) -> Result<(C, T)>,
     ) -> Result<*mut C> {
+        Ok(self.create_shared(make)?.as_c())
+    }
+
+    pub fn create_shared<C: 'static, T: Send + Sync + 'static>(
+        &self,
+        make: impl FnOnce(u64) -> Result<(C, T)>,
+    ) -> Result<Arc<Object<C, T>>> {
         let tag = self.objects.next_tag();
         let (c, inner) = make(tag)?;
         let object = Arc::new(Object { c: UnsafeCell::new(c), context: self.share(), tag, inner });
-        let pointer = object.as_c();
-        self.objects.insert(tag, object);
-        Ok(pointer)
+        self.objects.insert(tag, object.clone());
+        Ok(object)
     }
 }
 
@@ -91,16 +129,18 @@ impl<C, T> Argument for Doomed<Object<C, T>> {
     }
 }
 
-impl<C, T> Doomed<Object<C, T>> {
-    /// Destroys it, unless `objection` gives a reason why not. A forked child's copy is left alone.
-    pub fn destroy(self, objection: impl FnOnce(&T) -> Option<&'static str>) -> Result<()> {
+impl<C: Named, T> Doomed<Object<C, T>> {
+    /// Destroys it, unless it `is_in_use`. That gets no line, since many programs tidy up in the wrong order and ignore it.
+    /// A forked child's copy is left alone.
+    pub fn destroy(self, is_in_use: impl FnOnce(&Object<C, T>) -> bool) -> Result<()> {
         // SAFETY: the object is alive until it is removed below, and is not used after that.
         let object = unsafe { &*self.0 };
         if object.context.device.is_inherited() {
             return Ok(());
         }
-        if let Some(reason) = objection(object) {
-            return Err(Errno::BUSY.because(reason));
+        object.check()?;
+        if is_in_use(object) {
+            return Err(Errno::BUSY);
         }
         let (context, tag) = (Arc::clone(&object.context), object.tag);
         context.objects.remove(tag);

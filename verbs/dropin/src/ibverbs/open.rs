@@ -10,7 +10,7 @@ use super::context::{Context, Opener};
 use super::device::Listing;
 use super::{completion, memory, post, query, queue_pair};
 use crate::abi::sys::*;
-use crate::abi::{Errno, MinusOne, Pointee, Result};
+use crate::abi::{Errno, MinusOne, Pointee, Result, Waitable};
 use crate::process;
 
 impl Context {
@@ -22,7 +22,7 @@ impl Context {
             ops: operations(),
             cmd_fd: command.as_raw_fd(),
             async_fd: device.event_descriptor().as_raw_fd(),
-            num_comp_vectors: 1,
+            num_comp_vectors: completion::vectors() as _,
             // All ones says that a `verbs_context` comes before.
             abi_compat: std::ptr::without_provenance_mut(usize::MAX),
             ..Default::default()
@@ -37,7 +37,9 @@ impl Context {
             context,
             ..Default::default()
         };
-        Ok(Self::new(c, device, command, opener))
+        let context = Self::new(c, device, command, opener);
+        Waitable::enter(&context);
+        Ok(context)
     }
 }
 

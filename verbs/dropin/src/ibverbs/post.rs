@@ -281,6 +281,9 @@ callback! {
 
     /// Binds a type 1 window, whose next key the library chooses.
     pub(super) fn bind_mw(qp: *mut ibv_qp, mw: &Mw, wanted: &ibv_mw_bind) -> Code {
+        if wanted.bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED != 0 {
+            return Err(Errno::INVALID.because("a type 1 window cannot be zero-based; use a type 2 window"));
+        }
         let key = mw.key((mw.read(|c| c.rkey) as u8).wrapping_add(1));
         // SAFETY: the queue pair is alive, and the region too unless it is null.
         let (qp, request) =

@@ -102,18 +102,17 @@ fn port_attributes(device: &Device) -> ibv_port_attr {
         max_vl_num: 1,
         active_width,
         active_speed,
+        flags: IB_UVERBS_QPF_GRH_REQUIRED as u8,
         link_layer: IBV_LINK_LAYER_ETHERNET as u8,
         ..Default::default()
     }
 }
 
-/// The entry, or none for an empty place in the table. Programs scan it, so that is no mistake.
+/// The entry, or none for an empty place in the table. Programs scan it, some until that fails, so neither
+/// gets a line.
 fn gid_slot(device: &Device, port: u32, index: u32) -> Result<Option<GidEntry>> {
     check_port(port)?;
-    match device.gid(index) {
-        Err(_) if index < device.limits().gid_entries => Ok(None),
-        found => Ok(Some(found?)),
-    }
+    (index < device.limits().gid_entries).then(|| device.gid(index).ok()).ok_or(Errno::INVALID)
 }
 
 fn gid_entry(entry: &GidEntry) -> ibv_gid_entry {
@@ -187,12 +186,8 @@ export! {
     }
 
     fn ibv_query_pkey(_context: &Context, port: u8, index: c_int, target: &mut u16) -> MinusOne {
-        check_port(port)?;
-        if index != 0 {
-            return Err(Errno::INVALID
-                .because(format_args!("P_Key index {index} does not exist; the only index is 0")));
-        }
-        *target = PARTITION_KEY;
+        // Programs read the table until that fails.
+        *target = ((port, index) == (1, 0)).then_some(PARTITION_KEY).ok_or(Errno(libc::ENOENT))?;
         Ok(())
     }
 }
@@ -201,8 +196,7 @@ export! {
     "IBVERBS_1.5":
 
     fn ibv_get_pkey_index(_context: &Context, port: u8, key: u16) -> OrMinusOne {
-        check_port(port)?;
-        (key == PARTITION_KEY).then_some(0).ok_or(Errno(libc::ENOENT))
+        ((port, key) == (1, PARTITION_KEY)).then_some(0).ok_or(Errno(libc::ENOENT))
     }
 }
 

@@ -12,7 +12,7 @@ use super::memory::Pd;
 use super::object::Doomed;
 use super::qp::{Qp, Queues};
 use super::shared_receive::Srq;
-use super::{address, attributes, builder};
+use super::{address, attributes, builder, sizes};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrZero, Pointee, Result};
 
@@ -25,7 +25,11 @@ fn service(qp_type: ibv_qp_type) -> Result<Service> {
         IBV_QPT_UC => Ok(Service::UnreliableConnected),
         IBV_QPT_UD => Ok(Service::UnreliableDatagram),
         // Libraries try XRC and vendors' types to see whether they are there.
-        _ => Err(Errno::UNSUPPORTED),
+        IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => Err(Errno::UNSUPPORTED),
+        _ => {
+            Err(Errno::INVALID
+                .because(format_args!("{qp_type} is no queue pair type; use an IBV_QPT_* value")))
+        }
     }
 }
 
@@ -59,12 +63,19 @@ fn options(pd: &Pd, wanted: &ibv_qp_init_attr) -> Result<QueuePairOptions> {
             Option::<&Srq>::from_c(wanted.srq)?,
         )
     };
+    let mut contexts = [&sends.context, &receives.context].into_iter().chain(shared.map(|srq| &srq.context));
+    if contexts.any(|context| context.as_c() != pd.context.as_c()) {
+        return Err(Errno(libc::ENOENT)
+            .because("a queue pair's queues must be of its domain's context; create them all on one"));
+    }
     let mut options = QueuePairOptions::new(service, &sends.completions);
     options.receive_completions = receives.completions.clone();
     options.shared_receives = shared.map(|srq| (**srq).clone());
+    // As on mlx5. Programs free what a completion would lead them to.
+    options.purges_on_drop = true;
     options.signal_all = wanted.sq_sig_all != 0;
-    options.capacities.send_depth = wanted.cap.max_send_wr;
-    options.capacities.receive_depth = wanted.cap.max_recv_wr;
+    options.capacities.send_depth = sizes::work_requests(wanted.cap.max_send_wr);
+    options.capacities.receive_depth = sizes::work_requests(wanted.cap.max_recv_wr);
     options.capacities.send_pieces = wanted.cap.max_send_sge.max(1);
     options.capacities.receive_pieces = wanted.cap.max_recv_sge.max(1);
     options.capacities.inline_bytes = wanted.cap.max_inline_data.max(MIN_INLINE_BYTES);
@@ -72,8 +83,9 @@ fn options(pd: &Pd, wanted: &ibv_qp_init_attr) -> Result<QueuePairOptions> {
 }
 
 /// Writes the real capacities back into `wanted`.
-fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool) -> Result<*mut ibv_qp> {
+fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool, flags: u32) -> Result<*mut ibv_qp> {
     let mut options = options(pd, wanted)?;
+    options.blocks_own_multicast = flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0;
     let created = pd.context.create(|tag| {
         options.tag = tag;
         let pair = pd.create_queue_pair(&options)?;
@@ -104,8 +116,9 @@ callback! {
             IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         let has = |flag| wanted.comp_mask & flag != 0;
         let with_builder = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+        let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { wanted.create_flags } else { 0 };
         if has(!KNOWN)
-            || has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && wanted.create_flags != 0
+            || flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0
             || with_builder && wanted.send_ops_flags & !builder::operations(service(wanted.qp_type)?) != 0
         {
             return Err(Errno::UNSUPPORTED);
@@ -117,7 +130,7 @@ callback! {
         }
         // SAFETY: the domain is the program's live one, and the extended struct begins as the classic one.
         let (pd, classic) = unsafe { (<&Pd>::from_c(wanted.pd)?, &mut *std::ptr::from_mut(wanted).cast()) };
-        create(pd, classic, with_builder)
+        create(pd, classic, with_builder, flags)
     }
 
     /// Each packet is paced by its own size, so the typical size is not needed.
@@ -136,7 +149,7 @@ export! {
     "IBVERBS_1.1":
 
     fn ibv_create_qp(pd: &Pd, wanted: &mut ibv_qp_init_attr) -> *mut ibv_qp {
-        create(pd, wanted, false)
+        create(pd, wanted, false, 0)
     }
 
     fn ibv_modify_qp(qp: &Qp, wanted: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Code {
@@ -154,6 +167,7 @@ export! {
         let (current, _) = attributes::to_c(&qp.context.device, &qp.pair.attributes());
         let (cap, sq_sig_all) = (capacities(&qp.pair), qp.pair.options().signal_all.into());
         *target = ibv_qp_attr { cap, sq_draining: qp.pair.is_draining().into(), ..current };
+        target.ah_attr.grh.hop_limit = qp.pair.hop_limit().unwrap_or(0);
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = qp.read(|c| c.qp_base);
         *creation = ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
         qp.refresh_state();
@@ -161,9 +175,7 @@ export! {
     }
 
     fn ibv_destroy_qp(qp: Doomed<Qp>) -> Code {
-        qp.destroy(|queues| {
-            queues.pair.is_attached().then_some("the queue pair is in a multicast group; detach it first")
-        })
+        qp.destroy(|queues| queues.pair.is_attached())
     }
 
     fn ibv_attach_mcast(qp: &Qp, group: &ibv_gid, _lid: u16) -> Code {

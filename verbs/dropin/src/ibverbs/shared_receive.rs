@@ -4,6 +4,7 @@ use xroce::SharedReceiveQueue;
 
 use super::memory::Pd;
 use super::object::{Doomed, Object};
+use super::sizes;
 use crate::abi::sys::*;
 use crate::abi::{Code, Errno, Pointee};
 
@@ -15,7 +16,7 @@ export! {
     fn ibv_create_srq(pd: &Pd, wanted: &mut ibv_srq_init_attr) -> *mut ibv_srq {
         pd.context.create(|tag| {
             let queue =
-                pd.create_shared_receive_queue(wanted.attr.max_wr, wanted.attr.max_sge.max(1), tag)?;
+                pd.create_shared_receive_queue(sizes::work_requests(wanted.attr.max_wr), wanted.attr.max_sge.max(1), tag)?;
             (wanted.attr.max_wr, wanted.attr.max_sge) = (queue.depth(), queue.pieces());
             let (context, srq_context) = (pd.context.as_c(), wanted.srq_context);
             Ok((
@@ -26,7 +27,7 @@ export! {
     }
 
     fn ibv_modify_srq(srq: &Srq, wanted: &ibv_srq_attr, mask: ibv_srq_attr_mask) -> Code {
-        let depth = (mask & IBV_SRQ_MAX_WR != 0).then_some(wanted.max_wr);
+        let depth = (mask & IBV_SRQ_MAX_WR != 0).then_some(sizes::work_requests(wanted.max_wr));
         let limit = (mask & IBV_SRQ_LIMIT != 0).then_some(wanted.srq_limit);
         // Checked before the resize, so that a failure changes nothing.
         if let Some((depth, limit)) = depth.zip(limit).filter(|(depth, limit)| limit > depth) {
@@ -43,8 +44,6 @@ export! {
     }
 
     fn ibv_destroy_srq(srq: Doomed<Srq>) -> Code {
-        srq.destroy(|queue| {
-            queue.is_in_use().then_some("the shared receive queue is in use; destroy its queue pairs first")
-        })
+        srq.destroy(|queue| queue.is_in_use())
     }
 }

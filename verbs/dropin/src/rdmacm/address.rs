@@ -29,7 +29,7 @@ impl Argument for Option<SocketAddr> {
                     let (ip, port) = (Ipv6Addr::from(c.sin6_addr.s6_addr), u16::from_be(c.sin6_port));
                     Ok(Some(SocketAddrV6::new(ip, port, 0, c.sin6_scope_id).into()))
                 }
-                _ => Err(Errno(libc::EAFNOSUPPORT)),
+                _ => Err(Errno::INVALID),
             }
         }
     }
@@ -126,6 +126,8 @@ fn look_up(
                 | flag(sys::RAI_NUMERICHOST, libc::AI_NUMERICHOST),
             ai_family: hints.ai_family,
             ai_socktype: if is_datagram(hints) { libc::SOCK_DGRAM } else { libc::SOCK_STREAM },
+            // With the other, it has the resolver refuse a queue pair type that the port space lacks.
+            ai_protocol: if hints.ai_qp_type == sys::IBV_QPT_RC as c_int { libc::IPPROTO_TCP } else { 0 },
             ..std::mem::zeroed()
         };
         match libc::getaddrinfo(node, service, &wanted, &mut list) {

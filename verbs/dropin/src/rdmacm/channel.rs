@@ -1,33 +1,19 @@
 //! Event channels.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::Arc;
 
 use xroce::cm;
 use xroce_datapath::fork;
-use xroce_datapath::sync::Mutex;
 
 use super::devices;
-use crate::abi::{Errno, Pointee, Result, sys};
-use crate::per_process::PerProcess;
+use crate::abi::{Errno, Pointee, Result, Waitable, sys};
 
 #[repr(C)]
 pub(crate) struct EventChannel {
     pub(super) c: sys::rdma_event_channel,
     pub(super) events: cm::Channel,
     fork_generation: u64,
-    /// The thread that last asked for an event, or zero.
-    reader: AtomicI32,
-}
-
-/// How many destroyed channels are kept for a reader that is late.
-const MAX_RETIRED: usize = 16;
-
-static RETIRED: PerProcess<Mutex<VecDeque<Box<EventChannel>>>> = PerProcess::new();
-
-fn this_thread() -> i32 {
-    rustix::thread::gettid().as_raw_nonzero().get()
 }
 
 impl Pointee for EventChannel {
@@ -44,28 +30,12 @@ impl Pointee for EventChannel {
 }
 
 impl EventChannel {
-    pub(super) fn new() -> Result<Box<Self>> {
+    pub(super) fn new() -> Result<Arc<Self>> {
         let events = cm::Channel::new()?;
-        Ok(Box::new(Self {
-            c: sys::rdma_event_channel { fd: events.as_fd().as_raw_fd() },
-            events,
-            fork_generation: fork::generation(),
-            reader: AtomicI32::new(0),
-        }))
-    }
-
-    pub(super) fn note_reader(&self) {
-        self.reader.store(this_thread(), Ordering::Relaxed);
-    }
-
-    /// Programs such as rping destroy a channel while their event thread is on its way back to it,
-    /// and exit with an error unless that thread just waits. So such a channel is kept for a while.
-    fn destroy(self: Box<Self>) {
-        if ![0, this_thread()].contains(&self.reader.load(Ordering::Relaxed)) {
-            let mut retired = RETIRED.get().lock();
-            retired.push_front(self);
-            retired.truncate(MAX_RETIRED);
-        }
+        let c = sys::rdma_event_channel { fd: events.as_fd().as_raw_fd() };
+        let channel = Arc::new(Self { c, events, fork_generation: fork::generation() });
+        Waitable::enter(&channel);
+        Ok(channel)
     }
 }
 
@@ -74,12 +44,12 @@ export! {
 
     fn rdma_create_event_channel() -> *mut sys::rdma_event_channel {
         devices::all()?;
-        Ok(Box::into_raw(EventChannel::new()?).cast())
+        Ok(Arc::into_raw(EventChannel::new()?).cast_mut().cast())
     }
 
     fn rdma_destroy_event_channel(channel: *mut sys::rdma_event_channel) -> () {
         // SAFETY: the program gives up a channel that `rdma_create_event_channel` made.
-        let owned = (!channel.is_null()).then(|| unsafe { Box::from_raw(channel.cast::<EventChannel>()) });
-        owned.map(EventChannel::destroy).ok_or(Errno::INVALID)
+        let owned = (!channel.is_null()).then(|| unsafe { Arc::from_raw(channel.cast::<EventChannel>()) });
+        owned.map(drop).ok_or(Errno::INVALID)
     }
 }

@@ -1,18 +1,23 @@
 //! The contexts that ids use. There is one for each device, with a default protection domain, and
 //! both last as long as the process. An interface that is deleted and returns gets new ones.
 
+use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use xroce::Device;
 use xroce_datapath::sync::Mutex;
 
-use crate::abi::{Pointee, Result, made, sys};
+use crate::abi::{Errno, Pointee, Result, made, sys};
 use crate::ibverbs::context::{Context, Opener};
 use crate::ibverbs::device::Listing;
 use crate::ibverbs::memory::ibv_alloc_pd;
 use crate::per_process::PerProcess;
 use crate::process;
+
+/// How long a device that failed to open is left alone, while others work.
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(super) struct Opened {
@@ -28,36 +33,54 @@ unsafe impl Send for Opened {}
 #[derive(Default)]
 struct Attempts {
     opened: Vec<Opened>,
-    /// The listings that failed although their interface was there.
-    refused: Vec<usize>,
+    /// When each listing last failed although its interface was there.
+    failed_at: HashMap<usize, Instant>,
 }
 
 static ATTEMPTS: PerProcess<Mutex<Attempts>> = PerProcess::new();
 
-/// Every device that can be opened. One that cannot has been reported, and does not stop the others.
-pub(super) fn all() -> Result<Vec<Opened>> {
-    let Attempts { opened, refused } = &mut *ATTEMPTS.get().lock();
-    let living = |opened: &[Opened]| {
-        Vec::from_iter(opened.iter().filter(|it| !it.context.device.is_removed()).cloned())
-    };
-    let (mut live, mut failure) = (living(opened), None);
-    let has_none = live.is_empty();
-    for listing in Listing::all() {
-        let exists = || Device::inspect(&process::interfaces()[listing.index]).is_ok();
-        let may_open = || !refused.contains(&listing.index) && exists();
-        if live.iter().all(|it| it.index != listing.index) && (has_none || may_open()) {
-            match open(listing) {
-                Ok(new) => opened.push(new),
-                Err(error) => {
-                    refused.extend(may_open().then_some(listing.index));
+impl Attempts {
+    fn live(&self) -> Vec<Opened> {
+        let mut live =
+            Vec::from_iter(self.opened.iter().filter(|it| !it.context.device.is_removed()).cloned());
+        live.sort_by_key(|it| it.index);
+        live
+    }
+
+    /// Opens what is missing: all of it, or only what stands a chance. Returns the first failure.
+    fn open_missing(&mut self, is_insistent: bool) -> Option<Errno> {
+        let (live, mut failure) = (self.live(), None);
+        for listing in Listing::all().iter().filter(|listing| live.iter().all(|it| it.index != listing.index))
+        {
+            let exists = || Device::inspect(&process::interfaces()[listing.index]).is_ok();
+            let is_due = self.failed_at.get(&listing.index).is_none_or(|at| at.elapsed() > RETRY_INTERVAL);
+            match (is_insistent || is_due && exists()).then(|| open(listing)) {
+                Some(Ok(new)) => self.opened.push(new),
+                Some(Err(error)) => {
+                    self.failed_at.extend(exists().then(|| (listing.index, Instant::now())));
                     failure.get_or_insert(error);
                 }
+                None => {}
             }
         }
+        failure
     }
-    live = living(opened);
-    live.sort_by_key(|it| it.index);
-    if live.is_empty() { Err(failure.unwrap_or_else(process::no_interfaces)) } else { Ok(live) }
+}
+
+/// Every device that can be opened. One that cannot has been reported, and does not stop the others.
+pub(super) fn all() -> Result<Vec<Opened>> {
+    let attempts = &mut *ATTEMPTS.get().lock();
+    let failure = attempts.open_missing(attempts.live().is_empty());
+    Some(attempts.live())
+        .filter(|live| !live.is_empty())
+        .ok_or_else(|| failure.unwrap_or_else(process::no_interfaces))
+}
+
+/// The same, with no word of an interface that is not there.
+pub(super) fn present() -> Vec<Opened> {
+    let attempts = &mut *ATTEMPTS.get().lock();
+    attempts.open_missing(false);
+    attempts.live()
 }
 
 pub(super) fn find(device: &Device) -> Option<Opened> {

@@ -16,15 +16,13 @@ impl CmId {
         &self,
         info: &sys::rdma_addrinfo,
         pd: *mut sys::ibv_pd,
-        mut shape: Option<&mut sys::ibv_qp_init_attr>,
+        shape: Option<&mut sys::ibv_qp_init_attr>,
     ) -> Result<()> {
         let (source, destination) = info.addresses()?;
-        if let Some(shape) = &mut shape {
-            shape.qp_type = self.qp_type;
-        }
         if info.is_passive() {
             self.bind(source.ok_or(Errno::INVALID)?)?;
-            self.hidden().template = shape.map(|shape| (pd, *shape));
+            self.hidden().template =
+                shape.map(|shape| (pd, sys::ibv_qp_init_attr { qp_type: self.qp_type, ..*shape }));
             if !pd.is_null() {
                 self.pd.set(pd);
             }
@@ -32,7 +30,9 @@ impl CmId {
         }
         self.resolve_address(source, destination.ok_or(Errno::INVALID)?, RESOLUTION_TIMEOUT)?;
         self.resolve_route()?;
-        shape.map_or(Ok(()), |shape| self.create_queue_pair(pd, shape))
+        let Some(shape) = shape else { return Ok(()) };
+        shape.qp_type = self.qp_type;
+        self.create_queue_pair(pd, shape)
     }
 }
 

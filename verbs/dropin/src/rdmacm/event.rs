@@ -3,13 +3,13 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null_mut;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use xroce::cm::{self, Event, Failure, Offer};
 
 use super::channel::EventChannel;
 use super::id::CmId;
 use super::registry::{self, Hold};
-use crate::abi::{Attempt, Errno, MinusOne, Pointee, Result, sys};
+use super::stage::Stage;
+use crate::abi::{Attempt, Errno, MinusOne, Pointee, Result, Waitable, sys};
 
 #[repr(C)]
 pub(super) struct CmEvent {
@@ -44,22 +44,31 @@ impl CmEvent {
 fn translate(id: &CmId, event: Event, private_data: &mut Vec<u8>) -> Result<Option<sys::rdma_cm_event>> {
     let mut c = sys::rdma_cm_event { id: id.as_c(), ..Default::default() };
     (c.event, c.status) = match event {
-        Event::AddressResolved | Event::RouteResolved => {
+        Event::AddressResolved => {
             id.refresh();
-            let address = matches!(event, Event::AddressResolved);
-            (if address { sys::RDMA_CM_EVENT_ADDR_RESOLVED } else { sys::RDMA_CM_EVENT_ROUTE_RESOLVED }, 0)
+            (sys::RDMA_CM_EVENT_ADDR_RESOLVED, 0)
         }
-        Event::AddressFailed(error) => (sys::RDMA_CM_EVENT_ADDR_ERROR, -Errno::from(error).0),
+        Event::RouteResolved => {
+            id.enter(id.stage().max(Stage::Routed));
+            id.refresh();
+            (sys::RDMA_CM_EVENT_ROUTE_RESOLVED, 0)
+        }
+        Event::AddressFailed(error) => {
+            id.enter(Stage::Bound);
+            (sys::RDMA_CM_EVENT_ADDR_ERROR, -Errno::from(error).0)
+        }
         Event::Requested(requested, offer) => {
             // SAFETY: an id's channel is a live `EventChannel`.
             let channel =
                 (!id.is_synchronous()).then(|| unsafe { &*id.channel.get().cast::<EventChannel>() });
             let requested = CmId::publish(requested, id.ps, channel, id.context.get())?;
+            requested.hidden().remote_ece = offer.ece;
             (c.id, c.listen_id) = (requested.as_c(), id.as_c());
             *private_data = describe_offer(&mut c, offer, id.is_datagram());
             (sys::RDMA_CM_EVENT_CONNECT_REQUEST, 0)
         }
         Event::Accepted(offer) => {
+            id.hidden().remote_ece = offer.ece;
             *private_data = describe_offer(&mut c, offer, false);
             id.refresh();
             id.handle_acceptance()
@@ -72,7 +81,10 @@ fn translate(id: &CmId, event: Event, private_data: &mut Vec<u8>) -> Result<Opti
             (sys::RDMA_CM_EVENT_ESTABLISHED, 0)
         }
         Event::Failed(error) => describe_failure(id, error, private_data),
-        Event::Disconnected => (sys::RDMA_CM_EVENT_DISCONNECTED, 0),
+        Event::Disconnected => (
+            sys::RDMA_CM_EVENT_DISCONNECTED,
+            if id.id.has_disconnect_timed_out() { -libc::ETIMEDOUT } else { 0 },
+        ),
         Event::TimewaitOver => (sys::RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
         Event::Joined(group) => match id.handle_join(group, &mut c) {
             Ok(true) => (sys::RDMA_CM_EVENT_MULTICAST_JOIN, 0),
@@ -115,7 +127,7 @@ fn describe_failure(
     // A refusal by the peer's program is between the two programs. All else deserves its line.
     let refused = matches!(
         error,
-        Failure::Rejected { reason: cm::RejectReason::REFUSED, .. }
+        Failure::Rejected { reason: cm::RejectReason::REFUSED | cm::RejectReason::VENDOR_OPTION, .. }
             | Failure::NotFound { status: cm::LookupStatus::REFUSED, .. }
     );
     if !refused {
@@ -143,8 +155,8 @@ impl CmId {
         let event = loop {
             match CmEvent::take(&channel)? {
                 Some(event) => break event,
-                // The call is under way, so neither a signal nor `O_NONBLOCK` may end it.
-                None => _ = poll(&mut [PollFd::new(&channel, PollFlags::IN)], None),
+                // As in librdmacm, a signal or `O_NONBLOCK` ends the call, though not what it began.
+                None => _ = rustix::io::read(&channel, &mut [0; 8])?,
             }
         };
         let outcome = event.outcome();
@@ -205,8 +217,7 @@ export! {
 export_blocking! {
     "RDMACM_1.0":
 
-    fn rdma_get_cm_event(channel: &EventChannel, result: &mut *mut sys::rdma_cm_event) {
-        channel.note_reader();
+    fn rdma_get_cm_event(channel: Waitable<EventChannel>, result: &mut *mut sys::rdma_cm_event) {
         let Some(event) = CmEvent::take(&channel.events)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
         *result = Box::into_raw(event).cast();
         Ok(Attempt::Done)

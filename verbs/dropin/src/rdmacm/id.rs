@@ -1,9 +1,10 @@
-//! `rdma_cm_id`: its life, its addresses and its options.
+//! `rdma_cm_id`: its life and its addresses.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use xroce::cm::{self, PortSpace};
@@ -12,8 +13,9 @@ use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::channel::EventChannel;
-use super::{address, devices, registry};
-use crate::abi::{Errno, MinusOne, OrZero, Pointee, Result, claim_memory, slice, sys};
+use super::stage::Stage;
+use super::{address, devices, registry, returning};
+use crate::abi::{Errno, MinusOne, OrZero, Pointee, Result, claim_memory, sys};
 
 /// What an id may need once it exists: its part of each table, its port and its events.
 const LATER_BYTES: usize = 2048;
@@ -59,11 +61,19 @@ pub(super) struct OwnQueue {
 
 #[derive(Default)]
 pub(super) struct Hidden {
+    pub stage: Stage,
     /// The channel of a synchronous id, whose calls wait for their own events.
-    pub own_channel: Option<Box<EventChannel>>,
+    pub own_channel: Option<Arc<EventChannel>>,
+    /// Where a request's events will go once it is accepted. Until then they would carry the listener's context.
+    pub unaccepted: Option<cm::Channel>,
+    /// Whether the program has set `RDMA_OPTION_ID_AFONLY`.
+    pub has_chosen_families: bool,
+    pub local_ece: cm::Ece,
+    pub remote_ece: cm::Ece,
     pub groups: Vec<Group>,
     /// How many receives this side lets the peer find missing; see `rdma_init_qp_attr`.
     pub offered_rnr_retries: Option<u8>,
+    pub offered_responder_resources: u8,
     /// The size of the id's shared receive queue, which its own completion queue must match.
     pub shared_receives: u32,
     /// The queue pair that `rdma_get_request` gives each new id.
@@ -78,6 +88,7 @@ pub(super) struct Group {
     pub address: IpAddr,
     pub context: *mut c_void,
     pub send_only: bool,
+    pub is_announced: bool,
     pub attached: bool,
 }
 
@@ -128,9 +139,11 @@ impl CmId {
             hidden: Mutex::default(),
             fork_generation: fork::generation(),
         }));
+        let is_request = published.id.peer_address().is_some();
+        published.enter(if is_request { Stage::Connecting } else { Stage::Idle });
         published.refresh();
         registry::register(published.id.key(), published.as_c());
-        published.report_to(channel, own_channel);
+        published.report_to(channel, own_channel, is_request);
         Ok(published)
     }
 
@@ -143,9 +156,10 @@ impl CmId {
             sys::RDMA_PS_TCP => PortSpace::Tcp,
             sys::RDMA_PS_UDP => PortSpace::Udp,
             _ => {
-                return Err(Errno::UNSUPPORTED.because(format_args!(
-                    "port space {ps:#x} is not supported; use RDMA_PS_TCP or RDMA_PS_UDP"
-                )));
+                let is_known = matches!(ps, sys::RDMA_PS_IB | sys::RDMA_PS_IPOIB);
+                return Err(if is_known { Errno::UNSUPPORTED } else { Errno::INVALID }.because(
+                    format_args!("port space {ps:#x} is not supported; use RDMA_PS_TCP or RDMA_PS_UDP"),
+                ));
             }
         };
         let devices = devices::all()?.iter().map(|opened| opened.context.device.clone()).collect();
@@ -171,12 +185,28 @@ impl CmId {
         Ok(())
     }
 
-    fn report_to(&self, channel: Option<&EventChannel>, own_channel: Option<Box<EventChannel>>) {
+    fn report_to(
+        &self,
+        channel: Option<&EventChannel>,
+        own_channel: Option<Arc<EventChannel>>,
+        is_held: bool,
+    ) {
+        let mut hidden = self.hidden();
         if let Some(channel) = channel.or(own_channel.as_deref()) {
             self.channel.set(channel.as_c());
-            self.id.report_to(&channel.events);
+            if is_held || hidden.unaccepted.is_some() {
+                self.id.leave_backlog();
+                hidden.unaccepted = Some(channel.events.clone());
+            } else {
+                self.id.report_to(&channel.events);
+            }
         }
-        self.hidden().own_channel = own_channel;
+        hidden.own_channel = own_channel;
+    }
+
+    /// Lets a request's events through.
+    pub(super) fn start_reporting(&self) {
+        self.hidden().unaccepted.take().inspect(|channel| self.id.report_to(channel));
     }
 
     pub(super) fn hidden(&self) -> MutexGuard<'_, Hidden> {
@@ -201,6 +231,10 @@ impl CmId {
         let mut route = sys::rdma_route::default();
         route.addr.__bindgen_anon_1.src_storage = address::to_c(local).0;
         route.addr.__bindgen_anon_2.dst_storage = address::to_c(peer).0;
+        if peer.is_none() {
+            route.addr.__bindgen_anon_2.dst_storage =
+                sys::sockaddr_storage { ss_family: address::to_c(local).0.ss_family, ..Default::default() };
+        }
         if let Some(opened) = self.id.device().and_then(|(device, _)| devices::find(&device)) {
             if self.verbs.replace(opened.context.as_c()) != opened.context.as_c() {
                 self.pd.set(opened.pd);
@@ -208,7 +242,7 @@ impl CmId {
             self.port_num.set(1);
             let [sgid, dgid] = [local, peer].map(|it| it.map(|it| address::gid(it.ip())).unwrap_or_default());
             route.addr.addr.ibaddr = sys::rdma_ib_addr { sgid, dgid, pkey: 0xffff };
-            if let Some(way) = self.id.route() {
+            if let Some(way) = self.id.route().filter(|_| self.stage() >= Stage::Routed) {
                 self.path_record.set(path_record(sgid, dgid, way));
                 (route.path_rec, route.num_paths) = (self.path_record.as_ptr(), 1);
             }
@@ -217,7 +251,16 @@ impl CmId {
     }
 
     pub(super) fn bind(&self, address: SocketAddr) -> Result<()> {
-        self.id.bind(address)?;
+        if address.is_ipv6() && !self.hidden().has_chosen_families {
+            let setting = std::fs::read("/proc/sys/net/ipv6/bindv6only");
+            self.id.configure(|it| it.ipv6_only = setting.is_ok_and(|text| text.starts_with(b"1")));
+        }
+        self.id.bind(address).map_err(|error| match (error.errno(), address.port()) {
+            // libfabric tries each of the host's addresses so.
+            (code @ libc::ENODEV, 0) => Errno(code),
+            _ => error.into(),
+        })?;
+        self.enter(Stage::Bound);
         self.refresh();
         Ok(())
     }
@@ -228,7 +271,10 @@ impl CmId {
         peer: SocketAddr,
         timeout: Duration,
     ) -> Result<()> {
-        self.id.resolve_address(source, peer, timeout)?;
+        self.require(&[Stage::Idle, Stage::Bound], "resolve an address")?;
+        // The event may be taken before the call returns.
+        let before = std::mem::replace(&mut self.hidden().stage, Stage::Addressed);
+        self.id.resolve_address(source, peer, timeout).inspect_err(|_| self.enter(before))?;
         self.complete()
     }
 
@@ -252,6 +298,7 @@ fn path_record(sgid: sys::ibv_gid, dgid: sys::ibv_gid, route: cm::Route) -> sys:
         sl: route.service_level,
         mtu_selector: EXACTLY,
         mtu: route.mtu as u8,
+        rate_selector: EXACTLY,
         packet_life_time_selector: EXACTLY,
         packet_life_time: route.ack_timeout.saturating_sub(1),
         ..Default::default()
@@ -282,7 +329,7 @@ export! {
         }
         let own_channel = channel.is_none().then(EventChannel::new).transpose()?;
         id.acknowledge_own_event();
-        registry::when_acknowledged(id.id.key(), || id.report_to(channel, own_channel));
+        registry::when_acknowledged(id.id.key(), || id.report_to(channel, own_channel, false));
         Ok(())
     }
 
@@ -291,7 +338,13 @@ export! {
     }
 
     fn rdma_listen(id: &CmId, backlog: c_int) -> MinusOne {
+        id.require(&[Stage::Idle, Stage::Bound], "listen")?;
+        id.id.outlive_devices(returning::note_removal);
         id.id.listen(backlog.try_into().unwrap_or(0))?;
+        id.enter(Stage::Listening);
+        if id.id.device().is_none() {
+            returning::note_listener(id.id.key());
+        }
         id.refresh();
         Ok(())
     }
@@ -310,20 +363,5 @@ export! {
 
     fn rdma_get_dst_port(id: &CmId) -> OrZero<u16> {
         Ok(id.id.peer_address().map_or(0, |address| address.port().to_be()))
-    }
-
-    fn rdma_set_option(id: &CmId, level: u32, name: u32, value: *const u8, value_bytes: usize) -> MinusOne {
-        if level != sys::RDMA_OPTION_ID || name > sys::RDMA_OPTION_ID_ACK_TIMEOUT {
-            return Err(Errno(libc::ENOSYS));
-        }
-        // SAFETY: the program says how long the value is.
-        match (name, unsafe { slice(value, value_bytes) }?) {
-            (sys::RDMA_OPTION_ID_TOS, &[class]) => id.id.configure(|it| it.traffic_class = class),
-            (sys::RDMA_OPTION_ID_ACK_TIMEOUT, &[code @ ..32]) => id.id.configure(|it| it.ack_timeout = Some(code)),
-            (sys::RDMA_OPTION_ID_REUSEADDR, int @ [_, _, _, _]) => id.id.configure(|it| it.reuse_address = int != [0; 4]),
-            (sys::RDMA_OPTION_ID_AFONLY, int @ [_, _, _, _]) => id.id.configure(|it| it.ipv6_only = int != [0; 4]),
-            _ => return Err(Errno::INVALID),
-        }
-        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Joining and leaving multicast groups.
 
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::net::{IpAddr, SocketAddr};
 
@@ -8,6 +9,7 @@ use xroce::cm::DATAGRAM_QKEY;
 
 use super::address;
 use super::id::{CmId, Group};
+use super::stage::Stage;
 use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, check, claim_memory, sys};
 use crate::ibverbs::queue_pair::{ibv_attach_mcast, ibv_detach_mcast};
 
@@ -17,15 +19,13 @@ impl Pointee for sys::rdma_cm_join_mc_attr_ex {
 
 impl CmId {
     fn join(&self, group: SocketAddr, send_only: bool, context: *mut c_void) -> Result<()> {
+        self.require(&[Stage::Bound, Stage::Addressed], "join a group")?;
         drop(claim_memory(0)?);
         let address = group.ip().to_canonical();
         // Held across the join, so that whoever takes the event finds the group.
         let mut hidden = self.hidden();
-        if hidden.groups.iter().any(|joined| joined.address == address) {
-            return Err(Errno(libc::EADDRINUSE));
-        }
         self.id.join_multicast(address)?;
-        hidden.groups.push(Group { address, context, send_only, attached: false });
+        hidden.groups.push(Group { address, context, send_only, is_announced: false, attached: false });
         drop(hidden);
         self.complete()
     }
@@ -34,9 +34,12 @@ impl CmId {
     pub(super) fn handle_join(&self, address: IpAddr, event: &mut sys::rdma_cm_event) -> Result<bool> {
         let ah_attr = self.address_attributes(address)?;
         let mut hidden = self.hidden();
-        let Some(group) = hidden.groups.iter_mut().find(|group| group.address == address) else {
+        let Some(group) =
+            hidden.groups.iter_mut().find(|group| group.address == address && !group.is_announced)
+        else {
             return Ok(false);
         };
+        group.is_announced = true;
         let (private_data, qp_num) = (group.context.cast_const(), Qpn::MULTICAST.get());
         event.param.ud =
             sys::rdma_ud_param { private_data, private_data_len: 0, ah_attr, qp_num, qkey: DATAGRAM_QKEY };
@@ -48,15 +51,35 @@ impl CmId {
         Ok(true)
     }
 
-    /// Detaches the id's queue pair from `only` that group, or from all.
-    pub(super) fn detach(&self, only: Option<IpAddr>) {
-        for group in self.hidden().groups.iter_mut().filter(|group| only.is_none_or(|it| it == group.address))
-        {
-            if std::mem::take(&mut group.attached) {
-                // SAFETY: the id's queue pair is alive, or null, which is refused.
-                unsafe { ibv_detach_mcast(self.qp.get().cast(), &mut address::gid(group.address), 0) };
-            }
+    /// Undoes the latest join of a group.
+    fn leave(&self, address: IpAddr) -> Result<()> {
+        let groups = &mut self.hidden().groups;
+        let place =
+            groups.iter().rposition(|group| group.address == address).ok_or(Errno(libc::EADDRNOTAVAIL))?;
+        let left = groups.remove(place);
+        if !left.is_announced {
+            self.id.withdraw_join(address);
         }
+        if left.attached && !groups.iter().any(|group| group.address == address && group.attached) {
+            self.detach(address);
+        }
+        Ok(())
+    }
+
+    /// Takes the queue pair from the id, and out of its groups. No event's handling uses it afterwards.
+    pub(super) fn release_queue_pair(&self) -> *mut sys::ibv_qp {
+        let mut hidden = self.hidden();
+        let attached = hidden
+            .groups
+            .iter_mut()
+            .filter_map(|group| std::mem::take(&mut group.attached).then_some(group.address));
+        attached.collect::<BTreeSet<_>>().into_iter().for_each(|address| self.detach(address));
+        self.qp.take()
+    }
+
+    fn detach(&self, address: IpAddr) {
+        // SAFETY: the id's queue pair is alive, or null, which is refused.
+        unsafe { ibv_detach_mcast(self.qp.get().cast(), &mut address::gid(address), 0) };
     }
 }
 
@@ -68,10 +91,7 @@ export! {
     }
 
     fn rdma_leave_multicast(id: &CmId, group: SocketAddr) -> MinusOne {
-        let address = group.ip().to_canonical();
-        id.detach(Some(address));
-        let left = id.hidden().groups.extract_if(.., |group| group.address == address).count();
-        if left == 0 { Err(Errno(libc::EADDRNOTAVAIL)) } else { Ok(()) }
+        id.leave(group.ip().to_canonical())
     }
 }
 
@@ -80,6 +100,9 @@ export! {
 
     fn rdma_join_multicast_ex(id: &CmId, wanted: &sys::rdma_cm_join_mc_attr_ex, context: *mut c_void) -> MinusOne {
         let complete = sys::RDMA_CM_JOIN_MC_ATTR_ADDRESS | sys::RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
+        if wanted.comp_mask & !complete != 0 {
+            return Err(Errno::UNSUPPORTED);
+        }
         if wanted.comp_mask != complete || wanted.join_flags >= sys::RDMA_MC_JOIN_FLAG_RESERVED {
             return Err(Errno::INVALID);
         }

@@ -69,6 +69,14 @@ impl CmId {
         if !self.qp.get().is_null() {
             return Err(Errno::INVALID.because("the id has a queue pair already"));
         }
+        let differs = |own: &OwnQueue, cq: *mut sys::ibv_cq| {
+            !own.cq.get().is_null() && !cq.is_null() && own.cq.get() != cq
+        };
+        if differs(&self.send, given.send_cq) || differs(&self.receive, given.recv_cq) {
+            return Err(
+                Errno::INVALID.because("the id has another completion queue already; name that one, or none")
+            );
+        }
         let mut shape = *given;
         shape.pd =
             self.domain(if shape.comp_mask & sys::IBV_QP_INIT_ATTR_PD == 0 { null_mut() } else { shape.pd })?;
@@ -110,10 +118,16 @@ impl CmId {
     }
 
     pub(super) fn destroy_queue_pair(&self) {
-        self.detach(None);
-        if let Some(qp) = NonNull::new(self.qp.take()) {
+        if let Some(qp) = NonNull::new(self.release_queue_pair()) {
             // SAFETY: a queue pair on the id is alive, and is forgotten here.
             unsafe { ibv_destroy_qp(qp.as_ptr().cast()) };
+        }
+        // A program may have put one queue, or one channel, in both places.
+        if self.send.cq.get() == self.receive.cq.get() {
+            self.send.cq.take();
+        }
+        if self.send.channel.get() == self.receive.channel.get() {
+            self.send.channel.take();
         }
         self.send.destroy();
         self.receive.destroy();
@@ -131,7 +145,6 @@ impl CmId {
         // SAFETY: `domain` has found it alive.
         self.srq.set(made(unsafe { ibv_create_srq(pd, shape) })?);
         self.hidden().shared_receives = shape.attr.max_wr;
-        self.pd.set(pd);
         Ok(())
     }
 
@@ -165,13 +178,17 @@ export! {
 
     fn rdma_create_srq_ex(id: &CmId, shape: &mut sys::ibv_srq_init_attr_ex) -> MinusOne {
         let has = |field| shape.comp_mask & field != 0;
-        if has(sys::IBV_SRQ_INIT_ATTR_TYPE) && shape.srq_type != sys::IBV_SRQT_BASIC {
+        if !has(sys::IBV_SRQ_INIT_ATTR_TYPE) {
+            return Err(Errno::INVALID.because("a shared receive queue needs a type; set IBV_SRQ_INIT_ATTR_TYPE"));
+        }
+        if shape.srq_type != sys::IBV_SRQT_BASIC {
             return Err(Errno::UNSUPPORTED.because("only basic shared receive queues are supported"));
         }
         let pd = if has(sys::IBV_SRQ_INIT_ATTR_PD) { shape.pd } else { null_mut() };
         let mut basic = sys::ibv_srq_init_attr { srq_context: shape.srq_context, attr: shape.attr };
         id.create_shared_receive_queue(pd, &mut basic)?;
-        shape.attr = basic.attr;
+        (shape.attr, shape.pd) = (basic.attr, id.domain(pd)?);
+        shape.comp_mask |= sys::IBV_SRQ_INIT_ATTR_PD;
         Ok(())
     }
 

@@ -56,11 +56,21 @@ pub(super) fn take(channel: &Channel) -> Option<(Hold, Event)> {
     loop {
         let mut ids = ids();
         let (key, event) = channel.take()?;
-        if let Some(Registered { id: Some(address), held_events }) = ids.get_mut(&key) {
-            *held_events += 1;
-            return Some((Hold { key, id: std::ptr::with_exposed_provenance(*address) }, event));
+        if let Some(hold) = hold_in(&mut ids, key) {
+            return Some((hold, event));
         }
     }
+}
+
+/// `None` if the id has gone.
+pub(super) fn hold(key: Key) -> Option<Hold> {
+    hold_in(&mut ids(), key)
+}
+
+fn hold_in(ids: &mut HashMap<Key, Registered>, key: Key) -> Option<Hold> {
+    let Registered { id: Some(address), held_events } = ids.get_mut(&key)? else { return None };
+    *held_events += 1;
+    Some(Hold { key, id: std::ptr::with_exposed_provenance(*address) })
 }
 
 /// Keeps an id alive, since [`unregister`] waits for it.

@@ -41,6 +41,8 @@ impl CmId {
     }
 
     fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: u32) -> Result<()> {
+        // An event may be handled while another thread destroys the queue pair.
+        let _stays = self.hidden();
         let Some(qp) = NonNull::new(self.qp.get()) else { return Ok(()) };
         // SAFETY: a queue pair on the id is alive.
         check(unsafe { ibv_modify_qp(qp.as_ptr().cast(), &mut attributes, mask | sys::IBV_QP_STATE) })
@@ -61,8 +63,9 @@ impl CmId {
             (sys::IBV_QPS_RTR, true) => 0,
             (sys::IBV_QPS_RTS, true) => sys::IBV_QP_SQ_PSN,
             (sys::IBV_QPS_INIT, false) => {
+                let offered = self.hidden().offered_responder_resources;
                 attributes.qp_access_flags =
-                    rights(self.id.terms().map_or(0, |terms| terms.responder_resources));
+                    rights(self.id.terms().map_or(offered, |terms| terms.responder_resources));
                 sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS
             }
             (sys::IBV_QPS_RTR, false) => self.ready_to_receive(terms()?, &mut attributes)?,

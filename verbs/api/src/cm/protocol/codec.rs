@@ -1,5 +1,5 @@
 //! Messages to bytes and back. Decoding accepts any bytes, and ignores what xroce has no use for:
-//! alternate paths, vendor options and the private data of messages that rdma_cm gives none.
+//! alternate paths, and the private data of messages that rdma_cm gives none.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -8,8 +8,8 @@ use zerocopy::{FromBytes, FromZeros, transmute};
 
 use super::layout::{self, DATAGRAM_BYTES};
 use super::mad::{
-    Addressing, Body, CommunicationId, Detail, Ids, LookupStatus, Mad, Offer, PortSpace, Rej, RejectReason,
-    Rep, Req, Route, SidrRep, SidrReq, Subject, Timeout,
+    Addressing, Body, CommunicationId, Detail, Ece, Ids, LookupStatus, Mad, Offer, PortSpace, Rej,
+    RejectReason, Rep, Req, Route, SidrRep, SidrReq, Subject, Timeout,
 };
 
 const DEFAULT_PKEY: u16 = 0xffff;
@@ -25,14 +25,14 @@ impl Mad {
             confirmation.ids.into()
         };
         let body = match mad.attribute.get() {
-            layout::REQ => Body::Req(Req::decode(transmute!(mad.body))?),
+            layout::REQ => Body::Req(Req::decode(transmute!(mad.body), mad.attribute_modifier.get())?),
             layout::MRA => {
                 let mra: layout::Mra = transmute!(mad.body);
                 let service_timeout = Timeout(mra.service_timeout >> 3);
                 Body::Mra { ids: mra.ids.into(), subject: Subject::decode(mra.subject), service_timeout }
             }
             layout::REJ => Body::Rej(Rej::decode(transmute!(mad.body))),
-            layout::REP => Body::Rep(Rep::decode(transmute!(mad.body))),
+            layout::REP => Body::Rep(Rep::decode(transmute!(mad.body), mad.attribute_modifier.get())),
             layout::RTU => Body::Rtu { ids: confirmed() },
             layout::DREQ => {
                 let dreq: layout::Dreq = transmute!(mad.body);
@@ -68,10 +68,15 @@ impl Mad {
             Body::SidrReq(ref lookup) => (layout::SIDR_REQ, transmute!(lookup.encode())),
             Body::SidrRep(ref reply) => (layout::SIDR_REP, transmute!(reply.encode())),
         };
+        let options = match &self.body {
+            Body::Req(Req { offer, .. }) | Body::Rep(Rep { offer, .. }) => offer.ece.options,
+            _ => 0,
+        };
         transmute!(layout::Mad {
             preamble: layout::PREAMBLE,
             transaction: self.transaction.into(),
             attribute: attribute.into(),
+            attribute_modifier: options.into(),
             body,
             ..FromZeros::new_zeroed()
         })
@@ -79,7 +84,7 @@ impl Mad {
 }
 
 impl Req {
-    fn decode(req: layout::Req) -> Option<Self> {
+    fn decode(req: layout::Req, options: u32) -> Option<Self> {
         let path = &req.primary;
         Some(Self {
             sender: CommunicationId(req.sender.get()),
@@ -96,6 +101,7 @@ impl Req {
                 rnr_retry_count: req.mtu_rdc_rnr_retry & 7,
                 shared_receive_queue: req.retries_srq_extended_transport & 8 != 0,
                 private_data: req.private_data.to_vec(),
+                ece: Ece { vendor: req.vendor.get() & 0xff_ffff, options },
             },
             psn: Psn::new(from_24(req.psn)),
             sender_gid: Gid::new(path.sender_gid).ip(),
@@ -119,6 +125,7 @@ impl Req {
         let (service_id, ip) = Addressing::encode(self.addressing);
         layout::Req {
             sender: self.sender.0.into(),
+            vendor: (offer.ece.vendor & 0xff_ffff).into(),
             service_id: service_id.into(),
             guid: self.guid.into(),
             qpn: to_24(offer.queue_pair.get()),
@@ -150,7 +157,7 @@ impl Req {
 }
 
 impl Rep {
-    fn decode(rep: layout::Rep) -> Self {
+    fn decode(rep: layout::Rep, options: u32) -> Self {
         Self {
             ids: rep.ids.into(),
             guid: rep.guid.get(),
@@ -163,6 +170,7 @@ impl Rep {
                 rnr_retry_count: rep.rnr_retry_srq >> 5,
                 shared_receive_queue: rep.rnr_retry_srq & 0x10 != 0,
                 private_data: rep.private_data.to_vec(),
+                ece: Ece { vendor: from_24([rep.vendor_high, rep.vendor_middle, rep.vendor_low]), options },
             },
             psn: Psn::new(from_24(rep.psn)),
             ack_delay: Timeout(rep.ack_delay_failover_flow_control >> 3),
@@ -170,8 +178,11 @@ impl Rep {
     }
 
     fn encode(&self) -> layout::Rep {
-        let offer = &self.offer;
+        let (offer, [vendor_high, vendor_middle, vendor_low]) = (&self.offer, to_24(self.offer.ece.vendor));
         layout::Rep {
+            vendor_high,
+            vendor_middle,
+            vendor_low,
             ids: self.ids.into(),
             qpn: to_24(offer.queue_pair.get()),
             psn: to_24(self.psn.get()),

@@ -117,6 +117,7 @@ pub(super) struct Connection {
     pub unanswered: Option<(Mad, Retry)>,
     pub deadline: Option<Instant>,
     pub rejections_ignored: u8,
+    pub has_disconnect_timed_out: bool,
     /// Whether the owner has let go, so that only a DREQ keeps the record alive.
     pub released: bool,
 }
@@ -136,6 +137,7 @@ impl Connection {
             unanswered: None,
             deadline: None,
             rejections_ignored: 0,
+            has_disconnect_timed_out: false,
             released: false,
         }
     }

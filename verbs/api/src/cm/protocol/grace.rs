@@ -1,7 +1,8 @@
-//! Requests for a port whose listener has just closed, kept briefly in case it opens again.
+//! Requests for a port that was just bound, or whose listener has just closed, kept briefly in case one opens.
 //!
-//! perftest's server listens twice on one port, and tells its client to connect before the second time.
-//! It counts on the client being the slower, and its client crashes on a rejection. Where the server is
+//! qperf's server names its port before it listens. perftest's listens twice on one port, for datagrams the second
+//! time in the other port space, and tells its client to connect before that. Both count on the client being the
+//! slower, and fail on a rejection. Where the server is
 //! Linux, which keeps nothing, the patience has to be the client's: a port that still serves this side is
 //! asked again before its rejection is believed.
 
@@ -10,33 +11,31 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::connection::Path;
-use super::listeners::Binding;
-use super::mad::{Addressing, CommunicationId, Mad, PortSpace};
+use super::mad::{Addressing, CommunicationId, Mad};
 
 /// How long a request is kept before it is rejected after all.
 const GRACE: Duration = Duration::from_millis(500);
-/// For how long after its listener closed a port is expected back.
+/// For how long a listener is expected.
 const MEMORY: Duration = Duration::from_secs(60);
 const MAX_PORTS: usize = 16;
 const MAX_REQUESTS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Grace {
-    closed: VecDeque<(PortSpace, u16, Instant)>,
+    expected: VecDeque<(u16, Instant)>,
     kept: VecDeque<(Instant, Path, Mad)>,
     /// The latest connection that this side asked for and got, and the port that accepted it.
     pub latest_accepted: Option<(CommunicationId, SocketAddr)>,
 }
 
 impl Grace {
-    pub fn note_closed(&mut self, now: Instant, Binding { space, port, .. }: Binding) {
-        self.closed.truncate(MAX_PORTS - 1);
-        self.closed.push_front((space, port, now + MEMORY));
+    pub fn expect_listener(&mut self, now: Instant, port: u16) {
+        self.expected.truncate(MAX_PORTS - 1);
+        self.expected.push_front((port, now + MEMORY));
     }
 
-    pub fn expects_back(&self, now: Instant, wanted: Addressing) -> bool {
-        let wanted = (wanted.space, wanted.destination.port());
-        self.closed.iter().any(|&(space, port, until)| (space, port) == wanted && now < until)
+    pub fn expects_listener(&self, now: Instant, wanted: Addressing) -> bool {
+        self.expected.iter().any(|&(port, until)| port == wanted.destination.port() && now < until)
     }
 
     /// Returns false if there is no room. The sender then repeats its request.

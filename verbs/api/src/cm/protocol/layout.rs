@@ -29,7 +29,9 @@ pub(super) struct Mad {
     pub status: U32,
     pub transaction: U64,
     pub attribute: U16,
-    pub attribute_modifier: [u8; 6],
+    pub reserved: U16,
+    /// In a REQ or a REP, the options of enhanced connection establishment.
+    pub attribute_modifier: U32,
     pub body: [u8; BODY_BYTES],
 }
 
@@ -119,9 +121,11 @@ pub(super) struct Rep {
     pub ids: IdPair,
     pub qkey: U32,
     pub qpn: [u8; 3],
-    pub vendor_and_eecn: [u8; 5],
+    pub vendor_high: u8,
+    pub eecn: [u8; 3],
+    pub vendor_middle: u8,
     pub psn: [u8; 3],
-    pub reserved: u8,
+    pub vendor_low: u8,
     pub responder_resources: u8,
     pub initiator_depth: u8,
     pub ack_delay_failover_flow_control: u8,

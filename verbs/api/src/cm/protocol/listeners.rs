@@ -1,8 +1,9 @@
 //! Who listens where, and how many requests each has yet to look at.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
+use super::connection::Path;
 use super::mad::{Addressing, PortSpace};
 
 /// The most requests that wait for one listener.
@@ -53,28 +54,39 @@ struct Backlog {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Listeners(HashMap<Binding, Backlog>);
+pub(super) struct Listeners {
+    backlogs: HashMap<Binding, Backlog>,
+    of_this_host: HashSet<Binding>,
+}
 
 impl Listeners {
     /// Listening again only changes the limit. Zero asks for the largest.
     pub fn insert(&mut self, binding: Binding, backlog: usize) {
         let limit = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
-        self.0.entry(binding).or_insert(Backlog { waiting: 0, limit }).limit = limit;
+        self.backlogs.entry(binding).or_insert(Backlog { waiting: 0, limit }).limit = limit;
     }
 
     pub fn remove(&mut self, binding: Binding) {
-        self.0.remove(&binding);
+        self.backlogs.remove(&binding);
+        self.of_this_host.remove(&binding);
+    }
+
+    pub fn keep_to_this_host(&mut self, binding: Binding) {
+        self.of_this_host.insert(binding);
     }
 
     /// Whether anyone listens for a request that arrived at `ip`.
     pub fn hears(&self, ip: IpAddr, Addressing { space, destination, .. }: Addressing) -> bool {
         let port = destination.port();
-        Scope::covering(ip).into_iter().any(|scope| self.0.contains_key(&Binding { space, scope, port }))
+        Scope::covering(ip)
+            .into_iter()
+            .any(|scope| self.backlogs.contains_key(&Binding { space, scope, port }))
     }
 
-    pub fn admit(&mut self, space: PortSpace, ip: IpAddr, port: u16) -> Admission {
-        for binding in Scope::covering(ip).map(|scope| Binding { space, scope, port }) {
-            match self.0.get_mut(&binding) {
+    pub fn admit(&mut self, space: PortSpace, path: Path, port: u16) -> Admission {
+        for binding in Scope::covering(path.local).map(|scope| Binding { space, scope, port }) {
+            match self.backlogs.get_mut(&binding) {
+                Some(_) if path.remote != path.local && self.of_this_host.contains(&binding) => {}
                 Some(backlog) if backlog.waiting >= backlog.limit => return Admission::BacklogFull,
                 Some(backlog) => {
                     backlog.waiting += 1;
@@ -87,7 +99,7 @@ impl Listeners {
     }
 
     pub fn make_room(&mut self, binding: Binding) {
-        if let Some(backlog) = self.0.get_mut(&binding) {
+        if let Some(backlog) = self.backlogs.get_mut(&binding) {
             backlog.waiting = backlog.waiting.saturating_sub(1);
         }
     }

@@ -30,7 +30,7 @@ impl Ids {
 }
 
 /// Which kind of service a port number belongs to. These ports are apart from the kernel's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 #[doc(alias = "rdma_port_space")]
 pub enum PortSpace {
@@ -79,6 +79,17 @@ pub struct Offer {
     pub shared_receive_queue: bool,
     /// Bytes for the other program. They arrive padded with zeros to the most that fit.
     pub private_data: Vec<u8>,
+    #[doc(hidden)]
+    pub ece: Ece,
+}
+
+/// A vendor's options for enhanced connection establishment, which xroce only carries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(hidden)]
+pub struct Ece {
+    /// 24 bits.
+    pub vendor: u32,
+    pub options: u32,
 }
 
 impl Offer {
@@ -93,6 +104,7 @@ impl Offer {
             rnr_retry_count: 7,
             shared_receive_queue: false,
             private_data: Vec::new(),
+            ece: Ece::default(),
         }
     }
 }
@@ -136,6 +148,8 @@ impl RejectReason {
     pub const INVALID_MTU: Self = Self(26);
     /// The program refused.
     pub const REFUSED: Self = Self(28);
+    /// The program refused the vendor's options.
+    pub const VENDOR_OPTION: Self = Self(35);
 }
 
 impl fmt::Display for RejectReason {
@@ -148,7 +162,7 @@ impl fmt::Display for RejectReason {
             Self::STALE_CONNECTION => "the peer has an older connection to this queue pair",
             Self::INVALID_GID => "the peer does not accept the addresses; RoCE cannot cross NAT",
             Self::INVALID_MTU => "the peer's MTU is smaller; set the same on both interfaces",
-            Self::REFUSED => "the peer's program refused",
+            Self::REFUSED | Self::VENDOR_OPTION => "the peer's program refused",
             _ => "the peer refused",
         };
         write!(f, "{text} (reject reason {})", self.0)

@@ -60,8 +60,18 @@ impl Manager {
         self.review_kept_requests(now);
     }
 
+    /// Has the listener that is about to take `binding` admit only requests from the address that they are for.
+    pub fn keep_to_this_host(&mut self, binding: Binding) {
+        self.context.listeners.keep_to_this_host(binding);
+    }
+
+    /// Has requests for a port wait a moment, before they are rejected.
+    pub fn expect_listener(&mut self, now: Instant, port: u16) {
+        self.context.grace.expect_listener(now, port);
+    }
+
     pub fn stop_listening(&mut self, now: Instant, binding: Binding) {
-        self.context.grace.note_closed(now, binding);
+        self.expect_listener(now, binding.port);
         self.context.listeners.remove(binding);
     }
 
@@ -163,10 +173,19 @@ impl Manager {
 
     /// Refuses a request, or the reply to ours.
     pub fn reject(&mut self, id: CommunicationId, private_data: &[u8]) -> Result<(), Refusal> {
+        self.reject_for(id, RejectReason::REFUSED, private_data)
+    }
+
+    pub fn reject_for(
+        &mut self,
+        id: CommunicationId,
+        reason: RejectReason,
+        private_data: &[u8],
+    ) -> Result<(), Refusal> {
         let connection = self.connections.get_mut(&id).ok_or(Refusal::WrongState)?;
         let reject = |subject| {
             check_length(private_data, 148)?;
-            let reject = Rej::new(connection.ids, subject, RejectReason::REFUSED);
+            let reject = Rej::new(connection.ids, subject, reason);
             Ok(Body::Rej(Rej { private_data: private_data.to_vec(), ..reject }))
         };
         let last_word = match connection.state {
@@ -249,7 +268,10 @@ impl Manager {
                     self.context.counters.retransmitted += 1;
                     self.context.send_until_answered(now, connection, body, retry);
                 }
-                (None, State::DreqSent) => self.context.drain(now, connection),
+                (None, State::DreqSent) => {
+                    connection.has_disconnect_timed_out = true;
+                    self.context.drain(now, connection);
+                }
                 (None, State::Draining) => {
                     self.context.settle(connection, State::Closed);
                     self.context.notify(connection, Notice::Drained);
@@ -266,6 +288,10 @@ impl Manager {
     /// Whether our acceptance has yet to be confirmed.
     pub fn is_unconfirmed(&self, id: CommunicationId) -> bool {
         self.connections.get(&id).is_some_and(|it| it.state == State::RepSent)
+    }
+
+    pub fn has_disconnect_timed_out(&self, id: CommunicationId) -> bool {
+        self.connections.get(&id).is_some_and(|it| it.has_disconnect_timed_out)
     }
 
     pub fn is_over(&self, id: CommunicationId) -> bool {

@@ -33,7 +33,7 @@ pub(crate) use layout::DATAGRAM_BYTES;
 pub use listeners::MAX_BACKLOG;
 pub(crate) use listeners::{Binding, Scope};
 pub(crate) use mad::CommunicationId;
-pub use mad::{LookupStatus, Offer, PortSpace, RejectReason, Route};
+pub use mad::{Ece, LookupStatus, Offer, PortSpace, RejectReason, Route};
 pub use manager::DATAGRAM_QKEY;
 pub(crate) use manager::Manager;
 pub use output::Counters;

@@ -14,7 +14,7 @@ use super::context::Context;
 use super::listeners::Admission;
 use super::mad::{
     Addressing, Body, CommunicationId, Detail, Ids, LookupStatus, Mad, Offer, PortSpace, Rej, RejectReason,
-    Rep, Req, SidrRep, SidrReq, Subject, Timeout,
+    Rep, Req, Route, SidrRep, SidrReq, Subject, Timeout,
 };
 use super::retry::{Retry, SERVICE_TIMEOUT};
 use super::timewait::Memory;
@@ -41,7 +41,7 @@ impl Manager {
         let Some(message) = Mad::decode(bytes) else { return counters.malformed += 1 };
         if message
             .addressing()
-            .is_some_and(|it| grace.expects_back(now, it) && !listeners.hears(path.local, it))
+            .is_some_and(|it| grace.expects_listener(now, it) && !listeners.hears(path.local, it))
         {
             counters.backlog_full += u64::from(!grace.keep(now, path, message));
         } else {
@@ -105,7 +105,9 @@ impl Manager {
                 context.answer(arrival, Body::Drep { ids: ids.reversed() });
             }
             (Body::Drep { .. }, State::DreqSent) => context.drain(now, connection),
-            (Body::SidrRep(reply), State::SidrReqSent) => context.handle_lookup_reply(connection, reply),
+            (Body::SidrRep(reply), State::SidrReqSent) => {
+                context.handle_lookup_reply(connection, reply, served_by)
+            }
             // What is left is a duplicate that a later message has overtaken.
             _ => {}
         }
@@ -198,7 +200,7 @@ impl Manager {
         let admission = match (addressing, id) {
             (None, _) => Admission::NoListener,
             (_, None) => Admission::BacklogFull,
-            (Some(it), _) => self.context.listeners.admit(space, arrival.path.local, it.destination.port()),
+            (Some(it), _) => self.context.listeners.admit(space, arrival.path, it.destination.port()),
         };
         match admission {
             Admission::Queued(listener) => {
@@ -233,11 +235,13 @@ impl Manager {
         self.connections.insert(id, connection);
     }
 
-    fn handle_reply(&mut self, now: Instant, Rep { ids, offer, psn, .. }: Rep) {
+    fn handle_reply(&mut self, now: Instant, Rep { ids, offer, psn, ack_delay, .. }: Rep) {
         let Some(connection) = self.connections.get_mut(&ids.receiver) else { return };
         let Some((Mad { body: Body::Req(request), .. }, _)) = &connection.unanswered else { return };
         self.context.grace.latest_accepted = request.addressing.map(|it| (ids.receiver, it.destination));
-        let terms = Terms::answering(&offer, request.route, psn, request.psn);
+        let route =
+            Route { ack_timeout: with_ack_delay(request.route.ack_timeout, ack_delay), ..request.route };
+        let terms = Terms::answering(&offer, route, psn, request.psn);
         connection.terms = Some(Terms {
             retry_count: request.offer.retry_count.min(7),
             // The peer may ask for less than was offered, but cannot grant itself more.
@@ -283,11 +287,26 @@ impl Manager {
     }
 }
 
+/// The timeout that is nearest to the path's own and the time that the peer may take to acknowledge (IBA 12.7.34).
+pub(super) fn with_ack_delay(timeout: u8, Timeout(delay): Timeout) -> u8 {
+    // Zero is no timeout at all.
+    if timeout == 0 { 0 } else { (timeout.max(delay) + u8::from(timeout.abs_diff(delay) <= 1)).min(31) }
+}
+
 /// A request that has a place in a backlog.
 struct Admitted {
     id: CommunicationId,
     listener: Binding,
     remote_port: u16,
+}
+
+impl Connection {
+    /// Whether it asks for the port that this side is `served_by` already, and has patience left.
+    fn may_ask_again(&self, served_by: Option<SocketAddr>) -> bool {
+        let wanted = self.unanswered.as_ref().and_then(|(request, _)| request.addressing());
+        self.rejections_ignored < REJECTIONS_IGNORED
+            && wanted.is_some_and(|it| Some(it.destination) == served_by)
+    }
 }
 
 impl Context {
@@ -333,7 +352,8 @@ impl Context {
         reject: Rej,
         served_by: Option<SocketAddr>,
     ) {
-        let patient = connection.rejections_ignored < REJECTIONS_IGNORED;
+        let (patient, is_expected_back) =
+            (connection.rejections_ignored < REJECTIONS_IGNORED, connection.may_ask_again(served_by));
         let unanswered = connection.unanswered.as_mut().map(|(message, _)| &mut message.body);
         match (reject.reason, reject.detail, unanswered) {
             (_, Detail::LargestMtu(mtu), Some(Body::Req(request))) => {
@@ -344,11 +364,7 @@ impl Context {
                 }
             }
             (RejectReason::STALE_CONNECTION, ..) if patient => connection.rejections_ignored += 1,
-            (RejectReason::NO_LISTENER, _, Some(Body::Req(request)))
-                if patient && request.addressing.is_some_and(|it| Some(it.destination) == served_by) =>
-            {
-                connection.rejections_ignored += 1;
-            }
+            (RejectReason::NO_LISTENER, ..) if is_expected_back => connection.rejections_ignored += 1,
             (_, _, Some(Body::SidrReq(_))) => {}
             _ => self.abort(now, connection, reject.reason, reject.private_data),
         }
@@ -368,8 +384,16 @@ impl Context {
         }
     }
 
-    fn handle_lookup_reply(&mut self, connection: &mut Connection, reply: SidrRep) {
+    fn handle_lookup_reply(
+        &mut self,
+        connection: &mut Connection,
+        reply: SidrRep,
+        served_by: Option<SocketAddr>,
+    ) {
         let SidrRep { status, queue_pair, qkey, private_data, .. } = reply;
+        if status == LookupStatus::NO_LISTENER && connection.may_ask_again(served_by) {
+            return connection.rejections_ignored += 1;
+        }
         self.close(connection);
         let notice = match status {
             LookupStatus::FOUND => Notice::Found { queue_pair, qkey, private_data },

@@ -185,6 +185,7 @@ fn disconnect_from_a_dead_peer_ends_by_itself() {
     link.sides[CLIENT].disconnect(link.now, client).unwrap();
     link.run_until_idle();
     assert_eq!(link.notices[CLIENT], [(client, Notice::Disconnected), (client, Notice::Drained)]);
+    assert!(link.sides[CLIENT].has_disconnect_timed_out(client));
 }
 
 #[test]
@@ -275,6 +276,26 @@ fn port_that_still_serves_this_side_is_asked_again_for_two_seconds() {
     }
 }
 
+/// perftest's second listener, for datagrams, is in the other port space.
+#[test]
+fn a_lookup_outlasts_the_gap_between_two_listeners_whichever_side_is_patient() {
+    for is_server_linux in [false, true] {
+        let mut link = Link::new();
+        link.sides[SERVER].context.listeners.remove(binding(PortSpace::Udp));
+        if is_server_linux {
+            link.establish(10, 20);
+        } else {
+            link.sides[SERVER].stop_listening(link.now, binding(PortSpace::Tcp));
+        }
+        link.connect(PortSpace::Udp, offer(11));
+        link.deliver();
+        link.sides[SERVER].listen(link.now, binding(PortSpace::Udp), 0);
+        link.advance(None);
+        assert!(matches!(link.last_notice(SERVER), (_, Notice::Requested { .. })));
+        assert_eq!(link.notices[CLIENT], []);
+    }
+}
+
 #[test]
 fn the_largest_backlog_fills_and_a_larger_is_cut_to_it() {
     let mut link = Link::new();
@@ -320,4 +341,13 @@ fn a_hurried_acceptance_is_given_up_after_five_seconds_though_the_client_asks_fo
     assert_eq!(link.notices[SERVER], [(server, Notice::TimedOut)]);
     assert_eq!(link.last_notice(CLIENT), (client, rejection(RejectReason::TIMEOUT, &[])));
     assert_eq!((link.now - start).as_secs(), 5);
+}
+
+#[test]
+fn a_peers_ack_delay_lengthens_the_timeout() {
+    let cases = [(17, 15), (17, 16), (17, 17), (14, 15), (10, 20), (31, 31), (0, 20)];
+    assert_eq!(
+        cases.map(|(timeout, delay)| receive::with_ack_delay(timeout, mad::Timeout(delay))),
+        [17, 18, 18, 16, 20, 31, 0]
+    );
 }

@@ -1,0 +1,170 @@
+//! Giving an [`Id`] its port, and listening there.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use xroce_share::BindMode;
+
+use super::id::{Id, Role, State};
+use super::ports::{self, EPHEMERAL, Reservation};
+use super::protocol::{Binding, Refusal, Scope};
+use super::service::Listener;
+use super::{PortSpace, network};
+use crate::{Device, Error, ErrorKind, Result};
+
+pub(super) const ANYWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
+
+impl Id {
+    /// Takes a port on one address, or on all of them. Port 0 asks for a free one. A loopback address that no device
+    /// has stands for all of them too, but admits only requests from this host.
+    #[doc(alias = "rdma_bind_addr")]
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.local.is_some() {
+            return Err(Refusal::WrongState.explain("bind"));
+        }
+        state.bind(self.space, address)?;
+        for (device, reservation) in state.devices.iter().zip(&state.reservations) {
+            // Programs such as qperf tell their peer the port before they listen.
+            reservation.keep_requests_coming();
+            device.connection_manager().with(|core, now| {
+                core.manager.expect_listener(now, reservation.binding.port);
+                core.tied.extend(state.gid_index.map(|_| (self.key(), Arc::clone(&self.inbox))));
+            });
+        }
+        Ok(())
+    }
+
+    /// Admits requests, of which up to `backlog` wait untaken; 0 asks for the [most](super::MAX_BACKLOG).
+    #[doc(alias = "rdma_listen")]
+    pub fn listen(&self, backlog: usize) -> Result<()> {
+        let mut state = self.state.lock();
+        if !matches!(state.role, Role::Undecided | Role::Listening(_)) || state.peer.is_some() {
+            return Err(Refusal::WrongState.explain("listen"));
+        }
+        if state.local.is_none() {
+            state.bind(self.space, ANYWHERE)?;
+        }
+        let address = state.local.unwrap_or(ANYWHERE);
+        for reservation in &mut state.reservations {
+            reservation.make_exclusive()?.then_some(()).ok_or_else(|| port_in_use(address))?;
+        }
+        let binding = state.reservations[0].binding;
+        (state.role, state.backlog) = (Role::Listening(binding), backlog);
+        state.devices.iter().for_each(|device| self.listen_on(device, &state, binding));
+        Ok(())
+    }
+
+    /// If this comes to listen on all devices, it hears nothing of one's removal. That calls `on_removal` instead,
+    /// which must not wait for the connection manager.
+    #[doc(hidden)]
+    pub fn outlive_devices(&self, on_removal: fn()) {
+        self.state.lock().on_removal = Some(on_removal);
+    }
+
+    /// Has an id that listens on all devices do so on one more. Any other stays as it is.
+    #[doc(hidden)]
+    pub fn add_device(&self, device: &Device) -> Result<()> {
+        let mut state = self.state.lock();
+        let (Role::Listening(binding), None) = (state.role, state.gid_index) else { return Ok(()) };
+        if !state.devices.contains(device) {
+            let in_use = || port_in_use(state.local.unwrap_or(ANYWHERE));
+            let ports = &device.connection_manager().ports;
+            let mut reservation = ports.reserve(binding, BindMode::Exclusive)?.ok_or_else(in_use)?;
+            reservation.make_exclusive()?.then_some(()).ok_or_else(in_use)?;
+            self.listen_on(device, &state, binding);
+            state.reservations.push(reservation);
+            state.devices.push(device.clone());
+        }
+        Ok(())
+    }
+
+    fn listen_on(&self, device: &Device, state: &State, binding: Binding) {
+        let (inbox, is_everywhere) = (Arc::clone(&self.inbox), state.gid_index.is_none());
+        let listener =
+            Listener { inbox, device: device.clone(), is_everywhere, on_removal: state.on_removal };
+        device.connection_manager().with(|core, now| {
+            if is_everywhere && state.local.is_some_and(|local| local.ip().to_canonical().is_loopback()) {
+                core.manager.keep_to_this_host(binding);
+            }
+            core.manager.listen(now, binding, state.backlog);
+            core.listeners.insert(binding, listener);
+        });
+    }
+}
+
+impl State {
+    fn bind(&mut self, space: PortSpace, mut address: SocketAddr) -> Result<()> {
+        let ip = address.ip().to_canonical();
+        let (devices, gid_index, covered) = match network::find_holder(&self.devices, address) {
+            Some((device, gid_index)) => (vec![device], Some(gid_index), ip),
+            None if network::means_this_host(ip) && !self.devices.is_empty() => {
+                let any = if ip.is_ipv4() { ANYWHERE.ip() } else { Ipv6Addr::UNSPECIFIED.into() };
+                (self.devices.clone(), None, any)
+            }
+            None => return Err(network::not_local(&self.devices, address)),
+        };
+        let mut wanted = SocketAddr::new(covered, address.port());
+        // A port that is chosen is had alone, so one to share is taken anew.
+        if wanted.port() == 0 && self.options.reuse_address {
+            wanted = self.reserve(&devices, space, wanted)?.0;
+        }
+        let (taken, reservations) = self.reserve(&devices, space, wanted)?;
+        address.set_port(taken.port());
+        (self.devices, self.local, self.gid_index, self.reservations) =
+            (devices, Some(address), gid_index, reservations);
+        Ok(())
+    }
+
+    /// Takes the port on all of `devices` or on none. Returns the address with the port that it got.
+    pub(super) fn reserve(
+        &self,
+        devices: &[Device],
+        space: PortSpace,
+        mut address: SocketAddr,
+    ) -> Result<(SocketAddr, Vec<Reservation>)> {
+        let scope = self.scope(address.ip());
+        let take = |port, mode| {
+            let ports = devices.iter().map(|device| &device.connection_manager().ports);
+            let reservations =
+                ports.map(|ports| ports.reserve(Binding { space, scope, port }, mode).transpose());
+            // Nothing if the port is taken, and an error if none can be had.
+            Some(reservations.collect::<Option<Result<Vec<_>>>>()?.map(|all| (port, all)))
+        };
+        let (port, reservations) = match address.port() {
+            0 => {
+                let spare = devices[0].connection_manager().ports.spare(space);
+                ports::choose(spare, |port| take(port, BindMode::Chosen)).ok_or_else(no_free_port)??
+            }
+            port => {
+                let mode = if self.options.reuse_address { BindMode::Shared } else { BindMode::Exclusive };
+                take(port, mode).ok_or_else(|| port_in_use(address))??
+            }
+        };
+        address.set_port(port);
+        Ok((address, reservations))
+    }
+
+    fn scope(&self, ip: IpAddr) -> Scope {
+        match ip.to_canonical() {
+            ip if !ip.is_unspecified() => Scope::Address(ip),
+            IpAddr::V4(_) => Scope::AnyIpv4,
+            IpAddr::V6(_) if self.options.ipv6_only => Scope::AnyIpv6,
+            IpAddr::V6(_) => Scope::Any,
+        }
+    }
+}
+
+fn port_in_use(address: SocketAddr) -> Error {
+    Error::new(
+        ErrorKind::AddressInUse,
+        format!("{address} is already bound; use another port, or 0 for a free one"),
+    )
+}
+
+fn no_free_port() -> Error {
+    let message = format!(
+        "all ports in {EPHEMERAL:?} are taken; end some connections, or bind to a port outside that range"
+    );
+    Error::new(ErrorKind::AddressNotAvailable, message)
+}
