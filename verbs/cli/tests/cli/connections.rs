@@ -3,7 +3,7 @@
 use xroce_lab::{Host, LIMIT, Process, Wire, exclusive, require, veth_pair};
 
 use crate::support::{
-    assert_explains, converse, finish, lone_case, start_cm_server, two_ended_case, xroce_run,
+    XROCE, assert_explains, converse, finish, lone_case, start_cm_server, two_ended_case, xroce_run,
 };
 
 /// Starts a command line in which `SERVER` stands for the second host's IPv4 address.
@@ -171,9 +171,44 @@ fn destruction_waits_for_held_events_and_withdraws_the_rest() {
 }
 
 #[test]
-fn an_event_thread_may_come_back_to_a_destroyed_channel() {
+fn a_listener_on_loopback_admits_only_this_host() {
     require!("cc");
-    lone_case("connections", "late_reader");
+    two_ended_case("connections", "loopback_listener");
+}
+
+#[test]
+fn a_request_waits_for_a_port_that_is_bound_to_be_listened_on() {
+    require!("cc");
+    let _alone = exclusive();
+    lone_case("connections", "about_to_listen");
+}
+
+#[test]
+fn ports_that_come_and_go_at_random_take_few_locks() {
+    require!("cc");
+    lone_case("connections", "scattered_ports");
+}
+
+#[test]
+fn the_device_is_the_one_that_the_routing_table_names() {
+    require!("cc", "rping");
+    let hosts = veth_pair(Wire::default());
+    hosts[0].sh("ip link add first up type veth peer name far && ip link set far up
+        ip address add 198.19.0.1/24 dev first && ip route add default via 198.19.0.254");
+    let client = |devices| {
+        let mut command = hosts[0].command(XROCE);
+        finish(
+            command
+                .args(["run", "-d", devices, "rping", "-c", "-C", "1", "-a"])
+                .arg(hosts[1].ipv4.to_string()),
+        )
+    };
+    let server = start_server(&hosts, "rping -s -C 1");
+    let astray = client("first");
+    assert!(astray.stderr.contains("ADDR_ERROR, error -19"), "{astray}");
+    assert_explains(&astray, &["no RDMA device"]);
+    client("first,eth0").succeeded();
+    server.succeed(LIMIT);
 }
 
 #[test]

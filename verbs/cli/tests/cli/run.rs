@@ -192,10 +192,17 @@ fn variables_may_be_untidy_and_a_misspelt_one_is_mentioned() {
         ("XROCE_LIBRARY", ""),
         ("XROCE_QUEUES", " "),
         ("XROCE_CPU", "1"),
+        ("XROCE_BAKCEND", "udp"),
+        ("xroce_quiet", "1"),
     ]);
     let output = finish(&mut command).succeeded();
     assert_eq!(output.stdout, "lo\n");
-    assert_explains(&output, &["XROCE_CPU has no effect", "XROCE_CPUS"]);
+    for (given, meant) in
+        [("XROCE_CPU", "XROCE_CPUS"), ("XROCE_BAKCEND", "XROCE_BACKEND"), ("xroce_quiet", "XROCE_QUIET")]
+    {
+        assert_explains(&output, &[&format!("{given} has no effect"), meant]);
+    }
+    assert_eq!(output.stderr.matches("has no effect").count(), 3, "{output}");
 }
 
 #[test]

@@ -47,6 +47,8 @@ fn xroce_works_with_rxe_as_client_and_as_server() {
         crate::nics::the_vlan_priority_is_the_one_that_linux_derives(&guest)
     });
     runs.run("VLANs".to_owned(), || networks::vlans_work_against_rxe_and_the_wrong_one_is_named(&guest));
+    // Last, since it lowers the guest's MTU.
+    runs.run("questions".to_owned(), || crate::questions::rxe_differs_only_as_documented(&guest));
     assert!(runs.passed > 0 && runs.failed.is_empty(), "{} passed; failed: {:#?}", runs.passed, runs.failed);
 }
 

@@ -2,7 +2,7 @@
 
 use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, exclusive, require, tool, veth_pair};
 
-use crate::support::{MEETING_PORT, XROCE, assert_explains, converse, finish, xroce_run};
+use crate::support::{MEETING_PORT, XROCE, assert_explains, converse, finish, start_cm_server, xroce_run};
 
 #[test]
 fn the_device_is_listed_and_described() {
@@ -118,6 +118,32 @@ fn ib_send_lat_runs() {
 #[test]
 fn ib_atomic_lat_runs() {
     perftest("ib_atomic_lat", &["-A CMP_AND_SWAP"]);
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn perftest_passes_ten_times_in_each_mode() {
+    require!("cc", "ib_write_bw");
+    let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
+    let sending = ["-e", "-c UC", "-c UD", "-R -c UD", "-e -c UD", "--use-srq"];
+    let operations = [("write", &["-c UC"][..]), ("read", &["-e"]), ("send", &sending), ("atomic", &["-e"])];
+    for (operation, own) in operations {
+        for (measure, common) in [("bw", &["", "-R", "--rate_limit=1"][..]), ("lat", &["", "-R"])] {
+            for flags in common.iter().chain(own).flat_map(|flags| [flags; 10]) {
+                let (program, flags) = (format!("ib_{operation}_{measure}"), format!("-F -n 500 {flags}"));
+                let client = if flags.contains("-R") {
+                    let server =
+                        start_cm_server(&mut xroce_run(&hosts[1], "env"), &format!("{program} {flags}"));
+                    let mut client = xroce_run(&hosts[0], &program);
+                    let client = finish(client.args(flags.split_whitespace()).arg(hosts[1].ipv4.to_string()));
+                    [client.succeeded(), server.succeed(LIMIT)].into_iter().next().unwrap()
+                } else {
+                    quietly(&hosts, &program, &flags)
+                };
+                assert!(measured_sizes(&client).len() == 1 && !client.stderr.contains("xroce"), "{client}");
+            }
+        }
+    }
 }
 
 /// Each end watches the last byte of its buffer and calls nothing meanwhile.

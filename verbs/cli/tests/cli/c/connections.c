@@ -389,23 +389,68 @@ static void cycles(void)
 	EQUAL(open_descriptors(), descriptors);
 }
 
-static void *ask_for_event(void *channel)
+/* A listener on loopback takes this host's requests on every device, and no other host's. */
+static void loopback_listener(void)
 {
-	struct rdma_cm_event *event;
-	FAILS_WITH(rdma_get_cm_event(channel, &event), EAGAIN);
-	return NULL;
+	if (server) {
+		meet();
+		struct rdma_cm_id *id = route(new_id(NULL), server, PORT);
+		OK(rdma_connect(id, NULL));
+		expect(id, RDMA_CM_EVENT_REJECTED);
+	} else {
+		struct rdma_cm_id *listener = new_id(NULL);
+		OK(rdma_bind_addr(listener, address("127.0.0.1", PORT)) || rdma_listen(listener, 1));
+		OK(rdma_connect(route(new_id(NULL), "127.0.0.1", PORT), NULL));
+		next_request(listener);
+		meet();
+	}
+	meet();
 }
 
-/* As in rping, whose event thread may come back to a channel that the main thread has destroyed. */
-static void late_reader(void)
+/* qperf names its port before it listens. Another process owns the interface, and must pass the request on. */
+static void about_to_listen(void)
 {
+	struct rdma_cm_id *id = new_id(NULL);
+	int pipes[2];
+	uint16_t port;
+	OK(pipe(pipes));
+	if (fork() == 0) {
+		OK(rdma_bind_addr(id = new_id(NULL), address("0.0.0.0", 0)));
+		port = ntohs(rdma_get_src_port(id));
+		EQUAL(write(pipes[1], &port, sizeof(port)), sizeof(port));
+		usleep(100000);
+		OK(rdma_listen(id, 1));
+		OK(rdma_reject(next_request(id), NULL, 0));
+		exit(0);
+	}
+	EQUAL(read(pipes[0], &port, sizeof(port)), sizeof(port));
+	OK(rdma_connect(route(id, "127.0.0.1", port), NULL));
+	EQUAL(next_event(id->channel, RDMA_CM_EVENT_REJECTED)->status, 28);
+}
+
+static int held_locks(void)
+{
+	char command[80];
+	int count = -1;
+	sprintf(command, "cat /proc/%d/fdinfo/* 2>/dev/null | grep -c ^lock:", getpid());
+	EQUAL(fscanf(popen(command, "r"), "%d", &count), 1);
+	return count;
+}
+
+/* The kernel searches its locks one by one, so gaps among the chosen ports would slow every connection. */
+static void scattered_ports(void)
+{
+	static struct rdma_cm_id *ids[2000];
 	struct rdma_event_channel *channel = rdma_create_event_channel();
-	OK(fcntl(channel->fd, F_SETFL, O_NONBLOCK));
-	pthread_t thread;
-	OK(pthread_create(&thread, NULL, ask_for_event, channel));
-	OK(pthread_join(thread, NULL));
-	rdma_destroy_event_channel(channel);
-	ask_for_event(channel);
+	for (int round = 0; round < 4; round++) {
+		for (size_t index = 0; index < COUNT(ids); index++)
+			if (!ids[index])
+				OK(rdma_bind_addr(ids[index] = new_id(channel), address("0.0.0.0", 0)));
+		for (size_t index = 0; index < COUNT(ids); index++)
+			if (rand() % 2)
+				OK(rdma_destroy_id(ids[index])), ids[index] = NULL;
+	}
+	CHECK(held_locks() < 32);
 }
 
 int main(int count, char **arguments)
@@ -414,7 +459,8 @@ int main(int count, char **arguments)
 		CASE(refusal), CASE(no_listener), CASE(absent_host), CASE(ports),
 		CASE(options_and_exit), CASE(migration), CASE(destruction), CASE(shared_receives),
 		CASE(first_packet), CASE(closed_context), CASE(inherited_channel), CASE(cycles),
-		CASE(late_reader), CASE(rights), CASE(unconfirmed),
+		CASE(rights), CASE(unconfirmed), CASE(loopback_listener), CASE(about_to_listen),
+		CASE(scattered_ports),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }

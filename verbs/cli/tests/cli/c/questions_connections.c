@@ -291,7 +291,7 @@ QUESTION(depths_withheld_by_the_server)
 }
 
 /* The reader gives itself a depth, so that the responder has to do the refusing. */
-QUESTION(read_without_responder_resources)
+QUESTION(read_that_the_offer_withheld)
 {
 	listen_on(own_address, RDMA_PS_TCP, 8);
 	client = routed(new_id(), own_address, port_of(listener));

@@ -466,8 +466,11 @@ QUESTION(empty_source_gid)
 QUESTION(source_gid_of_other_family)
 {
 	open_end(&near, IBV_QPT_RC);
-	SAY_STEP(IBV_QPS_RTR, ah_attr.grh.sgid_index = 0);
-	SAY_AH(grh.sgid_index = 0);
+	int index = 0;
+	for (union ibv_gid gid; !ibv_query_gid(context, 1, index, &gid) && gid.raw[0] != 0xfe;)
+		index++;
+	SAY_STEP(IBV_QPS_RTR, ah_attr.grh.sgid_index = index);
+	SAY_AH(grh.sgid_index = index);
 }
 
 QUESTION(path_mtu_above_the_ports)
