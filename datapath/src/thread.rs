@@ -93,7 +93,7 @@ pub fn run_apart<T: Send>(body: impl FnOnce() -> T + Send) -> io::Result<T> {
 }
 
 /// Runs `spawn` with every signal blocked. A thread inherits that mask from its first instruction.
-pub(crate) fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+pub fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: that is the function meant.
     unsafe { with_signals_blocked_by(|how, new, old| libc::pthread_sigmask(how, new, old), spawn) }
 }

@@ -172,22 +172,26 @@ impl CompletionQueue {
         self.armed.fetch_max(if solicited_only { ARMED_SOLICITED } else { ARMED }, Relaxed);
         // Pairs with the writer's: either that sees the queue armed, or the next poll sees its entry.
         fence(SeqCst);
-        let Writing { head, solicited, announced, .. } = &*self.writing;
-        let head = head.load(Acquire);
-        let since = |mark: &AtomicU32| head.wrapping_sub(mark.load(Acquire));
-        let waiting = Some(since(&self.reading.tail)).filter(|_| !self.reading.is_carrying.load(Relaxed));
-        let is_news =
-            |behind: u32| behind < since(announced) && waiting.is_none_or(|waiting| behind < waiting);
-        if self.sharing.has_channel && is_news(if solicited_only { since(solicited) } else { 0 }) {
+        if self.sharing.has_channel && self.has_news(solicited_only) {
             self.notify();
         }
+    }
+
+    /// Whether such an entry is neither polled nor announced. Each place is counted back from the head.
+    fn has_news(&self, solicited_only: bool) -> bool {
+        let Writing { head, solicited, announced, .. } = &*self.writing;
+        let marks = [&self.reading.tail, announced, solicited].map(|mark| mark.load(Acquire));
+        let head = head.load(Acquire);
+        let [polled, announced, solicited] = marks.map(|mark| head.wrapping_sub(mark));
+        let latest = if solicited_only { solicited } else { 0 };
+        latest < announced && (latest < polled || self.reading.is_carrying.load(Relaxed))
     }
 
     fn notify(&self) {
         // Read first, since whoever is woken polls at least so far.
         let head = self.writing.head.load(Relaxed);
         if self.armed.swap(UNARMED, Relaxed) != UNARMED {
-            self.writing.announced.store(head, Relaxed);
+            self.writing.announced.store(head, Release);
             (self.observer)(Notice::Completion);
         }
     }
@@ -263,7 +267,7 @@ impl CompletionQueue {
     #[inline(never)]
     fn announce(&self, turn: Option<MutexGuard<'_, ()>>, is_solicited: bool) {
         if is_solicited {
-            self.writing.solicited.store(self.writing.head.load(Relaxed), Relaxed);
+            self.writing.solicited.store(self.writing.head.load(Relaxed), Release);
         }
         drop(turn);
         if !self.sharing.has_channel {

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use xroce_datapath::queue::Event;
 use xroce_datapath::reserve::Claim;
-use xroce_datapath::sync::Mutex;
+use xroce_datapath::sync::{Mutex, MutexGuard};
+
+use xroce_datapath::thread::with_signals_blocked;
 
 use crate::signal::Signal;
 use crate::{Result, diagnostics};
@@ -123,7 +125,8 @@ impl<T> EventQueue<T> {
 
     /// An owner with nothing unread always finds room, so that no other can cost it a wake-up.
     pub fn push(&self, owner: u64, event: T) -> Pushed {
-        let events = &mut *self.events.lock();
+        let mut guard = self.events.lock();
+        let events = &mut *guard;
         let has_room = events.has_room();
         let entry = events.owners.entry(owner).or_default();
         if !has_room && entry.events != 0 {
@@ -136,14 +139,34 @@ impl<T> EventQueue<T> {
         *entry = Owner { events: entry.events + 1, has_overrun: false };
         events.count += 1;
         events.queue.push_back((owner, event));
-        self.ready.raise();
+        drop(guard);
+        self.announce();
         Pushed::Queued
+    }
+
+    /// That may raise `SIGIO` on this thread, whose handler takes the event, and so must run outside the lock.
+    fn announce(&self) {
+        with_signals_blocked(|| {
+            let events = self.events.lock();
+            if events.count != 0 {
+                self.ready.raise();
+            }
+        });
+    }
+
+    /// After some have gone. The rest are announced anew, since a waiter's `read` may have taken their signal.
+    fn settle(&self, events: MutexGuard<'_, Unread<T>>) {
+        if events.count == 0 {
+            return self.ready.lower();
+        }
+        drop(events);
+        self.announce();
     }
 
     pub fn pop(&self) -> Option<T> {
         let mut events = self.events.lock();
         let event = events.pop()?;
-        self.ready.set(events.count != 0);
+        self.settle(events);
         Some(event)
     }
 
@@ -155,13 +178,14 @@ impl<T> EventQueue<T> {
 
     /// Drops the unread events of an object that is going away.
     pub fn forget(&self, owner: u64) {
-        let Unread { queue, owners, count } = &mut *self.events.lock();
+        let mut events = self.events.lock();
+        let Unread { queue, owners, count } = &mut *events;
         let Some(gone) = owners.remove(&owner) else { return };
         *count -= gone.events;
         if *count < queue.len() / 2 {
             queue.retain(|(owner, _)| owners.contains_key(owner));
         }
-        self.ready.set(*count != 0);
+        self.settle(events);
     }
 }
 

@@ -125,10 +125,14 @@ pub struct ServicePort {
 }
 
 impl ServicePort {
-    /// The block that requests for it go to, by `listener`. A datagram service that has none may be about to be opened
-    /// by whoever has the same port for connections, as perftest's is.
-    pub(crate) fn recipient(self, listener: impl Fn(Self) -> Option<u8>) -> Option<u8> {
-        listener(self).or_else(|| self.datagram.then(|| listener(Self { datagram: false, ..self }))?)
+    /// What is claimed of it: a chosen port is had on every address.
+    pub(crate) fn held_as(self, mode: BindMode) -> Self {
+        if mode == BindMode::Chosen { Self { cover: Cover::ANY, ..self } } else { self }
+    }
+
+    /// For a datagram port, the same one for connections. Whoever has that may be about to open this, as perftest does.
+    pub(crate) fn forerunner(self) -> Option<Self> {
+        self.datagram.then_some(Self { datagram: false, ..self })
     }
 }
 
@@ -272,7 +276,7 @@ impl Directory {
     /// Takes a port, unless another device holds it on any of the same addresses.
     pub fn claim_port(self: &Arc<Self>, port: ServicePort, mode: BindMode) -> io::Result<Option<Claim>> {
         let chosen = self.chosen_offset(port);
-        let port = if mode == BindMode::Chosen { ServicePort { cover: Cover::ANY, ..port } } else { port };
+        let port = port.held_as(mode);
         let offset = |mode: BindMode| {
             let subject = u64::from(port.cover.0) << MODE_BITS | mode as u64;
             let own = self.port_range(port).start | subject << u8::BITS | u64::from(self.block);
@@ -311,7 +315,11 @@ impl Directory {
             BindMode::Former => former = Some(block),
             BindMode::Shared | BindMode::Exclusive | BindMode::Chosen => {}
         });
-        listeners.next().or(former).filter(|_| listeners.is_empty())
+        listeners
+            .next()
+            .or(former)
+            .or_else(|| self.listener(port.forerunner()?))
+            .filter(|_| listeners.is_empty())
     }
 
     fn offset(&self, kind: Kind, subject: u64) -> u64 {

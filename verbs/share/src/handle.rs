@@ -17,7 +17,7 @@ use xroce_datapath::wire::{Qpn, block_of};
 use xroce_netdev::LinkState;
 
 use crate::diagnostics;
-use crate::directory::{BLOCKS, BindMode, Blocks, Cover, ServicePort};
+use crate::directory::{BLOCKS, BindMode, Blocks, ServicePort};
 use crate::error::{Error, Result};
 use crate::exchange::Exchange;
 use crate::local::Settings;
@@ -288,11 +288,16 @@ impl ShareHandle {
         hope_for(answer).map(|()| hold)
     }
 
+    /// Whether a server keeps the claims.
+    pub fn is_served(&self) -> bool {
+        self.service.lock().local.is_served()
+    }
+
     /// Takes a port. Fails with [`Error::PortInUse`] if another process has it.
     ///
     /// Only a server knows what is free on its interface, so while there is none this waits.
     pub fn claim_port(self: &Arc<Self>, port: ServicePort, mode: BindMode) -> Result<Hold> {
-        let port = if mode == BindMode::Chosen { ServicePort { cover: Cover::ANY, ..port } } else { port };
+        let port = port.held_as(mode);
         let deadline = Instant::now() + OWNER_TIMEOUT;
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             let service = self.service.lock();

@@ -101,12 +101,15 @@ impl Ledger {
 
     /// The block that requests for a port go to.
     pub fn listener(&self, port: ServicePort) -> Option<u8> {
-        port.cover.within().into_iter().find_map(|cover| {
+        let own = port.cover.within().into_iter().find_map(|cover| {
             let port = ServicePort { cover, ..port };
             self.ports
                 .range((port, BindMode::Listening, 0)..=(port, BindMode::Former, u8::MAX))
                 .next()
                 .map(|it| it.2)
+        });
+        own.or_else(|| {
+            self.listener(port.forerunner()?).filter(|&block| self.others_on(port, block).next().is_none())
         })
     }
 
@@ -201,7 +204,7 @@ impl Ledger {
             Interest::Port { port, mode: BindMode::Former }
                 if !BindMode::HOLDING
                     .into_iter()
-                    .any(|mode| claims.contains(&Interest::Port { port, mode })) =>
+                    .any(|mode| claims.contains(&Interest::Port { port: port.held_as(mode), mode })) =>
             {
                 Err(Objection::PortInUse.into())
             }

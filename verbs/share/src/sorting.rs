@@ -17,7 +17,7 @@ use crate::switch::{Deferred, Verdict};
 pub(crate) fn find_manager(local: &Local, message: &MadPrefix, host: Gid) -> Option<u8> {
     match (local.claims.directory(), message.addressee(host)) {
         (Some(directory), Addressee::Port(port)) => {
-            port.recipient(|port| directory.listener(port)).filter(|&it| directory.is_alive(it))
+            directory.listener(port).filter(|&it| directory.is_alive(it))
         }
         (Some(directory), Addressee::Block(block)) => directory.is_alive(block).then_some(block),
         (None, _) if local.serving.is_some() => None,
@@ -53,7 +53,7 @@ pub(crate) fn judge(local: &Local, mut serving: Option<&mut Serving>, deferred: 
     }
     let recipient = message.and_then(|message| match &mut serving {
         Some(Serving { ledger, heard, .. }) => match message.addressee(host) {
-            Addressee::Port(port) => port.recipient(|port| ledger.listener(port)),
+            Addressee::Port(port) => ledger.listener(port),
             Addressee::Block(block) => ledger.user_of(block).map(|_| block),
         }
         .inspect(|&block| heard.note(&message, source, block)),

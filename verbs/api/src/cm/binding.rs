@@ -16,7 +16,7 @@ pub(super) const ANYWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNS
 
 impl Id {
     /// Takes a port on one address, or on all of them. Port 0 asks for a free one. A loopback address that no device
-    /// has stands for all of them too, but admits only requests from this host.
+    /// has stands for all of them too, but admits only requests from the address that they are for.
     #[doc(alias = "rdma_bind_addr")]
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let mut state = self.state.lock();
@@ -49,7 +49,10 @@ impl Id {
         for reservation in &mut state.reservations {
             reservation.make_exclusive()?.then_some(()).ok_or_else(|| port_in_use(address))?;
         }
-        let binding = state.reservations[0].binding;
+        let mut binding = state.reservations[0].binding;
+        if binding.scope == Scope::Any && state.options.ipv6_only {
+            binding.scope = Scope::AnyIpv6;
+        }
         (state.role, state.backlog) = (Role::Listening(binding), backlog);
         state.devices.iter().for_each(|device| self.listen_on(device, &state, binding));
         Ok(())
@@ -104,12 +107,7 @@ impl State {
             }
             None => return Err(network::not_local(&self.devices, address)),
         };
-        let mut wanted = SocketAddr::new(covered, address.port());
-        // A port that is chosen is had alone, so one to share is taken anew.
-        if wanted.port() == 0 && self.options.reuse_address {
-            wanted = self.reserve(&devices, space, wanted)?.0;
-        }
-        let (taken, reservations) = self.reserve(&devices, space, wanted)?;
+        let (taken, reservations) = self.reserve(&devices, space, (covered, address.port()).into())?;
         address.set_port(taken.port());
         (self.devices, self.local, self.gid_index, self.reservations) =
             (devices, Some(address), gid_index, reservations);
@@ -134,7 +132,15 @@ impl State {
         let (port, reservations) = match address.port() {
             0 => {
                 let spare = devices[0].connection_manager().ports.spare(space);
-                ports::choose(spare, |port| take(port, BindMode::Chosen)).ok_or_else(no_free_port)??
+                let choose = |port| match take(port, BindMode::Chosen)? {
+                    // A port that is chosen is had alone, so one to share is taken anew.
+                    Ok(alone) if self.options.reuse_address => {
+                        drop(alone);
+                        take(port, BindMode::Shared)
+                    }
+                    outcome => Some(outcome),
+                };
+                ports::choose(spare, choose).ok_or_else(no_free_port)??
             }
             port => {
                 let mode = if self.options.reuse_address { BindMode::Shared } else { BindMode::Exclusive };

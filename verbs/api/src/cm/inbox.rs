@@ -115,7 +115,9 @@ impl<E> Inbox<E> {
             Destination::Channel(channel) => channel.change(|Untaken { in_order, places, .. }| {
                 let Some(own) = places.get_mut(&self.key) else { return };
                 let found = own.iter().rposition(|place| is_meant(&in_order[place].1));
-                found.and_then(|index| own.remove(index)).and_then(|place| in_order.remove(&place));
+                if let Some(place) = found.and_then(|index| own.remove(index)) {
+                    in_order.remove(&place);
+                }
             }),
         }
     }

@@ -17,8 +17,8 @@ use crate::error::Explain;
 /// The ports that a bind to port 0 chooses from, as in Linux.
 pub(super) const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 const MAX_FORMER_PORTS: usize = 16;
-/// While a device has so many ports, it keeps its claims to the chosen ones that come free, and uses them again. Gaps
-/// would split the directory's one lock into thousands, which the kernel searches one by one.
+/// While a device has so many ports, it keeps its claims to up to twice as many chosen ones that come free, and uses
+/// them again. Gaps would split the directory's one lock into thousands, which the kernel searches one by one.
 const MANY_PORTS: usize = 256;
 
 /// Finds a port for a bind to port 0: the [spare](Ports::spare) one, if it can be taken.
@@ -149,14 +149,18 @@ impl Drop for Reservation {
         if holders.is_empty() {
             table.remove(&(space, port));
         }
+        let most = if table.len() < MANY_PORTS { 0 } else { 2 * table.len() };
+        drop(table);
+        // A server keeps its claims in no such list, and counts each against its user.
+        let is_kept = most != 0
+            && self.mode == BindMode::Chosen
+            && self.ports.share.as_ref().is_some_and(|it| !it.is_served());
         let mut spare = self.ports.spare.lock();
-        if table.len() < MANY_PORTS {
-            // Giving them up may wait for a server.
-            let _given_up = std::mem::take(&mut *spare);
-            drop((spare, table));
-        } else if self.mode == BindMode::Chosen && !self.claims.is_empty() {
+        if is_kept && !self.claims.is_empty() {
             spare.entry((space, port)).or_insert_with(|| std::mem::take(&mut self.claims));
         }
+        let _given_up: Vec<_> = (most..spare.len()).filter_map(|_| spare.pop_last()).collect();
+        drop(spare);
     }
 }
 

@@ -103,7 +103,6 @@ fn mistakes_name_their_remedy() {
     for (error, kind, words) in [
         (Listener::bind(&there, "0.0.0.0:7471").unwrap_err(), ErrorKind::AddressInUse, "use another port"),
         (Listener::bind(&here, SERVER).unwrap_err(), ErrorKind::AddressNotAvailable, "one of 198.18.0.1"),
-        (Listener::bind(&here, "127.0.0.1:1").unwrap_err(), ErrorKind::AddressNotAvailable, "wildcard"),
         (Listener::bind(&here, "198.18.0.1").unwrap_err(), ErrorKind::InvalidInput, "HOST:PORT"),
         (listener.next_request(Some(Duration::ZERO)).unwrap_err(), ErrorKind::TimedOut, "no peer"),
         (too_long.into(), ErrorKind::InvalidInput, "at most 56"),

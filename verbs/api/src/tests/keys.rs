@@ -44,10 +44,11 @@ fn a_peer_is_refused_without_the_key_domain_range_and_right() {
             let [a, b] = sim.connect([0, 1], &Terms::with(|it| it.access = enabled));
             a.post(verb(local.slice(..bytes), remote));
             sim.settle();
-            assert_eq!(
-                (a.statuses(), host.events()),
-                (vec![Status::RemoteAccess], vec![Event::AccessViolation])
-            );
+            let (status, event) = match enabled == all {
+                true => (Status::RemoteAccess, Event::AccessViolation),
+                false => (Status::RemoteInvalidRequest, Event::InvalidRequest),
+            };
+            assert_eq!((a.statuses(), host.events()), (vec![status], vec![event]));
             assert_says(b.fault(), &[reason]);
         }
         assert!([open, lacking, foreign, short].iter().flat_map(contents).all(|byte| byte == 0));

@@ -76,17 +76,30 @@ fn an_armed_queue_announces_one_entry_and_if_asked_only_a_solicited_or_failed_on
     let channel = sim.hosts[1].device.create_completion_channel().unwrap();
     let queue = sim.hosts[1].device.create_completion_queue_with(16, Some(&channel), 42).unwrap();
     let (a, b) = connect(&sim, |it| it.receive_completions = queue.clone());
-    (0..10).for_each(|id| b.queue_pair.post_receive(id, &[]).unwrap());
+    (0..14).for_each(|id| b.queue_pair.post_receive(id, &[]).unwrap());
     let events_after = |count| {
         send_empty(&sim, &a, count);
         std::iter::from_fn(|| channel.next_event(NOW)).collect::<Vec<_>>()
     };
     assert!(events_after(1).is_empty());
     queue.arm(false);
+    assert_eq!(events_after(0), [42], "an entry that waits counts, once");
+    queue.arm(false);
     assert_eq!((events_after(0), events_after(2)), (vec![], vec![42]));
     queue.arm(true);
     assert!(events_after(1).is_empty());
     a.post(SendRequest::send(&[]).solicited());
+    assert_eq!(events_after(0), [42]);
+    for is_polled in [true, false] {
+        a.post(SendRequest::send(&[]).solicited());
+        assert!(events_after(0).is_empty());
+        queue.poll_each(if is_polled { 16 } else { 0 }, drop).unwrap();
+        queue.arm(true);
+        assert_eq!(events_after(0).is_empty(), is_polled);
+        a.post(SendRequest::send(&[]).solicited());
+        assert_eq!(events_after(0).len(), usize::from(is_polled));
+    }
+    queue.arm(false);
     assert_eq!(events_after(0), [42]);
     queue.arm(true);
     b.queue_pair.modify(&Attributes::to(State::Error)).unwrap();

@@ -39,11 +39,12 @@ fn a_malformed_request_gets_an_invalid_request_nak_at_its_psn() {
         sim.settle();
         let replies: Vec<_> = sim.sent_by(1).iter().map(|(_, it)| (it.aeth.syndrome, Some(it.psn))).collect();
         assert_eq!(replies, [(Syndrome::Nak(Nak::InvalidRequest), last)], "{name}");
-        assert_eq!(
-            (end.host.events(), end.statuses()),
-            (vec![Event::InvalidRequest], vec![Status::Flushed]),
-            "{name}"
-        );
+        // A SEND's receive reports it, and then no event does.
+        let expected = match packets[0].0 {
+            0x00 | 0x04 => (vec![], vec![Status::RemoteInvalidRequest]),
+            _ => (vec![Event::InvalidRequest], vec![Status::Flushed]),
+        };
+        assert_eq!((end.host.events(), end.statuses()), expected, "{name}");
     }
 }
 

@@ -104,7 +104,10 @@ fn a_datagram_needs_the_queue_key_and_room() {
     assert_eq!((send(1, QUEUE_KEY), b.host.drops(DropReason::NoReceive)), (vec![], 1));
     let (short, target) = (b.expect(47), b.expect(48));
     assert_eq!((send(2, QUEUE_KEY + 1), b.host.drops(DropReason::WrongQueueKey)), (vec![], 1));
-    assert_eq!((send(3, QUEUE_KEY), contents(&short)), (vec![Status::LocalLength], vec![0; 47]));
+    assert_eq!((send(3, QUEUE_KEY), contents(&short)), (vec![], vec![0; 47]));
+    a.post(SendRequest::send(&[]).to(&there, b.queue_pair.number(), QUEUE_KEY));
+    sim.settle();
+    assert_eq!((b.statuses(), b.host.drops(DropReason::Invalid)), (vec![Status::Success], 1));
     // The top bit asks for the sender's own key.
     assert_eq!((send(4, 1 << 31), word(&target, 40)), (vec![Status::Success], 4));
     assert_says(a.queue_pair.post_send(SendRequest::send(&[])).unwrap_err(), &["address handle"]);

@@ -81,7 +81,7 @@ fn type_one_works_on_any_queue_pair_until_it_is_bound_anew_or_to_nothing() {
     let unbind = SendRequest::bind_raw(scene.window.key(3), 0, 0, 0, Access::empty());
     assert_eq!(scene.run(&b, unbind), Status::Success);
     assert_eq!([write(2), write(3)], [Status::RemoteAccess; 2]);
-    assert_eq!(scene.run(&b, SendRequest::invalidate(scene.window.key(3))), Status::LocalOperation);
+    assert_eq!(scene.run(&b, SendRequest::invalidate(scene.window.key(3))), Status::WindowBind);
 }
 
 #[test]

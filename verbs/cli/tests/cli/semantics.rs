@@ -57,6 +57,7 @@ cases! {
     "closing_revokes_memory" => closing_a_context_ends_access_to_its_memory,
     "nonblocking" => nonblocking_descriptors_give_eagain,
     "solicited_event" => a_solicited_event_fires_once_and_holds_its_queue_until_acknowledged,
+    "event_in_handler" => a_sigio_handler_can_take_the_event,
     "shared_receive_queue" => a_shared_receive_queue_resizes_and_tells_only_its_own_context,
     "overrun" => an_overrun_completion_queue_raises_its_event,
     "drain" => a_drained_send_queue_raises_its_event_and_resumes,

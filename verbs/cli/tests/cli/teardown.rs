@@ -15,7 +15,7 @@ fn any_order_ends_in_success_or_ebusy_which_gets_no_line() {
 }
 
 #[test]
-fn a_thread_that_comes_to_a_destroyed_channel_gets_an_error() {
+fn a_thread_that_comes_to_a_destroyed_channel_waits_or_gets_an_error() {
     require!("cc");
     lone_case("teardown", "late_waiter");
 }

@@ -12,7 +12,7 @@ pub(crate) use outcome::{
     Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne, check,
     claim_memory, enable_diagnostics, made,
 };
-pub(crate) use wait::{Attempt, Waitable, block_on};
+pub(crate) use wait::{Attempt, GONE, Waitable, block_on};
 
 /// The types and constants of rdma-core's installed headers.
 #[allow(dead_code, missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]

@@ -16,7 +16,7 @@ use xroce_datapath::sync::Mutex;
 use super::export::{Cancellation, catch};
 use super::{Argument, Convention, Errno, MinusOne, Pointee, Result};
 
-const GONE: Errno = Errno(libc::EBADF);
+pub(crate) const GONE: Errno = Errno(libc::EBADF);
 /// A program whose thread comes too late is about to exit, and rping's thread would have it exit with an error.
 const LATECOMER_SECONDS: c_uint = 1;
 
@@ -81,7 +81,8 @@ unsafe extern "C-unwind" {
 /// get what they expect of `O_NONBLOCK`, `SA_RESTART` and `pthread_cancel`. Cancellation unwinds through
 /// this frame and its caller's, which therefore own nothing.
 ///
-/// As on the kernel's descriptors, a thread goes on waiting when what it waits on is destroyed.
+/// As on the kernel's descriptors, a thread goes on waiting when what it waits on is destroyed, though then any
+/// signal ends the wait.
 pub(crate) fn block_on(attempt: &dyn Fn() -> Result<Attempt>) -> c_int {
     let mut has_waited = false;
     loop {

@@ -91,8 +91,11 @@ export! {
             );
         }
         let has = |change| changes & change != 0;
-        if has(IBV_REREG_MR_CHANGE_TRANSLATION) && (address.is_null() || length == 0) || flags != 0 && !has(IBV_REREG_MR_CHANGE_ACCESS) {
-            return Err(Errno::INVALID.because("a new range needs an address and a length, and new rights need IBV_REREG_MR_CHANGE_ACCESS"));
+        if has(IBV_REREG_MR_CHANGE_TRANSLATION) && (address.is_null() || length == 0) {
+            return Err(Errno::INVALID.because("the region's new memory is null or empty; give it a range"));
+        }
+        if flags != 0 && !has(IBV_REREG_MR_CHANGE_ACCESS) {
+            return Err(Errno::INVALID.because("new rights need IBV_REREG_MR_CHANGE_ACCESS; set it, or pass 0"));
         }
         let (mut registration, old) = (mr.lock(), mr.read(|c| *c));
         let Registration { region, watch } = &mut *registration;

@@ -15,8 +15,8 @@ export! {
 
     fn ibv_create_srq(pd: &Pd, wanted: &mut ibv_srq_init_attr) -> *mut ibv_srq {
         pd.context.create(|tag| {
-            let queue =
-                pd.create_shared_receive_queue(sizes::work_requests(wanted.attr.max_wr), wanted.attr.max_sge.max(1), tag)?;
+            let (depth, pieces) = (sizes::work_requests(wanted.attr.max_wr), wanted.attr.max_sge.max(1));
+            let queue = pd.create_shared_receive_queue(depth, pieces, tag)?;
             (wanted.attr.max_wr, wanted.attr.max_sge) = (queue.depth(), queue.pieces());
             let (context, srq_context) = (pd.context.as_c(), wanted.srq_context);
             Ok((

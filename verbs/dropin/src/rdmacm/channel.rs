@@ -1,19 +1,34 @@
 //! Event channels.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use xroce::cm;
 use xroce_datapath::fork;
+use xroce_datapath::sync::Mutex;
 
 use super::devices;
 use crate::abi::{Errno, Pointee, Result, Waitable, sys};
+use crate::per_process::PerProcess;
 
 #[repr(C)]
 pub(crate) struct EventChannel {
     pub(super) c: sys::rdma_event_channel,
     pub(super) events: cm::Channel,
     fork_generation: u64,
+    /// The thread that last asked for an event, or zero.
+    reader: AtomicI32,
+}
+
+/// How many destroyed channels are kept for a reader that is late.
+const MAX_RETIRED: usize = 16;
+
+static RETIRED: PerProcess<Mutex<VecDeque<Arc<EventChannel>>>> = PerProcess::new();
+
+fn this_thread() -> i32 {
+    rustix::thread::gettid().as_raw_nonzero().get()
 }
 
 impl Pointee for EventChannel {
@@ -33,9 +48,24 @@ impl EventChannel {
     pub(super) fn new() -> Result<Arc<Self>> {
         let events = cm::Channel::new()?;
         let c = sys::rdma_event_channel { fd: events.as_fd().as_raw_fd() };
-        let channel = Arc::new(Self { c, events, fork_generation: fork::generation() });
+        let channel =
+            Arc::new(Self { c, events, fork_generation: fork::generation(), reader: AtomicI32::new(0) });
         Waitable::enter(&channel);
         Ok(channel)
+    }
+
+    pub(super) fn note_reader(&self) {
+        self.reader.store(this_thread(), Ordering::Relaxed);
+    }
+
+    /// Programs such as rping destroy a channel while their event thread is on its way back to it,
+    /// and exit with an error unless that thread just waits. So such a channel is kept for a while.
+    fn destroy(self: Arc<Self>) {
+        if ![0, this_thread()].contains(&self.reader.load(Ordering::Relaxed)) {
+            let mut retired = RETIRED.get().lock();
+            retired.push_front(self);
+            retired.truncate(MAX_RETIRED);
+        }
     }
 }
 
@@ -50,6 +80,6 @@ export! {
     fn rdma_destroy_event_channel(channel: *mut sys::rdma_event_channel) -> () {
         // SAFETY: the program gives up a channel that `rdma_create_event_channel` made.
         let owned = (!channel.is_null()).then(|| unsafe { Arc::from_raw(channel.cast::<EventChannel>()) });
-        owned.map(drop).ok_or(Errno::INVALID)
+        owned.map(EventChannel::destroy).ok_or(Errno::INVALID)
     }
 }

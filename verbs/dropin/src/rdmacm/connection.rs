@@ -123,7 +123,9 @@ export! {
 
     fn rdma_notify(id: &CmId, event: u32) -> MinusOne {
         match event {
-            sys::IBV_EVENT_COMM_EST if id.hidden().unaccepted.is_none() => id.id.notify_first_packet()?.then_some(()).ok_or(Errno(libc::EISCONN)),
+            sys::IBV_EVENT_COMM_EST if id.hidden().unaccepted.is_none() => {
+                id.id.notify_first_packet()?.then_some(()).ok_or(Errno(libc::EISCONN))
+            }
             _ => Err(Errno::INVALID),
         }
     }

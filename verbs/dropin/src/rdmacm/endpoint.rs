@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::event::CmEvent;
 use super::id::CmId;
+use super::registry::Hold;
 use crate::abi::{Attempt, Errno, MinusOne, Pointee, Result, sys};
 
 /// As long as librdmacm waits.
@@ -66,7 +67,8 @@ export! {
 export_blocking! {
     "RDMACM_1.0":
 
-    fn rdma_get_request(listener: &CmId, result: &mut *mut sys::rdma_cm_id) {
+    fn rdma_get_request(listener: Hold, result: &mut *mut sys::rdma_cm_id) {
+        let listener = listener.id();
         let channel = listener.own_channel().ok_or(Errno::INVALID)?;
         let Some(event) = CmEvent::take(&channel)? else { return Ok(Attempt::WaitOn(channel.as_fd().as_raw_fd())) };
         if event.c.event != sys::RDMA_CM_EVENT_CONNECT_REQUEST {

@@ -54,7 +54,7 @@ fn translate(id: &CmId, event: Event, private_data: &mut Vec<u8>) -> Result<Opti
             (sys::RDMA_CM_EVENT_ROUTE_RESOLVED, 0)
         }
         Event::AddressFailed(error) => {
-            id.enter(Stage::Bound);
+            id.enter(if id.id.local_address().is_some() { Stage::Bound } else { Stage::Idle });
             (sys::RDMA_CM_EVENT_ADDR_ERROR, -Errno::from(error).0)
         }
         Event::Requested(requested, offer) => {
@@ -218,6 +218,7 @@ export_blocking! {
     "RDMACM_1.0":
 
     fn rdma_get_cm_event(channel: Waitable<EventChannel>, result: &mut *mut sys::rdma_cm_event) {
+        channel.note_reader();
         let Some(event) = CmEvent::take(&channel.events)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
         *result = Box::into_raw(event).cast();
         Ok(Attempt::Done)

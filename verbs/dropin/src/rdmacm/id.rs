@@ -179,7 +179,7 @@ impl CmId {
             return Ok(());
         }
         published.acknowledge_own_event();
-        registry::unregister(published.id.key());
+        registry::unregister(published.id.key(), id);
         // SAFETY: `publish` leaked this box, and now no event refers to it either.
         drop(unsafe { Box::from_raw(id.cast::<Self>()) });
         Ok(())
@@ -339,7 +339,7 @@ export! {
 
     fn rdma_listen(id: &CmId, backlog: c_int) -> MinusOne {
         id.require(&[Stage::Idle, Stage::Bound], "listen")?;
-        id.id.outlive_devices(returning::note_removal);
+        id.id.outlive_devices(returning::follow_devices);
         id.id.listen(backlog.try_into().unwrap_or(0))?;
         id.enter(Stage::Listening);
         if id.id.device().is_none() {

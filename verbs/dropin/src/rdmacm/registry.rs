@@ -10,6 +10,7 @@ use xroce::cm::{Channel, Event, Key};
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use crate::abi::sys::rdma_cm_id;
+use crate::abi::{Argument, GONE, Result};
 use crate::per_process::PerProcess;
 
 /// The ids that events may be about, each with the number of its events that the program holds.
@@ -17,6 +18,7 @@ use crate::per_process::PerProcess;
 struct Registry {
     ids: Mutex<HashMap<Key, Registered>>,
     acknowledged: Condvar,
+    keys: Mutex<HashMap<usize, Key>>,
 }
 
 static REGISTRY: PerProcess<Registry> = PerProcess::new();
@@ -33,10 +35,12 @@ fn ids() -> MutexGuard<'static, HashMap<Key, Registered>> {
 
 pub(super) fn register(key: Key, id: *mut rdma_cm_id) {
     ids().insert(key, Registered { id: Some(id.expose_provenance()), held_events: 0 });
+    REGISTRY.get().keys.lock().insert(id.addr(), key);
 }
 
 /// Stops the id's events, and waits for those that the program holds.
-pub(super) fn unregister(key: Key) {
+pub(super) fn unregister(key: Key, id: *mut rdma_cm_id) {
+    REGISTRY.get().keys.lock().remove(&id.addr());
     ids().entry(key).and_modify(|registered| registered.id = None);
     when_acknowledged(key, || ());
     ids().remove(&key);
@@ -74,9 +78,19 @@ fn hold_in(ids: &mut HashMap<Key, Registered>, key: Key) -> Option<Hold> {
 }
 
 /// Keeps an id alive, since [`unregister`] waits for it.
-pub(super) struct Hold {
+pub(crate) struct Hold {
     key: Key,
     pub id: *const rdma_cm_id,
+}
+
+/// For a call that waits, during which another thread may destroy the id.
+impl Argument for Hold {
+    type Raw = *mut rdma_cm_id;
+
+    unsafe fn from_c(id: Self::Raw) -> Result<Self> {
+        let key = REGISTRY.get().keys.lock().get(&id.addr()).copied();
+        key.and_then(hold).ok_or(GONE)
+    }
 }
 
 impl Drop for Hold {

@@ -1,6 +1,7 @@
 //! An id that listens on every address is tied to no device. It hears nothing of one's removal, and goes on listening
 //! there when the interface returns.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use xroce::cm::Key;
@@ -8,48 +9,41 @@ use xroce_datapath::sync::Mutex;
 
 use super::{devices, registry};
 use crate::per_process::PerProcess;
+use crate::process;
 
 /// How often a missing interface is looked for.
 const INTERVAL: Duration = Duration::from_millis(200);
 
-#[derive(Default)]
-struct Listeners {
-    keys: Vec<Key>,
-    has_thread: bool,
-}
-
-static LISTENERS: PerProcess<Mutex<Listeners>> = PerProcess::new();
+static LISTENERS: PerProcess<Mutex<Vec<Key>>> = PerProcess::new();
+static HAS_THREAD: PerProcess<AtomicBool> = PerProcess::new();
 
 pub(super) fn note_listener(key: Key) {
-    let keys = &mut LISTENERS.get().lock().keys;
-    keys.retain(|&known| known != key && registry::hold(known).is_some());
+    let mut keys = LISTENERS.get().lock();
+    keys.retain(|&known| registry::hold(known).is_some());
     keys.push(key);
-}
-
-/// From the first removal on, a thread keeps the listeners on every device that there is, until they have all gone.
-pub(super) fn note_removal() {
-    let has_thread = &mut LISTENERS.get().lock().has_thread;
-    let follow = || while follow_devices() {};
-    *has_thread = *has_thread
-        || xroce_datapath::thread::spawn("xroce-return".into(), follow)
-            .inspect_err(|error| {
-                xroce::diagnostics::say(format_args!(
-                    "listeners will not notice an interface's return: {error}"
-                ));
-            })
-            .is_ok();
-}
-
-fn follow_devices() -> bool {
-    std::thread::sleep(INTERVAL);
-    let present = devices::present();
-    let mut listeners = LISTENERS.get().lock();
-    let holds: Vec<_> = listeners.keys.iter().filter_map(|&key| registry::hold(key)).collect();
-    listeners.has_thread = !holds.is_empty();
-    drop(listeners);
-    for (hold, opened) in holds.iter().flat_map(|hold| present.iter().map(move |opened| (hold, opened))) {
-        // Another process may have the port there, for now.
-        let _ = hold.id().id.add_device(&opened.context.device);
+    drop(keys);
+    if devices::present().len() < process::interfaces().len() {
+        follow_devices();
     }
-    !holds.is_empty()
+}
+
+/// From the first time that a device is missing, a thread keeps the listeners on every device that there is. This
+/// takes no lock, since the connection manager calls it under its own.
+pub(super) fn follow_devices() {
+    let follow = || loop {
+        std::thread::sleep(INTERVAL);
+        let keys = LISTENERS.get().lock().clone();
+        for (hold, present) in
+            keys.into_iter().filter_map(registry::hold).map(|hold| (hold, devices::present()))
+        {
+            // Another process may have the port there, for now.
+            present.iter().for_each(|opened| _ = hold.id().id.add_device(&opened.context.device));
+        }
+    };
+    if !HAS_THREAD.get().swap(true, Ordering::Relaxed)
+        && let Err(error) = xroce_datapath::thread::spawn("xroce-return".into(), follow)
+    {
+        xroce::diagnostics::say(format_args!("listeners will not notice an interface's return: {error}"));
+        HAS_THREAD.get().store(false, Ordering::Relaxed);
+    }
 }

@@ -193,6 +193,35 @@ fn a_port_is_free_at_once_and_its_requests_go_to_nobody_else() {
 }
 
 #[test]
+fn requests_for_a_port_with_no_listener_go_only_to_the_user_who_has_bound_it() {
+    require!();
+    let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
+    let _server = serve(&a);
+    let ([holder, other], remote) =
+        ([61001, 61002].map(|user| open(&a, user).unwrap()), open(&b, ROOT).unwrap());
+    let bound = |space| {
+        let id = cm::Id::new(vec![holder.clone()], space);
+        id.bind(([0; 4], 0).into()).map(|()| (id.local_address().unwrap().port(), id)).unwrap()
+    };
+    let is_refused = |space, port| {
+        let (id, channel) = (cm::Id::new(vec![remote.clone()], space), cm::Channel::new().unwrap());
+        let next = || channel.wait(Some(std::time::Instant::now() + xroce_lab::LIMIT)).unwrap().1;
+        id.report_to(&channel);
+        id.resolve_address(None, (a.ipv4, port).into(), xroce_lab::LIMIT).map(|()| next()).unwrap();
+        id.resolve_route().map(|()| next()).unwrap();
+        id.connect(cm::Offer::new(Qpn::new(99))).unwrap();
+        matches!(next(), cm::Event::Failed(_))
+    };
+    let (port, _id) = bound(cm::PortSpace::Tcp);
+    assert!(is_refused(cm::PortSpace::Tcp, port) && cm::counters(&holder).no_listener != 0);
+
+    // Later ports take its place among those that expect a listener.
+    let ids: Vec<_> = (0..20).map(|_| bound(cm::PortSpace::Udp)).collect();
+    let _same_number = bind(&other, ids[0].0).unwrap();
+    assert!(is_refused(cm::PortSpace::Udp, ids[0].0) && cm::counters(&other).received == 0);
+}
+
+#[test]
 fn a_user_gets_ports_groups_and_processes_up_to_the_limits_and_others_still_get_theirs() {
     require!();
     let (_alone, [a, _b]) = (exclusive(), veth_pair(Wire::default()));

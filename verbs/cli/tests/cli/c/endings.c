@@ -187,9 +187,13 @@ static void half_open(void)
 		end_now();
 	}
 	char client[INET_ADDRSTRLEN];
-	struct sockaddr_in *from = (void *)rdma_get_peer_addr(expect(RDMA_CM_EVENT_CONNECT_REQUEST));
+	struct rdma_cm_id *requested = expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+	struct sockaddr_in *from = (void *)rdma_get_peer_addr(requested);
 	request(inet_ntop(AF_INET, &from->sin_addr, client, sizeof(client)));
-	CHECK(expect(RDMA_CM_EVENT_REJECTED) != expect(RDMA_CM_EVENT_REJECTED));
+	CHECK(expect(RDMA_CM_EVENT_REJECTED) != requested);
+	/* A request has no events until it is accepted. */
+	if (!rdma_accept(requested, &(struct rdma_conn_param){ .qp_num = 99 }))
+		CHECK(expect(RDMA_CM_EVENT_REJECTED) == requested);
 }
 
 /* The client adopts orphans, has memory to spare, and waits to be killed. */

@@ -49,7 +49,7 @@ static void no_such_gid(void)
 {
 	struct end end = ready_for_rtr();
 	end.attr.ah_attr.grh.sgid_index = 17;
-	refuse_rtr(&end, TO_RTR);
+	EQUAL(move_to(&end, IBV_QPS_RTR, TO_RTR), ENODATA);
 }
 
 static void large_mtu(void)

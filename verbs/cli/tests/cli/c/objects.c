@@ -1,5 +1,6 @@
 /* The lives of objects and their events, with both ends in one process. */
 #include "fixture.h"
+#include <signal.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/stat.h>
@@ -291,12 +292,35 @@ static void port_events(void)
 		await_port(contexts[index], IBV_EVENT_PORT_ACTIVE, IBV_PORT_ACTIVE);
 }
 
+static struct end signalled;
+static volatile sig_atomic_t signalled_events;
+
+static void take_event(int number)
+{
+	struct ibv_cq *cq;
+	while (!ibv_get_cq_event(signalled.channel, &cq, &(void *){ 0 }))
+		ibv_ack_cq_events(cq, 1), signalled_events++;
+}
+
+/* Arming a queue that has an entry raises the signal inside that very call. */
+static void event_in_handler(void)
+{
+	signalled = open_end();
+	connect_to(&signalled, card_of(&signalled));
+	signal(SIGIO, take_event);
+	OK(fcntl(signalled.channel->fd, F_SETOWN, getpid()) || fcntl(signalled.channel->fd, F_SETFL, O_ASYNC | O_NONBLOCK));
+	post_receive(&signalled);
+	OK(move_to(&signalled, IBV_QPS_ERR, IBV_QP_STATE));
+	OK(ibv_req_notify_cq(signalled.cq, 0));
+	EQUAL(signalled_events, 1);
+}
+
 int main(int count, char **arguments)
 {
 	const struct test_case cases[] = {
 		CASE(in_use), CASE(closing_revokes_memory), CASE(nonblocking), CASE(solicited_event),
 		CASE(shared_receive_queue), CASE(overrun), CASE(drain), CASE(full_send_queue), CASE(own_base_address),
-		CASE(reply_to_datagram), CASE(limits), CASE(files), CASE(port_events),
+		CASE(reply_to_datagram), CASE(limits), CASE(event_in_handler), CASE(files), CASE(port_events),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }

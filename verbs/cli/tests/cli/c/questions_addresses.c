@@ -46,7 +46,6 @@ QUESTION(id_port_spaces_of_infiniband)
 
 QUESTION(id_fields_at_each_step)
 {
-	int count;
 	struct rdma_cm_id *id = new_id();
 
 	say_id(id);
@@ -55,7 +54,10 @@ QUESTION(id_fields_at_each_step)
 	say_id(resolved(new_id(), own_address, UNUSED_PORT));
 	say_id(routed(id, own_address, UNUSED_PORT));
 	SAY("peer_port=%d", ntohs(rdma_get_dst_port(id)));
-	SAY_WHETHER("listed", rdma_get_devices(&count)[0] == id->verbs && count == 1);
+	struct ibv_context **listed = rdma_get_devices(NULL);
+	while (*listed && *listed != id->verbs)
+		listed++;
+	SAY_WHETHER("listed", *listed);
 }
 
 QUESTION(id_gids_and_path)

@@ -237,9 +237,23 @@ static void connections(void)
 	}
 }
 
-/* rping's event thread may first run when its channel has gone. */
+static void *ask_for_event(void *channel)
+{
+	EQUAL(rdma_get_cm_event(channel, &(struct rdma_cm_event *){ 0 }), -1);
+	EQUAL(errno, EAGAIN);
+	return NULL;
+}
+
+/* rping's event thread may come back to a channel that has gone, or first run when it has. */
 static void late_waiter(void)
 {
+	struct rdma_event_channel *known = rdma_create_event_channel();
+	pthread_t thread;
+	OK(fcntl(known->fd, F_SETFL, O_NONBLOCK));
+	OK(pthread_create(&thread, NULL, ask_for_event, known) || pthread_join(thread, NULL));
+	rdma_destroy_event_channel(known);
+	ask_for_event(known);
+
 	struct rdma_event_channel *channel = rdma_create_event_channel();
 	rdma_destroy_event_channel(channel);
 	EQUAL(rdma_get_cm_event(channel, &(struct rdma_cm_event *){ 0 }), -1);

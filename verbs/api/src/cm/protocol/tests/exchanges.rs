@@ -25,7 +25,8 @@ fn both_sides_end_up_with_mirrored_terms() {
 
     let [a, b] = [link.sides[CLIENT].terms(client).unwrap(), link.sides[SERVER].terms(server).unwrap()];
     assert_eq!((a.send_psn, a.receive_psn), (b.receive_psn, b.send_psn));
-    assert_eq!((a.route, b.route), (ROUTE, ROUTE));
+    // The client allows for the server's ACK delay.
+    assert_eq!((a.route, b.route), (Route { ack_timeout: 16, ..ROUTE }, ROUTE));
     assert_eq!([a, b].map(|it| it.remote_queue_pair.get()), [20, 10]);
     assert_eq!([a, b].map(|it| (it.initiator_depth, it.responder_resources)), [(8, 3), (3, 8)]);
     assert_eq!([a, b].map(|it| (it.retry_count, it.rnr_retry_count)), [(5, 6), (5, 2)]);
