@@ -125,10 +125,16 @@ fn ib_atomic_lat_runs() {
 fn perftest_passes_ten_times_in_each_mode() {
     require!("cc", "ib_write_bw");
     let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
+    // A delayed TCP ACK can move veth's NAPI to the receiver's core, which starves it. UC and UD then lose packets,
+    // and perftest waits for them for ever.
+    for host in &hosts {
+        let routes = finish(host.command("ip").args(["route", "show", "dev", INTERFACE])).succeeded().stdout;
+        host.ip(&format!("route change {} dev {INTERFACE} quickack 1", routes.split(' ').next().unwrap()));
+    }
     let sending = ["-e", "-c UC", "-c UD", "-R -c UD", "-e -c UD", "--use-srq"];
     let operations = [("write", &["-c UC"][..]), ("read", &["-e"]), ("send", &sending), ("atomic", &["-e"])];
     for (operation, own) in operations {
-        for (measure, common) in [("bw", &["", "-R", "--rate_limit=1"][..]), ("lat", &["", "-R"])] {
+        for (measure, common) in [("bw", &["", "-R", "--rate_limit=2.5"][..]), ("lat", &["", "-R"])] {
             for flags in common.iter().chain(own).flat_map(|flags| [flags; 10]) {
                 let (program, flags) = (format!("ib_{operation}_{measure}"), format!("-F -n 500 {flags}"));
                 let client = if flags.contains("-R") {
