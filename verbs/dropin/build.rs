@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 /// The newest minor symbol version of each library.
-const PUBLIC_VERSIONS: [(&str, u32); 2] = [("IBVERBS_1.", 14), ("RDMACM_1.", 3)];
+const PUBLIC_VERSIONS: [(&str, u32); 2] = [("IBVERBS_1.", 18), ("RDMACM_1.", 5)];
 
 /// Vendor libraries ask for a private version that moves with rdma-core's releases. The loader accepts
 /// an unversioned symbol for any of them, provided that the version is declared.

@@ -127,10 +127,9 @@ impl Ethtool<'_> {
         if self.interface.len() >= libc::IFNAMSIZ || self.interface.contains('\0') {
             return Err(io::Error::from_raw_os_error(libc::ENODEV));
         }
-        let mut request = libc::ifreq {
-            ifr_name: [0; libc::IFNAMSIZ],
-            ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: message.as_mut_ptr().cast() },
-        };
+        // SAFETY: it is plain data. The kernel reads all of the union, not only the pointer.
+        let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+        request.ifr_ifru.ifru_data = message.as_mut_ptr().cast();
         request.ifr_name.as_mut_bytes()[..self.interface.len()].copy_from_slice(self.interface.as_bytes());
         // SAFETY: the name ends in a zero, and the caller answers for the room.
         match unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) } {

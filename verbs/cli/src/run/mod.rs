@@ -87,7 +87,9 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
         .envs(variables.iter().cloned())
         .envs([prepend("LD_LIBRARY_PATH", &links)])
         // A program's own RPATH would win over the search path, and the library must also come before libc.
-        .envs([prepend("LD_PRELOAD", &links.join(library::SONAME))])
+        .envs([prepend("LD_PRELOAD", links.join(library::SONAME))])
+        // AddressSanitizer would refuse to come second. The library passes each call on to it.
+        .envs([prepend("ASAN_OPTIONS", "verify_asan_link_order=0")])
         .exec();
     Err(Error::Program(program.clone(), error))
 }
@@ -127,8 +129,8 @@ fn mention_hidden_devices() {
 }
 
 /// The list in `variable`, with `first` at its head. An empty item would mean the working directory.
-fn prepend(variable: &'static str, first: &Path) -> (&'static str, OsString) {
+fn prepend(variable: &'static str, first: impl AsRef<OsStr>) -> (&'static str, OsString) {
     let rest = std::env::var_os(variable).filter(|rest| !rest.is_empty());
-    let items: Vec<&OsStr> = [first.as_os_str()].into_iter().chain(rest.as_deref()).collect();
+    let items: Vec<&OsStr> = [first.as_ref()].into_iter().chain(rest.as_deref()).collect();
     (variable, items.join(OsStr::new(":")))
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{XROCE, compile, finish, library};
+use xroce_lab::require;
+
+use crate::support::{XROCE, assert_explains, compile, finish, library, lone_case};
 
 /// The symbols that a library defines, as `name@@VERSION`, or as `name` where any version will do.
 fn exports(library: &Path) -> BTreeSet<String> {
@@ -41,4 +43,14 @@ fn names_and_rates_are_those_of_the_system_library() {
     assert!(theirs.stdout.contains("transport retry counter exceeded"), "{theirs}");
     assert_eq!(ours.stdout, theirs.stdout);
     assert_eq!(ours.stderr, "", "the loader has no warning");
+}
+
+#[test]
+fn the_calls_of_later_releases_work_or_say_that_they_do_not() {
+    require!("cc");
+    let output = lone_case("later_calls", "");
+    assert_eq!(output.stdout, "10000 Mb/s\n", "which is what veth says: {output}");
+    for call in ["ibv_alloc_dmah", "ibv_create_comp_cntr", "rdma_write_cm_event"] {
+        assert_explains(&output, &[call, "not supported"]);
+    }
 }

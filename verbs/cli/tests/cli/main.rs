@@ -3,6 +3,7 @@
 
 mod abi;
 mod connections;
+mod debuggers;
 mod doctor;
 mod endings;
 mod explanations;

@@ -82,7 +82,7 @@ pub fn compile(name: &str) -> PathBuf {
 }
 
 #[track_caller]
-fn compile_with(name: &str, flags: &[&str]) -> PathBuf {
+pub fn compile_with(name: &str, flags: &[&str]) -> PathBuf {
     static BUILT: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
     let mut built = BUILT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);

@@ -79,6 +79,15 @@ macro_rules! unsupported {
     )*};
 }
 
+/// Like `unsupported!`, with a line that names the call: no program makes these only to learn what a device can do.
+macro_rules! refused {
+    ($version:literal -> $convention:ty, $remedy:literal: $($name:ident)*) => {$(
+        export! { $version: fn $name() -> $convention {
+            Err($crate::abi::Errno::UNSUPPORTED.because(concat!(stringify!($name), " is not supported; ", $remedy)))
+        } }
+    )*};
+}
+
 /// Gives a symbol its default version, or none for `""`. The directive is lost without a word unless it is
 /// assembled together with the function, so it must be in the same module.
 macro_rules! symbol_version {

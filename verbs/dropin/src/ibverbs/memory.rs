@@ -46,7 +46,13 @@ pub(super) fn access(flags: u32) -> Result<Access> {
     })
 }
 
-fn register(pd: &Pd, addr: *mut c_void, length: usize, start: u64, flags: u32) -> Result<*mut ibv_mr> {
+pub(super) fn register(
+    pd: &Pd,
+    addr: *mut c_void,
+    length: usize,
+    start: u64,
+    flags: u32,
+) -> Result<*mut ibv_mr> {
     pd.context.create(|tag| {
         // SAFETY: the program expects the device to touch the memory, and the watch sees it go.
         let region = unsafe { pd.register_raw(addr.cast(), length, start, access(flags)?) }?;

@@ -2,6 +2,7 @@
 
 pub(crate) mod address;
 pub(crate) mod attributes;
+mod buffer;
 mod builder;
 pub(crate) mod completion;
 pub(crate) mod context;

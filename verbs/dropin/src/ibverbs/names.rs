@@ -66,6 +66,25 @@ const COMPLETION_STATUSES: &[&CStr] = &[
     c"TM software rendezvous",
 ];
 
+const OPERATIONS: &[&CStr] = &[
+    c"rdma-write",
+    c"rdma-write-with-imm",
+    c"send",
+    c"send-with-imm",
+    c"rdma-read",
+    c"atomic-cmp-and-swp",
+    c"atomic-fetch-and-add",
+    c"local-inv",
+    c"bind-mw",
+    c"send-with-inv",
+    c"tso",
+    c"driver1",
+    c"unknown",
+    c"unknown",
+    c"flush",
+    c"atomic-write",
+];
+
 fn name(table: &[&'static CStr], value: c_int) -> *const c_char {
     usize::try_from(value).ok().and_then(|index| table.get(index)).unwrap_or(&c"unknown").as_ptr()
 }
@@ -87,5 +106,13 @@ export! {
 
     fn ibv_wc_status_str(status: c_int) -> *const c_char {
         Ok(name(COMPLETION_STATUSES, status))
+    }
+}
+
+export! {
+    "":
+
+    fn ibv_wr_opcode_str(opcode: c_int) -> *const c_char {
+        Ok(name(OPERATIONS, opcode))
     }
 }

@@ -240,6 +240,17 @@ export! {
 }
 
 export! {
+    "IBVERBS_1.16":
+
+    /// In units of 100 Mb/s. A link that names no speed has the one that `ibv_query_port` gives it.
+    fn ibv_query_port_speed(context: &Context, port: u32, speed: &mut u64) -> Code {
+        check_port(port)?;
+        *speed = (context.device.port().speed_mbps.unwrap_or(LINK_RATES[0].0) / 100).into();
+        Ok(())
+    }
+}
+
+export! {
     "":
 
     /// Private to rdma-core, whose own tools call it. Its numbers are sysfs's, not `ibv_gid_type`'s.

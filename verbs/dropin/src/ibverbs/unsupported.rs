@@ -1,6 +1,6 @@
 //! Symbols that must exist, since programs bind them all as they load, but that have no meaning here.
 //!
-//! They fail without a line on standard error: programs call the public ones to learn what a device can do.
+//! Most fail without a line on standard error: programs call the public ones to learn what a device can do.
 
 use std::ffi::{c_int, c_void};
 
@@ -12,6 +12,19 @@ unsupported!("IBVERBS_1.10" -> (): ibv_unimport_mr ibv_unimport_pd);
 unsupported!("IBVERBS_1.12" -> *mut c_void: ibv_reg_dmabuf_mr);
 unsupported!("IBVERBS_1.13" -> *mut c_void: ibv_import_dm);
 unsupported!("IBVERBS_1.13" -> (): ibv_unimport_dm);
+unsupported!("IBVERBS_1.16" -> MinusOne: ibv_dm_export_dmabuf_fd);
+
+// Hints for the PCIe bus.
+refused!("IBVERBS_1.15" -> *mut c_void, "register memory without a DMA handle": ibv_alloc_dmah);
+unsupported!("IBVERBS_1.15" -> Code: ibv_dealloc_dmah);
+
+// Completion counters.
+refused!("IBVERBS_1.18" -> *mut c_void, "poll a completion queue": ibv_create_comp_cntr);
+unsupported! {
+    "IBVERBS_1.18" -> Code:
+    _ibv_query_comp_cntr_caps ibv_destroy_comp_cntr ibv_inc_comp_cntr ibv_inc_err_comp_cntr
+    ibv_qp_attach_comp_cntr ibv_read_comp_cntr ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_err_comp_cntr
+}
 
 // Enhanced connection establishment, which negotiates a vendor's own options.
 unsupported!("IBVERBS_1.10" -> Code: ibv_query_ece ibv_set_ece);
@@ -30,25 +43,32 @@ unsupported! {
     "" -> ():
     __verbs_log verbs_init_cq verbs_set_ops verbs_uninit_context verbs_register_driver_34
     verbs_register_driver_57 verbs_register_driver_59 verbs_register_driver_64 verbs_register_driver_65
+    ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free
 }
-unsupported!("" -> *mut c_void: _verbs_init_and_alloc_context verbs_open_device);
+unsupported! {
+    "" -> *mut c_void:
+    _verbs_init_and_alloc_context verbs_open_device ibv_dmabuf_heap_alloc ibv_dmabuf_heap_cc_shared_init
+}
 unsupported!("" -> OrZero<c_int>: __ioctl_final_num_attrs);
-unsupported!("" -> MinusOne: ibv_read_ibdev_sysfs_file);
+unsupported!("" -> MinusOne: ibv_read_ibdev_sysfs_file ibv_cmd_export_dmabuf_fd);
 unsupported! {
     "" -> Code:
-    execute_ioctl ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_mw ibv_cmd_alloc_pd ibv_cmd_attach_mcast
-    ibv_cmd_close_xrcd ibv_cmd_create_ah ibv_cmd_create_counters ibv_cmd_create_cq ibv_cmd_create_cq_ex
-    ibv_cmd_create_flow ibv_cmd_create_flow_action_esp ibv_cmd_create_qp ibv_cmd_create_qp_ex
-    ibv_cmd_create_qp_ex2 ibv_cmd_create_rwq_ind_table ibv_cmd_create_srq ibv_cmd_create_srq_ex
-    ibv_cmd_create_wq ibv_cmd_dealloc_mw ibv_cmd_dealloc_pd ibv_cmd_dereg_mr ibv_cmd_destroy_ah
-    ibv_cmd_destroy_counters ibv_cmd_destroy_cq ibv_cmd_destroy_flow ibv_cmd_destroy_flow_action
-    ibv_cmd_destroy_qp ibv_cmd_destroy_rwq_ind_table ibv_cmd_destroy_srq ibv_cmd_destroy_wq
-    ibv_cmd_detach_mcast ibv_cmd_free_dm ibv_cmd_get_context ibv_cmd_modify_cq
-    ibv_cmd_modify_flow_action_esp ibv_cmd_modify_qp ibv_cmd_modify_qp_ex ibv_cmd_modify_srq
-    ibv_cmd_modify_wq ibv_cmd_open_qp ibv_cmd_open_xrcd ibv_cmd_poll_cq ibv_cmd_post_recv ibv_cmd_post_send
-    ibv_cmd_post_srq_recv ibv_cmd_query_context ibv_cmd_query_device_any ibv_cmd_query_mr ibv_cmd_query_port
-    ibv_cmd_query_qp ibv_cmd_query_srq ibv_cmd_read_counters ibv_cmd_reg_dm_mr ibv_cmd_reg_dmabuf_mr
-    ibv_cmd_reg_mr ibv_cmd_req_notify_cq ibv_cmd_rereg_mr ibv_cmd_resize_cq
+    execute_ioctl ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_dmah ibv_cmd_alloc_mw ibv_cmd_alloc_pd
+    ibv_cmd_attach_mcast ibv_cmd_close_xrcd ibv_cmd_create_ah ibv_cmd_create_comp_cntr ibv_cmd_create_counters
+    ibv_cmd_create_cq ibv_cmd_create_cq_ex ibv_cmd_create_cq_ex2 ibv_cmd_create_flow
+    ibv_cmd_create_flow_action_esp ibv_cmd_create_qp ibv_cmd_create_qp_ex ibv_cmd_create_qp_ex2
+    ibv_cmd_create_rwq_ind_table ibv_cmd_create_srq ibv_cmd_create_srq_ex ibv_cmd_create_wq ibv_cmd_dealloc_mw
+    ibv_cmd_dealloc_pd ibv_cmd_dereg_mr ibv_cmd_destroy_ah ibv_cmd_destroy_comp_cntr ibv_cmd_destroy_counters
+    ibv_cmd_destroy_cq ibv_cmd_destroy_flow ibv_cmd_destroy_flow_action ibv_cmd_destroy_qp
+    ibv_cmd_destroy_rwq_ind_table ibv_cmd_destroy_srq ibv_cmd_destroy_wq ibv_cmd_detach_mcast ibv_cmd_free_dm
+    ibv_cmd_free_dmah ibv_cmd_get_context ibv_cmd_inc_comp_cntr ibv_cmd_inc_err_comp_cntr ibv_cmd_modify_cq
+    ibv_cmd_modify_flow_action_esp ibv_cmd_modify_qp ibv_cmd_modify_qp_ex ibv_cmd_modify_srq ibv_cmd_modify_wq
+    ibv_cmd_open_qp ibv_cmd_open_xrcd ibv_cmd_poll_cq ibv_cmd_post_recv ibv_cmd_post_send
+    ibv_cmd_post_srq_recv ibv_cmd_qp_attach_comp_cntr ibv_cmd_query_comp_cntr_caps ibv_cmd_query_context
+    ibv_cmd_query_device_any ibv_cmd_query_mr ibv_cmd_query_port ibv_cmd_query_port_speed ibv_cmd_query_qp
+    ibv_cmd_query_srq ibv_cmd_read_comp_cntr ibv_cmd_read_counters ibv_cmd_read_err_comp_cntr
+    ibv_cmd_reg_dm_mr ibv_cmd_reg_dmabuf_mr ibv_cmd_reg_mr ibv_cmd_reg_mr_ex ibv_cmd_req_notify_cq
+    ibv_cmd_rereg_mr ibv_cmd_resize_cq ibv_cmd_set_comp_cntr ibv_cmd_set_err_comp_cntr
 }
 
 #[unsafe(export_name = "verbs_allow_disassociate_destroy")]

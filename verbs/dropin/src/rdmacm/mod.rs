@@ -13,6 +13,6 @@ mod options;
 mod queue_pair;
 mod registry;
 mod returning;
-mod rsocket;
 mod stage;
 mod transitions;
+mod unsupported;
