@@ -14,7 +14,7 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     if let Err(error) = generate_bindings(&out_dir) {
         println!("cargo::error=cannot read rdma-core's headers ({error})");
-        println!("cargo::error=install libibverbs-dev and librdmacm-dev, version 44 or later");
+        println!("cargo::error=install libibverbs-dev and librdmacm-dev, version 39 or later");
     }
     link(&out_dir);
 }
@@ -30,6 +30,11 @@ fn generate_bindings(out_dir: &Path) -> Result<(), Box<dyn std::error::Error>> {
         .derive_debug(false)
         .generate_comments(false)
         .generate()?;
+    // It came with release 44, and made `ibv_qp_ex` longer.
+    println!("cargo::rustc-check-cfg=cfg(has_atomic_write)");
+    if bindings.to_string().contains("wr_atomic_write") {
+        println!("cargo::rustc-cfg=has_atomic_write");
+    }
     Ok(bindings.write_to_file(out_dir.join("bindings.rs"))?)
 }
 

@@ -27,6 +27,8 @@ pub(super) fn operations(service: Service) -> u64 {
         | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
         | IBV_QP_EX_WITH_BIND_MW
         | IBV_QP_EX_WITH_LOCAL_INV;
+    #[cfg(not(has_atomic_write))]
+    const IBV_QP_EX_WITH_ATOMIC_WRITE: u32 = 0;
     const RELIABLE: u32 = CONNECTED
         | IBV_QP_EX_WITH_SEND_WITH_INV
         | IBV_QP_EX_WITH_RDMA_READ
@@ -104,11 +106,11 @@ fn finish(qp: &Qp, keep: bool) -> Result<()> {
 
 /// Defines the calls, and the table that holds them under the same names.
 macro_rules! calls {
-    ($(fn $name:ident $parameters:tt -> $convention:ty $body:block)*) => {
-        callback! { $(fn $name $parameters -> $convention $body)* }
+    ($($(#[$condition:meta])? fn $name:ident $parameters:tt -> $convention:ty $body:block)*) => {
+        callback! { $($(#[$condition])? fn $name $parameters -> $convention $body)* }
 
         pub(super) fn table() -> ibv_qp_ex {
-            ibv_qp_ex { $($name: Some($name),)* ..Default::default() }
+            ibv_qp_ex { $($(#[$condition])? $name: Some($name),)* ..Default::default() }
         }
     };
 }
@@ -164,6 +166,7 @@ calls! {
         begin(qp, || Ok(Request::fetch_add(NO_DATA, Remote { address, key }, add)))
     }
 
+    #[cfg(has_atomic_write)]
     fn wr_atomic_write(qp: &Qp, key: u32, address: u64, word: *const c_void) -> () {
         begin(qp, || {
             // SAFETY: the word is readable, or null.
