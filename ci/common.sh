@@ -7,7 +7,8 @@ export PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:/usr/sbin:/sbin
 cache=${XDG_CACHE_HOME:-$HOME/.cache}
 # Named in full, because tests that run under sudo have another home.
 export RXE_VM_CACHE=${RXE_VM_CACHE:-$cache/rxe-vm}
-export XROCE_LINTERS=$cache/xroce/linters
+# shellcheck disable=SC2034 # For the scripts that source this one.
+linters_home=$cache/xroce/linters
 
 say() { printf '== %s\n' "$*" >&2; }
 die() { printf '%s: %s\n' "$0" "$*" >&2; exit 1; }

@@ -120,7 +120,7 @@ pub fn start(seeds: impl IntoIterator<Item = Vec<u8>>) {
     }
     // SAFETY: the function lives as long as the process.
     unsafe { libc::atexit(report) };
-    let Some(corpus) = std::env::var_os("XROCE_FUZZ_CORPUS") else { return };
+    let Some(corpus) = std::env::var_os("FUZZ_CORPUS") else { return };
     for (index, seed) in seeds.into_iter().enumerate() {
         std::fs::write(Path::new(&corpus).join(format!("seed-{index}")), seed).expect("a writable corpus");
     }
