@@ -101,8 +101,8 @@ impl Mailbox {
 
     /// Sends what was held back and can go now, and then `new`.
     pub fn send(&mut self, now: Instant, new: impl Iterator<Item = Transmit>) {
-        for _ in 0..self.held.len() {
-            if let Some((route, bytes, expiry)) = self.held.pop_front().filter(|&(.., expiry)| now < expiry) {
+        for (route, bytes, expiry) in std::mem::take(&mut self.held) {
+            if now < expiry {
                 self.send_or_hold(route, bytes, expiry);
             }
         }
@@ -144,7 +144,10 @@ impl Mailbox {
         if self.in_flight == SENDS as usize {
             self.reap();
         }
-        if route.path.next_hop.mac().is_some() && self.in_flight < SENDS as usize {
+        // The next hop may become known at any moment, and this must not overtake what waited for it.
+        let is_behind =
+            || self.held.iter().any(|(held, ..)| Arc::ptr_eq(&held.path.next_hop, &route.path.next_hop));
+        if route.path.next_hop.mac().is_some() && self.in_flight < SENDS as usize && !is_behind() {
             let request =
                 SendRequest::send(Data::Inline(&bytes)).to(&route, Qpn::MANAGEMENT, MANAGEMENT_QKEY);
             match self.queue_pair.post_send(request) {

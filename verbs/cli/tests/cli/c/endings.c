@@ -149,8 +149,19 @@ static void undelivered_message(void)
 static void many_connections(void)
 {
 	prepare();
-	for (int count = 0; count < MANY; count++)
+	for (int count = 0; server && count < MANY; count++)
 		establish();
+	/* An RTU that is lost or late lets the next request come first. */
+	for (int count = 0; !server && count < MANY;) {
+		struct rdma_cm_event event = next_event();
+		if (event.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
+			add_queue_pair(event.id);
+			OK(rdma_accept(event.id, NULL));
+		} else {
+			EQUAL(event.event, RDMA_CM_EVENT_ESTABLISHED);
+			count++;
+		}
+	}
 	meet();
 	if (server)
 		end_now();
