@@ -63,6 +63,7 @@ pub mod harness;
 #[doc(hidden)]
 pub mod inspect;
 mod memory;
+mod named_device;
 mod open;
 pub mod parse;
 mod private_link;

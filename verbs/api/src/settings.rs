@@ -4,6 +4,7 @@
 
 use xroce_datapath::limits::MAX_WORKERS;
 
+pub use crate::named_device::NamedDevice;
 use crate::{Backend, Config, Error, Result, parse};
 
 pub struct Setting {
@@ -157,9 +158,9 @@ pub const QUIET: Setting = Setting {
 pub const DEVICES: Setting = Setting {
     variable: "XROCE_DEVICES",
     flag: Some("device"),
-    value_name: Some("IFACE"),
+    value_name: Some("[NAME=]IFACE"),
     default: None,
-    purpose: "The interface of device xroce0; repeat for xroce1 and so on",
+    purpose: "The interface of device xroce0, or of device NAME; repeat for xroce1 and so on",
     apply: |_, _| Ok(()),
 };
 pub const LIBRARY: Setting = Setting {

@@ -8,14 +8,16 @@
 
 #[macro_use]
 mod abi;
+#[macro_use]
+mod watch;
+
 mod affinity;
-mod files;
 mod ibverbs;
 mod last_thread;
 mod per_process;
 mod process;
 mod rdmacm;
-mod watch;
+mod sysfs;
 
 /// A C program may use up its memory and carry on.
 #[global_allocator]

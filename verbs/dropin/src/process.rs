@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
+use xroce::settings::{DEVICES, NamedDevice};
 use xroce::{Config, Device};
 use xroce_datapath::reserve::start_thread;
 use xroce_datapath::sync::Mutex;
@@ -25,13 +26,20 @@ const HANG_UP_SECONDS: u64 = 30;
 /// Each open device, with its place in [`interfaces`].
 static OPEN: PerProcess<Mutex<Vec<(usize, Device)>>> = PerProcess::new();
 
-/// The interfaces of xroce0, xroce1 and so on.
-pub(crate) fn interfaces() -> &'static [String] {
-    static INTERFACES: OnceLock<Vec<String>> = OnceLock::new();
-    INTERFACES.get_or_init(|| {
-        let list = xroce::settings::DEVICES.read(&[]).unwrap_or_default();
-        list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect()
+/// The devices' names, and their interfaces. A wrong list is reported, and counts as empty.
+fn devices() -> &'static (Vec<String>, Vec<String>) {
+    static LIST: OnceLock<(Vec<String>, Vec<String>)> = OnceLock::new();
+    LIST.get_or_init(|| {
+        let list = NamedDevice::parse_list(&DEVICES.read(&[]).unwrap_or_default(), &[]);
+        let list =
+            list.map_err(|error| Errno::INVALID.because(format_args!("{}: {error}", DEVICES.variable)));
+        list.into_iter().flatten().map(|device| (device.name, device.interface)).unzip()
     })
+}
+
+/// The interface of each device.
+pub(crate) fn interfaces() -> &'static [String] {
+    &devices().1
 }
 
 /// The error of a process that has none.
@@ -42,7 +50,7 @@ pub(crate) fn no_interfaces() -> Errno {
 
 /// The name by which programs know a device.
 pub(crate) fn device_name(index: usize) -> String {
-    format!("xroce{index}")
+    devices().0[index].clone()
 }
 
 /// The device, which is opened if this process has not yet done so.
@@ -65,7 +73,7 @@ pub(crate) fn open(index: usize) -> Result<Device> {
 
 /// The device, only if it is open already.
 pub(crate) fn opened(index: usize) -> Option<Device> {
-    find(&OPEN.get().lock(), index)
+    find(&OPEN.get().lock(), index).filter(|device| !device.is_removed())
 }
 
 fn find(open: &[(usize, Device)], wanted: usize) -> Option<Device> {

@@ -13,7 +13,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use xroce::settings::{DEVICES, LIBRARY};
+use xroce::settings::{DEVICES, LIBRARY, NamedDevice};
 use xroce::{Config, Device, diagnostics};
 
 use crate::tool;
@@ -24,7 +24,11 @@ use crate::tool;
 pub struct Arguments {
     #[arg(long = DEVICES.flag, value_name = DEVICES.value_name, env = DEVICES.variable, help = DEVICES.help())]
     #[arg(short = 'd', required = true, value_delimiter = ',')]
-    interfaces: Vec<String>,
+    devices: Vec<String>,
+
+    /// The name of the first device, in place of xroce0; repeat for the others
+    #[arg(long = "name", value_name = "NAME", value_delimiter = ',')]
+    names: Vec<String>,
 
     #[command(flatten)]
     settings: settings::Settings,
@@ -43,6 +47,8 @@ pub enum Error {
     NoInterface,
     #[error("{0:?} and {1:?} are the same port; give it once")]
     Repeated(String, String),
+    #[error("this host has an RDMA device named {0} already; choose another name, or leave it out")]
+    NameTaken(String),
     #[error(transparent)]
     Device(#[from] xroce::Error),
     #[error(transparent)]
@@ -71,8 +77,10 @@ impl Arguments {
 /// Returns only if the program could not be started.
 pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     let quiet = arguments.is_quiet() || diagnostics::is_silenced();
-    let (interfaces, variables) = (split_names(&arguments.interfaces)?, arguments.settings.variables());
-    check_interfaces(&interfaces, quiet)?;
+    let devices = NamedDevice::parse_list(&arguments.devices.join(","), &arguments.names)?;
+    let variables = arguments.settings.variables();
+    check_names(&devices)?;
+    check_interfaces(&devices, quiet)?;
     Config::from_env_with(variables)?;
     let library = arguments.library.as_deref().filter(|path| !path.is_empty()).map(Path::new);
     let links = library::link_directory(&library::find(library)?)?;
@@ -83,7 +91,7 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
     let error = Command::new(program)
         .args(rest)
-        .env(DEVICES.variable, interfaces.join(","))
+        .env(DEVICES.variable, NamedDevice::format_list(&devices))
         .envs(variables.iter().cloned())
         .envs([prepend("LD_LIBRARY_PATH", &links)])
         // A program's own RPATH would win over the search path, and the library must also come before libc.
@@ -94,16 +102,23 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     Err(Error::Program(program.clone(), error))
 }
 
-/// No interface has white space in its name, so that separates them as a comma does.
-fn split_names(lists: &[String]) -> Result<Vec<String>, Error> {
-    let names: Vec<_> = lists.iter().flat_map(|list| list.split_whitespace()).map(str::to_owned).collect();
-    if names.is_empty() { Err(Error::NoInterface) } else { Ok(names) }
+/// rustix asks the kernel itself, and so does not see the devices of an `xroce run` around this one.
+fn check_names(devices: &[NamedDevice]) -> Result<(), Error> {
+    let is_taken = |device: &&NamedDevice| {
+        let places = ["/sys/class/infiniband", "/sys/class/infiniband_verbs", "/dev/infiniband"];
+        places.iter().any(|place| rustix::fs::lstat(format!("{place}/{}", device.name)).is_ok())
+    };
+    devices.iter().find(is_taken).map_or(Ok(()), |device| Err(Error::NameTaken(device.name.clone())))
 }
 
 /// A link that is down may yet come up, so that is left for the library to report. An interface that
 /// cannot be used keeps its place in the list, so that the others keep their names.
-fn check_interfaces(interfaces: &[String], quiet: bool) -> Result<(), Error> {
-    let inspected = interfaces.iter().map(|name| Ok((Device::inspect(name)?.interface_index, name)));
+fn check_interfaces(devices: &[NamedDevice], quiet: bool) -> Result<(), Error> {
+    if devices.is_empty() {
+        return Err(Error::NoInterface);
+    }
+    let interfaces = devices.iter().map(|device| &device.interface);
+    let inspected = interfaces.map(|name| Ok((Device::inspect(name)?.interface_index, name)));
     let usable = tool::keep_working(inspected, |error| {
         if !quiet {
             eprintln!("xroce: {error}");

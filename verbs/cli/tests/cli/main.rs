@@ -23,5 +23,6 @@ mod semantics;
 mod sharing;
 mod stock;
 mod support;
+mod sysfs;
 mod teardown;
 mod udp;

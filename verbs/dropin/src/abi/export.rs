@@ -107,7 +107,7 @@ pub(crate) fn guard<C: Convention>(body: impl FnOnce() -> Result<C::Value>) -> C
 }
 
 #[inline(always)]
-pub(super) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     crate::watch::unblock_faults();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(libc::EIO)))
 }

@@ -7,7 +7,7 @@ mod outcome;
 mod wait;
 
 pub(crate) use argument::{Argument, Pointee, copy_prefix, copy_text, slice};
-pub(crate) use export::{Cancellation, guard};
+pub(crate) use export::{Cancellation, catch, guard};
 pub(crate) use outcome::{
     Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne, check,
     claim_memory, enable_diagnostics, made,

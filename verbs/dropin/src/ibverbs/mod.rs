@@ -15,7 +15,7 @@ pub(crate) mod object;
 mod open;
 mod post;
 pub(crate) mod qp;
-mod query;
+pub(crate) mod query;
 pub(crate) mod queue_pair;
 mod rates;
 mod registry;

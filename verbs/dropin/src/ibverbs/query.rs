@@ -11,7 +11,8 @@ use crate::abi::sys::*;
 use crate::abi::{Code, Errno, MinusOne, OrMinusErrno, OrMinusOne, Result, copy_prefix, copy_text};
 
 /// The only partition: the default one, with full membership.
-const PARTITION_KEY: u16 = 0xffff;
+pub(crate) const PARTITION_KEY: u16 = 0xffff;
+pub(crate) const PORT_CAPABILITIES: u32 = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
 /// The identifier that no vendor has. With part 0, programs apply no adapter's special cases.
 const NO_VENDOR: u32 = 0xff_ffff;
 
@@ -84,19 +85,23 @@ fn device_attributes(device: &Device) -> ibv_device_attr {
     attributes
 }
 
+/// The highest of [`LINK_RATES`] that the port reaches, or the lowest of all.
+pub(crate) fn link_rate(port: &xroce::PortStatus) -> (u32, u8, u8) {
+    LINK_RATES.into_iter().rfind(|&(mbps, ..)| Some(mbps) <= port.speed_mbps).unwrap_or(LINK_RATES[0])
+}
+
 fn port_attributes(device: &Device) -> ibv_port_attr {
     const PHYSICALLY_DISABLED: u8 = 3;
     const PHYSICALLY_UP: u8 = 5;
     let (port, limits) = (device.port(), device.limits());
-    let reached = LINK_RATES.into_iter().rfind(|&(mbps, ..)| Some(mbps) <= port.speed_mbps);
-    let (_, active_width, active_speed) = reached.unwrap_or(LINK_RATES[0]);
+    let (_, active_width, active_speed) = link_rate(&port);
     ibv_port_attr {
         state: if port.up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
         phys_state: if port.up { PHYSICALLY_UP } else { PHYSICALLY_DISABLED },
         max_mtu: IBV_MTU_4096,
         active_mtu: port.mtu as ibv_mtu,
         gid_tbl_len: limits.gid_entries as c_int,
-        port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+        port_cap_flags: PORT_CAPABILITIES,
         max_msg_sz: limits.message_bytes,
         pkey_tbl_len: 1,
         max_vl_num: 1,

@@ -21,7 +21,7 @@
 //! and each range splits a mapping, which breaks `mremap` and runs into `vm.max_map_count`.
 
 #[macro_use]
-mod next;
+pub(crate) mod next;
 mod anchor;
 mod closing;
 mod errno;
@@ -38,6 +38,7 @@ use std::sync::Arc;
 use xroce_datapath::memory::Region;
 
 pub(crate) use self::faults::unblock_faults;
+pub(crate) use self::truncation::watch as watch_truncation;
 
 /// Keeps a region under watch until it is dropped.
 pub(crate) struct Watch {

@@ -75,7 +75,7 @@ macro_rules! jump {
     };
 }
 
-pub(super) struct Symbol {
+pub(crate) struct Symbol {
     name: &'static CStr,
     address: AtomicPtr<c_void>,
 }

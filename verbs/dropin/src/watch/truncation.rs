@@ -1,16 +1,15 @@
 //! The calls that cut a file short. A copy beyond its end faults, but the file may grow again, and the
 //! key would then reach its new pages.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint};
 use std::mem::MaybeUninit;
 
-use libc::{AT_EMPTY_PATH, AT_FDCWD, O_TRUNC, off_t};
+use libc::{AT_EMPTY_PATH, AT_FDCWD, off_t};
 
 use super::errno::keeping_errno;
 use super::regions;
 
-/// Defines functions, each with the file that it means and the size that it leaves, if it sets one. In C
-/// `openat` is variadic, which Linux's calling conventions pass like any other argument.
+/// Defines functions, each with the file that it means and the size that it leaves, if it sets one.
 macro_rules! cutting {
     ($(fn [$($name:ident),+] $arguments:tt -> $result:ty = $cut:expr;)*) => {
         cutting!(@each $($($name $arguments $result = $cut;)+)*);
@@ -27,15 +26,11 @@ macro_rules! cutting {
     };
 }
 
-// This library's `open` goes on to `openat`.
+// Those that open a file are in `sysfs`, and call `watch` too.
 cutting! {
     fn [truncate, truncate64](path: *const c_char, bytes: off_t) -> c_int = Some((AT_FDCWD, path, bytes));
     fn [ftruncate, ftruncate64](file: c_int, bytes: off_t) -> c_int = Some((file, c"".as_ptr(), bytes));
     fn [creat, creat64](path: *const c_char, mode: c_uint) -> c_int = Some((AT_FDCWD, path, 0));
-    fn [openat, openat64](directory: c_int, path: *const c_char, flags: c_int, mode: c_uint) -> c_int =
-        (flags & O_TRUNC != 0).then_some((directory, path, 0));
-    fn [fopen, fopen64](path: *const c_char, mode: *const c_char) -> *mut c_void =
-        CStr::from_ptr(mode).to_bytes().starts_with(b"w").then_some((AT_FDCWD, path, 0));
 }
 
 /// A directory, a path from there, and the size that a call gives to that file.
@@ -43,7 +38,7 @@ type Cut = (c_int, *const c_char, off_t);
 
 /// Makes a call, and if it has made a file shorter, looks for the regions that this has hit.
 #[inline(always)]
-pub(super) fn watch<T>(cut: impl FnOnce() -> Option<Cut>, call: impl FnOnce() -> T) -> T {
+pub(crate) fn watch<T>(cut: impl FnOnce() -> Option<Cut>, call: impl FnOnce() -> T) -> T {
     let shortens = regions::any() && cut().is_some_and(shortens);
     let result = call();
     if shortens {

@@ -261,7 +261,7 @@ static void files(void)
 	check_file("/dev/infiniband/xroce1", NULL);
 	check_file("/sys/class/infiniband/xroce0/ports/1/gid_attrs/types/0", "RoCE v2\n");
 	check_file("/sys/class/infiniband/xroce0/ports/1/gid_attrs/ndevs/0", "eth0\n");
-	check_file("/sys/class/infiniband/xroce0/ports/1/gid_attrs/types/99", NULL);
+	check_file("/sys/class/infiniband/xroce0/ports/1/gid_attrs/types/999", NULL);
 	check_file("/sys/class/net/eth0/mtu", "4200\n");
 }
 
