@@ -1,13 +1,13 @@
 //! Takes the C layouts from the installed headers, and links the library under libibverbs' name.
 
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-/// The newest minor symbol version of each library.
-const PUBLIC_VERSIONS: [(&str, u32); 2] = [("IBVERBS_1.", 18), ("RDMACM_1.", 5)];
-
-/// Vendor libraries ask for a private version that moves with rdma-core's releases. The loader accepts
-/// an unversioned symbol for any of them, provided that the version is declared.
-const PRIVATE_VERSIONS: [u32; 5] = [34, 57, 59, 64, 65];
+/// The symbol versions that the loader looks for in this library, whichever one has the symbol. Those of libibverbs go
+/// far beyond release 65's, so that a later program finds its new symbols in the system's library behind this one.
+/// Vendor libraries ask for a private version that moves with the releases, and an unversioned symbol serves any.
+const VERSIONS: [(&str, RangeInclusive<u32>); 3] =
+    [("IBVERBS_1.", 0..=60), ("IBVERBS_PRIVATE_", 34..=120), ("RDMACM_1.", 0..=5)];
 
 fn main() {
     let out_dir = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
@@ -40,11 +40,8 @@ fn generate_bindings(out_dir: &Path) -> Result<(), Box<dyn std::error::Error>> {
 
 /// The script only declares the versions. Which symbol has which is said beside each function, by `export!`.
 fn link(out_dir: &Path) {
-    let public =
-        PUBLIC_VERSIONS.iter().flat_map(|&(prefix, newest)| (0..=newest).map(move |minor| (prefix, minor)));
-    let private = PRIVATE_VERSIONS.map(|number| ("IBVERBS_PRIVATE_", number));
-    let script: String =
-        public.chain(private).map(|(prefix, number)| format!("{prefix}{number} {{}};\n")).collect();
+    let versions = VERSIONS.into_iter().flat_map(|(prefix, numbers)| numbers.map(move |it| (prefix, it)));
+    let script: String = versions.map(|(prefix, number)| format!("{prefix}{number} {{}};\n")).collect();
     // The oldest version of libc, which the functions that stand in front of its own must have.
     let libc = if std::env::var("CARGO_CFG_TARGET_ARCH").as_deref() == Ok("x86_64") {
         "GLIBC_2.2.5"

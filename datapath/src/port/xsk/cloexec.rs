@@ -35,9 +35,10 @@ pub(super) unsafe fn close_on_exec<T: Send>(
             // A sandbox forbids it, and the flag comes a moment later.
             return open().map(|opened| (opened, false));
         }
-        // This lets go of the program's files, and makes `number` the lowest that is free.
+        // This lets go of the program's files, and makes `number` the lowest that is free. libc's `dup2` will not do:
+        // a library such as librspreload would take it for the program's, and close what it keeps under that number.
         for lower in (0..number).filter(|lower| !kept.contains(lower)) {
-            libc::dup2(far.as_raw_fd(), lower);
+            libc::syscall(libc::SYS_dup3, far.as_raw_fd(), lower, 0);
         }
         let send = |opened| descriptors::send(&far, BorrowedFd::borrow_raw(number)).map(|()| (opened, true));
         let outcome = open().and_then(send);

@@ -25,6 +25,12 @@ impl Channel {
         self.0.take()
     }
 
+    /// Has the descriptor be readable even with no event here, or no longer, for a caller that has events of its own.
+    #[doc(hidden)]
+    pub fn keep_readable(&self, is_kept: bool) {
+        self.0.note_others(is_kept);
+    }
+
     /// Waits for an event, until `deadline` if there is one.
     pub fn wait(&self, deadline: Option<Instant>) -> Option<(Key, Event)> {
         self.0.ready.wait(deadline, || self.take())

@@ -27,11 +27,14 @@ struct Untaken<E> {
     in_order: BTreeMap<u64, (Key, E)>,
     places: HashMap<Key, VecDeque<u64>>,
     pushed: u64,
+    /// Whether events wait elsewhere that the descriptor also stands for.
+    has_others: bool,
 }
 
 impl<E> Queue<E> {
     pub fn new() -> Result<Arc<Self>> {
-        let untaken = Untaken { in_order: BTreeMap::new(), places: HashMap::new(), pushed: 0 };
+        let untaken =
+            Untaken { in_order: BTreeMap::new(), places: HashMap::new(), pushed: 0, has_others: false };
         Ok(Arc::new(Self { ready: Signal::new()?, untaken: Mutex::new(untaken) }))
     }
 
@@ -47,6 +50,10 @@ impl<E> Queue<E> {
             }
             Some((key, event))
         })
+    }
+
+    pub fn note_others(&self, has_others: bool) {
+        self.change(|queue| queue.has_others = has_others);
     }
 
     fn push(&self, key: Key, event: E) {
@@ -67,7 +74,7 @@ impl<E> Queue<E> {
     fn change<T>(&self, change: impl FnOnce(&mut Untaken<E>) -> T) -> T {
         let mut queue = self.untaken.lock();
         let outcome = change(&mut queue);
-        self.ready.set(!queue.in_order.is_empty());
+        self.ready.set(queue.has_others || !queue.in_order.is_empty());
         outcome
     }
 }

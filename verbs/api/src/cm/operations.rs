@@ -82,6 +82,15 @@ impl Id {
         Ok(())
     }
 
+    /// Whether one of the id's devices has the source address, or else leads to `peer`.
+    #[doc(hidden)]
+    pub fn has_way(&self, source: Option<SocketAddr>, peer: SocketAddr) -> bool {
+        let state = self.state.lock();
+        let (source, class) = (state.local.or(source).unwrap_or(ANYWHERE), state.options.traffic_class);
+        network::find_holder(&state.devices, source).is_some()
+            || network::find_way(&state.devices, (source, peer), class, state.detours).is_ok()
+    }
+
     /// Settles the [`route`](Self::route), and reports [`Event::RouteResolved`].
     #[doc(alias = "rdma_resolve_route")]
     pub fn resolve_route(&self) -> Result<()> {

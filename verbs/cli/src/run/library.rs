@@ -80,7 +80,7 @@ fn outer_uid() -> u32 {
     outer.unwrap_or(uid)
 }
 
-fn is_spellable(path: &Path) -> bool {
+pub fn is_spellable(path: &Path) -> bool {
     !path.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte))
 }
 

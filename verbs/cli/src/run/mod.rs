@@ -4,6 +4,7 @@
 
 mod library;
 mod settings;
+mod system;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -84,9 +85,9 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     Config::from_env_with(variables)?;
     let library = arguments.library.as_deref().filter(|path| !path.is_empty()).map(Path::new);
     let links = library::link_directory(&library::find(library)?)?;
-    if !quiet {
-        mention_hidden_devices();
-    }
+    let system = system::library().filter(|path| path.is_absolute() && library::is_spellable(path));
+    let preloaded: Vec<OsString> =
+        [links.join(library::SONAME)].into_iter().chain(system).map(Into::into).collect();
 
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
     let error = Command::new(program)
@@ -95,7 +96,7 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
         .envs(variables.iter().cloned())
         .envs([prepend("LD_LIBRARY_PATH", &links)])
         // A program's own RPATH would win over the search path, and the library must also come before libc.
-        .envs([prepend("LD_PRELOAD", links.join(library::SONAME))])
+        .envs([prepend("LD_PRELOAD", preloaded.join(OsStr::new(":")))])
         // AddressSanitizer would refuse to come second. The library passes each call on to it.
         .envs([prepend("ASAN_OPTIONS", "verify_asan_link_order=0")])
         .exec();
@@ -131,16 +132,6 @@ fn check_interfaces(devices: &[NamedDevice], quiet: bool) -> Result<(), Error> {
         }
     }
     Ok(())
-}
-
-fn mention_hidden_devices() {
-    let entries = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
-    let mut names: Vec<_> =
-        entries.map(|entry| entry.file_name().to_string_lossy().escape_debug().to_string()).collect();
-    names.sort();
-    if !names.is_empty() {
-        eprintln!("xroce: the program sees only xroce devices, and not this host's {}", names.join(", "));
-    }
 }
 
 /// The list in `variable`, with `first` at its head. An empty item would mean the working directory.

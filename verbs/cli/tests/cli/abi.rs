@@ -53,4 +53,5 @@ fn the_calls_of_later_releases_work_or_say_that_they_do_not() {
     for call in ["ibv_alloc_dmah", "ibv_create_comp_cntr", "rdma_write_cm_event"] {
         assert_explains(&output, &[call, "not supported"]);
     }
+    assert_explains(&output, &["newer than this xroce", "upgrade"]);
 }

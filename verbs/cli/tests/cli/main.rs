@@ -2,6 +2,7 @@
 //! and with the small C programs in `c/`. Run `cargo build --workspace` first.
 
 mod abi;
+mod beside;
 mod connections;
 mod debuggers;
 mod doctor;

@@ -217,15 +217,3 @@ fn the_tools_take_units_and_say_what_is_wrong_with_a_host() {
     assert!(complaint("capture -w - -s 13").contains("14 or more"));
     assert!(complaint("doctor lo 127.0.0.1/8").contains("prefix length"));
 }
-
-#[test]
-fn a_host_with_other_rdma_devices_gets_one_line() {
-    require!("unshare");
-    let script = r#"mount -t tmpfs none /sys/class
-        mkdir -p /sys/class/infiniband/mlx5_0 /sys/class/infiniband/rxe0
-        "$0" run -d lo true
-        "$0" run --quiet -d lo true"#;
-    let output = finish(Command::new("unshare").args(["--mount", "sh", "-ec", script, XROCE])).succeeded();
-    assert_explains(&output, &["only xroce devices", "mlx5_0, rxe0"]);
-    assert_eq!(output.stderr.lines().count(), 1, "{output}");
-}

@@ -14,9 +14,9 @@ use xroce_lab::{
     require_guest,
 };
 
-use crate::networks;
 use crate::stock::measured_sizes;
 use crate::support::{MEETING_PORT, XROCE, compile, start_cm_server};
+use crate::{beside, networks};
 
 #[test]
 fn xroce_works_with_rxe_as_client_and_as_server() {
@@ -47,6 +47,12 @@ fn xroce_works_with_rxe_as_client_and_as_server() {
         crate::nics::the_vlan_priority_is_the_one_that_linux_derives(&guest)
     });
     runs.run("VLANs".to_owned(), || networks::vlans_work_against_rxe_and_the_wrong_one_is_named(&guest));
+    runs.run("beside: one process".to_owned(), || {
+        beside::one_process_moves_data_between_rxe_and_xroce(&guest)
+    });
+    runs.run("beside: stock".to_owned(), || {
+        beside::stock_programs_still_use_the_kernels_device(&guest, &host)
+    });
     // Last, since it lowers the guest's MTU.
     runs.run("questions".to_owned(), || crate::questions::rxe_differs_only_as_documented(&guest));
     assert!(runs.passed > 0 && runs.failed.is_empty(), "{} passed; failed: {:#?}", runs.passed, runs.failed);

@@ -8,12 +8,30 @@ use super::{Errno, Result, sys};
 /// A parameter of a function that C calls.
 pub(crate) trait Argument: Sized {
     /// Its type in the C declaration.
-    type Raw;
+    type Raw: Copy;
 
     /// # Safety
     ///
     /// A pointer must be null, or valid for the whole call as the function's manual page requires.
     unsafe fn from_c(raw: Self::Raw) -> Result<Self>;
+
+    /// Whether a call that has this as its first argument is for the [system's libraries](super::system).
+    ///
+    /// # Safety
+    ///
+    /// As for [`from_c`](Self::from_c).
+    unsafe fn is_systems(_: Self::Raw) -> bool {
+        false
+    }
+
+    /// Makes such a call, with what the system knows the argument by.
+    ///
+    /// # Safety
+    ///
+    /// As for [`from_c`](Self::from_c), and the argument must be the system's.
+    unsafe fn lend<R>(raw: Self::Raw, call: impl FnOnce(Self::Raw) -> R) -> R {
+        call(raw)
+    }
 }
 
 /// Something that C refers to by a pointer to [`Self::C`].
@@ -26,6 +44,16 @@ pub(crate) trait Pointee {
     /// Whether it may be used at present.
     fn check(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// See [`Argument::is_systems`], whose contract this has.
+    unsafe fn is_systems(_: *mut Self::C) -> bool {
+        false
+    }
+
+    /// See [`Argument::lend`], whose contract this has.
+    unsafe fn lend<R>(c: *mut Self::C, call: impl FnOnce(*mut Self::C) -> R) -> R {
+        call(c)
     }
 
     /// The pointer by which C knows it.
@@ -46,6 +74,16 @@ impl<T: Pointee> Argument for &T {
         let pointee = unsafe { &*raw.byte_sub(T::OFFSET).cast::<T>() };
         pointee.check()?;
         Ok(pointee)
+    }
+
+    unsafe fn is_systems(raw: Self::Raw) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        !raw.is_null() && unsafe { T::is_systems(raw) }
+    }
+
+    unsafe fn lend<R>(raw: Self::Raw, call: impl FnOnce(Self::Raw) -> R) -> R {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { T::lend(raw, call) }
     }
 }
 
@@ -111,7 +149,7 @@ macro_rules! plain_structs {
 }
 
 plain_structs! {
-    ibv_ah_attr ibv_async_event ibv_cq_init_attr_ex ibv_ece ibv_gid ibv_mw_bind ibv_qp_attr ibv_qp_rate_limit_attr
+    ibv_ah_attr ibv_cq_init_attr_ex ibv_ece ibv_gid ibv_mw_bind ibv_qp_attr ibv_qp_rate_limit_attr
     ibv_srq_attr
     ibv_wc
 }

@@ -1,5 +1,8 @@
-//! The mechanics of being a C library: layouts, symbol versions, pointers and error conventions.
+//! The mechanics of being a C library: layouts, symbol versions, pointers, error conventions, and the way to the
+//! system's own libraries.
 
+#[macro_use]
+pub(crate) mod system;
 #[macro_use]
 mod export;
 mod argument;
@@ -10,7 +13,7 @@ pub(crate) use argument::{Argument, Pointee, copy_prefix, copy_text, slice};
 pub(crate) use export::{Cancellation, catch, guard};
 pub(crate) use outcome::{
     Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne, check,
-    claim_memory, enable_diagnostics, made,
+    claim_memory, enable_diagnostics, made, succeeded,
 };
 pub(crate) use wait::{Attempt, GONE, Waitable, block_on};
 

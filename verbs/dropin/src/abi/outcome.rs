@@ -74,6 +74,11 @@ pub(crate) fn check(code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(Errno(code)) }
 }
 
+/// The outcome of a call that returns -1 and sets `errno`.
+pub(crate) fn succeeded(status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error().into()) }
+}
+
 /// The outcome of a verb that returns null and sets `errno`.
 pub(crate) fn made<T>(pointer: *mut T) -> Result<*mut T> {
     if pointer.is_null() { Err(std::io::Error::last_os_error().into()) } else { Ok(pointer) }

@@ -14,7 +14,7 @@ use xroce_datapath::fork;
 use xroce_datapath::sync::Mutex;
 
 use super::export::{Cancellation, catch};
-use super::{Argument, Convention, Errno, MinusOne, Pointee, Result};
+use super::{Argument, Convention, Errno, MinusOne, Pointee, Result, system};
 
 pub(crate) const GONE: Errno = Errno(libc::EBADF);
 /// A program whose thread comes too late is about to exit, and rping's thread would have it exit with an error.
@@ -52,6 +52,14 @@ impl<T: Pointee + Any + Send + Sync> Argument for Waitable<T> {
         let missing = if raw.is_null() { Errno::INVALID } else { GONE };
         let object = found.and_then(|it| it.downcast::<T>().ok()).ok_or(missing)?;
         object.check().map(|()| Self(object))
+    }
+
+    /// A destroyed one of xroce's keeps its entry, and so its address, for a while.
+    unsafe fn is_systems(raw: Self::Raw) -> bool {
+        // SAFETY: what has no entry is alive, as the caller promises.
+        system::is_admitted()
+            && !with_waitables(|all| all.contains_key(&raw.addr()))
+            && unsafe { <&T>::is_systems(raw) }
     }
 }
 

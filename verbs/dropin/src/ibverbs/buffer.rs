@@ -5,11 +5,14 @@
 use std::ffi::{c_int, c_void};
 
 use super::memory::{Pd, register};
-use crate::abi::sys::{ibv_mr, ibv_pd};
-use crate::abi::{Argument, Errno, MinusOne, Pointee, Result};
+use crate::abi::sys::{ibv_device, ibv_mr, ibv_pd};
+use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, system};
 
 /// `struct ibv_buf`, which is opaque to programs. Any memory suits xroce, so it is an anonymous mapping.
+#[repr(C)]
 pub(crate) struct Buffer {
+    /// The system's buffers begin with their address.
+    device: *mut ibv_device,
     pd: *mut ibv_pd,
     start: *mut c_void,
     length: usize,
@@ -17,6 +20,28 @@ pub(crate) struct Buffer {
 
 impl Pointee for Buffer {
     type C = Self;
+
+    unsafe fn is_systems(buffer: *mut Self) -> bool {
+        // SAFETY: a buffer of either kind begins with a pointer.
+        system::owns_device(unsafe { buffer.cast::<*const ibv_device>().read() })
+    }
+}
+
+/// A buffer that the program gives up.
+pub(crate) struct Freed(Box<Buffer>);
+
+impl Argument for Freed {
+    type Raw = *mut Buffer;
+
+    unsafe fn from_c(raw: *mut Buffer) -> Result<Self> {
+        // SAFETY: `ibv_alloc_buf` made the box.
+        (!raw.is_null()).then(|| Self(unsafe { Box::from_raw(raw) })).ok_or(Errno::INVALID)
+    }
+
+    unsafe fn is_systems(raw: *mut Buffer) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { <&Buffer>::is_systems(raw) }
+    }
 }
 
 impl Buffer {
@@ -90,19 +115,16 @@ export! {
         if start == libc::MAP_FAILED {
             return Err(std::io::Error::last_os_error().into());
         }
-        *handle = Box::into_raw(Box::new(Buffer { pd: pd.as_c(), start, length }));
+        // SAFETY: the domain's context is open.
+        let device = unsafe { (*pd.context.as_c()).device };
+        *handle = Box::into_raw(Box::new(Buffer { device, pd: pd.as_c(), start, length }));
         Ok(start)
     }
 
     /// It goes through libc's name for `munmap`, so that a region still on the buffer loses its memory.
-    fn ibv_free_buf(handle: Option<&mut Buffer>) -> () {
-        if let Some(handle) = handle {
-            // SAFETY: `ibv_alloc_buf` made the box and the mapping, and the program has done with both.
-            unsafe {
-                let buffer = Box::from_raw(handle);
-                libc::munmap(buffer.start, buffer.length);
-            }
-        }
+    fn ibv_free_buf(buffer: Freed) -> () {
+        // SAFETY: `ibv_alloc_buf` made the mapping, and the program has done with it.
+        unsafe { libc::munmap(buffer.0.start, buffer.0.length) };
         Ok(())
     }
 

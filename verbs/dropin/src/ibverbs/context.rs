@@ -10,7 +10,7 @@ use xroce_datapath::descriptors::Kept;
 
 use super::registry::Objects;
 use crate::abi::sys::*;
-use crate::abi::{Errno, Pointee, Result};
+use crate::abi::{Errno, Pointee, Result, system};
 
 /// Who opened a context, and so may close it.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,6 +48,11 @@ impl Pointee for Context {
             return Err(Errno(libc::EIO).because(advice));
         }
         Ok(())
+    }
+
+    unsafe fn is_systems(context: *mut ibv_context) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { system::owns(context) }
     }
 }
 

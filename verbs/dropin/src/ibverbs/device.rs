@@ -1,11 +1,13 @@
 //! The list of devices. Making it opens nothing, and its entries last as long as the process.
 
 use std::cell::UnsafeCell;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int};
+use std::os::unix::fs::FileTypeExt;
+use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use crate::abi::sys::*;
-use crate::abi::{Code, Errno, OrMinusOne, OrZero, Pointee, copy_text};
+use crate::abi::{Code, Errno, OrMinusOne, OrZero, Pointee, check, copy_text, made, system};
 use crate::process;
 
 #[repr(C)]
@@ -22,6 +24,10 @@ unsafe impl Sync for Listing {}
 
 impl Pointee for Listing {
     type C = ibv_device;
+
+    unsafe fn is_systems(device: *mut ibv_device) -> bool {
+        system::owns_device(device)
+    }
 }
 
 impl Listing {
@@ -42,32 +48,41 @@ impl Listing {
     }
 }
 
+kernel_calls! {
+    "IBVERBS_1.1":
+    fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
+    fn ibv_free_device_list(list: *mut *mut ibv_device) -> ();
+    fn ibv_import_device(descriptor: c_int) -> *mut ibv_context;
+    fn ibv_fork_init() -> Code;
+    fn ibv_is_fork_initialized() -> OrZero<ibv_fork_status>;
+}
+
+/// Makes a call to the system's library, if the kernel has devices for it.
+fn with_kernel<R>(call: impl FnOnce() -> R) -> Option<R> {
+    system::has_devices().then(|| system::admit(Listing::all())).map(|()| call())
+}
+
 export! {
     "IBVERBS_1.1":
 
+    /// xroce's come first, for programs that take the first. The system's librdmacm gets only the kernel's.
     fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
-        let listings = Listing::all();
-        if listings.is_empty() {
+        let listings = if system::is_calling() { &[] } else { Listing::all() };
+        // SAFETY: the call takes null for its count, and gives a list or null.
+        let (list, length) = unsafe {
+            let theirs = with_kernel(|| kernel::ibv_get_device_list(null_mut())).unwrap_or(null_mut());
+            system::join_lists(listings.iter().map(Listing::as_c).collect(), theirs)
+        }?;
+        if Listing::all().is_empty() {
             process::no_interfaces();
         }
-        if let Some(count) = count {
-            *count = listings.len() as c_int;
-        }
-        // SAFETY: the zeroed allocation has room for each device and the null that ends them.
-        unsafe {
-            let list =
-                libc::calloc(listings.len() + 1, size_of::<*mut ibv_device>()).cast::<*mut ibv_device>();
-            if list.is_null() {
-                return Err(Errno(libc::ENOMEM));
-            }
-            listings.iter().for_each(|listing| list.add(listing.index).write(listing.as_c()));
-            Ok(list)
-        }
+        count.into_iter().for_each(|count| *count = length);
+        Ok(list)
     }
 
-    fn ibv_free_device_list(list: *mut c_void) -> () {
+    fn ibv_free_device_list(list: *mut *mut ibv_device) -> () {
         // SAFETY: it came from `ibv_get_device_list`.
-        unsafe { libc::free(list) };
+        unsafe { system::free_list(list, |it| system::owns_device(it), |list| kernel::ibv_free_device_list(list)) };
         Ok(())
     }
 
@@ -81,29 +96,40 @@ export! {
 }
 
 // The kernel has no index for the device.
-unsupported!("IBVERBS_1.9" -> OrMinusOne: ibv_get_device_index);
+unsupported!("IBVERBS_1.9", ibv_get_device_index(&Listing) -> OrMinusOne, Errno::UNSUPPORTED);
 
-// Memory is reached by its virtual address, so copy-on-write after a fork takes nothing from the parent.
+export! {
+    "IBVERBS_1.10":
+
+    /// Only a kernel's context can be shared by its descriptor, which is that of a device node.
+    fn ibv_import_device(descriptor: c_int) -> *mut ibv_context {
+        let path = format!("/proc/self/fd/{descriptor}");
+        let is_node = std::fs::metadata(path).is_ok_and(|found| found.file_type().is_char_device());
+        // SAFETY: the call takes any number.
+        let imported = is_node.then(|| with_kernel(|| made(unsafe { kernel::ibv_import_device(descriptor) })));
+        imported.flatten().unwrap_or(Err(Errno::UNSUPPORTED))
+    }
+}
+
+// xroce reaches memory by its virtual address, so copy-on-write after a fork takes nothing from the parent. Only the
+// kernel's devices may need these.
 export! {
     "IBVERBS_1.1":
 
     fn ibv_fork_init() -> Code {
-        Ok(())
-    }
-
-    fn ibv_dontfork_range() -> Code {
-        Ok(())
-    }
-
-    fn ibv_dofork_range() -> Code {
-        Ok(())
+        // SAFETY: the call takes nothing.
+        check(with_kernel(|| unsafe { kernel::ibv_fork_init() }).unwrap_or(0))
     }
 }
+
+// With no system library they succeed.
+deferred!("IBVERBS_1.1" -> OrZero<c_int>, Errno::UNSUPPORTED; ibv_dontfork_range ibv_dofork_range);
 
 export! {
     "IBVERBS_1.13":
 
     fn ibv_is_fork_initialized() -> OrZero<ibv_fork_status> {
-        Ok(IBV_FORK_UNNEEDED)
+        // SAFETY: the call takes nothing.
+        Ok(with_kernel(|| unsafe { kernel::ibv_is_fork_initialized() }).unwrap_or(IBV_FORK_UNNEEDED))
     }
 }

@@ -11,9 +11,27 @@ use super::context::Context;
 use super::qp::Qp;
 use super::shared_receive::Srq;
 use crate::abi::sys::*;
-use crate::abi::{Argument, Attempt, Errno, Waitable};
+use crate::abi::{Argument, Attempt, Errno, Pointee, Waitable, system};
 
 type Element = ibv_async_event__bindgen_ty_1;
+
+impl Pointee for ibv_async_event {
+    type C = Self;
+
+    /// An event of a port or a device needs no acknowledging.
+    unsafe fn is_systems(event: *mut Self) -> bool {
+        // SAFETY: these types have an object, which stays until the event is acknowledged.
+        unsafe {
+            let has_object = matches!(
+                (*event).event_type,
+                IBV_EVENT_CQ_ERR..=IBV_EVENT_PATH_MIG_ERR
+                    | IBV_EVENT_SRQ_ERR..=IBV_EVENT_QP_LAST_WQE_REACHED
+                    | IBV_EVENT_WQ_FATAL
+            );
+            has_object && system::owns((*event).element.qp)
+        }
+    }
+}
 
 /// None if the event's object has just been destroyed.
 fn deliver(context: &Context, event: AsyncEvent) -> Option<ibv_async_event> {

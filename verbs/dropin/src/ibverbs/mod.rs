@@ -11,6 +11,7 @@ mod draft;
 mod events;
 pub(crate) mod memory;
 mod names;
+mod newer;
 pub(crate) mod object;
 mod open;
 mod post;

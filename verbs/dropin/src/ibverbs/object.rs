@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::context::Context;
 use crate::abi::sys::*;
-use crate::abi::{Argument, Errno, Pointee, Result};
+use crate::abi::{Argument, Errno, Pointee, Result, system};
 
 /// The struct `C` that the program sees, followed by the `T` that does the work.
 #[repr(C)]
@@ -87,13 +87,18 @@ impl<C: Named, T> Pointee for Object<C, T> {
 
     #[inline]
     fn check(&self) -> Result<()> {
-        self.context.check()?;
+        // This comes first, since an object of the system's has no `self.context` to follow.
         let (context, handle) = self.read(C::name);
         if context != self.context.as_c() || handle.is_some_and(|handle| handle != self.tag as u32) {
             return Err(Errno(libc::ENOENT)
-                .because("an object's handle or context was overwritten; leave both as they are"));
+                .because("an object is another device's, or its handle or context was overwritten; pass this device's own"));
         }
-        Ok(())
+        self.context.check()
+    }
+
+    unsafe fn is_systems(c: *mut C) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { system::owns(c) }
     }
 }
 
@@ -126,6 +131,11 @@ impl<C, T> Argument for Doomed<Object<C, T>> {
 
     unsafe fn from_c(raw: *mut C) -> Result<Self> {
         (!raw.is_null()).then_some(Self(raw.cast())).ok_or(Errno::INVALID)
+    }
+
+    unsafe fn is_systems(raw: *mut C) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { system::owns(raw) }
     }
 }
 

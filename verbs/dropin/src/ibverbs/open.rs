@@ -8,9 +8,9 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::context::{Context, Opener};
 use super::device::Listing;
-use super::{completion, memory, post, query, queue_pair};
+use super::{completion, memory, newer, post, query, queue_pair};
 use crate::abi::sys::*;
-use crate::abi::{Errno, MinusOne, Pointee, Result, Waitable};
+use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, Waitable};
 use crate::process;
 
 impl Context {
@@ -33,6 +33,7 @@ impl Context {
             create_cq_ex: Some(completion::create_cq_ex),
             create_qp_ex: Some(queue_pair::create_qp_ex),
             modify_qp_rate_limit: Some(queue_pair::modify_qp_rate_limit),
+            priv_: newer::table(),
             sz: size_of::<verbs_context>(),
             context,
             ..Default::default()
@@ -57,6 +58,22 @@ fn operations() -> ibv_context_ops {
     }
 }
 
+/// A context that may be a parent's, which a forked child may close although it cannot use it.
+pub(crate) struct Closing(*mut ibv_context);
+
+impl Argument for Closing {
+    type Raw = *mut ibv_context;
+
+    unsafe fn from_c(raw: Self::Raw) -> Result<Self> {
+        (!raw.is_null()).then_some(Self(raw)).ok_or(Errno::INVALID)
+    }
+
+    unsafe fn is_systems(raw: Self::Raw) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { <&Context>::is_systems(raw) }
+    }
+}
+
 export! {
     "IBVERBS_1.1":
 
@@ -65,11 +82,8 @@ export! {
         Ok(Arc::into_raw(context).wrapping_byte_add(Context::OFFSET).cast_mut().cast())
     }
 
-    fn ibv_close_device(context: *mut ibv_context) -> MinusOne {
-        if context.is_null() {
-            return Err(Errno::INVALID);
-        }
-        let context = context.wrapping_byte_sub(Context::OFFSET).cast::<Context>();
+    fn ibv_close_device(context: Closing) -> MinusOne {
+        let context = context.0.wrapping_byte_sub(Context::OFFSET).cast::<Context>();
         // Some programs close `id->verbs`, which other ids go on using.
         // SAFETY: the context is open.
         if unsafe { (*context).opener } != Opener::Program {

@@ -199,7 +199,7 @@ export! {
     "IBVERBS_1.14":
 
     /// Only a message's last byte is sure to be written last, which is less than this call asks.
-    fn ibv_query_qp_data_in_order() -> OrZero<c_int> {
+    fn ibv_query_qp_data_in_order(_qp: &Qp, _operation: u32, _flags: u32) -> OrZero<c_int> {
         Ok(0)
     }
 }

@@ -1,13 +1,15 @@
-//! Symbols that must exist, since programs bind them all as they load, but that have no meaning here.
+//! Symbols that must exist, since programs bind them all as they load, but that mean nothing for an xroce device.
 //!
 //! Most fail without a line on standard error: programs call the public ones to learn what a device can do.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicBool;
 
-use crate::abi::{Code, MinusOne, OrZero};
+use crate::abi::system::Handle;
+use crate::abi::{Code, Errno, MinusOne, OrZero};
 
 // Objects that live in the kernel or on another device.
-unsupported!("IBVERBS_1.10" -> *mut c_void: ibv_import_device ibv_import_mr ibv_import_pd);
+unsupported!("IBVERBS_1.10" -> *mut c_void: ibv_import_mr ibv_import_pd);
 unsupported!("IBVERBS_1.10" -> (): ibv_unimport_mr ibv_unimport_pd);
 unsupported!("IBVERBS_1.12" -> *mut c_void: ibv_reg_dmabuf_mr);
 unsupported!("IBVERBS_1.13" -> *mut c_void: ibv_import_dm);
@@ -15,11 +17,11 @@ unsupported!("IBVERBS_1.13" -> (): ibv_unimport_dm);
 unsupported!("IBVERBS_1.16" -> MinusOne: ibv_dm_export_dmabuf_fd);
 
 // Hints for the PCIe bus.
-refused!("IBVERBS_1.15" -> *mut c_void, "register memory without a DMA handle": ibv_alloc_dmah);
+refused!("IBVERBS_1.15", Handle => *mut c_void, "register memory without a DMA handle": ibv_alloc_dmah);
 unsupported!("IBVERBS_1.15" -> Code: ibv_dealloc_dmah);
 
 // Completion counters.
-refused!("IBVERBS_1.18" -> *mut c_void, "poll a completion queue": ibv_create_comp_cntr);
+refused!("IBVERBS_1.18", Handle => *mut c_void, "poll a completion queue": ibv_create_comp_cntr);
 unsupported! {
     "IBVERBS_1.18" -> Code:
     _ibv_query_comp_cntr_caps ibv_destroy_comp_cntr ibv_inc_comp_cntr ibv_inc_err_comp_cntr
@@ -30,29 +32,29 @@ unsupported! {
 unsupported!("IBVERBS_1.10" -> Code: ibv_query_ece ibv_set_ece);
 
 // Helpers for code that talks to the kernel's RDMA subsystem.
-unsupported! {
-    "IBVERBS_1.0" -> ():
+deferred! {
+    "IBVERBS_1.0" -> (), Errno::UNSUPPORTED;
     ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern
 }
-unsupported!("IBVERBS_1.1" -> (): ibv_copy_ah_attr_from_kern);
+deferred!("IBVERBS_1.1" -> (), Errno::UNSUPPORTED; ibv_copy_ah_attr_from_kern);
 unsupported!("IBVERBS_1.1" -> Code: ibv_resolve_eth_l2_from_gid);
 
 // The private interface of vendor libraries. perftest, UCX and libfabric link libmlx5 and libefa, which
-// register themselves as they load, and are never given a device.
-unsupported! {
-    "" -> ():
+// register themselves as they load. On a host with no rdma-core of its own they are never given a device.
+deferred! {
+    "" -> (), Errno::UNSUPPORTED;
     __verbs_log verbs_init_cq verbs_set_ops verbs_uninit_context verbs_register_driver_34
     verbs_register_driver_57 verbs_register_driver_59 verbs_register_driver_64 verbs_register_driver_65
     ibv_dmabuf_heap_destroy ibv_dmabuf_heap_free
 }
-unsupported! {
-    "" -> *mut c_void:
+deferred! {
+    "" -> *mut c_void, Errno::UNSUPPORTED;
     _verbs_init_and_alloc_context verbs_open_device ibv_dmabuf_heap_alloc ibv_dmabuf_heap_cc_shared_init
 }
-unsupported!("" -> OrZero<c_int>: __ioctl_final_num_attrs);
-unsupported!("" -> MinusOne: ibv_read_ibdev_sysfs_file ibv_cmd_export_dmabuf_fd);
-unsupported! {
-    "" -> Code:
+deferred!("" -> OrZero<c_int>, Errno::UNSUPPORTED; __ioctl_final_num_attrs);
+deferred!("" -> MinusOne, Errno::UNSUPPORTED; ibv_read_ibdev_sysfs_file ibv_cmd_export_dmabuf_fd);
+deferred! {
+    "" -> Code, Errno::UNSUPPORTED;
     execute_ioctl ibv_cmd_advise_mr ibv_cmd_alloc_dm ibv_cmd_alloc_dmah ibv_cmd_alloc_mw ibv_cmd_alloc_pd
     ibv_cmd_attach_mcast ibv_cmd_close_xrcd ibv_cmd_create_ah ibv_cmd_create_comp_cntr ibv_cmd_create_counters
     ibv_cmd_create_cq ibv_cmd_create_cq_ex ibv_cmd_create_cq_ex2 ibv_cmd_create_flow
@@ -71,5 +73,6 @@ unsupported! {
     ibv_cmd_rereg_mr ibv_cmd_resize_cq ibv_cmd_set_comp_cntr ibv_cmd_set_err_comp_cntr
 }
 
+/// The system's library sets it, and its drivers read it.
 #[unsafe(export_name = "verbs_allow_disassociate_destroy")]
-static ALLOW_DISASSOCIATE_DESTROY: bool = false;
+static ALLOW_DISASSOCIATE_DESTROY: AtomicBool = AtomicBool::new(false);

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ptr::null_mut;
 
+use super::twin;
 use crate::abi::{Argument, Errno, OrMinusOne, Pointee, Result, claim_memory, sys};
 
 impl Argument for Option<SocketAddr> {
@@ -83,32 +84,46 @@ impl sys::rdma_addrinfo {
         self.ai_flags & sys::RAI_PASSIVE as c_int != 0
     }
 
-    /// The source and the destination.
-    pub(super) fn addresses(&self) -> Result<(Option<SocketAddr>, Option<SocketAddr>)> {
-        let read = |address: *mut sys::sockaddr, length| match length {
-            0 => Ok(None),
-            // SAFETY: the only such structs are the program's, in which a length promises an address.
-            _ => unsafe { Argument::from_c(address.cast_const()) },
-        };
-        Ok((read(self.ai_src_addr, self.ai_src_len)?, read(self.ai_dst_addr, self.ai_dst_len)?))
+    /// The source and the destination, or null for one that it lacks.
+    pub(super) fn addresses(&self) -> (*const sys::sockaddr, *const sys::sockaddr) {
+        let given = |address: *mut sys::sockaddr, length| if length == 0 { null_mut() } else { address };
+        (given(self.ai_src_addr, self.ai_src_len), given(self.ai_dst_addr, self.ai_dst_len))
+    }
+
+    /// Whether it asks for what only InfiniBand has.
+    fn is_native(&self) -> bool {
+        self.ai_family == libc::AF_IB
+            || matches!(self.ai_port_space as _, sys::RDMA_PS_IB | sys::RDMA_PS_IPOIB)
     }
 }
 
-/// A copy on the C heap, since programs swap these pointers for their own before they free the list.
-fn allocated(address: Option<SocketAddr>) -> (*mut sys::sockaddr, libc::socklen_t) {
-    let (storage, length) = to_c(address);
-    if length == 0 {
-        return (null_mut(), 0);
-    }
+kernel_calls! {
+    "RDMACM_1.0":
+    fn rdma_getaddrinfo(
+        node: *const c_char,
+        service: *const c_char,
+        hints: &sys::rdma_addrinfo,
+        result: &mut *mut sys::rdma_addrinfo,
+    ) -> OrMinusOne;
+}
+
+/// A copy on the C heap, where the system's entries are too. Programs swap an entry's pointers for their own before
+/// they free the list.
+fn on_heap<T>(value: T) -> *mut T {
     // SAFETY: the block has the size of what is written to it.
     unsafe {
-        let block = libc::malloc(size_of_val(&storage)).cast::<sys::sockaddr_storage>();
+        let block = libc::malloc(size_of::<T>()).cast::<T>();
         if block.is_null() {
-            std::alloc::handle_alloc_error(std::alloc::Layout::for_value(&storage));
+            std::alloc::handle_alloc_error(std::alloc::Layout::new::<T>());
         }
-        block.write(storage);
-        (block.cast(), length)
+        block.write(value);
+        block
     }
+}
+
+fn allocated(address: Option<SocketAddr>) -> (*mut sys::sockaddr, libc::socklen_t) {
+    let (storage, length) = to_c(address);
+    (if length == 0 { null_mut() } else { on_heap(storage).cast() }, length)
 }
 
 /// The resolver's first answer, or its error code.
@@ -157,7 +172,14 @@ export! {
         drop(claim_memory(0)?);
         let named = !node.is_null() || !service.is_null();
         let hints = hints.copied().or(named.then(Default::default)).ok_or(Errno::INVALID)?;
-        let (mut source, mut destination) = hints.addresses()?;
+        let (source, destination) = hints.addresses();
+        // SAFETY: the strings and the addresses are the program's.
+        let (mut source, mut destination) = unsafe {
+            if hints.is_native() && twin::is_possible() {
+                return Ok(kernel::rdma_getaddrinfo(node, service, &hints, result));
+            }
+            (Option::from_c(source)?, Option::from_c(destination)?)
+        };
         if named {
             match look_up(node, service, &hints) {
                 Ok(address) if hints.is_passive() => source = Some(address),
@@ -171,7 +193,7 @@ export! {
         };
         let or = |given: c_int, default: u32| if given == 0 { default as c_int } else { given };
         let ((ai_src_addr, ai_src_len), (ai_dst_addr, ai_dst_len)) = (allocated(source), allocated(destination));
-        *result = Box::into_raw(Box::new(sys::rdma_addrinfo {
+        *result = on_heap(sys::rdma_addrinfo {
             ai_flags: hints.ai_flags,
             ai_family: destination.or(source).map_or(hints.ai_family, |it| to_c(Some(it)).0.ss_family.into()),
             ai_qp_type: or(hints.ai_qp_type, qp_type),
@@ -181,18 +203,22 @@ export! {
             ai_src_addr,
             ai_dst_addr,
             ..Default::default()
-        }));
+        });
         Ok(0)
     }
 
     fn rdma_freeaddrinfo(list: *mut sys::rdma_addrinfo) -> () {
         let mut next = list;
         while !next.is_null() {
-            // SAFETY: each entry came from `rdma_getaddrinfo`, and its addresses from the C heap.
+            // SAFETY: each entry came from `rdma_getaddrinfo`, and all of its parts from the C heap.
             unsafe {
-                let entry = Box::from_raw(next);
-                libc::free(entry.ai_src_addr.cast());
-                libc::free(entry.ai_dst_addr.cast());
+                let entry = next.read();
+                let names = [entry.ai_src_canonname, entry.ai_dst_canonname].map(|it| it.cast());
+                let addresses = [entry.ai_src_addr, entry.ai_dst_addr].map(|it| it.cast());
+                for part in [names, addresses, [entry.ai_route, entry.ai_connect]].into_iter().flatten() {
+                    libc::free(part);
+                }
+                libc::free(next.cast());
                 next = entry.ai_next;
             }
         }

@@ -9,6 +9,7 @@ use xroce::cm;
 use xroce_datapath::fork;
 use xroce_datapath::sync::Mutex;
 
+use super::bridge::Bridge;
 use super::devices;
 use crate::abi::{Errno, Pointee, Result, Waitable, sys};
 use crate::per_process::PerProcess;
@@ -17,6 +18,8 @@ use crate::per_process::PerProcess;
 pub(crate) struct EventChannel {
     pub(super) c: sys::rdma_event_channel,
     pub(super) events: cm::Channel,
+    /// From when an id on this channel first has a twin.
+    bridge: Mutex<Option<Arc<Bridge>>>,
     fork_generation: u64,
     /// The thread that last asked for an event, or zero.
     reader: AtomicI32,
@@ -48,10 +51,26 @@ impl EventChannel {
     pub(super) fn new() -> Result<Arc<Self>> {
         let events = cm::Channel::new()?;
         let c = sys::rdma_event_channel { fd: events.as_fd().as_raw_fd() };
-        let channel =
-            Arc::new(Self { c, events, fork_generation: fork::generation(), reader: AtomicI32::new(0) });
+        let channel = Arc::new(Self {
+            c,
+            events,
+            bridge: Mutex::default(),
+            fork_generation: fork::generation(),
+            reader: AtomicI32::new(0),
+        });
         Waitable::enter(&channel);
         Ok(channel)
+    }
+
+    pub(super) fn bridge(&self) -> Result<Arc<Bridge>> {
+        Ok(Arc::clone(match &mut *self.bridge.lock() {
+            Some(bridge) => bridge,
+            none => none.insert(Bridge::new(&self.events)?),
+        }))
+    }
+
+    pub(super) fn existing_bridge(&self) -> Option<Arc<Bridge>> {
+        self.bridge.lock().clone()
     }
 
     pub(super) fn note_reader(&self) {

@@ -46,6 +46,13 @@ impl CmId {
         Ok(offer)
     }
 
+    fn complete_disconnection(&self) -> Result<()> {
+        // SAFETY: an event that the id holds is alive.
+        let last = unsafe { self.event.get().as_ref() }.map(|event| event.event);
+        let connected = matches!(last, Some(sys::RDMA_CM_EVENT_ESTABLISHED));
+        if connected && !self.is_datagram() { self.complete() } else { Ok(()) }
+    }
+
     /// The peer accepted. A program that keeps its queue pair to itself must take the next steps itself.
     pub(super) fn handle_acceptance(&self) -> (sys::rdma_cm_event_type, c_int) {
         if self.qp.get().is_null() {
@@ -86,6 +93,8 @@ export! {
         id.id.connect(id.offer(parameters, (MAX_READS, MAX_READS))?)?;
         id.enter(Stage::Connecting);
         id.complete()
+    } after_system {
+        id.complete()
     }
 
     fn rdma_accept(id: &CmId, parameters: Option<&sys::rdma_conn_param>) -> MinusOne {
@@ -114,6 +123,9 @@ export! {
             id.id.watch_for_first_packet(&qp.pair);
         }
         id.complete()
+    } after_system {
+        id.acknowledge_own_event();
+        if id.is_datagram() { Ok(()) } else { id.complete() }
     }
 
     fn rdma_reject(id: &CmId, data: *const c_void, data_bytes: u8) -> MinusOne {
@@ -136,10 +148,9 @@ export! {
         if id.id.disconnect().is_err() {
             return (id.stage() == Stage::Connecting).then_some(()).ok_or(Errno::INVALID);
         }
-        // SAFETY: an event that the id holds is alive.
-        let last = unsafe { id.event.get().as_ref() }.map(|event| event.event);
-        let connected = matches!(last, Some(sys::RDMA_CM_EVENT_ESTABLISHED));
-        if connected && !id.is_datagram() { id.complete() } else { Ok(()) }
+        id.complete_disconnection()
+    } after_system {
+        id.complete_disconnection()
     }
 }
 

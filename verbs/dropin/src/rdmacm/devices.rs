@@ -2,14 +2,16 @@
 //! both last as long as the process. An interface that is deleted and returns gets new ones.
 
 use std::collections::HashMap;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
+use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xroce::Device;
 use xroce_datapath::sync::Mutex;
 
-use crate::abi::{Errno, Pointee, Result, made, sys};
+use super::twin;
+use crate::abi::{Errno, Pointee, Result, made, sys, system};
 use crate::ibverbs::context::{Context, Opener};
 use crate::ibverbs::device::Listing;
 use crate::ibverbs::memory::ibv_alloc_pd;
@@ -67,12 +69,13 @@ impl Attempts {
     }
 }
 
-/// Every device that can be opened. One that cannot has been reported, and does not stop the others.
+/// Every device that can be opened. One that cannot has been reported, and does not stop the others, nor
+/// the kernel's.
 pub(super) fn all() -> Result<Vec<Opened>> {
     let attempts = &mut *ATTEMPTS.get().lock();
     let failure = attempts.open_missing(attempts.live().is_empty());
     Some(attempts.live())
-        .filter(|live| !live.is_empty())
+        .filter(|live| !live.is_empty() || twin::is_possible())
         .ok_or_else(|| failure.unwrap_or_else(process::no_interfaces))
 }
 
@@ -94,26 +97,30 @@ fn open(listing: &Listing) -> Result<Opened> {
     Ok(Opened { context, pd, index: listing.index })
 }
 
+kernel_calls! {
+    "RDMACM_1.0":
+    fn rdma_get_devices(count: *mut c_int) -> *mut *mut sys::ibv_context;
+    fn rdma_free_devices(list: *mut *mut sys::ibv_context) -> ();
+}
+
 export! {
     "RDMACM_1.0":
 
     fn rdma_get_devices(count: Option<&mut c_int>) -> *mut *mut sys::ibv_context {
-        let opened = all();
-        if let Some(count) = count {
-            *count = opened.as_ref().map_or(0, |opened| opened.len() as c_int);
-        }
-        let contexts: Vec<_> = opened?.iter().map(|opened| opened.context.as_c()).collect();
-        // SAFETY: the zeroed allocation has room for each context and the null that ends them.
-        unsafe {
-            let list = made(libc::calloc(contexts.len() + 1, size_of::<usize>()))?.cast::<*mut sys::ibv_context>();
-            list.copy_from(contexts.as_ptr(), contexts.len());
-            Ok(list)
-        }
+        let joined = all().and_then(|opened| {
+            // SAFETY: the call takes null for its count, and gives a list or null.
+            unsafe {
+                let theirs = if twin::is_possible() { kernel::rdma_get_devices(null_mut()) } else { null_mut() };
+                system::join_lists(opened.iter().map(|opened| opened.context.as_c()).collect(), theirs)
+            }
+        });
+        count.into_iter().for_each(|count| *count = joined.map_or(0, |(_, length)| length));
+        Ok(joined?.0)
     }
 
-    fn rdma_free_devices(list: *mut c_void) -> () {
-        // SAFETY: it came from `rdma_get_devices`.
-        unsafe { libc::free(list) };
+    fn rdma_free_devices(list: *mut *mut sys::ibv_context) -> () {
+        // SAFETY: it came from `rdma_get_devices`, whose contexts stay open.
+        unsafe { system::free_list(list, |it| system::owns(it), |list| kernel::rdma_free_devices(list)) };
         Ok(())
     }
 }

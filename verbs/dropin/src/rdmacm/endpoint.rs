@@ -1,17 +1,19 @@
 //! Endpoints: synchronous ids that are bound or resolved, and given a queue pair, in one call.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::time::Duration;
 
+use super::binding::{rdma_bind_addr, rdma_resolve_addr, rdma_resolve_route};
 use super::event::CmEvent;
-use super::id::CmId;
+use super::id::{CmId, Whole};
+use super::queue_pair::{rdma_create_qp, rdma_destroy_qp, rdma_destroy_srq};
 use super::registry::Hold;
-use crate::abi::{Attempt, Errno, MinusOne, Pointee, Result, sys};
+use crate::abi::{Attempt, Errno, MinusOne, Pointee, Result, succeeded, sys};
 
 /// As long as librdmacm waits.
-const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(2);
+const RESOLUTION_TIMEOUT_MS: c_int = 2000;
 
+// These go through the exported calls, and so serve an id on any device.
 impl CmId {
     fn prepare_endpoint(
         &self,
@@ -19,21 +21,25 @@ impl CmId {
         pd: *mut sys::ibv_pd,
         shape: Option<&mut sys::ibv_qp_init_attr>,
     ) -> Result<()> {
-        let (source, destination) = info.addresses()?;
-        if info.is_passive() {
-            self.bind(source.ok_or(Errno::INVALID)?)?;
-            self.hidden().template =
-                shape.map(|shape| (pd, sys::ibv_qp_init_attr { qp_type: self.qp_type, ..*shape }));
-            if !pd.is_null() {
-                self.pd.set(pd);
+        let (id, (source, destination)) = (self.as_c(), info.addresses());
+        let shape = shape.map(|shape| {
+            shape.qp_type = self.qp_type;
+            shape
+        });
+        // SAFETY: the id is alive, and the addresses and the domain are the program's.
+        unsafe {
+            if info.is_passive() {
+                succeeded(rdma_bind_addr(id, source))?;
+                self.hidden().template = shape.map(|shape| (pd, *shape));
+                if !pd.is_null() {
+                    self.pd.set(pd);
+                }
+                return Ok(());
             }
-            return Ok(());
+            succeeded(rdma_resolve_addr(id, source, destination, RESOLUTION_TIMEOUT_MS))?;
+            succeeded(rdma_resolve_route(id, RESOLUTION_TIMEOUT_MS))?;
+            shape.map_or(Ok(()), |shape| succeeded(rdma_create_qp(id, pd, shape)))
         }
-        self.resolve_address(source, destination.ok_or(Errno::INVALID)?, RESOLUTION_TIMEOUT)?;
-        self.resolve_route()?;
-        let Some(shape) = shape else { return Ok(()) };
-        shape.qp_type = self.qp_type;
-        self.create_queue_pair(pd, shape)
     }
 }
 
@@ -56,11 +62,18 @@ export! {
         Ok(())
     }
 
-    fn rdma_destroy_ep(id: &CmId) -> () {
-        id.destroy_queue_pair();
-        id.destroy_shared_receive_queue();
+    fn rdma_destroy_ep(id: Whole) -> () {
+        let Whole(id) = id;
         // SAFETY: the program gives the id up.
-        unsafe { CmId::destroy(id.as_c()) }
+        unsafe {
+            if !id.qp.get().is_null() {
+                rdma_destroy_qp(id.as_c());
+            }
+            if !id.srq.get().is_null() {
+                rdma_destroy_srq(id.as_c());
+            }
+            CmId::destroy(id.as_c())
+        }
     }
 }
 
@@ -70,7 +83,7 @@ export_blocking! {
     fn rdma_get_request(listener: Hold, result: &mut *mut sys::rdma_cm_id) {
         let listener = listener.id();
         let channel = listener.own_channel().ok_or(Errno::INVALID)?;
-        let Some(event) = CmEvent::take(&channel)? else { return Ok(Attempt::WaitOn(channel.as_fd().as_raw_fd())) };
+        let Some(event) = CmEvent::take(&channel)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
         if event.c.event != sys::RDMA_CM_EVENT_CONNECT_REQUEST {
             return Err(Errno(libc::ENODEV));
         }
@@ -78,7 +91,9 @@ export_blocking! {
         let id = unsafe { &*event.c.id.cast::<CmId>() };
         id.event.set(Box::into_raw(event).cast());
         let template = listener.hidden().template;
-        if let Some(Err(error)) = template.map(|(pd, mut shape)| id.create_queue_pair(pd, &mut shape)) {
+        // SAFETY: the domain is the program's.
+        let create = |(pd, mut shape)| succeeded(unsafe { rdma_create_qp(id.as_c(), pd, &mut shape) });
+        if let Some(Err(error)) = template.map(create) {
             // SAFETY: the program never saw this id.
             unsafe { CmId::destroy(id.as_c()) }?;
             return Err(error);

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use xroce::cm::{self, Event, Failure, Offer};
 
@@ -9,6 +10,7 @@ use super::channel::EventChannel;
 use super::id::CmId;
 use super::registry::{self, Hold};
 use super::stage::Stage;
+use super::twin;
 use crate::abi::{Attempt, Errno, MinusOne, Pointee, Result, Waitable, sys};
 
 #[repr(C)]
@@ -20,8 +22,14 @@ pub(super) struct CmEvent {
 
 impl CmEvent {
     /// The channel's next event, if it has one whose id still exists.
-    pub fn take(channel: &cm::Channel) -> Result<Option<Box<Self>>> {
-        while let Some((hold, event)) = registry::take(channel) {
+    pub fn take(channel: &EventChannel) -> Result<Option<Box<Self>>> {
+        let mut private_data = Vec::new();
+        if let Some(bridge) = channel.existing_bridge()
+            && let Some((hold, c)) = twin::take_event(&bridge, &mut private_data)?
+        {
+            return Ok(Some(Box::new(Self { c, _private_data: private_data, _hold: hold })));
+        }
+        while let Some((hold, event)) = registry::take(&channel.events) {
             let mut private_data = Vec::new();
             if let Some(c) = translate(hold.id(), event, &mut private_data)? {
                 return Ok(Some(Box::new(Self { c, _private_data: private_data, _hold: hold })));
@@ -58,10 +66,7 @@ fn translate(id: &CmId, event: Event, private_data: &mut Vec<u8>) -> Result<Opti
             (sys::RDMA_CM_EVENT_ADDR_ERROR, -Errno::from(error).0)
         }
         Event::Requested(requested, offer) => {
-            // SAFETY: an id's channel is a live `EventChannel`.
-            let channel =
-                (!id.is_synchronous()).then(|| unsafe { &*id.channel.get().cast::<EventChannel>() });
-            let requested = CmId::publish(requested, id.ps, channel, id.context.get())?;
+            let requested = id.offspring(requested)?;
             requested.hidden().remote_ece = offer.ece;
             (c.id, c.listen_id) = (requested.as_c(), id.as_c());
             *private_data = describe_offer(&mut c, offer, id.is_datagram());
@@ -156,7 +161,7 @@ impl CmId {
             match CmEvent::take(&channel)? {
                 Some(event) => break event,
                 // As in librdmacm, a signal or `O_NONBLOCK` ends the call, though not what it began.
-                None => _ = rustix::io::read(&channel, &mut [0; 8])?,
+                None => _ = rustix::io::read(&channel.events, &mut [0; 8])?,
             }
         };
         let outcome = event.outcome();
@@ -164,8 +169,8 @@ impl CmId {
         outcome
     }
 
-    pub(super) fn own_channel(&self) -> Option<cm::Channel> {
-        self.hidden().own_channel.as_ref().map(|channel| channel.events.clone())
+    pub(super) fn own_channel(&self) -> Option<Arc<EventChannel>> {
+        self.hidden().own_channel.clone()
     }
 
     pub(super) fn acknowledge_own_event(&self) {
@@ -219,7 +224,7 @@ export_blocking! {
 
     fn rdma_get_cm_event(channel: Waitable<EventChannel>, result: &mut *mut sys::rdma_cm_event) {
         channel.note_reader();
-        let Some(event) = CmEvent::take(&channel.events)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
+        let Some(event) = CmEvent::take(&channel)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
         *result = Box::into_raw(event).cast();
         Ok(Attempt::Done)
     }

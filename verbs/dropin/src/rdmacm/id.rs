@@ -1,11 +1,10 @@
-//! `rdma_cm_id`: its life and its addresses.
+//! `rdma_cm_id`: its fields and its life.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use xroce::cm::{self, PortSpace};
 use xroce_datapath::fork;
@@ -14,8 +13,9 @@ use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::channel::EventChannel;
 use super::stage::Stage;
-use super::{address, devices, registry, returning};
-use crate::abi::{Errno, MinusOne, OrZero, Pointee, Result, claim_memory, sys};
+use super::twin::{self, Twin};
+use super::{address, devices, registry};
+use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, claim_memory, sys};
 
 /// What an id may need once it exists: its part of each table, its port and its events.
 const LATER_BYTES: usize = 2048;
@@ -27,9 +27,9 @@ pub(crate) struct CmId {
     pub(super) channel: Cell<*mut sys::rdma_event_channel>,
     pub(super) context: Cell<*mut c_void>,
     pub(super) qp: Cell<*mut sys::ibv_qp>,
-    route: Cell<sys::rdma_route>,
+    pub(super) route: Cell<sys::rdma_route>,
     pub(super) ps: sys::rdma_port_space,
-    port_num: Cell<u8>,
+    pub(super) port_num: Cell<u8>,
     pub(super) event: Cell<*mut sys::rdma_cm_event>,
     pub(super) send: OwnQueue,
     pub(super) receive: OwnQueue,
@@ -37,7 +37,11 @@ pub(crate) struct CmId {
     pub(super) pd: Cell<*mut sys::ibv_pd>,
     pub(super) qp_type: sys::ibv_qp_type,
 
+    private: Private,
+
     pub(super) id: cm::Id,
+    /// The twin, once that has the id's calls.
+    pub(super) kernels: Cell<*mut sys::rdma_cm_id>,
     path_record: Cell<sys::ibv_sa_path_rec>,
     hidden: Mutex<Hidden>,
     fork_generation: u64,
@@ -48,8 +52,19 @@ const _: () = {
     assert!(offset_of!(CmId, event) == offset_of!(sys::rdma_cm_id, event));
     assert!(offset_of!(CmId, receive) == offset_of!(sys::rdma_cm_id, recv_cq_channel));
     assert!(offset_of!(CmId, qp_type) == offset_of!(sys::rdma_cm_id, qp_type));
-    assert!(offset_of!(CmId, id) == size_of::<sys::rdma_cm_id>());
+    assert!(offset_of!(CmId, private) == size_of::<sys::rdma_cm_id>() && offset_of!(CmId, private) == 416);
+    assert!(offset_of!(CmId, private.is_synchronous) == 448);
 };
+
+/// What the system's rsocket reads behind an id, in every release from 28 to 65.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Private {
+    /// With none, it takes the smallest limits of all devices.
+    _device: usize,
+    _unread: [u64; 3],
+    is_synchronous: Cell<c_int>,
+}
 
 /// A completion queue that was made for the id because the program gave none.
 #[derive(Default)]
@@ -78,6 +93,7 @@ pub(super) struct Hidden {
     pub shared_receives: u32,
     /// The queue pair that `rdma_get_request` gives each new id.
     pub template: Option<(*mut sys::ibv_pd, sys::ibv_qp_init_attr)>,
+    pub twin: Option<Twin>,
     /// None for an id that a peer's request made, whose connection has claimed for it.
     _memory: Claim,
 }
@@ -102,6 +118,29 @@ impl Pointee for CmId {
         }
         Ok(())
     }
+
+    unsafe fn is_systems(id: *mut Self::C) -> bool {
+        // SAFETY: every id that the program has is one of these.
+        let id = unsafe { &*id.cast::<Self>() };
+        id.is_kernels() && !id.is_inherited()
+    }
+
+    unsafe fn lend<R>(id: *mut Self::C, call: impl FnOnce(*mut Self::C) -> R) -> R {
+        // SAFETY: as above.
+        unsafe { &*id.cast::<Self>() }.lend(call)
+    }
+}
+
+/// An id in a call that concerns more than its twin, and so stays here.
+pub(crate) struct Whole<'a>(pub &'a CmId);
+
+impl Argument for Whole<'_> {
+    type Raw = *mut sys::rdma_cm_id;
+
+    unsafe fn from_c(raw: Self::Raw) -> Result<Self> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { Argument::from_c(raw) }.map(Self)
+    }
 }
 
 impl registry::Hold {
@@ -113,7 +152,7 @@ impl registry::Hold {
 
 impl CmId {
     /// Gives `id` to C, until `rdma_destroy_id`. With no channel it is synchronous.
-    pub(super) fn publish<'a>(
+    fn publish<'a>(
         id: cm::Id,
         ps: sys::rdma_port_space,
         channel: Option<&EventChannel>,
@@ -133,8 +172,13 @@ impl CmId {
             receive: OwnQueue::default(),
             srq: Cell::default(),
             pd: Cell::default(),
-            qp_type: if ps == sys::RDMA_PS_UDP { sys::IBV_QPT_UD } else { sys::IBV_QPT_RC },
+            qp_type: match ps {
+                sys::RDMA_PS_UDP | sys::RDMA_PS_IPOIB => sys::IBV_QPT_UD,
+                _ => sys::IBV_QPT_RC,
+            },
+            private: Private::default(),
             id,
+            kernels: Cell::default(),
             path_record: Cell::default(),
             hidden: Mutex::default(),
             fork_generation: fork::generation(),
@@ -147,6 +191,11 @@ impl CmId {
         Ok(published)
     }
 
+    /// Publishes the id of a request that reached this listener.
+    pub(super) fn offspring<'a>(&self, id: cm::Id) -> Result<&'a Self> {
+        Self::publish(id, self.ps, (!self.is_synchronous()).then(|| self.event_channel()), self.context.get())
+    }
+
     pub(super) fn create<'a>(
         channel: Option<&EventChannel>,
         context: *mut c_void,
@@ -155,11 +204,21 @@ impl CmId {
         let space = match ps {
             sys::RDMA_PS_TCP => PortSpace::Tcp,
             sys::RDMA_PS_UDP => PortSpace::Udp,
+            sys::RDMA_PS_IB | sys::RDMA_PS_IPOIB if twin::is_possible() => {
+                let published = Self::publish(Self::stand_in(), ps, channel, context)?;
+                // SAFETY: the program never saw this id.
+                let twin =
+                    published.make_twin().inspect_err(|_| _ = unsafe { Self::destroy(published.as_c()) })?;
+                published.hand_over(twin);
+                return Ok(published);
+            }
+            // rsocket tries it, to learn whether there is `AF_IB`.
+            sys::RDMA_PS_IB => return Err(Errno::UNSUPPORTED),
             _ => {
-                let is_known = matches!(ps, sys::RDMA_PS_IB | sys::RDMA_PS_IPOIB);
-                return Err(if is_known { Errno::UNSUPPORTED } else { Errno::INVALID }.because(
-                    format_args!("port space {ps:#x} is not supported; use RDMA_PS_TCP or RDMA_PS_UDP"),
-                ));
+                return Err(if ps == sys::RDMA_PS_IPOIB { Errno::UNSUPPORTED } else { Errno::INVALID }
+                    .because(format_args!(
+                        "port space {ps:#x} is not supported; use RDMA_PS_TCP or RDMA_PS_UDP"
+                    )));
             }
         };
         let devices = devices::all()?.iter().map(|opened| opened.context.device.clone()).collect();
@@ -167,6 +226,11 @@ impl CmId {
         let published = Self::publish(cm::Id::new(devices, space), ps, channel, context)?;
         published.hidden()._memory = memory;
         Ok(published)
+    }
+
+    /// What an id has for its key if it is the kernel's from the start.
+    pub(super) fn stand_in() -> cm::Id {
+        cm::Id::new(Vec::new(), PortSpace::Tcp)
     }
 
     /// # Safety
@@ -180,6 +244,9 @@ impl CmId {
         }
         published.acknowledge_own_event();
         registry::unregister(published.id.key(), id);
+        // Whoever takes an event of the twin's follows it to this id, so the twin goes first.
+        let twin = published.hidden().twin.take();
+        drop(twin);
         // SAFETY: `publish` leaked this box, and now no event refers to it either.
         drop(unsafe { Box::from_raw(id.cast::<Self>()) });
         Ok(())
@@ -201,7 +268,13 @@ impl CmId {
                 self.id.report_to(&channel.events);
             }
         }
+        self.private.is_synchronous.set(own_channel.is_some().into());
         hidden.own_channel = own_channel;
+    }
+
+    pub(super) fn event_channel(&self) -> &EventChannel {
+        // SAFETY: an id's channel is a live `EventChannel`.
+        unsafe { &*self.channel.get().cast() }
     }
 
     /// Lets a request's events through.
@@ -218,7 +291,7 @@ impl CmId {
     }
 
     pub(super) fn is_synchronous(&self) -> bool {
-        self.hidden().own_channel.is_some()
+        self.private.is_synchronous.get() != 0
     }
 
     pub(super) fn is_datagram(&self) -> bool {
@@ -248,39 +321,6 @@ impl CmId {
             }
         }
         self.route.set(route);
-    }
-
-    pub(super) fn bind(&self, address: SocketAddr) -> Result<()> {
-        if address.is_ipv6() && !self.hidden().has_chosen_families {
-            let setting = std::fs::read("/proc/sys/net/ipv6/bindv6only");
-            self.id.configure(|it| it.ipv6_only = setting.is_ok_and(|text| text.starts_with(b"1")));
-        }
-        self.id.bind(address).map_err(|error| match (error.errno(), address.port()) {
-            // libfabric tries each of the host's addresses so.
-            (code @ libc::ENODEV, 0) => Errno(code),
-            _ => error.into(),
-        })?;
-        self.enter(Stage::Bound);
-        self.refresh();
-        Ok(())
-    }
-
-    pub(super) fn resolve_address(
-        &self,
-        source: Option<SocketAddr>,
-        peer: SocketAddr,
-        timeout: Duration,
-    ) -> Result<()> {
-        self.require(&[Stage::Idle, Stage::Bound], "resolve an address")?;
-        // The event may be taken before the call returns.
-        let before = std::mem::replace(&mut self.hidden().stage, Stage::Addressed);
-        self.id.resolve_address(source, peer, timeout).inspect_err(|_| self.enter(before))?;
-        self.complete()
-    }
-
-    pub(super) fn resolve_route(&self) -> Result<()> {
-        self.id.resolve_route()?;
-        self.complete()
     }
 }
 
@@ -323,45 +363,17 @@ export! {
         unsafe { CmId::destroy(id) }
     }
 
-    fn rdma_migrate_id(id: &CmId, channel: Option<&EventChannel>) -> MinusOne {
+    fn rdma_migrate_id(id: Whole, channel: Option<&EventChannel>) -> MinusOne {
+        let id = id.0;
         if channel.is_none() && id.is_synchronous() {
             return Err(Errno::INVALID);
         }
         let own_channel = channel.is_none().then(EventChannel::new).transpose()?;
         id.acknowledge_own_event();
+        if let (Some(twin), Some(channel)) = (&mut id.hidden().twin, channel.or(own_channel.as_deref())) {
+            twin.migrate(channel)?;
+        }
         registry::when_acknowledged(id.id.key(), || id.report_to(channel, own_channel, false));
         Ok(())
-    }
-
-    fn rdma_bind_addr(id: &CmId, address: SocketAddr) -> MinusOne {
-        id.bind(address)
-    }
-
-    fn rdma_listen(id: &CmId, backlog: c_int) -> MinusOne {
-        id.require(&[Stage::Idle, Stage::Bound], "listen")?;
-        id.id.outlive_devices(returning::follow_devices);
-        id.id.listen(backlog.try_into().unwrap_or(0))?;
-        id.enter(Stage::Listening);
-        if id.id.device().is_none() {
-            returning::note_listener(id.id.key());
-        }
-        id.refresh();
-        Ok(())
-    }
-
-    fn rdma_resolve_addr(id: &CmId, source: Option<SocketAddr>, peer: SocketAddr, timeout_ms: c_int) -> MinusOne {
-        id.resolve_address(source, peer, Duration::from_millis(timeout_ms.try_into().unwrap_or(u64::MAX)))
-    }
-
-    fn rdma_resolve_route(id: &CmId, _timeout_ms: c_int) -> MinusOne {
-        id.resolve_route()
-    }
-
-    fn rdma_get_src_port(id: &CmId) -> OrZero<u16> {
-        Ok(id.id.local_address().map_or(0, |address| address.port().to_be()))
-    }
-
-    fn rdma_get_dst_port(id: &CmId) -> OrZero<u16> {
-        Ok(id.id.peer_address().map_or(0, |address| address.port().to_be()))
     }
 }

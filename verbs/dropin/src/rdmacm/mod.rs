@@ -2,6 +2,8 @@
 //! libibverbs, so the program can use them with any verb.
 
 mod address;
+mod binding;
+mod bridge;
 mod channel;
 mod connection;
 mod devices;
@@ -13,6 +15,8 @@ mod options;
 mod queue_pair;
 mod registry;
 mod returning;
+mod rsocket;
 mod stage;
 mod transitions;
+mod twin;
 mod unsupported;

@@ -88,6 +88,8 @@ export! {
 
     fn rdma_join_multicast(id: &CmId, group: SocketAddr, context: *mut c_void) -> MinusOne {
         id.join(group, false, context)
+    } after_system {
+        id.complete()
     }
 
     fn rdma_leave_multicast(id: &CmId, group: SocketAddr) -> MinusOne {
@@ -109,5 +111,7 @@ export! {
         // SAFETY: the mask says that there is an address.
         let group = unsafe { SocketAddr::from_c(wanted.addr) }?;
         id.join(group, wanted.join_flags == sys::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context)
+    } after_system {
+        id.complete()
     }
 }

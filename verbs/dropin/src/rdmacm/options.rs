@@ -15,7 +15,8 @@ export! {
             _ => return Err(Errno(libc::ENOSYS)),
         }
         // SAFETY: the program says how long the value is.
-        match (name, unsafe { slice(value, value_bytes) }?) {
+        let value = unsafe { slice(value, value_bytes) }?;
+        match (name, value) {
             (sys::RDMA_OPTION_ID_TOS, &[class]) => id.id.configure(|it| it.traffic_class = class),
             (sys::RDMA_OPTION_ID_ACK_TIMEOUT, &[code]) if !id.is_datagram() => {
                 id.id.configure(|it| it.ack_timeout = Some(code.min(31)));
@@ -35,6 +36,6 @@ export! {
             }
             _ => return Err(Errno::INVALID),
         }
-        Ok(())
+        id.hidden().twin.iter().try_for_each(|twin| twin.set_option(name, value))
     }
 }

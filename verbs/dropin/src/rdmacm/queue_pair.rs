@@ -40,11 +40,7 @@ impl OwnQueue {
 }
 
 impl CmId {
-    pub(super) fn create_queue_pair(
-        &self,
-        pd: *mut sys::ibv_pd,
-        shape: &mut sys::ibv_qp_init_attr,
-    ) -> Result<()> {
+    fn create_queue_pair(&self, pd: *mut sys::ibv_pd, shape: &mut sys::ibv_qp_init_attr) -> Result<()> {
         let sys::ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *shape;
         let mut extended = sys::ibv_qp_init_attr_ex {
             qp_context,
@@ -117,7 +113,7 @@ impl CmId {
         }
     }
 
-    pub(super) fn destroy_queue_pair(&self) {
+    fn destroy_queue_pair(&self) {
         if let Some(qp) = NonNull::new(self.release_queue_pair()) {
             // SAFETY: a queue pair on the id is alive, and is forgotten here.
             unsafe { ibv_destroy_qp(qp.as_ptr().cast()) };
@@ -148,7 +144,7 @@ impl CmId {
         Ok(())
     }
 
-    pub(super) fn destroy_shared_receive_queue(&self) {
+    fn destroy_shared_receive_queue(&self) {
         if let Some(srq) = NonNull::new(self.srq.take()) {
             // SAFETY: a queue on the id is alive, and is forgotten here.
             unsafe { ibv_destroy_srq(srq.as_ptr()) };

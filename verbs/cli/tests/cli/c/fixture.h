@@ -104,11 +104,11 @@ static inline struct ibv_qp_init_attr_ex qp_shape(struct end *end)
 	};
 }
 
-/* An end with a context of its own and an RC queue pair in RESET. */
-static inline struct end open_end(void)
+/* An end with an RC queue pair in RESET. */
+static inline struct end end_on(struct ibv_context *context)
 {
 	struct end end = {
-		.context = open_context(),
+		.context = context,
 		.attr = {
 			.port_num = 1,
 			.qp_access_flags = REMOTE_RIGHTS,
@@ -130,6 +130,11 @@ static inline struct end open_end(void)
 	struct ibv_qp_init_attr_ex shape = qp_shape(&end);
 	CHECK(end.qp = ibv_create_qp_ex(end.context, &shape));
 	return end;
+}
+
+static inline struct end open_end(void)
+{
+	return end_on(open_context());
 }
 
 static inline void close_end(struct end *end)

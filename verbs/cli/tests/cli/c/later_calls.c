@@ -3,8 +3,9 @@
 #include <dlfcn.h>
 #include <err.h>
 #include <errno.h>
-#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define NEED(condition) ((condition) ? (void)0 : err(1, "line %d: %s", __LINE__, #condition))
@@ -119,7 +120,21 @@ static void refusals(struct ibv_context *context)
 	int (*write_event)(void *, int, int, uint64_t) = find("rdma_write_cm_event", "RDMACM_1.4");
 	REFUSED(dma_handle(context, NULL), EOPNOTSUPP);
 	REFUSED(counter(context, NULL), EOPNOTSUPP);
-	NEED(write_event(NULL, 0, 0, 0) == -1 && errno == EOPNOTSUPP);
+	struct rdma_cm_id *id;
+	NEED(!rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP));
+	NEED(write_event(id, 0, 0, 0) == -1 && errno == EOPNOTSUPP);
+}
+
+/* A verb that xroce has never heard of is found in the system's library. These two stand for such verbs. */
+static void unknown_verbs(struct ibv_context *context)
+{
+	void *system = dlopen(strchr(getenv("LD_PRELOAD"), ':') + 1, RTLD_NOW | RTLD_NOLOAD);
+	struct ibv_cq *cq = ibv_create_cq(context, 1, NULL, NULL, 0);
+	NEED(system && cq);
+	__typeof__(ibv_alloc_pd) *allocate = dlsym(system, "ibv_alloc_pd");
+	__typeof__(ibv_resize_cq) *resize = dlsym(system, "ibv_resize_cq");
+	REFUSED(allocate(context), EOPNOTSUPP);
+	NEED(resize(cq, 8) == EOPNOTSUPP);
 }
 
 int main(void)
@@ -130,5 +145,6 @@ int main(void)
 	buffers(context);
 	speed(context);
 	refusals(context);
+	unknown_verbs(context);
 	return 0;
 }
