@@ -23,18 +23,14 @@ fn generate_bindings(out_dir: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let bindings = bindgen::builder()
         .header_contents("rdma-core.h", "#include <rdma/rdma_cma.h>\n#include <rdma/rdma_verbs.h>\n")
         .allowlist_file(".*/(infiniband/(verbs|sa)|rdma/rdma_cma)\\.h")
-        .allowlist_type("ib_uverbs_(access|query_port)_flags")
+        .allowlist_type("ib_uverbs_((access|query_port)_flags|advise_mr_.*)")
+        .blocklist_type("ibv_qp_ex")
         .ignore_functions()
         .prepend_enum_name(false)
         .derive_default(true)
         .derive_debug(false)
         .generate_comments(false)
         .generate()?;
-    // It came with release 44, and made `ibv_qp_ex` longer.
-    println!("cargo::rustc-check-cfg=cfg(has_atomic_write)");
-    if bindings.to_string().contains("wr_atomic_write") {
-        println!("cargo::rustc-cfg=has_atomic_write");
-    }
     Ok(bindings.write_to_file(out_dir.join("bindings.rs"))?)
 }
 

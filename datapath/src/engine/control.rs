@@ -21,6 +21,11 @@ impl Engine {
         self.call_each(move |worker| worker.dispatcher.cx.keys.add_region(Arc::clone(&region)));
     }
 
+    /// The region that has a key.
+    pub fn region(&self, key: u32) -> Option<Arc<Region>> {
+        self.call(0, move |worker| worker.dispatcher.cx.keys.region(key).cloned())
+    }
+
     /// Makes a window reachable by its key.
     pub fn add_window(&self, window: &Arc<Window>) {
         let window = Arc::clone(window);

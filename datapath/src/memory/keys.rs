@@ -37,6 +37,11 @@ impl Keys {
         self.windows.remove(&key);
     }
 
+    /// The region that has a key.
+    pub fn region(&self, key: u32) -> Option<&Arc<Region>> {
+        self.regions.get(&key)
+    }
+
     /// Checks an access by a local work request.
     #[inline]
     pub fn local(
@@ -93,6 +98,15 @@ impl Keys {
             return self.local(by.domain, at.key, at.address, length, needed);
         }
         self.through_window(self.gate.enter(), by, at, length, needed)
+    }
+
+    /// Checks a peer's key and rights, for a request that names no range.
+    pub fn check_key(&self, by: Accessor, key: u32, needed: Access) -> Result<(), AccessError> {
+        match self.remote(by, Remote { address: 0, key }, 0, needed) {
+            // The range is checked last.
+            Ok(_) | Err(AccessError::OutOfRange { .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     fn through_window<'a>(

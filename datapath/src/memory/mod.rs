@@ -64,12 +64,16 @@ bitflags::bitflags! {
         const BIND_WINDOW = 1 << 4;
         /// Addresses count from zero at its start.
         const ZERO_BASED = 1 << 5;
+        /// Peers may FLUSH.
+        #[doc(alias = "IBV_ACCESS_FLUSH_GLOBAL")]
+        const REMOTE_FLUSH = 1 << 8;
     }
 }
 
 impl Access {
     /// Every right that a peer can have.
-    pub const REMOTE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC);
+    pub const REMOTE: Self =
+        Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC).union(Self::REMOTE_FLUSH);
     /// Local writes, and everything for peers.
     pub const FULL: Self = Self::LOCAL_WRITE.union(Self::REMOTE);
 
@@ -98,11 +102,13 @@ pub enum AccessError {
     )]
     OutOfRange { key: u32, address: u64, length: u64, start: u64, covered: u64 },
     #[error(
-        "the memory of key {key:#x} was unmapped, freed, protected or cut off its file while it was registered; deregister it first"
+        "the memory of key {key:#x} was unmapped, freed, protected or cut off its file while it was registered; deregister it first, or if it is paged on demand, keep it mapped while it is used"
     )]
     Gone { key: u32 },
     #[error("key {key:#x} lacks the right {needed}; register or bind the memory with it")]
     MissingRight { key: u32, needed: Access },
+    #[error("key {key:#x} is not of persistent memory, and no key is; flush for global visibility alone")]
+    NotPersistent { key: u32 },
     #[error("window {key:#x} was bound through another queue pair, and works only there")]
     WrongQueuePair { key: u32 },
     #[error("address {address:#x} is not aligned to 8 bytes, as an atomic operation needs")]

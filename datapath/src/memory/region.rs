@@ -20,6 +20,8 @@ pub struct Region {
     pub start: u64,
     /// Which of its pages are still there.
     pub backing: Backing,
+    /// Whether it means whatever is mapped at its addresses at each access.
+    pub is_on_demand: bool,
     host_address: usize,
     length: u64,
     pub(super) bound_windows: AtomicU32,
@@ -56,6 +58,7 @@ impl Region {
             access,
             start,
             backing: Backing::default(),
+            is_on_demand: false,
             host_address: memory.expose_provenance(),
             length: bytes as u64,
             bound_windows: AtomicU32::new(0),
@@ -66,6 +69,11 @@ impl Region {
     /// The same region, with pages that can be withdrawn.
     pub fn backed_by(self, backing: Backing) -> Self {
         Self { backing, ..self }
+    }
+
+    /// The same region, paged on demand. An access where nothing is mapped faults.
+    pub fn on_demand(self) -> Self {
+        Self { is_on_demand: true, ..self }
     }
 
     /// The size.
@@ -83,7 +91,27 @@ impl Region {
         self.bound_windows.load(Ordering::Relaxed)
     }
 
-    /// Checks the domain, the rights, the range and its pages, in that order.
+    /// Checks the domain, the rights and the range, in that order, and returns where that starts in this process.
+    #[inline(always)]
+    pub fn locate(
+        &self,
+        domain: Domain,
+        address: u64,
+        length: u64,
+        needed: Access,
+    ) -> Result<*mut u8, AccessError> {
+        let key = self.key;
+        if domain != self.domain {
+            return Err(AccessError::WrongDomain { key });
+        }
+        if !self.access.contains(needed) {
+            return Err(AccessError::MissingRight { key, needed: needed.difference(self.access) });
+        }
+        let offset = check_range(key, address, length, self.start, self.length)?;
+        Ok(self.as_ptr().wrapping_add(offset as usize))
+    }
+
+    /// The same, and then checks its pages.
     #[inline]
     pub(super) fn authorize<'a>(
         &'a self,
@@ -93,15 +121,7 @@ impl Region {
         length: u64,
         needed: Access,
     ) -> Result<Grant<'a>, AccessError> {
-        let key = self.key;
-        if domain != self.domain {
-            return Err(AccessError::WrongDomain { key });
-        }
-        if !self.access.contains(needed) {
-            return Err(AccessError::MissingRight { key, needed: needed.difference(self.access) });
-        }
-        let offset = check_range(key, address, length, self.start, self.length)?;
-        let (start, bytes) = (self.as_ptr().wrapping_add(offset as usize), length as usize);
+        let (key, start, bytes) = (self.key, self.locate(domain, address, length, needed)?, length as usize);
         if !self.backing.is_whole() && self.backing.lacks(start.addr()..start.addr() + bytes) {
             return Err(AccessError::Gone { key });
         }

@@ -4,7 +4,9 @@ use std::fmt;
 use std::mem::offset_of;
 use std::sync::Arc;
 
+use super::note::Note;
 use super::notice::Fault;
+use crate::time::Instant;
 use crate::wire::{Qpn, Trailer};
 
 /// How a work request ended. The values are those of libibverbs.
@@ -79,6 +81,8 @@ pub enum CompletionKind {
     Bind = 5,
     /// A window was invalidated.
     Invalidate = 6,
+    /// A FLUSH.
+    Flush = 8,
     /// An ATOMIC WRITE.
     AtomicWrite = 9,
     /// A receive took a peer's SEND.
@@ -125,8 +129,7 @@ pub struct Completion {
     padding: u8,
     /// A send queue's serial number, and the index before which polling this frees its slots.
     pub(super) frees: (u32, u32),
-    /// Only a failure has one.
-    fault: Option<Arc<Fault>>,
+    note: Note,
 }
 
 // It is one cache line and begins as an `ibv_wc` does, so a C program's poll is a copy.
@@ -159,7 +162,7 @@ impl Completion {
             over_ipv4: false,
             padding: 0,
             frees: (0, 0),
-            fault: None,
+            note: Note::default(),
         }
     }
 
@@ -186,7 +189,21 @@ impl Completion {
         status: Status,
         fault: Option<Arc<Fault>>,
     ) -> Self {
-        Self { status, fault, ..Self::success(id, kind, queue_pair, 0) }
+        Self { status, note: Note::of_fault(fault), ..Self::success(id, kind, queue_pair, 0) }
+    }
+
+    /// Gives a success the present time.
+    pub(super) fn stamp(&mut self) {
+        if self.status == Status::Success {
+            self.note = Note::of_time(Instant::now());
+        }
+    }
+
+    /// When a success was added to a queue that has timestamps, in nanoseconds of `CLOCK_MONOTONIC`.
+    #[doc(hidden)]
+    #[inline]
+    pub fn timestamp(&self) -> Option<u64> {
+        self.note.time().map(|at| at.0)
     }
 
     /// The immediate data that came with the message.
@@ -224,15 +241,15 @@ impl Completion {
     pub fn ok(self) -> Result<Self, WorkError> {
         match self.status {
             Status::Success => Ok(self),
-            status => Err(WorkError { id: self.id, status, fault: self.fault }),
+            status => Err(WorkError { id: self.id, status, fault: self.note.fault() }),
         }
     }
 }
 
 impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, status, kind, queue_pair, bytes, fault, .. } = self;
-        let more = (self.immediate(), self.invalidated_key(), self.source(), fault);
+        let Self { id, status, kind, queue_pair, bytes, .. } = self;
+        let more = (self.immediate(), self.invalidated_key(), self.source(), self.note.fault());
         write!(f, "Completion({id}: {kind:?} of {bytes} bytes on QP {queue_pair}, {status}, {more:?})")
     }
 }

@@ -32,6 +32,8 @@ struct Writing {
     /// The head after the latest solicited or failed entry, and at the latest notice.
     solicited: AtomicU32,
     announced: AtomicU32,
+    /// The entries whose notice is being held back.
+    held: AtomicU32,
     turn: Mutex<()>,
 }
 
@@ -61,6 +63,8 @@ pub struct Sharing {
     pub has_several_writers: bool,
     /// Someone hears [`Notice::Completion`], which takes a fence.
     pub has_channel: bool,
+    /// Each success is given the time, which takes a reading of the clock.
+    pub has_timestamps: bool,
 }
 
 /// Completions, oldest first. Only queue pairs of one device may write to it.
@@ -70,7 +74,11 @@ pub struct CompletionQueue {
     writing: CachePadded<Writing>,
     reading: CachePadded<Reading>,
     sharing: Sharing,
+    /// Whether it must be ready for none of that.
+    is_plain: bool,
     armed: AtomicU8,
+    /// How many entries a notice waits for.
+    moderation: AtomicU32,
     ever_armed: AtomicBool,
     overrun: AtomicBool,
     observer: Observer,
@@ -82,9 +90,10 @@ unsafe impl Sync for CompletionQueue {}
 impl CompletionQueue {
     /// An empty queue; `capacity` must not be zero.
     pub fn new(capacity: u32, sharing: Sharing, observer: Observer) -> Self {
-        let (writing, reading, armed, ever_armed, overrun) = Default::default();
+        let (writing, reading, armed, moderation, ever_armed, overrun) = Default::default();
         let ring = CqeRing::new(capacity).into();
-        Self { ring, writing, reading, sharing, armed, ever_armed, overrun, observer }
+        let is_plain = !(sharing.has_several_writers || sharing.has_channel || sharing.has_timestamps);
+        Self { ring, writing, reading, sharing, is_plain, armed, moderation, ever_armed, overrun, observer }
     }
 
     /// A handle for a queue pair to complete its receives through.
@@ -173,7 +182,33 @@ impl CompletionQueue {
         // Pairs with the writer's: either that sees the queue armed, or the next poll sees its entry.
         fence(SeqCst);
         if self.sharing.has_channel && self.has_news(solicited_only) {
+            let tail = self.reading.tail.load(Acquire);
+            self.notify_or_hold(self.writing.head.load(Relaxed).wrapping_sub(tail).max(1));
+        }
+    }
+
+    /// Has each notice wait for so many entries. The observer hears [`Notice::Held`] as the wait begins, and must
+    /// [end it](Self::release) in time.
+    pub fn moderate(&self, entries: u32) {
+        self.moderation.store(entries, Relaxed);
+    }
+
+    /// Gives the notice that is being held back, if one is.
+    pub fn release(&self) {
+        if self.writing.held.swap(0, SeqCst) != 0 {
             self.notify();
+        }
+    }
+
+    fn notify_or_hold(&self, entries: u32) {
+        let wanted = self.moderation.load(Relaxed);
+        if wanted <= 1 {
+            return self.notify();
+        }
+        match self.writing.held.fetch_add(entries, SeqCst) {
+            earlier if earlier.saturating_add(entries) >= wanted => self.release(),
+            0 => (self.observer)(Notice::Held),
+            _ => {}
         }
     }
 
@@ -275,7 +310,7 @@ impl CompletionQueue {
         }
         fence(SeqCst);
         if self.armed.load(Relaxed) >= if is_solicited { ARMED_SOLICITED } else { ARMED } {
-            self.notify();
+            self.notify_or_hold(1);
         }
     }
 }
@@ -345,7 +380,7 @@ impl CompletionWriter {
         make: impl FnOnce() -> Completion,
     ) -> Result<(), Overrun> {
         let queue = &*self.queue;
-        let is_plain = !(queue.sharing.has_several_writers | queue.sharing.has_channel);
+        let is_plain = queue.is_plain;
         let turn = if is_plain { None } else { queue.take_turn() };
         // SAFETY: the ring stays while there is a writer.
         let (ring, head) = (unsafe { &*queue.ring.get() }, queue.writing.head.load(Relaxed));
@@ -356,6 +391,9 @@ impl CompletionWriter {
         // SAFETY: the slot lies at the head and less than a lap past the tail, so it is the writer's.
         let completion = unsafe { &mut *ring.slot(head).cast::<MaybeUninit<Completion>>() }.write(make());
         completion.frees = frees;
+        if !is_plain && queue.sharing.has_timestamps {
+            completion.stamp();
+        }
         let is_solicited = solicited || completion.status != Status::Success;
         queue.writing.head.store(head.wrapping_add(1), Release);
         if !is_plain {

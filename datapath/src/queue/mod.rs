@@ -5,6 +5,7 @@ mod carried;
 mod completion;
 mod completion_queue;
 mod cqe_ring;
+mod note;
 mod notice;
 mod polled;
 mod receive;

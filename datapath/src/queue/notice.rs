@@ -14,6 +14,8 @@ pub type Observer = Arc<dyn Fn(Notice) + Send + Sync>;
 pub enum Notice {
     /// An armed completion queue got an entry.
     Completion,
+    /// A moderated one got an entry, and holds the notice back until it has more or is told to release it.
+    Held,
     /// An asynchronous event.
     Event(Event),
     /// A work request or a peer's request failed.

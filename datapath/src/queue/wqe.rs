@@ -9,7 +9,7 @@ use super::completion::CompletionKind;
 use super::ring::{Consumer, Producer, ring};
 use crate::memory::{Access, Bind, PostedFrames, Slice};
 use crate::path::Path;
-use crate::wire::{Kind, Mtu, Opcode, Position, Qpn, Remote, Reth, Service, Trailer};
+use crate::wire::{Feth, Kind, Mtu, Opcode, Position, Qpn, Remote, Reth, Service, Trailer};
 
 /// What a request does, in the terms of its packets.
 #[derive(Clone, Copy, Debug)]
@@ -64,6 +64,12 @@ impl Operation {
 
     pub fn atomic_write(remote: Remote) -> Self {
         Self::new(CompletionKind::AtomicWrite, Kind::AtomicWrite, remote, Trailer::NONE)
+    }
+
+    /// [`Wqe::flush`] reads it back.
+    pub fn flush(remote: Remote, bytes: u32, feth: Feth) -> Self {
+        let operation = Self::new(CompletionKind::Flush, Kind::Flush, remote, Trailer::NONE);
+        Self { operands: [bytes.into(), feth.0.into()], ..operation }
     }
 
     pub fn invalidate(key: u32) -> Self {
@@ -244,7 +250,7 @@ impl Wqe {
     /// Whether only its own response completes it, and no later ACK.
     #[inline]
     pub(crate) fn needs_response(&self) -> bool {
-        self.opcode.kind.fetches() || self.opcode.kind == Kind::AtomicWrite
+        self.opcode.kind.fetches() || matches!(self.opcode.kind, Kind::AtomicWrite | Kind::Flush)
     }
 
     /// Whether it can leave behind the WQE before it with no ACK in between. One that needs a response may not fit
@@ -252,6 +258,11 @@ impl Wqe {
     #[inline]
     pub(crate) fn follows_at_once(&self) -> bool {
         !self.is_local() && !self.needs_response()
+    }
+
+    /// The length of the range, and the header.
+    pub(crate) fn flush(&self) -> (u32, Feth) {
+        (self.operands[0] as u32, Feth(self.operands[1] as u8))
     }
 
     pub(crate) fn bind(&self) -> Bind {

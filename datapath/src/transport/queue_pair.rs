@@ -179,6 +179,13 @@ impl QueuePair {
         self.notice_drained();
     }
 
+    /// Changes [`Settings::forgoes_dcqcn`], unless it is connected.
+    pub fn forgo_dcqcn(&mut self, forgoes: bool) {
+        if matches!(self.endpoint.state, State::Reset | State::Init) {
+            self.endpoint.settings.forgoes_dcqcn = forgoes;
+        }
+    }
+
     /// Allocates now what the first READ or atomic would, and so might fault on.
     pub fn make_room(&mut self) {
         self.responder.make_room();
@@ -347,7 +354,9 @@ impl QueuePair {
         if opcode.kind == Kind::Congestion {
             cx.counters.received_cnps += 1;
             // A datagram queue pair has no peer to trust, so anyone could slow it down.
-            if let (Some(dcqcn), Some(_)) = (&cx.dcqcn, &endpoint.settings.path) {
+            if let (Some(dcqcn), Some(_)) = (&cx.dcqcn, &endpoint.settings.path)
+                && !endpoint.settings.forgoes_dcqcn
+            {
                 endpoint.pacer.slow_down(cx.now, dcqcn);
             }
             return Ok(());
@@ -355,7 +364,9 @@ impl QueuePair {
         let marked = origin.met_congestion();
         if (marked || *crowded) && opcode.kind != Kind::Acknowledge {
             cx.counters.marked_packets += u64::from(marked);
-            if let Some(dcqcn) = &cx.dcqcn {
+            if let Some(dcqcn) = &cx.dcqcn
+                && !endpoint.settings.forgoes_dcqcn
+            {
                 endpoint.notifier.note_congestion(cx.now, dcqcn);
             }
         }

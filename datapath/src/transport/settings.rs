@@ -96,6 +96,8 @@ impl SharedState {
 pub struct Settings {
     /// Whether a datagram queue pair goes without its own copy of what it sends to a group.
     pub blocks_own_multicast: bool,
+    /// Whether it neither sends nor heeds congestion notifications.
+    pub forgoes_dcqcn: bool,
     /// What peers may do.
     pub access: Access,
     /// The key that datagrams must carry.
@@ -132,6 +134,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             blocks_own_multicast: false,
+            forgoes_dcqcn: false,
             access: Access::empty(),
             queue_key: 0,
             path: None,

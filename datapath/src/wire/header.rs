@@ -231,6 +231,32 @@ impl Aeth {
     }
 }
 
+/// The FLUSH header: what is to become of earlier WRITEs, and of which.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Feth(pub u8);
+
+impl Feth {
+    /// A placement: they are visible to all that reads the responder's memory.
+    pub const GLOBAL: u8 = 1;
+    /// A placement: they outlast a loss of power.
+    pub const PERSISTENT: u8 = 1 << 1;
+    /// The selectivity that means the whole region, whatever range the RETH names.
+    pub const WHOLE_REGION: u8 = 1 << 4;
+    /// Four bits of placements and two of selectivity. The rest of the header's word is reserved.
+    const BITS: u8 = 0x3f;
+
+    /// Whether it has a placement, and nothing that is reserved.
+    pub fn is_valid(self) -> bool {
+        const PLACEMENTS: u8 = Feth::GLOBAL | Feth::PERSISTENT;
+        self.has(PLACEMENTS) && !self.has(!(PLACEMENTS | Self::WHOLE_REGION))
+    }
+
+    /// Whether it has any of these bits.
+    pub fn has(self, bits: u8) -> bool {
+        self.0 & bits != 0
+    }
+}
+
 /// Every transport header of one packet. Fields that the opcode does not carry are zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
@@ -254,6 +280,8 @@ pub struct Header {
     pub compare: u64,
     /// AETH.
     pub aeth: Aeth,
+    /// FETH.
+    pub feth: Feth,
     /// ImmDt or IETH.
     pub trailer: u32,
     /// DETH: the Q_Key.
@@ -291,6 +319,7 @@ impl Header {
             operand: 0,
             compare: 0,
             aeth: Aeth::default(),
+            feth: Feth::default(),
             trailer: 0,
             queue_key: 0,
             source: Qpn::default(),
@@ -322,6 +351,9 @@ impl Header {
         if opcode.has(extension::DETH) {
             let deth: Deth = take(bytes)?;
             (self.queue_key, self.source) = (deth.queue_key.get(), Qpn::new(deth.source.get()));
+        }
+        if opcode.has(extension::FETH) {
+            self.feth = Feth(take::<U32>(bytes)?.get() as u8 & Feth::BITS);
         }
         if opcode.has(extension::RETH) {
             let reth: Reth = take(bytes)?;
@@ -357,6 +389,9 @@ impl Header {
         let (address, key) = (self.remote.address.into(), self.remote.key.into());
         if opcode.has(extension::DETH) {
             put(bytes, Deth { queue_key: self.queue_key.into(), source: self.source.get().into() });
+        }
+        if opcode.has(extension::FETH) {
+            put(bytes, U32::new(self.feth.0.into()));
         }
         if opcode.has(extension::RETH) {
             put(bytes, Reth::new(self.remote, self.message_bytes));

@@ -19,7 +19,7 @@ mod tests;
 pub(crate) use datagram::{Preamble, identification_effect, source_port_effect};
 pub(crate) use envelope::MAX_OUTER_BYTES;
 pub use envelope::{Addressing, Envelope, Template, flow_digest};
-pub use header::{Aeth, Header, Nak, Remote, Syndrome};
+pub use header::{Aeth, Feth, Header, Nak, Remote, Syndrome};
 pub(crate) use header::{Bth, Reth};
 pub use icrc::Icrc;
 pub use network::Network;

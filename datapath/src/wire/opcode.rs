@@ -34,6 +34,7 @@ pub enum Kind {
     CompareSwap,
     FetchAdd,
     AtomicWrite,
+    Flush,
     ReadResponse,
     Acknowledge,
     AtomicAcknowledge,
@@ -105,14 +106,15 @@ impl Trailer {
 
 /// The extension headers, as bits in the order that they take on the wire.
 pub(super) mod extension {
-    pub const DETH: u8 = 1 << 0;
-    pub const RETH: u8 = 1 << 1;
-    pub const ATOMIC: u8 = 1 << 2;
-    pub const AETH: u8 = 1 << 3;
-    pub const ATOMIC_ACK: u8 = 1 << 4;
-    pub const TRAILER: u8 = 1 << 5;
-    pub const RESERVED: u8 = 1 << 6;
-    pub const BYTES: [u8; 7] = [8, 16, 28, 4, 8, 4, 16];
+    pub const DETH: u16 = 1 << 0;
+    pub const FETH: u16 = 1 << 1;
+    pub const RETH: u16 = 1 << 2;
+    pub const ATOMIC: u16 = 1 << 3;
+    pub const AETH: u16 = 1 << 4;
+    pub const ATOMIC_ACK: u16 = 1 << 5;
+    pub const TRAILER: u16 = 1 << 6;
+    pub const RESERVED: u16 = 1 << 7;
+    pub const BYTES: [u8; 8] = [8, 4, 16, 28, 4, 8, 4, 16];
 }
 
 pub(super) const BTH_BYTES: usize = 12;
@@ -129,7 +131,7 @@ pub struct Opcode {
     pub position: Position,
     /// What it carries beside the payload.
     pub trailer: Trailer,
-    pub(super) extensions: u8,
+    pub(super) extensions: u16,
     header_bytes: u8,
 }
 
@@ -145,8 +147,8 @@ pub(crate) mod code {
 }
 
 /// The reliable service's rows. UC uses the sends and writes, and UD the sends of one packet.
-const OPERATIONS: [(u8, Kind, Position, Trailer, u8); 24] = {
-    use extension::{AETH, ATOMIC, ATOMIC_ACK, RETH};
+const OPERATIONS: [(u8, Kind, Position, Trailer, u16); 25] = {
+    use extension::{AETH, ATOMIC, ATOMIC_ACK, FETH, RETH};
     use {Kind::*, Position::*, Trailer::*};
     [
         (0x00, Send, First, None, 0),
@@ -172,6 +174,7 @@ const OPERATIONS: [(u8, Kind, Position, Trailer, u8); 24] = {
         (0x14, FetchAdd, Only, None, ATOMIC),
         (0x16, Send, Last, Invalidate, 0),
         (0x17, Send, Only, Invalidate, 0),
+        (0x1c, Flush, Only, None, FETH | RETH),
         (0x1d, AtomicWrite, Only, None, RETH),
     ]
 };
@@ -218,13 +221,13 @@ static BY_MEANING: [[[u8; 3]; 4]; Kind::Unsupported as usize + 1] = {
 };
 
 impl Opcode {
-    const fn row(code: u8, kind: Kind, position: Position, trailer: Trailer, mut extensions: u8) -> Self {
+    const fn row(code: u8, kind: Kind, position: Position, trailer: Trailer, mut extensions: u16) -> Self {
         if !matches!(trailer, Trailer::None) {
             extensions |= extension::TRAILER;
         }
         let (mut header_bytes, mut bit) = (BTH_BYTES as u8, 0);
         while bit < extension::BYTES.len() {
-            header_bytes += (extensions >> bit & 1) * extension::BYTES[bit];
+            header_bytes += (extensions >> bit & 1) as u8 * extension::BYTES[bit];
             bit += 1;
         }
         Self { code, kind, position, trailer, extensions, header_bytes }
@@ -283,7 +286,7 @@ impl Opcode {
     }
 
     #[inline]
-    pub(super) fn has(self, extension: u8) -> bool {
+    pub(super) fn has(self, extension: u16) -> bool {
         self.extensions & extension != 0
     }
 }

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use xroce_datapath::queue::{self, Completion, Event, Notice, Sharing};
 use xroce_datapath::reserve::Claim;
+use xroce_datapath::time::Nanos;
 
-use crate::device::{QuotaGuard, Resource, claim_memory};
+use crate::device::{Period, QuotaGuard, Resource, claim_memory};
 use crate::events::{EventQueue, Pushed};
 use crate::{AsyncEvent, Device, Error, ErrorKind, Limits, Result, Source, diagnostics};
 
@@ -65,6 +66,7 @@ struct Inner {
     queue: Arc<queue::CompletionQueue>,
     device: Device,
     channel: Option<CompletionChannel>,
+    period: Arc<Period>,
     quota: QuotaGuard,
 }
 
@@ -99,6 +101,17 @@ impl Device {
         self.create_completion_queue_as(Resource::CompletionQueue, entries, channel, tag)
     }
 
+    /// The same, with a [timestamp](Completion::timestamp) in each success.
+    #[doc(hidden)]
+    pub fn create_timed_completion_queue(
+        &self,
+        entries: u32,
+        channel: Option<&CompletionChannel>,
+        tag: u64,
+    ) -> Result<CompletionQueue> {
+        self.add_completion_queue(Resource::CompletionQueue, entries, channel, tag, true)
+    }
+
     pub(crate) fn create_completion_queue_as(
         &self,
         resource: Resource,
@@ -106,10 +119,23 @@ impl Device {
         channel: Option<&CompletionChannel>,
         tag: u64,
     ) -> Result<CompletionQueue> {
+        self.add_completion_queue(resource, entries, channel, tag, false)
+    }
+
+    fn add_completion_queue(
+        &self,
+        resource: Resource,
+        entries: u32,
+        channel: Option<&CompletionChannel>,
+        tag: u64,
+        has_timestamps: bool,
+    ) -> Result<CompletionQueue> {
         let _memory = check_capacity(entries)?;
         let quota = self.adapter.quotas.take(resource)?;
         let (events, owner) = (channel.map(|channel| Arc::clone(&channel.events)), quota.serial);
         let (device_events, source) = (Arc::clone(&self.events), Source::CompletionQueue(tag));
+        let period = Arc::<Period>::default();
+        let timer = Arc::clone(&period);
         let observer = self.observer(&quota, source, move |notice| match (notice, &events) {
             (Notice::Completion, Some(events)) => {
                 let pushed = events.push(owner, tag);
@@ -118,13 +144,23 @@ impl Device {
                     device_events.post(owner, AsyncEvent { event: Event::EventOverrun, source });
                 }
             }
+            (Notice::Held, _) => timer.start(),
             (Notice::Event(Event::CompletionOverrun), _) => diagnostics::say(OVERRUN),
             _ => {}
         });
-        let sharing =
-            Sharing { has_several_writers: self.engine().workers() > 1, has_channel: channel.is_some() };
+        let sharing = Sharing {
+            has_several_writers: self.engine().workers() > 1,
+            has_channel: channel.is_some(),
+            has_timestamps,
+        };
         let queue = Arc::new(queue::CompletionQueue::new(entries, sharing, observer));
-        Ok(CompletionQueue(Arc::new(Inner { queue, device: self.clone(), channel: channel.cloned(), quota })))
+        Ok(CompletionQueue(Arc::new(Inner {
+            queue,
+            device: self.clone(),
+            channel: channel.cloned(),
+            period,
+            quota,
+        })))
     }
 }
 
@@ -192,6 +228,21 @@ impl CompletionQueue {
         if self.0.channel.is_some() {
             self.0.device.engine().hand_back();
         }
+    }
+
+    /// Has each announcement wait until there are `entries`, or the first is `period` old. One entry, or no
+    /// time, ends that. Polling is not affected.
+    #[doc(hidden)]
+    pub fn moderate(&self, entries: u32, period: Duration) -> Result<()> {
+        let Inner { queue, device, channel, period: timer, .. } = &*self.0;
+        let is_moderated = entries > 1 && !period.is_zero() && channel.is_some();
+        if is_moderated {
+            device.adapter.moderator.keep(queue, timer)?;
+            timer.set(Nanos(period.as_nanos().try_into().unwrap_or(u64::MAX)));
+        }
+        queue.moderate(if is_moderated { entries } else { 0 });
+        queue.release();
+        Ok(())
     }
 
     /// How many entries fit.

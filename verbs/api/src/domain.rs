@@ -15,22 +15,41 @@ pub struct ProtectionDomain(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     device: Device,
-    quota: QuotaGuard,
+    id: Domain,
     internal: bool,
+    /// The domain that it is another name for.
+    _original: Option<ProtectionDomain>,
+    _quota: QuotaGuard,
 }
 
 impl Device {
     /// Creates a protection domain.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn create_domain(&self) -> Result<ProtectionDomain> {
-        let quota = self.adapter.quotas.take(Resource::Domain)?;
-        Ok(ProtectionDomain(Arc::new(Inner { device: self.clone(), quota, internal: false })))
+        self.add_domain(Resource::Domain, None)
+    }
+
+    /// The same domain under a name of its own, whose users are counted apart and tell this handle of their events.
+    #[doc(hidden)]
+    pub fn alias_domain(&self, original: &ProtectionDomain) -> Result<ProtectionDomain> {
+        self.add_domain(Resource::Domain, Some(original.clone()))
     }
 
     /// A domain for the device's own use, whose objects count against none of the user's limits.
     pub(crate) fn create_internal_domain(&self) -> Result<ProtectionDomain> {
-        let quota = self.adapter.quotas.take(Resource::Internal)?;
-        Ok(ProtectionDomain(Arc::new(Inner { device: self.clone(), quota, internal: true })))
+        self.add_domain(Resource::Internal, None)
+    }
+
+    fn add_domain(&self, resource: Resource, original: Option<ProtectionDomain>) -> Result<ProtectionDomain> {
+        let (quota, internal) = (self.adapter.quotas.take(resource)?, matches!(resource, Resource::Internal));
+        let id = original.as_ref().map_or(Domain(quota.serial), ProtectionDomain::id);
+        Ok(ProtectionDomain(Arc::new(Inner {
+            device: self.clone(),
+            id,
+            internal,
+            _original: original,
+            _quota: quota,
+        })))
     }
 }
 
@@ -48,7 +67,7 @@ impl ProtectionDomain {
     }
 
     pub(crate) fn id(&self) -> Domain {
-        Domain(self.0.quota.serial)
+        self.0.id
     }
 
     /// What an object of this domain counts against.
@@ -60,7 +79,7 @@ impl ProtectionDomain {
 impl PartialEq for ProtectionDomain {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.0.id == other.0.id
     }
 }
 

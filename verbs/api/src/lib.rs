@@ -86,6 +86,8 @@ pub use device::{Device, GidEntry, Limits, PathReport, PortStatus, RoceVersion};
 pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{AsyncEvent, Source};
+#[doc(hidden)]
+pub use memory::Paging;
 pub use memory::{MemoryRegion, MemoryWindow, RawRegion};
 pub use private_link::PrivateLink;
 #[doc(alias("WQE", "ibv_send_wr", "ibv_post_send"))]

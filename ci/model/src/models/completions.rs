@@ -10,7 +10,7 @@ use crate::queue::completion_queue::{CompletionQueue, CompletionWriter, Sharing}
 use crate::queue::polled::Polled;
 use crate::sync::Mutex;
 
-const ONE_WORKER: Sharing = Sharing { has_several_writers: false, has_channel: false };
+const ONE_WORKER: Sharing = Sharing { has_several_writers: false, has_channel: false, has_timestamps: false };
 const TWO_WORKERS: Sharing = Sharing { has_several_writers: true, ..ONE_WORKER };
 
 /// A queue of two entries, and the channel that it announces on.

@@ -17,6 +17,10 @@ pub mod completion {
         pub frees: (u32, u32),
     }
 
+    impl Completion {
+        pub fn stamp(&mut self) {}
+    }
+
     #[derive(PartialEq, Eq)]
     pub enum Status {
         Success,
@@ -55,6 +59,7 @@ mod notice {
 
     pub enum Notice {
         Completion,
+        Held,
         Event(Event),
     }
 

@@ -185,7 +185,7 @@ impl Requester {
             (Kind::CompareSwap | Kind::FetchAdd, Kind::AtomicAcknowledge, Payload::Sges(sges)) => {
                 cx.keys.scatter(domain, sges, offset, Frame::from(&header.operand.to_ne_bytes()[..]))
             }
-            (Kind::AtomicWrite, Kind::ReadResponse, _) if bytes == 0 => Ok(()),
+            (Kind::AtomicWrite | Kind::Flush, Kind::ReadResponse, _) if bytes == 0 => Ok(()),
             _ => return Err(mismatch()),
         };
         match placed {

@@ -50,8 +50,10 @@ impl RequestPacket {
             trailer: wqe.trailer,
             ..Header::new(self.opcode, endpoint.settings.peer, psn)
         };
-        if matches!(self.opcode.kind, Kind::CompareSwap | Kind::FetchAdd) {
-            [header.operand, header.compare] = wqe.operands;
+        match self.opcode.kind {
+            Kind::CompareSwap | Kind::FetchAdd => [header.operand, header.compare] = wqe.operands,
+            Kind::Flush => (header.message_bytes, header.feth) = wqe.flush(),
+            _ => {}
         }
         if let Some(&Attachment::Destination { queue_pair, queue_key, .. }) = wqe.attachment() {
             (header.destination, header.source) = (queue_pair, endpoint.identity.queue_pair);

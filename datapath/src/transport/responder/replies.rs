@@ -1,10 +1,11 @@
-//! READs and atomics: the requests that are answered with data, and answered again if asked again.
+//! READs, atomics and FLUSH: the requests that get a response of their own, and get it again if they ask again.
 //!
 //! An atomic runs once, on arrival, and its result is remembered. A READ runs as its packets leave,
 //! and a repeated one simply reads again (IBA 9.7.5.1.4).
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::atomic::{Ordering, fence};
 
 use super::execute::{authorize, denied};
 use super::rejection::Rejected;
@@ -20,7 +21,7 @@ use crate::transport::middles::Middles;
 use crate::transport::span::{Offers, Plan};
 use crate::transport::window::MAX_FLIGHT_PACKETS;
 use crate::transport::{Backlog, Context, Turn};
-use crate::wire::{Aeth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
+use crate::wire::{Aeth, Feth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
 
 const WORD_BYTES: u32 = 8;
 
@@ -35,7 +36,7 @@ const MAX_QUEUED: usize = MAX_READS as usize + 1;
 
 #[derive(Clone, Copy)]
 enum Content {
-    /// What remains of a READ. An ATOMIC WRITE is answered like a READ of nothing.
+    /// What remains of a READ. An ATOMIC WRITE or a FLUSH is answered like a READ of nothing.
     Memory { at: Remote, bytes: u32 },
     /// What an atomic found.
     Word(u64),
@@ -115,7 +116,7 @@ impl Replies {
         let kind = header.opcode.kind;
         let well_formed = match kind {
             Kind::Read => payload.is_empty() && header.message_bytes <= MAX_MESSAGE_BYTES,
-            Kind::CompareSwap | Kind::FetchAdd => payload.is_empty(),
+            Kind::CompareSwap | Kind::FetchAdd | Kind::Flush => payload.is_empty(),
             Kind::AtomicWrite => payload.len() == WORD_BYTES as usize && header.message_bytes == WORD_BYTES,
             _ => return Err(Rejected::invalid("its opcode is not supported")),
         };
@@ -137,6 +138,8 @@ impl Replies {
                 Content::Memory { at: header.remote, bytes: header.message_bytes },
                 endpoint.settings.mtu.packets(header.message_bytes),
             )
+        } else if kind == Kind::Flush {
+            (run_flush(endpoint, keys, header)?, 1)
         } else {
             (self.run_atomic(endpoint, keys, header, payload, sequence)?, 1)
         };
@@ -207,7 +210,7 @@ impl Replies {
             Kind::CompareSwap | Kind::FetchAdd => {
                 Content::Word(self.results.iter().find(|(done, _)| *done == sequence).ok_or(STALE)?.1)
             }
-            Kind::AtomicWrite => Content::Memory { at, bytes: 0 },
+            Kind::AtomicWrite | Kind::Flush => Content::Memory { at, bytes: 0 },
             _ => return Err(STALE),
         };
         let current = self.queue.front().map_or(self.sent_until, |reply| reply.sequence);
@@ -360,4 +363,23 @@ impl Replies {
             self.gap.0 -= self.gap.0.div_ceil(4096);
         }
     }
+}
+
+/// Every earlier WRITE has been copied into place, so only this core's store buffer is left to drain.
+fn run_flush(endpoint: &Endpoint, keys: &Keys, header: &Header) -> Result<Content, Rejected> {
+    let Header { feth, remote: at, message_bytes, .. } = *header;
+    if !feth.is_valid() {
+        return Err(Rejected::invalid("it is a FLUSH whose placement or selectivity is reserved"));
+    }
+    if feth.has(Feth::PERSISTENT) {
+        return Err(denied(AccessError::NotPersistent { key: at.key }));
+    }
+    if feth.has(Feth::WHOLE_REGION) {
+        authorize(endpoint, keys, at, 0, Access::REMOTE_FLUSH)?;
+        keys.check_key(endpoint.identity, at.key, Access::REMOTE_FLUSH).map_err(denied)?;
+    } else {
+        authorize(endpoint, keys, at, message_bytes, Access::REMOTE_FLUSH)?;
+    }
+    fence(Ordering::SeqCst);
+    Ok(Content::Memory { at, bytes: 0 })
 }

@@ -13,6 +13,7 @@ use xroce_share::Group;
 
 use super::limits::{Quotas, claim_memory};
 use super::link::Link;
+use super::moderator::Moderator;
 use super::multicast::Groups;
 use super::port::PortState;
 use crate::error::Explain;
@@ -29,6 +30,7 @@ pub(crate) struct Adapter {
     pub keys: Mutex<KeySource>,
     pub quotas: Arc<Quotas>,
     groups: Groups,
+    pub moderator: Moderator,
     pub config: Config,
 }
 
@@ -78,6 +80,7 @@ impl Adapter {
             keys,
             quotas,
             groups,
+            moderator: Moderator::default(),
             config: config.clone(),
         }))
     }

@@ -4,6 +4,7 @@ mod adapter;
 mod gids;
 mod limits;
 mod link;
+mod moderator;
 mod multicast;
 mod port;
 mod report;
@@ -23,6 +24,7 @@ pub use self::gids::{GidEntry, RoceVersion};
 pub use self::limits::Limits;
 pub(crate) use self::limits::{QuotaGuard, Resource, claim_memory, engine_bytes, work_queue_bytes};
 pub(crate) use self::link::Link;
+pub(crate) use self::moderator::Period;
 pub use self::port::PortStatus;
 pub use self::report::PathReport;
 use crate::error::Explain;
@@ -170,7 +172,7 @@ impl Device {
                 // Any stranger can fail a receive of queue pair 1, and the application has no part in it.
                 Notice::Fault(fault) if fault.queue_pair == crate::Qpn::MANAGEMENT => {}
                 Notice::Fault(fault) => diagnostics::say(fault),
-                Notice::Completion => {}
+                Notice::Completion | Notice::Held => {}
             }
         })
     }

@@ -21,6 +21,15 @@ pub struct RawRegion {
     _quota: QuotaGuard,
 }
 
+/// When a region's pages are faulted in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Paging {
+    /// As it is registered.
+    AtOnce,
+    /// At each access, which reaches whatever is mapped then.
+    OnDemand,
+}
+
 /// A region that the workers know, and its pages if the device locks them.
 type Registration = (Arc<Region>, PageLock);
 
@@ -40,21 +49,36 @@ impl ProtectionDomain {
         start: u64,
         access: Access,
     ) -> Result<RawRegion> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.register_paged(memory, bytes, start, (access, Paging::AtOnce)) }
+    }
+
+    /// # Safety
+    /// As for [`register_raw`](Self::register_raw), but memory that is paged on demand need not be mapped if the
+    /// process's handler of faults [recovers](xroce_datapath::memory::recover).
+    #[doc(hidden)]
+    pub unsafe fn register_paged(
+        &self,
+        memory: *mut u8,
+        bytes: usize,
+        start: u64,
+        terms: (Access, Paging),
+    ) -> Result<RawRegion> {
         let quota = self.device().adapter.quotas.take(self.charge(Resource::Region))?;
         // SAFETY: passed on to the caller.
-        let (region, pages) = unsafe { self.add_borrowed(None, memory, bytes, start, access) }?;
+        let (region, pages) = unsafe { self.add_borrowed(None, memory, bytes, start, terms) }?;
         Ok(RawRegion { region, pages, domain: self.clone(), _quota: quota })
     }
 
     /// # Safety
-    /// As for [`register_raw`](Self::register_raw).
+    /// As for [`register_paged`](Self::register_paged).
     unsafe fn add_borrowed(
         &self,
         key: Option<u32>,
         memory: *mut u8,
         bytes: usize,
         start: u64,
-        access: Access,
+        (access, paging): (Access, Paging),
     ) -> Result<Registration> {
         check(bytes, start, access)?;
         let end = memory.addr().checked_add(bytes).ok_or_else(|| {
@@ -63,6 +87,14 @@ impl ProtectionDomain {
                 format!("cannot register {bytes} bytes at {memory:p}: they run past the end of memory"),
             )
         })?;
+        // SAFETY: the caller keeps the memory valid until its `RawRegion` has revoked the key.
+        let region = |key, start| unsafe { Region::borrowing(memory, bytes, key, self.id(), access, start) };
+        if paging == Paging::OnDemand {
+            return Ok((
+                self.add(key, start, access, |key, start| region(key, start).on_demand()),
+                PageLock::default(),
+            ));
+        }
         let pages = self.take_pages(memory.addr()..end, access)?;
         let backing = Backing::of(memory.addr()..end).map_err(|_| {
             Error::new(
@@ -70,11 +102,7 @@ impl ProtectionDomain {
                 format!("there is no memory to keep track of {bytes} bytes; free some"),
             )
         })?;
-        let region = |key, start| {
-            // SAFETY: the caller keeps the memory valid until its `RawRegion` has revoked the key.
-            unsafe { Region::borrowing(memory, bytes, key, self.id(), access, start) }.backed_by(backing)
-        };
-        Ok((self.add(key, start, access, region), pages))
+        Ok((self.add(key, start, access, |key, start| region(key, start).backed_by(backing)), pages))
     }
 
     pub(super) fn register_buffer(&self, buffer: &Buffer, start: u64, access: Access) -> Result<RawRegion> {
@@ -183,7 +211,22 @@ impl RawRegion {
         access: Access,
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
-        self.replace(domain, |key| unsafe { domain.add_borrowed(Some(key), memory, bytes, start, access) })
+        unsafe { self.reregister_paged(domain, memory, bytes, start, (access, Paging::AtOnce)) }
+    }
+
+    /// # Safety
+    /// As for [`ProtectionDomain::register_paged`].
+    #[doc(hidden)]
+    pub unsafe fn reregister_paged(
+        &mut self,
+        domain: &ProtectionDomain,
+        memory: *mut u8,
+        bytes: usize,
+        start: u64,
+        terms: (Access, Paging),
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        self.replace(domain, |key| unsafe { domain.add_borrowed(Some(key), memory, bytes, start, terms) })
     }
 
     pub(super) fn reregister_buffer(

@@ -94,7 +94,8 @@ impl QueuePair {
                 adapter.port.check_route_mtu(mtu, &resolved.route, address.destination.ip())?;
                 let mut path = resolved.wait()?.path;
                 let addressing = *path.envelope.addressing();
-                if adapter.config.dcqcn.is_some() && addressing.framing != Framing::Grh {
+                if adapter.config.dcqcn.is_some() && !old.forgoes_dcqcn && addressing.framing != Framing::Grh
+                {
                     path.envelope = path.envelope.remarked(addressing.traffic_class | ECN_CAPABLE, None);
                 }
                 Some(Arc::new(path))
@@ -103,6 +104,7 @@ impl QueuePair {
         };
         Ok(Settings {
             blocks_own_multicast: self.0.options.blocks_own_multicast,
+            forgoes_dcqcn: old.forgoes_dcqcn,
             access: given.access.unwrap_or(old.access),
             queue_key: given.queue_key.unwrap_or(old.queue_key),
             path,
@@ -154,6 +156,20 @@ impl QueuePair {
     #[doc(hidden)]
     pub fn hop_limit(&self) -> Option<u8> {
         self.inspect(|it| Some(it.settings().path.as_ref()?.envelope.addressing().hop_limit))
+    }
+
+    /// Decides whether its next connection takes part in the device's congestion control, as by default and after
+    /// a reset. One that is made already stays as it is.
+    #[doc(hidden)]
+    pub fn allow_congestion_control(&self, is_allowed: bool) {
+        let _transition = self.0.address.lock();
+        self.inspect(move |it| it.forgo_dcqcn(!is_allowed));
+    }
+
+    /// Whether it does.
+    #[doc(hidden)]
+    pub fn has_congestion_control(&self) -> bool {
+        self.device().adapter.config.dcqcn.is_some() && !self.inspect(|it| it.settings().forgoes_dcqcn)
     }
 
     /// Whether it is in SQD with requests still under way.

@@ -4,7 +4,7 @@ use std::ops::RangeBounds;
 
 use xroce_datapath::memory::{Access, Bind, Slice};
 use xroce_datapath::queue::{Flags, Operation};
-use xroce_datapath::wire::{Kind, Qpn, Remote, Trailer};
+use xroce_datapath::wire::{Feth, Kind, Qpn, Remote, Trailer};
 
 use crate::{AddressHandle, FrameBuffer, MemoryRegion};
 
@@ -122,6 +122,18 @@ impl<'a> SendRequest<'a> {
         Self::new(Operation::atomic_write(remote), Data::Word(value))
     }
 
+    /// Completes once earlier WRITEs to this range are visible to every processor of the peer.
+    #[doc(alias = "ibv_wr_flush")]
+    pub fn flush(remote: Remote, bytes: u32) -> Self {
+        Self::flush_as(remote, bytes, Feth(Feth::GLOBAL))
+    }
+
+    /// A FLUSH of any placement and selectivity.
+    #[doc(hidden)]
+    pub fn flush_as(remote: Remote, bytes: u32, feth: Feth) -> Self {
+        Self::new(Operation::flush(remote, bytes, feth), &[])
+    }
+
     /// Opens the window with this [key](crate::MemoryWindow::key) onto a range of a region that has
     /// `BIND_WINDOW`. Panics if the range reaches outside the region.
     pub fn bind(key: u32, region: &MemoryRegion, range: impl RangeBounds<usize>, access: Access) -> Self {
@@ -143,7 +155,8 @@ impl<'a> SendRequest<'a> {
     #[doc(hidden)]
     #[inline]
     pub fn with_data(self, data: Data<'a>) -> Self {
-        let takes_data = !matches!(self.operation.opcode.kind, Kind::Unsupported | Kind::AtomicWrite);
+        let takes_data =
+            !matches!(self.operation.opcode.kind, Kind::Unsupported | Kind::AtomicWrite | Kind::Flush);
         Self { data: if takes_data { data } else { self.data }, ..self }
     }
 

@@ -25,6 +25,7 @@ enum Verb {
     CompareSwap { compare: u64, swap: u64 },
     FetchAdd(u64),
     AtomicWrite(u64),
+    Flush,
 }
 
 struct Planned {
@@ -82,12 +83,13 @@ impl Model {
     fn plan(&mut self, random: &mut Rng, id: u64, mtu: usize) -> Planned {
         let word_at = 8 * random.usize(..4);
         let found = u64::from_ne_bytes(*self.remote[word_at..].first_chunk().unwrap());
-        let verb = match random.u8(..12) {
+        let verb = match random.u8(..13) {
             0..3 => Verb::Send,
             3..6 => Verb::Write,
             6..9 => Verb::Read,
             9 => Verb::CompareSwap { compare: found ^ random.u64(..2), swap: random.u64(..) },
             10 => Verb::FetchAdd(random.u64(..)),
+            11 => Verb::Flush,
             _ => Verb::AtomicWrite(random.u64(..)),
         };
         let sized = matches!(verb, Verb::Send | Verb::Write | Verb::Read);
@@ -141,6 +143,7 @@ impl Model {
             ),
             Verb::FetchAdd(add) => (CompletionKind::FetchAdd, word().wrapping_add(add).to_ne_bytes().into()),
             Verb::AtomicWrite(value) => (CompletionKind::AtomicWrite, value.to_ne_bytes().into()),
+            Verb::Flush => (CompletionKind::Flush, found.clone()),
         };
         self.remote[there.clone()].copy_from_slice(&stored);
         self.completions.extend(planned.signaled.then_some((planned.id, kind)));
@@ -150,7 +153,7 @@ impl Model {
             Verb::Write if planned.immediate.is_some() => {
                 self.deliveries.push_back(delivery(CompletionKind::ReceiveWrite, Vec::new()));
             }
-            Verb::Write | Verb::AtomicWrite(_) => {}
+            Verb::Write | Verb::AtomicWrite(_) | Verb::Flush => {}
             Verb::Read | Verb::CompareSwap { .. } | Verb::FetchAdd(_) => {
                 planned
                     .pieces
@@ -216,6 +219,7 @@ impl Stream {
             }
             (Verb::FetchAdd(add), _) => SendRequest::fetch_add(data, remote, add),
             (Verb::AtomicWrite(value), _) => SendRequest::atomic_write(value, remote),
+            (Verb::Flush, _) => SendRequest::flush(remote, 8),
         };
         let request = if planned.signaled { request.signaled() } else { request };
         let request = if planned.fenced { request.fenced() } else { request };

@@ -68,3 +68,20 @@ cases! {
     "port_events" => every_context_hears_of_a_link_flap,
     "limits" => queue_sizes_work_at_their_limits_and_are_refused_beyond,
 }
+
+cases! {
+    lone_case("optional"):
+    "timestamps" => a_timestamp_tells_when_a_request_completed,
+    "moderation" => a_moderated_event_waits_for_its_count_or_its_period,
+    "parent_domain" => a_parent_domain_shares_its_keys_and_holds_its_parts,
+    "device_memory" => device_memory_is_reached_by_copies_and_by_peers,
+    "on_demand" => a_region_that_is_paged_on_demand_follows_its_mappings,
+    "implicit" => an_implicit_region_reaches_all_that_is_mapped_and_survives_the_rest,
+    "prefetch" => advice_faults_in_exactly_the_pages_that_it_names,
+    "ece" => ece_accepts_only_its_own_option_and_only_before_connecting,
+}
+
+cases! {
+    two_ended_case("optional"):
+    "flush" => a_flush_makes_writes_visible_and_never_persistent,
+}

@@ -6,6 +6,7 @@ pub(crate) mod system;
 #[macro_use]
 mod export;
 mod argument;
+mod later;
 mod outcome;
 mod wait;
 
@@ -22,4 +23,5 @@ pub(crate) use wait::{Attempt, GONE, Waitable, block_on};
 #[allow(unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub(crate) mod sys {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+    pub(crate) use super::later::*;
 }

@@ -4,7 +4,7 @@ use xroce::{Address, AddressHandle, Device, GRH_BYTES, Gid};
 use xroce_datapath::queue::SL_UDP_OVER_IPV4;
 
 use super::context::Context;
-use super::memory::Pd;
+use super::domain::Pd;
 use super::object::{Doomed, Object};
 use super::query::check_port;
 use super::rates;

@@ -4,7 +4,8 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::memory::{Pd, register};
+use super::domain::Pd;
+use super::memory::register;
 use crate::abi::sys::{ibv_device, ibv_mr, ibv_pd};
 use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, system};
 

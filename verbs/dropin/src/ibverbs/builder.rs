@@ -8,6 +8,7 @@
 use std::ffi::c_void;
 
 use xroce::{Data, Qpn, Remote, Service, Slice, WindowType};
+use xroce_datapath::wire::Feth;
 
 use super::address::Ah;
 use super::draft::{Draft, Request, join, no_operation};
@@ -27,14 +28,13 @@ pub(super) fn operations(service: Service) -> u64 {
         | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
         | IBV_QP_EX_WITH_BIND_MW
         | IBV_QP_EX_WITH_LOCAL_INV;
-    #[cfg(not(has_atomic_write))]
-    const IBV_QP_EX_WITH_ATOMIC_WRITE: u32 = 0;
     const RELIABLE: u32 = CONNECTED
         | IBV_QP_EX_WITH_SEND_WITH_INV
         | IBV_QP_EX_WITH_RDMA_READ
         | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
         | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
-        | IBV_QP_EX_WITH_ATOMIC_WRITE;
+        | IBV_QP_EX_WITH_ATOMIC_WRITE
+        | IBV_QP_EX_WITH_FLUSH;
     u64::from(match service {
         Service::ReliableConnected => RELIABLE,
         Service::UnreliableConnected => CONNECTED,
@@ -89,6 +89,19 @@ unsafe fn set_inline(qp: &Qp, buffers: Result<&[ibv_data_buf]>) -> Result<()> {
     })
 }
 
+fn flush(remote: Remote, length: usize, placement: u8, level: u8) -> Result<Request> {
+    let feth = Feth(placement | level << 4);
+    if placement >= 1 << 4 || level >= 1 << 2 || !feth.is_valid() {
+        return Err(Errno::INVALID.because(format_args!(
+            "a FLUSH has no type {placement} with level {level}; use the IBV_FLUSH_* values"
+        )));
+    }
+    let bytes = u32::try_from(if feth.has(Feth::WHOLE_REGION) { 0 } else { length }).map_err(|_| {
+        Errno::INVALID.because("a FLUSH cannot name a range of 4 GiB or more; use IBV_FLUSH_MR")
+    })?;
+    Ok(Request::flush_as(remote, bytes, feth))
+}
+
 /// Ends the batch: with `keep`, and no error so far, its requests start.
 #[inline]
 fn finish(qp: &Qp, keep: bool) -> Result<()> {
@@ -106,11 +119,11 @@ fn finish(qp: &Qp, keep: bool) -> Result<()> {
 
 /// Defines the calls, and the table that holds them under the same names.
 macro_rules! calls {
-    ($($(#[$condition:meta])? fn $name:ident $parameters:tt -> $convention:ty $body:block)*) => {
-        callback! { $($(#[$condition])? fn $name $parameters -> $convention $body)* }
+    ($(fn $name:ident $parameters:tt -> $convention:ty $body:block)*) => {
+        callback! { $(fn $name $parameters -> $convention $body)* }
 
         pub(super) fn table() -> ibv_qp_ex {
-            ibv_qp_ex { $($(#[$condition])? $name: Some($name),)* ..Default::default() }
+            ibv_qp_ex { $($name: Some($name),)* ..Default::default() }
         }
     };
 }
@@ -166,13 +179,16 @@ calls! {
         begin(qp, || Ok(Request::fetch_add(NO_DATA, Remote { address, key }, add)))
     }
 
-    #[cfg(has_atomic_write)]
     fn wr_atomic_write(qp: &Qp, key: u32, address: u64, word: *const c_void) -> () {
         begin(qp, || {
             // SAFETY: the word is readable, or null.
             let word = unsafe { word.cast::<[u8; 8]>().as_ref() }.ok_or(Errno::INVALID)?;
             Ok(Request::atomic_write(u64::from_ne_bytes(*word), Remote { address, key }))
         })
+    }
+
+    fn wr_flush(qp: &Qp, key: u32, address: u64, length: usize, placement: u8, level: u8) -> () {
+        begin(qp, || flush(Remote { address, key }, length, placement, level))
     }
 
     fn wr_local_inv(qp: &Qp, key: u32) -> () {

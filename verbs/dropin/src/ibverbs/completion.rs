@@ -5,13 +5,15 @@ use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
 
-use xroce::{Completion, CompletionChannel, CompletionQueue};
+use xroce::{Completion, CompletionChannel, CompletionQueue, Device, ProtectionDomain};
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::context::Context;
+use super::domain::Pd;
 use super::object::{Doomed, Object};
-use super::sizes;
+use super::{clock, sizes};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrMinusOne, OrZero, Pointee, Result, Waitable};
 
@@ -34,12 +36,14 @@ pub(crate) struct Queue {
     /// Held from `ibv_start_poll` to `ibv_end_poll`, by way of `cursor`.
     turn: Mutex<()>,
     cursor: UnsafeCell<Cursor>,
+    _parent: Option<ProtectionDomain>,
 }
 
 #[derive(Default)]
 struct Cursor {
     turn: Option<MutexGuard<'static, ()>>,
     current: ibv_wc,
+    timestamp: Option<u64>,
 }
 
 // SAFETY: only the thread that holds `turn` touches the cursor, and it is the one that lets go.
@@ -71,7 +75,9 @@ impl Cq {
     /// Makes the next completion the current one.
     #[inline]
     fn advance(&self, cursor: &mut Cursor) -> Result<()> {
-        if self.completions.poll_each(1, |completion| cursor.current = work_completion(completion))? == 0 {
+        let take =
+            |it: Completion| (cursor.timestamp, cursor.current) = (it.timestamp(), work_completion(it));
+        if self.completions.poll_each(1, take)? == 0 {
             return Err(Errno(libc::ENOENT));
         }
         self.write(|c| (c.wr_id, c.status) = (cursor.current.wr_id, cursor.current.status));
@@ -106,12 +112,20 @@ pub(super) fn vectors() -> u32 {
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as u32
 }
 
+/// What only `ibv_create_cq_ex` can ask for.
+#[derive(Default)]
+struct Extras {
+    has_timestamps: bool,
+    parent: Option<ProtectionDomain>,
+}
+
 fn create(
     context: &Context,
     entries: u32,
     cq_context: *mut c_void,
     channel: Option<&Channel>,
     vector: u32,
+    Extras { has_timestamps, parent }: Extras,
 ) -> Result<*mut ibv_cq_ex> {
     let vectors = context.vectors();
     if vector >= vectors {
@@ -124,11 +138,11 @@ fn create(
         );
     }
     context.create(|tag| {
-        let completions = context.device.create_completion_queue_with(
-            sizes::completions(entries),
-            channel.map(|it| &**it),
-            tag,
-        )?;
+        let create = match has_timestamps {
+            true => Device::create_timed_completion_queue,
+            false => Device::create_completion_queue_with,
+        };
+        let completions = create(&context.device, sizes::completions(entries), channel.map(|it| &**it), tag)?;
         let c = ibv_cq_ex {
             context: context.as_c(),
             channel: channel.map_or(std::ptr::null_mut(), Pointee::as_c),
@@ -139,7 +153,7 @@ fn create(
         };
         // SAFETY: the channel is null or alive.
         unsafe { count_queue(c.channel, 1) };
-        Ok((c, Queue { completions, turn: Mutex::default(), cursor: UnsafeCell::default() }))
+        Ok((c, Queue { completions, turn: Mutex::default(), cursor: UnsafeCell::default(), _parent: parent }))
     })
 }
 
@@ -173,7 +187,7 @@ export! {
         channel: Option<&Channel>,
         vector: c_int,
     ) -> *mut ibv_cq {
-        Ok(create(context, entries.max(0) as u32, cq_context, channel, vector as u32)?.cast())
+        Ok(create(context, entries.max(0) as u32, cq_context, channel, vector as u32, Extras::default())?.cast())
     }
 
     fn ibv_resize_cq(cq: &Cq, entries: c_int) -> Code {
@@ -194,17 +208,33 @@ export! {
 
 callback! {
     pub(super) fn create_cq_ex(context: &Context, wanted: &ibv_cq_init_attr_ex) -> *mut ibv_cq_ex {
-        let flags = if wanted.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { wanted.flags } else { 0 };
-        // Programs ask for timestamps and the like, and then again without.
-        if wanted.wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS) != 0
-            || wanted.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS != 0
+        const TIMESTAMPS: u32 = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+        let has = |flag| wanted.comp_mask & flag != 0;
+        let flags = if has(IBV_CQ_INIT_ATTR_MASK_FLAGS) { wanted.flags } else { 0 };
+        // Programs ask for flow tags and the like, and then again without.
+        if wanted.wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS | TIMESTAMPS) != 0
+            || has(!(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
             || flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
         {
             return Err(Errno::UNSUPPORTED);
         }
         // SAFETY: the channel is null or the program's live one.
         let channel = unsafe { Option::from_c(wanted.channel) }?;
-        create(context, wanted.cqe, wanted.cq_context, channel, wanted.comp_vector)
+        // SAFETY: so is the domain, if the mask names it.
+        let parent = has(IBV_CQ_INIT_ATTR_MASK_PD).then(|| unsafe { <&Pd>::from_c(wanted.parent_domain) }?.as_parent());
+        let extras = Extras { has_timestamps: wanted.wc_flags & u64::from(TIMESTAMPS) != 0, parent: parent.transpose()? };
+        create(context, wanted.cqe, wanted.cq_context, channel, wanted.comp_vector, extras)
+    }
+
+    pub(super) fn modify_cq(cq: *mut ibv_cq, wanted: &mut ibv_modify_cq_attr) -> Code {
+        if wanted.attr_mask != IBV_CQ_ATTR_MODERATE {
+            return Err(Errno::INVALID.because("only a queue's moderation can change; set IBV_CQ_ATTR_MODERATE alone"));
+        }
+        let ibv_moderate_cq { cq_count, cq_period } = wanted.moderate;
+        // With no count, the period alone decides.
+        let entries = if cq_count == 0 { u32::MAX } else { cq_count.into() };
+        // SAFETY: the queue is alive.
+        Ok(unsafe { Cq::from_classic(cq) }?.completions.moderate(entries, Duration::from_micros(cq_period.into()))?)
     }
 
     pub(super) fn poll_cq(cq: *mut ibv_cq, room: c_int, target: *mut ibv_wc) -> OrMinusOne {
@@ -244,6 +274,16 @@ callback! {
         unsafe { cq.with_cursor(|cursor| cq.advance(cursor)) }
     }
 
+    fn read_completion_ts(cq: &Cq) -> OrZero<u64> {
+        // SAFETY: the program has the turn.
+        Ok(unsafe { cq.with_cursor(|cursor| cursor.timestamp) }.unwrap_or(0))
+    }
+
+    fn read_completion_wallclock_ns(cq: &Cq) -> OrZero<u64> {
+        // SAFETY: the program has the turn.
+        Ok(unsafe { cq.with_cursor(|cursor| cursor.timestamp) }.map_or(0, clock::wall_time))
+    }
+
     fn end_poll(cq: &Cq) -> () {
         // SAFETY: the program has the turn, which ends only after the cursor is let go.
         drop(unsafe { cq.with_cursor(|cursor| cursor.turn.take()) });
@@ -266,6 +306,8 @@ macro_rules! readers {
                 start_poll: Some(start_poll),
                 next_poll: Some(next_poll),
                 end_poll: Some(end_poll),
+                read_completion_ts: Some(read_completion_ts),
+                read_completion_wallclock_ns: Some(read_completion_wallclock_ns),
                 $($name: Some($name),)*
                 ..Default::default()
             }

@@ -69,6 +69,16 @@ impl Context {
         })
     }
 
+    /// For the few calls that work in a forked child too.
+    ///
+    /// # Safety
+    ///
+    /// The pointer must be null or to a context that stays open for `'a`.
+    pub(super) unsafe fn even_if_inherited<'a>(context: *mut ibv_context) -> Result<&'a Self> {
+        // SAFETY: as the caller promises.
+        (!context.is_null()).then(|| unsafe { &*context.byte_sub(Self::OFFSET).cast() }).ok_or(Errno::INVALID)
+    }
+
     pub(super) fn vectors(&self) -> u32 {
         // SAFETY: nothing writes the struct.
         unsafe { (*self.c.get()).context.num_comp_vectors as u32 }

@@ -1,24 +1,29 @@
-//! Protection domains, memory regions and memory windows.
+//! Memory regions and memory windows.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
-use xroce::{Access, MemoryWindow, ProtectionDomain, RawRegion, WindowType};
+use xroce::{Access, MemoryWindow, Paging, RawRegion, WindowType};
 use xroce_datapath::sync::Mutex;
 
-use super::context::Context;
+use super::domain::Pd;
 use super::object::{Doomed, Object};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, MinusOne, Pointee, Result};
-use crate::watch::Watch;
+use crate::watch::{Watch, survive_faults};
 
-pub(crate) type Pd = Object<ibv_pd, ProtectionDomain>;
 pub(crate) type Mr = Object<ibv_mr, Mutex<Registration>>;
 pub(crate) type Mw = Object<ibv_mw, MemoryWindow>;
 
-/// The key is revoked before the watch ends.
+/// The key is revoked before its memory is let go.
 pub(crate) struct Registration {
     region: RawRegion,
-    watch: Watch,
+    memory: Memory,
+}
+
+pub(super) enum Memory {
+    Program { _watch: Watch },
+    Device { _buffer: Arc<dyn Send + Sync> },
 }
 
 /// Flags that only advise a device, such as relaxed ordering.
@@ -31,18 +36,36 @@ const _: () = assert!(
         && Access::REMOTE_ATOMIC.bits() == IBV_ACCESS_REMOTE_ATOMIC
         && Access::BIND_WINDOW.bits() == IBV_ACCESS_MW_BIND
         && Access::ZERO_BASED.bits() == IBV_ACCESS_ZERO_BASED
+        && Access::REMOTE_FLUSH.bits() == IBV_ACCESS_FLUSH_GLOBAL
 );
 
 pub(super) fn access(flags: u32) -> Result<Access> {
-    if flags & IBV_ACCESS_ON_DEMAND != 0 {
-        // Programs try it, and then register in the ordinary way.
-        return Err(Errno::UNSUPPORTED);
+    if flags & IBV_ACCESS_FLUSH_PERSISTENT != 0 {
+        return Err(Errno::UNSUPPORTED
+            .because("a FLUSH makes no memory persistent; leave IBV_ACCESS_FLUSH_PERSISTENT out"));
     }
     Access::from_bits(flags & !HINTS).ok_or_else(|| {
         let unknown = flags & !HINTS & !Access::all().bits();
         // Those below have a meaning in some release of the headers.
         Errno(if unknown < 1 << 10 { libc::EOPNOTSUPP } else { libc::EINVAL })
             .because(format_args!("access flags {unknown:#x} are not supported; leave them out"))
+    })
+}
+
+fn terms(flags: u32) -> Result<(Access, Paging)> {
+    let paging = if flags & IBV_ACCESS_ON_DEMAND != 0 { Paging::OnDemand } else { Paging::AtOnce };
+    Ok((access(flags & !IBV_ACCESS_ON_DEMAND)?, paging))
+}
+
+/// Gives the program a region, whose first byte it knows as `addr`.
+pub(super) fn create(pd: &Pd, addr: *mut c_void, region: RawRegion, memory: Memory) -> Result<*mut ibv_mr> {
+    pd.context.create(|tag| {
+        let (context, handle, key) = (pd.context.as_c(), tag as u32, region.key());
+        let length = region.shared().length() as usize;
+        Ok((
+            ibv_mr { context, pd: pd.as_c(), addr, length, handle, lkey: key, rkey: key },
+            Mutex::new(Registration { region, memory }),
+        ))
     })
 }
 
@@ -53,29 +76,15 @@ pub(super) fn register(
     start: u64,
     flags: u32,
 ) -> Result<*mut ibv_mr> {
-    pd.context.create(|tag| {
-        // SAFETY: the program expects the device to touch the memory, and the watch sees it go.
-        let region = unsafe { pd.register_raw(addr.cast(), length, start, access(flags)?) }?;
-        let (context, handle, key) = (pd.context.as_c(), tag as u32, region.key());
-        Ok((
-            ibv_mr { context, pd: pd.as_c(), addr, length, handle, lkey: key, rkey: key },
-            Mutex::new(Registration { watch: Watch::new(region.shared()), region }),
-        ))
-    })
+    survive_faults();
+    // SAFETY: the program expects the device to touch the memory, and the watch or a fault tells that it has gone.
+    let region = unsafe { pd.register_paged(addr.cast(), length, start, terms(flags)?) }?;
+    let memory = Memory::Program { _watch: Watch::new(region.shared()) };
+    create(pd, addr, region, memory)
 }
 
 export! {
     "IBVERBS_1.1":
-
-    fn ibv_alloc_pd(context: &Context) -> *mut ibv_pd {
-        context.create(|tag| {
-            Ok((ibv_pd { context: context.as_c(), handle: tag as u32 }, context.device.create_domain()?))
-        })
-    }
-
-    fn ibv_dealloc_pd(pd: Doomed<Pd>) -> Code {
-        pd.destroy(|domain| domain.is_in_use())
-    }
 
     fn ibv_reg_mr(pd: &Pd, address: *mut c_void, length: usize, flags: u32) -> *mut ibv_mr {
         register(pd, address, length, address.addr() as u64, flags)
@@ -104,9 +113,12 @@ export! {
             return Err(Errno::INVALID.because("new rights need IBV_REREG_MR_CHANGE_ACCESS; set it, or pass 0"));
         }
         let (mut registration, old) = (mr.lock(), mr.read(|c| *c));
-        let Registration { region, watch } = &mut *registration;
+        let Registration { region, memory: memory @ Memory::Program { .. } } = &mut *registration else {
+            return Err(Errno::UNSUPPORTED.because("a region of device memory cannot change; register it anew"));
+        };
+        let paging = if region.shared().is_on_demand { Paging::OnDemand } else { Paging::AtOnce };
         let pd = if has(IBV_REREG_MR_CHANGE_PD) { pd } else { old.pd };
-        let access = if has(IBV_REREG_MR_CHANGE_ACCESS) { access(flags)? } else { region.access() };
+        let terms = if has(IBV_REREG_MR_CHANGE_ACCESS) { terms(flags)? } else { (region.access(), paging) };
         let (addr, length, start) = match changes & IBV_REREG_MR_CHANGE_TRANSLATION {
             0 if !region.shared().backing.is_whole() => {
                 return Err(Errno(libc::EFAULT)
@@ -117,8 +129,8 @@ export! {
             _ => (address, length, address.addr() as u64),
         };
         // SAFETY: the domain is the program's live one, and the memory is as for `register`.
-        unsafe { region.reregister(<&Pd>::from_c(pd)?, addr.cast(), length, start, access) }?;
-        *watch = Watch::new(region.shared());
+        unsafe { region.reregister_paged(<&Pd>::from_c(pd)?, addr.cast(), length, start, terms) }?;
+        *memory = Memory::Program { _watch: Watch::new(region.shared()) };
         mr.write(|c| *c = ibv_mr { pd, addr, length, ..old });
         Ok(())
     }

@@ -76,11 +76,17 @@ macro_rules! named {
 
 named!(ibv_ah ibv_cq_ex ibv_mr ibv_mw ibv_pd ibv_qp_ex.qp_base ibv_srq);
 
-impl Named for ibv_comp_channel {
-    fn name(&self) -> (*mut ibv_context, Option<u32>) {
-        (self.context, None)
-    }
+macro_rules! without_handle {
+    ($($type:ident)*) => {$(
+        impl Named for $type {
+            fn name(&self) -> (*mut ibv_context, Option<u32>) {
+                (self.context, None)
+            }
+        }
+    )*};
 }
+
+without_handle!(ibv_comp_channel ibv_td);
 
 impl<C: Named, T> Pointee for Object<C, T> {
     type C = C;

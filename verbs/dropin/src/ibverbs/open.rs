@@ -8,7 +8,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::context::{Context, Opener};
 use super::device::Listing;
-use super::{completion, memory, newer, post, query, queue_pair};
+use super::{clock, completion, device_memory, domain, memory, newer, on_demand, post, query, queue_pair};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, Waitable};
 use crate::process;
@@ -31,6 +31,15 @@ impl Context {
             query_port: Some(query::query_port),
             query_device_ex: Some(query::query_device_ex),
             create_cq_ex: Some(completion::create_cq_ex),
+            modify_cq: Some(completion::modify_cq),
+            query_rt_values: Some(clock::query_rt_values),
+            alloc_td: Some(domain::alloc_td),
+            dealloc_td: Some(domain::dealloc_td),
+            alloc_parent_domain: Some(domain::alloc_parent_domain),
+            alloc_dm: Some(device_memory::alloc_dm),
+            free_dm: Some(device_memory::free_dm),
+            reg_dm_mr: Some(device_memory::reg_dm_mr),
+            advise_mr: Some(on_demand::advise_mr),
             create_qp_ex: Some(queue_pair::create_qp_ex),
             modify_qp_rate_limit: Some(queue_pair::modify_qp_rate_limit),
             priv_: newer::table(),

@@ -142,7 +142,6 @@ unsafe fn operation<'a>(request: &ibv_send_wr, data: Data<'a>) -> Result<SendReq
                 SendRequest::compare_swap(data, word(), operands.atomic.compare_add, operands.atomic.swap)
             }
             IBV_WR_ATOMIC_FETCH_AND_ADD => SendRequest::fetch_add(data, word(), operands.atomic.compare_add),
-            #[cfg(has_atomic_write)]
             IBV_WR_ATOMIC_WRITE => SendRequest::atomic_write(inline_word(data)?, remote()),
             IBV_WR_LOCAL_INV => SendRequest::invalidate(trailer.invalidate_rkey),
             IBV_WR_BIND_MW => {
@@ -158,7 +157,6 @@ unsafe fn operation<'a>(request: &ibv_send_wr, data: Data<'a>) -> Result<SendReq
     }
 }
 
-#[cfg(has_atomic_write)]
 fn inline_word(data: Data<'_>) -> Result<u64> {
     match data {
         Data::Inline(bytes) => bytes.try_into().ok().map(u64::from_ne_bytes),

@@ -4,17 +4,19 @@ use std::ffi::c_int;
 use std::fmt::Display;
 use std::mem::offset_of;
 
-use xroce::{Device, GidEntry, RoceVersion};
+use xroce::{Device, GidEntry, Limits, RoceVersion};
 
 use super::context::Context;
+use super::device::ibv_get_device_guid;
+use super::{clock, device_memory, on_demand};
 use crate::abi::sys::*;
-use crate::abi::{Code, Errno, MinusOne, OrMinusErrno, OrMinusOne, Result, copy_prefix, copy_text};
+use crate::abi::{Code, Errno, MinusOne, OrMinusErrno, OrMinusOne, Pointee, Result, copy_prefix, copy_text};
 
 /// The only partition: the default one, with full membership.
 pub(crate) const PARTITION_KEY: u16 = 0xffff;
 pub(crate) const PORT_CAPABILITIES: u32 = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
 /// The identifier that no vendor has. With part 0, programs apply no adapter's special cases.
-const NO_VENDOR: u32 = 0xff_ffff;
+pub(super) const NO_VENDOR: u32 = 0xff_ffff;
 
 const CAPABILITIES: ibv_device_cap_flags = IBV_DEVICE_UD_AV_PORT_ENFORCE
     | IBV_DEVICE_CURR_QP_STATE_MOD
@@ -46,8 +48,13 @@ pub(super) fn check_port(port: impl Into<u32> + Display + Copy) -> Result<()> {
     }
 }
 
-fn device_attributes(device: &Device) -> ibv_device_attr {
-    let (limits, guid) = (device.limits(), device.port().guid().to_be());
+fn device_attributes(context: &Context) -> ibv_device_attr {
+    let limits = Limits::DEVICE;
+    let guid = match context.device.is_inherited() {
+        // SAFETY: a context names its device. The parent's port is behind a lock that a child must not take.
+        true => unsafe { ibv_get_device_guid((*context.as_c()).device) },
+        false => context.device.port().guid().to_be(),
+    };
     let mut attributes = ibv_device_attr {
         node_guid: guid,
         sys_image_guid: guid,
@@ -135,14 +142,21 @@ fn check_gid_query(flags: u32, entry_bytes: usize) -> Result<()> {
 }
 
 callback! {
+    /// A forked child may ask too, as it does before it allocates device memory.
     pub(super) fn query_device_ex(
-        context: &Context,
+        context: *mut ibv_context,
         _input: *const ibv_query_device_ex_input,
         target: *mut ibv_device_attr_ex,
         target_bytes: usize,
     ) -> Code {
         let attributes = ibv_device_attr_ex {
-            orig_attr: device_attributes(&context.device),
+            // SAFETY: the context is open.
+            orig_attr: device_attributes(unsafe { Context::even_if_inherited(context) }?),
+            odp_caps: on_demand::capabilities(),
+            completion_timestamp_mask: u64::MAX,
+            hca_core_clock: clock::KILOHERTZ,
+            cq_mod_caps: ibv_cq_moderation_caps { max_cq_count: u16::MAX, max_cq_period: u16::MAX },
+            max_dm_size: device_memory::MAX_BYTES as u64,
             device_cap_flags_ex: CAPABILITIES.into(),
             packet_pacing_caps: ibv_packet_pacing_caps {
                 qp_rate_limit_min: 1,
@@ -172,7 +186,7 @@ export! {
     "IBVERBS_1.1":
 
     fn ibv_query_device(context: &Context, target: &mut ibv_device_attr) -> Code {
-        *target = device_attributes(&context.device);
+        *target = device_attributes(context);
         Ok(())
     }
 

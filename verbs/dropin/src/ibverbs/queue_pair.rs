@@ -7,8 +7,8 @@ use xroce_datapath::sync::Mutex;
 
 use super::completion::Cq;
 use super::context::Context;
+use super::domain::Pd;
 use super::draft::Builder;
-use super::memory::Pd;
 use super::object::Doomed;
 use super::qp::{Qp, Queues};
 use super::shared_receive::Srq;

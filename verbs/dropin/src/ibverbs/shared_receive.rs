@@ -2,7 +2,7 @@
 
 use xroce::SharedReceiveQueue;
 
-use super::memory::Pd;
+use super::domain::Pd;
 use super::object::{Doomed, Object};
 use super::sizes;
 use crate::abi::sys::*;

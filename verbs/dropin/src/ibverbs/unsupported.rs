@@ -28,9 +28,6 @@ unsupported! {
     ibv_qp_attach_comp_cntr ibv_read_comp_cntr ibv_read_err_comp_cntr ibv_set_comp_cntr ibv_set_err_comp_cntr
 }
 
-// Enhanced connection establishment, which negotiates a vendor's own options.
-unsupported!("IBVERBS_1.10" -> Code: ibv_query_ece ibv_set_ece);
-
 // Helpers for code that talks to the kernel's RDMA subsystem.
 deferred! {
     "IBVERBS_1.0" -> (), Errno::UNSUPPORTED;

@@ -14,7 +14,7 @@ use super::twin;
 use crate::abi::{Errno, Pointee, Result, made, sys, system};
 use crate::ibverbs::context::{Context, Opener};
 use crate::ibverbs::device::Listing;
-use crate::ibverbs::memory::ibv_alloc_pd;
+use crate::ibverbs::domain::ibv_alloc_pd;
 use crate::per_process::PerProcess;
 use crate::process;
 

@@ -33,7 +33,8 @@ static CHAINED: [Chained; 2] = [Chained::new(libc::SIGSEGV), Chained::new(libc::
 /// The process that has regions. A child of `vfork` shares these statics, and must leave them alone.
 static INSTALLED_BY: AtomicU32 = AtomicU32::new(0);
 
-pub(super) fn install() {
+/// It must come before a region is registered.
+pub(crate) fn survive_faults() {
     if INSTALLED_BY.swap(std::process::id(), Relaxed) != std::process::id() {
         CHAINED.iter().for_each(Chained::step_in_front);
     }

@@ -37,21 +37,24 @@ use std::sync::Arc;
 
 use xroce_datapath::memory::Region;
 
-pub(crate) use self::faults::unblock_faults;
+pub(crate) use self::faults::{survive_faults, unblock_faults};
 pub(crate) use self::truncation::watch as watch_truncation;
 
 /// Keeps a region under watch until it is dropped.
 pub(crate) struct Watch {
-    _listed: regions::Listed,
+    _listed: Option<regions::Listed>,
 }
 
 impl Watch {
     pub fn new(region: &Arc<Region>) -> Self {
-        faults::install();
+        // One that is paged on demand is meant to reach what lies at its addresses now.
+        if region.is_on_demand {
+            return Self { _listed: None };
+        }
         let listed = regions::Listed::new(region);
         heap::note_region(listed.pages());
         thread_heap::note_region(listed.pages());
         stack::note_region(listed.pages());
-        Self { _listed: listed }
+        Self { _listed: Some(listed) }
     }
 }

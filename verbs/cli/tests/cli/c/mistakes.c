@@ -161,9 +161,8 @@ static void probing(void)
 	shape.cap.max_inline_data = 1 << 20;
 	CHECK(!ibv_create_qp_ex(end.context, &shape));
 	shape = qp_shape(&end);
-	shape.qp_type = IBV_QPT_XRC_SEND;
+	shape.qp_type = IBV_QPT_RAW_PACKET;
 	CHECK(!ibv_create_qp_ex(end.context, &shape));
-	CHECK(!ibv_reg_mr(end.pd, NULL, SIZE_MAX, IBV_ACCESS_ON_DEMAND));
 	EQUAL(errno, EOPNOTSUPP);
 	CHECK(!ibv_reg_dmabuf_mr(end.pd, 0, 4096, 0, -1, 0));
 	OK(ibv_query_port(end.context, 1, &port));
