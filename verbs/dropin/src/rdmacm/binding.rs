@@ -35,7 +35,8 @@ impl CmId {
         self.bind_own(address).or_else(|error| {
             if is_undecided && error.kind() == ErrorKind::AddressNotAvailable {
                 match bind_twin() {
-                    Err(Errno(libc::ENODEV | libc::EADDRNOTAVAIL)) => {}
+                    // The kernel has no device there either.
+                    Err(Errno(code)) if code == error.errno() => {}
                     outcome => return outcome,
                 }
             }

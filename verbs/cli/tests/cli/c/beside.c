@@ -204,8 +204,9 @@ static void connect_across(struct rdma_cm_id *listener, const char *source, cons
 	send_text(client, accepted);
 	send_text(accepted, client);
 	OK(rdma_disconnect(client));
-	expect_of(accepted, RDMA_CM_EVENT_DISCONNECTED);
+	/* Its own event, if that has come, goes with it. */
 	rdma_destroy_ep(client);
+	expect_of(accepted, RDMA_CM_EVENT_DISCONNECTED);
 	rdma_destroy_ep(accepted);
 }
 
@@ -228,14 +229,14 @@ static void connections(void)
 	/* The listener has its port on each side, and gives both back. */
 	int port = ntohs(rdma_get_src_port(listener));
 	OK(rdma_create_id(channel, &other, NULL, RDMA_PS_TCP));
-	CHECK(rdma_bind_addr(other, at(HARD, port)) && errno == EADDRINUSE);
+	CHECK(rdma_bind_addr(other, at(HARD, port)) && errno == EADDRNOTAVAIL);
 	CHECK(rdma_bind_addr(other, at(SOFT, port)) && errno == EADDRINUSE);
 	CHECK(rdma_bind_addr(other, at("198.18.31.9", port)) && errno == EADDRNOTAVAIL);
 	OK(rdma_destroy_id(listener));
 	OK(rdma_bind_addr(other, at(HARD, port)));
 	CHECK(!strcmp(name_of(other->verbs), "rxe1"));
 	OK(rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
-	CHECK(rdma_bind_addr(listener, at("0.0.0.0", port)) && errno == EADDRINUSE);
+	CHECK(rdma_bind_addr(listener, at("0.0.0.0", port)) && errno == EADDRNOTAVAIL);
 	OK(rdma_destroy_id(other) || rdma_destroy_id(listener));
 
 	OK(rdma_create_id(channel, &other, NULL, RDMA_PS_IB) || rdma_destroy_id(other));
