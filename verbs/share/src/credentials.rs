@@ -15,7 +15,7 @@ pub const ROOT: u32 = 0;
 const USUAL_OVERFLOW_UID: u32 = 65534;
 
 /// A process, as it was when it connected or began to listen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Credentials {
     /// 0 if it is outside our PID namespace.
     pub process: u32,
@@ -47,7 +47,8 @@ impl fmt::Display for Credentials {
     }
 }
 
-fn overflow_uid() -> u32 {
+/// The number that the kernel gives to users whom this user namespace does not map.
+pub fn overflow_uid() -> u32 {
     let setting = fs::read_to_string("/proc/sys/kernel/overflowuid").ok();
     setting.and_then(|uid| uid.trim().parse().ok()).unwrap_or(USUAL_OVERFLOW_UID)
 }

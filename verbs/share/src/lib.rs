@@ -48,7 +48,7 @@ mod xdp;
 
 pub use choice::{foresee, program_on};
 pub use cores::is_core_taken;
-pub use credentials::{Credentials, Group, ROOT};
+pub use credentials::{Credentials, Group, ROOT, overflow_uid};
 pub use directory::{BindMode, Cover, ServicePort};
 pub use error::{Error, Result, shortage};
 pub use handle::{GROUP_DELAY, Hold, Share, ShareHandle};

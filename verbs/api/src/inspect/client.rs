@@ -8,12 +8,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{Uid, geteuid};
+use rustix::thread::set_thread_res_uid;
 use xroce_datapath::descriptors;
 use xroce_datapath::link::Tap;
-use xroce_share::Credentials;
+use xroce_share::{Credentials, ROOT};
 
 use super::protocol::{self, Refusal, Reply, Request};
+use super::running::connect;
 use super::{CapturedFrame, RunningDevice, Snapshot};
 use crate::error::Explain;
 use crate::{Error, ErrorKind, Result};
@@ -29,12 +31,6 @@ const CAPTURE_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 const CAPTURE_BATCH_FRAMES: u32 = 1024;
 
 impl RunningDevice {
-    /// Whether the caller is root or the device's own user, as it must be to look inside.
-    pub fn is_accessible(&self) -> bool {
-        let caller = rustix::process::geteuid();
-        caller.is_root() || caller.as_raw() == self.user_id
-    }
-
     /// Its counters now. Fails with [`ErrorKind::NoDevice`] if it has closed.
     pub fn snapshot(&self) -> Result<Snapshot> {
         match self.ask(&Request::Snapshot)? {
@@ -64,14 +60,9 @@ impl RunningDevice {
         }
         let deadline = Instant::now() + ANSWER_TIME;
         let stream = self.connect().map_err(|error| self.failed(&error))?;
-        let listener = Credentials::of(stream.as_fd()).map_err(|error| self.failed(&error))?;
-        if listener.user != Some(self.user_id) {
-            let (name, user) = (self.name(), listener.owner());
-            let message = format!(
-                "socket @{name} is held by {user}, whom it does not name; see `ss -xlp`, and enter its user \
-                 namespace if it has its own"
-            );
-            return Err(Error::new(ErrorKind::PermissionDenied, message));
+        // Anyone may take the name once the device has closed.
+        if Credentials::of(stream.as_fd()).map_err(|error| self.failed(&error))?.user != self.listener.user {
+            return Err(self.failed(&io::ErrorKind::ConnectionRefused.into()));
         }
         // A device that refuses may have closed already, and its reason is still there to read.
         let _ = protocol::write_line(&stream, request);
@@ -86,21 +77,36 @@ impl RunningDevice {
         }
     }
 
-    /// The time limit comes first, since connecting to a stopped process can block too.
+    /// A device in a user namespace cannot tell the host's root from a stranger, so root calls as the device's user.
+    /// The kernel keeps credentials by thread, and records the effective user at `connect`.
     fn connect(&self) -> io::Result<UnixStream> {
-        let socket =
-            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        let stream = UnixStream::from(socket);
-        stream.set_write_timeout(Some(ANSWER_TIME))?;
-        rustix::net::connect(&stream, &SocketAddrUnix::new_abstract_name(self.name().as_bytes())?)?;
-        Ok(stream)
+        let dial = || connect(self.name, Some(ANSWER_TIME));
+        if !geteuid().is_root() || self.user_id == ROOT {
+            return dial();
+        }
+        let dial_as_user = || {
+            // Without CAP_SETUID it stays root, which does for a device in the same namespace.
+            let _ = set_thread_res_uid(None, Uid::from_raw(self.user_id), None);
+            dial()
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, dial_as_user)?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 
     fn refused(&self, refusal: Refusal) -> Error {
         let (kind, why) = match refusal {
+            Refusal::OtherUser if self.is_accessible() => (
+                ErrorKind::PermissionDenied,
+                String::from(
+                    "is in a user namespace that does not know this user; run the tool inside its container, or under \
+                     `podman unshare`",
+                ),
+            ),
             Refusal::OtherUser => (
                 ErrorKind::PermissionDenied,
-                format!("belongs to user {}; run as that user or root", self.user_id),
+                format!("belongs to {}; run as that user or root", self.listener.owner()),
             ),
             Refusal::TooManyClients => (ErrorKind::Busy, "has too many tools connected; stop one".into()),
             Refusal::AlreadyCaptured => {

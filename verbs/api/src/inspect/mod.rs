@@ -1,19 +1,20 @@
 //! Looking into running devices from another process, as `xroce stats` and `xroce capture` do.
 //!
 //! Every device on a network interface listens on a Unix socket in the abstract namespace, so it is
-//! seen only within its network namespace, and is gone with its process. The socket's name says who
-//! holds which interface, and anyone may read that. All else is for the process's own user and root,
+//! seen only within its network namespace, and is gone with its process. Anyone may learn who
+//! holds which interface. All else is for the process's own user, root and the owner of its container,
 //! which both ends check.
 
 mod client;
 mod name;
 mod protocol;
+mod running;
 mod server;
 mod snapshot;
 
 pub use xroce_datapath::link::CapturedFrame;
 
 pub use self::client::{Capture, CaptureStop};
-pub use self::name::{RunningDevice, running_devices};
+pub use self::running::{RunningDevice, running_devices};
 pub(crate) use self::server::Server;
 pub use self::snapshot::{Counts, QueuePairSnapshot, Snapshot, WorkerSnapshot};

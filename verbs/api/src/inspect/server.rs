@@ -19,8 +19,9 @@ use xroce_datapath::reserve::{Claim, start_thread};
 use xroce_datapath::{descriptors, thread};
 use xroce_share::{Credentials, ROOT, refuse_descriptors};
 
+use super::Snapshot;
+use super::name::Name;
 use super::protocol::{self, Refusal, Reply, Request};
-use super::{RunningDevice, Snapshot};
 
 const MAX_CLIENTS: usize = 8;
 const MAX_REQUEST_BYTES: u64 = 256;
@@ -50,16 +51,16 @@ struct Shared {
 
 impl Server {
     pub fn start(interface_index: u32, engine: &Arc<Engine>) -> io::Result<Self> {
-        let device = RunningDevice::new(interface_index);
+        let name = Name::new(interface_index);
         let forks = fork::postpone();
-        let listener = NotInherited::new(UnixListener::bind_addr(&device.address()?)?);
+        let listener = NotInherited::new(UnixListener::bind_addr(&name.address()?)?);
         drop(forks);
         listener.set_nonblocking(true)?;
         refuse_descriptors(&listener);
         let shared = Arc::new(Shared {
             listener,
             engine: Arc::clone(engine),
-            user_id: device.user_id,
+            user_id: name.user_id,
             capturing: AtomicBool::new(false),
             closing_since: OnceLock::new(),
             waker: thread::Waker::new()?,

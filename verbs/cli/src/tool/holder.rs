@@ -27,15 +27,13 @@ impl Holder {
         let links = xroce_netdev::interfaces()?;
         let holder = |running: RunningDevice| {
             let link = links.iter().find(|link| link.ifindex == running.interface_index);
-            let command = std::fs::read(format!("/proc/{}/comm", running.process_id)).ok();
             Self {
                 interface: link
                     .map_or_else(|| format!("if{}", running.interface_index), |link| link.name.clone()),
                 pid: running.process_id,
                 device: running.serial,
                 uid: running.user_id,
-                command: command
-                    .map(|command| String::from_utf8_lossy(command.trim_ascii_end()).into_owned()),
+                command: running.command(),
                 running,
             }
         };

@@ -4,6 +4,7 @@
 mod abi;
 mod beside;
 mod connections;
+mod containers;
 mod debuggers;
 mod doctor;
 mod endings;

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -14,15 +15,15 @@ use crate::endings::outlive;
 use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, library, lone_case, xroce_run};
 
 const GROUP: &str = "61000";
-const IN_GROUP: &str = "--reuid 61001 --regid 61001 --groups 61000";
+pub const IN_GROUP: &str = "--reuid 61001 --regid 61001 --groups 61000";
 const ALSO_IN_GROUP: &str = "--reuid 61003 --regid 61003 --groups 61000";
-const OUTSIDER: &str = "--reuid 61002 --regid 61002 --clear-groups";
+pub const OUTSIDER: &str = "--reuid 61002 --regid 61002 --clear-groups";
 
 /// A copy of xroce that any user can run, wherever the build is.
-struct Installation(TempDir);
+pub struct Installation(TempDir);
 
 impl Installation {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let home = TempDir::new().unwrap();
         fs::set_permissions(home.path(), Permissions::from_mode(0o1777)).unwrap();
         // Another thread's child could inherit a file that this process had open, and keep it from running.
@@ -30,7 +31,11 @@ impl Installation {
         Self(home)
     }
 
-    fn command(&self, namespace: &Namespace, user: &str) -> Command {
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn command(&self, namespace: &Namespace, user: &str) -> Command {
         let mut command = namespace.command("setpriv");
         command.args(user.split(' ')).arg(self.0.path().join("xroce")).env("TMPDIR", self.0.path());
         command
@@ -69,7 +74,7 @@ fn rping_client(command: &mut Command) {
     assert!(pinged.unwrap().succeeded().stdout.contains("rdma-ping-4"));
 }
 
-fn serve(host: &Host) -> Process {
+pub fn serve(host: &Host) -> Process {
     let mut server = Process::spawn(host.command(XROCE).args(["serve", INTERFACE, "--group", GROUP]));
     server.wait_for_line("serving group", LIMIT);
     server
