@@ -203,6 +203,10 @@ pub const OF_PROCESS: &[Setting] = &[
 /// Those that say what to open, and for whom.
 pub const OF_COMMANDS: &[Setting] = &[DEVICES, LIBRARY, GROUP];
 
+/// Not a user's setting: in this, `xroce run` tells the drop-in how MPICH is to start it on other hosts.
+#[doc(hidden)]
+pub const HYDRA_AGENT: &str = "HYDRA_XROCE_AGENT";
+
 /// Variables with the values that a command's flags give them.
 pub type Overrides = [(&'static str, String)];
 

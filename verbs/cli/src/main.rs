@@ -36,6 +36,8 @@ enum Command {
     Serve(serve::Arguments),
     #[command(hide = true)]
     Manual(manual::Arguments),
+    #[command(hide = true)]
+    Rank(run::mpi::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +48,10 @@ fn main() -> ExitCode {
     match command {
         Command::Run(arguments) => {
             let Err(error) = run::execute(&arguments);
+            tool::fail(&error, error.exit_status())
+        }
+        Command::Rank(arguments) => {
+            let Err(error) = run::mpi::execute(&arguments);
             tool::fail(&error, error.exit_status())
         }
         Command::Status(arguments) => tool::finish(status::execute(&arguments)),

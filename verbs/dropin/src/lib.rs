@@ -12,6 +12,8 @@ mod abi;
 mod watch;
 
 mod affinity;
+mod fallback;
+mod hydra;
 mod ibverbs;
 mod last_thread;
 mod per_process;

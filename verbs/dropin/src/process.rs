@@ -92,7 +92,7 @@ extern "C" fn flush() {
     let leave = move || {
         for (_, device) in &devices {
             // Once its workers have answered, they are free to send.
-            device.counters();
+            crate::fallback::note_counters(|| device.counters());
             SECONDS.fetch_add(FLUSH_SECONDS, Ordering::Relaxed);
             device.flush();
             xroce::cm::counters(device);

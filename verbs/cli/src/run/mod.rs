@@ -3,6 +3,7 @@
 //! Everything that the library needs travels in the environment, so the program's children have it too.
 
 mod library;
+pub mod mpi;
 mod settings;
 mod system;
 
@@ -90,7 +91,8 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
         [links.join(library::SONAME)].into_iter().chain(system).map(Into::into).collect();
 
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
-    let error = Command::new(program)
+    let mut command = Command::new(program);
+    command
         .args(rest)
         .env(DEVICES.variable, NamedDevice::format_list(&devices))
         .envs(variables.iter().cloned())
@@ -98,9 +100,9 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
         // A program's own RPATH would win over the search path, and the library must also come before libc.
         .envs([prepend("LD_PRELOAD", preloaded.join(OsStr::new(":")))])
         // AddressSanitizer would refuse to come second. The library passes each call on to it.
-        .envs([prepend("ASAN_OPTIONS", "verify_asan_link_order=0")])
-        .exec();
-    Err(Error::Program(program.clone(), error))
+        .envs([prepend("ASAN_OPTIONS", "verify_asan_link_order=0")]);
+    mpi::prepare(&mut command, library);
+    Err(Error::Program(program.clone(), command.exec()))
 }
 
 /// rustix asks the kernel itself, and so does not see the devices of an `xroce run` around this one.

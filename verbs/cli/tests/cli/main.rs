@@ -13,6 +13,7 @@ mod frameworks;
 mod gvisor;
 mod inspection;
 mod memory;
+mod mpi;
 mod networks;
 mod nics;
 mod old_kernel;

@@ -67,6 +67,7 @@ export! {
 
     /// xroce's come first, for programs that take the first. The system's librdmacm gets only the kernel's.
     fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
+        crate::fallback::note_look();
         let listings = if system::is_calling() { &[] } else { Listing::all() };
         // SAFETY: the call takes null for its count, and gives a list or null.
         let (list, length) = unsafe {
