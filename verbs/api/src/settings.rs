@@ -168,7 +168,7 @@ pub const LIBRARY: Setting = Setting {
     flag: Some("library"),
     value_name: Some("FILE"),
     default: None,
-    purpose: "The drop-in library [default: libxroce_dropin.so beside this command, or in ../lib/xroce]",
+    purpose: "The drop-in library [default: libxroce_dropin.so inside or beside this command, or in ../lib/xroce]",
     apply: |_, _| Ok(()),
 };
 pub const GROUP: Setting = Setting {

@@ -3,19 +3,21 @@
 //! Whoever can write to that directory can run code in the program, so one that this module makes must
 //! belong to the user and be closed to everyone else's writes.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, OpenOptions};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, access};
+use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
 /// The name that cargo gives the library.
 const FILE: &str = "libxroce_dropin.so";
+/// The library itself after `cargo install`, and otherwise empty. See `build.rs`.
+static BUNDLED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libxroce_dropin.so"));
 /// The name that the library gives itself.
 pub const SONAME: &str = "libibverbs.so.1";
 /// Programs that use `dlopen` try the bare names too.
@@ -24,27 +26,30 @@ const NAMES: [&str; 4] = [SONAME, "libibverbs.so", "librdmacm.so.1", "librdmacm.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "{FILE} is missing, as after `cargo install`; in a clone of this version of xroce, run `cargo build \
-         --release -p xroce-dropin && install -D -t {} target/release/{FILE}`, or name a copy with --library \
-         or XROCE_LIBRARY",
-        shell_word(.0)
+        "{FILE} is neither beside this command nor in {0:?}; build with `cargo build --workspace`, give `cargo \
+         install --path` the flag `--features bundled`, or name a copy with --library or XROCE_LIBRARY"
     )]
     NotFound(PathBuf),
     #[error("cannot tell where this command is: {0}; name {FILE} with --library or XROCE_LIBRARY")]
     Lost(io::Error),
     #[error("there is no library at {0:?}; --library and XROCE_LIBRARY take the path of {FILE}")]
     NotThere(PathBuf),
-    #[error("cannot link the library in {0:?}: {1}; set TMPDIR to a directory that you can write to")]
-    Links(PathBuf, io::Error),
+    #[error("cannot put the library in {0:?}: {1}; set TMPDIR to a directory that you can write to")]
+    Scratch(PathBuf, io::Error),
+    #[error("the loader cannot use a library in {0:?}, which is mounted noexec; set TMPDIR to another place")]
+    NoExec(PathBuf),
     #[error("the loader cannot use {0:?}, which has a space, colon or $ in it; set TMPDIR to a plainer path")]
     Unspellable(PathBuf),
 }
 
-/// The library's real path: the `chosen` one, or that of the build or installation that this command is in.
+/// The library's real path: the `chosen` one, the bundled one, or that of the build or installation that this command is in.
 pub fn find(chosen: Option<&Path>) -> Result<PathBuf, Error> {
     let existing = |path: &Path| path.canonicalize().ok().filter(|path| path.is_file());
     if let Some(path) = chosen {
         return existing(path).ok_or_else(|| Error::NotThere(path.to_owned()));
+    }
+    if !BUNDLED.is_empty() {
+        return unpack(BUNDLED);
     }
     let mut beside = std::env::current_exe().map_err(Error::Lost)?;
     beside.pop();
@@ -52,10 +57,27 @@ pub fn find(chosen: Option<&Path>) -> Result<PathBuf, Error> {
     existing(&beside.join(FILE)).or_else(|| existing(&installed.join(FILE))).ok_or(Error::NotFound(installed))
 }
 
-/// The path as one word of a command to paste, on one line.
-fn shell_word(path: &Path) -> String {
-    let escaped = path.to_string_lossy().replace('\'', r"'\''").replace(char::is_control, "?");
-    format!("'{escaped}'")
+/// Gives the loader a file with these bytes.
+fn unpack(bytes: &[u8]) -> Result<PathBuf, Error> {
+    let directory = own_directory(bytes)?;
+    if statvfs(&directory).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::NOEXEC)) {
+        return Err(Error::NoExec(directory));
+    }
+    let library = directory.join(FILE);
+    keep_file(&library, bytes).map_err(|error| Error::Scratch(directory, error))?;
+    Ok(library)
+}
+
+/// A concurrent run finds the whole file or none.
+fn keep_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|found| found == bytes) {
+        return Ok(());
+    }
+    let draft = path.with_extension(xroce_datapath::random().u64(..).to_string());
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o644).open(&draft);
+    file.and_then(|mut file| file.write_all(bytes))
+        .and_then(|()| fs::rename(&draft, path))
+        .inspect_err(|_| _ = fs::remove_file(&draft))
 }
 
 /// A directory in which all of [`NAMES`] lead to `library`. A package ships the links; a build has none.
@@ -63,11 +85,22 @@ pub fn link_directory(library: &Path) -> Result<PathBuf, Error> {
     if let Some(home) = library.parent().filter(|home| is_spellable(home) && has_links(home, library)) {
         return Ok(home.to_owned());
     }
+    let directory = own_directory(library)?;
+    make_links(&directory, library).map_err(|error| Error::Scratch(directory.clone(), error))?;
+    Ok(directory)
+}
+
+/// Each `purpose` has its own, whose files never change, so concurrent runs need no lock.
+fn own_directory(purpose: impl Hash) -> Result<PathBuf, Error> {
     let base = scratch_directory().join(format!("xroce-links-{}", outer_uid()));
     if !is_spellable(&base) {
         return Err(Error::Unspellable(base));
     }
-    make_links(&base, library).map_err(|error| Error::Links(base, error))
+    let mut hasher = DefaultHasher::new();
+    purpose.hash(&mut hasher);
+    let directory = base.join(format!("{:016x}", hasher.finish()));
+    let made = make_own_directory(&base).and_then(|()| make_own_directory(&directory));
+    made.map(|()| directory).map_err(|error| Error::Scratch(base, error))
 }
 
 /// The user's number outside this user namespace. Inside theirs, many users are 0 or 65534.
@@ -93,20 +126,14 @@ fn scratch_directory() -> PathBuf {
     std::env::temp_dir().canonicalize().unwrap_or_else(|_| "/tmp".into())
 }
 
-/// Each library has its own directory, whose links never change, so concurrent runs need no lock.
-fn make_links(base: &Path, library: &Path) -> io::Result<PathBuf> {
-    let mut hasher = DefaultHasher::new();
-    library.hash(&mut hasher);
-    let directory = base.join(format!("{:016x}", hasher.finish()));
-    make_own_directory(base)?;
-    make_own_directory(&directory)?;
+fn make_links(directory: &Path, library: &Path) -> io::Result<()> {
     for name in NAMES {
         unless_present(symlink(library, directory.join(name)))?;
     }
-    if !has_links(&directory, library) {
+    if !has_links(directory, library) {
         return Err(io::Error::other("it holds other files under the library's names"));
     }
-    Ok(directory)
+    Ok(())
 }
 
 /// Others may read it, so that a server which drops its privileges still finds the library.

@@ -92,17 +92,11 @@ fn a_package_that_ships_the_links_needs_no_scratch_directory() {
 
 #[test]
 fn a_missing_library_comes_with_the_way_to_get_it() {
-    let root = tempfile::Builder::new().prefix("it's here").tempdir().unwrap();
+    let root = TempDir::new().unwrap();
     let xroce = install(XROCE, &root, "bin/xroce");
     let output = finish(&mut run_script(&xroce, "true"));
     assert_eq!(output.status.code(), Some(125));
-    assert_explains(&output, &["cargo build", "XROCE_LIBRARY"]);
-
-    // Follows the advice, with this build's library in place of the one that it has cargo make.
-    install(library(), &root, "clone/target/release/libxroce_dropin.so");
-    let advice = output.stderr.split('`').find_map(|part| Some(part.split_once(" && ")?.1)).unwrap();
-    finish(Command::new("sh").args(["-c", advice]).current_dir(root.path().join("clone"))).succeeded();
-    finish(&mut run_script(&xroce, "true")).succeeded();
+    assert_explains(&output, &["cargo build", "--features bundled", "XROCE_LIBRARY"]);
 }
 
 #[test]
