@@ -28,6 +28,11 @@ thread_local! {
     static SEES_HOST: Cell<bool> = const { Cell::new(false) };
 }
 
+/// The system's libraries must not take our files for a kernel's device.
+fn sees_host() -> bool {
+    SEES_HOST.get() || crate::abi::system::is_calling()
+}
+
 /// Runs `work` with no path claimed.
 pub(super) fn on_host<T>(work: impl FnOnce() -> T) -> T {
     let before = SEES_HOST.replace(true);
@@ -75,7 +80,7 @@ pub(super) unsafe fn suspect<'a>(directory: c_int, path: *const c_char) -> Optio
 pub(super) fn claim(directory: c_int, path: &CStr) -> Option<PathBuf> {
     let path = Path::new(OsStr::from_bytes(path.to_bytes()));
     let from = |base: &Path| {
-        (leads_in(base.components().chain(path.components())) && !SEES_HOST.get()).then(|| base.join(path))
+        (leads_in(base.components().chain(path.components())) && !sees_host()).then(|| base.join(path))
     };
     if path.is_absolute() {
         return from(Path::new("/"));
