@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::doorbell::Doorbell;
 use super::handle::Engine;
-use super::numbering::slot_of;
+use super::numbering::{Numbers, slot_of};
 use super::scheduler::Scheduled;
 use super::worker::Worker;
 use crate::counters::Counters;
 use crate::link::Tap;
 use crate::memory::{Region, Window};
+use crate::queue::XrcSrq;
 use crate::time::Instant;
 use crate::transport::{Dcqcn, Parts, QueuePair};
 use crate::wire::{Gid, Qpn};
@@ -35,6 +36,20 @@ impl Engine {
     /// Revokes a region's key or a window's base key.
     pub fn revoke(&self, key: u32) {
         self.call_each(move |worker| worker.dispatcher.cx.keys.remove(key));
+    }
+
+    /// Makes a shared receive queue reachable by XRC, and returns its number. `None` if there are too many.
+    pub fn add_xrc_srq(&self, srq: Arc<XrcSrq>) -> Option<u32> {
+        let number =
+            self.srq_numbers.lock().get_or_insert_with(|| Numbers::new(self.block())).take()?.0.get();
+        self.call_each(move |worker| worker.dispatcher.cx.xrc_srqs.add(number, Arc::clone(&srq)));
+        Some(number)
+    }
+
+    /// Once this returns, none of its receives completes.
+    pub fn remove_xrc_srq(&self, number: u32) {
+        self.call_each(move |worker| worker.dispatcher.cx.xrc_srqs.remove(number));
+        self.srq_numbers.lock().iter_mut().for_each(|numbers| numbers.give_back(Qpn::new(number)));
     }
 
     /// Creates a queue pair on the given worker, or on each in rotation. `None` if there are too many.

@@ -12,6 +12,7 @@ use super::scheduler::{Scheduled, Scheduler};
 use crate::counters::{Counters, DropReason};
 use crate::link::{Run, Sink};
 use crate::memory::Keys;
+use crate::queue::XrcSrqs;
 use crate::time::Instant;
 use crate::transport::{Context, ReorderBuffer};
 use crate::wire::{Gid, Qpn};
@@ -50,6 +51,7 @@ impl Dispatcher {
         let cx = Context {
             now: Instant(0),
             keys: Keys::default(),
+            xrc_srqs: XrcSrqs::default(),
             counters: Counters::default(),
             reorder: ReorderBuffer::default(),
             acks: Vec::new(),

@@ -32,6 +32,8 @@ pub struct Engine {
     pub(super) mode: Mode,
     pub(super) shared: Arc<Shared>,
     pub(super) numbers: Mutex<Numbers>,
+    /// Those of XRC's shared receive queues have the block too, so no other process on the interface has the same.
+    pub(super) srq_numbers: Mutex<Option<Numbers>>,
     pub(super) threads: Vec<JoinHandle<()>>,
     pub(super) locks: Mutex<Vec<PageLock>>,
     pub(super) journal: OnceLock<Journal>,
@@ -62,6 +64,7 @@ impl Engine {
             mode,
             shared,
             numbers: Mutex::new(Numbers::new(block)),
+            srq_numbers: Mutex::default(),
             threads: Vec::new(),
             locks: Mutex::default(),
             journal: OnceLock::new(),

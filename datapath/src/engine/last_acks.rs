@@ -11,7 +11,7 @@ use crate::path::Path;
 use crate::port::Frame;
 use crate::queue::Cause;
 use crate::time::Instant;
-use crate::wire::{Aeth, Header, Kind, Opcode, Psn, Qpn, Room, Syndrome, block_of};
+use crate::wire::{Aeth, Header, Opcode, Psn, Qpn, Room, Service, Syndrome, block_of};
 
 impl Engine {
     /// From now on, queue pairs note what they owe in a journal. It must come before the first of them.
@@ -34,8 +34,8 @@ impl Engine {
     }
 
     /// Enters the ACK of a reliable queue pair that is about to be connected.
-    pub fn enter_ack(&self, number: Qpn, path: &Path, peer: Qpn) -> Result<(), NoCloser> {
-        let header = ack_header(Ack { peer: peer.get(), psn: 0, msn: 0, at_nanos: 0 });
+    pub fn enter_ack(&self, number: Qpn, service: Service, path: &Path, peer: Qpn) -> Result<(), NoCloser> {
+        let header = ack_header(service, Ack { peer: peer.get(), psn: 0, msn: 0, at_nanos: 0 });
         self.journal().map_or(Ok(()), |journal| journal.enter(Subject::QueuePair(number), path, &header, &[]))
     }
 
@@ -85,7 +85,8 @@ impl Worker {
         let queue_pair =
             self.dispatcher.scheduler.touch(number).map(|it| &it.queue_pair).filter(|it| it.awaits_peer())?;
         let path = queue_pair.settings().path.as_ref().filter(|path| path.local)?;
-        let header = ack_header(last_ack(queue_pair.settings().peer).filter(|ack| ack.peer == number.get())?);
+        let ack = last_ack(queue_pair.settings().peer).filter(|ack| ack.peer == number.get())?;
+        let header = ack_header(queue_pair.service(), ack);
         let (block, flow) = (block_of(queue_pair.settings().peer), path.envelope.reply_digest());
         let mut packet = vec![0; header.opcode.packet_bytes(0)];
         Room::bare(&mut packet).write_copy(&header, Frame::default());
@@ -95,9 +96,9 @@ impl Worker {
     }
 }
 
-fn ack_header(Ack { peer, psn, msn, .. }: Ack) -> Header {
+fn ack_header(service: Service, Ack { peer, psn, msn, .. }: Ack) -> Header {
     Header {
         aeth: Aeth { syndrome: Syndrome::Ack, msn },
-        ..Header::new(Opcode::reliable(Kind::Acknowledge), Qpn::new(peer), Psn::new(psn))
+        ..Header::new(Opcode::acknowledge(service), Qpn::new(peer), Psn::new(psn))
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::numbering::{SLOTS, Slot};
 use crate::pages::{LockError, PageLock};
 use crate::transport::{PathState, QueuePair, Standing};
-use crate::wire::{Gid, Service, block_of};
+use crate::wire::{Gid, block_of};
 
 /// No queue pair has this slot.
 const NOBODY: Slot = 0;
@@ -25,7 +25,7 @@ struct Key {
 impl Key {
     fn of(queue_pair: &QueuePair) -> Option<Self> {
         let settings = queue_pair.settings();
-        let path = settings.path.as_ref().filter(|_| queue_pair.service() == Service::ReliableConnected)?;
+        let path = settings.path.as_ref().filter(|_| queue_pair.service().is_reliable())?;
         let addressing = path.envelope.addressing();
         Some(Self {
             peer: addressing.destination,

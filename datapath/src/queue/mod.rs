@@ -11,6 +11,7 @@ mod polled;
 mod receive;
 pub(crate) mod ring;
 mod wqe;
+mod xrc;
 
 pub use completion::{Completion, CompletionKind, SL_UDP_OVER_IPV4, Status, WorkError};
 pub use completion_queue::{CompletionQueue, CompletionWriter, Overrun, Sharing};
@@ -19,3 +20,4 @@ pub use polled::Polled;
 pub use receive::{Receive, ReceiveQueue};
 pub use ring::{Consumer, Producer};
 pub use wqe::{Attachment, Flags, Operation, Payload, Request, Wqe, send_queue};
+pub use xrc::{XrcSrq, XrcSrqs};

@@ -80,6 +80,10 @@ pub enum Cause {
     #[error("refused a peer's request: {0}")]
     Invalid(&'static str),
     #[error(
+        "refused a peer's request: SRQ {number:#08x} is not in the queue pair's XRC domain; name one that this process has created there"
+    )]
+    UnknownSrq { number: u32 },
+    #[error(
         "the peer sent {bytes} bytes in a packet that does not fit path MTU {mtu}; give both ends the same path MTU"
     )]
     UnequalMtu { bytes: usize, mtu: Mtu },

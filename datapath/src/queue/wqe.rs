@@ -87,11 +87,13 @@ impl Operation {
     #[inline]
     pub fn suits(&self, service: Service) -> bool {
         let Opcode { kind, trailer, .. } = self.opcode;
-        service == Service::ReliableConnected
-            || trailer != Trailer::Invalidate
-                && (kind == Kind::Send
-                    || service == Service::UnreliableConnected
-                        && matches!(kind, Kind::Write | Kind::Unsupported))
+        match service {
+            Service::ReliableConnected | Service::XrcInitiator => true,
+            Service::XrcTarget => false,
+            _ if trailer == Trailer::Invalidate => false,
+            Service::UnreliableConnected => matches!(kind, Kind::Send | Kind::Write | Kind::Unsupported),
+            Service::UnreliableDatagram => kind == Kind::Send,
+        }
     }
 }
 
@@ -158,6 +160,8 @@ pub struct Wqe {
     pub(crate) kind: CompletionKind,
     /// The value to add or swap in, and that to compare with.
     pub(crate) operands: [u64; 2],
+    /// The shared receive queue that it names. Only XRC sets or reads it.
+    pub srq: u32,
     attachment: Option<Attachment>,
 }
 
@@ -166,8 +170,8 @@ const _: () = assert!(offset_of!(Wqe, operands) == 64 && size_of::<Wqe>() == 128
 impl Default for Wqe {
     fn default() -> Self {
         let Operation { kind, opcode, trailer, operands, .. } = Operation::send(Trailer::NONE);
-        let (id, reth, sge, bytes, packets, flags, sges, attachment) = Default::default();
-        Self { id, reth, sge, opcode, bytes, packets, trailer, flags, sges, kind, operands, attachment }
+        let (id, reth, sge, bytes, packets, flags, sges, srq, attachment) = Default::default();
+        Self { id, reth, sge, opcode, bytes, packets, trailer, flags, sges, kind, operands, srq, attachment }
     }
 }
 

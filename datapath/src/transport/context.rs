@@ -9,6 +9,7 @@ use super::window::Window;
 use crate::counters::Counters;
 use crate::journal::AckTable;
 use crate::memory::Keys;
+use crate::queue::XrcSrqs;
 use crate::time::Instant;
 
 /// What a worker lends to its queue pairs for one call.
@@ -17,6 +18,8 @@ pub struct Context {
     pub now: Instant,
     /// The door to memory.
     pub keys: Keys,
+    /// The shared receive queues that XRC requests may name.
+    pub xrc_srqs: XrcSrqs,
     /// The worker's counters.
     pub counters: Counters,
     /// Room for packets that arrive after a gap.

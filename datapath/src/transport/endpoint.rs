@@ -30,6 +30,12 @@ pub(super) struct Endpoint {
 impl Endpoint {
     #[inline]
     pub fn is_reliable(&self) -> bool {
+        self.service.is_reliable()
+    }
+
+    /// Whether it is RC, whose headers the fast paths and spans know.
+    #[inline]
+    pub fn is_rc(&self) -> bool {
         self.service == Service::ReliableConnected
     }
 

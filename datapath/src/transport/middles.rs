@@ -4,9 +4,9 @@ use super::endpoint::Endpoint;
 use crate::link::Link;
 use crate::memory::OpenRegion;
 use crate::port::Frame;
-use crate::wire::{Bth, Kind, Opcode, Position, Psn, Service, Trailer};
+use crate::wire::{Bth, Kind, Opcode, Position, Psn, Trailer};
 
-/// Packets that are to be sent from `address` on, and numbered from `sequence` on.
+/// Packets that are to be sent from `address` on, and numbered from `sequence` on. Of XRC, only responses.
 pub(super) struct Middles<'a> {
     pub kind: Kind,
     pub region: OpenRegion<'a>,
@@ -22,7 +22,7 @@ impl Middles<'_> {
     #[inline]
     pub fn send(self, endpoint: &Endpoint, link: &mut dyn Link) -> (u32, bool) {
         let Self { kind, region, address, sequence, packets, ack_requests } = self;
-        let opcode = Opcode::new(Service::ReliableConnected, kind, Position::Middle, Trailer::None);
+        let opcode = Opcode::new(endpoint.service, kind, Position::Middle, Trailer::None);
         let (mtu, bytes) = (endpoint.settings.mtu, endpoint.settings.mtu.bytes() as usize);
         let template = Bth::new(opcode, endpoint.settings.peer, false, bytes);
         endpoint.send_run(link, opcode, packets, bytes, move |index, room| {

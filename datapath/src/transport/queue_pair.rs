@@ -18,6 +18,7 @@ use crate::wire::{Bth, Header, Kind, Opcode, Psn, Qpn, Service, code};
 #[allow(missing_docs)]
 pub struct Parts {
     pub service: Service,
+    /// For an XRC target, its XRC domain.
     pub domain: Domain,
     pub sends: Consumer<Wqe>,
     pub receives: Arc<ReceiveQueue>,
@@ -69,7 +70,7 @@ impl QueuePair {
         Self {
             endpoint,
             requester: Requester::new(parts.sends, parts.send_completions),
-            responder: Responder::new(parts.receives, parts.receive_completions),
+            responder: Responder::new(parts.domain, parts.receives, parts.receive_completions),
             shared_state: parts.shared_state,
             fault: None,
             draining: false,
@@ -251,7 +252,7 @@ impl QueuePair {
         let Self { endpoint, requester, responder, .. } = self;
         let is_usual = cx.is_fast
             && endpoint.heard
-            && endpoint.is_reliable()
+            && endpoint.is_rc()
             && matches!(endpoint.state, State::ReadyToSend | State::ReadyToReceive)
             && !run.crowded
             && !run.origin.met_congestion()
@@ -370,7 +371,7 @@ impl QueuePair {
                 endpoint.notifier.note_congestion(cx.now, dcqcn);
             }
         }
-        if !opcode.belongs_to(endpoint.service) {
+        if !opcode.is_taken_by(endpoint.service) {
             return Err(DropReason::WrongService);
         }
         if !endpoint.heard {

@@ -104,7 +104,7 @@ impl Endpoint {
     #[inline]
     pub fn welcome(&self, link: &dyn Link, left_bytes: u32) -> Welcome {
         match &self.settings.path {
-            Some(path) if path.local && self.is_reliable() && self.pacer.has_no_rate() => {
+            Some(path) if path.local && self.is_rc() && self.pacer.has_no_rate() => {
                 let offers = if left_bytes >= MIN_PULL_BYTES { Welcome::OFFERS } else { Welcome::empty() };
                 link.welcome(self.settings.peer) & (Welcome::SPANS | offers)
             }

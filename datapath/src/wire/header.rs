@@ -288,6 +288,8 @@ pub struct Header {
     pub queue_key: u32,
     /// DETH: the sending queue pair.
     pub source: Qpn,
+    /// XRCETH: the number of the shared receive queue, in 24 bits.
+    pub srq: u32,
 }
 
 #[inline]
@@ -323,6 +325,7 @@ impl Header {
             trailer: 0,
             queue_key: 0,
             source: Qpn::default(),
+            srq: 0,
         }
     }
 
@@ -351,6 +354,9 @@ impl Header {
         if opcode.has(extension::DETH) {
             let deth: Deth = take(bytes)?;
             (self.queue_key, self.source) = (deth.queue_key.get(), Qpn::new(deth.source.get()));
+        }
+        if opcode.has(extension::XRCETH) {
+            self.srq = take::<U32>(bytes)?.get() << 8 >> 8;
         }
         if opcode.has(extension::FETH) {
             self.feth = Feth(take::<U32>(bytes)?.get() as u8 & Feth::BITS);
@@ -389,6 +395,9 @@ impl Header {
         let (address, key) = (self.remote.address.into(), self.remote.key.into());
         if opcode.has(extension::DETH) {
             put(bytes, Deth { queue_key: self.queue_key.into(), source: self.source.get().into() });
+        }
+        if opcode.has(extension::XRCETH) {
+            put(bytes, U32::new(self.srq << 8 >> 8));
         }
         if opcode.has(extension::FETH) {
             put(bytes, U32::new(self.feth.0.into()));

@@ -12,6 +12,25 @@ pub enum Service {
     UnreliableConnected = 0x20,
     /// UD: sends of one packet, to any address.
     UnreliableDatagram = 0x60,
+    /// XRC's sending end: as RC, but each request names a shared receive queue of the peer's.
+    #[doc(hidden)]
+    XrcInitiator = 0xa0,
+    /// XRC's receiving end, which only responds.
+    #[doc(hidden)]
+    XrcTarget = 0xa1,
+}
+
+impl Service {
+    /// Whether its requests are acknowledged.
+    #[inline]
+    pub const fn is_reliable(self) -> bool {
+        !matches!(self, Self::UnreliableConnected | Self::UnreliableDatagram)
+    }
+
+    /// The top three bits of its opcodes.
+    const fn bits(self) -> u8 {
+        self as u8 & SERVICE_BITS
+    }
 }
 
 impl fmt::Display for Service {
@@ -20,6 +39,8 @@ impl fmt::Display for Service {
             Self::ReliableConnected => "RC",
             Self::UnreliableConnected => "UC",
             Self::UnreliableDatagram => "UD",
+            Self::XrcInitiator => "XRC_SEND",
+            Self::XrcTarget => "XRC_RECV",
         })
     }
 }
@@ -48,6 +69,10 @@ impl Kind {
     /// Whether a request of this kind is answered by an ACK, and not by a response of its own.
     pub const fn is_acknowledged(self) -> bool {
         matches!(self, Self::Send | Self::Write)
+    }
+
+    const fn is_response(self) -> bool {
+        matches!(self, Self::ReadResponse | Self::Acknowledge | Self::AtomicAcknowledge)
     }
 
     /// Whether a request of this kind brings data back.
@@ -107,14 +132,15 @@ impl Trailer {
 /// The extension headers, as bits in the order that they take on the wire.
 pub(super) mod extension {
     pub const DETH: u16 = 1 << 0;
-    pub const FETH: u16 = 1 << 1;
-    pub const RETH: u16 = 1 << 2;
-    pub const ATOMIC: u16 = 1 << 3;
-    pub const AETH: u16 = 1 << 4;
-    pub const ATOMIC_ACK: u16 = 1 << 5;
-    pub const TRAILER: u16 = 1 << 6;
-    pub const RESERVED: u16 = 1 << 7;
-    pub const BYTES: [u8; 8] = [8, 4, 16, 28, 4, 8, 4, 16];
+    pub const XRCETH: u16 = 1 << 1;
+    pub const FETH: u16 = 1 << 2;
+    pub const RETH: u16 = 1 << 3;
+    pub const ATOMIC: u16 = 1 << 4;
+    pub const AETH: u16 = 1 << 5;
+    pub const ATOMIC_ACK: u16 = 1 << 6;
+    pub const TRAILER: u16 = 1 << 7;
+    pub const RESERVED: u16 = 1 << 8;
+    pub const BYTES: [u8; 9] = [8, 4, 4, 16, 28, 4, 8, 4, 16];
 }
 
 pub(super) const BTH_BYTES: usize = 12;
@@ -146,7 +172,8 @@ pub(crate) mod code {
     pub const ACKNOWLEDGE: u8 = 0x11;
 }
 
-/// The reliable service's rows. UC uses the sends and writes, and UD the sends of one packet.
+/// The reliable service's rows. UC uses the sends and writes, and UD the sends of one packet. XRC uses all, with an
+/// XRCETH in every packet of a request.
 const OPERATIONS: [(u8, Kind, Position, Trailer, u16); 25] = {
     use extension::{AETH, ATOMIC, ATOMIC_ACK, FETH, RETH};
     use {Kind::*, Position::*, Trailer::*};
@@ -193,12 +220,15 @@ static BY_CODE: [Opcode; 256] = {
     while row < OPERATIONS.len() {
         let (code, kind, position, trailer, extensions) = OPERATIONS[row];
         table[code as usize] = Opcode::row(code, kind, position, trailer, extensions);
+        let xrceth = if kind.is_response() { 0 } else { extension::XRCETH };
+        let xrc = code | Service::XrcInitiator.bits();
+        table[xrc as usize] = Opcode::row(xrc, kind, position, trailer, extensions | xrceth);
         if code <= 0x0b {
-            let code = code | Service::UnreliableConnected as u8;
+            let code = code | Service::UnreliableConnected.bits();
             table[code as usize] = Opcode::row(code, kind, position, trailer, extensions);
         }
         if code == 0x04 || code == 0x05 {
-            let code = code | Service::UnreliableDatagram as u8;
+            let code = code | Service::UnreliableDatagram.bits();
             table[code as usize] = Opcode::row(code, kind, position, trailer, extension::DETH);
         }
         row += 1;
@@ -242,13 +272,19 @@ impl Opcode {
     /// The opcode with this meaning; its kind is [`Kind::Unsupported`] if there is none.
     #[inline]
     pub fn new(service: Service, kind: Kind, position: Position, trailer: Trailer) -> Self {
-        Self::from_code(service as u8 | BY_MEANING[kind as usize][position as usize][trailer as usize])
+        Self::from_code(service.bits() | BY_MEANING[kind as usize][position as usize][trailer as usize])
     }
 
     /// The reliable service's opcode for a message of one packet and no trailer.
     #[inline]
     pub fn reliable(kind: Kind) -> Self {
         Self::new(Service::ReliableConnected, kind, Position::Only, Trailer::None)
+    }
+
+    /// The opcode of a reliable service's ACKs and NAKs.
+    #[inline]
+    pub fn acknowledge(service: Service) -> Self {
+        Self::from_code(service.bits() | code::ACKNOWLEDGE)
     }
 
     /// The opcode of a congestion notification.
@@ -259,13 +295,19 @@ impl Opcode {
     /// Whether the opcode is in this service's range.
     #[inline]
     pub fn belongs_to(self, service: Service) -> bool {
-        self.code & SERVICE_BITS == service as u8
+        self.code & SERVICE_BITS == service.bits()
+    }
+
+    /// Whether a queue pair of this service has a role that takes it.
+    #[inline]
+    pub(crate) fn is_taken_by(self, service: Service) -> bool {
+        self.belongs_to(service) && (service != Service::XrcInitiator || self.is_response())
     }
 
     /// Whether the packet goes from a responder to a requester.
     #[inline]
     pub fn is_response(self) -> bool {
-        matches!(self.kind, Kind::ReadResponse | Kind::Acknowledge | Kind::AtomicAcknowledge)
+        self.kind.is_response()
     }
 
     /// The size of the BTH and its extensions.
@@ -283,6 +325,11 @@ impl Opcode {
     #[inline]
     pub(crate) fn has_reth(self) -> bool {
         self.has(extension::RETH)
+    }
+
+    #[inline]
+    pub(crate) fn has_xrceth(self) -> bool {
+        self.has(extension::XRCETH)
     }
 
     #[inline]

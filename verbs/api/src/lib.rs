@@ -75,6 +75,7 @@ mod shared_receive;
 mod signal;
 #[cfg(test)]
 mod tests;
+mod xrc;
 
 pub use address::{Address, AddressHandle};
 #[doc(alias = "ibv_comp_channel")]
@@ -98,6 +99,8 @@ pub use queue_pair::{
 };
 pub use server::Server;
 pub use shared_receive::SharedReceiveQueue;
+#[doc(hidden)]
+pub use xrc::{XrcDomain, XrcTarget};
 pub use xroce_datapath::counters::{Counters, DropReason, Drops, QueuePairCounters};
 #[doc(alias = "ibv_access_flags")]
 pub use xroce_datapath::memory::Access;

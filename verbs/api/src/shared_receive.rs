@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use xroce_datapath::memory::Slice;
-use xroce_datapath::queue::ReceiveQueue;
+use xroce_datapath::queue::{ReceiveQueue, XrcSrq};
 use xroce_datapath::reserve::Claim;
 
 use crate::device::{QuotaGuard, Resource, claim_memory, work_queue_bytes};
-use crate::{Error, ErrorKind, Limits, ProtectionDomain, Result, Source};
+use crate::{CompletionQueue, Error, ErrorKind, Limits, ProtectionDomain, Result, Source};
 
 /// Receives that several queue pairs draw on. Clones are the same queue.
 #[derive(Clone)]
@@ -15,9 +15,27 @@ use crate::{Error, ErrorKind, Limits, ProtectionDomain, Result, Source};
 pub struct SharedReceiveQueue(Arc<Inner>);
 
 struct Inner {
+    xrc: Option<Exposure>,
     queue: Arc<ReceiveQueue>,
     domain: ProtectionDomain,
     quota: QuotaGuard,
+}
+
+/// A queue's place in an XRC domain.
+struct Exposure {
+    number: u32,
+    xrc_domain: ProtectionDomain,
+    _completions: CompletionQueue,
+    /// Keeps the handle that it was made through in use.
+    _handle: Arc<dyn Send + Sync>,
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        if !self.xrc_domain.device().is_inherited() {
+            self.xrc_domain.device().engine().remove_xrc_srq(self.number);
+        }
+    }
 }
 
 fn check_sizes(depth: u32, pieces: u32) -> Result<Claim> {
@@ -61,12 +79,50 @@ impl ProtectionDomain {
         pieces: u32,
         tag: u64,
     ) -> Result<SharedReceiveQueue> {
+        self.add_shared_receive_queue(depth, pieces, tag, |_| Ok(None))
+    }
+
+    /// The same in an XRC domain, which `handle` stands for.
+    pub(crate) fn create_exposed_queue(
+        &self,
+        (depth, pieces, tag): (u32, u32, u64),
+        (xrc_domain, handle): (&ProtectionDomain, Arc<dyn Send + Sync>),
+        completions: &CompletionQueue,
+    ) -> Result<SharedReceiveQueue> {
+        self.add_shared_receive_queue(depth, pieces, tag, |queue| {
+            let srq = XrcSrq::new(
+                xrc_domain.id(),
+                Arc::clone(queue),
+                Arc::clone(completions.queue(self.device())?),
+            );
+            let number = self.device().engine().add_xrc_srq(srq).ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Exhausted,
+                    "no number is free for an XRC shared receive queue; destroy some first",
+                )
+            })?;
+            Ok(Some(Exposure {
+                number,
+                xrc_domain: xrc_domain.clone(),
+                _completions: completions.clone(),
+                _handle: handle,
+            }))
+        })
+    }
+
+    fn add_shared_receive_queue(
+        &self,
+        depth: u32,
+        pieces: u32,
+        tag: u64,
+        expose: impl FnOnce(&Arc<ReceiveQueue>) -> Result<Option<Exposure>>,
+    ) -> Result<SharedReceiveQueue> {
         let _memory = check_sizes(depth, pieces)?;
         let quota = self.device().adapter.quotas.take(Resource::SharedReceiveQueue)?;
         let observer = self.device().observer(&quota, Source::SharedReceiveQueue(tag), |_| {});
         let queue = Arc::new(ReceiveQueue::new(self.id(), depth, pieces, Some(observer)));
         self.device().adapter.if_locking(|| queue.lock_memory())?;
-        Ok(SharedReceiveQueue(Arc::new(Inner { queue, domain: self.clone(), quota })))
+        Ok(SharedReceiveQueue(Arc::new(Inner { xrc: expose(&queue)?, queue, domain: self.clone(), quota })))
     }
 }
 
@@ -76,6 +132,12 @@ impl SharedReceiveQueue {
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post_receive(&self, id: u64, pieces: &[Slice]) -> Result<()> {
         post(&self.0.queue, id, pieces)
+    }
+
+    /// The number by which XRC requests name it, if it is of an XRC domain.
+    #[doc(hidden)]
+    pub fn xrc_number(&self) -> Option<u32> {
+        self.0.xrc.as_ref().map(|exposure| exposure.number)
     }
 
     /// How many receives fit.
@@ -127,12 +189,19 @@ impl SharedReceiveQueue {
                 "the shared receive queue belongs to another device; create it on the queue pair's own",
             ));
         }
+        if self.0.xrc.is_some() {
+            return Err(Error::invalid(
+                "the shared receive queue is of an XRC domain; give the queue pair a basic one",
+            ));
+        }
         Ok(Arc::clone(&self.0.queue))
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        // First, so that no event comes after those that are forgotten.
+        self.xrc = None;
         if !self.domain.device().is_inherited() {
             self.domain.device().events.forget(self.quota.serial);
         }

@@ -11,7 +11,7 @@ use crate::queue::{Cause, Completion, Flags, Overrun, Payload, Status};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::settings::rnr_delay;
 use crate::transport::{Context, PathState, span};
-use crate::wire::{Header, Kind, Nak, Syndrome};
+use crate::wire::{Header, Kind, Nak, Service, Syndrome};
 
 impl Requester {
     /// Returns why the packet was dropped, if it was.
@@ -241,6 +241,10 @@ fn refusal(endpoint: &Endpoint, nak: Nak, sequence: u64) -> SendFailure {
         Nak::RemoteAccess => {
             (Status::RemoteAccess, "check the remote key, the range, and the rights of its region")
         }
+        Nak::InvalidRequest if endpoint.service == Service::XrcInitiator => (
+            Status::RemoteInvalidRequest,
+            "check that the request names an SRQ of that queue pair's XRC domain and process, and then the path MTU, receive sizes, access flags and max_dest_rd_atomic there",
+        ),
         Nak::InvalidRequest => (
             Status::RemoteInvalidRequest,
             "check that both ends have the same path MTU, that its receives are large enough, that its queue pair's access flags allow this, that its max_dest_rd_atomic is not 0, and that atomics are aligned",

@@ -48,6 +48,7 @@ impl RequestPacket {
             remote: wqe.reth.remote().offset(self.offset.into()),
             message_bytes: if self.opcode.kind == Kind::Read { self.bytes } else { wqe.bytes },
             trailer: wqe.trailer,
+            srq: if self.opcode.has_xrceth() { wqe.srq } else { 0 },
             ..Header::new(self.opcode, endpoint.settings.peer, psn)
         };
         match self.opcode.kind {

@@ -27,7 +27,7 @@ impl Requester {
         let room = limit.checked_sub(self.packets_in_flight()).filter(|&room| room != 0)?;
         let is_usual = self.next == self.sent
             && self.acknowledged >= self.fenced_until
-            && endpoint.is_reliable()
+            && endpoint.is_rc()
             && endpoint.state == State::ReadyToSend;
         if !is_usual || !endpoint.pacer.is_unlimited(cx.now) {
             return None;

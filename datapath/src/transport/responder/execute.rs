@@ -5,10 +5,11 @@ use std::sync::Arc;
 use super::rejection::Rejected;
 use crate::counters::DropReason;
 use crate::limits::MAX_MESSAGE_BYTES;
-use crate::memory::{Access, AccessError, Grant, Keys, OpenRegion, Source};
+use crate::memory::{Access, AccessError, Accessor, Domain, Grant, Keys, OpenRegion, Source};
 use crate::port::Frame;
 use crate::queue::{
     Cause, Completion, CompletionKind, CompletionWriter, Fault, Overrun, Receive, ReceiveQueue, Status,
+    XrcSrq, XrcSrqs,
 };
 use crate::transport::endpoint::Endpoint;
 use crate::transport::span;
@@ -25,6 +26,10 @@ struct Message {
 }
 
 pub(super) struct Executor {
+    /// That of the keys that requests name. On XRC, this and the two queues are those of `xrc_srq`.
+    domain: Domain,
+    /// The one that the latest request named.
+    xrc_srq: Option<Arc<XrcSrq>>,
     receives: Arc<ReceiveQueue>,
     completions: CompletionWriter,
     receive: Receive,
@@ -37,7 +42,7 @@ pub(super) struct Executor {
 #[inline]
 pub(super) fn authorize<'a>(
     endpoint: &Endpoint,
-    keys: &'a Keys,
+    (keys, domain): (&'a Keys, Domain),
     at: Remote,
     bytes: u32,
     right: Access,
@@ -46,7 +51,10 @@ pub(super) fn authorize<'a>(
         return Err(Rejected::fatal(Nak::InvalidRequest, Cause::NotEnabled(right), None));
     }
     // With no bytes there is nothing to protect, and the key is not looked at (IBA 9.3.3.1).
-    (bytes != 0).then(|| keys.remote(endpoint.identity, at, bytes.into(), right)).transpose().map_err(denied)
+    (bytes != 0)
+        .then(|| keys.remote(Accessor { domain, ..endpoint.identity }, at, bytes.into(), right))
+        .transpose()
+        .map_err(denied)
 }
 
 #[cold]
@@ -58,8 +66,36 @@ pub(super) fn denied(error: AccessError) -> Rejected {
 }
 
 impl Executor {
-    pub fn new(receives: Arc<ReceiveQueue>, completions: CompletionWriter) -> Self {
-        Self { receive: receives.empty_receive(), receives, completions, holds_receive: false, message: None }
+    /// An XRC target starts with an empty shared queue, which has as many SGEs as any that it will serve.
+    pub fn new(domain: Domain, receives: Arc<ReceiveQueue>, completions: CompletionWriter) -> Self {
+        let receive = receives.empty_receive();
+        Self { domain, xrc_srq: None, receive, receives, completions, holds_receive: false, message: None }
+    }
+
+    #[inline]
+    pub fn domain(&self) -> Domain {
+        self.domain
+    }
+
+    /// Turns to the shared receive queue that a packet of an XRC request names.
+    #[inline(never)]
+    pub fn select_srq(&mut self, endpoint: &Endpoint, srqs: &XrcSrqs, number: u32) -> Result<(), Rejected> {
+        self.drop_destroyed_receive();
+        let named = srqs.find(number, endpoint.identity.domain);
+        let named = named.map_err(|cause| Rejected::fatal(Nak::InvalidRequest, cause, None))?;
+        if self.xrc_srq.as_ref().is_some_and(|current| Arc::ptr_eq(current, named)) {
+            return Ok(());
+        }
+        if self.message.is_some() {
+            return Err(Rejected::invalid("its packets name different shared receive queues"));
+        }
+        (self.domain, self.receives) = (named.receives.domain, Arc::clone(&named.receives));
+        (self.completions, self.xrc_srq) = (named.completions.writer(), Some(Arc::clone(named)));
+        Ok(())
+    }
+
+    fn drop_destroyed_receive(&mut self) {
+        self.holds_receive &= !self.xrc_srq.as_ref().is_some_and(|srq| srq.is_destroyed());
     }
 
     #[inline]
@@ -78,6 +114,7 @@ impl Executor {
 
     pub fn flush(&mut self, endpoint: &Endpoint, fault: &Option<Arc<Fault>>) {
         self.receives.order_with_posts();
+        self.drop_destroyed_receive();
         while self.holds_receive || !self.shares_receives() && self.claim_receive().is_ok() {
             self.fail_receive(endpoint, Status::Flushed, fault.clone());
         }
@@ -257,10 +294,17 @@ impl Executor {
         }
         if offset == 0 && !ends {
             // A WRITE that would be refused at its end must not begin.
-            authorize(endpoint, keys, message.remote, message.total_bytes, Access::REMOTE_WRITE)?;
+            authorize(
+                endpoint,
+                (keys, self.domain),
+                message.remote,
+                message.total_bytes,
+                Access::REMOTE_WRITE,
+            )?;
         }
         let at = message.remote.offset(offset.into());
-        let target = authorize(endpoint, keys, at, payload.bytes() as u32, Access::REMOTE_WRITE)?;
+        let target =
+            authorize(endpoint, (keys, self.domain), at, payload.bytes() as u32, Access::REMOTE_WRITE)?;
         if opcode.trailer == Trailer::Immediate {
             self.claim_receive()?;
         }
@@ -280,7 +324,8 @@ impl Executor {
         self.check_room(u64::from(offset) + payload.bytes() as u64)
             .map_err(|cause| Rejected::fatal(Nak::InvalidRequest, cause, Some(Status::LocalLength)))?;
         if header.opcode.trailer == Trailer::Invalidate {
-            keys.invalidate(endpoint.identity, header.trailer).map_err(denied)?;
+            keys.invalidate(Accessor { domain: self.domain, ..endpoint.identity }, header.trailer)
+                .map_err(denied)?;
         }
         keys.scatter(self.receives.domain, &self.receive.sges, offset, payload).map_err(bad_receive)
     }

@@ -22,9 +22,9 @@ use super::{Backlog, Context, Turn, span};
 use crate::counters::DropReason;
 use crate::journal::{Ack, AckTable};
 use crate::link::{Link, Origin};
-use crate::memory::{Keys, Source};
+use crate::memory::{Domain, Keys, Source};
 use crate::port::Frame;
-use crate::queue::{Cause, CompletionWriter, Event, Fault, ReceiveQueue, Status};
+use crate::queue::{Cause, CompletionWriter, Event, Fault, ReceiveQueue, Status, XrcSrqs};
 use crate::time::Instant;
 use crate::wire::{Aeth, Bth, Header, Kind, Nak, Opcode, Psn, Service, Syndrome};
 
@@ -52,9 +52,9 @@ pub(super) struct Responder {
 }
 
 impl Responder {
-    pub fn new(receives: Arc<ReceiveQueue>, completions: CompletionWriter) -> Self {
+    pub fn new(domain: Domain, receives: Arc<ReceiveQueue>, completions: CompletionWriter) -> Self {
         Self {
-            executor: Executor::new(receives, completions),
+            executor: Executor::new(domain, receives, completions),
             replies: Replies::default(),
             acknowledger: Acknowledger::default(),
             connection: Connection::default(),
@@ -172,7 +172,14 @@ impl Responder {
                 self.handle_early(cx, header, payload.packet(), sequence)
             };
         }
-        self.accept(endpoint, &cx.keys, (&cx.acks, cx.now), header, payload, &mut cx.counters.sent_rnr_naks)?;
+        self.accept(
+            endpoint,
+            (&cx.keys, &cx.xrc_srqs),
+            (&cx.acks, cx.now),
+            header,
+            payload,
+            &mut cx.counters.sent_rnr_naks,
+        )?;
         self.note_accepted(cx.now, header.opcode, header.ack_request, mute);
         if self.expected < self.seen_until {
             self.catch_up(endpoint, cx, header.ack_request || !header.opcode.kind.is_acknowledged())?;
@@ -190,7 +197,7 @@ impl Responder {
     fn accept(
         &mut self,
         endpoint: &Endpoint,
-        keys: &Keys,
+        (keys, xrc_srqs): (&Keys, &XrcSrqs),
         (acks, now): (&[Arc<AckTable>], Instant),
         header: &Header,
         payload: impl Source,
@@ -198,11 +205,19 @@ impl Responder {
     ) -> Result<(), Rejected> {
         let opcode = header.opcode;
         let msn = self.msn.wrapping_add(opcode.position.ends().into());
+        if opcode.has_xrceth() {
+            self.executor.select_srq(endpoint, xrc_srqs, header.srq)?;
+        }
         self.executor.check_order(opcode)?;
         let span = match payload.packet() {
-            Some(payload) if !opcode.kind.is_acknowledged() => {
-                self.replies.execute(endpoint, keys, header, payload, self.expected, msn)?
-            }
+            Some(payload) if !opcode.kind.is_acknowledged() => self.replies.execute(
+                endpoint,
+                (keys, self.executor.domain()),
+                header,
+                payload,
+                self.expected,
+                msn,
+            )?,
             _ => {
                 let packets = span::packets_of(&payload, endpoint.settings.mtu);
                 let last = Psn::of(self.expected + u64::from(packets - 1));
@@ -241,7 +256,8 @@ impl Responder {
         while let Some((header, payload)) =
             cx.reorder.find(Place { connection: self.connection, sequence: self.expected })
         {
-            match self.accept(endpoint, &cx.keys, (&cx.acks, cx.now), header, payload, &mut 0) {
+            match self.accept(endpoint, (&cx.keys, &cx.xrc_srqs), (&cx.acks, cx.now), header, payload, &mut 0)
+            {
                 // A requester that goes back is about to send it again, and each RNR NAK would cost it a retry.
                 Err(Rejected::Dropped(DropReason::NoReceive)) => {
                     self.complained = false;
@@ -399,7 +415,7 @@ impl Responder {
         };
         // An ACK names the last packet taken, and a NAK the one that was not.
         let psn = Psn::of(self.expected - u64::from(syndrome == Syndrome::Ack));
-        let (opcode, aeth) = (Opcode::reliable(Kind::Acknowledge), Aeth { syndrome, msn: self.msn });
+        let (opcode, aeth) = (Opcode::acknowledge(endpoint.service), Aeth { syndrome, msn: self.msn });
         let bth = Bth::new(opcode, endpoint.settings.peer, false, 0).numbered(psn, false);
         let (sent, _) = endpoint.send_run(link, opcode, 1, 0, move |_, room| {
             *bth.write(room.headers()).first_chunk_mut()? = aeth.to_bytes();

@@ -12,7 +12,7 @@ use super::rejection::Rejected;
 use crate::counters::DropReason;
 use crate::limits::{MAX_MESSAGE_BYTES, MAX_READS};
 use crate::link::{Link, Welcome};
-use crate::memory::{Access, AccessError, Grant, Keys};
+use crate::memory::{Access, AccessError, Accessor, Domain, Grant, Keys};
 use crate::port::Frame;
 use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
@@ -21,7 +21,7 @@ use crate::transport::middles::Middles;
 use crate::transport::span::{Offers, Plan};
 use crate::transport::window::MAX_FLIGHT_PACKETS;
 use crate::transport::{Backlog, Context, Turn};
-use crate::wire::{Aeth, Feth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Service, Syndrome, Trailer};
+use crate::wire::{Aeth, Feth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Syndrome, Trailer};
 
 const WORD_BYTES: u32 = 8;
 
@@ -48,6 +48,8 @@ enum Content {
 #[derive(Clone, Copy)]
 struct Reply {
     content: Content,
+    /// That of its key.
+    domain: Domain,
     /// The number of its next packet.
     sequence: u64,
     msn: u32,
@@ -106,7 +108,7 @@ impl Replies {
     pub fn execute(
         &mut self,
         endpoint: &Endpoint,
-        keys: &Keys,
+        keys @ (_, domain): (&Keys, Domain),
         header: &Header,
         payload: Frame<'_>,
         sequence: u64,
@@ -147,14 +149,14 @@ impl Replies {
         if u64::from(span) <= OVERRUN_PACKETS {
             self.gap = Nanos(0);
         }
-        self.queue.push_back(Reply { content, sequence, msn, started: false, replayed: false });
+        self.queue.push_back(Reply { content, domain, sequence, msn, started: false, replayed: false });
         Ok(span)
     }
 
     fn run_atomic(
         &mut self,
         endpoint: &Endpoint,
-        keys: &Keys,
+        keys: (&Keys, Domain),
         header: &Header,
         payload: Frame<'_>,
         sequence: u64,
@@ -196,13 +198,17 @@ impl Replies {
         const STALE: Rejected = Rejected::Dropped(DropReason::Stale);
         let (sequence, at, bytes) = (past.start, header.remote, header.message_bytes);
         self.offers.note_missing(cx.now, sequence);
+        // With its SRQ gone, it is left with the XRC domain, which has no keys.
+        let srq =
+            header.opcode.has_xrceth().then(|| cx.xrc_srqs.find(header.srq, endpoint.identity.domain).ok());
+        let domain = srq.flatten().map_or(endpoint.identity.domain, |srq| srq.receives.domain);
         let content = match header.opcode.kind {
             // A READ is not remembered, so an old PSN is no proof that it was ever allowed.
             _ if endpoint.settings.max_peer_reads == 0 => return Err(STALE),
             // A copy that the network delayed may name a key that has since gone. That is no fault.
             Kind::Read
                 if sequence + u64::from(endpoint.settings.mtu.packets(bytes)) <= past.end
-                    && authorize(endpoint, &cx.keys, at, bytes, Access::REMOTE_READ).is_ok() =>
+                    && authorize(endpoint, (&cx.keys, domain), at, bytes, Access::REMOTE_READ).is_ok() =>
             {
                 Content::Memory { at, bytes }
             }
@@ -224,7 +230,7 @@ impl Replies {
             Content::Memory { bytes, .. } => reply.sequence + u64::from(endpoint.settings.mtu.packets(bytes)),
             Content::Word(_) | Content::Recalled => reply.sequence + 1,
         };
-        let replay = Reply { content, sequence, msn, started: false, replayed: true };
+        let replay = Reply { content, domain, sequence, msn, started: false, replayed: true };
         // None keeps that much, and waiting behind it could use up a requester's retries.
         let goes_back = self.queue.iter().any(|reply| end(reply) > sequence + OVERRUN_PACKETS);
         let overlaps = |reply: &Reply| sequence < end(reply) && (goes_back || reply.sequence < end(&replay));
@@ -272,25 +278,28 @@ impl Replies {
         };
         let mut plan = Plan::ONE_PACKET;
         if !welcome.is_empty() {
-            let offer = |bytes| cx.keys.offer(endpoint.identity.domain, at, bytes, Access::REMOTE_READ, None);
+            let offer = |bytes| cx.keys.offer(reply.domain, at, bytes, Access::REMOTE_READ, None);
             plan = self.offers.plan((endpoint, cx.now, welcome), left, offer);
         }
         let bytes = left.min(plan.packets * endpoint.settings.mtu.bytes());
         let syndrome =
             if kind == Kind::Acknowledge { Syndrome::Nak(Nak::RemoteAccess) } else { Syndrome::Ack };
-        let opcode = Opcode::new(
-            Service::ReliableConnected,
-            kind,
-            Position::new(!reply.started, bytes == left),
-            Trailer::None,
-        );
+        let opcode =
+            Opcode::new(endpoint.service, kind, Position::new(!reply.started, bytes == left), Trailer::None);
         let header = Header {
             aeth: Aeth { syndrome, msn: reply.msn },
             operand,
             ..Header::new(opcode, endpoint.settings.peer, Psn::of(reply.sequence))
         };
         let emitted = plan.emit((endpoint, link), &header, bytes as usize, |target, icrc| {
-            cx.keys.remote(endpoint.identity, at, bytes.into(), Access::REMOTE_READ)?.read(target, icrc)
+            cx.keys
+                .remote(
+                    Accessor { domain: reply.domain, ..endpoint.identity },
+                    at,
+                    bytes.into(),
+                    Access::REMOTE_READ,
+                )?
+                .read(target, icrc)
         });
         match emitted {
             Ok(true) => {}
@@ -341,7 +350,7 @@ impl Replies {
         if packets == 0 || self.gap != Nanos(0) || !endpoint.pacer.is_unlimited(cx.now) {
             return None;
         }
-        let region = cx.keys.open(endpoint.identity.domain, at.key, Access::REMOTE_READ)?;
+        let region = cx.keys.open(reply.domain, at.key, Access::REMOTE_READ)?;
         let (kind, address, sequence) = (Kind::ReadResponse, at.address, reply.sequence);
         let run = Middles { kind, region, address, sequence, packets, ack_requests: 0 };
         let turn = Turn::of_run(packets, run.send(endpoint, link))?;
@@ -366,7 +375,11 @@ impl Replies {
 }
 
 /// Every earlier WRITE has been copied into place, so only this core's store buffer is left to drain.
-fn run_flush(endpoint: &Endpoint, keys: &Keys, header: &Header) -> Result<Content, Rejected> {
+fn run_flush(
+    endpoint: &Endpoint,
+    (keys, domain): (&Keys, Domain),
+    header: &Header,
+) -> Result<Content, Rejected> {
     let Header { feth, remote: at, message_bytes, .. } = *header;
     if !feth.is_valid() {
         return Err(Rejected::invalid("it is a FLUSH whose placement or selectivity is reserved"));
@@ -375,10 +388,11 @@ fn run_flush(endpoint: &Endpoint, keys: &Keys, header: &Header) -> Result<Conten
         return Err(denied(AccessError::NotPersistent { key: at.key }));
     }
     if feth.has(Feth::WHOLE_REGION) {
-        authorize(endpoint, keys, at, 0, Access::REMOTE_FLUSH)?;
-        keys.check_key(endpoint.identity, at.key, Access::REMOTE_FLUSH).map_err(denied)?;
+        authorize(endpoint, (keys, domain), at, 0, Access::REMOTE_FLUSH)?;
+        keys.check_key(Accessor { domain, ..endpoint.identity }, at.key, Access::REMOTE_FLUSH)
+            .map_err(denied)?;
     } else {
-        authorize(endpoint, keys, at, message_bytes, Access::REMOTE_FLUSH)?;
+        authorize(endpoint, (keys, domain), at, message_bytes, Access::REMOTE_FLUSH)?;
     }
     fence(Ordering::SeqCst);
     Ok(Content::Memory { at, bytes: 0 })

@@ -86,11 +86,20 @@ impl Mask {
             | Self::SQ_PSN
             | Self::RATE_LIMIT;
         match service {
-            Service::ReliableConnected => !Self::QKEY,
+            _ if service.is_reliable() => !Self::QKEY,
             Service::UnreliableConnected => {
                 common | Self::ACCESS_FLAGS | Self::AV | Self::PATH_MTU | Self::RQ_PSN | Self::DEST_QPN
             }
             _ => common | Self::QKEY,
+        }
+    }
+
+    /// Those of the role that an end of XRC lacks. It needs none of them, and as on Linux, ignores them.
+    fn idle_in(service: Service) -> Self {
+        match service {
+            Service::XrcInitiator => Self::MAX_DEST_RD_ATOMIC | Self::MIN_RNR_TIMER,
+            Service::XrcTarget => Self::MAX_QP_RD_ATOMIC | Self::RETRY_CNT | Self::RNR_RETRY,
+            _ => Self::empty(),
         }
     }
 
@@ -164,12 +173,12 @@ impl Attributes {
             )));
         };
         let (given, has) = (self.mask(), Mask::of(service));
-        let complaints: Vec<_> =
-            [("needs", needed & has & !given), ("does not take", given & !((needed | allowed) & has))]
-                .into_iter()
-                .filter(|(_, mask)| !mask.is_empty())
-                .map(|(verb, mask)| format!("{verb} {}", mask.names()))
-                .collect();
+        let missing = needed & has & !given & !Mask::idle_in(service);
+        let complaints: Vec<_> = [("needs", missing), ("does not take", given & !((needed | allowed) & has))]
+            .into_iter()
+            .filter(|(_, mask)| !mask.is_empty())
+            .map(|(verb, mask)| format!("{verb} {}", mask.names()))
+            .collect();
         if !complaints.is_empty() {
             return Err(Error::invalid(format!(
                 "going from {from} to {to}, a {service} queue pair {}",

@@ -99,7 +99,7 @@ impl QueuePair {
             Some(mtu) => mtu,
             None => adapter.port.largest_mtu_by(&adapter.resolve(&address, 0)?.route),
         };
-        let if_reliable = |value: u8| (self.0.options.service == Service::ReliableConnected).then_some(value);
+        let if_reliable = |value: u8| self.0.options.service.is_reliable().then_some(value);
         self.modify(&Attributes {
             access: Some(options.access),
             address: Some(address),

@@ -162,6 +162,9 @@ impl ProtectionDomain {
     /// Creates a queue pair in the reset state.
     #[doc(alias = "ibv_create_qp")]
     pub fn create_queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
+        if options.service == Service::XrcTarget {
+            return Err(Error::invalid("an XRC_RECV queue pair belongs to an XRC domain; create it in one"));
+        }
         self.create_numbered(options, |parts, doorbell| {
             self.device().engine().create_queue_pair(parts, doorbell, options.worker)
         })
@@ -174,13 +177,13 @@ impl ProtectionDomain {
         })
     }
 
-    fn create_numbered(
+    pub(crate) fn create_numbered(
         &self,
         options: &QueuePairOptions,
         install: impl FnOnce(Parts, &Arc<Doorbell>) -> Option<Qpn>,
     ) -> Result<QueuePair> {
         let (device, mut options) = (self.device(), options.clone());
-        if options.shared_receives.is_some() {
+        if options.shared_receives.is_some() || options.service == Service::XrcInitiator {
             (options.capacities.receive_depth, options.capacities.receive_pieces) = (0, 0);
         }
         let _memory = options.check(device)?;

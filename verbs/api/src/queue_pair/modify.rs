@@ -68,13 +68,13 @@ impl QueuePair {
 
     /// Sees to it that messages are acknowledged even if the process ends, before the first can arrive.
     fn prepare_journal(&self, from: State, given: &Attributes, settings: &Settings) {
-        let (engine, reliable) =
-            (self.device().engine(), self.0.options.service == Service::ReliableConnected);
-        if let Some(path) = settings.path.as_ref().filter(|_| reliable && given.address.is_some()) {
+        let (engine, service) = (self.device().engine(), self.0.options.service);
+        let acknowledges = matches!(service, Service::ReliableConnected | Service::XrcTarget);
+        if let Some(path) = settings.path.as_ref().filter(|_| acknowledges && given.address.is_some()) {
             if from == State::Init {
                 engine.strike_ack(self.number());
             }
-            engine.enter_ack(self.number(), path, settings.peer).unwrap_or_else(diagnostics::say);
+            engine.enter_ack(self.number(), service, path, settings.peer).unwrap_or_else(diagnostics::say);
         }
     }
 

@@ -151,6 +151,7 @@ impl SendBatch<'_> {
         let mtu = self.queue.mtu;
         let (wqe, spare) = self.stage().ok_or_else(queue_full)?;
         wqe.compile(spare, Request { id: request.id, operation, flags, payload, bytes: bytes as u32 }, mtu);
+        wqe.srq = request.srq;
         attachment.into_iter().for_each(|attachment| wqe.attach(attachment));
         Ok(())
     }
@@ -165,9 +166,9 @@ impl SendBatch<'_> {
     #[inline]
     fn attachment(&self, request: &SendRequest<'_>) -> Result<Option<Attachment>> {
         if let Data::Frames(buffer) = request.data {
-            if self.owner.options.service == Service::UnreliableDatagram {
+            if matches!(self.owner.options.service, Service::UnreliableDatagram | Service::XrcInitiator) {
                 return Err(Error::invalid(
-                    "a datagram cannot be sent from a frame buffer; use registered memory",
+                    "an XRC request or a datagram cannot be sent from a frame buffer; use registered memory",
                 ));
             }
             return buffer.post(&request.operation).map(Attachment::Frames).map(Some);
@@ -191,6 +192,9 @@ impl SendBatch<'_> {
         let service = self.owner.options.service;
         Error::invalid(match operation.suits(service) {
             true => format!("requests cannot be posted in {state}; move the queue pair to RTS first"),
+            false if service == Service::XrcTarget => {
+                format!("an {service} queue pair only responds; post to an XRC_SEND one")
+            }
             false => {
                 format!("a {service} queue pair has no {:?} operation of this form; use RC", operation.kind)
             }
@@ -236,7 +240,7 @@ impl Drop for SendBatch<'_> {
         let posted = self.queue.ring.publish();
         if posted != 0 {
             // Only a reliable request's ACK promises another step.
-            let reliable = self.owner.options.service == Service::ReliableConnected;
+            let reliable = self.owner.options.service.is_reliable();
             let ahead = || if reliable { self.queue.ring.outstanding().saturating_sub(posted) } else { 0 };
             let (engine, Inner { number, doorbell, .. }) = (self.owner.domain.device().engine(), self.owner);
             match self.queue.is_on_lane {

@@ -62,12 +62,13 @@ pub struct SendRequest<'a> {
     pub(super) data: Data<'a>,
     pub(super) destination: Option<(&'a AddressHandle, Qpn, u32)>,
     pub(super) flags: Flags,
+    pub(super) srq: u32,
 }
 
 impl<'a> SendRequest<'a> {
     #[inline]
     fn new(operation: Operation, data: impl Into<Data<'a>>) -> Self {
-        Self { id: 0, operation, data: data.into(), destination: None, flags: Flags::empty() }
+        Self { id: 0, operation, data: data.into(), destination: None, flags: Flags::empty(), srq: 0 }
     }
 
     /// A SEND, into the peer's next receive.
@@ -182,6 +183,13 @@ impl<'a> SendRequest<'a> {
     #[inline]
     pub fn fenced(self) -> Self {
         Self { flags: self.flags | Flags::FENCED, ..self }
+    }
+
+    /// Names the peer's shared receive queue, as every XRC request must.
+    #[doc(hidden)]
+    #[inline]
+    pub fn to_srq(self, srq: u32) -> Self {
+        Self { srq, ..self }
     }
 
     /// Addresses a datagram. For a multicast group the queue pair is [`Qpn::MULTICAST`].

@@ -284,3 +284,31 @@ fn a_sender_with_no_window_is_slowed_to_the_receivers_rate() {
     assert!(share >= 0.8);
     assert_eq!(end.queue_pair.state(), State::ReadyToSend);
 }
+
+#[test]
+fn a_queue_pair_that_declines_congestion_control_is_not_marked_and_heeds_no_notification() {
+    for is_allowed in [true, false] {
+        let sim = Sim::new(1, 2, 1);
+        sim.network.record();
+        let ends = [0, 1].map(|host| sim.hosts[host].end(Service::ReliableConnected, |_| {}));
+        ends.iter().for_each(|end| end.queue_pair.allow_congestion_control(is_allowed));
+        ends[0].join(&ends[1], &terms());
+        let regions = [0, 1].map(|host| sim.hosts[host].register(vec![0; 1 << 20]));
+        let notification = Header::new(Opcode::congestion(), ends[1].queue_pair.number(), Psn::default());
+        let time_of_write = || {
+            let start = sim.now();
+            ends[1].post(SendRequest::write(regions[1].slice(..), regions[0].remote(0)));
+            sim.run_until(|| !ends[1].completions().is_empty());
+            sim.now() - start
+        };
+        let [_, usual] = [time_of_write(), time_of_write()];
+        for _ in 0..20 {
+            sim.puppet_sends(&notification, &[]);
+            sim.run_for(Nanos::micros(60));
+        }
+        assert_eq!(time_of_write() > usual.times(2), is_allowed);
+        let is_markable =
+            |bytes: &[u8]| Packet::parse(bytes.into()).unwrap().network.traffic_class() & 3 != 0;
+        assert_eq!(sim.network.take_log().iter().any(|sent| is_markable(&sent.bytes)), is_allowed);
+    }
+}

@@ -42,6 +42,12 @@ impl Host {
         End { host: self.clone(), queue_pair: self.domain.create_queue_pair(&options).unwrap() }
     }
 
+    /// The receiving end of an XRC connection, in the reset state.
+    pub fn target(&self, domain: &XrcDomain) -> (End, XrcTarget) {
+        let target = domain.create_target(0).unwrap();
+        (End { host: self.clone(), queue_pair: target.queue_pair().clone() }, target)
+    }
+
     /// Takes every asynchronous event that is waiting.
     pub fn events(&self) -> Vec<Event> {
         std::iter::from_fn(|| self.device.next_event(Some(Duration::ZERO))).map(|it| it.event).collect()
@@ -70,7 +76,7 @@ impl End {
 
     pub fn connect_by(&self, address: Address, peer: Qpn, terms: &Terms) {
         let Terms { psn, options, .. } = *terms;
-        let reliable = self.queue_pair.options().service == Service::ReliableConnected;
+        let reliable = self.queue_pair.options().service.is_reliable();
         self.queue_pair.initialize().unwrap();
         let ready_to_receive = Attributes {
             access: Some(options.access),

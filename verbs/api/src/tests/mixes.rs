@@ -169,10 +169,18 @@ impl Model {
     }
 }
 
+/// On XRC, where a stream's receives are posted and complete.
+struct Exposed {
+    srq: SharedReceiveQueue,
+    completions: CompletionQueue,
+    _target: XrcTarget,
+}
+
 /// One direction of a connection: its requests, the receives that they need, and its model.
 struct Stream {
     requester: QueuePair,
     responder: End,
+    xrc: Option<Exposed>,
     local: MemoryRegion,
     remote: MemoryRegion,
     plan: VecDeque<Planned>,
@@ -195,6 +203,7 @@ impl Stream {
         Self {
             requester: from.queue_pair.clone(),
             responder: End { host: to.host.clone(), queue_pair: to.queue_pair.clone() },
+            xrc: None,
             local: from.host.register(model.local.clone()),
             remote: to.host.register(model.remote.clone()),
             plan: (0..REQUESTS).map(|id| model.plan(random, id, mtu.bytes() as usize)).collect(),
@@ -223,6 +232,7 @@ impl Stream {
         };
         let request = if planned.signaled { request.signaled() } else { request };
         let request = if planned.fenced { request.fenced() } else { request };
+        let request = request.to_srq(self.xrc.as_ref().and_then(|it| it.srq.xrc_number()).unwrap_or(0));
         match self.requester.post_send(request.id(planned.id)) {
             Ok(()) => drop(self.plan.pop_front()),
             Err(error) => assert_eq!(error.kind(), ErrorKind::QueueFull, "{error}"),
@@ -238,7 +248,10 @@ impl Stream {
             buffer.slice(end - bytes..end)
         };
         let pieces: Vec<_> = cut(random, buffer.len()).into_iter().map(piece).collect();
-        self.responder.queue_pair.post_receive(buffer.key().into(), &pieces).unwrap();
+        match &self.xrc {
+            Some(xrc) => xrc.srq.post_receive(buffer.key().into(), &pieces).unwrap(),
+            None => self.responder.queue_pair.post_receive(buffer.key().into(), &pieces).unwrap(),
+        }
         self.posted.push_back(buffer);
     }
 
@@ -248,7 +261,8 @@ impl Stream {
             let done = done.ok().unwrap_or_else(|error| panic!("{error}"));
             assert_eq!(Some((done.id, done.kind)), self.model.completions.pop_front());
         }
-        while let Some(done) = self.responder.queue_pair.options().receive_completions.poll().unwrap() {
+        let own = &self.responder.queue_pair.options().receive_completions;
+        while let Some(done) = self.xrc.as_ref().map_or(own, |it| &it.completions).poll().unwrap() {
             let (buffer, due) =
                 (self.posted.pop_front().unwrap(), self.model.deliveries.pop_front().unwrap());
             assert_eq!(
@@ -267,7 +281,7 @@ impl Stream {
     }
 }
 
-/// A connection on random terms, between two hosts, on one, or from a queue pair to itself.
+/// A connection on random terms, between two hosts, on one, or from a queue pair to itself. Some are XRC.
 fn connect(sim: &Sim, random: &mut Rng, timeout: u8) -> Vec<Stream> {
     let mtu = Mtu::from_code(random.u32(1..=5)).unwrap();
     let mut terms = Terms::with(|it| {
@@ -283,7 +297,25 @@ fn connect(sim: &Sim, random: &mut Rng, timeout: u8) -> Vec<Stream> {
             it.receive_completions = host.device.create_completion_queue(REQUESTS as u32).unwrap();
         })
     };
-    let (near, shape) = (end(&sim.hosts[0]), random.u8(..10));
+    let shape = random.u8(..14);
+    if shape >= 10 {
+        let (near, far) = (&sim.hosts[0], &sim.hosts[usize::from(shape != 10)]);
+        let (domain, completions) = (
+            far.device.create_xrc_domain().unwrap(),
+            far.device.create_completion_queue(REQUESTS as u32).unwrap(),
+        );
+        let srq = domain
+            .create_shared_receive_queue(&far.domain, &completions, REQUESTS as u32, PIECES as u32, 0)
+            .unwrap();
+        let (near, (far, _target)) =
+            (near.end(Service::XrcInitiator, |it| it.capacities = terms.capacities), far.target(&domain));
+        near.join(&far, &terms);
+        return vec![Stream {
+            xrc: Some(Exposed { srq, completions, _target }),
+            ..Stream::new(random, &near, &far, mtu)
+        }];
+    }
+    let near = end(&sim.hosts[0]);
     if shape == 0 {
         near.connect_to(near.host.gid(), near.queue_pair.number(), &terms);
         return vec![Stream::new(random, &near, &near, mtu)];

@@ -23,3 +23,4 @@ mod states;
 mod strict;
 mod unreliable;
 mod windows;
+mod xrc;

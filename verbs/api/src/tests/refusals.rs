@@ -1,7 +1,7 @@
 //! Requests and responses that break the protocol: the NAK that each earns, and what each NAK means.
 
 use xroce_datapath::time::Nanos;
-use xroce_datapath::wire::{Header, Nak, Syndrome};
+use xroce_datapath::wire::{Feth, Header, Nak, Syndrome};
 
 use super::forge::*;
 use super::harness::*;
@@ -45,6 +45,27 @@ fn a_malformed_request_gets_an_invalid_request_nak_at_its_psn() {
             _ => (vec![Event::InvalidRequest], vec![Status::Flushed]),
         };
         assert_eq!((end.host.events(), end.statuses()), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_flush_needs_its_right_a_placement_that_can_be_had_and_a_range_inside_its_region() {
+    let (invalid, denied) = (Status::RemoteInvalidRequest, Status::RemoteAccess);
+    for (feth, access, bytes, status) in [
+        (Feth::GLOBAL, Access::REMOTE_FLUSH, 64, Status::Success),
+        (Feth::GLOBAL, Access::REMOTE_FLUSH, 65, denied),
+        (Feth::GLOBAL | Feth::WHOLE_REGION, Access::REMOTE_FLUSH, 65, Status::Success),
+        (Feth::GLOBAL, Access::REMOTE_READ, 64, denied),
+        (Feth::GLOBAL | Feth::WHOLE_REGION, Access::REMOTE_READ, 0, denied),
+        (Feth::GLOBAL | Feth::PERSISTENT, Access::FULL, 64, denied),
+        (0, Access::FULL, 64, invalid),
+        (Feth::GLOBAL | 1 << 5, Access::FULL, 64, invalid),
+    ] {
+        let (sim, near, far) = Sim::connected(&Terms::default());
+        let region = far.host.domain.register(vec![0; 64], access).unwrap();
+        near.post(SendRequest::flush_as(region.remote(0), bytes, Feth(feth)));
+        sim.settle();
+        assert_eq!(near.statuses(), [status], "{feth:#x} {access} {bytes}");
     }
 }
 

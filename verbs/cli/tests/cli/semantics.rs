@@ -85,3 +85,13 @@ cases! {
     two_ended_case("optional"):
     "flush" => a_flush_makes_writes_visible_and_never_persistent,
 }
+
+cases! {
+    lone_case("xrc"):
+    "shared_domain" => contexts_share_an_xrc_domain_by_its_file_and_a_target_by_its_number,
+}
+
+cases! {
+    two_ended_case("xrc"):
+    "exit_at_once" => an_xrc_target_acknowledges_its_last_message_as_it_exits,
+}

@@ -54,12 +54,29 @@ fn the_pingpongs_run_polling_and_with_events() {
     require!("ibv_rc_pingpong");
     let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
     let common = ["rc", "uc", "ud", "srq"].into_iter().flat_map(|kind| [(kind, ""), (kind, "-e")]);
-    for (kind, flags) in common.chain([("rc", "-c"), ("rc", "-N")]) {
+    for (kind, flags) in common.chain([
+        ("rc", "-c"),
+        ("rc", "-N"),
+        ("rc", "-o -P -c"),
+        ("rc", "-O -c"),
+        ("rc", "-t"),
+        ("rc", "-j -c"),
+    ]) {
         let client = quietly(&hosts, &format!("ibv_{kind}_pingpong"), &format!("-g 0 -n 200 {flags}"));
         assert!(
             client.stdout.contains("200 iters in") && !client.stdout.contains("invalid data"),
             "{client}"
         );
+    }
+}
+
+#[test]
+fn ibv_xsrq_pingpong_runs_polling_with_events_and_on_demand() {
+    require!("ibv_xsrq_pingpong");
+    let (_alone, hosts) = (exclusive(), veth_pair(Wire::default()));
+    for flags in ["", "-e", "-o"] {
+        let client = quietly(&hosts, "ibv_xsrq_pingpong", &format!("-g 0 -n 200 {flags}"));
+        assert!(client.stdout.contains("success"), "{client}");
     }
 }
 
@@ -82,22 +99,25 @@ fn perftest(program: &str, variants: &[&str]) {
 
 #[test]
 fn ib_write_bw_runs() {
-    perftest("ib_write_bw", &["-a", "-b", "-q 8", "-c UC"]);
+    perftest("ib_write_bw", &["-a", "-b", "-q 8", "-c UC", "-c XRC", "--odp"]);
 }
 
 #[test]
 fn ib_read_bw_runs() {
-    perftest("ib_read_bw", &["-a", "-b", "-q 8"]);
+    perftest("ib_read_bw", &["-a", "-b", "-q 8", "-c XRC", "--odp"]);
 }
 
 #[test]
 fn ib_send_bw_runs() {
-    perftest("ib_send_bw", &["-a", "-b", "-q 8", "-c UC", "-c UD", "-e", "--use-srq"]);
+    perftest(
+        "ib_send_bw",
+        &["-a", "-b", "-q 8", "-c UC", "-c UD", "-e", "--use-srq", "-c XRC", "-c XRC -b", "--odp"],
+    );
 }
 
 #[test]
 fn ib_atomic_bw_runs() {
-    perftest("ib_atomic_bw", &["-b", "-q 8", "-A CMP_AND_SWAP"]);
+    perftest("ib_atomic_bw", &["-b", "-q 8", "-A CMP_AND_SWAP", "-c XRC"]);
 }
 
 #[test]
@@ -112,7 +132,7 @@ fn ib_read_lat_runs() {
 
 #[test]
 fn ib_send_lat_runs() {
-    perftest("ib_send_lat", &["-a", "-c UC", "-c UD", "-e"]);
+    perftest("ib_send_lat", &["-a", "-c UC", "-c UD", "-e", "-c XRC"]);
 }
 
 #[test]
@@ -170,5 +190,13 @@ fn pyverbs_passes_all_that_rxe_does() {
     let mut suite = xroce_run(host, tool("pyverbs-suite"));
     suite.args([INTERFACE, ".", "--dev", "xroce0", "--gid", "1"]);
     let report = Process::spawn(&mut suite).succeed(3 * LIMIT);
-    assert!(report.stdout.contains("97 of the 97 tests") && report.stdout.contains(" 0 failing"), "{report}");
+    assert_pyverbs_passes(&report);
+}
+
+/// All that rxe passes, and 130 in all.
+#[track_caller]
+pub fn assert_pyverbs_passes(report: &Output) {
+    let summary = report.stdout.split_once("97 of the 97 tests that rxe passes, ").map(|(_, rest)| rest);
+    let more = summary.and_then(|it| it.split_once(" more, 0 failing")?.0.parse::<u32>().ok());
+    assert!(more.is_some_and(|more| 97 + more >= 130), "{report}");
 }

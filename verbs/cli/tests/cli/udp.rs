@@ -119,7 +119,7 @@ fn pyverbs_passes_as_on_af_xdp() {
     let (_alone, [host, _peer], xroce) = (exclusive(), &veth_pair(Wire::default()), Installed::new());
     let mut suite = xroce.run(host, "-d eth0 -- ./pyverbs-suite eth0 . --dev xroce0 --gid 1");
     let report = Process::spawn(&mut suite).succeed(3 * LIMIT);
-    assert!(report.stdout.contains("97 of the 97 tests") && report.stdout.contains(" 0 failing"), "{report}");
+    crate::stock::assert_pyverbs_passes(&report);
 }
 
 #[test]

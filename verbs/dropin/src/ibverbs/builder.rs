@@ -1,8 +1,10 @@
 //! The `ibv_wr_*` calls, which build a batch of work requests a field at a time.
 //!
 //! `ibv_wr_start` takes the send queue's lock, and the thread that holds it owns the draft. The call that
-//! gives a request its data writes the WQE. Only a datagram, whose address may come later, and a request
-//! with no data wait until the next begins. The calls between start and completion cannot fail, so the first
+//! gives a request its data writes the WQE. Only a datagram or an XRC request, whose address may come later, and
+//! a request with no data wait until the next begins.
+//!
+//! The calls between start and completion cannot fail, so the first
 //! error is kept, and then the whole batch is dropped.
 
 use std::ffi::c_void;
@@ -36,7 +38,7 @@ pub(super) fn operations(service: Service) -> u64 {
         | IBV_QP_EX_WITH_ATOMIC_WRITE
         | IBV_QP_EX_WITH_FLUSH;
     u64::from(match service {
-        Service::ReliableConnected => RELIABLE,
+        _ if service.is_reliable() => RELIABLE,
         Service::UnreliableConnected => CONNECTED,
         _ => DATAGRAM,
     })
@@ -207,6 +209,13 @@ calls! {
             // SAFETY: the program keeps the address handle until the batch is complete.
             let (ah, request) = (unsafe { Option::<&Ah>::from_c(ah) }?, draft.request.ok_or_else(no_operation)?);
             draft.request = Some(ah.map_or(request, |ah| request.to(ah, Qpn::new(number), queue_key)));
+            Ok(())
+        })
+    }
+
+    fn wr_set_xrc_srqn(qp: &Qp, number: u32) -> () {
+        edit(qp, |draft| {
+            draft.request = Some(draft.request.ok_or_else(no_operation)?.to_srq(number));
             Ok(())
         })
     }

@@ -20,7 +20,7 @@ unsafe impl Sync for Builder {}
 pub(super) struct Draft {
     pub batch: Option<SendBatch<'static>>,
     pub request: Option<Request>,
-    /// A waiting datagram's data is in one of these. Inline data from several buffers is joined here too.
+    /// A waiting request's data is in one of these. Inline data from several buffers is joined here too.
     pub pieces: Vec<Slice>,
     pub inline: Vec<u8>,
     pub error: Option<Errno>,
@@ -67,7 +67,9 @@ impl Draft {
 
     #[inline(never)]
     fn set_any_data(&mut self, pair: &QueuePair, data: Data<'_>) -> Result<()> {
-        if pair.options().service != Service::UnreliableDatagram || self.request.is_none() {
+        let needs_address =
+            matches!(pair.options().service, Service::UnreliableDatagram | Service::XrcInitiator);
+        if !needs_address || self.request.is_none() {
             return submit(&mut self.batch, &mut self.request, data);
         }
         self.pieces.clear();

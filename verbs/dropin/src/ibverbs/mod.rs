@@ -28,3 +28,4 @@ mod registry;
 pub(crate) mod shared_receive;
 mod sizes;
 mod unsupported;
+mod xrc;

@@ -86,7 +86,7 @@ macro_rules! without_handle {
     )*};
 }
 
-without_handle!(ibv_comp_channel ibv_td);
+without_handle!(ibv_comp_channel ibv_td ibv_xrcd);
 
 impl<C: Named, T> Pointee for Object<C, T> {
     type C = C;

@@ -7,7 +7,7 @@ use crate::abi::sys::*;
 use crate::abi::{Code, Errno, slice};
 
 const MESSAGES: u32 = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
-const RELIABLE: u32 = MESSAGES
+pub(super) const RELIABLE: u32 = MESSAGES
     | IBV_ODP_SUPPORT_WRITE
     | IBV_ODP_SUPPORT_READ
     | IBV_ODP_SUPPORT_ATOMIC

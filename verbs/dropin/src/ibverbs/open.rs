@@ -8,7 +8,10 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::context::{Context, Opener};
 use super::device::Listing;
-use super::{clock, completion, device_memory, domain, memory, newer, on_demand, post, query, queue_pair};
+use super::{
+    clock, completion, device_memory, domain, memory, newer, on_demand, post, query, queue_pair,
+    shared_receive, xrc,
+};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, Waitable};
 use crate::process;
@@ -40,6 +43,11 @@ impl Context {
             free_dm: Some(device_memory::free_dm),
             reg_dm_mr: Some(device_memory::reg_dm_mr),
             advise_mr: Some(on_demand::advise_mr),
+            open_xrcd: Some(xrc::open_xrcd),
+            close_xrcd: Some(xrc::close_xrcd),
+            create_srq_ex: Some(shared_receive::create_srq_ex),
+            get_srq_num: Some(shared_receive::get_srq_num),
+            open_qp: Some(queue_pair::open_qp),
             create_qp_ex: Some(queue_pair::create_qp_ex),
             modify_qp_rate_limit: Some(queue_pair::modify_qp_rate_limit),
             priv_: newer::table(),

@@ -103,6 +103,10 @@ unsafe fn push(qp: &Qp, batch: &mut SendBatch<'_>, request: &ibv_send_wr, data: 
         let (to, ah) = unsafe { (request.wr.ud, Option::<&Ah>::from_c(request.wr.ud.ah)?) };
         translated = ah.map_or(translated, |ah| translated.to(ah, Qpn::new(to.remote_qpn), to.remote_qkey));
     }
+    if qp.pair.options().service == Service::XrcInitiator {
+        // SAFETY: the union has no other part.
+        translated = translated.to_srq(unsafe { request.qp_type.xrc.remote_srqn });
+    }
     Ok(batch.push(translated)?)
 }
 

@@ -1,6 +1,6 @@
 //! What lies behind an `ibv_qp`.
 
-use xroce::QueuePair;
+use xroce::{QueuePair, XrcTarget};
 use xroce_datapath::sync::Mutex;
 
 use super::draft::Builder;
@@ -17,6 +17,7 @@ pub(crate) struct Queues {
     pub pair: QueuePair,
     /// Room to join inline data that comes in several pieces.
     pub(super) joined: Mutex<Vec<u8>>,
+    pub(super) _target: Option<XrcTarget>,
 }
 
 impl Qp {

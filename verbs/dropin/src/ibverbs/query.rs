@@ -24,6 +24,7 @@ const CAPABILITIES: ibv_device_cap_flags = IBV_DEVICE_UD_AV_PORT_ENFORCE
     | IBV_DEVICE_SYS_IMAGE_GUID
     | IBV_DEVICE_RC_RNR_NAK_GEN
     | IBV_DEVICE_SRQ_RESIZE
+    | IBV_DEVICE_XRC
     | IBV_DEVICE_MEM_WINDOW
     | IBV_DEVICE_MEM_WINDOW_TYPE_2B
     | IBV_DEVICE_MEM_MGT_EXTENSIONS;
@@ -153,6 +154,7 @@ callback! {
             // SAFETY: the context is open.
             orig_attr: device_attributes(unsafe { Context::even_if_inherited(context) }?),
             odp_caps: on_demand::capabilities(),
+            xrc_odp_caps: on_demand::RELIABLE & !IBV_ODP_SUPPORT_RECV,
             completion_timestamp_mask: u64::MAX,
             hca_core_clock: clock::KILOHERTZ,
             cq_mod_caps: ibv_cq_moderation_caps { max_cq_count: u16::MAX, max_cq_period: u16::MAX },
@@ -161,7 +163,7 @@ callback! {
             packet_pacing_caps: ibv_packet_pacing_caps {
                 qp_rate_limit_min: 1,
                 qp_rate_limit_max: u32::MAX,
-                supported_qpts: 1 << IBV_QPT_RC | 1 << IBV_QPT_UC | 1 << IBV_QPT_UD,
+                supported_qpts: 1 << IBV_QPT_RC | 1 << IBV_QPT_UC | 1 << IBV_QPT_UD | 1 << IBV_QPT_XRC_SEND,
             },
             phys_port_cnt_ex: 1,
             ..Default::default()

@@ -1,8 +1,8 @@
 //! Creating, changing and destroying queue pairs. Posting to them is in `post` and `builder`.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
-use xroce::{Attributes, QueuePair, QueuePairOptions, Service};
+use xroce::{Attributes, Qpn, QueuePair, QueuePairOptions, Service, XrcTarget};
 use xroce_datapath::sync::Mutex;
 
 use super::completion::Cq;
@@ -12,6 +12,7 @@ use super::draft::Builder;
 use super::object::Doomed;
 use super::qp::{Qp, Queues};
 use super::shared_receive::Srq;
+use super::xrc::Xrcd;
 use super::{address, attributes, builder, sizes};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrZero, Pointee, Result};
@@ -24,8 +25,10 @@ fn service(qp_type: ibv_qp_type) -> Result<Service> {
         IBV_QPT_RC => Ok(Service::ReliableConnected),
         IBV_QPT_UC => Ok(Service::UnreliableConnected),
         IBV_QPT_UD => Ok(Service::UnreliableDatagram),
-        // Libraries try XRC and vendors' types to see whether they are there.
-        IBV_QPT_RAW_PACKET | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV | IBV_QPT_DRIVER => Err(Errno::UNSUPPORTED),
+        IBV_QPT_XRC_SEND => Ok(Service::XrcInitiator),
+        IBV_QPT_XRC_RECV => Ok(Service::XrcTarget),
+        // Libraries try these to see whether they are there.
+        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => Err(Errno::UNSUPPORTED),
         _ => {
             Err(Errno::INVALID
                 .because(format_args!("{qp_type} is no queue pair type; use an IBV_QPT_* value")))
@@ -50,18 +53,19 @@ fn options(pd: &Pd, wanted: &ibv_qp_init_attr) -> Result<QueuePairOptions> {
         // No query gives this limit, so programs find it by being refused.
         return Err(Errno::INVALID);
     }
-    if wanted.send_cq.is_null() || wanted.recv_cq.is_null() {
+    // An XRC_SEND queue pair receives nothing.
+    let (recv_cq, srq) = match service {
+        Service::XrcInitiator => (wanted.send_cq, std::ptr::null_mut()),
+        _ => (wanted.recv_cq, wanted.srq),
+    };
+    if wanted.send_cq.is_null() || recv_cq.is_null() {
         return Err(
             Errno::INVALID.because("a queue pair needs both send_cq and recv_cq; they may be the same")
         );
     }
     // SAFETY: these are the program's live objects, or null.
     let (sends, receives, shared) = unsafe {
-        (
-            Cq::from_classic(wanted.send_cq)?,
-            Cq::from_classic(wanted.recv_cq)?,
-            Option::<&Srq>::from_c(wanted.srq)?,
-        )
+        (Cq::from_classic(wanted.send_cq)?, Cq::from_classic(recv_cq)?, Option::<&Srq>::from_c(srq)?)
     };
     let mut contexts = [&sends.context, &receives.context].into_iter().chain(shared.map(|srq| &srq.context));
     if contexts.any(|context| context.as_c() != pd.context.as_c()) {
@@ -105,15 +109,39 @@ fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool, flags: u32
         };
         let builder = with_builder.then(|| Builder::new(&wanted.cap));
         let joined = Mutex::new(Vec::with_capacity(wanted.cap.max_inline_data as usize));
-        Ok((ibv_qp_ex { qp_base, ..builder::table() }, Queues { builder, pair, joined }))
+        Ok((ibv_qp_ex { qp_base, ..builder::table() }, Queues { builder, pair, joined, _target: None }))
+    });
+    Ok(created?.cast())
+}
+
+/// Gives the program the handle on an XRC_RECV queue pair that `open` makes for a tag.
+fn hold_target(
+    context: &Context,
+    qp_context: *mut c_void,
+    open: impl FnOnce(u64) -> xroce::Result<XrcTarget>,
+) -> Result<*mut ibv_qp> {
+    let created = context.create(|tag| {
+        let target = open(tag)?;
+        let pair = target.queue_pair().clone();
+        let qp_base = ibv_qp {
+            context: context.as_c(),
+            qp_context,
+            handle: tag as u32,
+            qp_num: pair.number().get(),
+            state: pair.state() as ibv_qp_state,
+            qp_type: IBV_QPT_XRC_RECV,
+            ..Default::default()
+        };
+        let queues = Queues { builder: None, pair, joined: Mutex::default(), _target: Some(target) };
+        Ok((ibv_qp_ex { qp_base, ..builder::table() }, queues))
     });
     Ok(created?.cast())
 }
 
 callback! {
-    pub(crate) fn create_qp_ex(_context: &Context, wanted: &mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
+    pub(crate) fn create_qp_ex(context: &Context, wanted: &mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
         const KNOWN: u32 =
-            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         let has = |flag| wanted.comp_mask & flag != 0;
         let with_builder = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
         let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { wanted.create_flags } else { 0 };
@@ -123,6 +151,12 @@ callback! {
         {
             return Err(Errno::UNSUPPORTED);
         }
+        if wanted.qp_type == IBV_QPT_XRC_RECV {
+            let xrcd = if has(IBV_QP_INIT_ATTR_XRCD) { wanted.xrcd } else { std::ptr::null_mut() };
+            // SAFETY: the domain is the program's live one, or null.
+            let domain = unsafe { Xrcd::domain_in(context, xrcd) }?;
+            return hold_target(context, wanted.qp_context, |tag| domain.create_target(tag));
+        }
         if !has(IBV_QP_INIT_ATTR_PD) {
             return Err(
                 Errno::INVALID.because("a queue pair needs a protection domain; set IBV_QP_INIT_ATTR_PD")
@@ -131,6 +165,18 @@ callback! {
         // SAFETY: the domain is the program's live one, and the extended struct begins as the classic one.
         let (pd, classic) = unsafe { (<&Pd>::from_c(wanted.pd)?, &mut *std::ptr::from_mut(wanted).cast()) };
         create(pd, classic, with_builder, flags)
+    }
+
+    pub(super) fn open_qp(context: &Context, wanted: &mut ibv_qp_open_attr) -> *mut ibv_qp {
+        const NEEDED: u32 = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+        if wanted.comp_mask & !IBV_QP_OPEN_ATTR_CONTEXT != NEEDED || wanted.qp_type != IBV_QPT_XRC_RECV {
+            return Err(Errno::INVALID
+                .because("only an XRC_RECV queue pair can be opened; name its number, domain and type in comp_mask"));
+        }
+        let qp_context = if wanted.comp_mask == NEEDED { std::ptr::null_mut() } else { wanted.qp_context };
+        // SAFETY: the domain is the program's live one, or null.
+        let domain = unsafe { Xrcd::domain_in(context, wanted.xrcd) }?;
+        hold_target(context, qp_context, |tag| domain.open_target(Qpn::new(wanted.qp_num), tag))
     }
 
     /// Each packet is paced by its own size, so the typical size is not needed.

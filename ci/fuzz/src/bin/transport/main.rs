@@ -1,5 +1,5 @@
-//! The responder and the requester: two hosts with RC, UC and UD queue pairs on a simulated network, and a
-//! forger who knows their keys and sequence numbers and gives every packet a right ICRC.
+//! The responder and the requester: two hosts with RC, UC, UD and XRC queue pairs on a simulated network, and
+//! a forger who knows their keys and sequence numbers and gives every packet a right ICRC.
 //!
 //! Besides not panicking: no byte changes or leaves outside a grant (see `memory`), all that the hosts send
 //! is well formed, and every request completes exactly once.
@@ -18,7 +18,7 @@ use xroce::harness::{End, Sim, Terms};
 use xroce::*;
 use xroce_datapath::port::sim::Conditions;
 use xroce_datapath::time::Nanos;
-use xroce_datapath::wire::{Addressing, Aeth, Header, Kind, Nak, Opcode, Packet, Syndrome};
+use xroce_datapath::wire::{Addressing, Aeth, Feth, Header, Kind, Nak, Opcode, Packet, Syndrome};
 use xroce_fuzz::reference::mend_icrc;
 use xroce_fuzz::{Input, flow, forge, reached, script};
 
@@ -64,8 +64,9 @@ fn terms(input: &mut Input) -> Terms {
 /// Mostly one of those that the service has.
 fn opcode(service: Service, byte: u8) -> Opcode {
     Opcode::from_code(match (byte, service) {
-        (0xf0.., _) => [0x81, 0x04, 0x24, 0x64, 0x15, 0x1f, 0x3f, 0xff][usize::from(byte % 8)],
+        (0xf0.., _) => [0x81, 0x04, 0x24, 0x64, 0xa4, 0x15, 0x1f, 0x3f, 0xbf, 0xff][usize::from(byte % 10)],
         (_, Service::ReliableConnected) => byte % 0x1e,
+        (_, Service::XrcInitiator) => 0xa0 | (byte % 0x1e),
         (_, Service::UnreliableConnected) => 0x20 | (byte % 0x0c),
         _ => 0x64 | (byte % 2),
     })
@@ -73,7 +74,7 @@ fn opcode(service: Service, byte: u8) -> Opcode {
 
 impl World<'_> {
     fn connect(&mut self, lane: usize) {
-        self.sides.iter_mut().for_each(|side| side.renew(lane, lane % WORKERS));
+        (0..2).for_each(|host| self.sides[host].renew(lane, lane % WORKERS, host == 1));
         let [near, far] = self.sides.each_ref().map(|side| side.ends[lane].as_ref().unwrap());
         match LANES[lane] {
             Service::UnreliableDatagram => {
@@ -158,6 +159,8 @@ impl World<'_> {
             operand: 2,
             compare: 0x1010_1010_1010_1010,
             aeth: Aeth { syndrome: input.pick([others, naks].as_flattened()), msn: 0 },
+            feth: Feth(Feth::GLOBAL ^ input.byte()),
+            srq: side.xrc_srq(input.byte()),
             trailer: remote.key,
             queue_key: QUEUE_KEY + u32::from(flag(4) && flag(7)),
             ..Header::new(opcode, queue_pair.number(), Psn::new(psn))
@@ -231,12 +234,12 @@ fn run(input: Input) {
 fn seeds() -> Vec<Vec<u8>> {
     use Step::*;
     let mut seeds = Vec::new();
-    for [near, far] in [0, 2, 4, 6].map(|lane| [lane, lane + 1]) {
+    for [near, far] in [0, 2, 4, 6, 8].map(|lane| [lane, lane + 1]) {
         // Sizes are pairs of bytes for `edge`: 0 is nothing, 1 a word, 2 a packet, 4 four packets.
         let (receive, bind): (&[u8], &[u8]) =
             (&[Receive as u8, far, 0, 0, 4], &[Bind as u8, far, 1, 0, 0, 4, 0, 14]);
         let run: &[u8] = &[Run as u8, near, 12];
-        for verb in 0..10 {
+        for verb in 0..11 {
             let (target, size) = (if verb % 2 == 0 { 9 } else { 0 }, if verb < 6 { 3 } else { 1 });
             let send = [Send as u8, near, verb, target, 0, 0, 0, 0, size];
             seeds.push(script(STEP_BYTES, &[&[], receive, bind, &send, run, &[Replay as u8, near, 1], run]));
@@ -247,7 +250,9 @@ fn seeds() -> Vec<Vec<u8>> {
                 (near == 0).then(|| script(STEP_BYTES, &[&[], &[Weather as u8, 0, 1], &send, &answer, run])),
             );
         }
-        for (opcode, size) in [(0, 2), (4, 1), (0x0a, 1), (0x0b, 2), (0x0c, 3), (0x14, 1), (0x1d, 1)] {
+        for (opcode, size) in
+            [(0, 2), (4, 1), (0x0a, 1), (0x0b, 2), (0x0c, 3), (0x14, 1), (0x1c, 1), (0x1d, 1)]
+        {
             // From the start of a region and of a window, and up to the end of each, or a byte further.
             for (flags, target, place) in [(4, 0, 0), (4, 9, 0), (0x44, 0, 8), (0x44, 9, 1)] {
                 let forged = |nudge| [Forge as u8, far, flags, opcode, 0, 0, target, place, nudge, size];

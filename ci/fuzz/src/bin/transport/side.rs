@@ -10,12 +10,14 @@ use crate::guarded::GuardedPage;
 use crate::memory::{Holder, Memory, Zone, edge, ending_at};
 
 pub const QUEUE_KEY: u32 = 7;
-/// The queue pairs of each side. The last takes its receives from a shared queue.
-pub const LANES: [Service; 4] = {
+/// The queue pairs of each side. The second RC one takes its receives from a shared queue, and the second side's
+/// end of XRC is the target.
+pub const LANES: [Service; 5] = {
     use Service::*;
-    [ReliableConnected, UnreliableConnected, UnreliableDatagram, ReliableConnected]
+    [ReliableConnected, UnreliableConnected, UnreliableDatagram, ReliableConnected, XrcInitiator]
 };
 const SHARING_LANE: usize = 3;
+const XRC_LANE: usize = 4;
 const DEPTH: u32 = 8;
 
 pub struct Side<'a> {
@@ -25,6 +27,9 @@ pub struct Side<'a> {
     peer: AddressHandle,
     completions: CompletionQueue,
     shared_receives: SharedReceiveQueue,
+    xrc_domain: XrcDomain,
+    xrc_srqs: [SharedReceiveQueue; 2],
+    xrc_target: Option<XrcTarget>,
     windows: [Option<MemoryWindow>; 2],
     /// The start and the end of each window, under the key of its latest bind.
     window_edges: [[Remote; 2]; 2],
@@ -37,12 +42,19 @@ impl<'a> Side<'a> {
     pub fn new(host: &'a Host, memory: &'a mut Memory, peer: Gid) -> Self {
         memory.reset();
         let windows = [WindowType::One, WindowType::Two].map(|kind| host.domain.create_window(kind).unwrap());
+        let completions = host.device.create_completion_queue(16 * DEPTH).unwrap();
+        let xrc_domain = host.device.create_xrc_domain().unwrap();
+        let xrc_srq =
+            |()| xrc_domain.create_shared_receive_queue(&host.domain, &completions, DEPTH, 2, 0).unwrap();
         Self {
+            xrc_srqs: [(); 2].map(xrc_srq),
+            xrc_domain,
+            xrc_target: None,
             host,
             memory,
             ends: Default::default(),
             peer: host.domain.create_address_handle(&Address::new(peer)).unwrap(),
-            completions: host.device.create_completion_queue(16 * DEPTH).unwrap(),
+            completions,
             shared_receives: host.domain.create_shared_receive_queue(DEPTH, 2, 0).unwrap(),
             window_edges: windows.each_ref().map(|window| [Remote { address: 0, key: window.key(0) }; 2]),
             windows: windows.map(Some),
@@ -52,13 +64,18 @@ impl<'a> Side<'a> {
     }
 
     /// Makes the lane's queue pair, or resets the one that it has.
-    pub fn renew(&mut self, lane: usize, worker: usize) {
+    pub fn renew(&mut self, lane: usize, worker: usize, is_second: bool) {
         if let Some(end) = &self.ends[lane] {
             end.queue_pair.modify(&Attributes::to(State::Reset)).unwrap();
             self.reap();
             for (id, _) in self.outstanding.extract_if(.., |_, owner| *owner == Some(lane)) {
                 self.memory.revoke(Holder::Request(id));
             }
+            return;
+        }
+        if lane == XRC_LANE && is_second {
+            let (end, target) = self.host.target(&self.xrc_domain);
+            (self.ends[lane], self.xrc_target) = (Some(end), Some(target));
             return;
         }
         let mut options = QueuePairOptions::new(LANES[lane], &self.completions);
@@ -73,6 +90,11 @@ impl<'a> Side<'a> {
 
     pub fn queue_pair(&self, lane: usize) -> &QueuePair {
         &self.ends[lane].as_ref().expect("a lane is opened before it is used").queue_pair
+    }
+
+    /// A shared receive queue that a peer might name: one of the two, or one that is not there.
+    pub fn xrc_srq(&self, byte: u8) -> u32 {
+        self.xrc_srqs[usize::from(byte % 2)].xrc_number().unwrap() ^ u32::from(byte >= 0xf0) << 23
     }
 
     /// A place that a peer might name: in a region, through a window, or under a key that never was.
@@ -111,13 +133,17 @@ impl<'a> Side<'a> {
         let pieces = self.pieces(Zone::Inbox, input);
         match lane {
             SHARING_LANE => self.note_posted(self.shared_receives.post_receive(self.last_id, &pieces), None),
+            XRC_LANE => {
+                let posted = self.xrc_srqs[usize::from(input.flag())].post_receive(self.last_id, &pieces);
+                self.note_posted(posted, None);
+            }
             _ => self.note_posted(self.queue_pair(lane).post_receive(self.last_id, &pieces), Some(lane)),
         }
     }
 
     pub fn post_send(&mut self, lane: usize, peer: &Side, input: &mut Input) {
         self.last_id += 1;
-        let (verb, remote) = (input.byte() % 11, peer.target(input));
+        let (verb, remote) = (input.byte() % 12, peer.target(input));
         let pieces = self.pieces(if matches!(verb, 5..=7) { Zone::Inbox } else { Zone::ReadOnly }, input);
         let remote = if input.flag() {
             ending_at(remote, pieces[0].length.wrapping_add(pieces[1].length))
@@ -135,10 +161,13 @@ impl<'a> Side<'a> {
             7 => SendRequest::compare_swap(&pieces, remote, 0x1010_1010_1010_1010, 2),
             8 => SendRequest::atomic_write(2, remote),
             9 => SendRequest::send(Data::Inline(&[2; 33])),
+            10 => SendRequest::flush(remote, pieces[0].length),
             _ => SendRequest::invalidate(self.window_edges[usize::from(input.flag())][0].key),
         };
         let request = if input.flag() { request.fenced().solicited() } else { request };
-        let request = request.to(&self.peer, peer.queue_pair(lane).number(), QUEUE_KEY);
+        let request = request
+            .to(&self.peer, peer.queue_pair(lane).number(), QUEUE_KEY)
+            .to_srq(peer.xrc_srq(input.byte()));
         self.note_posted(self.queue_pair(lane).post_send(request.id(self.last_id).signaled()), Some(lane));
     }
 

@@ -12,7 +12,10 @@ use super::mock::*;
 use super::*;
 
 const RC_SEND: u8 = 0x04;
+const RC_FLUSH: u8 = 0x1c;
 const UD_SEND: u8 = 0x64;
+const XRC_SEND: u8 = 0xa4;
+const XRC_ACK: u8 = 0xb1;
 
 /// Has the mock send a frame, and returns whether the server passed it on.
 fn gets_through(server: &Server, mock: &mut Mock, frame: &[u8]) -> bool {
@@ -65,6 +68,9 @@ fn a_member_can_send_only_its_own_roce_and_harm_only_itself() {
         frame(&a, &b, UD_SEND, (Qpn::new(99), theirs.get()), &[0; 8]),
         frame(&a, &b, RC_SEND, (there.queue_pair.number(), 0), &[]),
         frame(&a, &a, RC_SEND, (theirs, 0), &[]),
+        frame(&a, &b, RC_FLUSH, (there.queue_pair.number(), 0), &[0; 12]),
+        frame(&a, &b, XRC_SEND, (there.queue_pair.number(), own), &[]),
+        frame(&a, &a, XRC_ACK, (theirs, own), &[]),
         // Source MAC, ethertype, IP protocol, source address, UDP port.
         changed(11, 9),
         changed(13, 6),
