@@ -56,6 +56,8 @@ fn link(out_dir: &Path) {
         "-Wl,-soname,libibverbs.so.1",
         // Worker threads and exit handlers outlive a `dlclose`.
         "-Wl,-z,nodelete",
+        // See src/debuggers/tsan.rs.
+        "-Wl,--wrap=pthread_create",
     ] {
         println!("cargo::rustc-cdylib-link-arg={argument}");
     }

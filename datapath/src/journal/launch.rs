@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -20,12 +20,12 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::fork::{self, NotInherited};
 use crate::thread::with_signals_blocked;
+use crate::valgrind;
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/closer"));
 const STACK_BYTES: usize = 64 << 10;
 /// The closer's descriptors are the three standard ones and then its image.
 const IMAGE_DESCRIPTOR: c_int = 3;
-const IMAGE_PATH: &CStr = c"/proc/self/fd/3";
 
 /// What the two children are told, and tell. They share our memory, and we sleep while they run.
 struct Launch<'a> {
@@ -79,10 +79,14 @@ fn vfork(
     stack: &mut [u128],
     launch: *mut c_void,
 ) -> io::Result<Option<Pid>> {
+    unsafe extern "C" {
+        /// ThreadSanitizer stands in front of `clone`, and would take the child for a copy of this process.
+        fn __clone(body: extern "C" fn(*mut c_void) -> c_int, stack: *mut u128, flags: c_int, ...) -> c_int;
+    }
     let flags = libc::CLONE_VM | libc::CLONE_VFORK;
     // SAFETY: the stack is the child's alone, and this thread sleeps while the child uses its thread-local
     // memory. Both bodies only make system calls, with every signal blocked.
-    match unsafe { libc::clone(body, stack.as_mut_ptr_range().end.cast(), flags, launch) } {
+    match unsafe { __clone(body, stack.as_mut_ptr_range().end, flags, launch) } {
         ..0 => Err(io::Error::last_os_error()),
         child => Ok(Pid::from_raw(child)),
     }
@@ -96,14 +100,21 @@ extern "C" fn in_between(launch: *mut c_void) -> c_int {
             (*shared).outcome = Err(error);
         }
     }
-    0
+    end_child(0)
+}
+
+/// Under valgrind a child is a copy, whose exit would flush the program's streams and report on its heap.
+fn end_child(status: c_int) -> c_int {
+    // SAFETY: the child is done.
+    unsafe { valgrind::call_unseen(libc::SYS_exit, [status as usize, 0, 0, 0, 0]) };
+    status
 }
 
 extern "C" fn become_closer(launch: *mut c_void) -> c_int {
     let launch = launch.cast::<Launch<'_>>();
     // SAFETY: both who share it sleep.
     unsafe { (*launch).outcome = execute((*launch).descriptors, (*launch).namespace).map(drop) };
-    1
+    end_child(1)
 }
 
 fn execute(descriptors: [BorrowedFd<'_>; 4], namespace: BorrowedFd<'_>) -> io::Result<Infallible> {
@@ -129,19 +140,12 @@ fn execute(descriptors: [BorrowedFd<'_>; 4], namespace: BorrowedFd<'_>) -> io::R
             (IMAGE_DESCRIPTOR + 1..limit as c_int)
                 .for_each(|number| _ = libc::syscall(libc::SYS_close, number));
         }
-        let (arguments, environment) = (arguments.as_ptr(), environment.as_ptr());
-        libc::syscall(
-            libc::SYS_execveat,
-            IMAGE_DESCRIPTOR,
-            c"".as_ptr(),
-            arguments,
-            environment,
-            libc::AT_EMPTY_PATH,
-        );
-        // Valgrind makes that call by the file's name, and a memfd has none.
-        if io::Error::last_os_error().kind() == io::ErrorKind::NotFound {
-            libc::syscall(libc::SYS_execve, IMAGE_PATH.as_ptr(), arguments, environment);
-        }
+        let [path, arguments, environment] = [c"".as_ptr().cast(), arguments.as_ptr(), environment.as_ptr()]
+            .map(|pointer| pointer.expose_provenance());
+        let (image, flags) = (IMAGE_DESCRIPTOR as usize, libc::AT_EMPTY_PATH as usize);
+        // valgrind would make the call by the file's name, and a memfd has none.
+        valgrind::call_unseen(libc::SYS_execveat, [image, path, arguments, environment, flags]);
+        libc::syscall(libc::SYS_execveat, image, path, arguments, environment, flags);
     }
     Err(io::Error::last_os_error())
 }

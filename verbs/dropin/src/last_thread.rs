@@ -10,6 +10,7 @@ use std::time::Duration;
 use xroce_datapath::thread;
 
 use crate::abi::Cancellation;
+use crate::debuggers::tsan;
 use crate::per_process::PerProcess;
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -47,7 +48,7 @@ extern "C" fn mark() {
 
 extern "C" fn note_end(_: *mut c_void) {
     if rustix::thread::gettid() == rustix::process::getpid() {
-        let _postponed = Cancellation::postpone();
+        let (_postponed, _unseen) = (Cancellation::postpone(), tsan::Unseen::enter());
         PROGRESS.get().main_has_left.store(true, Ordering::SeqCst);
         note_threads();
     }
@@ -74,7 +75,7 @@ fn count() {
             status.contains("\nState:\tZ") && status.contains(&format!("\nThreads:\t{}\n", ours + 1));
         if is_over && thread::running() == ours {
             // As the last thread does in libc.
-            std::process::exit(0);
+            tsan::exit_from_own_thread(0);
         }
         std::thread::sleep(INTERVAL);
     }

@@ -12,6 +12,7 @@ mod abi;
 mod watch;
 
 mod affinity;
+mod debuggers;
 mod fallback;
 mod hydra;
 mod ibverbs;

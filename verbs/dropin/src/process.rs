@@ -13,6 +13,7 @@ use xroce_datapath::reserve::start_thread;
 use xroce_datapath::sync::Mutex;
 
 use crate::abi::{Errno, Result, enable_diagnostics};
+use crate::debuggers::tsan;
 use crate::per_process::PerProcess;
 use crate::{affinity, last_thread};
 
@@ -85,6 +86,7 @@ fn find(open: &[(usize, Device)], wanted: usize) -> Option<Device> {
 /// interrupted this one inside a worker.
 extern "C" fn flush() {
     static SECONDS: AtomicU64 = AtomicU64::new(LOCK_SECONDS);
+    let _unseen = tsan::Unseen::enter();
     let devices = OPEN.get().try_lock().map(|open| open.clone()).unwrap_or_default();
     if devices.is_empty() {
         return;

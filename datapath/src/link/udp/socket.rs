@@ -137,6 +137,7 @@ impl Socket {
         let mut messages = ArrayVec::<_, CALL_TRAINS>::new();
         for departure in departures.take(CALL_TRAINS) {
             let bytes = departure.bytes;
+            crate::valgrind::define(bytes);
             let piece = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
             parts.push((Name::of(departure.flow), piece, Notes::new_zeroed()));
             let (_, _, notes) = parts.last_mut().expect("one was just added");

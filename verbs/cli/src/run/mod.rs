@@ -100,7 +100,9 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
         // A program's own RPATH would win over the search path, and the library must also come before libc.
         .envs([prepend("LD_PRELOAD", preloaded.join(OsStr::new(":")))])
         // AddressSanitizer would refuse to come second. The library passes each call on to it.
-        .envs([prepend("ASAN_OPTIONS", "verify_asan_link_order=0")]);
+        .envs([prepend("ASAN_OPTIONS", "verify_asan_link_order=0")])
+        // Otherwise a thread that spins on its memory keeps xroce's from ever running.
+        .env("VALGRIND_OPTS", valgrind_options());
     mpi::prepare(&mut command, library);
     Err(Error::Program(program.clone(), command.exec()))
 }
@@ -141,4 +143,9 @@ fn prepend(variable: &'static str, first: impl AsRef<OsStr>) -> (&'static str, O
     let rest = std::env::var_os(variable).filter(|rest| !rest.is_empty());
     let items: Vec<&OsStr> = [first.as_ref()].into_iter().chain(rest.as_deref()).collect();
     (variable, items.join(OsStr::new(":")))
+}
+
+/// The user's own come later, and so win.
+fn valgrind_options() -> OsString {
+    ["--fair-sched=try".into(), std::env::var_os("VALGRIND_OPTS").unwrap_or_default()].join(OsStr::new(" "))
 }

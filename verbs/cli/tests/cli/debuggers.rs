@@ -1,27 +1,70 @@
-//! Programs under the tools that find their memory errors.
+//! Programs under the tools that find their bugs. The cases are in `c/debugged.c`.
 
-use xroce_lab::{Wire, require, veth_pair};
+use std::ffi::OsString;
 
-use crate::support::{compile_with, finish, xroce_run};
+use xroce_lab::{Host, INTERFACE, LIMIT, Process, Wire, require, veth_pair};
 
-#[test]
-fn address_sanitizer_reports_the_programs_errors_and_no_others() {
-    require!("cc");
+use crate::support::{MEETING_PORT, XROCE, compile, compile_as, finish, xroce_run};
+
+/// Has two processes move data, on each kind of link. Neither may say anything but that it is done, and that once.
+fn assert_silent(command: &[OsString]) {
+    let [near, far] = &veth_pair(Wire::default());
+    let far_address = &*far.ipv4.to_string();
+    for (interface, backend, server, address) in [
+        ("lo", "auto", near, "127.0.0.1"),
+        (INTERFACE, "xdp", far, far_address),
+        (INTERFACE, "udp", far, far_address),
+    ] {
+        let run = |host: &Host| {
+            let mut run = host.command(XROCE);
+            run.args(["run", "-d", interface, "--backend", backend, "--"]).args(command).arg("correct");
+            run
+        };
+        let mut server = Process::spawn(&mut run(server));
+        server.wait_for_listener(MEETING_PORT, LIMIT);
+        for output in [finish(run(near).arg(address)), server.wait(LIMIT)] {
+            let output = output.succeeded();
+            assert_eq!((&*output.stdout, &*output.stderr), ("begun, and done\n", ""), "{output}");
+        }
+    }
+}
+
+/// The program's `bugs` are reported.
+fn assert_finds(command: &[OsString], bugs: &[&str]) {
     let [host, _peer] = &veth_pair(Wire::default());
-    let program = compile_with("sanitized", &["-fsanitize=address", "-libverbs"]);
-    assert_eq!(finish(&mut xroce_run(host, &program)).succeeded().stderr, "");
+    let output = finish(xroce_run(host, &command[0]).args(&command[1..]).arg("buggy"));
+    assert!(!output.status.success() && bugs.iter().all(|bug| output.stderr.contains(bug)), "{output}");
+}
 
-    // `free` reaches the sanitizer through the library.
-    let faulty = finish(xroce_run(host, &program).arg("use_after_free"));
-    assert!(faulty.stderr.contains("heap-use-after-free"), "{faulty}");
+fn sanitized(sanitizer: &str) -> OsString {
+    let flags = ["-g", &format!("-fsanitize={sanitizer}"), "-libverbs", "-lrdmacm"];
+    compile_as(&format!("debugged-{sanitizer}"), "debugged", &flags).into()
 }
 
 #[test]
-fn valgrind_finds_no_bad_access_in_opening_a_device() {
-    require!("valgrind", "ibv_devinfo");
-    let [host, _peer] = &veth_pair(Wire::default());
-    let mut valgrind = xroce_run(host, "valgrind");
-    valgrind.env("XROCE_BACKEND", "udp").args(["--error-exitcode=9", "--fair-sched=yes", "ibv_devinfo"]);
-    let output = finish(&mut valgrind).succeeded();
-    assert!(output.stdout.contains("PORT_ACTIVE"), "{output}");
+fn address_sanitizer_reports_the_programs_bugs_and_nothing_else() {
+    require!("cc");
+    let command = [sanitized("address")];
+    assert_silent(&command);
+    assert_finds(&command, &["heap-use-after-free", "in buggy"]);
+}
+
+#[test]
+fn thread_sanitizer_reports_the_programs_bugs_and_nothing_else() {
+    require!("cc");
+    let command = [sanitized("thread")];
+    assert_silent(&command);
+    assert_finds(&command, &["data race", "write_block", "heap-use-after-free"]);
+}
+
+#[test]
+fn valgrind_reports_the_programs_bugs_and_nothing_else() {
+    require!("cc", "valgrind");
+    // xroce can do without the kernel's BTF, and under valgrind parsing that takes half a minute.
+    let script = r#"mount -t tmpfs none /sys/kernel/btf 2>/dev/null
+        exec valgrind -q --leak-check=full --error-exitcode=9 "$0" "$@""#;
+    let shell = ["unshare", "--mount", "sh", "-c", script].map(OsString::from);
+    let command = [&shell[..], &[compile("debugged").into()]].concat();
+    assert_silent(&command);
+    assert_finds(&command, &["Invalid read of size 1", "4,321 bytes in 1 blocks are definitely lost"]);
 }

@@ -83,9 +83,15 @@ pub fn compile(name: &str) -> PathBuf {
 
 #[track_caller]
 pub fn compile_with(name: &str, flags: &[&str]) -> PathBuf {
+    compile_as(name, name, flags)
+}
+
+/// For a source that is compiled in several ways.
+#[track_caller]
+pub fn compile_as(program: &str, name: &str, flags: &[&str]) -> PathBuf {
     static BUILT: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
     let mut built = BUILT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(program);
     if !built.contains(&program) {
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cli/c/{name}.c"));
         let mut cc = Command::new("cc");

@@ -201,6 +201,7 @@ pub(crate) fn guard<C: Convention>(body: impl FnOnce() -> Result<C::Value>) -> C
 #[inline(always)]
 pub(crate) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     crate::watch::unblock_faults();
+    let _unseen = crate::debuggers::tsan::Unseen::enter();
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(libc::EIO)))
 }
 

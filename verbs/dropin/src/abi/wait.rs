@@ -15,6 +15,7 @@ use xroce_datapath::sync::Mutex;
 
 use super::export::{Cancellation, catch};
 use super::{Argument, Convention, Errno, MinusOne, Pointee, Result, system};
+use crate::debuggers::{asan, tsan};
 
 pub(crate) const GONE: Errno = Errno(libc::EBADF);
 /// A program whose thread comes too late is about to exit, and rping's thread would have it exit with an error.
@@ -92,6 +93,14 @@ unsafe extern "C-unwind" {
 /// As on the kernel's descriptors, a thread goes on waiting when what it waits on is destroyed, though then any
 /// signal ends the wait.
 pub(crate) fn block_on(attempt: &dyn Fn() -> Result<Attempt>) -> c_int {
+    let result = asan::cancellable(|| repeat(attempt));
+    if result == 0 {
+        tsan::note_delivery();
+    }
+    result
+}
+
+fn repeat(attempt: &dyn Fn() -> Result<Attempt>) -> c_int {
     let mut has_waited = false;
     loop {
         let outcome = catch(|| {

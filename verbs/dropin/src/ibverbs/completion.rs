@@ -16,6 +16,7 @@ use super::object::{Doomed, Object};
 use super::{clock, sizes};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrMinusOne, OrZero, Pointee, Result, Waitable};
+use crate::debuggers::tsan;
 
 pub(crate) type Channel = Object<ibv_comp_channel, CompletionChannel>;
 /// Every queue is an `ibv_cq_ex`, which begins as an `ibv_cq` does.
@@ -80,6 +81,7 @@ impl Cq {
         if self.completions.poll_each(1, take)? == 0 {
             return Err(Errno(libc::ENOENT));
         }
+        tsan::note_delivery();
         self.write(|c| (c.wr_id, c.status) = (cursor.current.wr_id, cursor.current.status));
         Ok(())
     }
@@ -246,6 +248,9 @@ callback! {
                 next = next.add(1);
             })
         };
+        if matches!(count, Ok(1..)) {
+            tsan::note_delivery();
+        }
         Ok(count? as c_int)
     }
 

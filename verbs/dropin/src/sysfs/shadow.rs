@@ -131,6 +131,7 @@ fn remove_abandoned(base: &Path) {
 }
 
 extern "C" fn remove_own() {
+    let _unseen = crate::debuggers::tsan::Unseen::enter();
     if let Some(root) = ROOT.peek().and_then(|root| root.try_lock()?.take()) {
         let _postponed = crate::abi::Cancellation::postpone();
         let _ = on_host(|| fs::remove_dir_all(root));

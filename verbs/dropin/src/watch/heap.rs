@@ -51,7 +51,8 @@ pub(super) fn note_region(pages: &Range<usize>) {
             }
         };
         let is_glibc = object_of(next::symbol::free.address()) == object_of(libc::gnu_get_libc_version as _);
-        IS_WATCHING.store(is_glibc, Relaxed);
+        // valgrind runs its own allocator at the addresses of glibc's.
+        IS_WATCHING.store(is_glibc && !xroce_datapath::valgrind::is_running(), Relaxed);
     }
 }
 
