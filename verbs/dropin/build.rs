@@ -12,6 +12,7 @@ const VERSIONS: [(&str, RangeInclusive<u32>); 3] =
 fn main() {
     let out_dir = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-env-changed=BINDGEN_EXTRA_CLANG_ARGS");
     if let Err(error) = generate_bindings(&out_dir) {
         println!("cargo::error=cannot read rdma-core's headers ({error})");
         println!("cargo::error=install libibverbs-dev and librdmacm-dev, version 39 or later");
