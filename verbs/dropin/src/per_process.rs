@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use crate::debuggers::lsan;
+
 /// A value of which a forked child gets a new one, since the parent's may be locked by a thread that the
 /// child does not have. The parent's is left as it is, never dropped.
 pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
@@ -17,7 +19,7 @@ impl<T: Default + Sync> PerProcess<T> {
             if let Some(value) = self.peek() {
                 return value;
             }
-            let fresh = Box::into_raw(Box::new((std::process::id(), T::default())));
+            let fresh = lsan::lasting(|| Box::into_raw(Box::new((std::process::id(), T::default()))));
             // The loser of a race leaks one empty value.
             let _ = self.0.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
         }

@@ -13,7 +13,7 @@ use xroce_datapath::reserve::start_thread;
 use xroce_datapath::sync::Mutex;
 
 use crate::abi::{Errno, Result, enable_diagnostics};
-use crate::debuggers::tsan;
+use crate::debuggers::{lsan, tsan};
 use crate::per_process::PerProcess;
 use crate::{affinity, last_thread};
 
@@ -64,7 +64,8 @@ pub(crate) fn open(index: usize) -> Result<Device> {
         return Ok(device);
     }
     let config = Config::from_env()?;
-    let device = affinity::unpinned(&config.cores, || Device::open(&interfaces()[index], &config))?;
+    let open_device = || lsan::lasting(|| Device::open(&interfaces()[index], &config));
+    let device = affinity::unpinned(&config.cores, open_device)?;
     open.push((index, device.clone()));
     last_thread::note_threads();
     // SAFETY: the library is never unloaded, so the handler stays valid.

@@ -101,6 +101,8 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
         .envs([prepend("LD_PRELOAD", preloaded.join(OsStr::new(":")))])
         // AddressSanitizer would refuse to come second. The library passes each call on to it.
         .envs([prepend("ASAN_OPTIONS", "verify_asan_link_order=0")])
+        // With xroce's threads no process forks alone, and a child may open the device again.
+        .envs([prepend("TSAN_OPTIONS", "die_after_fork=0")])
         // Otherwise a thread that spins on its memory keeps xroce's from ever running.
         .env("VALGRIND_OPTS", valgrind_options());
     mpi::prepare(&mut command, library);

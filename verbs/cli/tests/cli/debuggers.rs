@@ -58,6 +58,15 @@ fn thread_sanitizer_reports_the_programs_bugs_and_nothing_else() {
 }
 
 #[test]
+fn a_sanitized_child_opens_the_device_again() {
+    require!("cc");
+    let [host, _peer] = &veth_pair(Wire::default());
+    for sanitizer in ["address", "thread"] {
+        finish(xroce_run(host, sanitized(sanitizer)).arg("forked")).succeeded();
+    }
+}
+
+#[test]
 fn valgrind_reports_the_programs_bugs_and_nothing_else() {
     require!("cc", "valgrind");
     // xroce can do without the kernel's BTF, and under valgrind parsing that takes half a minute.

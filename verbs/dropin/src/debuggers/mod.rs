@@ -29,5 +29,7 @@ macro_rules! weak_functions {
 }
 
 pub(crate) mod asan;
+pub(crate) mod lsan;
+mod threads;
 pub(crate) mod tsan;
 pub(crate) mod valgrind;

@@ -5,6 +5,7 @@
 #include <rdma/rdma_cma.h>
 #include <rdma/rdma_verbs.h>
 #include <semaphore.h>
+#include <sys/wait.h>
 
 enum { MESSAGES = 150, ROOM = BUFFER_BYTES / 2 };
 
@@ -172,6 +173,15 @@ static void correct(void)
 	puts("and done");
 }
 
+static void forked(void)
+{
+	int status;
+	churn(NULL);
+	if (!fork())
+		churn(NULL), exit(0);
+	CHECK(wait(&status) > 0 && status == 0);
+}
+
 static char *volatile block;
 
 static void *write_block(void *unused)
@@ -205,6 +215,6 @@ static void buggy(void)
 
 int main(int count, char **arguments)
 {
-	const struct test_case cases[] = { CASE(correct), CASE(buggy) };
+	const struct test_case cases[] = { CASE(correct), CASE(forked), CASE(buggy) };
 	return run_case(cases, COUNT(cases), arguments);
 }
