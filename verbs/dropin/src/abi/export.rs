@@ -79,21 +79,24 @@ macro_rules! dispatch {
     };
     (@by , $call:ident -> $convention:ty) => {};
     (@by $first:ident: $owner:ty, $call:ident -> $convention:ty $(, $after:block)?) => {
-        // SAFETY: the program keeps to the manual page of the function that it calls.
-        if let Some(outcome) = unsafe {
-            use $crate::abi::Argument;
-            <$owner>::is_systems($first).then(|| <$owner>::lend($first, $call))
-        } {
+        let lent = |lent| {
+            let outcome = $call(lent);
             $(
                 if outcome == 0 {
                     return $crate::abi::guard::<$convention>(|| {
-                        // SAFETY: as above.
+                        // SAFETY: as below.
                         let $first = unsafe { <$owner as $crate::abi::Argument>::from_c($first) }?;
                         $after
                     });
                 }
             )?
-            return outcome;
+            outcome
+        };
+        // SAFETY: the program keeps to the manual page of the function that it calls.
+        unsafe {
+            if <$owner as $crate::abi::Argument>::is_systems($first) {
+                return <$owner as $crate::abi::Argument>::lend($first, lent);
+            }
         }
     };
 }

@@ -5,6 +5,7 @@
 //! here; so a call is sent on by [whose object](owns) it has, and by whether it comes [from inside them](is_calling).
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, OsStr, c_void};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -14,8 +15,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use rustix::fs::{Dir, Mode, OFlags};
+use xroce_datapath::sync::Mutex;
 
 use super::{Argument, Convention, Errno, Result};
+use crate::per_process::PerProcess;
 
 /// The addresses of xroce's devices, from when the program has been given any of the system's.
 static OWN_DEVICES: OnceLock<Range<usize>> = OnceLock::new();
@@ -69,6 +72,30 @@ pub(crate) unsafe fn owns<T>(handle: *const T) -> bool {
     !handle.is_null() && OWN_DEVICES.get().is_some_and(|own| !leads_home(own))
 }
 
+/// Fields inside the system's libraries that point to one of its objects, by that object's address.
+static REFERRERS: PerProcess<Mutex<HashMap<usize, usize>>> = PerProcess::new();
+
+/// Has `field` cleared if the program destroys `object`, or with null no longer.
+///
+/// # Safety
+///
+/// The field must stay valid until then.
+pub(crate) unsafe fn note_referrer<T>(object: *mut T, field: *mut *mut T) {
+    let referrers = &mut *REFERRERS.get().lock();
+    match field.expose_provenance() {
+        0 => referrers.remove(&object.addr()),
+        field => referrers.insert(object.addr(), field),
+    };
+}
+
+/// For an object that is about to be destroyed.
+pub(crate) fn clear_referrer<T>(object: *mut T) {
+    if let Some(field) = REFERRERS.get().lock().remove(&object.addr()) {
+        // SAFETY: as whoever noted it promised.
+        unsafe { std::ptr::with_exposed_provenance_mut::<*mut T>(field).write(std::ptr::null_mut()) };
+    }
+}
+
 /// A context or an object, of which a call needs to know only the owner.
 pub(crate) struct Handle;
 
@@ -105,8 +132,12 @@ impl Library {
                 CONNECTION_MANAGER.get_or_init(load_connection_manager).as_ref()?.load(Ordering::Relaxed)
             }
         };
-        // SAFETY: the name is a C string, and the library is never closed.
-        NonNull::new(unsafe { libc::dlsym(scope, name.as_ptr()) })
+        // Before glibc 2.36, `dlsym` with `RTLD_NEXT` takes a symbol's oldest version, which here is that of 2006.
+        // SAFETY: the names are C strings, and the library is never closed.
+        unsafe {
+            NonNull::new(libc::dlvsym(scope, name.as_ptr(), c"IBVERBS_1.1".as_ptr()))
+                .or_else(|| NonNull::new(libc::dlsym(scope, name.as_ptr())))
+        }
     }
 }
 

@@ -25,8 +25,10 @@ unsafe impl Sync for Listing {}
 impl Pointee for Listing {
     type C = ibv_device;
 
+    /// It may come from a vendor library's own list.
     unsafe fn is_systems(device: *mut ibv_device) -> bool {
-        system::owns_device(device)
+        let is_foreign = !Self::all().as_ptr_range().contains(&device.cast_const().cast());
+        is_foreign.then(|| system::admit(Self::all())).is_some()
     }
 }
 

@@ -143,6 +143,11 @@ impl<C, T> Argument for Doomed<Object<C, T>> {
         // SAFETY: the caller's promise is passed on.
         unsafe { system::owns(raw) }
     }
+
+    unsafe fn lend<R>(raw: *mut C, call: impl FnOnce(*mut C) -> R) -> R {
+        system::clear_referrer(raw);
+        call(raw)
+    }
 }
 
 impl<C: Named, T> Doomed<Object<C, T>> {

@@ -137,6 +137,7 @@ export! {
     }
 
     fn rdma_resolve_addr(id: &CmId, source: *const sockaddr, peer: *const sockaddr, timeout_ms: c_int) -> MinusOne {
+        let _stays = id.stay();
         // SAFETY: the addresses are the program's.
         unsafe { id.resolve_address(source, peer, timeout_ms) }?;
         id.complete()
@@ -145,6 +146,7 @@ export! {
     }
 
     fn rdma_resolve_route(id: &CmId, _timeout_ms: c_int) -> MinusOne {
+        let _stays = id.stay();
         id.id.resolve_route()?;
         id.complete()
     } after_system {

@@ -90,6 +90,7 @@ export! {
     "RDMACM_1.0":
 
     fn rdma_connect(id: &CmId, parameters: Option<&sys::rdma_conn_param>) -> MinusOne {
+        let _stays = id.stay();
         id.id.connect(id.offer(parameters, (MAX_READS, MAX_READS))?)?;
         id.enter(Stage::Connecting);
         id.complete()
@@ -98,6 +99,7 @@ export! {
     }
 
     fn rdma_accept(id: &CmId, parameters: Option<&sys::rdma_conn_param>) -> MinusOne {
+        let _stays = id.stay();
         let asked = id.id.terms().map_or((0, 0), |terms| (terms.responder_resources, terms.initiator_depth));
         let mut offer = id.offer(parameters, (asked.0.min(MAX_READS), asked.1.min(MAX_READS)))?;
         offer.ece.vendor = id.hidden().remote_ece.vendor;
@@ -143,6 +145,7 @@ export! {
     }
 
     fn rdma_disconnect(id: &CmId) -> MinusOne {
+        let _stays = id.stay();
         id.flush_queue_pair()?;
         // Programs call this on any id as they clean up, so an id that never connected gets no line.
         if id.id.disconnect().is_err() {

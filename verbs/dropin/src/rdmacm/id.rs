@@ -60,7 +60,7 @@ const _: () = {
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Private {
-    /// With none, it takes the smallest limits of all devices.
+    /// With none, it takes the smallest limits of the kernel's devices, or if there are none, of xroce's.
     _device: usize,
     _unread: [u64; 3],
     is_synchronous: Cell<c_int>,
@@ -280,6 +280,11 @@ impl CmId {
     /// Lets a request's events through.
     pub(super) fn start_reporting(&self) {
         self.hidden().unaccepted.take().inspect(|channel| self.id.report_to(channel));
+    }
+
+    /// For a call that causes an event, on which another thread may destroy the id before the call has returned.
+    pub(super) fn stay(&self) -> Option<registry::Hold> {
+        registry::hold(self.id.key())
     }
 
     pub(super) fn hidden(&self) -> MutexGuard<'_, Hidden> {

@@ -95,7 +95,10 @@ impl Twin {
 impl Drop for Twin {
     fn drop(&mut self) {
         // SAFETY: nothing uses the id afterwards. The call waits for any event of its that is being taken.
-        unsafe { kernel::rdma_destroy_id(self.id) };
+        unsafe {
+            follow_queue_pair(self.id, null_mut());
+            kernel::rdma_destroy_id(self.id);
+        }
         self.bridge.follow();
     }
 }
@@ -157,11 +160,12 @@ impl CmId {
 
     /// Makes a call on the twin, which sees the objects that the program has put on the id, and may make or destroy some.
     pub(super) fn lend<R>(&self, call: impl FnOnce(*mut rdma_cm_id) -> R) -> R {
-        // The call may cause an event, on which another thread destroys the id.
-        let (_stays, twin) = (registry::hold(self.id.key()), self.kernels.get());
+        let (_stays, twin) = (self.stay(), self.kernels.get());
         // SAFETY: the twin is alive, and begins with the same fields.
         let (own, theirs) = unsafe { (objects(self.as_c()), objects(twin)) };
         let (before, queues) = (own.map(Cell::get), [self.send.cq.get(), self.receive.cq.get()]);
+        // SAFETY: the twin is alive, and forgets its queue pair when it is dropped.
+        unsafe { follow_queue_pair(twin, self.qp.get()) };
         theirs.iter().zip(before).for_each(|(field, value)| field.set(value));
         let outcome = call(twin);
         let errno = Errno::from(std::io::Error::last_os_error());
@@ -170,6 +174,8 @@ impl CmId {
                 field.set(after);
             }
         }
+        // SAFETY: as above.
+        unsafe { follow_queue_pair(twin, (*twin).qp) };
         for cq in [self.send.cq.get(), self.receive.cq.get()] {
             if !cq.is_null() && !queues.contains(&cq) {
                 // SAFETY: the call has just made the queue. The header's helpers expect the id as its context.
@@ -186,11 +192,28 @@ impl CmId {
         let _in_turn = self.hidden();
         // SAFETY: the twin is alive.
         let Some(twin) = (unsafe { self.kernels.get().as_ref() }) else { return };
-        if self.verbs.replace(twin.verbs) != twin.verbs {
+        if self.verbs.replace(twin.verbs) != twin.verbs || self.pd.get().is_null() {
             self.pd.set(twin.pd);
         }
         self.route.set(twin.route);
         self.port_num.set(twin.port_num);
+    }
+}
+
+/// Gives a twin its queue pair. Programs destroy that by the verb and clear the field of their own id, and taking an
+/// event of the twin's must not use it then.
+///
+/// # Safety
+///
+/// The twin must be alive, and be given null before it is destroyed.
+unsafe fn follow_queue_pair(twin: *mut rdma_cm_id, qp: *mut sys::ibv_qp) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let field = &raw mut (*twin).qp;
+        system::note_referrer(field.replace(qp), null_mut());
+        if !qp.is_null() {
+            system::note_referrer(qp, field);
+        }
     }
 }
 

@@ -4,6 +4,7 @@
  */
 #include "fixture.h"
 #include <dlfcn.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <rdma/rdma_verbs.h>
 
@@ -210,6 +211,25 @@ static void connect_across(struct rdma_cm_id *listener, const char *source, cons
 	rdma_destroy_ep(accepted);
 }
 
+/* The rejection would have librdmacm change the queue pair's state. */
+static void give_up(struct rdma_event_channel *channel)
+{
+	struct ibv_qp_init_attr shape = small_qp();
+	struct rdma_cm_id *id;
+	OK(rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+	OK(rdma_resolve_addr(id, at(HARD, 0), at(SOFT, 9), PATIENCE_MS));
+	expect_of(id, RDMA_CM_EVENT_ADDR_RESOLVED);
+	OK(rdma_resolve_route(id, PATIENCE_MS));
+	expect_of(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
+	OK(rdma_create_qp(id, NULL, &shape) || rdma_connect(id, NULL));
+	/* What is freed is overwritten. */
+	mallopt(M_PERTURB, 0x5a);
+	OK(ibv_destroy_qp(id->qp));
+	id->qp = NULL;
+	expect_of(id, RDMA_CM_EVENT_REJECTED);
+	OK(rdma_destroy_id(id));
+}
+
 static void connections(void)
 {
 	int count;
@@ -225,6 +245,7 @@ static void connections(void)
 	CHECK(!listener->verbs);
 	connect_across(listener, HARD, SOFT);
 	connect_across(listener, SOFT, HARD);
+	give_up(channel);
 
 	/* The listener has its port on each side, and gives both back. */
 	int port = ntohs(rdma_get_src_port(listener));
