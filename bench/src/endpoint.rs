@@ -3,13 +3,15 @@
 //! The rounds speak of lanes, slots and offsets. This is where those become work requests, and where
 //! completions are turned back.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
+use std::rc::Rc;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use xroce::{
-    Access, Address, AddressHandle, Completion, CompletionChannel, CompletionKind, CompletionQueue,
-    ConnectOptions, Data, Device, Gid, GidEntry, MemoryRegion, Mtu, ProtectionDomain, Psn, Qpn, QueuePair,
-    QueuePairOptions, Remote, RoceVersion, SendRequest, Service, Status,
+    Access, Address, AddressHandle, Attributes, Completion, CompletionChannel, CompletionKind,
+    CompletionQueue, ConnectOptions, Data, Device, Gid, GidEntry, MemoryRegion, Mtu, ProtectionDomain, Psn,
+    Qpn, QueuePair, QueuePairOptions, Remote, RoceVersion, SendRequest, Service, SharedReceiveQueue, Status,
 };
 
 use crate::error::{Error, Result, ensure};
@@ -17,7 +19,7 @@ use crate::exchange::{Channel, KeyRecord, Peer};
 use crate::layout::Layout;
 use crate::lent::Rotation;
 use crate::managed::Manager;
-use crate::plan::Tuning;
+use crate::plan::{RateLimit, Tuning};
 use crate::round::Round;
 use crate::session::{NAP, Session};
 use crate::workload::{Atomic, Connection, Verb, Workload};
@@ -62,18 +64,22 @@ struct Lane {
     first_psn: Psn,
     remote: Remote,
     peer: Qpn,
+    /// The peer, for datagrams.
+    address: Option<AddressHandle>,
+    /// The endpoint's, or under `--mr_per_qp` one of its own with the same layout.
+    region: Rc<MemoryRegion>,
 }
 
 pub struct Endpoint {
     /// Under `-R`. Dropping them disconnects.
     connections: Vec<xroce::cm::Connection>,
     lanes: Vec<Lane>,
-    region: MemoryRegion,
+    region: Rc<MemoryRegion>,
     completions: CompletionQueue,
     /// Under `-e`, with whether the queue is armed.
     events: Option<(CompletionChannel, bool)>,
-    /// The peer, for datagrams.
-    address: Option<AddressHandle>,
+    /// Under `--use-srq`, with each queue pair's lane.
+    shared: Option<(SharedReceiveQueue, HashMap<Qpn, usize>)>,
     domain: ProtectionDomain,
     source: GidEntry,
     workload: Workload,
@@ -98,6 +104,7 @@ impl Endpoint {
         source: Option<IpAddr>,
     ) -> Result<Self> {
         let device = session.device;
+        tuning.check_with(&workload)?;
         let (send_depth, receive_depth) = depths(session, &workload, &tuning, &layout);
         let (entries, most) =
             ((send_depth + receive_depth) * workload.queue_pairs as u64, device.limits().completions);
@@ -113,20 +120,29 @@ impl Endpoint {
         options.capacities.receive_depth = receive_depth as u32;
         options.capacities.inline_bytes = tuning.inline_bytes as u32;
         let domain = device.create_domain()?;
-        let lane = |_| {
+        if tuning.shares_receives && receive_depth > 0 {
+            options.shared_receives = Some(domain.create_shared_receive_queue(receive_depth as u32, 1, 0)?);
+        }
+        let register = |buffer| domain.register(buffer, Access::FULL).map(Rc::new);
+        let region = register(buffer(layout.region_bytes())?)?;
+        let layout = layout.aligned(region.as_ptr().addr());
+        let lane = |index| {
             let queue_pair = domain.create_queue_pair(&options)?;
             let first_psn = queue_pair.endpoint()?.psn;
-            Ok(Lane { queue_pair, first_psn, remote: Remote { address: 0, key: 0 }, peer: Qpn::default() })
+            let has_own = tuning.has_region_for_each && index > 0;
+            let region = if has_own { register(buffer(layout.region_bytes())?)? } else { Rc::clone(&region) };
+            let (remote, peer) = (Remote { address: 0, key: 0 }, Qpn::default());
+            Ok(Lane { queue_pair, first_psn, remote, peer, address: None, region })
         };
-        let buffer = buffer(layout.region_bytes())?;
-        let layout = layout.aligned(buffer.as_ptr().addr());
+        let lanes: Vec<_> = (0..workload.queue_pairs).map(lane).collect::<Result<_>>()?;
+        let numbers = || lanes.iter().map(|lane| lane.queue_pair.number()).zip(0..).collect();
         Ok(Self {
             connections: Vec::new(),
-            lanes: (0..workload.queue_pairs).map(lane).collect::<Result<_>>()?,
-            region: domain.register(buffer, Access::FULL)?,
+            shared: options.shared_receives.map(|queue| (queue, numbers())),
+            lanes,
+            region,
             completions,
             events: events.map(|channel| (channel, false)),
-            address: None,
             source: source_gid(device, tuning.gid_index, source)?,
             domain,
             workload,
@@ -145,11 +161,12 @@ impl Endpoint {
         let (sends, receives) = depths(session, workload, tuning, &layout);
         let lane_bytes =
             QUEUE_PAIR_BYTES + sends * (SEND_BYTES + tuning.inline_bytes) + receives * RECEIVE_BYTES;
-        Ok(layout.region_bytes() as u64 + lane_bytes * workload.queue_pairs as u64)
+        let regions = if tuning.has_region_for_each { workload.queue_pairs } else { 1 };
+        Ok((regions * layout.region_bytes()) as u64 + lane_bytes * workload.queue_pairs as u64)
     }
 
     pub fn key_record(&self, lane: usize) -> KeyRecord {
-        let Remote { address, key } = self.region.remote(self.layout.served(lane, 0));
+        let Remote { address, key } = self.lanes[lane].region.remote(self.layout.served(lane, 0));
         KeyRecord {
             outstanding_reads: self.tuning.outstanding_reads.into(),
             queue_pair: self.lanes[lane].queue_pair.number().get(),
@@ -165,55 +182,81 @@ impl Endpoint {
         peer.outstanding_reads.clamp(1, self.tuning.outstanding_reads.into()) as u8
     }
 
-    /// Readies each lane for its counterpart in `peers`, with its receives posted.
-    pub async fn connect(
-        &mut self,
-        session: &mut Session<'_>,
-        manager: Option<Manager>,
-        peers: &[KeyRecord],
-        mtu_bytes: usize,
-    ) -> Result<()> {
-        ensure!(
-            manager.is_none() || self.source.version == RoceVersion::V2,
-            "-R connects over RoCEv2, and GID {} is RoCEv1; leave out -R or -x",
-            self.source.index
-        );
+    pub fn queue_pairs(&self) -> impl Iterator<Item = &QueuePair> {
+        self.lanes.iter().map(|lane| &lane.queue_pair)
+    }
+
+    fn options(&self, lane: usize, peer: Option<&KeyRecord>, mtu_bytes: usize) -> ConnectOptions {
         let mut options = ConnectOptions::default();
         options.mtu = Mtu::from_bytes(mtu_bytes as u32);
         options.source_index = Some(self.source.index);
         options.timeout = self.tuning.timeout_exponent;
-        options.retry_count = Tuning::RETRIES;
-        options.max_reads = self.outstanding_reads(&peers[0]);
-        if self.workload.connection == Connection::Ud {
-            let mut address = Address::new(Gid::new(peers[0].gid));
-            address.source_index = options.source_index;
-            self.address = Some(self.domain.create_address_handle(&address)?);
+        options.retry_count = self.tuning.retries;
+        options.max_reads = peer.map_or(self.tuning.outstanding_reads, |peer| self.outstanding_reads(peer));
+        options.service_level = self.tuning.service_level;
+        options.flow_label = self.tuning.flow_labels[lane % self.tuning.flow_labels.len()] as u32;
+        options
+    }
+
+    /// Has the connection manager connect each lane. perftest's `records` come only afterwards.
+    pub async fn connect_through(
+        &mut self,
+        session: &mut Session<'_>,
+        manager: &Manager,
+        peer: IpAddr,
+        records: Option<&[KeyRecord]>,
+        mtu_bytes: usize,
+    ) -> Result<()> {
+        ensure!(
+            self.source.version == RoceVersion::V2,
+            "-R connects over RoCEv2, and GID {} is RoCEv1; leave out -R or -x",
+            self.source.index
+        );
+        for (index, lane) in self.lanes.iter().enumerate() {
+            let theirs = records.map(|records| &records[index]);
+            let keys = theirs.map(|theirs| [lane.region.key(), theirs.remote_key]);
+            let options = self.options(index, theirs, mtu_bytes);
+            self.connections.push(manager.connect(session, &lane.queue_pair, (peer, keys), &options).await?);
         }
+        Ok(())
+    }
+
+    /// Readies each lane for its counterpart in `peers`, with its receives posted.
+    pub fn connect(&mut self, peers: &[KeyRecord], mtu_bytes: usize) -> Result<()> {
         for (index, peer) in peers.iter().enumerate() {
-            let records = [self.key_record(index), *peer];
-            let lane = &mut self.lanes[index];
+            let (options, lane) = (self.options(index, Some(peer), mtu_bytes), &mut self.lanes[index]);
             (lane.remote, lane.peer) =
                 (Remote { address: peer.address, key: peer.remote_key }, Qpn::new(peer.queue_pair));
-            let far = xroce::Endpoint::new(Gid::new(peer.gid), lane.peer, Psn::new(peer.first_psn));
-            match (&manager, &self.address) {
-                (Some(manager), _) => {
-                    self.connections
-                        .push(manager.connect(session, &lane.queue_pair, records, &options).await?);
-                }
-                (None, Some(_)) => lane.queue_pair.activate(QUEUE_KEY)?,
-                (None, None) => lane.queue_pair.connect(far, &options)?,
+            if self.workload.connection == Connection::Ud {
+                let mut address = Address::new(Gid::new(peer.gid));
+                (address.source_index, address.flow_label) = (options.source_index, options.flow_label);
+                address.service_level = options.service_level;
+                lane.address = Some(self.domain.create_address_handle(&address)?);
+                lane.queue_pair.activate(QUEUE_KEY)?;
+            } else if self.connections.is_empty() {
+                let far = xroce::Endpoint::new(Gid::new(peer.gid), lane.peer, Psn::new(peer.first_psn));
+                lane.queue_pair.connect(far, &options)?;
             }
-            (0..self.receive_depth).try_for_each(|slot| self.post_receive(index, slot))?;
+            if let Some(RateLimit::Paced(kbps)) = self.tuning.rate_limit {
+                let mut attributes = Attributes::default();
+                attributes.rate_limit_kbps = Some(kbps);
+                lane.queue_pair.modify(&attributes)?;
+            }
+            if self.shared.is_none() || index == 0 {
+                (0..self.receive_depth).try_for_each(|slot| self.post_receive(index, slot))?;
+            }
         }
         Ok(())
     }
 
     /// Has a round's messages leave from lent frames. Returns how many each lane can have in flight.
     pub fn lend_frames(&mut self, round: &Round) -> Result<u64> {
-        ensure!(self.address.is_none(), "frames are lent to connections; use --zero-copy with RC or UC");
+        ensure!(
+            self.workload.connection != Connection::Ud,
+            "frames are lent to connections; use --zero-copy with RC or UC"
+        );
         self.lent.clear();
-        self.lent =
-            Rotation::lend(round, &self.lanes.iter().map(|lane| &lane.queue_pair).collect::<Vec<_>>())?;
+        self.lent = Rotation::lend(round, &self.queue_pairs().collect::<Vec<_>>())?;
         Ok(self.lent[0].depth())
     }
 
@@ -221,8 +264,9 @@ impl Endpoint {
     #[inline]
     pub fn post(&mut self, index: usize, requests: impl Iterator<Item = Request>) -> Result<()> {
         let is_plain = self.lent.is_empty() && self.inline.is_empty() && self.workload.is_reliable();
-        let Self { lanes, region, workload, .. } = self;
-        let (queue_pair, remote, region) = (&lanes[index].queue_pair, lanes[index].remote, &*region);
+        let Self { lanes, workload, .. } = self;
+        let (queue_pair, remote, region) =
+            (&lanes[index].queue_pair, lanes[index].remote, &*lanes[index].region);
         // The usual requests have loops of their own, since the choices would cost more than the post.
         let piece = move |it: &Request| region.slice(it.local_offset..it.local_offset + it.bytes);
         match workload.test.verb {
@@ -255,7 +299,7 @@ impl Endpoint {
                     self.region.read_at(local_offset, inline);
                     Data::Inline(inline)
                 }
-                _ => self.region.slice(local_offset..local_offset + bytes).into(),
+                _ => lane.region.slice(local_offset..local_offset + bytes).into(),
             };
             let remote = lane.remote.offset(remote_offset as u64);
             let mut request = match (verb, immediate) {
@@ -269,7 +313,7 @@ impl Endpoint {
                     Atomic::CmpAndSwap => SendRequest::compare_swap(data, remote, operands[0], operands[1]),
                 },
             };
-            if let Some(address) = &self.address {
+            if let Some(address) = &lane.address {
                 request = request.to(address, lane.peer, QUEUE_KEY);
             }
             batch.push(it.flag(index, request))?;
@@ -280,8 +324,12 @@ impl Endpoint {
     #[inline]
     pub fn post_receive(&self, lane: usize, slot: u64) -> Result<()> {
         let start = self.layout.served(lane, slot);
-        let piece = self.region.slice(start..start + self.layout.slot_bytes);
-        Ok(self.lanes[lane].queue_pair.post_receive(id(lane, slot as u32), &[piece])?)
+        let (id, lane) = (id(lane, slot as u32), &self.lanes[lane]);
+        let piece = lane.region.slice(start..start + self.layout.slot_bytes);
+        Ok(match &self.shared {
+            Some((queue, _)) => queue.post_receive(id, &[piece]),
+            None => lane.queue_pair.post_receive(id, &[piece]),
+        }?)
     }
 
     /// Adds up to [`POLL_BATCH`](Self::POLL_BATCH) completions to `events`. A failed one ends the run.
@@ -300,7 +348,7 @@ impl Endpoint {
         let (lane, low) = ((completion.id >> 32) as usize, completion.id as u32);
         match completion.kind {
             CompletionKind::Receive | CompletionKind::ReceiveWrite => Event::Received(Arrival {
-                lane,
+                lane: self.shared.as_ref().map_or(lane, |(_, lanes)| lanes[&completion.queue_pair]),
                 slot: low.into(),
                 bytes: (completion.bytes as usize).saturating_sub(self.layout.headroom_bytes),
                 immediate: completion.immediate(),

@@ -9,17 +9,33 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug)]
 pub struct Error {
     message: String,
-    /// The other end went first, and knows the cause better.
-    pub secondhand: bool,
+    pub cause: Cause,
+}
+
+/// In the order of how much each says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    Here,
+    Interrupt,
+    /// The other end went first, and knows better.
+    Peer,
 }
 
 impl Error {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), secondhand: false }
+        Self { message: message.into(), cause: Cause::Here }
     }
 
     pub fn secondhand(message: impl Into<String>) -> Self {
-        Self { message: message.into(), secondhand: true }
+        Self { message: message.into(), cause: Cause::Peer }
+    }
+
+    pub fn interrupted() -> Self {
+        Self { message: "interrupted, so the figures are of what had run".into(), cause: Cause::Interrupt }
+    }
+
+    pub fn is_interrupt(&self) -> bool {
+        self.cause == Cause::Interrupt
     }
 }
 

@@ -1,117 +1,159 @@
-//! Opens the devices, places the ends on cores and threads, and prints what they found.
+//! One command's test: opens the devices, places the ends on cores and threads, and prints what they found.
 
-use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::thread::{self, ScopedJoinHandle};
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use xroce::{Config, Counters, Device, ErrorKind, PrivateLink};
 
-use crate::end::{End, Outcome};
+use crate::conductor::{Crew, catch_interrupts};
+use crate::cores::{allowed_cpus, halves, pin};
+use crate::end::End;
 use crate::endpoint::offered_mtu_bytes;
 use crate::error::{Error, Result, ensure};
-use crate::exchange::{Channel, Lobby, Peer, tcp};
-use crate::managed::{self, NOT_WITH_PERFTEST};
-use crate::output::{self, Path, Printer};
+use crate::host::Host;
+use crate::meeting::Meeting;
+use crate::output::{Path, Printer, Recorder};
 use crate::plan::{Link, Place, Plan};
 use crate::task::Task;
-use crate::workload::Role;
+use crate::workload::{Length, Role};
 
 /// Room for RoCE MTU 4096 and its headers.
 const VETH_MTU_BYTES: u32 = 4200;
 
+/// The ends that one thread runs, and the cores that it may use.
+type Job<'a> = (Vec<(End<'a>, Meeting)>, &'a [u32]);
+
 pub fn run(plan: &Plan) -> Result<()> {
-    let (path, outcome, counters) = match &plan.place {
-        Place::Network { interface, server, port } => run_one_end(plan, interface, server.as_deref(), *port)?,
-        Place::Local(link) => run_both_ends(plan, *link)?,
-    };
-    match plan.style.json {
-        true => output::print(output::document(&path, &outcome.setup, &outcome.rows, &counters)),
-        false => Ok(()),
+    let threads = plan.workload.map_or(1, |workload| workload.threads);
+    match &plan.place {
+        Place::Network { interface, server, port } => {
+            run_one_side(plan, threads, interface, server.as_deref(), *port)
+        }
+        Place::Local(link) => run_both_sides(plan, threads, *link),
     }
 }
 
-fn run_one_end(
-    plan: &Plan,
-    interface: &str,
-    server: Option<&str>,
-    port: u16,
-) -> Result<(Path, Outcome, Counters)> {
+/// Opens a network's device on the plan's cores. What is wrong with this end is said before waiting for the other.
+pub fn open(plan: &Plan, interface: &str) -> Result<(Device, Vec<u32>)> {
     let cpus = if plan.cpus.is_empty() { allowed_cpus()? } else { plan.cpus.clone() };
     pin(&cpus)?;
     let device = Device::open(interface, &plan.device)?;
     device.check_port()?;
-    // What is wrong with this end is said before waiting for the other.
     offered_mtu_bytes(&device, &plan.tuning)?;
     plan.tuning.gid_index.map(|index| device.gid(index.into())).transpose()?;
-
-    let path = Path::new(interface, &[&device], cpus);
-    let printer = Printer::new(&path, plan.style);
-    let (role, stream) = match server {
-        Some(server) => {
-            let advise = |error| match plan.workload.managed {
-                true => Error::new(format!("{error} ({NOT_WITH_PERFTEST})")),
-                false => error,
-            };
-            (Role::Client, tcp::connect(server, port).map_err(advise)?)
-        }
-        None => {
-            let lobby = Lobby::new(tcp::listen(port)?, Peer::is_version)?;
-            printer.waiting(port)?;
-            match plan.workload.managed {
-                true => (Role::Server, managed::await_client(&device, lobby, port)?),
-                false => (Role::Server, lobby.await_client()?),
-            }
-        }
-    };
-    let source: IpAddr = stream.local_addr()?.ip().to_canonical();
-    let channel = Channel::new(stream)?;
-    let end =
-        End { plan, role, device: &device, channel, source: Some(source), shares_thread: false, printer };
-    let outcome = Task::new(end.run()).finish()?;
-    Ok((path, outcome, device.counters()))
+    Ok((device, cpus))
 }
 
-fn run_both_ends(plan: &Plan, link: Option<Link>) -> Result<(Path, Outcome, Counters)> {
-    let cpus =
-        if plan.cpus.is_empty() { allowed_cpus()?.into_iter().take(2).collect() } else { plan.cpus.clone() };
+fn run_one_side(plan: &Plan, threads: usize, interface: &str, server: Option<&str>, port: u16) -> Result<()> {
+    let (device, cpus) = open(plan, interface)?;
+    let printer = Printer::new(&Path::new(interface, &[&device], cpus.clone()), &plan.style);
+    let rdma = plan.may_meet_over_rdma.then_some(&device);
+    let (role, meetings) = match server {
+        Some(server) => {
+            check_cores(threads, &cpus)?;
+            let meet = |_| Meeting::with_server(server, port, interface, rdma.filter(|_| threads == 1));
+            (Role::Client, (0..threads).map(meet).collect::<Result<_>>()?)
+        }
+        None => (Role::Server, Meeting::with_client(port, rdma, &printer)?),
+    };
+    let (host, threads) = (Host::this(Some(interface)), meetings.len());
+    let (crew, recorder) = (Crew::new(threads), Recorder::new(printer.clone(), threads, plan.style.interval));
+    let job = |(thread, meeting)| {
+        let (device, host, conductor, recorder) = (&device, &host, &crew, &recorder);
+        let end = End { plan, role, device, host, thread, shares_thread: false, conductor, recorder };
+        (vec![(end, meeting)], share(&cpus, thread, threads))
+    };
+    let outcome = perform(meetings.into_iter().enumerate().map(job).collect(), &crew);
+    conclude(plan, &printer, recorder, &device.counters(), outcome)
+}
+
+fn run_both_sides(plan: &Plan, threads: usize, link: Option<Link>) -> Result<()> {
+    let cpus = if plan.cpus.is_empty() {
+        allowed_cpus()?.into_iter().take(2 * threads).collect()
+    } else {
+        plan.cpus.clone()
+    };
     pin(&cpus)?;
-    let (link, devices) = open_pair(plan, link, halves(&cpus))?;
-    let path = Path::new(link, &devices.each_ref(), cpus.clone());
+    check_cores(threads, &cpus)?;
+    let sides = if cpus.len() < 2 * threads { [&cpus[..]; 2] } else { halves(&cpus) };
+    let (link, devices) = open_pair(plan, link, sides)?;
+    let printer = Printer::new(&Path::new(link, &devices.each_ref(), cpus.clone()), &plan.style);
+    let recorders = [Recorder::new(printer.clone(), threads, plan.style.interval), Recorder::silent(None)];
+    let (host, crew) = (Host::this(None), Crew::new(threads));
 
     // An end that sleeps on events needs a thread of its own.
-    let shares_thread = cpus.len() == 1 && !plan.tuning.events;
-    let (near, far) = UnixStream::pair()?;
-    let end = |role, device, stream: UnixStream, printer| -> Result<End> {
-        Ok(End { plan, role, device, channel: Channel::new(stream)?, source: None, shares_thread, printer })
-    };
-    let ends = [
-        end(Role::Client, &devices[0], near, Printer::new(&path, plan.style))?,
-        end(Role::Server, &devices[1], far, Printer::SILENT)?,
-    ];
-    let outcome = match if shares_thread { on_this_thread(ends) } else { on_two_threads(ends, halves(&cpus)) }
-    {
-        [Ok(client), Ok(_)] => client,
-        [Err(client), Err(server)] => return Err(if client.secondhand { server } else { client }),
-        [Err(error), _] | [_, Err(error)] => return Err(error),
-    };
+    let shares_thread = cpus.len() < 2 * threads && !plan.tuning.events;
+    let mut jobs = Vec::new();
+    for thread in 0..threads {
+        let (near, far) = UnixStream::pair()?;
+        let job = |side: usize, role, stream| -> Result<Job> {
+            let (device, recorder) = (&devices[side], &recorders[side]);
+            let end =
+                End { plan, role, device, host: &host, thread, shares_thread, conductor: &crew, recorder };
+            Ok((vec![(end, Meeting::local(stream)?)], share(sides[side], thread, threads)))
+        };
+        let (mut client, mut server) = (job(0, Role::Client, near)?, job(1, Role::Server, far)?);
+        if shares_thread {
+            client.0.append(&mut server.0);
+        }
+        jobs.extend([client, server].into_iter().filter(|(ends, _)| !ends.is_empty()));
+    }
+    let outcome = perform(jobs, &crew);
     let mut counters = devices[0].counters();
     counters += devices[1].counters();
-    Ok((path, outcome, counters))
+    let [recorder, _] = recorders;
+    conclude(plan, &printer, recorder, &counters, outcome)
 }
 
-fn on_this_thread(ends: [End; 2]) -> [Result<Outcome>; 2] {
-    let [mut client, mut server] = ends.map(|end| Task::new(end.run()));
-    while !(client.step() & server.step()) {}
-    [client.finish(), server.finish()]
+fn check_cores(threads: usize, cpus: &[u32]) -> Result<()> {
+    let cores = cpus.len();
+    ensure!(
+        threads <= cores,
+        "--threads {threads} needs a core for each, and has {cores}; lower it, or widen --cpus"
+    );
+    Ok(())
 }
 
-fn on_two_threads([client, server]: [End; 2], cpus: [&[u32]; 2]) -> [Result<Outcome>; 2] {
-    let run = |end: End, cpus| pin(cpus).and_then(|()| Task::new(end.run()).finish());
-    thread::scope(|scope| {
-        let server = scope.spawn(|| run(server, cpus[1]));
-        [run(client, cpus[0]), join(server)]
-    })
+/// A lone thread has all of the cores. Several have one each, as far as they go.
+fn share(cpus: &[u32], thread: usize, threads: usize) -> &[u32] {
+    if threads == 1 { cpus } else { std::slice::from_ref(&cpus[thread % cpus.len()]) }
+}
+
+/// Runs the first job on this thread, and the others beside it. Of several errors it returns the one nearest the cause.
+fn perform(mut jobs: Vec<Job<'_>>, crew: &Crew) -> Result<()> {
+    catch_interrupts()?;
+    let run = |(ends, cpus): Job<'_>| -> Vec<Error> {
+        pin(cpus).expect("the process is pinned to these cores and more");
+        let watched =
+            async |end: End<'_>, meeting| end.run(meeting).await.err().inspect(|_| crew.note_failure());
+        let mut tasks: Vec<_> =
+            ends.into_iter().map(|(end, meeting)| Task::new(watched(end, meeting))).collect();
+        while !tasks.iter_mut().fold(true, |are_over, task| task.step() & are_over) {}
+        tasks.into_iter().filter_map(Task::finish).collect()
+    };
+    let first = jobs.remove(0);
+    let errors = thread::scope(|scope| {
+        let others: Vec<_> = jobs.into_iter().map(|job| scope.spawn(|| run(job))).collect();
+        let mut errors = run(first);
+        errors.extend(others.into_iter().flat_map(join));
+        errors
+    });
+    errors.into_iter().min_by_key(|error| error.cause).map_or(Ok(()), Err)
+}
+
+/// Prints whatever was measured, however the run ended, and holds it to the limits.
+fn conclude(
+    plan: &Plan,
+    printer: &Printer,
+    recorder: Recorder,
+    counters: &Counters,
+    outcome: Result<()>,
+) -> Result<()> {
+    let Some(record) = recorder.finish()? else { return outcome };
+    let is_expected = |error: &Error| error.is_interrupt() && record.setup.workload.length == Length::Endless;
+    let error = outcome.err().filter(|error| !is_expected(error));
+    printer.end(&record, counters, error.as_ref())?;
+    error.map_or_else(|| plan.limits.check(&record.rows, &plan.style), Err)
 }
 
 /// The link's name, and the client's device and the server's.
@@ -149,31 +191,6 @@ fn open_veth(configs: &[Config; 2], cpus: [&[u32]; 2]) -> xroce::Result<[Device;
     Ok([client?, server?])
 }
 
-fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-/// The client's share and the server's. A single core serves both.
-fn halves(cores: &[u32]) -> [&[u32]; 2] {
-    if cores.len() < 2 { [cores; 2] } else { cores.split_at(cores.len().div_ceil(2)).into() }
-}
-
-fn allowed_cpus() -> Result<Vec<u32>> {
-    let allowed = sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u32).collect())
-}
-
-/// Confines the calling thread, and those that it starts, to `cpus`.
-fn pin(cpus: &[u32]) -> Result<()> {
-    let mut set = CpuSet::new();
-    cpus.iter().map(|&cpu| cpu as usize).filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(cpu));
-    // The kernel silently leaves out the cores that it cannot give, so look at what it made of them.
-    let granted = sched_setaffinity(None, &set).map_or(Ok(Vec::new()), |()| allowed_cpus())?;
-    for cpu in cpus {
-        ensure!(
-            granted.contains(cpu),
-            "core {cpu} is not available; give --cpus cores that `lscpu` lists and the cpuset allows"
-        );
-    }
-    Ok(())
 }

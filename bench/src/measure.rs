@@ -22,6 +22,10 @@ pub struct Findings {
 }
 
 impl Findings {
+    pub fn is_empty(&self) -> bool {
+        self.rate.is_none() && self.latency.is_none()
+    }
+
     /// The view of both ends. Rates add up, since only an end that posts requests has one.
     pub fn merge(self, peer: Self) -> Self {
         Self {
@@ -42,6 +46,15 @@ pub struct Rate {
 }
 
 impl Rate {
+    pub fn with_peak_of(self, whole: Self) -> Self {
+        Self { peak_per_second: whole.peak_per_second.max(self.per_second), ..self }
+    }
+
+    /// The sum of two threads', whose messages go the same way.
+    pub fn beside(self, other: Self) -> Self {
+        Self { messages: self.messages.saturating_add(other.messages), ..self.add(other) }
+    }
+
     fn add(self, other: Self) -> Self {
         Self {
             messages: self.messages,
@@ -89,19 +102,83 @@ pub struct Latency {
     pub stdev_us: f64,
     pub p99_us: f64,
     pub p999_us: f64,
+    #[serde(default, skip_serializing_if = "Distribution::is_empty")]
+    pub distribution: Distribution,
+}
+
+impl Latency {
+    pub fn without_distribution(self) -> Self {
+        Self { distribution: Distribution::default(), ..self }
+    }
+}
+
+/// Five percentiles for each nine, from 0 to 99.9999.
+const DISTRIBUTION_POINTS: usize = 31;
+
+/// Latency by percentile, as far into the tail as there were round trips for.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "Vec<Point>", into = "Vec<Point>")]
+pub struct Distribution {
+    count: u8,
+    us: [f32; DISTRIBUTION_POINTS],
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Point {
+    pub percentile: f64,
+    pub us: f32,
+}
+
+impl Distribution {
+    /// The share of round trips that are slower than a point.
+    fn beyond(point: usize) -> f64 {
+        10_f64.powf(point as f64 / -5.0)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    pub fn points(&self) -> impl Iterator<Item = Point> {
+        let percentile = |point| (1e9 * (1.0 - Self::beyond(point))).round() / 1e7;
+        (0..self.count.into()).map(move |point| Point { percentile: percentile(point), us: self.us[point] })
+    }
+}
+
+impl FromIterator<f32> for Distribution {
+    fn from_iter<T: IntoIterator<Item = f32>>(times: T) -> Self {
+        let mut us = [0.0; DISTRIBUTION_POINTS];
+        let count = us.iter_mut().zip(times).map(|(place, time)| *place = time).count() as u8;
+        Self { count, us }
+    }
+}
+
+impl From<Vec<Point>> for Distribution {
+    fn from(points: Vec<Point>) -> Self {
+        points.into_iter().map(|point| point.us).collect()
+    }
+}
+
+impl From<Distribution> for Vec<Point> {
+    fn from(distribution: Distribution) -> Self {
+        distribution.points().collect()
+    }
 }
 
 /// Round-trip times. The first is left out: it waits for the peer to start and for cold caches.
+#[derive(Clone)]
 pub struct RoundTrips {
     nanoseconds: Histogram<u64>,
+    /// The figures are for one of this many equal parts of a round trip.
+    legs: u32,
     warm: bool,
 }
 
 impl RoundTrips {
-    pub fn new() -> Self {
+    pub fn new(legs: u32) -> Self {
         const HOUR_NANOSECONDS: u64 = 3_600_000_000_000;
         let nanoseconds = Histogram::new_with_max(HOUR_NANOSECONDS, 3).expect("the bounds are valid");
-        Self { nanoseconds, warm: false }
+        Self { nanoseconds, legs, warm: false }
     }
 
     pub fn record(&mut self, time: Duration) {
@@ -110,10 +187,19 @@ impl RoundTrips {
         }
     }
 
-    /// The figures for one of a round trip's `legs` equal parts, if any trip was timed.
-    pub fn finish(&self, iterations: u64, legs: u32) -> Option<Latency> {
+    /// Those that were timed after an earlier copy was made.
+    pub fn since(&self, earlier: Option<&Self>) -> Self {
+        let mut part = self.clone();
+        earlier.inspect(|it| {
+            part.nanoseconds.subtract(&it.nanoseconds).expect("a copy has no more of any time")
+        });
+        part
+    }
+
+    /// The figures, if any trip was timed.
+    pub fn finish(&self, iterations: u64) -> Option<Latency> {
         let all = &self.nanoseconds;
-        let us = |nanoseconds: f64| nanoseconds / 1000.0 / f64::from(legs);
+        let us = |nanoseconds: f64| nanoseconds / 1000.0 / f64::from(self.legs);
         let quantile = |quantile| us(all.value_at_quantile(quantile) as f64);
         (!all.is_empty()).then(|| Latency {
             iterations,
@@ -124,6 +210,11 @@ impl RoundTrips {
             stdev_us: us(all.stdev()),
             p99_us: quantile(0.99),
             p999_us: quantile(0.999),
+            distribution: (0..DISTRIBUTION_POINTS)
+                .map(Distribution::beyond)
+                .take_while(|beyond| beyond * all.len() as f64 > 0.99)
+                .map(|beyond| quantile(1.0 - beyond) as f32)
+                .collect(),
         })
     }
 }
@@ -134,13 +225,25 @@ mod tests {
 
     #[test]
     fn a_ping_pong_reports_half_of_each_round_trip_after_the_first() {
-        let mut trips = RoundTrips::new();
+        let mut trips = RoundTrips::new(2);
         trips.record(Duration::from_secs(1));
         (1..=1000).for_each(|us| trips.record(Duration::from_micros(us)));
-        let Latency { min_us, p50_us, p99_us, max_us, .. } = trips.finish(1001, 2).unwrap();
+        let Latency { min_us, p50_us, p99_us, max_us, .. } = trips.finish(1001).unwrap();
         for (found, expected) in [(min_us, 0.5), (p50_us, 250.0), (p99_us, 495.0), (max_us, 500.0)] {
             assert!((found / expected - 1.0).abs() < 0.002, "{found} is not {expected}");
         }
+    }
+
+    #[test]
+    fn the_distribution_goes_as_far_as_its_round_trips_and_a_part_has_only_its_own() {
+        let mut trips = RoundTrips::new(1);
+        (0..=50).for_each(|_| trips.record(Duration::from_secs(1)));
+        let earlier = trips.clone();
+        (1..=1000).for_each(|us| trips.record(Duration::from_micros(us)));
+        let part = trips.since(Some(&earlier)).finish(1000).unwrap();
+        let points: Vec<_> =
+            part.distribution.points().step_by(5).map(|it| (it.percentile, it.us.round())).collect();
+        assert_eq!(points, [(0.0, 1.0), (90.0, 900.0), (99.0, 990.0), (99.9, 999.0)]);
     }
 
     #[test]

@@ -5,8 +5,9 @@
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use xroce::Device;
+use xroce::{Device, QueuePair};
 
+use crate::conductor::Conductor;
 use crate::error::{Error, Result, ensure};
 use crate::exchange::{Channel, Note, Peer};
 use crate::plan::Tuning;
@@ -29,15 +30,26 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const SET_UP_PATIENCE: Duration = Duration::from_secs(30);
 /// A peer's last packets may arrive after the end of its stream.
 const LAST_PACKETS: Duration = Duration::from_millis(200);
+/// How long a peer has to end a round that this end has asked it to.
+const STOPPING_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Session<'a> {
     pub device: &'a Device,
     pub channel: Channel,
     pub role: Role,
+    pub conductor: &'a dyn Conductor,
     /// Taken for perftest until the versions have been swapped.
     pub peer: Peer,
     /// Whether waits sleep instead of driving the device.
     sleeps: bool,
+    /// Whether a long wait sleeps all the same, since no traffic is due yet.
+    dozes: bool,
+    /// Since when the conductor has wanted the run to end.
+    stopping: Option<Instant>,
+    /// Their packets are signs of life. The device's would not do, since it may have other peers.
+    queue_pairs: Vec<QueuePair>,
+    /// The packets of all of those, when the first had last been silent for too long.
+    all_packets: u64,
     patience: Duration,
     steps_to_clock: u32,
     worked: bool,
@@ -50,14 +62,19 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(device: &'a Device, channel: Channel, role: Role, sleeps: bool) -> Self {
+    pub fn new(device: &'a Device, channel: Channel, role: Role, conductor: &'a dyn Conductor) -> Self {
         let now = Instant::now();
         Self {
             device,
             channel,
             role,
+            conductor,
             peer: Peer::Perftest,
-            sleeps,
+            sleeps: false,
+            dozes: false,
+            stopping: None,
+            queue_pairs: Vec::new(),
+            all_packets: 0,
             patience: SET_UP_PATIENCE,
             steps_to_clock: 0,
             worked: false,
@@ -69,7 +86,20 @@ impl<'a> Session<'a> {
         }
     }
 
+    pub fn choose_waits(&mut self, sleeps: bool, has_own_thread: bool) {
+        (self.sleeps, self.dozes) = (sleeps, has_own_thread);
+    }
+
+    pub fn watch(&mut self, queue_pairs: Vec<QueuePair>) {
+        self.queue_pairs = queue_pairs;
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.is_some()
+    }
+
     pub fn expect_traffic(&mut self, tuning: &Tuning) {
+        self.dozes = false;
         self.patience = PATIENCE + tuning.retry_budget();
         self.activity.1 = Instant::now();
     }
@@ -111,6 +141,13 @@ impl<'a> Session<'a> {
             ));
         }
         self.channel.pump()?;
+        if self.stopping.is_some() || self.conductor.wants_stop() {
+            // Only an xroce peer in the midst of its rounds can be asked to stop.
+            let has_time = now - *self.stopping.get_or_insert(now) < STOPPING_PATIENCE;
+            if !has_time || self.peer == Peer::Perftest || self.queue_pairs.is_empty() {
+                return Err(Error::interrupted());
+            }
+        }
         if now - self.last_activity_check > Duration::from_secs(1) {
             self.check_activity(now)?;
         }
@@ -120,9 +157,17 @@ impl<'a> Session<'a> {
     /// Catches what closes no socket: a frozen process, a dead host, a cut cable.
     fn check_activity(&mut self, now: Instant) -> Result<()> {
         self.last_activity_check = now;
-        let counters = self.device.counters();
-        let activity = counters.sent_packets + counters.received_packets + self.channel.heard_bytes();
-        if activity != self.activity.0 {
+        let packets = |queue_pair: &QueuePair| {
+            let counters = queue_pair.counters();
+            counters.sent_packets + counters.received_packets
+        };
+        let activity = self.queue_pairs.first().map_or(0, packets) + self.channel.taken_items();
+        // Asking thousands of queue pairs takes time, so the others are a last resort.
+        let others_moved = now - self.activity.1 >= self.patience && {
+            let all = self.queue_pairs.iter().skip(1).map(packets).sum();
+            std::mem::replace(&mut self.all_packets, all) != all
+        };
+        if activity != self.activity.0 || others_moved {
             self.activity = (activity, now);
         }
         ensure!(
@@ -154,13 +199,14 @@ impl<'a> Session<'a> {
                 self.worked = true;
                 return Ok(item);
             }
-            let worked = if self.sleeps {
+            let sleeps = self.sleeps || self.dozes && !eager;
+            let worked = if sleeps {
                 self.nap();
                 true
             } else {
                 self.device.progress()
             };
-            if let Some(now) = self.tick(worked, eager || self.sleeps)? {
+            if let Some(now) = self.tick(worked, eager || sleeps)? {
                 eager = now - start < 10 * TICK;
             }
             pause().await;

@@ -1,5 +1,6 @@
 //! What both ends must agree on: the test, and how much of it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -7,9 +8,11 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, ensure};
+use crate::few::Few;
 
 pub const MAX_MESSAGE_BYTES: u64 = 1 << 31;
 pub const MAX_QUEUE_PAIRS: u64 = 1 << 14;
+pub const MAX_THREADS: usize = 64;
 pub const ATOMIC_BYTES: usize = 8;
 const MAX_ITERATIONS: u64 = 1_000_000_000_000;
 const MAX_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -78,7 +81,7 @@ pub enum Atomic {
 pub enum Sizes {
     /// The test's usual size.
     Usual,
-    Bytes(u64),
+    Listed(Few),
     All,
 }
 
@@ -87,6 +90,8 @@ pub enum Length {
     /// Messages on each queue pair.
     Iterations(u64),
     Timed(Duration),
+    /// Until it is stopped.
+    Endless,
 }
 
 impl Length {
@@ -102,13 +107,13 @@ impl Length {
     pub fn most_messages(self) -> u64 {
         match self {
             Self::Iterations(count) => count,
-            Self::Timed(_) => u64::MAX,
+            Self::Timed(_) | Self::Endless => u64::MAX,
         }
     }
 
     pub fn duration(self) -> Option<Duration> {
         match self {
-            Self::Iterations(_) => None,
+            Self::Iterations(_) | Self::Endless => None,
             Self::Timed(duration) => Some(duration),
         }
     }
@@ -133,8 +138,14 @@ pub struct Workload {
     pub atomic: Atomic,
     pub sizes: Sizes,
     pub length: Length,
+    /// How much of each end of a timed round is left out of its figures.
+    pub margin: Option<Duration>,
+    /// For each thread, which is an end of its own.
     pub queue_pairs: usize,
+    pub threads: usize,
     pub bidirectional: bool,
+    /// Whether the server posts the requests.
+    pub reversed: bool,
     pub verify: bool,
     /// Whether the connection manager connects the queue pairs.
     pub managed: bool,
@@ -149,8 +160,11 @@ impl Workload {
             atomic: Atomic::FetchAndAdd,
             sizes: Sizes::Usual,
             length: Length::usual(test),
+            margin: None,
             queue_pairs: 1,
+            threads: 1,
             bidirectional: false,
+            reversed: false,
             verify: false,
             managed: false,
         }
@@ -162,12 +176,12 @@ impl Workload {
 
     /// Whether the end in `role` posts requests.
     pub fn requests(&self, role: Role) -> bool {
-        role == Role::Client || self.is_symmetric()
+        (role == Role::Client) != self.reversed || self.is_symmetric()
     }
 
     /// Whether requests arrive at the end in `role`.
     pub fn serves(&self, role: Role) -> bool {
-        role == Role::Server || self.is_symmetric()
+        self.requests(role.other())
     }
 
     fn is_symmetric(&self) -> bool {
@@ -188,7 +202,18 @@ impl Workload {
             (1..=MAX_QUEUE_PAIRS).contains(&(queue_pairs as u64)),
             "-q {queue_pairs} is out of range; use 1 to {MAX_QUEUE_PAIRS} queue pairs"
         );
+        let threads = self.threads;
+        ensure!(
+            (1..=MAX_THREADS).contains(&threads),
+            "--threads {threads} is out of range; use 1 to {MAX_THREADS}"
+        );
+        ensure!(
+            self.margin.is_none_or(|margin| self.length.duration().is_some_and(|time| margin < time / 2)),
+            "-f leaves that much out at both ends of a timed run; give a -D of more than twice as long"
+        );
         if test.metric == Metric::Latency {
+            ensure!(threads == 1, "{test} has one message in flight; leave out --threads");
+            ensure!(!self.reversed, "--reversed is for bandwidth tests; start {test} on the other host");
             ensure!(
                 !self.bidirectional,
                 "{test} has one message in flight, so -b does not apply; leave it out"
@@ -209,29 +234,55 @@ impl Workload {
                     "-D is out of range; use more than 0 s, and 30 days at most"
                 );
             }
+            Length::Endless => {
+                ensure!(
+                    !self.has_several_sizes(),
+                    "--run_infinitely stays with one size; leave out -a, or give -s one"
+                );
+            }
         }
         Ok(())
+    }
+
+    /// Refuses what needs xroce-bench at the other end.
+    pub fn check_with_perftest(&self) -> Result<()> {
+        let is_list = self.sizes != Sizes::All && self.has_several_sizes();
+        for (is_used, what) in
+            [(self.verify, "--verify"), (self.threads > 1, "--threads"), (is_list, "a list of sizes")]
+        {
+            ensure!(
+                !is_used,
+                "{what} needs xroce-bench on both ends, and the peer is perftest; run xroce-bench there, or leave out {what}"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn has_several_sizes(&self) -> bool {
+        matches!(self.sizes, Sizes::Listed(sizes) if sizes.len() > 1) || self.sizes == Sizes::All
     }
 
     fn check_sizes(&self) -> Result<()> {
         ensure!(
             self.test.verb != Verb::Atomic
-                || [Sizes::Usual, Sizes::Bytes(ATOMIC_BYTES as u64)].contains(&self.sizes),
+                || [Sizes::Usual, Sizes::Listed(Few::one(ATOMIC_BYTES as u64))].contains(&self.sizes),
             "an atomic operation is always {ATOMIC_BYTES} bytes; leave out -s and -a"
         );
-        let largest = match self.sizes {
+        let sizes = match self.sizes {
             Sizes::Usual => return Ok(()),
-            Sizes::Bytes(bytes) => bytes,
-            Sizes::All => LARGEST_OF_ALL_BYTES as u64,
+            Sizes::Listed(sizes) => sizes,
+            Sizes::All => Few::one(LARGEST_OF_ALL_BYTES as u64),
         };
-        ensure!(
-            (1..=MAX_MESSAGE_BYTES).contains(&largest),
-            "-s {largest} is out of range; use 1 byte to 2 GiB"
-        );
-        ensure!(
-            !self.verify || largest * self.queue_pairs as u64 <= MAX_VERIFIED_BYTES,
-            "--verify needs a buffer for each queue pair, and allows 4 GiB in all; lower -s or -q"
-        );
+        for bytes in sizes.iter() {
+            ensure!(
+                (1..=MAX_MESSAGE_BYTES).contains(bytes),
+                "-s {bytes} is out of range; use 1 byte to 2 GiB"
+            );
+            ensure!(
+                !self.verify || bytes * self.queue_pairs as u64 <= MAX_VERIFIED_BYTES,
+                "--verify needs a buffer for each queue pair, and allows 4 GiB in all; lower -s or -q"
+            );
+        }
         Ok(())
     }
 
@@ -243,12 +294,14 @@ impl Workload {
             Sizes::Usual if self.test.verb == Verb::Atomic => vec![ATOMIC_BYTES],
             Sizes::Usual if self.test.metric == Metric::Latency => vec![2],
             Sizes::Usual => vec![limit.min(65536)],
-            Sizes::Bytes(bytes) => {
+            Sizes::Listed(sizes) => {
+                let sizes: BTreeSet<_> = sizes.iter().map(|&bytes| bytes as usize).collect();
+                let bytes = sizes.last().copied().unwrap_or(0);
                 ensure!(
-                    bytes <= limit as u64,
+                    bytes <= limit,
                     "a UD message is one packet, so {bytes} bytes do not fit MTU {mtu_bytes}; use -s {mtu_bytes} or less"
                 );
-                vec![bytes as usize]
+                sizes.into_iter().collect()
             }
         })
     }

@@ -191,6 +191,8 @@ counters! {
         duplicate_packets,
         /// Requests and responses that arrived after a gap and were kept until it filled.
         kept_packets,
+        /// Gaps in the responses to READs and atomics, for which there is no NAK.
+        response_gaps,
         /// Expiries of a queue pair's ACK timeout.
         timeouts,
         /// Retransmissions started by the measured round trip, ahead of the timeout.

@@ -20,7 +20,7 @@ pub struct Channel {
     stream: Box<dyn Stream>,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
-    heard_bytes: u64,
+    taken_items: u64,
     closed_at: Option<Instant>,
 }
 
@@ -31,7 +31,7 @@ impl Channel {
             stream: Box::new(stream),
             inbox: Vec::new(),
             outbox: Vec::new(),
-            heard_bytes: 0,
+            taken_items: 0,
             closed_at: None,
         })
     }
@@ -66,18 +66,15 @@ impl Channel {
     pub fn pump(&mut self) -> Result<()> {
         self.flush();
         let mut buffer = [0; 1024];
-        let heard_before = self.heard_bytes;
+        let had_bytes = self.inbox.len();
         while self.closed_at.is_none() && self.inbox.len() < INBOX_BYTES {
             match self.stream.read(&mut buffer) {
-                Ok(length @ 1..) => {
-                    self.inbox.extend_from_slice(&buffer[..length]);
-                    self.heard_bytes += length as u64;
-                }
+                Ok(length @ 1..) => self.inbox.extend_from_slice(&buffer[..length]),
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => break,
                 Ok(0) | Err(_) => self.closed_at = Some(Instant::now()),
             }
         }
-        if self.heard_bytes != heard_before
+        if self.inbox.len() != had_bytes
             && let Some(at) = self.inbox.windows(FAREWELL.len()).position(|window| window == FAREWELL)
         {
             let rest = &self.inbox[at + FAREWELL.len()..];
@@ -91,6 +88,7 @@ impl Channel {
     pub fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
         let item = *self.inbox.first_chunk()?;
         self.inbox.drain(..N);
+        self.taken_items += 1;
         Some(item)
     }
 
@@ -101,6 +99,7 @@ impl Channel {
         };
         let note = serde_json::from_slice(&self.inbox[..end]).map_err(|_| Error::new(Note::UNEXPECTED))?;
         self.inbox.drain(..=end);
+        self.taken_items += 1;
         Ok(Some(note))
     }
 
@@ -108,8 +107,8 @@ impl Channel {
         !self.inbox.is_empty()
     }
 
-    pub fn heard_bytes(&self) -> u64 {
-        self.heard_bytes
+    pub fn taken_items(&self) -> u64 {
+        self.taken_items
     }
 
     /// How long ago the peer closed its side, if it has.

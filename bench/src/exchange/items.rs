@@ -2,15 +2,28 @@
 
 use std::ffi::CStr;
 use std::fmt::Write;
+use std::net::{IpAddr, Ipv6Addr};
 
 use crate::error::{Error, Result, ensure};
 use crate::measure::Rate;
+use crate::workload::MAX_THREADS;
 
 /// Protocol 6.06 is perftest 4.5's. Later versions negotiate more, but only with their own kind.
 /// perftest stops reading at the first NUL, which leaves room for xroce ends to know each other.
-pub const VERSION: [u8; 16] = *b"6.06\0xroce-1\0\0\0\0";
+const VERSION: [u8; 15] = *b"6.06\0xroce-2\0\0\0";
+/// The last word over TCP.
+pub const DONE: &[u8] = b"done\0";
 const OLDEST_VERSION: f64 = 5.70;
 const MAX_PAGE_BYTES: u32 = 1 << 20;
+
+/// Its last byte tells a server how many more connections to expect.
+pub fn version(threads: usize) -> [u8; 16] {
+    std::array::from_fn(|place| VERSION.get(place).copied().unwrap_or(threads as u8 - 1))
+}
+
+pub fn threads_of(version: &[u8; 16]) -> usize {
+    if version.starts_with(&VERSION) { MAX_THREADS.min(usize::from(version[15]) + 1) } else { 1 }
+}
 
 fn out_of_step(item: &str) -> Error {
     Error::new(format!("the peer sent no valid {item}; run the same test with the same options on both ends"))
@@ -35,7 +48,7 @@ impl Peer {
     }
 
     pub fn from_version(item: [u8; 16]) -> Result<Self> {
-        if item == VERSION {
+        if item.starts_with(&VERSION) {
             return Ok(Self::Xroce);
         }
         let version = version_number(&item).ok_or_else(|| {
@@ -85,6 +98,32 @@ pub struct KeyRecord {
 
 impl KeyRecord {
     pub const BYTES: usize = 108;
+
+    pub fn ip(&self) -> IpAddr {
+        Ipv6Addr::from(self.gid).to_canonical()
+    }
+
+    /// As it goes over RDMA: the same fields in network order, with the GID's index at the end.
+    pub fn to_binary(self) -> [u8; 56] {
+        let words = [0, self.outstanding_reads.into(), self.queue_pair, self.first_psn, self.remote_key, 0];
+        let fields =
+            [words.map(u32::to_be_bytes).as_flattened(), &self.address.to_be_bytes(), &self.gid, &[0; 8]]
+                .concat();
+        fields.try_into().expect("those are 56 bytes")
+    }
+
+    /// perftest sends its first ones before it has filled them in.
+    pub fn from_binary(item: &[u8; 56]) -> Self {
+        let word = |place: usize| u32::from_be_bytes(item.as_chunks().0[place]);
+        Self {
+            outstanding_reads: word(1) as u16,
+            queue_pair: word(2) & 0xff_ffff,
+            first_psn: word(3) & 0xff_ffff,
+            remote_key: word(4),
+            address: u64::from_be_bytes(item.as_chunks().0[3]),
+            gid: item.as_chunks().0[2],
+        }
+    }
 
     /// The first field is the LID and the last an XRC queue's number, neither of which RoCE has here.
     pub fn encode(&self) -> [u8; Self::BYTES] {
@@ -165,6 +204,7 @@ mod tests {
         assert_eq!((record.remote_key, record.address), (0xc46, 0x55cc_d914_9000));
         assert_eq!(record.gid[10..], [0xff, 0xff, 198, 18, 0, 2]);
         assert_eq!(&record.encode(), STOCK_RECORD);
+        assert_eq!(KeyRecord::from_binary(&record.to_binary()), record);
     }
 
     #[test]
@@ -195,9 +235,9 @@ mod tests {
     fn peers_are_told_apart_by_their_version() {
         let peer =
             |text: &str| Peer::from_version(format!("{text:\0<16}").as_bytes().try_into().unwrap()).ok();
-        assert_eq!(Peer::from_version(VERSION).ok(), Some(Peer::Xroce));
+        assert_eq!(Peer::from_version(version(3)).ok(), Some(Peer::Xroce));
         assert_eq!(["6.06", "6.29"].map(peer), [Some(Peer::Perftest); 2]);
-        assert_eq!(["5.60", "GET / HTTP/1.1", "", "6.06\0xroce-2"].map(peer), [None; 4]);
+        assert_eq!(["5.60", "GET / HTTP/1.1", "", "6.06\0xroce-1"].map(peer), [None; 4]);
     }
 
     #[test]

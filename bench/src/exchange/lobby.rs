@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -20,10 +20,17 @@ pub type Greeting = [u8; 16];
 /// Beyond this many silent connections, the oldest is closed.
 const ROOM: usize = 64;
 const GREETING_TIME: Duration = Duration::from_secs(30);
-/// How often they are looked at. Half a greeting would end a wait on the socket at once.
+/// How often they are looked at.
 const INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 /// Strangers after this many get no line.
 const MAX_REMARKS: usize = 10;
+
+pub struct Client {
+    pub stream: TcpStream,
+    pub address: IpAddr,
+    /// It is still to be read from the stream.
+    pub greeting: Greeting,
+}
 
 pub struct Lobby {
     listener: TcpListener,
@@ -40,19 +47,29 @@ impl Lobby {
 
     pub fn await_client(mut self) -> Result<TcpStream> {
         loop {
-            if let Some(client) = self.turn(None)? {
-                return Ok(client);
+            if let Some(client) = self.turn(None, None)? {
+                return Ok(client.stream);
             }
         }
     }
 
-    /// Sleeps until there may be news, or `other` is readable. Returns the client if it has come.
-    pub fn turn(&mut self, other: Option<BorrowedFd<'_>>) -> Result<Option<TcpStream>> {
-        let doors = [self.listener.as_fd()].into_iter().chain(other);
+    /// Sleeps until there may be news, or `other` is readable, and not far past `deadline`. Returns a client if one has
+    /// come. The others go on waiting.
+    pub fn turn(
+        &mut self,
+        other: Option<BorrowedFd<'_>>,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Client>> {
+        // Half a greeting would end every wait at once, so a connection that has spoken is only looked at now and then.
+        let silent = self.waiting.iter().filter(|(stream, ..)| stream.peek(&mut [0]).is_err());
+        let doors =
+            [self.listener.as_fd()].into_iter().chain(other).chain(silent.map(|(stream, ..)| stream.as_fd()));
         let mut doors: Vec<_> = doors.map(|door| PollFd::from_borrowed_fd(door, PollFlags::IN)).collect();
-        rustix::io::retry_on_intr(|| poll(&mut doors, (!self.waiting.is_empty()).then_some(&INTERVAL)))?;
+        rustix::io::retry_on_intr(|| {
+            poll(&mut doors, (!self.waiting.is_empty() || deadline.is_some()).then_some(&INTERVAL))
+        })?;
 
-        let mut is_full = self.waiting.len() == ROOM;
+        let mut is_full = self.waiting.len() >= ROOM;
         match self.listener.accept() {
             Ok((stream, address)) => {
                 stream.set_nonblocking(true)?;
@@ -64,13 +81,14 @@ impl Lobby {
             // Any other failure is the connection's own.
             Err(error) => is_full = Errno::from_io_error(&error) == Some(Errno::MFILE),
         }
-        for (stream, address, since) in std::mem::take(&mut self.waiting) {
+        for _ in 0..self.waiting.len() {
+            let Some((stream, address, since)) = self.waiting.pop_front() else { break };
             let mut greeting = Greeting::default();
             let is_unfinished = match stream.peek(&mut greeting) {
                 Ok(bytes) if bytes == greeting.len() && (self.is_client)(&greeting) => {
                     stream.set_nonblocking(false)?;
                     stream.set_nodelay(true)?;
-                    return Ok(Some(stream));
+                    return Ok(Some(Client { stream, address: address.ip().to_canonical(), greeting }));
                 }
                 Ok(bytes) => (1..greeting.len()).contains(&bytes),
                 Err(error) => error.kind() == ErrorKind::WouldBlock,

@@ -10,8 +10,10 @@ mod note;
 mod script;
 pub mod tcp;
 
-pub use channel::Channel;
-pub use items::{KeyRecord, Peer, Report, VERSION, decode_mtu, decode_page_size, encode_mtu};
-pub use lobby::Lobby;
-pub use note::Note;
+pub use channel::{Channel, Stream};
+pub use items::{
+    DONE, KeyRecord, Peer, Report, decode_mtu, decode_page_size, encode_mtu, threads_of, version,
+};
+pub use lobby::{Client, Greeting, Lobby};
+pub use note::{Hello, Note, Tally};
 pub use script::{Act, script};

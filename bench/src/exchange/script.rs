@@ -3,7 +3,7 @@
 //! The eight programs differ for no deep reason, and a barrier too many or too few leaves the two ends
 //! waiting for each other.
 
-use crate::workload::{Length, Metric, Sizes, Verb, Workload};
+use crate::workload::{Length, Metric, Verb, Workload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Act {
@@ -21,8 +21,8 @@ pub fn script(workload: &Workload, sizes: &[usize]) -> Vec<Act> {
     const BARRIER: Act = Act::Barrier(0);
     let Workload { test, bidirectional, .. } = *workload;
     let (send, latency) = (test.verb == Verb::Send, test.metric == Metric::Latency);
-    let all = workload.sizes == Sizes::All;
-    let timed = matches!(workload.length, Length::Timed(_));
+    let all = workload.has_several_sizes();
+    let timed = !matches!(workload.length, Length::Iterations(_));
 
     let mut acts = Vec::new();
     acts.extend((send || latency).then_some(BARRIER));
@@ -55,8 +55,8 @@ mod tests {
 
     /// A digit for each key record, `*` for a round, `R` for reports and `.` for `done`.
     fn spell(command_line: &str) -> String {
-        let workload = Command::parse_line(&format!("{command_line} --local")).workload;
-        let sizes: &[usize] = if workload.sizes == Sizes::All { &[2, 4] } else { &[8] };
+        let workload = Command::parse_line(&format!("{command_line} --local")).workload.unwrap();
+        let sizes: &[usize] = if workload.has_several_sizes() { &[2, 4] } else { &[8] };
         let letter = |act| match act {
             Act::Barrier(lane) => char::from(b'0' + lane as u8),
             Act::Round(_) => '*',

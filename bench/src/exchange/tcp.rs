@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 const BACKLOG: i32 = 128;
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// Scripts start both ends at once, so a refusal is not final until this much later.
-const HEAD_START: Duration = Duration::from_secs(2);
+pub const HEAD_START: Duration = Duration::from_secs(2);
 
 /// Listens on every address, since the exchange may use another network than the test.
 pub fn listen(port: u16) -> Result<TcpListener> {
@@ -36,30 +36,72 @@ fn listen_on_both_families(port: u16) -> io::Result<TcpListener> {
 
 /// Connects to a host name or an address.
 pub fn connect(server: &str, port: u16) -> Result<TcpStream> {
-    let addresses: Vec<_> = (server, port)
-        .to_socket_addrs()
-        .map_err(|error| {
-            Error::new(format!("cannot find the server {server:?}: {error}; give its IP address"))
-        })?
-        .collect();
-    let start = Instant::now();
-    loop {
-        let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
-        for address in &addresses {
-            match TcpStream::connect_timeout(address, CONNECT_LIMIT) {
-                Ok(stream) => return Ok(stream.set_nodelay(true).map(|()| stream)?),
-                Err(_) if failure.kind() == ErrorKind::ConnectionRefused => {}
-                Err(error) => failure = error,
+    Server::find(server, port, None)?.connect(HEAD_START)
+}
+
+pub struct Server {
+    name: String,
+    port: u16,
+    pub addresses: Vec<SocketAddr>,
+}
+
+impl Server {
+    /// A link-local address that names no zone is on `interface`.
+    pub fn find(name: &str, port: u16, interface: Option<&str>) -> Result<Self> {
+        let unknown =
+            |error| Error::new(format!("cannot find the server {name:?}: {error}; give its IP address"));
+        let mut addresses: Vec<_> = (name, port).to_socket_addrs().map_err(unknown)?.collect();
+        for address in &mut addresses {
+            if let SocketAddr::V6(address) = address
+                && address.ip().is_unicast_link_local()
+                && address.scope_id() == 0
+            {
+                let lacking = || {
+                    Error::new(format!(
+                        "{name} is link-local; name its interface with -d, or as in {name}%eth0"
+                    ))
+                };
+                address.set_scope_id(xroce::Device::inspect(interface.ok_or_else(lacking)?)?.interface_index);
             }
         }
-        let remedy = match failure.kind() {
-            ErrorKind::ConnectionRefused if start.elapsed() < HEAD_START => {
-                std::thread::sleep(Duration::from_millis(20));
-                continue;
-            }
-            ErrorKind::ConnectionRefused => "start the same test there first, without a SERVER argument",
-            _ => "check the address, the route and any firewall",
-        };
-        return Err(Error::new(format!("no server at {server} port {port}: {failure}; {remedy}")));
+        Ok(Self { name: name.into(), port, addresses })
     }
+
+    /// A refusal is not final for the first `patience`.
+    pub fn connect(&self, patience: Duration) -> Result<TcpStream> {
+        let start = Instant::now();
+        loop {
+            let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
+            for address in &self.addresses {
+                match TcpStream::connect_timeout(address, CONNECT_LIMIT) {
+                    Ok(stream) => return Ok(stream.set_nodelay(true).map(|()| stream)?),
+                    Err(_) if failure.kind() == ErrorKind::ConnectionRefused => {}
+                    Err(error) => failure = error,
+                }
+            }
+            let remedy = match failure.kind() {
+                ErrorKind::ConnectionRefused if start.elapsed() < patience => {
+                    std::thread::sleep(Duration::from_millis(20));
+                    continue;
+                }
+                ErrorKind::ConnectionRefused => {
+                    "start the same test there first, with no SERVER, or `xroce-bench serve`"
+                }
+                _ => "check the address, the route and any firewall",
+            };
+            return Err(Error::new(format!(
+                "no server at {} port {}: {failure}; {remedy}",
+                self.name, self.port
+            )));
+        }
+    }
+}
+
+/// Has a connection end within about 20 s of its peer's host, which closes nothing when it loses power.
+pub fn keep_alive(stream: &TcpStream) -> Result<()> {
+    use rustix::net::sockopt;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(2))?;
+    Ok(sockopt::set_tcp_user_timeout(stream, 20_000)?)
 }

@@ -1,12 +1,14 @@
 //! What the user sees of a run: its results, and its progress.
 
+mod csv;
 mod json;
 mod printer;
 mod progress;
 mod record;
+mod recorder;
 mod table;
 
-pub use json::document;
 pub use printer::{Printer, print};
 pub use progress::Progress;
-pub use record::{Path, Row, Setup};
+pub use record::{Interval, Path, Record, Row, Setup};
+pub use recorder::Recorder;

@@ -41,6 +41,7 @@ impl Progress {
         let (done, total) = match self.length {
             Length::Iterations(each) => (messages, each * self.queue_pairs),
             Length::Timed(time) => ((now - self.start).as_millis() as u64, time.as_millis() as u64),
+            Length::Endless => return,
         };
         let bar = self.bar.get_or_insert_with(|| {
             let style = ProgressStyle::with_template(" {wide_bar} {percent:>3}%  {msg}")

@@ -1,35 +1,41 @@
 //! perftest's table, with its headings and the order of its columns, under a head that names the path.
 
-use super::{Path, Row, Setup};
+use super::{Interval, Path, Record, Row, Setup};
 use crate::exchange::Peer;
-use crate::measure::Latency;
-use crate::plan::Style;
+use crate::measure::{Latency, Rate};
+use crate::plan::{Figure, Style};
 use crate::workload::{Metric, Verb, Workload};
 
 const RULE: &str = "---------------------------------------------------------------------------------------";
 const LATENCY_HEADINGS: &str = " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    \
                                 t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec]";
 
-pub fn head(path: &Path, setup: &Setup, style: Style) -> String {
-    let Workload { test, bidirectional, .. } = setup.workload;
-    let verb = match test.verb {
+pub fn title(workload: &Workload) -> String {
+    let verb = match workload.test.verb {
         Verb::Write => "RDMA_Write",
         Verb::Read => "RDMA_Read",
         Verb::Send => "Send",
         Verb::Atomic => "Atomic",
     };
-    let unit = if style.gigabits { "Gb/sec" } else { "MiB/sec" };
-    let (metric, headings) = match test.metric {
-        Metric::Latency => ("Latency", LATENCY_HEADINGS.to_owned()),
+    let both_ways = if workload.bidirectional { " Bidirectional" } else { "" };
+    format!(
+        "{verb}{both_ways} {} Test",
+        if workload.test.metric == Metric::Latency { "Latency" } else { "BW" }
+    )
+}
+
+pub fn head(path: &Path, setup: &Setup, style: &Style) -> String {
+    let headings = match setup.workload.test.metric {
+        Metric::Latency => LATENCY_HEADINGS.to_owned(),
         Metric::Bandwidth => {
-            let [peak, average] = ["peak", "average"].map(|kind| format!("BW {kind}[{unit}]"));
-            ("BW", format!(" #bytes     #iterations    {peak:<19} {average:<21} MsgRate[Mpps]"))
+            let [peak, average] = ["peak", "average"].map(|kind| format!("BW {kind}[{}]", style.unit()));
+            format!(" #bytes     #iterations    {peak:<19} {average:<21} MsgRate[Mpps]")
         }
     };
-    let both_ways = if bidirectional { " Bidirectional" } else { "" };
+    let processors = if style.shows_processors { "    CPU_Util[%]" } else { "" };
     let facts: String =
         facts(path, setup).iter().map(|(name, value)| format!(" {name:<16}: {value}\n")).collect();
-    format!("{RULE}\n{:20}{verb}{both_ways} {metric} Test\n{facts}{RULE}\n{headings}", "")
+    format!("{RULE}\n{:20}{}\n{facts}{RULE}\n{headings}{processors}", "", title(&setup.workload))
 }
 
 fn facts(path: &Path, setup: &Setup) -> Vec<(&'static str, String)> {
@@ -57,6 +63,10 @@ fn facts(path: &Path, setup: &Setup) -> Vec<(&'static str, String)> {
         ("Connection type", workload.connection.to_string()),
         ("Number of qps", workload.queue_pairs.to_string()),
     ]);
+    facts.extend(
+        (workload.threads > 1).then(|| ("Threads", format!("{}, each with those qps", workload.threads))),
+    );
+    facts.extend(tuning.shares_receives.then(|| ("Using SRQ", "ON".to_owned())));
     facts.extend(workload.managed.then(|| ("rdma_cm QPs", "ON".to_owned())));
     if workload.test.metric == Metric::Bandwidth {
         facts.extend([("TX depth", tuning.send_depth.to_string()), ("Post list", tuning.batch.to_string())]);
@@ -68,27 +78,67 @@ fn facts(path: &Path, setup: &Setup) -> Vec<(&'static str, String)> {
     facts
 }
 
-pub fn row(&Row { message_bytes: bytes, findings }: &Row, style: Style) -> String {
-    if let Some(Latency { iterations, min_us, max_us, p50_us, mean_us, stdev_us, p99_us, p999_us }) =
-        findings.latency
-    {
-        return format!(
-            " {bytes:<7} {iterations:<13} {min_us:<14.2} {max_us:<12.2} {p50_us:<18.2} {mean_us:<14.2} \
+pub fn row(row: &Row, style: &Style) -> String {
+    let bytes = row.message_bytes;
+    let rates = |rate: Rate| {
+        let [peak, average] =
+            [rate.peak_per_second, rate.per_second].map(|rate| style.bandwidth(rate, bytes));
+        format!(
+            " {bytes:<10} {:<14} {peak:<19.2} {average:<21.2} {:.6}",
+            rate.messages,
+            rate.per_second / 1e6
+        )
+    };
+    let mut line = match row.findings.latency {
+        Some(Latency { iterations, min_us, max_us, p50_us, mean_us, stdev_us, p99_us, p999_us, .. }) => {
+            format!(
+                " {bytes:<7} {iterations:<13} {min_us:<14.2} {max_us:<12.2} {p50_us:<18.2} {mean_us:<14.2} \
              {stdev_us:<15.2} {p99_us:<22.2} {p999_us:.2}"
-        );
+            )
+        }
+        None => rates(row.findings.rate.unwrap_or_default()),
+    };
+    line.extend(row.processor_percent.map(|percent| format!("         {percent:.2}")));
+    if let Some([local, remote]) = row.directions.filter(|_| style.shows_directions) {
+        line += &format!("\n{}    local\n{}    remote", rates(local), rates(remote));
     }
-    let rate = findings.rate.unwrap_or_default();
-    let [peak, average] =
-        [rate.peak_per_second, rate.per_second].map(|rate| rate * bytes as f64 / style.unit_bytes());
-    format!(" {bytes:<10} {:<14} {peak:<19.2} {average:<21.2} {:.6}", rate.messages, rate.per_second / 1e6)
+    line
 }
 
-pub fn foot(workload: &Workload, rows: &[Row]) -> String {
-    let mut lines = vec![RULE.to_owned()];
-    for Row { message_bytes, findings } in rows.iter().filter(|row| row.findings.lost_messages > 0) {
-        lines.push(format!(" Lost {} messages of {message_bytes} bytes.", findings.lost_messages));
+pub fn interval(Interval { seconds, row: part }: &Interval, style: &Style) -> String {
+    format!("{}    at {seconds:.1} s, {:.3}% lost; {}", row(part, style), part.loss.percent, part.loss.signs)
+}
+
+/// `--output`.
+pub fn only(figure: Figure, row: &Row, style: &Style) -> String {
+    let per_second = row.findings.rate.unwrap_or_default().per_second;
+    let value = match figure {
+        Figure::Bandwidth => style.bandwidth(per_second, row.message_bytes),
+        Figure::MessageRate => per_second / 1e6,
+        Figure::Latency => row.findings.latency.unwrap_or_default().mean_us,
+    };
+    format!("{value:.6}")
+}
+
+pub fn foot(record: &Record, style: &Style) -> String {
+    let (rows, mut lines) = (&record.rows, vec![RULE.to_owned()]);
+    lines.extend((!rows.is_empty()).then(|| format!(" Packets lost: {}.", record.loss())));
+    for Row { message_bytes, findings, .. } in rows {
+        let lost = findings.lost_messages;
+        lines.extend((lost > 0).then(|| format!(" Lost {lost} messages of {message_bytes} bytes.")));
+        for point in findings
+            .latency
+            .iter()
+            .filter(|_| style.shows_distribution)
+            .flat_map(|it| it.distribution.points())
+        {
+            lines.push(format!(
+                " Of {message_bytes} bytes, {:8.4}% took at most {:.2} usec.",
+                point.percentile, point.us
+            ));
+        }
     }
-    if workload.verify {
+    if record.setup.workload.verify {
         let messages = rows.iter().map(|row| row.findings.verified_messages).fold(0, u64::saturating_add);
         lines.push(format!(" Verified every byte of {messages} messages."));
     }

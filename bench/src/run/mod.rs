@@ -10,5 +10,7 @@ mod requester;
 mod stream;
 mod target;
 mod traffic;
+mod watch;
 
-pub use driver::round;
+pub use driver::{round, warm_up};
+pub use watch::Watch;

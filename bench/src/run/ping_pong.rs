@@ -12,7 +12,7 @@ use crate::error::{Error, Result, ensure};
 use crate::exchange::{Channel, Note, Peer};
 use crate::measure::{Findings, RoundTrips};
 use crate::round::Round;
-use crate::workload::{Role, Verb};
+use crate::workload::{Length, Role, Verb};
 
 const MOST_LOSSES_IN_A_ROW: u64 = 20;
 /// How far perftest's clock for a timed run may be ahead of ours.
@@ -50,7 +50,7 @@ impl PingPong {
         let checker = |role| Checker::new(&round, role, 1, message_bytes - usize::from(writes));
         let deadline = round.deadline(Instant::now()).filter(|_| role == leader || peer == Peer::Perftest);
         // Requests may go unsignalled only if the last one is known when it is posted.
-        let knows_last = workload.is_reliable() && workload.length.duration().is_none();
+        let knows_last = workload.is_reliable() && matches!(workload.length, Length::Iterations(_));
         let signal_interval =
             tuning.signal_interval.filter(|_| knows_last).unwrap_or(1).min(tuning.send_depth);
         Self {
@@ -66,7 +66,7 @@ impl PingPong {
             in_flight: 0,
             spent_slots: Vec::with_capacity(Endpoint::POLL_BATCH),
             posted_at: None,
-            round_trips: RoundTrips::new(),
+            round_trips: RoundTrips::new(2),
             lost_messages: 0,
             deadline,
             is_over: false,
@@ -208,7 +208,7 @@ impl Traffic for PingPong {
         }
         // Enough messages for one timed round trip go out, however short the time.
         if self.sent >= 3 && self.deadline.take_if(|deadline| now >= *deadline).is_some() {
-            self.total = self.sent + u64::from(self.due.is_some());
+            self.total = self.total.min(self.sent + u64::from(self.due.is_some()));
         }
         let awaits_answer = self.leads && self.due.is_none() && !self.is_over;
         let is_late = self.posted_at.is_some_and(|posted_at| now > posted_at + 2 * self.round.grace());
@@ -230,14 +230,23 @@ impl Traffic for PingPong {
         Ok(due.is_some())
     }
 
+    fn stop(&mut self, now: Instant) {
+        self.deadline = self.leads.then_some(now);
+    }
+
+    fn round_trips(&self) -> Option<&RoundTrips> {
+        Some(&self.round_trips)
+    }
+
     fn messages(&self) -> Option<u64> {
         Some(self.sent)
     }
 
     fn findings(&self) -> Option<Findings> {
-        (self.is_over && self.in_flight == 0).then(|| Findings {
+        // A round that was stopped may end with requests that will never be signalled.
+        (self.is_over && self.in_flight <= self.unsignalled.into()).then(|| Findings {
             rate: None,
-            latency: self.round_trips.finish(self.sent, 2),
+            latency: self.round_trips.finish(self.sent),
             lost_messages: self.lost_messages,
             verified_messages: self.checkers.as_ref().map_or(0, |(_, checker)| checker.verified_messages),
         })

@@ -25,6 +25,7 @@ struct Lane {
     /// Completions that the target has been told of.
     announced: u64,
     is_ready: bool,
+    is_finished: bool,
 }
 
 pub struct Requester {
@@ -36,6 +37,8 @@ pub struct Requester {
     unfinished_lanes: usize,
     completed: u64,
     deadline: Option<Instant>,
+    /// Under `--rate_limit`, each lane's messages in a second, and when that began.
+    pace: Option<(f64, Instant)>,
     meter: Meter,
     /// In a latency test, with the time of the latest post.
     round_trips: Option<(RoundTrips, Instant)>,
@@ -47,11 +50,12 @@ impl Requester {
     pub fn new(round: Round) -> Self {
         let Round { workload, tuning, layout, message_bytes, .. } = round;
         let signal_interval = if workload.verify { 1 } else { tuning.signal_interval(message_bytes) };
-        let credit = if workload.verify { 0 } else { u64::MAX };
+        let pace = tuning.messages_per_second(message_bytes).map(|rate| rate / workload.queue_pairs as f64);
+        let credit = if workload.verify || pace.is_some() { 0 } else { u64::MAX };
         let lane = Lane { total: workload.length.most_messages(), credit, is_ready: true, ..Lane::default() };
         let (lanes, ready) = (vec![lane; workload.queue_pairs], (0..workload.queue_pairs).collect());
         let round_trips =
-            (workload.test.metric == Metric::Latency).then(|| (RoundTrips::new(), Instant::now()));
+            (workload.test.metric == Metric::Latency).then(|| (RoundTrips::new(1), Instant::now()));
         let checker = Checker::new(&round, round.role, layout.slots, message_bytes);
         let now = Instant::now();
         Self {
@@ -62,6 +66,7 @@ impl Requester {
             unfinished_lanes: workload.queue_pairs,
             completed: 0,
             deadline: round.deadline(now),
+            pace: pace.map(|rate| (rate, now)),
             meter: Meter::start(now, signal_interval),
             round_trips,
             checker,
@@ -149,7 +154,7 @@ impl Requester {
             }
         }
         if lane.completed == lane.total {
-            self.finish_lane(channel);
+            self.finish_lane(index, channel);
         } else {
             self.wake(index);
         }
@@ -167,7 +172,12 @@ impl Requester {
 
     pub fn handle_tick(&mut self, now: Instant, channel: &mut Channel) {
         self.meter.sample(now, self.completed);
-        if self.deadline.take_if(|deadline| now >= *deadline).is_none() {
+        let is_up = self.deadline.take_if(|deadline| now >= *deadline).is_some();
+        if let Some((rate, start)) = self.pace {
+            self.grant(if is_up { u64::MAX } else { (rate * (now - start).as_secs_f64()) as u64 });
+            self.pace.take_if(|_| is_up);
+        }
+        if !is_up {
             return;
         }
         for index in 0..self.lanes.len() {
@@ -177,11 +187,28 @@ impl Requester {
             // perftest stops receiving by its own clock, so what is in flight may never complete.
             if lane.completed == lane.total || self.round.peer == Peer::Perftest {
                 lane.total = lane.posted;
-                self.finish_lane(channel);
+                self.finish_lane(index, channel);
             } else {
                 self.wake(index);
             }
         }
+    }
+
+    fn grant(&mut self, credit: u64) {
+        if credit != self.lanes[0].credit {
+            for index in 0..self.lanes.len() {
+                self.lanes[index].credit = credit;
+                self.wake(index);
+            }
+        }
+    }
+
+    pub fn stop(&mut self, now: Instant) {
+        self.deadline = Some(now);
+    }
+
+    pub fn round_trips(&self) -> Option<&RoundTrips> {
+        self.round_trips.as_ref().map(|(round_trips, _)| round_trips)
     }
 
     fn wake(&mut self, index: usize) {
@@ -190,9 +217,9 @@ impl Requester {
         }
     }
 
-    fn finish_lane(&mut self, channel: &mut Channel) {
-        // After a timed run against perftest, lanes that were abandoned may yet complete.
-        if self.findings.is_some() {
+    fn finish_lane(&mut self, index: usize, channel: &mut Channel) {
+        // A lane may have finished before the round is stopped, and one that was abandoned may yet complete.
+        if std::mem::replace(&mut self.lanes[index].is_finished, true) {
             return;
         }
         self.unfinished_lanes -= 1;
@@ -202,10 +229,7 @@ impl Requester {
         let rate = self.meter.finish(Instant::now(), self.completed);
         self.findings = Some(Findings {
             rate: self.round_trips.is_none().then_some(rate),
-            latency: self
-                .round_trips
-                .as_ref()
-                .and_then(|(round_trips, _)| round_trips.finish(self.completed, 1)),
+            latency: self.round_trips().and_then(|round_trips| round_trips.finish(self.completed)),
             lost_messages: 0,
             verified_messages: self.checker.as_ref().map_or(0, |checker| checker.verified_messages),
         });

@@ -8,7 +8,7 @@ use super::traffic::Traffic;
 use crate::endpoint::{Endpoint, Event};
 use crate::error::{Error, Result};
 use crate::exchange::{Channel, Note};
-use crate::measure::Findings;
+use crate::measure::{Findings, RoundTrips};
 use crate::round::Round;
 use crate::workload::Role;
 
@@ -55,6 +55,7 @@ impl Traffic for Stream {
         // A perftest client that is through starts the next barrier. A server gives no sign.
         let peer_is_through = match (self.role, &self.requester) {
             (Role::Client, Some(requester)) => requester.findings().is_some(),
+            (Role::Client, None) => true,
             _ => channel.has_input(),
         };
         self.target
@@ -64,6 +65,14 @@ impl Traffic for Stream {
 
     fn advance(&mut self, endpoint: &mut Endpoint, _: &mut Channel) -> Result<bool> {
         self.requester.as_mut().map_or(Ok(false), |requester| requester.advance(endpoint))
+    }
+
+    fn stop(&mut self, now: Instant) {
+        self.requester.iter_mut().for_each(|requester| requester.stop(now));
+    }
+
+    fn round_trips(&self) -> Option<&RoundTrips> {
+        self.requester.as_ref()?.round_trips()
     }
 
     fn messages(&self) -> Option<u64> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::endpoint::{Endpoint, Event};
 use crate::error::Result;
 use crate::exchange::{Channel, Note};
-use crate::measure::Findings;
+use crate::measure::{Findings, RoundTrips};
 
 /// What an end does in a round.
 pub trait Traffic {
@@ -15,6 +15,10 @@ pub trait Traffic {
     fn handle_tick(&mut self, now: Instant, endpoint: &mut Endpoint, channel: &mut Channel) -> Result<()>;
     /// Posts what it can, and says whether that was anything.
     fn advance(&mut self, endpoint: &mut Endpoint, channel: &mut Channel) -> Result<bool>;
+    /// Ends the round as if its time were up, where that is this end's to do.
+    fn stop(&mut self, now: Instant);
+    /// Those that this end has timed.
+    fn round_trips(&self) -> Option<&RoundTrips>;
     /// Messages so far, where this end can tell.
     fn messages(&self) -> Option<u64>;
     /// The result, once there is nothing left to do.

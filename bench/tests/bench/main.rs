@@ -1,10 +1,15 @@
 //! xroce-bench as its users run it: the built binary, on real links.
 
 mod bad_input;
+mod fabric;
+mod flags;
 mod local;
+mod long_runs;
+mod loss;
 mod managed;
 mod perftest;
 mod report;
+mod serve;
 mod support;
 mod verify;
 mod wire;

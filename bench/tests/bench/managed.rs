@@ -1,10 +1,8 @@
 //! `-R`, which connects through the connection manager.
 
-use xroce_lab::{INTERFACE, LIMIT, Process, binary, poll, require};
+use xroce_lab::{Host, INTERFACE, LIMIT, Process, binary, require};
 
 use crate::support::{Network, all_tests, assert_refused, bench, json, messages_in};
-
-const ADVICE: &str = "-R needs xroce-bench on both ends";
 
 #[test]
 fn every_test_runs_on_managed_connections() {
@@ -32,22 +30,40 @@ fn each_queue_pair_is_requested_on_the_wire_though_only_the_client_says_so() {
 }
 
 #[test]
-fn perftest_is_turned_away_with_the_reason() {
+fn stock_perftest_is_met_through_the_connection_manager_in_either_role() {
     require!("ib_write_bw");
     let network = Network::new();
-    let perftest = |arguments: &str| {
-        let mut command = network.client.command(binary("xroce"));
-        command.args(["run", "-d", INTERFACE, "ib_write_bw"]).args(arguments.split_whitespace());
-        Process::spawn(command.arg(network.server.ipv4.to_string())).wait(LIMIT)
+    let perftest = |host: &Host, line: &str| {
+        let mut command = host.command(binary("xroce"));
+        command
+            .args(["run", "-d", INTERFACE])
+            .args(format!("ib_{}", line.replacen('-', "_", 1)).split_whitespace());
+        Process::spawn(&mut command)
     };
-    for arguments in ["-R", ""] {
-        let server = network.start_server("write-bw -R");
-        // The connection manager listens a moment after TCP does.
-        poll(LIMIT, || (!perftest(arguments).stderr.contains("nothing listens")).then_some(()));
-        assert_refused(&server.wait(LIMIT), &[ADVICE]);
+    let usual = all_tests().map(|test| format!("{test} -R"));
+    for line in usual.chain(["write-bw -R -q 3 -b", "read-bw -z", "write-bw --reversed"].map(String::from)) {
+        let line = format!("{line} -n 20 -F");
+        let server = perftest(&network.server, &line);
+        let ours = json(network.start_client(&format!("{line} --json")).wait(LIMIT));
+        assert!(
+            ours["results"][0]["iterations"].as_u64() >= Some(20) && ours["peer"].is_null(),
+            "{line}: {ours}"
+        );
+        server.succeed(LIMIT);
+
+        let mut server = network.start_server(&line);
+        server.wait_for_line("Waiting for a client", LIMIT);
+        let theirs = perftest(&network.client, &format!("{line} {}", network.server.ipv4)).succeed(LIMIT);
+        assert_eq!(
+            theirs.stdout.contains("Data ex. method : rdma_cm"),
+            !line.contains("reversed"),
+            "{theirs}"
+        );
+        server.succeed(LIMIT);
     }
-    // To a client, a server under perftest's -R looks like none at all.
-    assert_refused(&network.start_client("write-bw -R").wait(LIMIT), &["no server", ADVICE]);
+    let server = network.start_server("write-bw -R");
+    let _client = perftest(&network.client, &format!("write-bw {}", network.server.ipv4));
+    assert_refused(&server.wait(LIMIT), &["perftest without -R"]);
 }
 
 #[test]

@@ -45,6 +45,28 @@ pub fn messages_in(test: &str, iterations: u64) -> u64 {
     if ["write-lat", "send-lat"].contains(&test) { 2 * iterations } else { iterations }
 }
 
+/// Has the bridge drop one in `one_in` of the RoCE frames that come from host `number`, at even steps.
+pub fn lose_from(bridge: &Bridge, number: usize, one_in: u32) {
+    let rule =
+        format!("iifname port{number} udp dport 4791 numgen inc mod {one_in} == {} counter drop", one_in / 2);
+    bridge.sh(&format!(
+        "nft 'table bridge lab {{ chain loss {{ type filter hook forward priority 0; {rule}; }}; }}'"
+    ));
+}
+
+/// A file with a secret, which lasts as long as the value.
+pub fn token(secret: &str) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, secret).unwrap();
+    file
+}
+
+pub fn serve_on(host: &Host, arguments: &str) -> Process {
+    let mut server = spawn_on(host, &format!("serve -d {INTERFACE} {arguments}"));
+    server.wait_for_line("Serving on", LIMIT);
+    server
+}
+
 /// A client and a server on a bridge, with the processors to themselves.
 pub struct Network {
     pub bridge: Bridge,

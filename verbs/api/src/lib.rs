@@ -62,6 +62,7 @@ mod events;
 pub mod harness;
 #[doc(hidden)]
 pub mod inspect;
+mod loss;
 mod memory;
 mod named_device;
 mod open;
@@ -87,6 +88,8 @@ pub use device::{Device, GidEntry, Limits, PathReport, PortStatus, RoceVersion};
 pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{AsyncEvent, Source};
+#[doc(hidden)]
+pub use loss::LossSigns;
 #[doc(hidden)]
 pub use memory::Paging;
 pub use memory::{MemoryRegion, MemoryWindow, RawRegion};

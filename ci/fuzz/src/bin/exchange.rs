@@ -7,6 +7,8 @@
 // The benchmark is a program and has no library, so its modules come by path, and not everything in them is used.
 #![allow(dead_code, unused_imports)]
 
+#[path = "../../../../bench/src/conductor.rs"]
+mod conductor;
 #[path = "../../../../bench/src/end.rs"]
 mod end;
 #[path = "../../../../bench/src/endpoint.rs"]
@@ -15,28 +17,46 @@ mod endpoint;
 mod error;
 #[path = "../../../../bench/src/exchange/mod.rs"]
 mod exchange;
+#[path = "../../../../bench/src/few.rs"]
+mod few;
+#[path = "../../../../bench/src/host.rs"]
+mod host;
 #[path = "../../../../bench/src/layout.rs"]
 mod layout;
 #[path = "../../../../bench/src/lent.rs"]
 mod lent;
+#[path = "../../../../bench/src/limits.rs"]
+mod limits;
+#[path = "../../../../bench/src/loss.rs"]
+mod loss;
 #[path = "../../../../bench/src/managed.rs"]
 mod managed;
 #[path = "../../../../bench/src/measure.rs"]
 mod measure;
+#[path = "../../../../bench/src/meeting.rs"]
+mod meeting;
 #[path = "../../../../bench/src/output/mod.rs"]
 mod output;
 #[path = "../../../../bench/src/pattern.rs"]
 mod pattern;
 #[path = "../../../../bench/src/plan.rs"]
 mod plan;
+#[path = "../../../../bench/src/relay.rs"]
+mod relay;
 #[path = "../../../../bench/src/round.rs"]
 mod round;
 #[path = "../../../../bench/src/run/mod.rs"]
 mod run;
+#[path = "../../../../bench/src/secret.rs"]
+mod secret;
 #[path = "../../../../bench/src/session.rs"]
 mod session;
+#[path = "../../../../bench/src/stage.rs"]
+mod stage;
 #[path = "../../../../bench/src/task.rs"]
 mod task;
+#[path = "../../../../bench/src/text.rs"]
+mod text;
 #[path = "../../../../bench/src/workload.rs"]
 mod workload;
 
@@ -49,12 +69,16 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use conductor::Crew;
 use end::End;
-use exchange::{Channel, Note, VERSION};
+use exchange::{Greeting, Hello, Note, Tally};
+use few::Few;
+use host::Host;
 use layout::Layout;
 use measure::{Findings, Latency, Rate};
-use output::{Path, Printer};
-use plan::{Place, Plan, Style, Tuning};
+use meeting::Meeting;
+use output::{Path, Printer, Recorder};
+use plan::{Format, Place, Plan, Style, Tuning};
 use task::Task;
 use workload::*;
 use xroce::{Config, Device};
@@ -93,21 +117,26 @@ fn workload(input: &mut Input, number: impl Fn(&mut Input) -> u64) -> Workload {
         verify: flag(0),
         bidirectional: flag(1),
         atomic: if flag(2) { Atomic::CmpAndSwap } else { Atomic::FetchAndAdd },
-        sizes: [Sizes::Bytes(bytes), Sizes::Usual, Sizes::All][usize::from(flags >> 3 & 3) % 3],
+        sizes: [Sizes::Listed(Few::one(bytes)), Sizes::Usual, Sizes::All][usize::from(flags >> 3 & 3) % 3],
         length: if flag(5) { Length::Timed(Duration::from_micros(count)) } else { Length::Iterations(count) },
         managed: flag(6),
+        reversed: flag(7),
         queue_pairs,
+        ..Workload::usual(test)
     }
 }
 
 fn note(input: &mut Input) -> Vec<u8> {
-    let (kind, lane, count) = (input.byte() % 4, number(input) as usize, number(input));
+    let (kind, lane, count) = (input.byte() % 7, number(input) as usize, number(input));
     let figure = input.pick(&[1.0, 0.0, -1.0, f64::MAX, f64::MIN_POSITIVE]);
     line(&match kind {
         0 => Note::Credit { lane, limit: count },
         1 => Note::Completed { lane, count },
         2 => Note::Finished { messages: count },
-        _ => Note::Findings(Findings {
+        4 => Note::Stop,
+        5 => Note::Sent { packets: count },
+        6 => Note::Tally(Tally { received_packets: count, stops: input.flag() }),
+        _ => Note::Findings(Box::new(Findings {
             rate: input.flag().then_some(Rate {
                 messages: count,
                 per_second: figure,
@@ -120,7 +149,7 @@ fn note(input: &mut Input) -> Vec<u8> {
             }),
             lost_messages: count,
             verified_messages: lane as u64,
-        }),
+        })),
     })
 }
 
@@ -173,13 +202,21 @@ impl Tampered {
             }
             Step::InsertNote => _ = item.splice(..0, note(input)),
             Step::Renumber => renumber(item, input),
-            Step::ReplaceByHello => *item = line(&Note::Hello(workload(input, number))),
+            Step::ReplaceByHello => {
+                let workload = Some(workload(input, number));
+                *item = line(&Note::Hello(Box::new(Hello {
+                    workload,
+                    host: Host::default(),
+                    challenge: [0; _],
+                })));
+            }
         }
     }
 
     fn asks_for_too_much(&self) -> bool {
-        let hello = self.sent.get(VERSION.len()..).and_then(|rest| rest.split(|&byte| byte == b'\n').next());
-        matches!(hello.map(serde_json::from_slice), Some(Ok(Note::Hello(workload))) if is_large(&workload))
+        let hello =
+            self.sent.get(size_of::<Greeting>()..).and_then(|rest| rest.split(|&byte| byte == b'\n').next());
+        matches!(hello.map(serde_json::from_slice), Some(Ok(Note::Hello(hello))) if hello.workload.as_ref().is_some_and(is_large))
     }
 }
 
@@ -194,7 +231,7 @@ impl Write for Tampered {
         }
         self.items = self.items.saturating_add(1);
         ITEMS_WRITTEN.fetch_add(1, Relaxed);
-        if !self.sent.iter().skip(VERSION.len()).any(|&byte| byte == b'\n') {
+        if !self.sent.iter().skip(size_of::<Greeting>()).any(|&byte| byte == b'\n') {
             self.sent.extend(&item);
             if self.role == Role::Client && self.asks_for_too_much() {
                 reached("a large workload, planned and not run");
@@ -222,39 +259,41 @@ impl AsFd for Tampered {
 }
 
 fn plan(workload: Workload) -> Plan {
-    let tuning = Tuning {
-        send_depth: 8,
-        receive_depth: 16,
-        signal_interval: None,
-        batch: 1,
-        inline_bytes: 0,
-        outstanding_reads: 4,
-        timeout_exponent: 6,
-        mtu: None,
-        gid_index: None,
-        events: false,
-    };
-    let style = Style { json: false, gigabits: false };
     Plan {
         place: Place::Local(None),
         cpus: Vec::new(),
-        workload,
-        tuning,
+        workload: Some(workload),
+        tuning: Tuning {
+            send_depth: 8,
+            receive_depth: 16,
+            outstanding_reads: 4,
+            timeout_exponent: 6,
+            ..Tuning::default()
+        },
         max_memory_bytes: None,
         device: Config::default(),
-        style,
+        style: Style::default(),
+        limits: Default::default(),
+        secret: None,
+        may_meet_over_rdma: false,
     }
 }
 
 async fn run_end(plan: &Plan, role: Role, stream: Tampered) {
     let device = &DEVICES[role as usize];
     let path = Path::new("memory", &[device], Vec::new());
-    let (channel, printer) = (Channel::new(stream).unwrap(), Printer::new(&path, plan.style));
-    match (End { plan, role, device, channel, source: None, shares_thread: true, printer }).run().await {
-        Ok(outcome) => {
-            output::document(&path, &outcome.setup, &outcome.rows, &device.counters());
-            reached(format_args!("finished, with a peer taken for {:?}", outcome.setup.peer));
-        }
+    let (recorder, host, conductor) =
+        (&Recorder::new(Printer::new(&path, &plan.style), 1, None), &Host::default(), &Crew::new(1));
+    let end = End { plan, role, device, host, thread: 0, shares_thread: true, conductor, recorder };
+    let outcome = end.run(Meeting::local(stream).unwrap()).await;
+    let record = recorder.finish().unwrap();
+    for (record, format) in record.iter().flat_map(|record| [(record, Format::Table), (record, Format::Json)])
+    {
+        let printer = Printer::new(&path, &Style { format, ..Style::default() });
+        printer.end(record, &device.counters(), outcome.as_ref().err()).unwrap();
+    }
+    match outcome {
+        Ok(()) => reached(format_args!("finished, with a peer taken for {:?}", record.unwrap().setup.peer)),
         Err(error) => {
             let text = error.to_string();
             assert!(!text.contains(char::is_control), "{text:?}");
@@ -278,7 +317,7 @@ fn run(input: Input) {
     let (steps, sockets): (Vec<_>, _) = (steps.collect(), UnixStream::pair().unwrap());
     let mut ends = [(Role::Client, sockets.0), (Role::Server, sockets.1)].map(|(role, socket)| {
         let own = steps.iter().filter(|step| step.0.len() > 1 && step.0[0] & 1 == role as u8);
-        let edits = own.map(|step| [&[step.0[1] % 16], &step.0[2..]].concat()).collect();
+        let edits = own.map(|step| [&[step.0[1] % 20], &step.0[2..]].concat()).collect();
         let stream = Tampered { socket, edits, role, poses_as_perftest, items: 0, sent: Vec::new() };
         Task::new(run_end(&plans[role as usize], role, stream))
     });

@@ -51,6 +51,13 @@ impl Device {
         Ok(PortStatus::of(&Interface::open(interface).map_err(Explain::explain)?.state(), u32::MAX))
     }
 
+    /// The driver behind an interface, and the NIC's PCI address if it has one.
+    #[doc(hidden)]
+    pub fn driver_of(interface: &str) -> (Option<String>, Option<String>) {
+        xroce_datapath::netdev::Nic::query(interface)
+            .map_or((None, None), |nic| (nic.driver, nic.pci_address))
+    }
+
     pub(crate) fn handle(adapter: &Arc<Adapter>, tenant: Option<Tenant>) -> Result<Self> {
         let events = EventQueue::new()?;
         adapter.port.subscribe(&events);

@@ -50,6 +50,8 @@ pub struct ConnectOptions {
     pub traffic_class: u8,
     /// 0 by default.
     pub service_level: u8,
+    /// 0 by default. The connection manager chooses its own.
+    pub flow_label: u32,
 }
 
 impl Default for ConnectOptions {
@@ -65,6 +67,7 @@ impl Default for ConnectOptions {
             max_reads: Limits::DEVICE.reads,
             traffic_class: 0,
             service_level: 0,
+            flow_label: 0,
         }
     }
 }
@@ -92,8 +95,9 @@ impl QueuePair {
         if self.state() == State::Reset {
             self.initialize()?;
         }
-        let ConnectOptions { source_index, traffic_class, service_level, .. } = *options;
-        let address = Address { source_index, traffic_class, service_level, ..Address::new(peer.gid) };
+        let ConnectOptions { source_index, traffic_class, service_level, flow_label, .. } = *options;
+        let address =
+            Address { source_index, traffic_class, service_level, flow_label, ..Address::new(peer.gid) };
         let adapter = &self.device().adapter;
         let mtu = match options.mtu {
             Some(mtu) => mtu,

@@ -8,6 +8,7 @@ mod cores;
 mod driver;
 mod facts;
 mod finding;
+mod loss;
 mod peer;
 mod probe;
 #[cfg(test)]
@@ -74,6 +75,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
         Ok(interface) => {
             let ports = Facts::of_each_port(interface.state(), &config)?;
             let (facts, mut findings, port) = (&ports[0], checks::of_ports(&ports), config.udp_port);
+            findings.push(("loss", loss::check(facts.link.ifindex)));
             let probed_port = (facts.backend == Backend::Udp).then_some(port);
             findings
                 .extend(arguments.peer.iter().flat_map(|name| peer::check(&interface, name, probed_port)));

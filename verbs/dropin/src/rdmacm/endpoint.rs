@@ -21,7 +21,9 @@ impl CmId {
         pd: *mut sys::ibv_pd,
         shape: Option<&mut sys::ibv_qp_init_attr>,
     ) -> Result<()> {
-        if self.is_kernels() && (![0, self.qp_type].contains(&(info.ai_qp_type as _)) || info.ai_connect_len != 0) {
+        if self.is_kernels()
+            && (![0, self.qp_type].contains(&(info.ai_qp_type as _)) || info.ai_connect_len != 0)
+        {
             return Err(Errno::UNSUPPORTED.because(
                 "an endpoint in InfiniBand's port space can only be RC, on IP addresses; run the program without xroce",
             ));

@@ -4,7 +4,7 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use xroce::Config;
 use xroce::settings::{
-    BACKEND, BUSY_POLL, COPY_MODE, CPUS, FRAME_POOL, GENERIC_XDP, LOCK_MEMORY, MEMORY_BUDGET, QUEUES,
+    BACKEND, BUSY_POLL, COPY_MODE, CPUS, DCQCN, FRAME_POOL, GENERIC_XDP, LOCK_MEMORY, MEMORY_BUDGET, QUEUES,
     Setting, TRAFFIC_CLASS, UDP_PORT, UDP_TRAINS, WORKERS,
 };
 
@@ -12,12 +12,28 @@ pub struct DeviceOptions {
     pub config: Config,
     /// The size of the pool, if `--zero-copy` was given.
     pub zero_copy: Option<u64>,
+    has_chosen_workers: bool,
+}
+
+impl DeviceOptions {
+    /// Unless the user chose, each thread gets a worker, as far as the interface has queues for them.
+    pub fn give_workers_to(&mut self, threads: usize, interface: Option<&str>) {
+        let queues = interface.map_or(threads, |name| {
+            let entries =
+                std::fs::read_dir(format!("/sys/class/net/{name}/queues")).into_iter().flatten().flatten();
+            entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"rx-")).count()
+        });
+        if !self.has_chosen_workers {
+            self.config.workers =
+                self.config.queues.as_ref().map_or(queues, Vec::len).clamp(1, threads) as u32;
+        }
+    }
 }
 
 /// A setting, and how its flag differs here.
 type Flag = (Setting, fn(Arg) -> Arg);
 
-const FLAGS: [Flag; 13] = [
+const FLAGS: [Flag; 14] = [
     (BACKEND, |flag| flag),
     (QUEUES, |flag| flag),
     (UDP_PORT, |flag| flag),
@@ -36,7 +52,8 @@ const FLAGS: [Flag; 13] = [
     (LOCK_MEMORY, |flag| flag),
     (COPY_MODE, |flag| flag),
     (GENERIC_XDP, |flag| flag),
-    (TRAFFIC_CLASS, |flag| flag),
+    (TRAFFIC_CLASS, |flag| flag.short('T').visible_aliases(["tclass", "tos"])),
+    (DCQCN, |flag| flag),
 ];
 
 /// It must follow `=`, or the server's name would be taken for it.
@@ -70,7 +87,8 @@ impl clap::FromArgMatches for DeviceOptions {
             }
         }
         let zero_copy = matches.contains_id(FRAME_POOL.variable).then_some(config.frame_pool_bytes);
-        Ok(Self { config, zero_copy })
+        let has_chosen_workers = [WORKERS, CPUS].iter().any(|setting| matches.contains_id(setting.variable));
+        Ok(Self { config, zero_copy, has_chosen_workers })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
