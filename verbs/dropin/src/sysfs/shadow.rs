@@ -1,4 +1,4 @@
-//! Real directories, links and empty files in the shape of the tree, for the calls that need the kernel to have them.
+//! Real directories, links and blank files in the shape of the tree, for the calls that need the kernel to have them.
 //!
 //! A process makes its shadow when it first lists, enters or examines something, and only as much of it as it
 //! asks for. No other user can reach into it, and no file's text comes from it. It goes when the process exits,
@@ -76,7 +76,11 @@ fn make(place: &Path, node: &Node) -> io::Result<()> {
         Node::Directory => fs::create_dir(place),
         Node::Link(target) => symlink(target, place),
         Node::CharacterDevice => symlink("/dev/null", place),
-        Node::File(..) => OpenOptions::new().write(true).create_new(true).mode(0o444).open(place).map(drop),
+        Node::File(..) => {
+            // As in sysfs, the size is a page whatever the text.
+            let file = OpenOptions::new().write(true).create_new(true).mode(0o444).open(place);
+            file.and_then(|file| file.set_len(rustix::param::page_size() as u64))
+        }
     };
     made.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }

@@ -49,6 +49,7 @@ static void calls(void)
 	CHECK(!stat(CLASS "/xroce0", &status) && S_ISDIR(status.st_mode));
 	CHECK(!lstat(CLASS "/xroce0", &status) && S_ISLNK(status.st_mode));
 	CHECK(!statx(AT_FDCWD, PORT "/rate", 0, STATX_MODE, &extended) && S_ISREG(extended.stx_mode));
+	EQUAL(extended.stx_size, getpagesize());
 	CHECK(stat(PORT "/rate/", &status) && errno == ENOTDIR);
 	OK(access(PORT "/counters", R_OK | X_OK));
 	CHECK(readlink(PORT, text, sizeof(text)) < 0 && errno == EINVAL);
