@@ -101,8 +101,10 @@ fn redirect_claimed<T: Returned>(
         }
     };
     let result = call(stand_in.path.as_ptr(), stand_in.allowed_flags);
-    if stand_in.is_counter {
-        result.descriptor().map(rereading::mark);
+    if stand_in.is_counter
+        && let Some(descriptor) = result.descriptor()
+    {
+        rereading::mark(descriptor);
     }
     Some(result)
 }

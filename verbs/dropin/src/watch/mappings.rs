@@ -75,8 +75,8 @@ unsafe extern "C-unwind" fn syscall(
         libc::SYS_close => close(a as c_uint),
         // With a flag it leaves the process's own descriptors open.
         libc::SYS_close_range if c as c_int == 0 => closing::sweep(|| close(b as c_uint)),
-        // SAFETY: as above.
         libc::SYS_bpf => {
+            // SAFETY: as above.
             unsafe { crate::debuggers::valgrind::call_bpf(a, b, c) }.unwrap_or_else(|| call(a, b))
         }
         _ => watch(number, &[a, b, c, d, e, f], || call(a, b)),
