@@ -12,7 +12,7 @@ use rustix::process::{Uid, geteuid};
 use rustix::thread::set_thread_res_uid;
 use xroce_datapath::descriptors;
 use xroce_datapath::link::Tap;
-use xroce_share::{Credentials, ROOT};
+use xroce_share::Credentials;
 
 use super::protocol::{self, Refusal, Reply, Request};
 use super::running::connect;
@@ -58,8 +58,20 @@ impl RunningDevice {
         if !self.is_accessible() {
             return Err(self.refused(Refusal::OtherUser));
         }
+        let mut answer = self.ask_as(None, request);
+        // A device in a user namespace cannot tell the host's root from a stranger, so root tries as those whom it knows.
+        let mut known = [Some(self.user_id), self.containers_root()].into_iter().flatten();
+        while answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+            && let Some(user) = known.next().filter(|_| geteuid().is_root())
+        {
+            answer = self.ask_as(Some(Uid::from_raw(user)), request);
+        }
+        answer
+    }
+
+    fn ask_as(&self, user: Option<Uid>, request: &Request) -> Result<(Reply, BufReader<TimedStream>)> {
         let deadline = Instant::now() + ANSWER_TIME;
-        let stream = self.connect().map_err(|error| self.failed(&error))?;
+        let stream = self.connect_as(user).map_err(|error| self.failed(&error))?;
         // Anyone may take the name once the device has closed.
         if Credentials::of(stream.as_fd()).map_err(|error| self.failed(&error))?.user != self.listener.user {
             return Err(self.failed(&io::ErrorKind::ConnectionRefused.into()));
@@ -77,16 +89,13 @@ impl RunningDevice {
         }
     }
 
-    /// A device in a user namespace cannot tell the host's root from a stranger, so root calls as the device's user.
     /// The kernel keeps credentials by thread, and records the effective user at `connect`.
-    fn connect(&self) -> io::Result<UnixStream> {
+    fn connect_as(&self, user: Option<Uid>) -> io::Result<UnixStream> {
         let dial = || connect(self.name, Some(ANSWER_TIME));
-        if !geteuid().is_root() || self.user_id == ROOT {
-            return dial();
-        }
+        let Some(user) = user else { return dial() };
         let dial_as_user = || {
-            // Without CAP_SETUID it stays root, which does for a device in the same namespace.
-            let _ = set_thread_res_uid(None, Uid::from_raw(self.user_id), None);
+            // Without CAP_SETUID it stays root, and is refused again.
+            let _ = set_thread_res_uid(None, user, None);
             dial()
         };
         std::thread::scope(|scope| {

@@ -64,6 +64,13 @@ impl RunningDevice {
         self.listener.user.is_some_and(|user| caller.is_root() || caller.as_raw() == user || is_owner())
     }
 
+    /// The user who is root in the process's user namespace.
+    pub(super) fn containers_root(&self) -> Option<u32> {
+        let map = std::fs::read_to_string(format!("/proc/{}/uid_map", self.pid()?.as_raw_nonzero())).ok()?;
+        let outside = map.lines().find_map(|range| range.trim_start().strip_prefix("0 "))?;
+        outside.split_whitespace().next()?.parse().ok().filter(|&user| user != u32::MAX)
+    }
+
     fn pid(&self) -> Option<Pid> {
         Pid::from_raw(self.listener.process.try_into().ok()?)
     }
