@@ -207,6 +207,11 @@ pub const OF_COMMANDS: &[Setting] = &[DEVICES, LIBRARY, GROUP];
 #[doc(hidden)]
 pub const HYDRA_AGENT: &str = "HYDRA_XROCE_AGENT";
 
+/// UCX rates TCP on the same interface as highly as xroce, and would put long messages that way. The capital letter
+/// tells this value from a user's.
+#[doc(hidden)]
+pub const UCX_WITHOUT_TCP_PUTS: (&str, &str) = ("UCX_TCP_PUT_ENABLE", "No");
+
 /// Variables with the values that a command's flags give them.
 pub type Overrides = [(&'static str, String)];
 

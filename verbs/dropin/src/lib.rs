@@ -21,6 +21,7 @@ mod per_process;
 mod process;
 mod rdmacm;
 mod sysfs;
+mod ucx;
 
 /// A C program may use up its memory and carry on.
 #[global_allocator]

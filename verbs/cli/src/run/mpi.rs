@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use xroce::settings::{DEVICES, HYDRA_AGENT, LIBRARY, OF_COMMANDS, OF_PROCESS};
+use xroce::settings::{DEVICES, HYDRA_AGENT, LIBRARY, OF_COMMANDS, OF_PROCESS, UCX_WITHOUT_TCP_PUTS};
 
 use super::Error;
 
@@ -21,8 +21,7 @@ const PREFER_UCX: [(&str, &str); 4] = [
     ("OMPI_MCA_osc", "^pt2pt"),
     // It would give way unless a device's driver is mlx4 or mlx5.
     ("OMPI_MCA_opal_common_ucx_devices", "any"),
-    // UCX rates TCP on the same interface as highly, and would send half of each long message that way.
-    ("UCX_TCP_PUT_ENABLE", "n"),
+    UCX_WITHOUT_TCP_PUTS,
 ];
 
 /// The command through which Open MPI 4, and 5, start each rank. A list of variables to forward would forbid the

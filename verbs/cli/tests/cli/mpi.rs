@@ -68,7 +68,7 @@ fn assert_ranks(output: &Output, said: &str, lines_from_xroce: usize) {
     assert_eq!(output.stdout.lines().filter(|line| *line == said).count(), 2, "{output}");
     assert_eq!(output.stderr.matches("xroce: ").count(), lines_from_xroce, "{output}");
     assert_eq!(output.stderr.matches("this MPI job used TCP").count(), lines_from_xroce, "{output}");
-    assert!(!output.stderr.contains("ld.so"), "{output}");
+    assert!(!output.stderr.contains("ld.so") && !output.stdout.contains("WARN"), "{output}");
 }
 
 #[test]
@@ -85,7 +85,11 @@ fn one_prefix_before_mpirun_or_the_ranks_gives_them_the_device_and_its_settings(
 fn what_the_user_tells_mpi_wins_and_a_job_on_tcp_is_told() {
     require!("mpirun.openmpi", "mpirun.mpich", "unshare", PYTHON);
     let (_alone, cluster, xroce) = (exclusive(), Cluster::new(), "xroce run -d eth0 --dcqcn on --");
-    assert_ranks(&cluster.run(&format!("{xroce} {OPEN_MPI} -x XROCE_DCQCN=off")), "used off", 0);
+    assert_ranks(
+        &cluster.run(&format!("{xroce} {OPEN_MPI} -x XROCE_DCQCN=off -x UCX_TLS=rc,self")),
+        "used off",
+        0,
+    );
     assert_ranks(&cluster.run(&format!("{xroce} {OPEN_MPI} --mca pml ob1")), "idle on", 2);
     assert_ranks(&cluster.run(&format!("OMPI_MCA_pml=ob1 {xroce} {OPEN_MPI}")), "idle on", 2);
     assert_ranks(&cluster.run(&format!("UCX_TLS=tcp,self {xroce} {MPICH}")), "idle on", 2);
