@@ -7,6 +7,7 @@ use std::thread::{JoinHandle, spawn, yield_now};
 use super::Memory;
 use crate::queue::completion::{Completion, Status};
 use crate::queue::completion_queue::{CompletionQueue, CompletionWriter, Sharing};
+use crate::queue::notice::Notice;
 use crate::queue::polled::Polled;
 use crate::sync::Mutex;
 
@@ -102,6 +103,34 @@ pub fn an_entry_is_polled_or_announced() {
         channel.read();
     }
     assert_eq!(ids, [0, 1]);
+    worker.join().unwrap();
+}
+
+/// The same loop under moderation. Here the period ends as soon as it has begun.
+pub fn a_held_notice_is_released() {
+    let (channel, timer) = (Arc::new(OwnedFd::event(0)), Arc::new(OwnedFd::event(0)));
+    let (announce, start) = (Arc::clone(&channel), Arc::clone(&timer));
+    let observer =
+        move |notice| if matches!(notice, Notice::Held) { start.write() } else { announce.write() };
+    let queue =
+        Arc::new(CompletionQueue::new(2, Sharing { has_channel: true, ..ONE_WORKER }, Arc::new(observer)));
+    queue.moderate(2);
+    let mut writer = queue.writer();
+    let worker = spawn(move || (0..2).for_each(|id| complete(&mut writer, id)));
+    let mut ids = Vec::new();
+    loop {
+        queue.arm(false);
+        poll(&queue, &mut ids);
+        if ids.len() == 2 {
+            break;
+        }
+        while channel.read() == 0 {
+            fd::wait(&[channel.as_raw_fd(), timer.as_raw_fd()]);
+            if timer.read() != 0 {
+                queue.release();
+            }
+        }
+    }
     worker.join().unwrap();
 }
 

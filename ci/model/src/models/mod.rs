@@ -65,6 +65,9 @@ models! {
         "queue/completion_queue.rs": "fn arm ... fence(",
         "queue/completion_queue.rs": "fn announce ... fence(",
     ];
+    completions::a_held_notice_is_released, Some(3), [
+        "queue/completion_queue.rs": "fn announce ... fence(",
+    ];
     completions::two_workers_announce_once, Some(2), [
         "queue/completion_queue.rs": "fn announce ... fence(",
         "sync.rs": "is_held.swap(",

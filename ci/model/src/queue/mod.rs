@@ -54,7 +54,7 @@ mod cqe_ring {
     }
 }
 
-mod notice {
+pub mod notice {
     pub type Observer = std::sync::Arc<dyn Fn(Notice) + Send + Sync>;
 
     pub enum Notice {

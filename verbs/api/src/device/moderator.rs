@@ -87,7 +87,9 @@ impl Moderator {
             }
         };
         if period.keeper.set(keeper.thread().clone()).is_ok() {
-            self.timers.queues.lock().push((Arc::downgrade(queue), Arc::clone(period)));
+            let mut queues = self.timers.queues.lock();
+            queues.retain(|(queue, _)| queue.strong_count() != 0);
+            queues.push((Arc::downgrade(queue), Arc::clone(period)));
         }
         Ok(())
     }

@@ -46,7 +46,12 @@ impl QueuePair {
                 "receives cannot be posted in RESET; move the queue pair to INIT first",
             ));
         }
-        shared_receive::post(&self.0.receives, id, pieces)?;
+        shared_receive::post(&self.0.receives, id, pieces).map_err(|error| match self.0.options.service {
+            Service::XrcInitiator => {
+                Error::invalid("an XRC_SEND queue pair receives nothing; post to an XRC SRQ")
+            }
+            _ => error,
+        })?;
         self.device().engine().note_use(self.number());
         // A flush takes the queue's lock too, so either it sees this receive, or this sees the state.
         if self.state() == State::Error {
