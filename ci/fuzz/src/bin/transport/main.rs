@@ -240,7 +240,8 @@ fn seeds() -> Vec<Vec<u8>> {
             (&[Receive as u8, far, 0, 0, 4], &[Bind as u8, far, 1, 0, 0, 4, 0, 14]);
         let run: &[u8] = &[Run as u8, near, 12];
         for verb in 0..11 {
-            let (target, size) = (if verb % 2 == 0 { 9 } else { 0 }, if verb < 6 { 3 } else { 1 });
+            let (target, size) =
+                (if verb % 2 == 0 && verb != 10 { 9 } else { 0 }, if verb < 6 { 3 } else { 1 });
             let send = [Send as u8, near, verb, target, 0, 0, 0, 0, size];
             seeds.push(script(STEP_BYTES, &[&[], receive, bind, &send, run, &[Replay as u8, near, 1], run]));
             // The requester alone, with the forger for its responder.
