@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 
 use tempfile::TempDir;
-use xroce_lab::{LIMIT, Process, Signal, Wire, require, veth_pair};
+use xroce_lab::{Host, LIMIT, Process, Signal, Wire, require, veth_pair};
 
 use crate::support::{MEETING_PORT, XROCE, assert_explains, compile_with, finish, library, xroce_run};
 
@@ -15,6 +15,22 @@ fn printed(command: &mut Command) -> String {
     let output = finish(command).succeeded();
     assert_eq!(output.stderr, "", "{output}");
     output.stdout
+}
+
+/// A directory like `/tmp`, with the command and the library in it.
+fn public_copy() -> TempDir {
+    let scratch = TempDir::new().unwrap();
+    fs::set_permissions(&scratch, Permissions::from_mode(0o1777)).unwrap();
+    finish(Command::new("cp").arg(XROCE).arg(library()).arg(scratch.path())).succeeded();
+    scratch
+}
+
+/// That copy's `xroce run -d`, for an ordinary user.
+fn as_nobody(host: &Host, scratch: &TempDir) -> Command {
+    let mut command = host.command("setpriv");
+    command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "./xroce", "run", "-q", "-d"]);
+    command.current_dir(scratch).env("TMPDIR", scratch.path());
+    command
 }
 
 #[test]
@@ -49,17 +65,18 @@ fn a_script_finds_its_way_and_attaches_nothing() {
 }
 
 #[test]
-fn counters_are_those_of_every_process_on_the_interface() {
-    require!("ibv_rc_pingpong");
-    let [host, peer] = &veth_pair(Wire::default());
-    let arguments = ["-g", "0", "-e", "-n", "1000000000"];
-    let mut server = Process::spawn(xroce_run(peer, "ibv_rc_pingpong").args(arguments));
+fn counters_are_those_of_the_users_processes_on_the_interface() {
+    require!("ibv_rc_pingpong", "setpriv");
+    let ([host, peer], scratch) = (&veth_pair(Wire::default()), public_copy());
+    let endless = ["eth0", "ibv_rc_pingpong", "-g", "0", "-e", "-n", "1000000000"];
+    let mut server = Process::spawn(as_nobody(peer, &scratch).args(endless));
     server.wait_for_listener(MEETING_PORT, LIMIT);
-    let _client =
-        Process::spawn(xroce_run(host, "ibv_rc_pingpong").args(arguments).arg(peer.ipv4.to_string()));
-    let script = "cd /sys/class/infiniband; until [ $(cat xroce0/ports/1/counters/port_rcv_data) -gt 9999 ]; do :; done
-        cat xroce1/ports/1/counters/port_rcv_data";
-    assert_eq!(printed(host.command(XROCE).args(["run", "-d", "eth0,lo", "sh", "-ec", script])), "0\n");
+    let _client = Process::spawn(as_nobody(host, &scratch).args(endless).arg(peer.ipv4.to_string()));
+    let [first, second] =
+        [0, 1].map(|it| format!("/sys/class/infiniband/xroce{it}/ports/1/counters/port_rcv_data"));
+    let script = format!("until [ $(cat {first}) -gt 9999 ]; do :; done; cat {second}");
+    assert_eq!(printed(as_nobody(host, &scratch).args(["eth0,lo", "sh", "-ec", &script])), "0\n");
+    assert_eq!(printed(xroce_run(host, "cat").arg(first)), "0\n");
 }
 
 #[test]
@@ -82,13 +99,10 @@ fn the_hosts_devices_are_listed_too_and_keep_their_names() {
 #[test]
 fn an_ordinary_users_directories_are_private_and_do_not_pile_up() {
     require!("setpriv");
-    let scratch = TempDir::new().unwrap();
-    fs::set_permissions(&scratch, Permissions::from_mode(0o1777)).unwrap();
-    finish(Command::new("cp").arg(XROCE).arg(library()).arg(scratch.path())).succeeded();
+    let ([host, _peer], scratch) = (&veth_pair(Wire::default()), public_copy());
     let run = |program: &[&str]| {
-        let mut command = Command::new("setpriv");
-        command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "./xroce", "run", "-d", "lo"]);
-        command.args(program).current_dir(&scratch).env("TMPDIR", scratch.path());
+        let mut command = as_nobody(host, &scratch);
+        command.arg("lo").args(program);
         command
     };
     let shadows = || -> Vec<_> {
@@ -106,7 +120,7 @@ fn an_ordinary_users_directories_are_private_and_do_not_pile_up() {
     list();
     assert!(shadows().is_empty());
 
-    // The first `cat` is in the directory of a process that has gone, and removes it.
+    // `ls` is in the directory of a process that has gone, and removes it.
     let script = "cd /sys/class/infiniband/xroce0; exec sh -c 'ls ports; cat node_type'";
     assert_eq!(printed(&mut run(&["sh", "-c", script])), "1\n1: CA\n");
 }

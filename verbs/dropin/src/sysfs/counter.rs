@@ -1,14 +1,19 @@
 //! The files in a port's `counters` and `hw_counters`.
 //!
-//! An adapter counts for all its users. So each is a sum over the processes that have the interface open now,
-//! as far as `xroce stats` would show them to the reader.
+//! An adapter counts for all its users. So each is a sum over the processes that have the interface open now. Only
+//! the reader's own user's are asked, since a process can say what it likes.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use xroce::Counters;
-use xroce::inspect::{RunningDevice, running_devices};
+use xroce::inspect::{RunningDevice, WorkerSnapshot, running_devices};
+use xroce::{Counters, ErrorKind};
 
-use crate::abi::Result;
+use crate::abi::{Errno, Result};
+
+/// A device answers only a few readers at a time.
+const BUSY_TRIES: u32 = 1000;
+const BUSY_PAUSE: Duration = Duration::from_millis(5);
 
 pub(super) struct Counter {
     /// Its path in the port's directory.
@@ -55,14 +60,24 @@ pub(super) static COUNTERS: LazyLock<Vec<Counter>> = LazyLock::new(|| {
 
 impl Counter {
     pub fn read(&self, interface_index: u32) -> Result<u64> {
-        let mut devices = running_devices()?;
-        devices.retain(|device| device.interface_index == interface_index);
-        // Another user's device refuses, and any may have closed since.
-        let totals = devices.iter().flat_map(RunningDevice::snapshot).map(|snapshot| snapshot.total());
-        let counts = totals.flat_map(|total| total.counters.into_iter().chain(total.drops));
+        let (mut devices, user) = (running_devices()?, rustix::process::geteuid().as_raw());
+        devices.retain(|device| device.interface_index == interface_index && device.user_id == user);
+        let totals = devices.iter().map(total_of).collect::<Result<Vec<_>>>()?;
+        let counts = totals.into_iter().flat_map(|total| total.counters.into_iter().chain(total.drops));
         let terms = counts.filter(|(name, _)| self.terms.contains(&name.as_str()));
         let sum = terms.fold(0, |sum, (_, count)| count.saturating_add(sum));
         // InfiniBand counts data in words of four bytes.
         Ok(if self.file.ends_with("_data") { sum / 4 } else { sum })
     }
+}
+
+/// Nothing for a device that has closed since, or whose process is stopped.
+fn total_of(device: &RunningDevice) -> Result<WorkerSnapshot> {
+    for _ in 0..BUSY_TRIES {
+        match device.snapshot() {
+            Err(error) if error.kind() == ErrorKind::Busy => std::thread::sleep(BUSY_PAUSE),
+            outcome => return Ok(outcome.map(|snapshot| snapshot.total()).unwrap_or_default()),
+        }
+    }
+    Err(Errno::BUSY)
 }

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <glob.h>
 #include <limits.h>
+#include <pthread.h>
 #include <sys/stat.h>
 
 #define CLASS "/sys/class/infiniband"
@@ -90,6 +91,16 @@ static void gids(void)
 	}
 }
 
+static void *read_sent_bytes(void *expected)
+{
+	for (int round = 0, count; round < 5; round++) {
+		FILE *file = fopen(PORT "/hw_counters/sent_bytes", "r");
+		CHECK(file && fscanf(file, "%d", &count) == 1 && !fclose(file));
+		EQUAL(count, *(int *)expected);
+	}
+	return NULL;
+}
+
 /* A file that stays open has a new value whenever it is read from its start. */
 static void counters(void)
 {
@@ -104,6 +115,12 @@ static void counters(void)
 	CHECK(pread(bytes, text, sizeof(text), 0) > 0 && atoi(text) >= 4000);
 	int sent = atoi(text);
 	EQUAL(atoi(text_of(words)), sent / 4);
+
+	pthread_t readers[24];
+	for (size_t index = 0; index < COUNT(readers); index++)
+		OK(pthread_create(&readers[index], NULL, read_sent_bytes, &sent));
+	for (size_t index = 0; index < COUNT(readers); index++)
+		OK(pthread_join(readers[index], NULL));
 
 	/* Its number now belongs to another file. */
 	int other = fileno(tmpfile());
