@@ -14,6 +14,7 @@ mod exchange;
 mod fabric;
 mod few;
 mod host;
+mod html;
 mod launch;
 mod layout;
 mod lent;
@@ -27,6 +28,7 @@ mod orders;
 mod output;
 mod pattern;
 mod plan;
+mod readable;
 mod relay;
 mod report;
 mod round;
@@ -68,7 +70,7 @@ fn main() -> ExitCode {
     exit(plan.map(|plan| launch::run(&plan)))
 }
 
-/// The outer error is the command line's, and the inner one the run's.
+/// The outer error is the command line's or its files', and the inner one the run's.
 fn exit(outcome: error::Result<error::Result<()>>) -> ExitCode {
     let (error, status) = match outcome {
         Ok(Ok(())) => return ExitCode::SUCCESS,

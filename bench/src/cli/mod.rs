@@ -45,7 +45,7 @@ pub enum Program {
     Serve(Box<crate::serve::Options>),
     /// Measure every link between hosts that serve, and name what stands out
     Fabric(Box<crate::fabric::Options>),
-    /// Measure every speed target beside its baseline, and write a table, JSON and plots
+    /// Measure every speed target beside its baseline, and write a table, JSON and a page with plots
     Report(crate::report::Options),
     #[command(hide = true)]
     Manual(crate::manual::Options),

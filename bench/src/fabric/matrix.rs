@@ -7,12 +7,7 @@ use crate::loss::Loss;
 use crate::text::{csv_field, plain};
 
 pub fn table(survey: &Survey) -> String {
-    let how = match survey.pattern {
-        Pattern::Pairs => "each pair in turn",
-        Pattern::Incast => "all into one at once",
-        Pattern::AllToAll => "all pairs at once",
-        Pattern::Ring => "each to the next at once",
-    };
+    let how = survey.pattern.describe();
     let bytes =
         survey.pairs.iter().filter_map(|pair| pair.sizes.last()).map(|size| size.bytes).max().unwrap_or(0);
     let loss = Loss::total(survey.pairs.iter().filter_map(|pair| pair.loss));

@@ -24,7 +24,7 @@ use crate::few::Few;
 use crate::plan::Format;
 use crate::secret::Secret;
 use crate::workload::{Length, Metric, Sizes, Test, Verb, Workload};
-use crate::{cli, output};
+use crate::{cli, html, output};
 
 /// All-to-all has each server run twice this many tests, which the default of `--max-clients` allows.
 const MAX_ALL_TO_ALL_HOSTS: usize = 128;
@@ -83,6 +83,9 @@ pub struct Options {
     /// Print a line of CSV for each pair instead
     #[arg(long, conflicts_with = "json")]
     csv: bool,
+    /// The folder for report.html and report.json
+    #[arg(short, long, value_name = "FOLDER", default_value = "xroce-report")]
+    output: PathBuf,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -108,6 +111,7 @@ pub struct Terms {
     mtu_bytes: Option<u64>,
     demands: Demands,
     format: Format,
+    folder: PathBuf,
 }
 
 impl Options {
@@ -156,6 +160,7 @@ impl Options {
             mtu_bytes: self.mtu,
             demands: Demands { gbps: self.limit_bw, p99_us: self.max_p99 },
             format: formats.into_iter().find(|it| it.0).map_or(Format::Table, |it| it.1),
+            folder: self.output,
         })
     }
 }
@@ -175,12 +180,16 @@ pub fn run(terms: &Terms) -> Result<()> {
         Rlimit { current: getrlimit(Resource::Nofile).maximum, ..getrlimit(Resource::Nofile) },
     );
     catch_interrupts()?;
+    // A folder that cannot be made is said before the survey, not after it.
+    html::save(&terms.folder, &[])?;
     let survey = surveyor::survey(terms)?;
+    let json = serde_json::to_string_pretty(&survey)?;
     output::print(match terms.format {
-        Format::Json => serde_json::to_string_pretty(&survey)?,
+        Format::Json => json.clone(),
         Format::Csv => matrix::csv(&survey),
         _ => matrix::table(&survey),
     })?;
+    html::save(&terms.folder, &[("report.html", html::fabric(&survey)), ("report.json", json + "\n")])?;
     match &survey.suspects[..] {
         _ if !survey.complete => Err(Error::interrupted()),
         [] => Ok(()),

@@ -34,6 +34,17 @@ pub enum Pattern {
     Ring,
 }
 
+impl Pattern {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Pairs => "each pair in turn",
+            Self::Incast => "all into one at once",
+            Self::AllToAll => "all pairs at once",
+            Self::Ring => "each to the next at once",
+        }
+    }
+}
+
 #[derive(Serialize)]
 pub struct Member {
     /// As the user wrote it.

@@ -2,31 +2,35 @@
 //!
 //! `rows` says what to compare, and each `Probe` is one run of child processes. A round makes every run
 //! once, a baseline just before the first row that needs it, so that a machine whose speed drifts
-//! moves both sides of a ratio. `results` takes the medians, which `markdown` and `plots` show.
+//! moves both sides of a ratio. `results` takes the medians, which `markdown`, `page` and `plots` show.
 
 mod child;
 mod markdown;
 mod network;
+mod page;
 mod peer;
 mod plots;
+mod printed;
 mod probe;
 mod results;
 mod rows;
 mod runner;
 mod stock;
 mod tools;
+mod wording;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use self::peer::Peer;
+use self::plots::Plots;
 use self::results::{Report, Runs, Verdict};
 use self::rows::Row;
+pub use self::rows::figure_of;
 use self::runner::Runner;
 use self::tools::Tools;
-use crate::error::{Error, Result, ensure};
-use crate::output;
+use crate::error::{Result, ensure};
+use crate::{html, output};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -51,7 +55,7 @@ pub struct Options {
     /// The length of a run, from 100ms to 1min
     #[arg(long, value_name = "TIME", default_value = "1", value_parser = run_time)]
     seconds: Duration,
-    /// The folder for report.json, report.md and the plots
+    /// The folder for report.html, report.json, report.md and the plots
     #[arg(short, long, value_name = "FOLDER", default_value = "xroce-report")]
     output: PathBuf,
     /// The folder that holds link-ceiling and memory-ceiling [default: ci/tools of the checkout]
@@ -81,7 +85,9 @@ pub fn run(options: &Options) -> Result<()> {
     let names: Vec<_> = rows.iter().map(|row| row.name.as_str()).collect();
     let terms = format!("--rounds {} --seconds {seconds} --rows {}", options.rounds, names.join(","));
     let meet = |interface| Peer::meet(interface, options.server.as_deref(), options.port, &terms);
-    let peer = options.interface.as_deref().map(meet).transpose()?;
+    let mut peer = options.interface.as_deref().map(meet).transpose()?;
+    report.peer = peer.as_mut().map(|peer| peer.introduce(&report.host)).transpose()?;
+    report.is_server = peer.is_some() && options.server.is_none();
     let mut runner = Runner { tools, seconds, peer };
     child::catch_interrupts()?;
 
@@ -89,6 +95,7 @@ pub fn run(options: &Options) -> Result<()> {
         for (index, row) in rows.iter().enumerate() {
             measure(row, round, &mut runner, &mut runs)?;
             report.set(index, runs.judge(row));
+            report.complete = round == options.rounds && index + 1 == rows.len();
             write(&options.output, &report, &runs)?;
             let line = markdown::cells(&report.rows[index])[1..].join("  ");
             crate::error::remark(format_args!("round {round} of {}: {}  {line}", options.rounds, row.name));
@@ -115,11 +122,11 @@ fn measure(row: &Row, round: u32, runner: &mut Runner, runs: &mut Runs) -> Resul
 fn write(folder: &Path, report: &Report, runs: &Runs) -> Result<()> {
     let mut document = serde_json::to_value(report)?;
     document["runs"] = serde_json::to_value(runs)?;
-    let mut files = vec![("report.json", format!("{document:#}\n")), ("report.md", markdown::render(report))];
-    files.extend(plots::render(runs)?);
-    fs::create_dir_all(folder)
-        .and_then(|()| files.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text)))
-        .map_err(|error| {
-            Error::new(format!("cannot write to {}: {error}; choose another --output", folder.display()))
-        })
+    let mut files = vec![
+        ("report.json", format!("{document:#}\n")),
+        ("report.md", markdown::render(report)),
+        ("report.html", page::render(report, runs)),
+    ];
+    files.extend(Plots { report, runs }.files());
+    html::save(folder, &files)
 }

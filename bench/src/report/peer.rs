@@ -12,6 +12,7 @@ use super::child::{self, Line};
 use super::probe::{Miss, Outcome, Sample};
 use crate::error::{Error, Result, ensure};
 use crate::exchange::{Lobby, tcp};
+use crate::host::Host;
 
 const MOST_LINE_BYTES: u64 = 1 << 16;
 
@@ -39,8 +40,14 @@ impl Peer {
         let mut peer = Self { interface, port, server, stream: BufReader::new(stream) };
         peer.send(&terms)?;
         let theirs: String = peer.receive(0.0)?;
-        ensure!(theirs == terms, "the other host runs with {theirs}; give both the same options");
+        ensure!(theirs == terms, "the other host runs with {theirs}; give both the same options and version");
         Ok(peer)
+    }
+
+    /// Tells the other host of this one, and returns what it says of itself.
+    pub fn introduce(&mut self, host: &Host) -> Result<Host> {
+        self.send(host)?;
+        self.receive(0.0)
     }
 
     /// Runs the `server` line on one host, and on the other the `client` line with the server's name added.
@@ -90,5 +97,7 @@ impl Peer {
 }
 
 fn gone() -> Error {
-    Error::new("the other host does not answer as a report; see what `xroce-bench report` printed there")
+    Error::new(
+        "the other host does not answer as a report of this version; see what `xroce-bench report` printed there",
+    )
 }

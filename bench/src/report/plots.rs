@@ -1,164 +1,105 @@
-//! The plots, as SVG. Each draws the medians of whichever of its runs were made.
+//! The report's plots. Each draws whichever of its runs were made, and all but the timeline their medians.
 
-use plotters::prelude::*;
+use super::probe::{ARRIVED_GBPS, BY_PERCENTILE, BY_SECOND, BY_SIZE, Probe, TcpPath};
+use super::results::{Report, Runs};
+use super::rows::{
+    datagram_latency, latency_test, raw_latency, raw_stream, remote_bulk, sweep_test, unacknowledged_writes,
+};
+use crate::html::{Curve, Look, Plot, Scale, Stroke};
 
-use super::probe::{Probe, TcpPath};
-use super::results::Runs;
-use super::rows::{latency_test, raw_latency, raw_stream, sweep_test};
-use crate::error::Result;
+const LOSSES_PER_MILLION: [u32; 3] = [0, 1000, 10_000];
 
-/// Okabe and Ito's colours, which colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 5] = [
-    RGBColor(0, 114, 178),
-    RGBColor(213, 94, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-    RGBColor(230, 159, 0),
-];
-const FONT: &str = "sans-serif";
-
-/// Lines over evenly spaced, labelled steps.
-struct Plot {
-    title: &'static str,
-    axes: [&'static str; 2],
-    steps: Vec<String>,
-    logarithmic: bool,
-    /// A name, and a value for each step that has one.
-    lines: Vec<(String, Vec<Option<f64>>)>,
+pub struct Plots<'a> {
+    pub report: &'a Report,
+    pub runs: &'a Runs,
 }
 
-/// The name and text of each plot that has something to show.
-pub fn render(runs: &Runs) -> Result<Vec<(&'static str, String)>> {
-    let mut files = Vec::new();
-    for (name, mut plot) in
-        [("bandwidth.svg", bandwidth(runs)), ("latency.svg", latency(runs)), ("loss.svg", loss(runs))]
-    {
-        plot.lines.retain(|(_, values)| values.iter().any(Option::is_some));
-        if !plot.lines.is_empty() {
-            files.push((name, plot.draw()?));
+impl Plots<'_> {
+    pub fn all(&self) -> [Plot; 4] {
+        [self.timeline(), self.bandwidth(), self.latency(), self.loss()]
+    }
+
+    /// The name and text of each SVG file that has something to show.
+    pub fn files(&self) -> impl Iterator<Item = (&'static str, String)> {
+        [("bandwidth.svg", self.bandwidth()), ("latency.svg", self.latency()), ("loss.svg", self.loss())]
+            .into_iter()
+            .filter_map(|(name, plot)| Some((name, plot.file()?)))
+    }
+
+    fn subject(&self, work: &str) -> String {
+        format!("{work}, {}", self.report.place())
+    }
+
+    /// A test over veth, or between the two hosts.
+    fn on_link(&self, test: String) -> Probe {
+        if self.report.interface.is_some() { Probe::Remote(test) } else { Probe::Veth(test) }
+    }
+
+    fn timeline(&self) -> Plot {
+        let mut plot = Plot::timeline(self.subject("64 KiB messages, with the rounds end to end"));
+        let remote = ["write", "send", "read"].map(remote_bulk);
+        let lossy = LOSSES_PER_MILLION.map(|per_million| Probe::Loss { per_million });
+        for probe in remote.into_iter().chain(lossy).chain([Probe::Clean]) {
+            let (mut strokes, mut start) = (Vec::new(), 0.0);
+            for round in self.runs.series_by_round(&probe, BY_SECOND) {
+                let stroke: Stroke = round.into_iter().map(|(second, gbps)| (start + second, gbps)).collect();
+                start = stroke.last().map_or(start, |&(end, _)| end);
+                strokes.push(stroke);
+            }
+            plot.curves.push(Curve { name: probe.to_string(), look: Look::Solid, strokes });
         }
-    }
-    Ok(files)
-}
-
-/// A figure of a test that ran over veth or between two hosts.
-fn either_link(runs: &Runs, test: String, figure: &str) -> Option<f64> {
-    runs.median(&Probe::Veth(test.clone()), figure).or_else(|| runs.median(&Probe::Remote(test), figure))
-}
-
-fn bandwidth(runs: &Runs) -> Plot {
-    let sizes: Vec<u64> = (1..=23).map(|power| 1 << power).collect();
-    let sweep = |verb: &str| {
-        let rates = sizes.iter().map(|bytes| either_link(runs, sweep_test(verb), &format!("gbps@{bytes}")));
-        (format!("xroce {verb}"), rates.collect())
-    };
-    let level = |probe: Probe| (probe.to_string(), vec![runs.median(&probe, "gbps"); sizes.len()]);
-    let levels =
-        [raw_stream(4096), Probe::Tcp(TcpPath::Offload), Probe::Tcp(TcpPath::NoOffload), Probe::RemoteTcp];
-    let label = |&bytes: &u64| match bytes.ilog2() {
-        0..10 => bytes.to_string(),
-        10..20 => format!("{}K", bytes >> 10),
-        _ => format!("{}M", bytes >> 20),
-    };
-    Plot {
-        title: "Bandwidth by message size",
-        axes: ["Message size in bytes", "Gb/s"],
-        steps: sizes.iter().map(label).collect(),
-        logarithmic: false,
-        lines: ["write", "read"].map(sweep).into_iter().chain(levels.map(level)).collect(),
-    }
-}
-
-fn latency(runs: &Runs) -> Plot {
-    let figures = ["min_us", "p50_us", "p99_us", "p999_us", "max_us"];
-    let line = |(verb, span): (&str, &str)| {
-        let times = figures.map(|figure| either_link(runs, latency_test(verb), figure));
-        (format!("xroce {verb}, {span} round trip"), times.into())
-    };
-    let mut lines = Vec::from([("send", "half a"), ("write", "half a"), ("read", "a whole")].map(line));
-    lines.push((raw_latency().to_string(), figures.map(|figure| runs.median(&raw_latency(), figure)).into()));
-    Plot {
-        title: "Latency distribution of 8-byte messages",
-        axes: ["Percentile", "Microseconds"],
-        steps: ["least", "50", "99", "99.9", "most"].map(String::from).into(),
-        logarithmic: true,
-        lines,
-    }
-}
-
-fn loss(runs: &Runs) -> Plot {
-    let rates = [0, 1000, 10_000].map(|per_million| runs.median(&Probe::Loss { per_million }, "gbps"));
-    Plot {
-        title: "Goodput by loss",
-        axes: ["Frames lost at random, in each direction", "Gb/s"],
-        steps: ["none", "0.1%", "1%"].map(String::from).into(),
-        logarithmic: false,
-        lines: vec![("xroce, 64 KiB writes through a bridge".into(), rates.into())],
-    }
-}
-
-impl Plot {
-    fn height(&self, value: f64) -> f64 {
-        if self.logarithmic { value.max(1e-3).log10() } else { value }
+        plot
     }
 
-    /// The range of heights, with room above the lines for the legend.
-    fn heights(&self) -> std::ops::Range<f64> {
-        let all =
-            || self.lines.iter().flat_map(|(_, values)| values).flatten().map(|&value| self.height(value));
-        let bottom = all().fold(0.0, f64::min).floor();
-        let span = (all().fold(bottom, f64::max) - bottom).max(1e-3);
-        bottom..bottom + span * (1.15 + 0.07 * self.lines.len() as f64)
+    fn bandwidth(&self) -> Plot {
+        let mut plot = Plot::sizes(self.subject("One queue pair"));
+        plot.curves.extend(["write", "read"].map(|verb| {
+            let strokes = vec![self.runs.series(&self.on_link(sweep_test(verb)), BY_SIZE)];
+            Curve { name: format!("xroce {verb}"), look: Look::Solid, strokes }
+        }));
+        let levels = [
+            (raw_stream(4096), "gbps"),
+            (unacknowledged_writes(), ARRIVED_GBPS),
+            (Probe::Tcp(TcpPath::Offload), "gbps"),
+            (Probe::Tcp(TcpPath::NoOffload), "gbps"),
+            (Probe::RemoteTcp, "gbps"),
+        ];
+        let level =
+            |(probe, figure): (Probe, _)| Some((probe.to_string(), self.runs.figure(&probe, figure)?));
+        plot.levels.extend(levels.into_iter().filter_map(level));
+        plot
     }
 
-    fn draw(&self) -> Result<String> {
-        let mut svg = String::new();
-        self.draw_on(&SVGBackend::with_string(&mut svg, (860, 480)).into_drawing_area())?;
-        Ok(svg)
+    fn latency(&self) -> Plot {
+        let mut plot = Plot::latency(self.subject("8-byte messages"));
+        plot.curves.extend([("send", "half a"), ("write", "half a"), ("read", "a whole")].map(
+            |(verb, span)| {
+                let strokes = vec![self.runs.series(&self.on_link(latency_test(verb)), BY_PERCENTILE)];
+                Curve { name: format!("xroce {verb}, {span} round trip"), look: Look::Solid, strokes }
+            },
+        ));
+        let raw = [(50.0, "p50_us"), (99.0, "p99_us")]
+            .into_iter()
+            .filter_map(|(percentile, figure)| Some((percentile, self.runs.figure(&raw_latency(), figure)?)));
+        let datagrams = self.runs.series(&datagram_latency(), BY_PERCENTILE);
+        plot.curves.extend([(raw_latency(), raw.collect()), (datagram_latency(), datagrams)].map(
+            |(probe, stroke)| Curve { name: probe.to_string(), look: Look::Baseline, strokes: vec![stroke] },
+        ));
+        plot
     }
 
-    fn draw_on(&self, area: &DrawingArea<SVGBackend, plotters::coord::Shift>) -> Result<()> {
-        area.fill(&WHITE)?;
-        let mut chart = ChartBuilder::on(area)
-            .caption(self.title, (FONT, 22))
-            .margin(20)
-            .x_label_area_size(45)
-            .y_label_area_size(65)
-            .build_cartesian_2d(0..self.steps.len() - 1, self.heights())?;
-        let value = |&height: &f64| match self.logarithmic {
-            true => 10_f64.powf(height),
-            false => height,
+    fn loss(&self) -> Plot {
+        let mut plot = Plot::rates(
+            "Goodput by loss",
+            self.subject("64 KiB writes through a bridge"),
+            "Frames lost at random, in each direction",
+            Scale::Steps(&["none", "0.1%", "1%"]),
+        );
+        let point = |(step, per_million)| {
+            Some((f64::from(step), self.runs.figure(&Probe::Loss { per_million }, "gbps")?))
         };
-        chart
-            .configure_mesh()
-            .max_light_lines(1)
-            .light_line_style(TRANSPARENT)
-            .bold_line_style(BLACK.mix(0.1))
-            .label_style((FONT, 14))
-            .x_desc(self.axes[0])
-            .y_desc(self.axes[1])
-            .x_labels(self.steps.len())
-            .x_label_formatter(&|&step| self.steps.get(step).cloned().unwrap_or_default())
-            .y_label_formatter(&|height| ((value(height) * 100.0).round() / 100.0).to_string())
-            .draw()?;
-        for ((name, values), colour) in self.lines.iter().zip(COLOURS.into_iter().cycle()) {
-            let points =
-                values.iter().enumerate().filter_map(|(step, value)| Some((step, self.height((*value)?))));
-            // A baseline is one figure drawn across the plot, not a measurement at each step.
-            let is_level = values.iter().all(|value| *value == values[0]);
-            let line = LineSeries::new(points, colour.filled().stroke_width(2)).point_size(if is_level {
-                0
-            } else {
-                3
-            });
-            let key = move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2));
-            chart.draw_series(line)?.label(name).legend(key);
-        }
-        let mut legend = chart.configure_series_labels();
-        legend
-            .position(SeriesLabelPosition::UpperLeft)
-            .label_font((FONT, 14))
-            .background_style(WHITE.mix(0.8));
-        Ok(legend.draw()?)
+        let strokes = vec![(0_u8..).zip(LOSSES_PER_MILLION).filter_map(point).collect()];
+        plot.curves.push(Curve { name: "xroce write".into(), look: Look::Solid, strokes });
+        plot
     }
 }

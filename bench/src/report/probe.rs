@@ -17,6 +17,18 @@ pub const ONE_CORE_WRITES: &str = "write-bw -s 64K -m 4096 --cpus 0";
 pub const PULLED_SHARE: &str = "pulled_share";
 pub const RELAYED_PACKETS: &str = "relayed_packets";
 
+/// The rate of the packets that arrived, in a run that resends none.
+pub const ARRIVED_GBPS: &str = "arrived_gbps";
+/// The counts of a test's `loss`.
+pub const LOSS_COUNTS: [&str; 6] = ["lost_packets", "packets", "naks", "timeouts", "rnr_waits", "cnps"];
+/// No single run has this figure: it comes from the counts of all rounds, since a median would hide a burst.
+pub const LOST_PERCENT: &str = "lost_percent";
+
+/// A figure of a series is named by one of these and its place, as in `gbps@4096`.
+pub const BY_SIZE: &str = "gbps@";
+pub const BY_SECOND: &str = "interval_gbps@";
+pub const BY_PERCENTILE: &str = "us@";
+
 /// A run. Rows that name equal ones share them.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Probe {
@@ -24,6 +36,11 @@ pub enum Probe {
     Veth(String),
     Memory(String),
     Remote(String),
+    /// xroce-bench between two hosts, on a service with no ACKs.
+    RemoteBaseline {
+        name: &'static str,
+        arguments: String,
+    },
     /// The baselines, with their arguments.
     LinkCeiling(String),
     MemoryCeiling(String),
@@ -83,6 +100,7 @@ impl fmt::Display for Probe {
             Self::Veth(arguments) => write!(f, "veth: {arguments}"),
             Self::Memory(arguments) => write!(f, "memory link: {arguments}"),
             Self::Remote(arguments) => f.write_str(arguments),
+            Self::RemoteBaseline { name, .. } => f.write_str(name),
             Self::LinkCeiling(arguments) => write!(f, "link-ceiling {arguments}"),
             Self::MemoryCeiling(arguments) => write!(f, "memory-ceiling {arguments}"),
             Self::Tcp(TcpPath::Offload) => f.write_str("kernel TCP with segmentation offload"),

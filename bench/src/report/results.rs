@@ -3,9 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use xroce::LossSigns;
 
-use super::probe::{Miss, Outcome, PULLED_SHARE, Probe, RELAYED_PACKETS, Sample};
+use super::probe::{LOSS_COUNTS, LOST_PERCENT, Miss, Outcome, PULLED_SHARE, Probe, RELAYED_PACKETS, Sample};
 use super::rows::{Baseline, Row, Target};
+use crate::host::{self, Host};
+use crate::html::Stroke;
+use crate::loss::Loss;
 
 #[derive(Default, Serialize)]
 struct History {
@@ -33,15 +37,44 @@ impl Runs {
         }
     }
 
-    pub fn median(&self, probe: &Probe, figure: &str) -> Option<f64> {
-        let history = self.history(probe).filter(|history| history.miss.is_none())?;
-        median(history.samples.iter().filter_map(|sample| sample.get(figure).copied()).collect())
+    /// The median of the rounds, or for the share of packets lost that of them all.
+    pub fn figure(&self, probe: &Probe, name: &str) -> Option<f64> {
+        if name == LOST_PERCENT {
+            return self.lost(probe).map(|lost| lost.percent);
+        }
+        median(self.samples(probe).iter().filter_map(|sample| sample.get(name).copied()).collect())
+    }
+
+    /// The figures whose names are `prefix` and a place, in the order of their places.
+    pub fn series_by_round(&self, probe: &Probe, prefix: &str) -> impl Iterator<Item = Stroke> {
+        self.samples(probe).iter().map(move |sample| {
+            let point =
+                |(name, &value): (&String, _)| Some((name.strip_prefix(prefix)?.parse().ok()?, value));
+            let mut points: Stroke = sample.iter().filter_map(point).collect();
+            points.sort_by(|one, other| one.0.total_cmp(&other.0));
+            points
+        })
+    }
+
+    /// The medians at the places that every round has. A round with fewer round trips has a shorter tail.
+    pub fn series(&self, probe: &Probe, prefix: &str) -> Stroke {
+        let shortest = self.series_by_round(probe, prefix).min_by_key(Vec::len).unwrap_or_default();
+        let point = |(place, _)| Some((place, self.figure(probe, &format!("{prefix}{place}"))?));
+        shortest.into_iter().filter_map(point).collect()
+    }
+
+    fn lost(&self, probe: &Probe) -> Option<Loss> {
+        let total =
+            |name| self.samples(probe).iter().filter_map(|sample| sample.get(name)).sum::<f64>() as u64;
+        let [lost_packets, packets, naks, timeouts, rnr_waits, cnps] = LOSS_COUNTS.map(total);
+        let signs = LossSigns { lost_packets, packets, naks, timeouts, rnr_waits, cnps };
+        (packets > 0).then(|| Loss { percent: signs.percent(), signs, is_exact: true, ..Loss::default() })
     }
 
     pub fn judge(&self, row: &Row) -> Judged {
-        let figure = self.median(&row.probe, row.figure);
+        let figure = self.figure(&row.probe, row.figure);
         let (baseline_name, baseline) = match &row.baseline {
-            Some(Baseline::Measured(probe, figure)) => (Some(probe.to_string()), self.median(probe, figure)),
+            Some(Baseline::Measured(probe, figure)) => (Some(probe.to_string()), self.figure(probe, figure)),
             Some(Baseline::LinkGbps(rate)) => (Some("the link".into()), Some(*rate)),
             None => (None, None),
         };
@@ -69,17 +102,22 @@ impl Runs {
             target,
             verdict,
             reason,
+            loss: self.lost(&row.probe),
         }
     }
 
     fn path(&self, probe: &Probe) -> Option<String> {
-        match (self.median(probe, PULLED_SHARE), self.median(probe, RELAYED_PACKETS)) {
+        match (self.figure(probe, PULLED_SHARE), self.figure(probe, RELAYED_PACKETS)) {
             (Some(0.0), _) => Some("on the shared ring".into()),
             (Some(share), _) => Some(format!("{:.0}% pulled", 100.0 * share)),
             (None, Some(0.0)) => Some("not through the server".into()),
             (None, Some(_)) => Some("relayed by the server".into()),
             (None, None) => None,
         }
+    }
+
+    fn samples(&self, probe: &Probe) -> &[Sample] {
+        self.history(probe).filter(|history| history.miss.is_none()).map_or(&[], |history| &history.samples)
     }
 
     fn history(&self, probe: &Probe) -> Option<&History> {
@@ -136,10 +174,13 @@ pub struct Judged {
     pub target: Option<Target>,
     pub verdict: Verdict,
     pub reason: Option<String>,
+    /// Of all rounds together. `None` where the run does not count it.
+    pub loss: Option<Loss>,
 }
 
 #[derive(Serialize)]
 pub struct Report {
+    pub date: String,
     pub version: &'static str,
     pub debug_build: bool,
     pub kernel: String,
@@ -147,6 +188,12 @@ pub struct Report {
     pub cores: usize,
     /// `None` when both ends are on this machine.
     pub interface: Option<String>,
+    pub host: Host,
+    pub peer: Option<Host>,
+    /// Requests go from the client to the server.
+    pub is_server: bool,
+    /// Whether every round has been made.
+    pub complete: bool,
     pub rounds: u32,
     pub seconds: f64,
     pub rows: Vec<Judged>,
@@ -156,18 +203,30 @@ impl Report {
     pub fn new(interface: Option<&str>, rounds: u32, seconds: f64) -> Self {
         let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-        let system = rustix::system::uname();
+        let host = Host::this(interface);
         Self {
+            date: host::date(),
             version: env!("CARGO_PKG_VERSION"),
             debug_build: cfg!(debug_assertions),
-            kernel: system.release().to_string_lossy().into(),
+            kernel: host.kernel.clone(),
             processor: model.map_or(std::env::consts::ARCH, |(_, name)| name).into(),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             interface: interface.map(Into::into),
+            host,
+            peer: None,
+            is_server: false,
+            complete: false,
             rounds,
             seconds,
             rows: Vec::new(),
         }
+    }
+
+    /// The client and the server, once two hosts have met.
+    pub fn hosts(&self) -> Option<[(&'static str, &Host); 2]> {
+        let (host, peer) = (&self.host, self.peer.as_ref()?);
+        let (client, server) = if self.is_server { (peer, host) } else { (host, peer) };
+        Some([("client", client), ("server", server)])
     }
 
     /// Replaces the row of an earlier round, or adds the next.
@@ -182,9 +241,10 @@ impl Report {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::report::plots::Plots;
     use crate::report::probe::sample;
     use crate::report::rows::row;
-    use crate::report::{markdown, plots};
+    use crate::report::{markdown, page};
 
     const LOSSY: Probe = Probe::Loss { per_million: 1000 };
     const LOSSLESS: Probe = Probe::Loss { per_million: 0 };
@@ -221,7 +281,7 @@ mod tests {
         let cells = markdown::cells(&judge(&runs(&[8.0, 1.0, 9.0], &[10.0, 30.0, 9.0])));
         assert_eq!(
             cells,
-            ["Lossy", "8.00 Gb/s", "10.0 Gb/s (bridge with 0% loss)", "0.800", "≥ 0.9", "**missed**"]
+            ["Lossy", "8.00 Gb/s", "10.0 Gb/s (bridge with 0% loss)", "0.800", "≥ 0.9", "**missed**", ""]
         );
     }
 
@@ -242,9 +302,36 @@ mod tests {
 
     #[test]
     fn only_plots_with_figures_are_drawn() {
-        let drawn = plots::render(&runs(&[8.0], &[10.0])).unwrap();
+        let drawn: Vec<_> =
+            Plots { report: &Report::new(None, 1, 1.0), runs: &runs(&[8.0], &[10.0]) }.files().collect();
         let [("loss.svg", svg)] = &drawn[..] else { panic!("{drawn:?}") };
-        assert!(svg.contains("Goodput by loss") && svg.contains("0.1%"), "{svg}");
-        assert_eq!(svg.matches("<circle").count(), 2);
+        assert!(svg.contains("Goodput by loss") && svg.contains("M0 0 500 200h0"), "{svg}");
+    }
+
+    #[test]
+    fn a_loss_in_one_round_of_three_shows() {
+        let mut runs = Runs::default();
+        for lost in [0.0, 30.0, 0.0] {
+            runs.record(
+                &LOSSY,
+                Ok(sample([("lost_packets", lost), ("packets", 1000.0), ("naks", lost / 2.0)])),
+            );
+        }
+        let cells = runs.judge(&row("loss", "Lost", LOSSY, LOST_PERCENT)).cells();
+        assert_eq!([&cells[1], &cells[6]], ["1.00 %", "1.00 % (15 NAKs, 0 timeouts, 0 RNR waits, 0 CNPs)"]);
+    }
+
+    #[test]
+    fn what_the_other_host_says_stays_text() {
+        let (mut report, mut runs) = (Report::new(None, 1, 1.0), runs(&[8.0], &[10.0]));
+        report.peer = Some(Host { name: "<img src=x>|\n".into(), ..report.host.clone() });
+        runs.record(&LOSSY, Err(Miss::Failed("<img src=y>".into())));
+        report.set(0, judge(&runs));
+        let page = page::render(&report, &runs);
+        assert!(
+            !page.contains("<img") && page.contains("&lt;img src=x") && page.contains("&lt;img src=y"),
+            "{page}"
+        );
+        assert!(markdown::render(&report).contains(r"| server | \<img src=x\>\|  |"));
     }
 }

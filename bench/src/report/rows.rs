@@ -3,10 +3,15 @@
 use serde::Serialize;
 
 use super::network::{CLIENT, SERVER};
-use super::probe::{CLEAN_RUN_FACTOR, ONE_CORE_WRITES, Probe, Route, TcpPath};
+use super::probe::{ARRIVED_GBPS, CLEAN_RUN_FACTOR, LOST_PERCENT, ONE_CORE_WRITES, Probe, Route, TcpPath};
 use crate::error::{Result, ensure};
 
 use self::Target::{AtLeast, AtMost, Under};
+
+/// How the arguments of a bulk run between two hosts end.
+pub const BULK: &str = "-bw -s 64K";
+/// What a healthy link loses or resends at most.
+const CLEAN_PERCENT: Target = Under(0.01);
 
 /// A bound on the ratio, or on the figure itself in a row without a baseline.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -86,21 +91,57 @@ pub fn local(seconds: f64) -> Vec<Row> {
     rows.extend([
         row("idle", "An idle device, inline mode: share of a core", Probe::Idle, "core_percent")
             .target(Under(1.0)),
-        row("clean", clean, Probe::Clean, "retransmitted_percent").target(Under(0.01)),
+        row("clean", clean, Probe::Clean, "retransmitted_percent").target(CLEAN_PERCENT),
     ]);
     rows
 }
 
 pub fn between_hosts() -> Vec<Row> {
-    let (writes, sends) = (Probe::Remote("write-bw -s 64K".into()), Probe::Remote(latency_test("send")));
+    let (writes, sends) = (remote_bulk("write"), Probe::Remote(latency_test("send")));
     let mut rows = plotted(Probe::Remote, "");
     rows.extend([
         row("latency-send-p50", "8-byte send latency, p50", sends.clone(), "p50_us"),
-        row("latency-send-p99", "8-byte send latency, p99", sends, "p99_us"),
+        row("latency-send-p99", "8-byte send latency, p99", sends.clone(), "p99_us"),
         row("write", "64 KiB writes", writes.clone(), "gbps"),
         row("tcp", "64 KiB writes beside one TCP stream", writes, "gbps").against(Probe::RemoteTcp),
+        row("raw-latency", "8-byte send latency, p50, beside datagrams", sends, "p50_us")
+            .against(datagram_latency()),
     ]);
+    rows.extend(["write", "read"].map(|verb| {
+        row(
+            format!("raw-{verb}"),
+            format!("64 KiB {verb}s beside writes with no ACKs"),
+            remote_bulk(verb),
+            "gbps",
+        )
+        .against_figure(unacknowledged_writes(), ARRIVED_GBPS)
+    }));
+    rows.extend(["write", "send", "read"].map(|verb| {
+        row(format!("loss-{verb}"), format!("64 KiB {verb}s: packets lost"), remote_bulk(verb), LOST_PERCENT)
+            .target(CLEAN_PERCENT)
+    }));
     rows
+}
+
+/// Which of its run's figures the row of this name shows.
+pub fn figure_of(name: &str) -> Option<&'static str> {
+    local(1.0).into_iter().chain(between_hosts()).find(|row| row.name == name).map(|row| row.figure)
+}
+
+pub fn remote_bulk(verb: &str) -> Probe {
+    Probe::Remote(format!("{verb}{BULK}"))
+}
+
+/// The nearest to raw frames that needs no other program: no ACK, window or CNP holds the sender back.
+pub fn unacknowledged_writes() -> Probe {
+    Probe::RemoteBaseline {
+        name: "xroce's UC writes, as they arrived",
+        arguments: "write-bw -s 64K -c UC --dcqcn off".into(),
+    }
+}
+
+pub fn datagram_latency() -> Probe {
+    Probe::RemoteBaseline { name: "xroce's UD sends", arguments: latency_test("send") + " -c UD" }
 }
 
 pub fn sweep_test(verb: &str) -> String {

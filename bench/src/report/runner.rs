@@ -7,10 +7,12 @@ use serde_json::Value;
 use super::child::{Child, Line, pause};
 use super::network::{self, ADDRESSES, Bridge, CLIENT, Hosts, INTERFACE, SERVER};
 use super::peer::Peer;
+use super::printed::{self, parse_bench, parse_ceiling, parse_iperf};
 use super::probe::{CLEAN_RUN_FACTOR, Miss, ONE_CORE_WRITES, Outcome, Probe, Sample, TcpPath, sample};
+use super::rows::BULK;
 use super::stock::{self, PORT};
 use super::tools::Tools;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 
 pub struct Runner {
     pub tools: Tools,
@@ -27,7 +29,9 @@ impl Runner {
         }
         let seconds = self.seconds;
         Ok(match probe {
-            Probe::Remote(_) | Probe::RemoteTcp => return self.with_peer(probe, obstacle),
+            Probe::Remote(_) | Probe::RemoteBaseline { .. } | Probe::RemoteTcp => {
+                return self.with_peer(probe, obstacle);
+            }
             Probe::Veth(arguments) => self.finish(self.local("veth", arguments, seconds)?)?,
             Probe::Memory(arguments) => self.finish(self.local("memory", arguments, seconds)?)?,
             Probe::LinkCeiling(arguments) => {
@@ -46,7 +50,7 @@ impl Runner {
             Probe::Loss { per_million } => {
                 let bridge = Bridge::new()?;
                 bridge.lose(*per_million)?;
-                self.across(&bridge.hosts, &format!("write-bw -D {seconds:.3}"))?
+                self.across(&bridge.hosts, &format!("write-bw -D {seconds:.3} {}", timeline(seconds)))?
             }
             Probe::Resends { test, per_million } => self.resends(test, *per_million)?,
             Probe::Queue { test, message_bytes, queue_pairs } => {
@@ -61,7 +65,8 @@ impl Runner {
             }
             Probe::Clean => {
                 let seconds = seconds * CLEAN_RUN_FACTOR;
-                parse_bench(&self.local("veth", "write-bw", seconds)?.finish(seconds)?)?
+                let arguments = format!("write-bw {}", timeline(seconds));
+                parse_bench(&self.local("veth", &arguments, seconds)?.finish(seconds)?)?
             }
             Probe::Marking => self.marking()?,
             Probe::Idle => self.idle()?,
@@ -113,14 +118,15 @@ impl Runner {
         let (bridge, arguments) = (Bridge::new()?, timed(test, self.seconds));
         bridge.lose(per_million)?;
         let server = self.start_end(&bridge.hosts, SERVER, &arguments)?;
-        let mut resent = 0.0;
-        for end in [self.start_end(&bridge.hosts, CLIENT, &arguments)?, server] {
-            let document: Value = serde_json::from_str(&end.finish(3.0 * self.seconds)?)?;
-            resent += document["counters"]["retransmitted_packets"].as_f64().unwrap_or(f64::NAN);
-        }
-        let lost = bridge.stop_filtering()?;
+        let document =
+            |end: Child| Result::Ok(serde_json::from_str::<Value>(&end.finish(3.0 * self.seconds)?)?);
+        let ends = [document(self.start_end(&bridge.hosts, CLIENT, &arguments)?)?, document(server)?];
+        let resent = |end: &Value| end["counters"]["retransmitted_packets"].as_f64().unwrap_or(f64::NAN);
+        let (resent, lost) = (ends.iter().map(resent).sum::<f64>(), bridge.stop_filtering()?);
         ensure!(lost > 0.0, "the run was too short to lose a frame; raise --seconds");
-        Ok(sample([("lost_frames", lost), ("resent_per_lost", resent / lost)]))
+        let mut figures = printed::loss(&ends[CLIENT]);
+        figures.extend(sample([("lost_frames", lost), ("resent_per_lost", resent / lost)]));
+        Ok(figures)
     }
 
     /// One connection, whose rate is read at the bridge before, during and after the marking.
@@ -173,7 +179,7 @@ impl Runner {
     fn with_peer(&mut self, probe: &Probe, obstacle: Option<String>) -> Outcome {
         let (seconds, bench) = (self.seconds, Line::default().word(&self.tools.bench));
         let peer = self.peer.as_mut().expect("these runs are only in the table for two hosts");
-        let Probe::Remote(arguments) = probe else {
+        let (Probe::Remote(arguments) | Probe::RemoteBaseline { arguments, .. }) = probe else {
             return peer.converse(
                 iperf(Default::default(), peer.port, seconds),
                 obstacle,
@@ -181,7 +187,8 @@ impl Runner {
                 parse_iperf,
             );
         };
-        let arguments = format!("{} --json -p {} -d", timed(arguments, seconds), peer.port);
+        let timeline = if arguments.ends_with(BULK) { timeline(seconds) } else { String::new() };
+        let arguments = format!("{} {timeline} --json -p {} -d", timed(arguments, seconds), peer.port);
         let line = bench.words(arguments).word(&peer.interface);
         peer.converse([line.clone(), line], obstacle, 3.0 * seconds, parse_bench)
     }
@@ -193,43 +200,15 @@ fn timed(arguments: &str, seconds: f64) -> String {
     format!("{arguments} -D {:.3}", if sweeps { seconds / 10.0 } else { seconds })
 }
 
+/// The option that gives a run its points on the timeline. No interval may be shorter than 50 ms.
+fn timeline(seconds: f64) -> String {
+    format!("--interval {:.3}", (seconds / 20.0).max(0.05))
+}
+
 /// The client's line, which lacks only the server's name, and the server's.
 fn iperf([client, server]: [Line; 2], port: u16, seconds: f64) -> [Line; 2] {
     [
         client.words(format!("iperf3 --json -p {port} -t {} -c", seconds.ceil())),
         server.words(format!("iperf3 --server --one-off -p {port}")),
     ]
-}
-
-fn numbers(object: &Value) -> Sample {
-    let fields = object.as_object().into_iter().flatten();
-    fields.filter_map(|(name, value)| Some((name.clone(), value.as_f64()?))).collect()
-}
-
-fn parse_ceiling(text: &str) -> Result<Sample> {
-    Ok(numbers(&serde_json::from_str(text)?))
-}
-
-/// A sweep's rates are named by their sizes, as in `gbps@4096`.
-fn parse_bench(text: &str) -> Result<Sample> {
-    let document: Value = serde_json::from_str(text)?;
-    let mut figures = match document["results"].as_array().map_or(&[][..], Vec::as_slice) {
-        [only] => numbers(only),
-        sweep => {
-            let rate = |size: &Value| Some((format!("gbps@{}", size["bytes"]), size["gbps"].as_f64()?));
-            sweep.iter().filter_map(rate).collect()
-        }
-    };
-    let counter = |name: &str| document["counters"][name].as_f64();
-    if let (Some(again), Some(sent)) = (counter("retransmitted_packets"), counter("sent_packets")) {
-        figures.insert("retransmitted_percent".into(), 100.0 * again / sent.max(1.0));
-    }
-    Ok(figures)
-}
-
-fn parse_iperf(text: &str) -> Result<Sample> {
-    let document: Value = serde_json::from_str(text)?;
-    let rate = document["end"]["sum_received"]["bits_per_second"].as_f64();
-    let rate = rate.ok_or_else(|| Error::new(format!("iperf3 gave no rate: {}", document["error"])))?;
-    Ok(sample([("gbps", rate / 1e9)]))
 }

@@ -39,7 +39,9 @@ impl Tools {
     /// What this machine lacks for `probe`, if anything.
     pub fn obstacle(&self, probe: &Probe) -> Option<String> {
         let (needs_root, programs): (bool, &[&str]) = match probe {
-            Probe::Memory(_) | Probe::TwoMemoryPairs | Probe::Remote(_) => (false, &[]),
+            Probe::Memory(_) | Probe::TwoMemoryPairs | Probe::Remote(_) | Probe::RemoteBaseline { .. } => {
+                (false, &[])
+            }
             Probe::MemoryCeiling(_) => (false, &["cargo"]),
             Probe::RemoteTcp => (false, &["iperf3"]),
             Probe::Veth(_) | Probe::Clean => (true, &[]),

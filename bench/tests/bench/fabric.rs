@@ -96,6 +96,10 @@ fn a_lossy_direction_is_named_and_a_host_that_is_down_stops_nothing() {
     assert_eq!(pairs(&survey).iter().filter(|pair| pair["error"] == "198.18.0.4 is down").count(), 6);
     assert_eq!(survey["hosts"][0]["facts"]["driver"], "veth");
 
+    let saved = |name| std::fs::read_to_string(fabric.folder.path().join("xroce-report").join(name)).unwrap();
+    assert_eq!(serde_json::from_str::<Value>(&saved("report.json")).unwrap(), survey);
+    assert!(saved("report.html").contains("<b>From 198.18.0.2 to every host</b> loses"));
+
     // The data of a READ goes the other way than its request.
     let table = fabric.run("-s 64K -D 100ms --test read-bw --parallel 2").stdout;
     for words in

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 use xroce_lab::{LIMIT, exclusive, require};
 
-use crate::support::{Network, assert_refused, bench};
+use crate::support::{Network, assert_refused, bench, lose_from};
 
 fn quick(rows: &str, folder: &Path) -> String {
     format!("report --rows {rows} --rounds 2 --seconds 100ms --output {}", folder.display())
@@ -36,7 +36,8 @@ fn a_report_shares_its_baseline_writes_its_files_and_leaves_no_namespace() {
 
     let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
     assert_eq!(read("report.md").trim(), output.stdout.trim());
-    assert!(read("loss.svg").starts_with("<svg"));
+    assert!(read("loss.svg").starts_with("<svg") && read("report.html").contains("Goodput by loss"));
+    assert!(rows[1]["loss"]["percent"].as_f64().unwrap() > 0.0, "{report}");
     let names = fs::read_dir("/run/netns").unwrap().map(|entry| entry.unwrap().file_name());
     let owners = names
         .filter_map(|name| Some(name.to_str()?.strip_prefix("xroce-report-")?.split('-').next()?.to_owned()));
@@ -65,16 +66,31 @@ fn the_path_of_same_host_and_served_traffic_is_named() {
 }
 
 #[test]
-fn two_hosts_write_the_same_figures() {
-    require!();
+fn two_hosts_write_the_same_figures_with_a_raw_baseline_and_the_loss_of_each_direction() {
+    require!("nft");
     let network = Network::new();
+    lose_from(&network.bridge, 1, 50);
     let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let server = network.start_server(&quick("latency-send", folders[1].path()));
-    network.start_client(&quick("latency-send", folders[0].path())).succeed(LIMIT);
+    let arguments = |end: usize| quick("raw-write,loss-write,loss-read", folders[end].path());
+    let server = network.start_server(&arguments(1));
+    network.start_client(&arguments(0)).succeed(LIMIT);
     server.succeed(LIMIT);
-    let [client, server] =
-        folders.map(|folder| document(folder.path())["rows"][0]["figure"].as_f64().unwrap());
-    assert!(client > 0.0 && (client / server - 1.0).abs() < 1e-9, "{client} and {server}");
+
+    let [client, server] = folders.each_ref().map(|folder| document(folder.path()));
+    let figures =
+        |report: &Value| [0, 1, 2].map(|row| report["rows"][row]["figure"].as_f64().unwrap() as f32);
+    let [_, writes_lost, reads_lost] = figures(&client);
+    assert_eq!(figures(&client), figures(&server));
+    assert!(writes_lost > 1.5 && reads_lost < writes_lost / 2.0, "{client}");
+    assert!(client["rows"][1]["verdict"] == "missed" && client["rows"][1]["loss"]["naks"] != 0, "{client}");
+
+    let raw = &client["runs"][client["rows"][0]["baseline_name"].as_str().unwrap()]["samples"][0];
+    assert!(raw["arrived_gbps"].as_f64().unwrap() < raw["gbps"].as_f64().unwrap(), "{raw}");
+    assert!(client["peer"] == server["host"] && client["peer"]["driver"] == "veth", "{client}");
+    let page = fs::read_to_string(folders[1].path().join("report.html")).unwrap();
+    for words in ["Targets met", "Bandwidth over time", "RNR waits", ">veth<"] {
+        assert!(page.contains(words), "no {words:?} in {page}");
+    }
 }
 
 #[test]
