@@ -5,6 +5,7 @@
 //! figures with a `Recorder`. `serve` runs ends for whoever comes, and `fabric` has such servers test each other.
 
 mod cli;
+mod compare;
 mod conductor;
 mod cores;
 mod end;
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
         Ok(cli::Program::Report(options)) => return exit(Ok(report::run(&options))),
         Ok(cli::Program::Serve(options)) => return exit(options.check().map(|terms| serve::run(&terms))),
         Ok(cli::Program::Fabric(options)) => return exit(options.check().map(|terms| fabric::run(&terms))),
+        Ok(cli::Program::Compare(options)) => return exit(compare::run(&options)),
         Ok(cli::Program::Manual(options)) => {
             return exit(Ok(manual::write(&options, <cli::Program as clap::CommandFactory>::command)));
         }

@@ -47,6 +47,8 @@ pub enum Program {
     Fabric(Box<crate::fabric::Options>),
     /// Measure every speed target beside its baseline, and write a table, JSON and a page with plots
     Report(crate::report::Options),
+    /// Show what changed between two saved results, beyond noise; the status is 1 for a regression
+    Compare(crate::compare::Options),
     #[command(hide = true)]
     Manual(crate::manual::Options),
 }

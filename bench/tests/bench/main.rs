@@ -1,6 +1,7 @@
 //! xroce-bench as its users run it: the built binary, on real links.
 
 mod bad_input;
+mod compare;
 mod fabric;
 mod flags;
 mod local;
