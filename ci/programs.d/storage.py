@@ -115,7 +115,8 @@ def tgtadm(lab: Lab, order: str) -> bool:
 def run_fio(lab: Lab) -> int:
     pattern = "--verify pattern --verify_pattern 0x1badd00dfeed"
     job = f"fio --name job --ioengine rdma --port 8998 --bs 64k --size {SIZE} {pattern}"
-    server = lab.server.serve_cm(f"{job} --rw read --iodepth 16")
+    # It connects with no RNR retries, so every receive is posted at the start.
+    server = lab.server.serve_cm(f"{job} --rw read --iodepth {SIZE >> 16}")
     lab.client.xroce(f"{job} --rw write --do_verify 0 --hostname {lab.server.address} --verb send").succeed()
     server.succeed()
     return SIZE

@@ -35,10 +35,16 @@ def run_fabtests(lab: Lab) -> int:
     size, count = 100_000, 20
     for test in FABTESTS:
         folder = shlex.quote(str(MADE / "libfabric/source/fabtests"))
-        line = f"{folder}/fi_{test} -p verbs -v -S {size} -I {count}"
+        line = f"stdbuf -oL {folder}/fi_{test} -p verbs -v -S {size} -I {count}"
         server = lab.server.serve_cm(f"{line} -s {lab.server.address}")
-        lab.client.xroce(f"{line} -s {lab.client.address} {lab.server.address}").succeed()
-        server.succeed()
+        client = lab.client.xroce(f"{line} -s {lab.client.address} {lab.server.address}")
+        # An end prints its figures once all its data was right. It is not waited for beyond that: when rxm
+        # sees a disconnection it destroys the queue pair before it polls, and may so lose the peer's goodbye.
+        for job in client, server:
+            job.until_line("MB/sec")
+        for job in client, server:
+            job.process.kill()
+            job.process.wait()
     return len(FABTESTS) * size * count
 
 

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include <gloo/allreduce_ring.h>
-#include <gloo/barrier_all_to_all.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/file_store.h>
 #include <gloo/transport/ibverbs/device.h>
@@ -20,10 +19,13 @@ int main(int, char **argv) {
     std::vector<int> words(count);
     for (int i = 0; i < count; i++) words[i] = i * (rank + 1);
     gloo::AllreduceRing<int> allreduce(context, {words.data()}, count);
-    gloo::BarrierAllToAll barrier(context);
     allreduce.run();
-    barrier.run();
     for (int i = 0; i < count; i++) {
         if (words[i] != i * (ranks * (ranks + 1) / 2)) return fprintf(stderr, "word %d is %d\n", i, words[i]), 1;
     }
+
+    // Gloo does not wait for its last notifications, and its destructors abort if one is still under way.
+    store.set("over" + std::to_string(rank), {'.'});
+    for (int other = 0; other < ranks; other++) store.get("over" + std::to_string(other));
+    _Exit(0);
 }
