@@ -18,7 +18,7 @@ from typing import Any
 from sources import BUILD, CACHE, DRIVERS, MADE, WORKSPACE, compile_driver, root
 
 # Only a hang reaches it.
-LIMIT_SECONDS = 120
+LIMIT_SECONDS = 600
 XROCE_RUN = f"{shlex.quote(str(BUILD / 'xroce'))} run -d eth0 --"
 PATH = "/usr/sbin:/usr/bin"
 

@@ -39,7 +39,7 @@ def run_counted(lab: Lab, line: str, ranks: int) -> int:
             len(received) == ranks // 2 and min(received) >= share, f"{host.name}'s ranks received {received}"
         )
     expect("xroce: " not in job.output(), f"xroce had something to say; see {job.log}")
-    expect("WARN" not in job.output(), f"UCX had something to say; see {job.log}")
+    expect(not re.search("WARN|ERROR", job.output()), f"UCX or the loader complained; see {job.log}")
     if "mpich" in line:
         # MPICH 4.2 has no barrier after it disconnects, so a late rank's last flush can find its peer gone.
         job.excuse = "its process or queue pair has gone"
