@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::error::Result;
 use crate::workload::Workload;
@@ -33,9 +33,9 @@ pub trait Conductor: Sync {
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-/// From now on Ctrl-C and its kin only set a flag.
+/// From now on Ctrl-C and `kill` only set a flag. A hangup is left as it was, so that `nohup` works.
 pub fn catch_interrupts() -> Result<()> {
-    for signal in [SIGHUP, SIGINT, SIGTERM] {
+    for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, INTERRUPTED.clone())?;
     }
     Ok(())

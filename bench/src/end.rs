@@ -71,11 +71,11 @@ impl End<'_> {
     ) -> Result<Ending> {
         let Agreement { workload, peer_host, knows_secret } = self.agree(session, met_by.is_some()).await?;
         let tuning = self.plan.tuning.for_test(workload.test);
-        self.admit(session, &workload, &tuning)?;
         let manager = self.manager(session, &workload).await?;
         let page_bytes = rustix::param::page_size();
         let page_bytes = page_bytes
             .max(exchange::decode_page_size(session.swap((page_bytes as u32).to_be_bytes()).await?)?);
+        self.admit(session, &workload, &tuning, page_bytes)?;
         session.swap(CACHE_LINE_BYTES.to_be_bytes()).await?;
         let mtu_bytes = endpoint::offered_mtu_bytes(session.device, &tuning)?;
         let mtu_bytes =
@@ -100,7 +100,7 @@ impl End<'_> {
             endpoint.connect_through(session, manager, theirs[0].ip(), Some(&theirs), mtu_bytes).await?;
         }
         endpoint.connect(&theirs, mtu_bytes)?;
-        session.watch(endpoint.queue_pairs().cloned().collect());
+        session.watch(endpoint.queue_pairs().cloned().collect(), workload.threads > 1);
 
         self.recorder.begin(Setup {
             workload,
@@ -166,8 +166,8 @@ impl End<'_> {
     }
 
     /// A server's client may be anyone, and chooses the workload.
-    fn admit(self, session: &Session, workload: &Workload, tuning: &Tuning) -> Result<()> {
-        let needs = |workload| Endpoint::memory_bytes(session, workload, tuning);
+    fn admit(self, session: &Session, workload: &Workload, tuning: &Tuning, page_bytes: usize) -> Result<()> {
+        let needs = |workload| Endpoint::memory_bytes(session, workload, tuning, page_bytes);
         if self.role == Role::Server {
             let own = self.plan.workload.as_ref().and_then(|own| Some(needs(own).ok()? * own.threads as u64));
             let limit = self.plan.max_memory_bytes.unwrap_or(own.unwrap_or(0).max(MAX_MEMORY_BYTES));

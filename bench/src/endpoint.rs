@@ -155,9 +155,14 @@ impl Endpoint {
     }
 
     /// About how much the messages and queues of a workload would take at this end.
-    pub fn memory_bytes(session: &Session, workload: &Workload, tuning: &Tuning) -> Result<u64> {
+    pub fn memory_bytes(
+        session: &Session,
+        workload: &Workload,
+        tuning: &Tuning,
+        page_bytes: usize,
+    ) -> Result<u64> {
         let sizes = workload.message_sizes(offered_mtu_bytes(session.device, tuning)?)?;
-        let layout = Layout::new(workload, session.role, sizes[sizes.len() - 1], rustix::param::page_size());
+        let layout = Layout::new(workload, session.role, sizes[sizes.len() - 1], page_bytes);
         let (sends, receives) = depths(session, workload, tuning, &layout);
         let lane_bytes =
             QUEUE_PAIR_BYTES + sends * (SEND_BYTES + tuning.inline_bytes) + receives * RECEIVE_BYTES;

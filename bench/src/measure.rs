@@ -50,9 +50,17 @@ impl Rate {
         Self { peak_per_second: whole.peak_per_second.max(self.per_second), ..self }
     }
 
-    /// The sum of two threads', whose messages go the same way.
+    /// That of two threads which began together. One may have ended first, so neither their rates nor their peaks add up.
     pub fn beside(self, other: Self) -> Self {
-        Self { messages: self.messages.saturating_add(other.messages), ..self.add(other) }
+        let seconds =
+            [self, other].map(|it| it.messages as f64 / it.per_second).into_iter().fold(1e-9, f64::max);
+        let messages = self.messages.saturating_add(other.messages);
+        let per_second = messages as f64 / seconds;
+        Self {
+            messages,
+            per_second,
+            peak_per_second: per_second.max(self.peak_per_second).max(other.peak_per_second),
+        }
     }
 
     fn add(self, other: Self) -> Self {
@@ -222,6 +230,13 @@ impl RoundTrips {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn threads_that_had_the_link_in_turn_show_no_more_than_it_carries() {
+        let rate = |per_second| Rate { messages: 1000, per_second, peak_per_second: 1000.0 };
+        assert_eq!(rate(1000.0).beside(rate(500.0)), Rate { messages: 2000, ..rate(1000.0) });
+        assert_eq!(Rate::default().beside(rate(500.0)), rate(500.0));
+    }
 
     #[test]
     fn a_ping_pong_reports_half_of_each_round_trip_after_the_first() {

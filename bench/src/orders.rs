@@ -13,7 +13,7 @@
 //!
 //! Closing the connection, or its sending half, stops the order.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::{IpAddr, Shutdown, TcpStream};
 use std::time::{Duration, Instant};
 
@@ -32,8 +32,8 @@ pub const GREETING: Greeting = *b"xroce-fabric-1\r\n";
 /// How long an answer may take that needs no work.
 pub const PROMPTLY: Duration = Duration::from_secs(10);
 /// Results are long, and what a server reads is short.
-pub const MAX_REPLY_BYTES: u64 = 1 << 20;
-pub const MAX_REQUEST_BYTES: u64 = 4096;
+pub const MAX_REPLY_BYTES: usize = 1 << 20;
+pub const MAX_REQUEST_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 pub struct Request {
@@ -82,11 +82,11 @@ pub struct Line {
     stream: BufReader<TcpStream>,
     /// The start of a line whose rest has not come.
     pending: Vec<u8>,
-    max_bytes: u64,
+    max_bytes: usize,
 }
 
 impl Line {
-    pub fn new(stream: TcpStream, max_bytes: u64) -> Result<Self> {
+    pub fn new(stream: TcpStream, max_bytes: usize) -> Result<Self> {
         tcp::keep_alive(&stream)?;
         stream.set_read_timeout(Some(Duration::from_millis(100)))?;
         stream.set_write_timeout(Some(PROMPTLY))?;
@@ -108,27 +108,33 @@ impl Line {
         deadline: Instant,
         gives_up: impl Fn() -> bool,
     ) -> Result<Option<T>> {
-        loop {
-            let room = self.max_bytes.saturating_sub(self.pending.len() as u64);
-            match self.stream.by_ref().take(room).read_until(b'\n', &mut self.pending) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock && gives_up() => return Ok(None),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    ensure!(
-                        Instant::now() < deadline,
-                        "it does not answer in time; see that it runs, and is not stopped"
-                    );
+        while self.pending.last() != Some(&b'\n') {
+            match self.stream.fill_buf() {
+                Ok(chunk @ [_, ..]) if self.pending.len() < self.max_bytes => {
+                    let line = chunk.split_inclusive(|&byte| byte == b'\n').next().unwrap_or(chunk);
+                    let length = line.len();
+                    self.pending.extend_from_slice(line);
+                    self.stream.consume(length);
                 }
-                _ => {
-                    return serde_json::from_slice(&std::mem::take(&mut self.pending))
-                        .map(Some)
-                        .map_err(|_| gone());
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                    if gives_up() {
+                        return Ok(None);
+                    }
                 }
+                _ => return Err(gone()),
             }
+            // What has come already is in time, however long other lines took to read.
+            let is_whole = self.pending.last() == Some(&b'\n');
+            ensure!(
+                is_whole || self.is_readable() || Instant::now() < deadline,
+                "it does not answer in time; see that it runs, and is not stopped"
+            );
         }
+        serde_json::from_slice(&std::mem::take(&mut self.pending)).map(Some).map_err(|_| gone())
     }
 
-    /// Whether the other side has closed, at a time when it has nothing to say.
-    pub fn is_closed(&self) -> bool {
+    /// At a time when the other side has nothing to say, this means that it has closed.
+    pub fn is_readable(&self) -> bool {
         poll(&mut [PollFd::new(self.stream.get_ref(), PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 

@@ -116,7 +116,7 @@ pub fn run(terms: &Terms) -> Result<()> {
     ))?;
     std::thread::scope(|scope| {
         while !server.device.is_removed() {
-            match lobby.turn(None, None) {
+            match lobby.turn(None, Some(Instant::now() + Duration::from_secs(1))) {
                 Ok(Some(client)) => {
                     let guest = Guest::new(server, client.address);
                     if guest.number > terms.max_clients {
@@ -258,7 +258,7 @@ impl<'a> Guest<'a> {
     }
 
     fn is_called_off(&self) -> bool {
-        self.with_order(|line, _| line.is_closed()) == Some(true)
+        self.with_order(|line, _| line.is_readable()) == Some(true)
     }
 }
 
@@ -289,8 +289,10 @@ impl Conductor for Guest<'_> {
     fn admit(&self, workload: &Workload, memory_bytes: u64) -> Result<()> {
         let Terms { plan, max_time, .. } = self.server.terms;
         if let Some(most) = max_time {
+            let rounds = workload.message_sizes(usize::MAX)?.len() as u32;
+            let time = workload.length.duration().map(|round| round.saturating_mul(rounds));
             ensure!(
-                workload.length != Length::Endless && workload.length.duration() <= Some(*most),
+                workload.length != Length::Endless && time <= Some(*most),
                 "the server allows a client {}; give a shorter -D, or raise its --max-time",
                 humantime::format_duration(*most)
             );

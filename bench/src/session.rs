@@ -48,6 +48,8 @@ pub struct Session<'a> {
     stopping: Option<Instant>,
     /// Their packets are signs of life. The device's would not do, since it may have other peers.
     queue_pairs: Vec<QueuePair>,
+    /// Other threads run the same test, and this one may be waiting for them. So the device's packets count after all.
+    has_siblings: bool,
     /// The packets of all of those, when the first had last been silent for too long.
     all_packets: u64,
     patience: Duration,
@@ -74,6 +76,7 @@ impl<'a> Session<'a> {
             dozes: false,
             stopping: None,
             queue_pairs: Vec::new(),
+            has_siblings: false,
             all_packets: 0,
             patience: SET_UP_PATIENCE,
             steps_to_clock: 0,
@@ -90,8 +93,8 @@ impl<'a> Session<'a> {
         (self.sleeps, self.dozes) = (sleeps, has_own_thread);
     }
 
-    pub fn watch(&mut self, queue_pairs: Vec<QueuePair>) {
-        self.queue_pairs = queue_pairs;
+    pub fn watch(&mut self, queue_pairs: Vec<QueuePair>, has_siblings: bool) {
+        (self.queue_pairs, self.has_siblings) = (queue_pairs, has_siblings);
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -164,7 +167,11 @@ impl<'a> Session<'a> {
         let activity = self.queue_pairs.first().map_or(0, packets) + self.channel.taken_items();
         // Asking thousands of queue pairs takes time, so the others are a last resort.
         let others_moved = now - self.activity.1 >= self.patience && {
-            let all = self.queue_pairs.iter().skip(1).map(packets).sum();
+            let all = if self.has_siblings {
+                self.device.counters().received_packets
+            } else {
+                self.queue_pairs.iter().skip(1).map(packets).sum()
+            };
             std::mem::replace(&mut self.all_packets, all) != all
         };
         if activity != self.activity.0 || others_moved {

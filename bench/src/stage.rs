@@ -91,9 +91,9 @@ impl Stage<'_, '_> {
         match self.session.is_stopping() {
             _ if self.workload.length == Length::Endless => Ending::Complete,
             true => Ending::Stopped(Error::interrupted()),
-            false => {
-                Ending::Stopped(Error::secondhand("the peer was interrupted, so the test is not complete"))
-            }
+            false => Ending::Stopped(Error::secondhand(
+                "the peer was interrupted or reached its --max-time, so the test is not complete",
+            )),
         }
     }
 
@@ -141,13 +141,12 @@ impl Stage<'_, '_> {
     /// it sent before the other counts what came, so that nothing on its way is taken for lost.
     async fn tally(&mut self) -> Result<([Share; 2], bool)> {
         let sent_packets = self.endpoint.queue_pairs().map(|it| it.counters().sent_packets).sum();
-        self.session.device.flush();
+        self.drain_rings();
         self.session.channel.send_note(&Note::Sent { packets: sent_packets });
         let Note::Sent { packets: peers_sent } = self.session.next_note().await? else {
             return Err(Error::new(Note::UNEXPECTED));
         };
-        // A ring holds some tens of batches.
-        (0..256).take_while(|_| self.session.device.progress()).for_each(drop);
+        self.drain_rings();
         let received_packets = self.endpoint.queue_pairs().map(|it| it.counters().received_packets).sum();
         let ours = Tally { received_packets, stops: self.session.is_stopping() };
         self.session.channel.send_note(&Note::Tally(ours));
@@ -159,6 +158,11 @@ impl Stage<'_, '_> {
             packets,
         };
         Ok(([share(sent_packets, theirs), share(peers_sent, ours)], ours.stops || theirs.stops))
+    }
+
+    fn drain_rings(&self) {
+        // A ring holds some tens of batches.
+        (0..256).take_while(|_| self.session.device.progress()).for_each(drop);
     }
 
     async fn swap_reports(&mut self, own: Row) -> Result<Row> {

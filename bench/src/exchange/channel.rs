@@ -9,6 +9,8 @@ use crate::error::{Error, Result, ensure};
 
 /// Reading pauses while this much input waits.
 const INBOX_BYTES: usize = 1 << 16;
+/// A peer that leaves this much unread is not keeping to the exchange.
+const MAX_OUTBOX_BYTES: usize = 1 << 20;
 const MAX_NOTE_BYTES: usize = 4096;
 /// Opens a failing end's last line. It may interrupt the exchange anywhere.
 const FAREWELL: &[u8] = b"\xff\xfexroce-bench failed: ";
@@ -65,6 +67,10 @@ impl Channel {
     /// Moves what it can in both directions. Fails if the peer has said that it failed.
     pub fn pump(&mut self) -> Result<()> {
         self.flush();
+        ensure!(
+            self.outbox.len() <= MAX_OUTBOX_BYTES,
+            "the peer does not read what it is sent; check that it still runs"
+        );
         let mut buffer = [0; 1024];
         let had_bytes = self.inbox.len();
         while self.closed_at.is_none() && self.inbox.len() < INBOX_BYTES {
@@ -149,6 +155,13 @@ mod tests {
         let (mut near, mut far) = pair();
         far.send(&[b"abc", FAREWELL, b"one\n\x1b[2Jtwo\n"].concat());
         assert_eq!(near.pump().unwrap_err().to_string(), r"the peer failed: one\n\u{1b}[2Jtwo");
+    }
+
+    #[test]
+    fn a_peer_that_reads_nothing_is_given_up() {
+        let (mut near, _far) = pair();
+        near.send(&vec![0; 4 * MAX_OUTBOX_BYTES]);
+        assert!(near.pump().is_err());
     }
 
     #[test]

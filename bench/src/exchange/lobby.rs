@@ -65,9 +65,9 @@ impl Lobby {
         let doors =
             [self.listener.as_fd()].into_iter().chain(other).chain(silent.map(|(stream, ..)| stream.as_fd()));
         let mut doors: Vec<_> = doors.map(|door| PollFd::from_borrowed_fd(door, PollFlags::IN)).collect();
-        rustix::io::retry_on_intr(|| {
-            poll(&mut doors, (!self.waiting.is_empty() || deadline.is_some()).then_some(&INTERVAL))
-        })?;
+        let left = deadline.and_then(|it| it.saturating_duration_since(Instant::now()).try_into().ok());
+        let timeout = if self.waiting.is_empty() { left } else { Some(INTERVAL) };
+        rustix::io::retry_on_intr(|| poll(&mut doors, timeout.as_ref()))?;
 
         let mut is_full = self.waiting.len() >= ROOM;
         match self.listener.accept() {

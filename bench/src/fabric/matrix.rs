@@ -21,8 +21,10 @@ pub fn table(survey: &Survey) -> String {
         matrix(survey, "Median latency in us", 1, |pair| Some(pair.latency?.p50_us)),
         matrix(survey, "Packets lost in %", 3, |pair| Some(pair.loss?.percent)),
     ];
-    // The events are counted by device, which pairs that run at once may share.
-    if survey.pattern != Pattern::AllToAll {
+    // The events are counted by the requester's device, so they add up only if that served one pair at a time.
+    if survey.pattern == Pattern::Pairs
+        || survey.pattern == Pattern::Incast && !survey.test.starts_with("read")
+    {
         parts.push(format!("Packets lost in all: {loss}."));
     }
     let total = survey.pairs.iter().filter_map(|pair| pair.gbps).sum::<f64>();

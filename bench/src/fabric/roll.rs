@@ -1,5 +1,6 @@
 //! The servers of a fabric: finding out which are there, and having some of them test others from a common start.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -64,12 +65,35 @@ fn failure(error: Error) -> Done {
     Done { error: Some(error.to_string()), ..Done::default() }
 }
 
+/// Places each server's orders on a thread, and no more after one that failed, so that a dead host holds up no other.
+fn place(orders: &[(&Present, Order)], secret: &Secret) -> Vec<Progress> {
+    let mut by_server = BTreeMap::<_, Vec<_>>::new();
+    for (number, (server, order)) in orders.iter().enumerate() {
+        by_server.entry(server.welcome.identity).or_default().push((number, server, order));
+    }
+    let place_in_turn = |orders: Vec<(usize, &&Present, &Order)>| {
+        let mut error = None;
+        let place = |(number, server, order): (usize, &&Present, &Order)| {
+            if error.is_none() && !is_interrupted() {
+                match request(&server.place, Duration::ZERO, secret, Some(order.clone())) {
+                    Ok((line, _)) => return (number, Ok(line)),
+                    Err(first) => error = Some(first.to_string()),
+                }
+            }
+            (number, Err(Done { error: error.clone(), ..Done::default() }))
+        };
+        orders.into_iter().map(place).collect::<Vec<_>>()
+    };
+    let placed: BTreeMap<_, _> = std::thread::scope(|scope| {
+        let threads: Vec<_> = by_server.into_values().map(|it| scope.spawn(|| place_in_turn(it))).collect();
+        threads.into_iter().flat_map(join).collect()
+    });
+    placed.into_values().collect()
+}
+
 /// Has each server connect, starts them together, and returns when that was and what each found. The orders take `time`.
 pub fn run_together(orders: Vec<(&Present, Order)>, time: Duration, secret: &Secret) -> (Instant, Vec<Done>) {
-    let place = |(server, order): (&Present, _)| -> Progress {
-        request(&server.place, Duration::ZERO, secret, Some(order)).map(|(line, _)| line).map_err(failure)
-    };
-    let placed: Vec<_> = orders.into_iter().map(place).collect();
+    let placed = place(&orders, secret);
     let deadline = Instant::now() + READY_PATIENCE;
     let await_ready = |mut line: Line| match line.receive_by(deadline, is_interrupted).map_err(failure)? {
         Some(Reply::Ready) => Ok(line),

@@ -47,7 +47,9 @@ pub fn survey(terms: &Terms) -> Result<Survey> {
     let norms = loop {
         let Survey { hosts, pairs, .. } = &mut surveyor.survey;
         let norms = Norms::of(hosts, pairs, is_crowded, terms.demands);
-        pairs.iter_mut().for_each(|pair| pair.stands_out &= !norms.symptoms(pair).is_empty());
+        for pair in pairs {
+            pair.stands_out = pair.error.is_some() || pair.stands_out && !norms.symptoms(pair).is_empty();
+        }
         // A failure needs no second opinion, nor does loss on a pair that had the fabric to itself.
         let is_certain =
             |symptom: &Symptom| *symptom == Symptom::Failed || *symptom == Symptom::Lossy && !is_crowded;
@@ -134,8 +136,11 @@ impl<'a> Surveyor<'a> {
     fn measure_bandwidth(&mut self, places: &[usize], workload: Workload) {
         let is_crowded = self.terms.pattern != Pattern::Pairs;
         let groups = if is_crowded { vec![places.to_vec()] } else { self.turns(places) };
+        let largest = workload.message_sizes(usize::MAX).ok().and_then(|mut sizes| sizes.pop());
         self.measure(groups, workload, |pair, started, Done { rows, intervals, .. }| {
-            let Some(gbps) = rows.last().and_then(|row| row.gbps()) else { return };
+            // A pair that was stopped at a smaller size has no figure to set beside the others'.
+            let last = rows.last().filter(|row| Some(row.message_bytes) == largest);
+            let Some(gbps) = last.and_then(|row| row.gbps()) else { return };
             let one_way = |loss: Loss| {
                 let share = if workload.test.verb == Verb::Read { loss.inbound } else { loss.outbound };
                 share.map_or(loss, |share| loss.of(share))
@@ -202,7 +207,7 @@ impl<'a> Surveyor<'a> {
                 roll::run_together(group.iter().map(order).collect(), time, &self.terms.secret);
             for (&place, mut done) in group.iter().zip(found) {
                 let pair = &mut self.survey.pairs[place];
-                pair.error = done.error.take();
+                pair.error = pair.error.take().or(done.error.take());
                 keep(pair, (start - self.start).as_secs_f64(), done);
             }
             self.progress.inc(group.len() as u64);

@@ -59,13 +59,15 @@ pub struct Norms {
 
 impl Norms {
     pub fn of(hosts: &[Member], pairs: &[Pair], is_crowded: bool, demands: Demands) -> Self {
-        // Among few hosts a bad one has most of the pairs. So the usual is the best median that leaving one out gives.
+        // Among few hosts a bad one has most of the pairs, so the usual is the best that leaving one out gives. A slow
+        // trunk has most of them too, so where each pair ran alone it is what the best quarter of them reach.
+        let share = if is_crowded { 0.5 } else { 0.75 };
         let usual = |symptom: Symptom, sign: f64| {
             let without = |name: Option<&String>| {
                 let others = pairs
                     .iter()
                     .filter(|pair| name.is_none_or(|name| pair.from != *name && pair.to != *name));
-                median(others.filter_map(|pair| Some(sign * symptom.figure(pair)?)))
+                quantile(share, others.filter_map(|pair| Some(sign * symptom.figure(pair)?)))
             };
             let names = hosts.iter().map(|host| Some(&host.name)).chain([None]);
             names.filter_map(without).reduce(f64::max).map(|best| sign * best)
@@ -125,19 +127,27 @@ impl Norms {
                 && share >= if from == EVERY_HOST && to == from { 1.0 } else { HOST_SHARE }
             {
                 suspects.push(suspect(from, to, self.reason(&explained)));
-                unexplained.retain(|pair| !covers(pair));
+                let told = self.common(&explained);
+                let hides = |pair| [Failed, Lossy].iter().any(|it| self.has(pair, *it) && !told.contains(it));
+                unexplained.retain(|&pair| !covers(&pair) || hides(pair));
             }
         }
         suspects.extend(unexplained.iter().map(|pair| suspect(&pair.from, &pair.to, self.reason(&[pair]))));
         suspects
     }
 
+    fn common(&self, pairs: &[&Pair]) -> Vec<Symptom> {
+        let count = |symptom| pairs.iter().filter(|pair| self.has(pair, symptom)).count();
+        let commonest = Symptom::ALL.map(count).into_iter().max().unwrap_or(0);
+        Symptom::ALL.into_iter().filter(|&symptom| 2 * count(symptom) > commonest).collect()
+    }
+
     /// The symptoms that are common among some pairs, with their median figures.
     fn reason(&self, pairs: &[&Pair]) -> String {
         let having = |symptom| pairs.iter().filter(move |pair| self.has(pair, symptom));
-        let commonest = Symptom::ALL.map(|symptom| having(symptom).count()).into_iter().max().unwrap_or(0);
         let describe = |symptom: Symptom| {
-            let figure = median(having(symptom).filter_map(|pair| symptom.figure(pair))).unwrap_or_default();
+            let figure =
+                quantile(0.5, having(symptom).filter_map(|pair| symptom.figure(pair))).unwrap_or_default();
             Some(match symptom {
                 Failed => format!("fails: {}", having(symptom).find_map(|pair| pair.error.as_ref())?),
                 Lossy => format!("loses {figure:.3}% of its packets"),
@@ -152,16 +162,15 @@ impl Norms {
                 }
             })
         };
-        let common = Symptom::ALL.into_iter().filter(|&symptom| 2 * having(symptom).count() > commonest);
-        common.filter_map(describe).collect::<Vec<_>>().join(", and ")
+        self.common(pairs).into_iter().filter_map(describe).collect::<Vec<_>>().join(", and ")
     }
 }
 
-/// Of two in the middle it takes the greater.
-fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+/// The least value that more than `share` of them do not exceed.
+fn quantile(share: f64, values: impl Iterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
+    values.get((share * values.len() as f64) as usize).copied()
 }
 
 /// Jain's index: 1 if all get the same, and 1/n if one gets all.
@@ -231,6 +240,26 @@ mod tests {
             pair.gbps = pair.gbps.filter(|_| from != 'c' && to != 'c').or(Some(1.0))
         });
         assert_eq!(found, ["c>c is slow, at 1.00 Gb/s"]);
+    }
+
+    #[test]
+    fn a_slow_trunk_between_two_racks_does_not_become_the_norm() {
+        let found = verdict("abcxyz", |from, to, pair| {
+            pair.gbps = pair.gbps.filter(|_| (from < 'x') == (to < 'x')).or(Some(1.0))
+        });
+        assert_eq!((found.len(), &*found[0]), (18, "a>x is slow, at 1.00 Gb/s"));
+    }
+
+    #[test]
+    fn a_slow_host_hides_no_loss_on_one_of_its_links() {
+        let found = verdict("abcdef", |from, to, pair| {
+            pair.loss = lose(if (from, to) == ('b', 'e') { 500 } else { 0 });
+            pair.gbps = pair.gbps.filter(|_| to != 'e').or(Some(1.0));
+        });
+        assert_eq!(
+            found,
+            ["*>e is slow, at 1.00 Gb/s", "b>e loses 0.500% of its packets, and is slow, at 1.00 Gb/s"]
+        );
     }
 
     #[test]
