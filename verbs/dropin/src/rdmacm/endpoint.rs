@@ -19,7 +19,7 @@ impl CmId {
         &self,
         info: &sys::rdma_addrinfo,
         pd: *mut sys::ibv_pd,
-        shape: Option<&mut sys::ibv_qp_init_attr>,
+        mut shape: Option<&mut sys::ibv_qp_init_attr>,
     ) -> Result<()> {
         if self.is_kernels()
             && (![0, self.qp_type].contains(&(info.ai_qp_type as _)) || info.ai_connect_len != 0)
@@ -29,10 +29,9 @@ impl CmId {
             ));
         }
         let (id, (source, destination)) = (self.as_c(), info.addresses());
-        let shape = shape.map(|shape| {
+        if let Some(shape) = &mut shape {
             shape.qp_type = self.qp_type;
-            shape
-        });
+        }
         // SAFETY: the id is alive, and the addresses and the domain are the program's.
         unsafe {
             if info.is_passive() {

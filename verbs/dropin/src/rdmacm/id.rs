@@ -207,9 +207,8 @@ impl CmId {
             sys::RDMA_PS_IB | sys::RDMA_PS_IPOIB if twin::is_possible() => {
                 let published = Self::publish(Self::stand_in(), ps, channel, context)?;
                 // SAFETY: the program never saw this id.
-                let twin =
-                    published.make_twin().inspect_err(|_| _ = unsafe { Self::destroy(published.as_c()) })?;
-                published.hand_over(twin);
+                let destroy = || unsafe { Self::destroy(published.as_c()) };
+                published.hand_over(published.make_twin().inspect_err(|_| _ = destroy())?);
                 return Ok(published);
             }
             // rsocket tries it, to learn whether there is `AF_IB`.
