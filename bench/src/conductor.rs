@@ -35,10 +35,11 @@ static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// From now on Ctrl-C and `kill` only set a flag. A hangup is left as it was, so that `nohup` works.
 pub fn catch_interrupts() -> Result<()> {
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, INTERRUPTED.clone())?;
-    }
-    Ok(())
+    [SIGINT, SIGTERM].into_iter().try_for_each(catch)
+}
+
+pub fn catch(signal: i32) -> Result<()> {
+    Ok(signal_hook::flag::register(signal, INTERRUPTED.clone()).map(drop)?)
 }
 
 pub fn is_interrupted() -> bool {

@@ -50,19 +50,20 @@ pub fn survey(terms: &Terms) -> Result<Survey> {
         for pair in pairs {
             pair.stands_out = pair.error.is_some() || pair.stands_out && !norms.symptoms(pair).is_empty();
         }
-        // A failure needs no second opinion, nor does loss on a pair that had the fabric to itself.
-        let is_certain =
-            |symptom: &Symptom| *symptom == Symptom::Failed || *symptom == Symptom::Lossy && !is_crowded;
-        let doubtful = |kinds: &[Symptom]| {
+        // A failure needs no second opinion, nor does the bandwidth of a pair that had the fabric to itself and lost packets.
+        let doubtful = |kinds: &[Symptom], unless: Option<Symptom>| {
             surveyor.pairs_that(|pair| {
                 let symptoms = norms.symptoms(pair);
                 pair.stands_out
-                    && !symptoms.iter().any(is_certain)
+                    && !symptoms.iter().any(|&it| it == Symptom::Failed || Some(it) == unless)
                     && symptoms.iter().any(|it| kinds.contains(it))
             })
         };
-        let slow = doubtful(&[Symptom::Lossy, Symptom::Slow, Symptom::BelowDemand]);
-        let late = doubtful(&[Symptom::Late, Symptom::TailBeyondDemand]);
+        let slow = doubtful(
+            &[Symptom::Lossy, Symptom::Slow, Symptom::BelowDemand],
+            (!is_crowded).then_some(Symptom::Lossy),
+        );
+        let late = doubtful(&[Symptom::Late, Symptom::TailBeyondDemand], None);
         if slow.is_empty() && late.is_empty() || attempts.next().is_none() || is_interrupted() {
             break norms;
         }

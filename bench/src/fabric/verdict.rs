@@ -60,9 +60,9 @@ pub struct Norms {
 impl Norms {
     pub fn of(hosts: &[Member], pairs: &[Pair], is_crowded: bool, demands: Demands) -> Self {
         // Among few hosts a bad one has most of the pairs, so the usual is the best that leaving one out gives. A slow
-        // trunk has most of them too, so where each pair ran alone it is what the best quarter of them reach.
-        let share = if is_crowded { 0.5 } else { 0.75 };
+        // trunk has most of them too, so where each pair ran alone the usual bandwidth is what the best quarter reach.
         let usual = |symptom: Symptom, sign: f64| {
+            let share = if symptom == Slow && !is_crowded { 0.75 } else { 0.5 };
             let without = |name: Option<&String>| {
                 let others = pairs
                     .iter()
@@ -111,59 +111,62 @@ impl Norms {
         let is_up = |pair: &&Pair| suspects.iter().all(|down| down.from != pair.from && down.from != pair.to);
         let measured: Vec<_> =
             pairs.iter().filter(is_up).filter(|it| it.gbps.is_some() || it.error.is_some()).collect();
-        let mut unexplained: Vec<_> = measured.iter().copied().filter(|pair| pair.stands_out).collect();
+        let having =
+            |symptom| measured.iter().copied().filter(move |it| it.stands_out && self.has(it, symptom));
+        let mut unexplained = Symptom::ALL.map(|symptom| (symptom, having(symptom).collect::<Vec<_>>()));
 
         let names = || hosts.iter().map(|host| &*host.name);
         let places = [(EVERY_HOST, EVERY_HOST)].into_iter().chain(names().map(|name| (name, name)));
-        for (from, to) in places.chain(names().flat_map(|name| [(name, EVERY_HOST), (EVERY_HOST, name)])) {
-            let covers = |pair: &&Pair| match (from, to) {
-                (EVERY_HOST, EVERY_HOST) => true,
-                _ => pair.from == from || pair.to == to,
-            };
-            let covered = || measured.iter().copied().filter(covers);
-            let share = covered().filter(|pair| pair.stands_out).count() as f64 / covered().count() as f64;
-            let explained: Vec<_> = unexplained.iter().copied().filter(covers).collect();
-            if explained.len() >= 2
-                && share >= if from == EVERY_HOST && to == from { 1.0 } else { HOST_SHARE }
-            {
-                suspects.push(suspect(from, to, self.reason(&explained)));
-                let told = self.common(&explained);
-                let hides = |pair| [Failed, Lossy].iter().any(|it| self.has(pair, *it) && !told.contains(it));
-                unexplained.retain(|&pair| !covers(&pair) || hides(pair));
+        let mut blamed = Vec::new();
+        for place in places.chain(names().flat_map(|name| [(name, EVERY_HOST), (EVERY_HOST, name)])) {
+            let within = |pair: &&Pair| covers(place, pair);
+            let all = measured.iter().copied().filter(within).count() as f64;
+            let least = if place == (EVERY_HOST, EVERY_HOST) { all } else { HOST_SHARE * all };
+            let mut reasons = Vec::new();
+            for (symptom, pairs) in &mut unexplained {
+                let explained: Vec<_> = pairs.iter().copied().filter(within).collect();
+                if explained.len() >= 2 && having(*symptom).filter(within).count() as f64 >= least {
+                    reasons.extend(self.reason(*symptom, &explained));
+                    pairs.retain(|pair| !within(pair));
+                }
+            }
+            if !reasons.is_empty() {
+                suspects.push(suspect(place.0, place.1, reasons.join(", and ")));
+                blamed.push(place);
             }
         }
-        suspects.extend(unexplained.iter().map(|pair| suspect(&pair.from, &pair.to, self.reason(&[pair]))));
+        for &pair in &measured {
+            // A bad host's links are often slow or late as well, and that is no news.
+            let is_news =
+                |symptom| matches!(symptom, Failed | Lossy) || !blamed.iter().any(|&it| covers(it, pair));
+            let left = unexplained.iter().filter(|(symptom, pairs)| {
+                is_news(*symptom) && pairs.iter().any(|it| std::ptr::eq(*it, pair))
+            });
+            let reasons: Vec<_> = left.filter_map(|(symptom, _)| self.reason(*symptom, &[pair])).collect();
+            suspects
+                .extend((!reasons.is_empty()).then(|| suspect(&pair.from, &pair.to, reasons.join(", and "))));
+        }
         suspects
     }
 
-    fn common(&self, pairs: &[&Pair]) -> Vec<Symptom> {
-        let count = |symptom| pairs.iter().filter(|pair| self.has(pair, symptom)).count();
-        let commonest = Symptom::ALL.map(count).into_iter().max().unwrap_or(0);
-        Symptom::ALL.into_iter().filter(|&symptom| 2 * count(symptom) > commonest).collect()
+    /// A symptom of some pairs, with their median figure.
+    fn reason(&self, symptom: Symptom, pairs: &[&Pair]) -> Option<String> {
+        let figure = quantile(0.5, pairs.iter().filter_map(|pair| symptom.figure(pair))).unwrap_or_default();
+        Some(match symptom {
+            Failed => format!("fails: {}", pairs.first()?.error.as_ref()?),
+            Lossy => format!("loses {figure:.3}% of its packets"),
+            Slow => format!("is slow, at {figure:.2} Gb/s where {:.2} is usual", self.gbps?),
+            Late => format!("has a latency of {figure:.1} us where {:.1} is usual", self.p50_us?),
+            BelowDemand => format!("carries {figure:.2} Gb/s, below --limit_bw {}", self.demands.gbps?),
+            TailBeyondDemand => {
+                format!("has a 99th percentile of {figure:.1} us, above --max-p99 {}us", self.demands.p99_us?)
+            }
+        })
     }
+}
 
-    /// The symptoms that are common among some pairs, with their median figures.
-    fn reason(&self, pairs: &[&Pair]) -> String {
-        let having = |symptom| pairs.iter().filter(move |pair| self.has(pair, symptom));
-        let describe = |symptom: Symptom| {
-            let figure =
-                quantile(0.5, having(symptom).filter_map(|pair| symptom.figure(pair))).unwrap_or_default();
-            Some(match symptom {
-                Failed => format!("fails: {}", having(symptom).find_map(|pair| pair.error.as_ref())?),
-                Lossy => format!("loses {figure:.3}% of its packets"),
-                Slow => format!("is slow, at {figure:.2} Gb/s where {:.2} is usual", self.gbps?),
-                Late => format!("has a latency of {figure:.1} us where {:.1} is usual", self.p50_us?),
-                BelowDemand => format!("carries {figure:.2} Gb/s, below --limit_bw {}", self.demands.gbps?),
-                TailBeyondDemand => {
-                    format!(
-                        "has a 99th percentile of {figure:.1} us, above --max-p99 {}us",
-                        self.demands.p99_us?
-                    )
-                }
-            })
-        };
-        self.common(pairs).into_iter().filter_map(describe).collect::<Vec<_>>().join(", and ")
-    }
+fn covers((from, to): (&str, &str), pair: &Pair) -> bool {
+    (from, to) == (EVERY_HOST, EVERY_HOST) || pair.from == from || pair.to == to
 }
 
 /// The least value that more than `share` of them do not exceed.
@@ -256,10 +259,16 @@ mod tests {
             pair.loss = lose(if (from, to) == ('b', 'e') { 500 } else { 0 });
             pair.gbps = pair.gbps.filter(|_| to != 'e').or(Some(1.0));
         });
-        assert_eq!(
-            found,
-            ["*>e is slow, at 1.00 Gb/s", "b>e loses 0.500% of its packets, and is slow, at 1.00 Gb/s"]
-        );
+        assert_eq!(found, ["*>e is slow, at 1.00 Gb/s", "b>e loses 0.500% of its packets"]);
+    }
+
+    #[test]
+    fn links_with_different_faults_do_not_add_up_to_a_host() {
+        let found = verdict("abc", |from, to, pair| {
+            pair.loss = lose(if from == 'b' { 500 } else { 0 });
+            pair.gbps = pair.gbps.filter(|_| (from, to) != ('c', 'a')).or(Some(1.0));
+        });
+        assert_eq!(found, ["b>* loses 0.500% of its packets", "c>a is slow, at 1.00 Gb/s"]);
     }
 
     #[test]

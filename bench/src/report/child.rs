@@ -5,30 +5,19 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use crate::conductor::is_interrupted;
 use crate::error::{Error, Result, ensure};
 
 /// What a program may take to start and stop, beyond the time that it was asked to run.
 pub const GRACE: Duration = Duration::from_secs(30);
 
-static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
-
-pub fn catch_interrupts() -> Result<()> {
-    for signal in [SIGHUP, SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, INTERRUPTED.clone())?;
-    }
-    Ok(())
-}
-
 pub fn check_interrupt() -> Result<()> {
-    ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted; the rows measured so far are written");
+    ensure!(!is_interrupted(), "interrupted; the rows measured so far are written");
     Ok(())
 }
 

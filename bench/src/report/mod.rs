@@ -22,6 +22,8 @@ mod wording;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use signal_hook::consts::SIGHUP;
+
 use self::peer::Peer;
 use self::plots::Plots;
 use self::results::{Report, Runs, Verdict};
@@ -29,6 +31,7 @@ use self::rows::Row;
 pub use self::rows::figure_of;
 use self::runner::Runner;
 use self::tools::Tools;
+use crate::conductor;
 use crate::error::{Result, ensure};
 use crate::{html, output};
 
@@ -89,7 +92,9 @@ pub fn run(options: &Options) -> Result<()> {
     report.peer = peer.as_mut().map(|peer| peer.introduce(&report.host)).transpose()?;
     report.is_server = peer.is_some() && options.server.is_none();
     let mut runner = Runner { tools, seconds, peer };
-    child::catch_interrupts()?;
+    conductor::catch_interrupts()?;
+    // It may have namespaces to delete.
+    conductor::catch(SIGHUP)?;
 
     for round in 1..=options.rounds {
         for (index, row) in rows.iter().enumerate() {
