@@ -63,7 +63,8 @@ impl Keys {
     }
 
     /// Checks an access to a region, and leaves the copy to a process on this host. The offer stands for as long as
-    /// the key, its pages and any `stamp` do. A window can end without a trace here, so none gets one.
+    /// the key, its pages and any `stamp` do. A window can end without a trace here, so none gets one. Nor
+    /// does a region that is paged on demand, since only a copy tells whether its pages are there.
     pub fn offer(
         &self,
         domain: Domain,
@@ -72,7 +73,7 @@ impl Keys {
         needed: Access,
         stamp: Option<&Stamp>,
     ) -> Option<Offer> {
-        let region = self.regions.get(&at.key)?;
+        let region = self.regions.get(&at.key).filter(|region| !region.is_on_demand)?;
         // Read ahead of the check, so that a withdrawal fails either that or the pull.
         let witnesses = [region.backing.stamp.witness(), stamp.map(Stamp::witness).unwrap_or_default()];
         let address =

@@ -288,6 +288,7 @@ impl CompletionQueue {
 impl Drop for Inner {
     fn drop(&mut self) {
         if !self.device.is_inherited() {
+            self.device.adapter.moderator.forget(&self.queue);
             self.device.events.forget(self.quota.serial);
             self.channel.iter().for_each(|channel| channel.events.forget(self.quota.serial));
         }

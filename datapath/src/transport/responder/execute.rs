@@ -94,7 +94,7 @@ impl Executor {
         Ok(())
     }
 
-    fn drop_destroyed_receive(&mut self) {
+    pub fn drop_destroyed_receive(&mut self) {
         self.holds_receive &= !self.xrc_srq.as_ref().is_some_and(|srq| srq.is_destroyed());
     }
 

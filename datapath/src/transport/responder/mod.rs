@@ -370,6 +370,7 @@ impl Responder {
             Nak::RemoteAccess => (Status::LocalAccess, Event::AccessViolation),
             _ => (Status::RemoteInvalidRequest, Event::InvalidRequest),
         };
+        self.executor.drop_destroyed_receive();
         // An error that a receive can report raises no event (IBA 9.9.3.1.3).
         if self.executor.holds_receive() {
             self.executor.fail_receive(endpoint, refusal.receive.unwrap_or(status), Some(Arc::clone(&fault)));

@@ -2,7 +2,7 @@
 //! first such queue, so that the workers' loop has no part in it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::thread::{JoinHandle, Thread};
 
 use xroce_datapath::queue::CompletionQueue;
@@ -48,20 +48,18 @@ impl Period {
 
 #[derive(Default)]
 struct Timers {
-    queues: Mutex<Vec<(Weak<CompletionQueue>, Arc<Period>)>>,
+    queues: Mutex<Vec<(Arc<CompletionQueue>, Arc<Period>)>>,
     is_stopping: AtomicBool,
 }
 
 impl Timers {
     fn run(&self) {
         while !self.is_stopping.load(Ordering::Acquire) {
-            let (now, mut next) = (Instant::now(), Instant::NEVER);
-            self.queues.lock().retain(|(queue, period)| {
-                queue.upgrade().inspect(|queue| next = next.min(period.look(now, queue))).is_some()
-            });
-            match next {
+            let now = Instant::now();
+            let next = self.queues.lock().iter().map(|(queue, period)| period.look(now, queue)).min();
+            match next.unwrap_or(Instant::NEVER) {
                 Instant::NEVER => std::thread::park(),
-                _ => std::thread::park_timeout((next - now).into()),
+                next => std::thread::park_timeout((next - now).into()),
             }
         }
     }
@@ -87,11 +85,14 @@ impl Moderator {
             }
         };
         if period.keeper.set(keeper.thread().clone()).is_ok() {
-            let mut queues = self.timers.queues.lock();
-            queues.retain(|(queue, _)| queue.strong_count() != 0);
-            queues.push((Arc::downgrade(queue), Arc::clone(period)));
+            self.timers.queues.lock().push((Arc::clone(queue), Arc::clone(period)));
         }
         Ok(())
+    }
+
+    /// No notice of the queue is released once this has returned.
+    pub fn forget(&self, queue: &Arc<CompletionQueue>) {
+        self.timers.queues.lock().retain(|(kept, _)| !Arc::ptr_eq(kept, queue));
     }
 }
 

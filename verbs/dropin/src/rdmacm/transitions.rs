@@ -113,7 +113,7 @@ const WAY_UP: [sys::ibv_qp_state; 3] = [sys::IBV_QPS_INIT, sys::IBV_QPS_RTR, sys
 
 /// What the peer may ask of a queue pair. Its regions decide the rest.
 fn rights(responder_resources: u8) -> u32 {
-    let fetching = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_ATOMIC;
+    let fetching = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_ATOMIC | sys::IBV_ACCESS_FLUSH_GLOBAL;
     sys::IBV_ACCESS_REMOTE_WRITE | if responder_resources == 0 { 0 } else { fetching }
 }
 

@@ -292,7 +292,8 @@ static void check_read(struct rdma_cm_id *reader, struct rdma_cm_id *owner, bool
 	struct ibv_qp_attr attr;
 	struct ibv_wc completion;
 	OK(ibv_query_qp(owner->qp, &attr, IBV_QP_ACCESS_FLAGS, &(struct ibv_qp_init_attr){ 0 }));
-	EQUAL(attr.qp_access_flags, granted ? REMOTE_RIGHTS : IBV_ACCESS_REMOTE_WRITE);
+	/* Older headers have no name for IBV_ACCESS_FLUSH_GLOBAL. */
+	EQUAL(attr.qp_access_flags, granted ? REMOTE_RIGHTS | 1 << 8 : IBV_ACCESS_REMOTE_WRITE);
 	struct ibv_mr *source = rdma_reg_read(owner, &word, 8), *target = rdma_reg_msgs(reader, &copy, 8);
 	word = 7, copy = 0;
 	OK(rdma_post_read(reader, NULL, &copy, 8, target, IBV_SEND_SIGNALED, (uintptr_t)&word, source->rkey));
