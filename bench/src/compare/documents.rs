@@ -79,6 +79,9 @@ struct Test {
     connection: String,
     queue_pairs: u64,
     bidirectional: bool,
+    /// In 0.1.0 only its verified messages tell.
+    #[serde(default)]
+    verify: bool,
     error: Option<String>,
     results: Vec<Size>,
 }
@@ -96,9 +99,10 @@ struct Size {
 
 impl Test {
     fn list(self, figures: &mut Figures) -> String {
-        let Self { test, connection, queue_pairs, bidirectional, error, results } = self;
+        let Self { test, connection, queue_pairs, bidirectional, verify, error, results } = self;
         let both_ways = if bidirectional { " -b" } else { "" };
-        let verified = if results.iter().any(|size| size.verified_messages > 0) { " --verify" } else { "" };
+        let verified =
+            if verify || results.iter().any(|size| size.verified_messages > 0) { " --verify" } else { "" };
         for Size { bytes, gbps, latency, loss, .. } in results {
             let place = format!("-s {}", size(bytes));
             figures.add_rate(&place, gbps.map(once));

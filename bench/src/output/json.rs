@@ -31,6 +31,7 @@ struct Document<'a> {
     queue_pairs: usize,
     threads: usize,
     bidirectional: bool,
+    verify: bool,
     rdma_cm: bool,
     results: Vec<Entry>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -90,6 +91,7 @@ pub fn document(
         queue_pairs: setup.workload.queue_pairs,
         threads: setup.workload.threads,
         bidirectional: setup.workload.bidirectional,
+        verify: setup.workload.verify,
         rdma_cm: setup.workload.managed,
         results: rows.iter().map(entry).collect(),
         intervals: intervals.iter().map(timed_entry).collect(),

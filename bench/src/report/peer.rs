@@ -64,7 +64,8 @@ impl Peer {
             let run = || parse(&client.word(name).spawn()?.finish(seconds)?);
             let outcome = ready.and(able).and_then(|()| Ok(run()?));
             self.send(&outcome)?;
-            return outcome;
+            let ended: std::result::Result<(), Miss> = self.receive(0.0)?;
+            return ended.and(outcome);
         }
         let started = able.and_then(|()| {
             let mut child = server.spawn()?;
@@ -72,9 +73,12 @@ impl Peer {
             Ok(child)
         });
         self.send(&started.as_ref().map(drop))?;
-        let sample = self.receive::<Outcome>(seconds)??;
-        started?.finish(0.0)?;
-        Ok(sample)
+        let outcome = self.receive::<Outcome>(seconds)?;
+        // Both hosts must take a run for failed, or they would skip different ones in the next round.
+        let ended =
+            if outcome.is_ok() { started.and_then(|child| Ok(child.finish(0.0).map(drop)?)) } else { Ok(()) };
+        self.send(&ended)?;
+        ended.and(outcome)
     }
 
     fn send(&mut self, message: &impl Serialize) -> Result<()> {
