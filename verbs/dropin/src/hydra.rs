@@ -1,8 +1,8 @@
 //! Has MPICH's launcher, Hydra, start its proxy on each other host through `xroce run`.
 //!
-//! Hydra gives every rank this host's `LD_PRELOAD` and `LD_LIBRARY_PATH`, which may name a directory in `/tmp`. On
-//! another host that is missing, and anybody could make it. `xroce run` makes it there, or refuses another user's. Hydra
-//! has no setting for such a prefix, so it goes into the arguments of ssh, or whatever else is to start the proxy.
+//! Hydra gives every rank this host's `LD_PRELOAD` and `LD_LIBRARY_PATH`, which may name a directory that
+//! another host has yet to make. `xroce run` makes it there, or refuses another user's.
+//! Hydra has no setting for such a prefix, so it goes into the arguments of ssh, or whatever else is to start the proxy.
 
 use std::ffi::{CStr, CString, c_char, c_int};
 

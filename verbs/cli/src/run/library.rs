@@ -59,13 +59,14 @@ pub fn find(chosen: Option<&Path>) -> Result<PathBuf, Error> {
 
 /// Gives the loader a file with these bytes.
 fn unpack(bytes: &[u8]) -> Result<PathBuf, Error> {
-    let directory = own_directory(bytes)?;
-    if statvfs(&directory).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::NOEXEC)) {
-        return Err(Error::NoExec(directory));
-    }
-    let library = directory.join(FILE);
-    keep_file(&library, bytes).map_err(|error| Error::Scratch(directory, error))?;
-    Ok(library)
+    in_own_directory(bytes, |directory| {
+        if statvfs(&directory).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::NOEXEC)) {
+            return Err(Error::NoExec(directory));
+        }
+        let library = directory.join(FILE);
+        keep_file(&library, bytes).map_err(|error| Error::Scratch(directory, error))?;
+        Ok(library)
+    })
 }
 
 /// A concurrent run finds the whole file or none.
@@ -85,14 +86,36 @@ pub fn link_directory(library: &Path) -> Result<PathBuf, Error> {
     if let Some(home) = library.parent().filter(|home| is_spellable(home) && has_links(home, library)) {
         return Ok(home.to_owned());
     }
-    let directory = own_directory(library)?;
-    make_links(&directory, library).map_err(|error| Error::Scratch(directory.clone(), error))?;
-    Ok(directory)
+    in_own_directory(library, |directory| {
+        make_links(&directory, library).map_err(|error| Error::Scratch(directory.clone(), error))?;
+        Ok(directory)
+    })
+}
+
+/// A cache comes first. Launchers hand the directory's name to other hosts, where anybody could make it in `/tmp`.
+fn in_own_directory(
+    purpose: impl Hash,
+    fill: impl Fn(PathBuf) -> Result<PathBuf, Error>,
+) -> Result<PathBuf, Error> {
+    let attempt = |base| own_directory(base, &purpose).and_then(&fill);
+    let cached = cache_directory().and_then(|cache| attempt(cache.join("xroce")).ok());
+    cached.map_or_else(|| attempt(scratch_directory().join(format!("xroce-links-{}", outer_uid()))), Ok)
+}
+
+/// Root's is not in its home, which a server that drops its privileges could not read.
+fn cache_directory() -> Option<PathBuf> {
+    if geteuid().is_root() {
+        return Some("/var/cache".into());
+    }
+    let is_ours = |home: &PathBuf| {
+        home.is_absolute() && fs::metadata(home).is_ok_and(|it| it.uid() == geteuid().as_raw())
+    };
+    let cache = std::env::home_dir().filter(is_ours)?.join(".cache");
+    unless_present(DirBuilder::new().mode(0o700).create(&cache)).ok().map(|()| cache)
 }
 
 /// Each `purpose` has its own, whose files never change, so concurrent runs need no lock.
-fn own_directory(purpose: impl Hash) -> Result<PathBuf, Error> {
-    let base = scratch_directory().join(format!("xroce-links-{}", outer_uid()));
+fn own_directory(base: PathBuf, purpose: impl Hash) -> Result<PathBuf, Error> {
     if !is_spellable(&base) {
         return Err(Error::Unspellable(base));
     }

@@ -43,7 +43,12 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     let missing = settings().filter(|name| env::var_os(name).is_none());
     let forwarded = missing.filter_map(|name| Some((name, env::var_os(format!("{FORWARDED}{name}"))?)));
     let xroce = env::current_exe().unwrap_or_else(|_| "xroce".into());
-    let error = Command::new(&xroce).args(["run", "--"]).args(&arguments.command).envs(forwarded).exec();
+    let (program, rest) = arguments.command.split_first().expect("clap requires a program");
+    // Open MPI also finds a bare name in the working directory, and hands it on bare.
+    let is_in_path =
+        env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|it| it.join(program).is_file());
+    let program = Path::new(if is_in_path { "" } else { "." }).join(program);
+    let error = Command::new(&xroce).args(["run", "--"]).arg(program).args(rest).envs(forwarded).exec();
     Err(Error::Program(xroce.into(), error))
 }
 
@@ -61,7 +66,7 @@ pub(super) fn prepare(command: &mut Command, library: Option<&Path>) {
     // Hydra forwards the whole environment to the ranks. Its proxy needs only what leads to the same links.
     let assign = |name| Some(format!("{name}={} ", plain(&value(name)?)?));
     let assignments: String =
-        ["TMPDIR", DEVICES.variable, LIBRARY.variable].into_iter().filter_map(assign).collect();
+        ["HOME", "TMPDIR", DEVICES.variable, LIBRARY.variable].into_iter().filter_map(assign).collect();
     let xroce = env::current_exe().unwrap_or_default();
     let xroce = plain(xroce.as_os_str()).unwrap_or("xroce");
     command.envs(copies).env(HYDRA_AGENT, format!("env {assignments}{xroce} run --"));

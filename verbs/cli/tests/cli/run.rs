@@ -101,8 +101,24 @@ fn a_missing_library_comes_with_the_way_to_get_it() {
 
 #[test]
 fn a_link_directory_that_others_can_write_to_is_refused() {
-    let scratch = TempDir::new().unwrap();
-    let attempt = || finish(run_script(XROCE, "true").env("TMPDIR", scratch.path()));
+    require!();
+    let [root, scratch, home] = [(); 3].map(|()| TempDir::new().unwrap());
+    fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
+    let xroce = install(XROCE, &root, "xroce");
+    install(library(), &root, "libxroce_dropin.so");
+    for directory in [&scratch, &home] {
+        std::os::unix::fs::chown(directory, Some(65534), None).unwrap();
+    }
+    let attempt_from = |home: &std::path::Path| {
+        finish(
+            run_script(&xroce, "echo $LD_PRELOAD").uid(65534).env("TMPDIR", scratch.path()).env("HOME", home),
+        )
+    };
+    // On no host can another user make this one first.
+    let cache = home.path().join(".cache/xroce");
+    assert!(attempt_from(home.path()).succeeded().stdout.starts_with(cache.to_str().unwrap()));
+
+    let attempt = || attempt_from("/nonexistent".as_ref());
     attempt().succeeded();
     let made = fs::read_dir(&scratch).unwrap().next().unwrap().unwrap().path();
     fs::set_permissions(made, Permissions::from_mode(0o777)).unwrap();

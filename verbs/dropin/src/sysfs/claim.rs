@@ -113,9 +113,10 @@ pub(super) fn is_subsystem(name: &OsStr) -> bool {
 
 /// The end of a path in any process's shadow, which is the path that it stands for.
 pub(super) fn within_shadow(path: &[u8]) -> Option<&[u8]> {
-    let shadow = path.windows(SHADOW_PREFIX.len()).position(|it| it == SHADOW_PREFIX.as_bytes())?;
-    let start = path[shadow..].iter().position(|&byte| byte == b'/')?;
-    Some(&path[shadow + start..])
+    let shadow = path.windows(SHADOW_PREFIX.len()).rposition(|it| it == SHADOW_PREFIX.as_bytes())?;
+    let rest = path.get(shadow + SHADOW_PREFIX.len() + "XXXXXX".len()..)?;
+    let top = rest.strip_prefix(b"/")?.split(|&byte| byte == b'/').next()?;
+    (path[..shadow].ends_with(b"/") && matches!(top, b"sys" | b"dev")).then_some(rest)
 }
 
 /// Shows `look` the kernel's name for a descriptor, or for the working directory.
