@@ -1,7 +1,7 @@
 //! Who is at the other end of a socket, by the kernel's word.
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::{fmt, fs, io};
@@ -32,6 +32,12 @@ impl Credentials {
         Ok(Self { process, user: is_real.then_some(user) })
     }
 
+    /// The name of its program, unless it has ended or is outside our PID namespace. It is not escaped.
+    pub fn command(&self) -> Option<String> {
+        let command = fs::read(format!("/proc/{}/comm", self.process)).ok()?;
+        Some(String::from_utf8_lossy(command.trim_ascii_end()).into_owned())
+    }
+
     /// Its user, for messages.
     pub fn owner(&self) -> String {
         self.user.map_or("a user from outside this user namespace".to_owned(), |user| format!("user {user}"))
@@ -51,6 +57,18 @@ impl fmt::Display for Credentials {
 pub fn overflow_uid() -> u32 {
     let setting = fs::read_to_string("/proc/sys/kernel/overflowuid").ok();
     setting.and_then(|uid| uid.trim().parse().ok()).unwrap_or(USUAL_OVERFLOW_UID)
+}
+
+/// The name of a user who has one. It is not escaped.
+pub fn user_name(user: u32) -> Option<String> {
+    let mut strings = vec![0; 16 << 10];
+    let (mut entry, mut found) = (MaybeUninit::uninit(), std::ptr::null_mut());
+    // SAFETY: every pointer is to live memory of the stated size, and `found` ends null or at `entry`, whose name is
+    // a C string in `strings`.
+    unsafe {
+        libc::getpwuid_r(user, entry.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &raw mut found);
+        found.as_ref().map(|entry| CStr::from_ptr(entry.pw_name).to_string_lossy().into_owned())
+    }
 }
 
 /// As the first user namespace does, and a kernel that has no others.

@@ -16,6 +16,7 @@ use xroce_datapath::time::{self, Nanos};
 use xroce_datapath::wire::{Qpn, block_of};
 use xroce_netdev::LinkState;
 
+use crate::credentials::Credentials;
 use crate::diagnostics;
 use crate::directory::{BLOCKS, BindMode, Blocks, ServicePort};
 use crate::error::{Error, Result};
@@ -23,6 +24,7 @@ use crate::exchange::Exchange;
 use crate::local::Settings;
 use crate::mad::MadPrefix;
 use crate::message::Interest;
+use crate::outage::Outage;
 use crate::service::{Reach, Service};
 use crate::sorting::find_manager;
 use crate::switch::SwitchControl;
@@ -48,6 +50,8 @@ pub struct Share {
 pub struct ShareHandle {
     /// The device's engine.
     pub engine: Arc<Engine>,
+    /// Whether its owner has gone.
+    pub outage: Outage,
     switch: SwitchControl,
     exchange: Arc<Exchange>,
     service: Mutex<Service>,
@@ -77,6 +81,7 @@ impl Share {
     fn new(service: Service) -> Self {
         let handle = Arc::new(ShareHandle {
             engine: Arc::clone(&service.local.engine),
+            outage: Outage::default(),
             switch: service.local.switch.clone(),
             exchange: Arc::clone(&service.local.exchange),
             service: Mutex::new(service),
@@ -102,6 +107,11 @@ impl ShareHandle {
     /// The way to the network, or the last that there was. `None` on the loopback interface.
     pub fn reach(&self) -> Option<Reach> {
         self.service.lock().reach()
+    }
+
+    /// Each member with its block, if this process is the owner.
+    pub fn members(&self) -> Option<Vec<(u8, Credentials)>> {
+        self.service.lock().members()
     }
 
     /// The frames that the queues can send in place, if they are this process's own.
@@ -253,6 +263,7 @@ impl ShareHandle {
         while !self.stopping.load(Ordering::SeqCst) {
             self.turn(None);
             let mut service = self.service.lock();
+            self.outage.set(service.outage());
             let in_reach = service.is_in_reach();
             let setback = service.setback.take_if(|_| !in_reach);
             // The port's lock comes before the service's.

@@ -49,7 +49,7 @@ impl Interest {
 }
 
 /// Why an owner says no.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) enum Objection {
     PortInUse,
     Busy(String),

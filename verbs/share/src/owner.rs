@@ -14,11 +14,13 @@ use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::wire::Gid;
 
 use crate::admission::{check_application, check_block, check_user};
+use crate::credentials::Credentials;
 use crate::diagnostics;
 use crate::directory::Blocks;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ledger::Denial;
 use crate::local::Local;
+use crate::log::{Event, Visitor};
 use crate::message::{Application, End, Interest, IpcMessage, Objection};
 use crate::serving::Serving;
 use crate::socket::{self, Connection, Listener, Lobby, Ready, Watched};
@@ -43,6 +45,7 @@ pub(crate) struct Owner {
 
 struct Member {
     connection: Connection,
+    visitor: Visitor,
     /// The memory of each of its lanes, which a server frees when it goes.
     lanes: Vec<OwnedFd>,
     /// A server has these in its ledger instead.
@@ -107,10 +110,10 @@ impl Owner {
             self.hear(local, block, Rivals::HearFirst);
         }
         self.sort_deferred(local);
-        for mut connection in self.listener.accept(ready) {
+        for connection in self.listener.accept(ready) {
             match check_user(local, &connection) {
                 Ok(_) => self.lobby.enter(connection),
-                Err(objection) => connection.send(&IpcMessage::Refusal(objection)),
+                Err(objection) => self.refuse(connection, objection),
             }
         }
         // Lanes take long to make, so a user gets one process admitted in a turn.
@@ -134,14 +137,33 @@ impl Owner {
                 Some(serving) if serving.defers(user) => continue,
                 _ => {}
             }
+            // Once it is admitted it may soon be gone, with its name.
+            let visitor = Visitor::new(connection.peer);
             match self.admit(local, &mut connection, user, application) {
                 Ok((block, lanes)) => {
-                    self.members.insert(block, Member { connection, lanes, groups: HashSet::new() });
+                    self.log(&visitor, Event::Joined);
+                    self.members.insert(block, Member { connection, visitor, lanes, groups: HashSet::new() });
                 }
-                Err(objection) => connection.send(&IpcMessage::Refusal(objection)),
+                Err(objection) => self.refuse(connection, objection),
             }
         }
         None
+    }
+
+    /// Each member, with its block.
+    pub fn members(&self) -> Vec<(u8, Credentials)> {
+        self.members.iter().map(|(&block, member)| (block, member.connection.peer)).collect()
+    }
+
+    fn log(&self, visitor: &Visitor, event: Event) {
+        if let Some(serving) = &self.serving {
+            serving.log.note(visitor.clone(), event);
+        }
+    }
+
+    fn refuse(&self, mut connection: Connection, objection: Objection) {
+        self.log(&Visitor::new(connection.peer), Event::Refused(Error::from(objection.clone()).to_string()));
+        connection.send(&IpcMessage::Refusal(objection));
     }
 
     fn sort_deferred(&mut self, local: &Local) {
@@ -214,7 +236,8 @@ impl Owner {
     }
 
     fn dismiss(&mut self, local: &Local, block: u8) {
-        let Some(Member { connection, lanes, .. }) = self.members.remove(&block) else { return };
+        let Some(Member { connection, visitor, lanes, .. }) = self.members.remove(&block) else { return };
+        self.log(&visitor, Event::Left { said_goodbye: connection.leaving });
         local.switch.remove_member(block);
         self.sort_deferred(local);
         if let Some(serving) = &mut self.serving {
@@ -252,6 +275,8 @@ impl Owner {
             let total = totals.entry(user).or_default();
             *total += backlog;
             if *total > MAX_BACKLOG {
+                let reason = "it leaves the server's messages unread; if it is stopped, continue it";
+                self.log(&self.members[&block].visitor, Event::Refused(reason.to_owned()));
                 self.dismiss(local, block);
             }
         }

@@ -4,6 +4,8 @@
 //! |---|---|---|
 //! | `server` | 0660, of the group | The server's socket, so the kernel keeps everyone else out |
 //! | `group` | 0644 | The group's name, for telling them why |
+//! | `process` | 0644 | The server's process ID, for telling them who |
+//! | `knock` | 0666 | The socket where they call, only so that the server can log it |
 //! | `BLOCK.claims` | 0600 | A member's [claims](crate::claim_file) |
 //! | `BLOCK.KEY` | 0666 | The socket where its peers call. Only its user's processes are told the key |
 //!
@@ -15,6 +17,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use crate::credentials::{Group, ROOT};
 use crate::directory::Blocks;
 use crate::error::{Error, Result};
@@ -24,7 +28,11 @@ const RUN: &str = "/run";
 const TOP: &str = "/run/xroce";
 const SERVER: &str = "server";
 const GROUP: &str = "group";
+const PROCESS: &str = "process";
+const KNOCK: &str = "knock";
 const CLAIMS: &str = "claims";
+/// How long a process that knocks stays for the server to read its name.
+const KNOCK_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 /// An interface's directory, which need not exist.
 #[derive(Clone)]
@@ -56,9 +64,29 @@ impl RunDirectory {
         socket::is_bound(&self.0.join(SERVER))
     }
 
+    /// The same for a user outside the group, who cannot tell a live server's socket from a dead one's.
+    pub fn takes_knocks(&self) -> bool {
+        socket::is_bound(&self.0.join(KNOCK))
+    }
+
+    /// Lets the server know that its socket has kept this process out.
+    pub fn knock(&self) {
+        if let Ok(Some(server)) = Connection::dial(self.0.join(KNOCK).as_path()) {
+            let _ = poll(&mut [PollFd::new(&server, PollFlags::IN)], Some(&KNOCK_TIME));
+        }
+    }
+
+    pub fn group(&self) -> String {
+        fs::read_to_string(self.0.join(GROUP)).unwrap_or_default()
+    }
+
+    pub fn process(&self) -> Option<u32> {
+        fs::read_to_string(self.0.join(PROCESS)).ok()?.parse().ok()
+    }
+
     /// What to tell a user whom the server's socket keeps out.
     pub fn exclusion(&self, interface: impl std::fmt::Display, user: u32) -> Error {
-        let group = fs::read_to_string(self.0.join(GROUP)).unwrap_or_default();
+        let group = self.group();
         Error::Denied(format!(
             "`xroce serve` admits only group {group} to {interface}, and user {user} is not in it; \
              add the user with `sudo usermod -aG {group} USER`, and log in again"
@@ -97,11 +125,8 @@ impl RunDirectory {
         lock.lock()?;
         remove_abandoned();
         make_directory(&self.0, 0o711)?;
-        let group_file = self.0.join(GROUP);
-        let mut options = File::options();
-        let mut name = options.create(true).write(true).truncate(true).mode(0o600).open(&group_file)?;
-        io::Write::write_all(&mut name, group.to_string().as_bytes())?;
-        name.set_permissions(Permissions::from_mode(0o644))?;
+        self.publish(GROUP, &group.to_string())?;
+        self.publish(PROCESS, &std::process::id().to_string())?;
         let socket = self.bind(&self.0.join(SERVER), |path| {
             fs::set_permissions(path, Permissions::from_mode(0o660))?;
             std::os::unix::fs::chown(path, None, Some(group.id))
@@ -110,11 +135,27 @@ impl RunDirectory {
         Listener::on(socket)
     }
 
+    fn publish(&self, name: &str, text: &str) -> io::Result<()> {
+        let mut options = File::options();
+        let mut file = options.create(true).write(true).truncate(true).mode(0o600).open(self.0.join(name))?;
+        io::Write::write_all(&mut file, text.as_bytes())?;
+        file.set_permissions(Permissions::from_mode(0o644))
+    }
+
+    /// Where those who are kept out [knock](Self::knock).
+    pub fn listen_for_knocks(&self) -> io::Result<Listener> {
+        let socket = self.bind_for_all(&self.0.join(KNOCK))?;
+        socket::refuse_descriptors(&socket);
+        Listener::on(socket)
+    }
+
     /// The socket for a new member, which does the listening.
     pub fn bind_block(&self, block: u8, key: u64) -> io::Result<Descriptor> {
-        self.bind(&self.block_socket(block, key), |path| {
-            fs::set_permissions(path, Permissions::from_mode(0o666))
-        })
+        self.bind_for_all(&self.block_socket(block, key))
+    }
+
+    fn bind_for_all(&self, path: &Path) -> io::Result<Descriptor> {
+        self.bind(path, |path| fs::set_permissions(path, Permissions::from_mode(0o666)))
     }
 
     /// Anyone can see the name that a socket was bound to, so that is never the one that it ends up with.

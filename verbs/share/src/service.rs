@@ -16,7 +16,7 @@ use xroce_datapath::port::xsk::{self, XskError};
 use xroce_netdev::LinkState;
 
 use crate::claims::Claims;
-use crate::credentials::ROOT;
+use crate::credentials::{Credentials, ROOT};
 use crate::directory::{BLOCKS, Blocks, SERVER_BLOCK};
 use crate::enrolment::enrol;
 use crate::error::{Error, Result};
@@ -75,6 +75,8 @@ pub(crate) struct Service {
     left_server_at: Option<Instant>,
     /// False after an attempt has failed, since each may restart the NIC.
     may_own: bool,
+    /// Whether it has told a server that it was kept out, which once is enough for.
+    has_knocked: bool,
     cores: Vec<Descriptor>,
 }
 
@@ -139,6 +141,7 @@ impl Service {
             cut_off_at: Instant::now(),
             left_server_at: None,
             may_own: true,
+            has_knocked: false,
             cores,
         })
     }
@@ -160,6 +163,22 @@ impl Service {
 
     pub fn is_in_reach(&self) -> bool {
         self.is_settled() || self.cut_off_at.elapsed() < GRACE
+    }
+
+    /// Why nobody carries its frames, if nobody does.
+    pub fn outage(&self) -> Option<String> {
+        let name = self.local.name();
+        (!self.is_settled()).then(|| match self.local.is_served() {
+            true => format!("`xroce serve {name}` has ended; start it again"),
+            false => {
+                format!("the process that owned {name} has ended; share it with `sudo xroce serve {name}`")
+            }
+        })
+    }
+
+    /// `None` unless it is the owner.
+    pub fn members(&self) -> Option<Vec<(u8, Credentials)>> {
+        if let Role::Owner(owner) = &self.role { Some(owner.members()) } else { None }
     }
 
     pub fn reach(&self) -> Option<Reach> {
@@ -376,6 +395,9 @@ impl Service {
         {
             let name = self.local.name();
             if is_excluded {
+                if !std::mem::replace(&mut self.has_knocked, true) {
+                    directory.knock();
+                }
                 return Err(directory.exclusion(name, self.local.user).into());
             }
             let udp = if self.local.backend == Backend::Udp { "" } else { "; or use `--backend udp`" };

@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::heard::Heard;
 use crate::ledger::Ledger;
 use crate::local::Local;
+use crate::log::Log;
 use crate::message::{IpcMessage, Objection};
 use crate::run_directory::RunDirectory;
 use crate::socket::Connection;
@@ -30,6 +31,7 @@ const LATEST_LOOK: Duration = Duration::from_millis(256);
 pub(crate) struct Serving {
     pub ledger: Ledger,
     pub heard: Heard,
+    pub log: Log,
     /// The blocks that are no member's just now, and whether each said goodbye.
     absent: HashMap<u8, bool>,
     next_look: (Instant, Duration),
@@ -44,11 +46,13 @@ pub(crate) struct Serving {
 
 impl Serving {
     pub fn new(local: &Local, directory: RunDirectory, expected: Blocks) -> Result<Self> {
+        let log = Log::start(local, directory.listen_for_knocks()?)?;
         let (ledger, now) = (Ledger::open(local, directory)?, Instant::now());
         Ok(Self {
             absent: ledger.blocks().map(|block| (block, false)).collect(),
             ledger,
             heard: Heard::default(),
+            log,
             next_look: (now, FIRST_LOOK),
             expected: (expected, now + TAKEOVER_TIMEOUT),
             acks: HashMap::new(),
