@@ -207,6 +207,10 @@ pub const OF_COMMANDS: &[Setting] = &[DEVICES, LIBRARY, GROUP];
 #[doc(hidden)]
 pub const HYDRA_AGENT: &str = "HYDRA_XROCE_AGENT";
 
+/// Nor is this: the sockets of each `xroce run` that has stayed as a parent of the process, separated by colons.
+#[doc(hidden)]
+pub const PARENTS: &str = "_XROCE_PARENTS";
+
 /// UCX rates TCP on the same interface as highly as xroce, and would put long messages that way. The capital letter
 /// tells this value from a user's.
 #[doc(hidden)]

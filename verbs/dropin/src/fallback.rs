@@ -141,12 +141,17 @@ unsafe extern "C" {
 static AT_LOAD: extern "C" fn() = {
     extern "C" fn at_load() {
         // SAFETY: the library is never unloaded, so the handler stays valid.
-        unsafe { on_exit(judge, std::ptr::null_mut()) };
+        unsafe { on_exit(at_exit, std::ptr::null_mut()) };
     }
     at_load
 };
 
-extern "C" fn judge(status: c_int, _: *mut c_void) {
+extern "C" fn at_exit(status: c_int, _: *mut c_void) {
+    crate::run::conclude();
+    judge(status);
+}
+
+fn judge(status: c_int) {
     if status != 0 || !USED_TCP.holds() || USED_RDMA.holds() || system::is_admitted() {
         return;
     }

@@ -20,6 +20,7 @@ mod last_thread;
 mod per_process;
 mod process;
 mod rdmacm;
+mod run;
 mod sysfs;
 mod ucx;
 

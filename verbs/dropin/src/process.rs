@@ -64,7 +64,8 @@ pub(crate) fn open(index: usize) -> Result<Device> {
         return Ok(device);
     }
     let config = Config::from_env()?;
-    let open_device = || lsan::lasting(|| Device::open(&interfaces()[index], &config));
+    let report = |device: &Device| crate::run::report(device, &device_name(index));
+    let open_device = || lsan::lasting(|| Device::open(&interfaces()[index], &config).inspect(report));
     let device = affinity::unpinned(&config.cores, open_device)?;
     open.push((index, device.clone()));
     last_thread::note_threads();

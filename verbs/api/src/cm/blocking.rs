@@ -105,7 +105,7 @@ impl Request {
         let patience = if sent.is_ok() { PATIENCE } else { Duration::ZERO };
         match connection.channel.wait(deadline(Some(patience))) {
             Some((_, Event::Established)) => Ok(connection),
-            Some((_, Event::Failed(Failure::NoAnswer { .. }))) | None => {
+            Some((_, Event::Failed(Failure::NoAnswer { outage: None, .. }))) | None => {
                 sent?;
                 let message = format!("{peer} asked to connect, but its program has not confirmed in time");
                 Err(Error::new(ErrorKind::TimedOut, message).into())

@@ -37,6 +37,8 @@ pub enum Failure {
     NoAnswer {
         /// Who was asked.
         peer: SocketAddr,
+        /// Why nothing could reach it, if the cause is on this host: the interface's owner had gone.
+        outage: Option<String>,
     },
     /// Something failed on this side, or on the way to the peer's host.
     Other(Error),
@@ -54,7 +56,8 @@ impl fmt::Display for Failure {
                 };
                 write!(f, "no datagram service at {peer}: {cause} (status {})", status.0)
             }
-            Self::NoAnswer { peer } => write!(
+            Self::NoAnswer { peer, outage: Some(outage) } => write!(f, "cannot reach {peer}, since {outage}"),
+            Self::NoAnswer { peer, outage: None } => write!(
                 f,
                 "the connection manager at {peer} does not answer; check that an RDMA program is running there, \
                  and that the network passes RoCE (UDP port 4791)"

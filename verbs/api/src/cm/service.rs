@@ -283,7 +283,7 @@ impl Core {
             return inbox.post(Event::Requested(requested, offer));
         }
         let Some(Owner { inbox, peer, on_end }) = self.owners.get_mut(&id) else { return };
-        let peer = *peer;
+        let (peer, adapter) = (*peer, &self.mailbox.device().adapter);
         let event = match notice {
             Notice::Requested { .. } => return,
             Notice::Replied(offer) => Event::Accepted(offer),
@@ -291,7 +291,9 @@ impl Core {
             Notice::Rejected { reason, private_data } => {
                 Event::Failed(Failure::Rejected { peer, reason, private_data })
             }
-            Notice::TimedOut => Event::Failed(Failure::NoAnswer { peer }),
+            Notice::TimedOut => {
+                Event::Failed(Failure::NoAnswer { peer, outage: adapter.link.outage().cause() })
+            }
             Notice::Disconnected => Event::Disconnected,
             Notice::Drained => Event::TimewaitOver,
             Notice::Found { queue_pair, qkey, private_data } => {
@@ -301,6 +303,9 @@ impl Core {
                 Event::Failed(Failure::NotFound { peer, status, private_data })
             }
         };
+        if let Event::Failed(failure) = &event {
+            adapter.history.note_failure(failure);
+        }
         if let Some(on_end) = on_end.take_if(|_| matches!(event, Event::Disconnected | Event::Failed(_))) {
             on_end();
         }

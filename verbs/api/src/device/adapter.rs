@@ -23,7 +23,8 @@ pub(crate) struct Adapter {
     /// First, so that its threads have ended before the rest goes.
     pub link: Link,
     /// Only a device on a network interface has one.
-    _inspection: Option<inspect::Server>,
+    pub inspection: Option<inspect::Server>,
+    pub history: Arc<inspect::History>,
     pub port: Arc<PortState>,
     pub engine: Arc<Engine>,
     pub frames: Arc<FramePool>,
@@ -67,13 +68,16 @@ impl Adapter {
             None => claim_memory("the frame pool", config.frame_pool_bytes as usize)
                 .map(|_memory| FramePool::on_heap(config.pool_chunks()))?,
         };
-        let _inspection = (!matches!(link, Link::Memory(_)))
-            .then(|| inspect::Server::start(link.state().ifindex, &engine).map_err(Explain::explain))
-            .transpose()?;
+        let inspect = |share| {
+            let (engine, port, share) = (Arc::clone(&engine), Arc::clone(&port), Arc::clone(share));
+            inspect::Server::start(link.state().ifindex, inspect::Subject { engine, port, share })
+        };
+        let inspection = link.share().map(inspect).transpose().map_err(Explain::explain)?;
         let ((keys, groups), quotas) = (Default::default(), Arc::new(Quotas::new(engine.workers())));
         Ok(Arc::new(Self {
             link,
-            _inspection,
+            inspection,
+            history: Arc::default(),
             port,
             engine,
             frames,

@@ -8,7 +8,7 @@ use xroce_datapath::netdev::{Mac, NextHop};
 use xroce_datapath::port::xsk::Netdev;
 use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
 use xroce_netdev::{Flow, Interface, LinkState, LocalAddress, Route};
-use xroce_share::{Group, Settings, Share, ShareHandle};
+use xroce_share::{Group, Outage, Settings, Share, ShareHandle};
 
 use super::limits::{claim_memory, engine_bytes};
 use crate::error::Explain;
@@ -121,6 +121,11 @@ impl Link {
             Self::Network { share, .. } => Some(&share.handle),
             Self::Memory(_) => None,
         }
+    }
+
+    /// Whether its owner has gone. A link in memory has none to lose.
+    pub fn outage(&self) -> Outage {
+        self.share().map(|share| share.outage.clone()).unwrap_or_default()
     }
 
     /// The blocks of processes on this host that have gone. A link in memory never has any.

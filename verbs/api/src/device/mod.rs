@@ -16,8 +16,9 @@ use std::time::Duration;
 
 use xroce_datapath::counters::Counters;
 use xroce_datapath::engine::Engine;
-use xroce_datapath::queue::{Notice, Observer};
+use xroce_datapath::queue::{Cause, Fault, Notice, Observer};
 use xroce_netdev::Interface;
+use xroce_share::Outage;
 
 pub(crate) use self::adapter::Adapter;
 pub use self::gids::{GidEntry, RoceVersion};
@@ -25,6 +26,7 @@ pub use self::limits::Limits;
 pub(crate) use self::limits::{QuotaGuard, Resource, claim_memory, engine_bytes, work_queue_bytes};
 pub(crate) use self::link::Link;
 pub(crate) use self::moderator::Period;
+pub(crate) use self::port::PortState;
 pub use self::port::PortStatus;
 pub use self::report::PathReport;
 use crate::error::Explain;
@@ -172,17 +174,31 @@ impl Device {
         also: impl Fn(&Notice) + Send + Sync + 'static,
     ) -> Observer {
         let (events, owner) = (Arc::clone(&self.events), quota.serial);
+        let (history, outage) = (Arc::clone(&self.adapter.history), self.adapter.link.outage());
         Arc::new(move |notice| {
             also(&notice);
             match notice {
                 Notice::Event(event) => events.post(owner, AsyncEvent { event, source }),
                 // Any stranger can fail a receive of queue pair 1, and the application has no part in it.
                 Notice::Fault(fault) if fault.queue_pair == crate::Qpn::MANAGEMENT => {}
-                Notice::Fault(fault) => diagnostics::say(fault),
+                Notice::Fault(fault) => {
+                    let excuse = excuse(&fault, &outage);
+                    let line: &dyn std::fmt::Display = excuse.as_ref().map_or(&fault, |excuse| excuse);
+                    history.note_failure(line);
+                    diagnostics::say(line);
+                }
                 Notice::Completion | Notice::Held => {}
             }
         })
     }
+}
+
+/// What to say in place of a peer's silence, when it is this device that is cut off.
+fn excuse(Fault { queue_pair, cause }: &Fault, outage: &Outage) -> Option<String> {
+    let Cause::NoAnswer { peer, path, .. } = cause else { return None };
+    let outage = outage.cause()?;
+    let proviso = if path.local { " if that is another user's" } else { "" };
+    Some(format!("QP {queue_pair}: cannot reach QP {peer} at {path}{proviso}, since {outage}"))
 }
 
 /// Whether two handles are to one device.

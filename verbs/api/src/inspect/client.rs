@@ -14,7 +14,7 @@ use xroce_datapath::descriptors;
 use xroce_datapath::link::Tap;
 use xroce_share::Credentials;
 
-use super::protocol::{self, Refusal, Reply, Request};
+use super::protocol::{self, MAX_SNAPSHOT_BYTES, Refusal, Reply, Request};
 use super::running::connect;
 use super::{CapturedFrame, RunningDevice, Snapshot};
 use crate::error::Explain;
@@ -22,8 +22,6 @@ use crate::{Error, ErrorKind, Result};
 
 /// For the whole exchange, from connecting to the end of the reply.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
-/// Room for the most queue pairs that a device can have.
-const MAX_REPLY_BYTES: u64 = 64 << 20;
 const READ_BUFFER_BYTES: usize = 128 << 10;
 /// How long a capture sleeps on an empty ring. Workers never wake it, which would cost them.
 const CAPTURE_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
@@ -83,7 +81,7 @@ impl RunningDevice {
     }
 
     fn read_reply(&self, reader: &mut BufReader<TimedStream>) -> Result<Reply> {
-        match protocol::read_line(reader, MAX_REPLY_BYTES).map_err(|error| self.failed(&error))? {
+        match protocol::read_line(reader, MAX_SNAPSHOT_BYTES).map_err(|error| self.failed(&error))? {
             Reply::Refused(refusal) => Err(self.refused(refusal)),
             reply => Ok(reply),
         }

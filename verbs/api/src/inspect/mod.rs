@@ -4,10 +4,15 @@
 //! seen only within its network namespace, and is gone with its process. Anyone may learn who
 //! holds which interface. All else is for the process's own user, root and the owner of its container,
 //! which both ends check.
+//!
+//! A program may be over before any tool has found it. So the devices of a run can also call its [parent].
 
 mod client;
+mod history;
 mod name;
+pub mod parent;
 mod protocol;
+mod reporter;
 mod running;
 mod server;
 mod snapshot;
@@ -15,6 +20,10 @@ mod snapshot;
 pub use xroce_datapath::link::CapturedFrame;
 
 pub use self::client::{Capture, CaptureStop};
+pub use self::history::Failures;
+pub(crate) use self::history::History;
+pub use self::reporter::{Reporter, report_failure};
 pub use self::running::{RunningDevice, running_devices};
 pub(crate) use self::server::Server;
-pub use self::snapshot::{Counts, QueuePairSnapshot, Snapshot, WorkerSnapshot};
+pub(crate) use self::snapshot::Subject;
+pub use self::snapshot::{Counts, MemberSnapshot, PortSnapshot, QueuePairSnapshot, Snapshot, WorkerSnapshot};

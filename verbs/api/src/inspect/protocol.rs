@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
 
+/// Room for the most queue pairs that a device can have.
+pub(super) const MAX_SNAPSHOT_BYTES: u64 = 64 << 20;
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Request {

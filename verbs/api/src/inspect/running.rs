@@ -52,8 +52,7 @@ impl RunningDevice {
 
     /// The name of its program, unless the process is outside the caller's PID namespace.
     pub fn command(&self) -> Option<String> {
-        let command = std::fs::read(format!("/proc/{}/comm", self.pid()?.as_raw_nonzero())).ok()?;
-        Some(String::from_utf8_lossy(command.trim_ascii_end()).into_owned())
+        self.listener.command()
     }
 
     /// Whether the caller is root, the device's own user or the owner of its container, as it must be to look inside.
@@ -85,11 +84,13 @@ pub fn running_devices() -> Result<Vec<RunningDevice>> {
 
 /// Waits for room in the listener's backlog, if it has the `patience`.
 pub(super) fn connect(name: Name, patience: Option<Duration>) -> io::Result<UnixStream> {
-    let socket =
-        rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    let stream = UnixStream::from(socket);
+    let stream = stream_socket()?;
     stream.set_nonblocking(patience.is_none())?;
     stream.set_write_timeout(patience)?;
     rustix::net::connect(&stream, &SocketAddrUnix::new_abstract_name(name.to_string().as_bytes())?)?;
     Ok(stream)
+}
+
+pub(super) fn stream_socket() -> io::Result<UnixStream> {
+    Ok(rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?.into())
 }

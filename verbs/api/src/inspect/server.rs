@@ -12,14 +12,13 @@ use std::thread::{JoinHandle, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use xroce_datapath::engine::Engine;
 use xroce_datapath::fork::{self, NotInherited};
 use xroce_datapath::link::Tap;
 use xroce_datapath::reserve::{Claim, start_thread};
 use xroce_datapath::{descriptors, thread};
 use xroce_share::{Credentials, ROOT, refuse_descriptors};
 
-use super::Snapshot;
+use super::Subject;
 use super::name::Name;
 use super::protocol::{self, Refusal, Reply, Request};
 
@@ -42,15 +41,15 @@ pub(crate) struct Server {
 
 struct Shared {
     listener: NotInherited<UnixListener>,
-    engine: Arc<Engine>,
-    user_id: u32,
+    subject: Subject,
+    name: Name,
     capturing: AtomicBool,
     closing_since: OnceLock<Instant>,
     waker: thread::Waker,
 }
 
 impl Server {
-    pub fn start(interface_index: u32, engine: &Arc<Engine>) -> io::Result<Self> {
+    pub fn start(interface_index: u32, subject: Subject) -> io::Result<Self> {
         let name = Name::new(interface_index);
         let forks = fork::postpone();
         let listener = NotInherited::new(UnixListener::bind_addr(&name.address()?)?);
@@ -59,8 +58,8 @@ impl Server {
         refuse_descriptors(&listener);
         let shared = Arc::new(Shared {
             listener,
-            engine: Arc::clone(engine),
-            user_id: name.user_id,
+            subject,
+            name,
             capturing: AtomicBool::new(false),
             closing_since: OnceLock::new(),
             waker: thread::Waker::new()?,
@@ -68,6 +67,23 @@ impl Server {
         let for_thread = Arc::clone(&shared);
         let thread = thread::spawn("xroce-inspect".into(), move || for_thread.listen())?;
         Ok(Self { shared, thread: Some(thread) })
+    }
+
+    pub(super) fn subject(&self) -> &Subject {
+        &self.shared.subject
+    }
+
+    pub(super) fn serial(&self) -> u32 {
+        self.shared.name.serial
+    }
+
+    /// Returns false if there is a capture already.
+    pub(super) fn start_capture(&self, tap: Tap) -> bool {
+        self.shared.start_capture(tap)
+    }
+
+    pub(super) fn stop_capture(&self) {
+        self.shared.stop_capture();
     }
 }
 
@@ -130,26 +146,26 @@ impl Shared {
 
     fn admits(&self, stream: &UnixStream) -> bool {
         Credentials::of(stream.as_fd())
-            .is_ok_and(|peer| [Some(ROOT), Some(self.user_id)].contains(&peer.user))
+            .is_ok_and(|peer| [Some(ROOT), Some(self.name.user_id)].contains(&peer.user))
     }
 
     fn serve(&self, stream: &UnixStream) -> io::Result<()> {
         let client = Client { stream, shared: self, deadline: Instant::now() + EXCHANGE_TIME };
         let reply = match protocol::read_line(BufReader::new(client), MAX_REQUEST_BYTES) {
             Ok(Request::Snapshot) => {
-                let queue_pairs = self.engine.with_each_queue_pair(|_, _| ()).len();
+                let queue_pairs = self.subject.engine.with_each_queue_pair(|_, _| ()).len();
                 if let Ok(_memory) = Claim::new(queue_pairs * SNAPSHOT_BYTES) {
-                    return protocol::write_line(client, &Reply::Snapshot(Snapshot::take(&self.engine)));
+                    return protocol::write_line(client, &Reply::Snapshot(self.subject.snapshot()));
                 }
                 Reply::Refused(Refusal::Exhausted)
             }
             Ok(Request::CaptureInto { kept_bytes }) => {
                 match client.ask_for_ring()?.and_then(|memory| Tap::map(&memory, kept_bytes.into()).ok()) {
                     None => Reply::Refused(Refusal::Exhausted),
-                    Some(_) if self.capturing.swap(true, Ordering::Acquire) => {
-                        Reply::Refused(Refusal::AlreadyCaptured)
-                    }
-                    Some(tap) => return self.capture(client, tap),
+                    Some(tap) => match self.start_capture(tap) {
+                        true => return self.capture(client),
+                        false => Reply::Refused(Refusal::AlreadyCaptured),
+                    },
                 }
             }
             Err(_) => Reply::Refused(Refusal::UnknownRequest),
@@ -158,15 +174,26 @@ impl Shared {
     }
 
     /// Runs until the client shuts its side, or the device closes and with that shuts its listener.
-    fn capture(&self, client: Client<'_>, tap: Tap) -> io::Result<()> {
-        self.engine.set_tap(Some(Arc::new(tap)));
+    fn capture(&self, client: Client<'_>) -> io::Result<()> {
         let mut ends =
             [PollFd::new(client.stream, PollFlags::IN), PollFd::new(&self.listener, PollFlags::HUP)];
         let outcome = protocol::write_line(client, &Reply::Capturing)
             .and_then(|()| Ok(rustix::io::retry_on_intr(|| poll(&mut ends, None))?));
-        self.engine.set_tap(None);
-        self.capturing.store(false, Ordering::Release);
+        self.stop_capture();
         outcome.map(drop)
+    }
+
+    fn start_capture(&self, tap: Tap) -> bool {
+        let is_free = !self.capturing.swap(true, Ordering::Acquire);
+        if is_free {
+            self.subject.engine.set_tap(Some(Arc::new(tap)));
+        }
+        is_free
+    }
+
+    fn stop_capture(&self) {
+        self.subject.engine.set_tap(None);
+        self.capturing.store(false, Ordering::Release);
     }
 }
 

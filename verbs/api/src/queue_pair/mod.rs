@@ -329,6 +329,7 @@ impl Drop for Inner {
         for &group in self.groups.lock().iter() {
             device.adapter.detach(group, self.number).unwrap_or_else(crate::diagnostics::say);
         }
+        device.adapter.history.note_last_state(device.engine(), self.number);
         device.engine().destroy_queue_pair(self.number);
         device.adapter.link.share().inspect(|share| share.disconnect(self.number));
         if self.options.purges_on_drop {
