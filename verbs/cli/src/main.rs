@@ -41,14 +41,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let command = Arguments::parse().command;
+    let words = run::line::flag_interface(Arguments::command(), std::env::args_os().collect());
+    let command = Arguments::parse_from(words).command;
     if !matches!(&command, Command::Run(run) if run.is_quiet()) && !xroce::diagnostics::is_silenced() {
         xroce::settings::unknown_variables().for_each(|line| eprintln!("xroce: {line}"));
     }
     match command {
         Command::Run(arguments) => {
-            let Err(error) = run::execute(&arguments);
-            tool::fail(&error, error.exit_status())
+            run::execute(&arguments).unwrap_or_else(|error| tool::fail(&error, error.exit_status()))
         }
         Command::Rank(arguments) => {
             let Err(error) = run::mpi::execute(&arguments);

@@ -12,8 +12,6 @@ use pcap_file::pcapng::{PcapNgBlock, PcapNgWriter};
 use pcap_file::{DataLink, Endianness, PcapError};
 use xroce::inspect::CapturedFrame;
 
-use crate::tool::Holder;
-
 const BUFFER_BYTES: usize = 256 << 10;
 /// `if_tsresol`, as a negative power of ten.
 const NANOSECONDS: u8 = 9;
@@ -24,22 +22,25 @@ const OUTBOUND: u32 = 2;
 pub struct CaptureFile(PcapNgWriter<BufWriter<Box<dyn Write>>>);
 
 impl CaptureFile {
-    pub fn new(out: Box<dyn Write>, devices: &[Holder], kept_bytes: u16) -> io::Result<Self> {
+    pub fn new(out: Box<dyn Write>) -> io::Result<Self> {
         let out = BufWriter::with_capacity(BUFFER_BYTES, out);
-        let mut file = Self(PcapNgWriter::with_endianness(out, Endianness::Little).map_err(to_io)?);
-        for device in devices {
-            let options = vec![
-                InterfaceDescriptionOption::IfName(device.interface.as_str().into()),
-                InterfaceDescriptionOption::IfDescription(device.process().into()),
-                InterfaceDescriptionOption::IfTsResol(NANOSECONDS),
-            ];
-            file.add(InterfaceDescriptionBlock {
-                linktype: DataLink::ETHERNET,
-                snaplen: kept_bytes.into(),
-                options,
-            })?;
-        }
-        Ok(file)
+        PcapNgWriter::with_endianness(out, Endianness::Little).map(Self).map_err(to_io)
+    }
+
+    /// Returns the device's number. They count from 0.
+    pub fn add_device(&mut self, interface: &str, process: &str, kept_bytes: u16) -> io::Result<u32> {
+        let number = self.0.interfaces().len() as u32;
+        let options = vec![
+            InterfaceDescriptionOption::IfName(interface.into()),
+            InterfaceDescriptionOption::IfDescription(process.into()),
+            InterfaceDescriptionOption::IfTsResol(NANOSECONDS),
+        ];
+        self.add(InterfaceDescriptionBlock {
+            linktype: DataLink::ETHERNET,
+            snaplen: kept_bytes.into(),
+            options,
+        })?;
+        Ok(number)
     }
 
     pub fn add_frame(&mut self, device: u32, frame: &CapturedFrame) -> io::Result<()> {

@@ -4,7 +4,10 @@
 //! to the device's ring, which counts the frames that it misses.
 
 mod file;
+mod recorder;
 
+use std::fmt;
+use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -19,6 +22,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use xroce::inspect::{Capture, CaptureStop, CapturedFrame};
 
 use self::file::CaptureFile;
+pub use self::recorder::{Recorder, Rings};
 use crate::tool::{self, Error, Holder, Result, Selection};
 
 const QUEUED_FRAMES: usize = 1024;
@@ -62,9 +66,15 @@ fn snap_length(text: &str) -> Result<u16> {
 }
 
 #[derive(Default, Serialize)]
-struct Summary {
+pub struct Summary {
     captured_frames: u64,
-    missed_frames: u64,
+    pub missed_frames: u64,
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} frames captured, {} missed", self.captured_frames, self.missed_frames)
+    }
 }
 
 /// From the reader of the device with this index.
@@ -88,8 +98,14 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
         |holder: Holder| holder.running.capture(arguments.kept_bytes).map(|capture| (holder, capture));
     let started = tool::keep_working(holders.into_iter().map(start), |error| eprintln!("xroce: {error}"))?;
     let (holders, captures): (Vec<_>, Vec<_>) = started.into_iter().unzip();
-    let out = if to_stdout { Box::new(io::stdout()) } else { create(&arguments.file)? };
-    let mut file = CaptureFile::new(out, &holders, arguments.kept_bytes)?;
+    let path = &arguments.file;
+    let refusal = |error| Error::Other(format!("cannot create {path:?}: {error}; name another file"));
+    let out: Box<dyn Write> =
+        if to_stdout { Box::new(io::stdout()) } else { Box::new(create(path).map_err(refusal)?) };
+    let mut file = CaptureFile::new(out)?;
+    for holder in &holders {
+        file.add_device(&holder.interface, &holder.process(), arguments.kept_bytes)?;
+    }
     let interrupted = catch_signals()?;
     for Holder { interface, pid, .. } in &holders {
         eprintln!("xroce: capturing process {pid} on {}", interface.escape_debug());
@@ -106,19 +122,15 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     if arguments.json {
         tool::print_json(&summary)?;
     } else {
-        let Summary { captured_frames, missed_frames } = summary;
-        let advice = if missed_frames == 0 { "" } else { "; `-s 128` makes room for more" };
-        eprintln!("xroce: {captured_frames} frames captured, {missed_frames} missed{advice}");
+        let advice = if summary.missed_frames == 0 { "" } else { "; `-s 128` makes room for more" };
+        eprintln!("xroce: {summary}{advice}");
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// A capture holds an application's data and keys, so a new file is for its owner alone.
-fn create(path: &Path) -> Result<Box<dyn Write>> {
-    match std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path) {
-        Ok(file) => Ok(Box::new(file)),
-        Err(error) => Err(Error::Other(format!("cannot create {path:?}: {error}; name another file"))),
-    }
+pub fn create(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
 /// The first signal ends the capture in good order, and a second ends the process.

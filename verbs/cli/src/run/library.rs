@@ -145,7 +145,7 @@ fn has_links(directory: &Path, library: &Path) -> bool {
 }
 
 /// Absolute, since the program may change its directory before it starts another.
-fn scratch_directory() -> PathBuf {
+pub fn scratch_directory() -> PathBuf {
     std::env::temp_dir().canonicalize().unwrap_or_else(|_| "/tmp".into())
 }
 

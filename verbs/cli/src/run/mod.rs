@@ -1,28 +1,33 @@
-//! `xroce run`: puts the drop-in library in front of the system's, and becomes the program.
+//! `xroce run`: puts the drop-in library in front of the system's, and becomes the program or its [parent].
 //!
 //! Everything that the library needs travels in the environment, so the program's children have it too.
 
 mod library;
+pub mod line;
 pub mod mpi;
+mod parent;
 mod settings;
 mod system;
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
 
 use xroce::settings::{DEVICES, LIBRARY, NamedDevice};
 use xroce::{Config, Device, diagnostics};
 
 use crate::tool;
 
+/// The status of a failure that is not the program's.
+const FAILED_ITSELF: u8 = 125;
+
 /// Run a libibverbs or librdmacm program on xroce
 #[derive(clap::Args)]
-#[command(after_help = "Example: xroce run -d eth0 -- ib_write_bw")]
+#[command(after_help = "Example: xroce run -d eth0 -- ib_write_bw\n\n\
+                        The interface may also stand alone, as in `xroce run eth0 -- ib_write_bw`.")]
 pub struct Arguments {
     #[arg(long = DEVICES.flag, value_name = DEVICES.value_name, env = DEVICES.variable, help = DEVICES.help())]
     #[arg(short = 'd', required = true, value_delimiter = ',')]
@@ -41,6 +46,9 @@ pub struct Arguments {
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+
+    #[command(flatten)]
+    parent: parent::Options,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -57,6 +65,16 @@ pub enum Error {
     Library(#[from] library::Error),
     #[error("cannot run {0:?}: {1}")]
     Program(OsString, io::Error),
+    #[error("cannot create {0:?}: {1}; name another file")]
+    Create(PathBuf, io::Error),
+    #[error("--capture and --stats name the same file; give each its own")]
+    SameFile,
+    #[error(
+        "cannot make a socket for the run in {0:?}: {1}; set TMPDIR to a directory that you can write to"
+    )]
+    Socket(PathBuf, io::Error),
+    #[error("cannot start a thread to follow the run: {0}; raise `ulimit -u`")]
+    Parent(io::Error),
 }
 
 impl Error {
@@ -65,7 +83,7 @@ impl Error {
         match self {
             Self::Program(_, error) if error.kind() == ErrorKind::NotFound => 127,
             Self::Program(..) => 126,
-            _ => 125,
+            _ => FAILED_ITSELF,
         }
     }
 }
@@ -76,8 +94,8 @@ impl Arguments {
     }
 }
 
-/// Returns only if the program could not be started.
-pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
+/// Unless it stays as a parent, it returns only if the program could not be started.
+pub fn execute(arguments: &Arguments) -> Result<ExitCode, Error> {
     let quiet = arguments.is_quiet() || diagnostics::is_silenced();
     let devices = NamedDevice::parse_list(&arguments.devices.join(","), &arguments.names)?;
     let variables = arguments.settings.variables();
@@ -106,6 +124,9 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
         // Otherwise a thread that spins on its memory keeps xroce's from ever running.
         .env("VALGRIND_OPTS", valgrind_options());
     mpi::prepare(&mut command, library);
+    if arguments.parent.need_parent(variables) {
+        return parent::supervise(command, &arguments.parent);
+    }
     Err(Error::Program(program.clone(), command.exec()))
 }
 

@@ -19,6 +19,7 @@ mod nics;
 mod old_kernel;
 mod one_host;
 mod package;
+mod parent;
 mod questions;
 mod run;
 mod rxe;
