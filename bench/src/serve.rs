@@ -37,7 +37,11 @@ const START_PATIENCE: Duration = Duration::from_secs(28);
 pub struct Options {
     /// The network interface
     #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "IFACE")]
-    interface: String,
+    #[arg(required_unless_present = "lone_interface")]
+    interface: Option<String>,
+    /// The same, without the flag
+    #[arg(value_name = "IFACE", conflicts_with = "interface")]
+    lone_interface: Option<String>,
     /// The TCP port on which clients come
     #[arg(short, long, default_value_t = 18515, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
@@ -72,12 +76,13 @@ pub struct Terms {
 
 impl Options {
     pub fn check(self) -> Result<Terms> {
+        let interface = self.interface.or(self.lone_interface).expect("clap requires one");
         ensure!(
             self.device.zero_copy.is_none(),
             "clients would compete for the frames; leave out --zero-copy"
         );
         let plan = Plan {
-            place: Place::Network { interface: self.interface.clone(), server: None, port: self.port },
+            place: Place::Network { interface: interface.clone(), server: None, port: self.port },
             cpus: self.cpus.unwrap_or_default(),
             workload: None,
             tuning: self.tuning.check()?,
@@ -88,7 +93,7 @@ impl Options {
             secret: self.token_file.as_deref().map(Secret::read).transpose()?,
             may_meet_over_rdma: false,
         };
-        let Self { interface, port, max_time, .. } = self;
+        let Self { port, max_time, .. } = self;
         Ok(Terms { plan, interface, port, max_clients: self.max_clients.into(), max_time })
     }
 }

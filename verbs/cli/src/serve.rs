@@ -8,7 +8,7 @@ use xroce::settings::{CPUS, GROUP, WORKERS};
 use xroce::{Config, Server};
 use xroce_share::privileges::{self, CapabilitySet};
 
-use crate::tool;
+use crate::tool::{self, InterfaceName};
 
 const USUAL_GROUP: &str = "rdma";
 /// The status of a server that has run, and should be started again at once.
@@ -18,10 +18,10 @@ const EX_TEMPFAIL: u8 = 75;
 #[derive(clap::Args)]
 #[command(after_help = "Example: sudo xroce serve eth0 --group rdma --cpus 2,3\n\n\
                         The other XROCE_* variables, such as XROCE_QUEUES, apply as they do to any device.")]
+#[command(mut_arg("alone", |it| it.required_unless_present("flagged")))]
 pub struct Arguments {
-    /// The interface
-    #[arg(value_name = "IFACE")]
-    interface: String,
+    #[command(flatten)]
+    interface: InterfaceName,
 
     #[arg(long = GROUP.flag, value_name = GROUP.value_name, env = GROUP.variable, help = GROUP.help())]
     #[arg(default_value = USUAL_GROUP)]
@@ -48,7 +48,7 @@ pub fn execute(arguments: &Arguments) -> tool::Result<ExitCode> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
     xroce::diagnostics::enable(true);
-    let server = Server::start(&arguments.interface, group, &config)?;
+    let server = Server::start(arguments.interface.get().expect("clap requires one"), group, &config)?;
     // The server's own threads have done so already.
     privileges::keep_only(CapabilitySet::empty()).map_err(|error| {
         tool::Error::Other(format!("cannot drop privileges: {error}; allow capset and prctl in the sandbox"))

@@ -1,6 +1,7 @@
 //! The checks of this host: pure functions of the [`Facts`].
 
 use xroce::{Backend, GidEntry, Mtu};
+use xroce_share::Ownership;
 
 use super::facts::Facts;
 use super::finding::{Finding, Verdict};
@@ -23,7 +24,12 @@ pub fn of_ports(ports: &[Facts]) -> Vec<(&'static str, Finding)> {
 
 pub fn all(facts: &Facts) -> Vec<(&'static str, Finding)> {
     let (first, last) = (
-        [("interface", facts.interface()), ("kernel", facts.kernel()), ("backend", facts.backend())],
+        [
+            ("interface", facts.interface()),
+            ("kernel", facts.kernel()),
+            ("backend", facts.backend()),
+            ("admission", facts.admission()),
+        ],
         [("gids", facts.gids()), ("mtu", facts.mtu()), ("numa", facts.numa()), ("cores", facts.cores())],
     );
     let own = match facts.backend {
@@ -95,6 +101,9 @@ impl Facts {
     fn capabilities(&self) -> Finding {
         match &self.missing_capabilities {
             None => Finding::ok("CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF are held"),
+            Some(_) if matches!(self.ownership, Some(Ownership::Server { .. })) => {
+                Finding::ok("none are needed, since `xroce serve` holds the interface")
+            }
             Some(missing) if self.users.is_empty() => Finding::from_error(missing),
             Some(_) => Finding::warning(
                 "without privileges, a program works only if the process that holds the interface admits it",

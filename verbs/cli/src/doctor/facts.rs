@@ -8,6 +8,7 @@ use xroce_datapath::netdev::netlink::Netlink;
 use xroce_datapath::netdev::{AttachedProgram, Nic, PortRule, XdpSupport};
 use xroce_datapath::port::xsk::{self, Needs, XskConfig, XskError};
 use xroce_netdev::LinkState;
+use xroce_share::Ownership;
 
 use crate::tool::{Error, Holder, Result};
 
@@ -22,6 +23,8 @@ pub struct Facts {
     pub udp_error: Option<UdpError>,
     /// Whether the processes there are another user's, with no server among them.
     pub is_another_users: bool,
+    pub user: u32,
+    pub ownership: Option<Ownership>,
     pub nic: Nic,
     pub port_rules: Vec<PortRule>,
     /// The NIC's interrupts, each with the cores that take it.
@@ -68,7 +71,8 @@ impl Facts {
         let users =
             Holder::all()?.into_iter().filter(|holder| holder.running.interface_index == link.ifindex);
         let holders: Vec<_> = users.collect();
-        let is_strangers = |holder: &Holder| ![0, rustix::process::geteuid().as_raw()].contains(&holder.uid);
+        let user = rustix::process::geteuid().as_raw();
+        let is_strangers = |holder: &Holder| ![0, user].contains(&holder.uid);
         let users: Vec<_> = holders.iter().map(Holder::process).collect();
         let (backend, udp_reason) = Holder::backend(&holders, &link, &config);
         let port = XskConfig { interfaces: link.netdevs.len(), ..config.port() };
@@ -93,6 +97,8 @@ impl Facts {
                 .and_then(|tried| tried.err()),
             is_another_users: !holders.is_empty() && holders.iter().all(is_strangers),
             xdp_program: xroce_share::program_on(&link),
+            ownership: Ownership::of(link.ifindex, &link.name),
+            user,
             users,
             backend,
             udp_reason,

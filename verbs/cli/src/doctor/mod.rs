@@ -3,6 +3,7 @@
 //! [`facts`] reads the machine once, and [`checks`] judges that reading, so a NIC that is not here can
 //! still be tested. Only [`peer`] and [`probe`] send anything: neighbour solicitations, pings and a datagram.
 
+mod admission;
 mod checks;
 mod cores;
 mod driver;
@@ -23,15 +24,19 @@ use xroce_netdev::Interface;
 
 use self::facts::Facts;
 use self::finding::{Finding, Verdict};
-use crate::tool::{self, Result};
+use crate::tool::{self, Error, Result};
 
 /// Check that an interface is fit for RoCE, and say how to mend it
 #[derive(clap::Args)]
 #[command(after_help = "It judges the XROCE_* settings and the privileges that it is run with.")]
 pub struct Arguments {
     /// The interface to check
-    #[arg(value_name = "IFACE")]
-    interface: String,
+    #[arg(value_name = "IFACE", required_unless_present = "flagged")]
+    first: Option<String>,
+
+    /// The same, as a flag
+    #[arg(short = 'd', short_alias = 'i', long = "device", value_name = "IFACE", conflicts_with = "peer")]
+    flagged: Option<String>,
 
     /// Check the way to this host too
     #[arg(value_parser = xroce::parse::host)]
@@ -63,22 +68,35 @@ struct Row {
     finding: Finding,
 }
 
+impl Arguments {
+    /// The interface and the peer. After `-d`, the peer is the first argument.
+    fn places(&self) -> Result<(&str, Option<String>)> {
+        match (&self.flagged, &self.first) {
+            (Some(_), Some(_)) if self.answer || self.pin => {
+                Err(Error::Other("--answer and --pin take no peer; leave it out".into()))
+            }
+            (Some(interface), peer) => Ok((interface, peer.as_deref().map(xroce::parse::host).transpose()?)),
+            (None, interface) => Ok((interface.as_deref().expect("clap requires one"), self.peer.clone())),
+        }
+    }
+}
+
 pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
+    let (name, peer) = arguments.places()?;
     let config = Config::from_env()?;
     if arguments.pin {
-        for facts in Facts::of_each_port(Interface::open(&arguments.interface)?.state(), &config)? {
+        for facts in Facts::of_each_port(Interface::open(name)?.state(), &config)? {
             tool::print(&facts.pinning()?)?;
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let findings = match Interface::open(&arguments.interface) {
+    let findings = match Interface::open(name) {
         Ok(interface) => {
             let ports = Facts::of_each_port(interface.state(), &config)?;
             let (facts, mut findings, port) = (&ports[0], checks::of_ports(&ports), config.udp_port);
             findings.push(("loss", loss::check(facts.link.ifindex)));
             let probed_port = (facts.backend == Backend::Udp).then_some(port);
-            findings
-                .extend(arguments.peer.iter().flat_map(|name| peer::check(&interface, name, probed_port)));
+            findings.extend(peer.iter().flat_map(|name| peer::check(&interface, name, probed_port)));
             if arguments.answer {
                 findings.push(("udp_path", probe::answer(&facts.link, port)?));
             }

@@ -47,6 +47,8 @@ fn connectx(change: impl FnOnce(&mut Facts)) -> Facts {
         udp_reason: None,
         udp_error: None,
         is_another_users: false,
+        user: 1000,
+        ownership: None,
         receive_buffer_bytes: 8 << 20,
         rxe_devices: Vec::new(),
         hardware_rdma_devices: Vec::new(),

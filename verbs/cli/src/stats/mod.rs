@@ -1,10 +1,13 @@
-//! `xroce stats`: the counters of running devices, as tables, JSON or Prometheus text.
+//! `xroce stats`: the counters of running devices, as tables, JSON or Prometheus text, which it can also serve.
 
+mod exporter;
+mod http;
 mod prometheus;
 mod report;
 mod text;
 
 use std::io::IsTerminal;
+use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -38,6 +41,11 @@ pub struct Arguments {
     /// Print Prometheus text
     #[arg(long, conflicts_with_all = ["json", "watch"])]
     prometheus: bool,
+
+    /// Serve that text at /metrics on this port of the loopback address, or on ADDRESS:PORT
+    #[arg(short, long, value_name = "[ADDRESS:]PORT", value_parser = exporter::address)]
+    #[arg(conflicts_with_all = ["json", "watch"])]
+    listen: Option<SocketAddr>,
 }
 
 fn interval(text: &str) -> std::result::Result<Duration, &'static str> {
@@ -47,6 +55,9 @@ fn interval(text: &str) -> std::result::Result<Duration, &'static str> {
 }
 
 pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
+    if let Some(address) = arguments.listen {
+        return exporter::serve(address, &arguments.selection);
+    }
     let (mut earlier, mut status) = (Report::default(), ExitCode::SUCCESS);
     let readings = arguments.watch.map_or(1, |_| arguments.count.unwrap_or(u64::MAX));
     for reading in 0..readings {
@@ -57,7 +68,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
         if arguments.json {
             tool::print_json(&report)?;
         } else if arguments.prometheus {
-            tool::print(&prometheus::render(&report))?;
+            tool::print(&prometheus::render(&report, failures.len()))?;
         } else {
             let clear = arguments.watch.is_some() && std::io::stdout().is_terminal();
             let text = match report.devices.is_empty() && failures.is_empty() {

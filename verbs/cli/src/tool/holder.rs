@@ -6,7 +6,7 @@ use xroce::{Backend, Config};
 use xroce_datapath::link::udp::UdpSockets;
 use xroce_netdev::{Interface, LinkState};
 
-use super::Result;
+use super::{InterfaceName, Result};
 
 /// An open device, with the names that people know it by.
 #[derive(Clone, Serialize)]
@@ -64,9 +64,8 @@ impl Holder {
 /// Which running devices a tool looks at.
 #[derive(clap::Args)]
 pub struct Selection {
-    /// Only devices on this interface
-    #[arg(short = 'd', short_alias = 'i', long = "device", value_name = "IFACE")]
-    interface: Option<String>,
+    #[command(flatten)]
+    interface: InterfaceName,
 
     /// Only devices of this process
     #[arg(short, long)]
@@ -76,7 +75,7 @@ pub struct Selection {
 impl Selection {
     /// Other users' devices are left out, unless there are no others: then using one says why not.
     pub fn holders(&self) -> Result<Vec<Holder>> {
-        let index = self.interface.as_deref().map(Interface::open).transpose()?.map(|it| it.state().ifindex);
+        let index = self.interface.get().map(Interface::open).transpose()?.map(|it| it.state().ifindex);
         let mut holders = Holder::all()?;
         holders.retain(|holder| {
             index.is_none_or(|index| index == holder.running.interface_index)
@@ -91,8 +90,7 @@ impl Selection {
     /// What to say when nothing matches.
     pub fn absence(&self) -> String {
         let who = self.pid.map_or("no process has an".to_owned(), |pid| format!("process {pid} has no"));
-        let place =
-            self.interface.as_ref().map_or(String::new(), |name| format!(" on {}", name.escape_debug()));
+        let place = self.interface.get().map_or(String::new(), |name| format!(" on {}", name.escape_debug()));
         format!("{who} xroce device open{place} in this network namespace; `xroce status` shows who has")
     }
 }

@@ -2,10 +2,12 @@
 
 mod error;
 mod holder;
+mod interface;
 mod output;
 
 pub use self::error::{Error, Result, fail, finish};
 pub use self::holder::{Holder, Selection};
+pub use self::interface::InterfaceName;
 pub use self::output::{cells, or_dash, print, print_json, table};
 
 /// The outcomes that are good, with each error reported. If none is good, the last error is returned instead.

@@ -92,7 +92,7 @@ fn counters_name_each_drop_and_prometheus_reads_them() {
         "{watch}"
     );
     let parse = "import sys; from prometheus_client.parser import text_string_to_metric_families as parse
-print([(s.name, s.labels[\"reason\"], int(s.value)) for family in parse(sys.stdin.read()) for s in family.samples if s.value])";
+print([(s.name, s.labels[\"reason\"], int(s.value)) for family in parse(sys.stdin.read()) for s in family.samples if s.value and family.type == \"counter\"])";
     let samples = host.sh(&format!("{XROCE:?} stats --prometheus | /usr/bin/python3 -c '{parse}'"));
     assert_eq!(samples, "[('xroce_dropped_frames_total', 'truncated', 3)]\n");
 }

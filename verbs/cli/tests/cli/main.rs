@@ -13,6 +13,7 @@ mod frameworks;
 mod gvisor;
 mod inspection;
 mod memory;
+mod monitoring;
 mod mpi;
 mod networks;
 mod nics;

@@ -1,5 +1,8 @@
 //! `xroce status`: what each interface offers, and who is using it. It only reads.
 
+mod build;
+mod user;
+
 use std::net::IpAddr;
 use std::process::ExitCode;
 
@@ -8,15 +11,15 @@ use xroce::{Backend, Config, GidEntry, Mtu, RoceVersion};
 use xroce_datapath::netdev::{Nic, XdpSupport};
 use xroce_netdev::{Interface, LinkState};
 
+use self::user::User;
 use crate::kernel;
-use crate::tool::{self, Holder, Result, cells, or_dash, table};
+use crate::tool::{self, Holder, InterfaceName, Result, cells, or_dash, table};
 
 /// Show each interface, what it supports, and who is using it
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Only this interface
-    #[arg(value_name = "IFACE")]
-    interface: Option<String>,
+    #[command(flatten)]
+    interface: InterfaceName,
 
     /// Show the GID tables too
     #[arg(short, long)]
@@ -48,7 +51,7 @@ struct Row {
     zero_copy: Option<bool>,
     addresses: Vec<IpAddr>,
     xdp_program_id: Option<u32>,
-    used_by: Vec<Holder>,
+    used_by: Vec<User>,
     gids: Vec<GidRow>,
 }
 
@@ -62,7 +65,7 @@ struct GidRow {
 }
 
 pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
-    let links = match &arguments.interface {
+    let links = match arguments.interface.get() {
         Some(name) => vec![Interface::open(name)?.state()],
         None => xroce_netdev::interfaces()?,
     };
@@ -79,6 +82,9 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
         tool::print(&report.interface_table())?;
         if arguments.gids {
             tool::print(&format!("\n{}", report.gid_table()))?;
+        }
+        for advice in report.interfaces.iter().flat_map(|row| &row.used_by).filter_map(User::advice) {
+            eprintln!("xroce: {advice}");
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -135,7 +141,7 @@ impl Row {
             zero_copy: xdp.map(|xdp| xdp.zero_copy),
             addresses: link.addresses.iter().map(|address| address.ip).collect(),
             xdp_program_id,
-            used_by,
+            used_by: User::all(link, used_by),
             gids: GidEntry::table_of(link, backend).iter().map(GidRow::new).collect(),
         }
     }
@@ -145,7 +151,7 @@ impl Row {
         let list = |items: Vec<String>| or_dash((!items.is_empty()).then(|| items.join(", ")));
         let users = match (&self.used_by[..], self.xdp_program_id) {
             ([], Some(id)) => format!("XDP program {id}"),
-            (holders, _) => list(holders.iter().map(Holder::process).collect()),
+            (users, _) => list(users.iter().map(User::describe).collect()),
         };
         cells([
             &self.name,
