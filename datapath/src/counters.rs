@@ -87,6 +87,12 @@ drop_reasons! {
     UnboundQueue = "unbound_queue",
     /// Its payload could not be read from the memory of the process that sent it, which sends it again.
     NotPulled = "not_pulled",
+    /// Lost on purpose, by an injected `loss` or `tx-loss`.
+    InjectedLoss = "injected_loss",
+    /// Sent or received during an injected `blackhole` or `flap`.
+    InjectedOutage = "injected_outage",
+    /// To be delayed or reordered on purpose, when too many others were.
+    InjectedQueueFull = "injected_queue_full",
 }
 
 #[doc(hidden)]
@@ -221,6 +227,18 @@ counters! {
         moved_queue_pairs,
         /// The part of the received payload that was read straight from another process on this host.
         pulled_bytes,
+        /// Packets that were delayed on purpose.
+        injected_delays,
+        /// Packets that were held back on purpose, for others to pass.
+        injected_reorders,
+        /// Packets that were received twice on purpose.
+        injected_duplicates,
+        /// Packets that were sent with a wrong ICRC on purpose.
+        injected_corruptions,
+        /// Times that the port was taken down on purpose.
+        injected_flaps,
+        /// Calls, connection requests and queue pairs that were failed on purpose.
+        injected_failures,
     }
     drops
 }

@@ -35,6 +35,7 @@ pub mod sync;
 pub mod thread;
 pub mod time;
 pub mod transport;
+pub mod trigger;
 pub mod valgrind;
 pub mod wire;
 

@@ -42,12 +42,11 @@ impl Engine {
         worker: usize,
         command: impl FnOnce(&mut L, &mut dyn Sink) -> R + Send + 'static,
     ) -> R {
-        let result = self.call(worker, |Worker { link, dispatcher, .. }| {
-            dispatcher.cx.now = Instant::now();
-            command(
-                (&mut **link as &mut dyn Any).downcast_mut().expect("the link is as it was given"),
-                dispatcher,
-            )
+        let result = self.call(worker, |worker| {
+            worker.dispatcher.cx.now = Instant::now();
+            worker.with_bare_link(|link, sink| {
+                command(link.downcast_mut().expect("the link is as it was given"), sink)
+            })
         });
         // Its thread may be asleep on descriptors that the link no longer has.
         self.shared.mailboxes[worker].waker.wake();

@@ -8,10 +8,9 @@ use super::numbering::{Numbers, slot_of};
 use super::scheduler::Scheduled;
 use super::worker::Worker;
 use crate::counters::Counters;
-use crate::link::Tap;
+use crate::link::{PacketFaults, Tap};
 use crate::memory::{Region, Window};
 use crate::queue::XrcSrq;
-use crate::time::Instant;
 use crate::transport::{Dcqcn, Parts, QueuePair};
 use crate::wire::{Gid, Qpn};
 
@@ -160,12 +159,20 @@ impl Engine {
 
     /// Has every worker copy its frames to `tap`, or with `None`, stop.
     pub fn set_tap(&self, tap: Option<Arc<Tap>>) {
-        self.call_each(move |worker| {
-            worker.tap = tap.clone();
-            // Receiving tells the processes on this host whether to send frames.
-            worker.dispatcher.cx.now = worker.dispatcher.cx.now.max(Instant::now());
-            worker.with_link(|link, dispatcher| link.receive(dispatcher, None))
-        });
+        self.call_each(move |worker| worker.rewrap(|wrappers| wrappers.tap = tap.clone()));
+    }
+
+    /// Has the packets of each worker in turn meet the faults that `make` returns. They go by the system's clock.
+    pub fn inject(&self, mut make: impl FnMut() -> PacketFaults) {
+        for id in 0..self.workers() {
+            let faults = make();
+            self.call(id, |worker| worker.rewrap(|wrappers| wrappers.faults = Some(faults)));
+        }
+    }
+
+    /// Counts something that happened outside the workers.
+    pub fn count(&self, count: fn(&mut Counters)) {
+        self.call(0, move |worker| count(&mut worker.dispatcher.cx.counters));
     }
 
     /// Leaves every packet to the general paths, for a test that holds the fast ones to them.

@@ -26,10 +26,22 @@ impl Engine {
         self.journal.get()
     }
 
+    /// Makes the end of a process look as a host's loss of power does. This one leaves nothing for its peers, and
+    /// takes no notice of theirs. It must come before the first queue pair.
+    pub fn make_deaths_silent(&self) {
+        self.journal().inspect(|journal| journal.acks().mark_silent());
+        self.copy_acks_to(None);
+    }
+
+    /// Whether they [were made so](Self::make_deaths_silent).
+    pub fn are_deaths_silent(&self) -> bool {
+        self.journal().is_some_and(|journal| journal.acks().is_silent())
+    }
+
     /// Has ACKs noted in a server's table as well as the journal's, in place of any earlier server's.
     pub fn copy_acks_to(&self, table: Option<Arc<AckTable>>) {
-        let tables: Vec<_> =
-            self.journal().map(|it| Arc::clone(it.acks())).into_iter().chain(table).collect();
+        let tables = self.journal().map(|it| Arc::clone(it.acks())).into_iter().chain(table);
+        let tables: Vec<_> = tables.filter(|_| !self.are_deaths_silent()).collect();
         self.call_each(move |worker| worker.dispatcher.cx.acks = tables.clone());
     }
 
@@ -52,6 +64,9 @@ impl Engine {
     /// Takes the ACKs that the process on this host that had `block` left behind. `last_ack` looks up
     /// that of one of its queue pairs.
     pub fn take_last_acks(&self, block: u8, last_ack: impl Fn(Qpn) -> Option<Ack> + Clone + Send + 'static) {
+        if self.are_deaths_silent() {
+            return;
+        }
         // Its responses to READs must come first, and may pass from one worker to another.
         self.call_each(|worker| {
             worker.dispatcher.cx.now = Instant::now();

@@ -11,7 +11,7 @@ use super::migration::Adoption;
 use super::scheduler::Scheduler;
 use super::timing::{POSTING_STEP, WAITING};
 use crate::counters::Counters;
-use crate::link::{Capture, Link, Tap};
+use crate::link::{Arrivals, Capture, Injector, Link, PacketFaults, Sink, Tap};
 use crate::time::{Instant, Nanos};
 use crate::transport::{QueuePair, ReorderBuffer};
 use crate::wire::Qpn;
@@ -30,6 +30,13 @@ pub(super) trait AnyLink: Link + Any {}
 
 impl<L: Link + Any> AnyLink for L {}
 
+/// What stands between a worker and its link. They are behind one pointer, so that a step with none tests only that.
+#[derive(Default)]
+pub(super) struct Wrappers {
+    pub tap: Option<Arc<Tap>>,
+    pub faults: Option<PacketFaults>,
+}
+
 /// What a step did, and what it left.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Activity {
@@ -42,7 +49,7 @@ pub struct Activity {
 /// One core's share of a device.
 pub struct Worker {
     pub(super) link: Box<dyn AnyLink>,
-    pub(super) tap: Option<Arc<Tap>>,
+    wrappers: Option<Box<Wrappers>>,
     pub(super) dispatcher: Dispatcher,
     commands: Receiver<Command>,
     /// The mailbox's count of deposits when it was last emptied.
@@ -63,7 +70,7 @@ impl Worker {
         let dispatcher = Dispatcher::new(id, mailboxes);
         Self {
             link,
-            tap: None,
+            wrappers: None,
             dispatcher,
             commands,
             deposits_read: 0,
@@ -127,18 +134,43 @@ impl Worker {
         (mail, is_left)
     }
 
-    /// Runs `work` on the link, wrapped in a capture while there is one.
+    /// Runs `work` on the link, inside its wrappers. A capture is next to it, and so sees what a wire would carry.
     #[inline]
     pub(super) fn with_link<R>(&mut self, work: impl FnOnce(&mut dyn Link, &mut Dispatcher) -> R) -> R {
-        let mut capture;
-        let link: &mut dyn Link = match &self.tap {
-            None => &mut *self.link,
-            Some(tap) => {
-                capture = Capture { link: &mut *self.link, tap };
-                &mut capture
+        let (mut capture, mut injector);
+        let mut link: &mut dyn Link = &mut *self.link;
+        if let Some(Wrappers { tap, faults }) = self.wrappers.as_deref_mut() {
+            if let Some(tap) = tap {
+                capture = Capture { link, tap };
+                link = &mut capture;
             }
-        };
+            if let Some(faults) = faults {
+                injector = Injector { link, faults };
+                link = &mut injector;
+            }
+        }
         work(link, &mut self.dispatcher)
+    }
+
+    /// Runs `work` on the link as it was given. What that receives still meets the faults.
+    pub(super) fn with_bare_link<R>(&mut self, work: impl FnOnce(&mut dyn Any, &mut dyn Sink) -> R) -> R {
+        match self.wrappers.as_mut().and_then(|wrappers| wrappers.faults.as_mut()) {
+            None => work(&mut *self.link, &mut self.dispatcher),
+            Some(faults) => work(&mut *self.link, &mut Arrivals { faults, sink: &mut self.dispatcher }),
+        }
+    }
+
+    pub(super) fn rewrap(&mut self, change: impl FnOnce(&mut Wrappers)) {
+        let mut wrappers = self.wrappers.take().unwrap_or_default();
+        change(&mut wrappers);
+        self.wrappers = Some(wrappers).filter(|it| it.tap.is_some() || it.faults.is_some());
+        // Receiving tells the processes on this host whether to send frames.
+        self.dispatcher.cx.now = self.dispatcher.cx.now.max(Instant::now());
+        self.with_link(|link, dispatcher| link.receive(dispatcher, None));
+    }
+
+    fn faults(&self) -> Option<&PacketFaults> {
+        self.wrappers.as_ref()?.faults.as_ref()
     }
 
     /// Sends a queue pair's held ACK, and returns the queue pair.
@@ -152,13 +184,15 @@ impl Worker {
 
     /// When a step is next needed if nothing arrives and nothing is pending.
     pub fn next_deadline(&self) -> Instant {
-        self.dispatcher.scheduler.next_deadline()
+        let timers = self.dispatcher.scheduler.next_deadline();
+        self.faults().map_or(timers, |faults| timers.min(faults.next_deadline()))
     }
 
     /// Its counters, with its link's.
     pub fn counters(&mut self) -> Counters {
         let mut counters = self.link.counters();
         counters += self.dispatcher.cx.counters;
+        counters += self.faults().map(|faults| faults.counters).unwrap_or_default();
         counters
     }
 }

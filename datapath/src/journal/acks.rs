@@ -107,6 +107,17 @@ impl AckTable {
         Ack::from_words([says.load(Relaxed), stamp])
     }
 
+    /// Says that nothing is to be done for the table's process when it ends. The mark is in slot 0, which no
+    /// queue pair has.
+    pub fn mark_silent(&self) {
+        self.slot(Qpn::new(0))[0].store(1, Relaxed);
+    }
+
+    /// Whether it has that mark.
+    pub fn is_silent(&self) -> bool {
+        self.slot(Qpn::new(0))[0].load(Relaxed) != 0
+    }
+
     #[inline]
     fn slot(&self, number: Qpn) -> &[AtomicU64; 2] {
         // SAFETY: the mapping is aligned, has this size, cannot shrink, and lasts as long as `self`.

@@ -108,7 +108,7 @@ impl Journal {
         header: &Header,
         payload: &[u8],
     ) -> Result<(), NoCloser> {
-        if path.local {
+        if path.local || self.acks.is_silent() {
             self.strike(subject);
             return Ok(());
         }

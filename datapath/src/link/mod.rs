@@ -4,7 +4,9 @@
 //! A [`Link`] owns everything below the BTH, the ICRC included, and so works it out once for a run.
 
 mod capture;
+mod delay;
 mod ethernet;
+mod injector;
 mod lane;
 mod nic;
 mod origin;
@@ -15,6 +17,8 @@ pub mod udp;
 
 pub(crate) use capture::Capture;
 pub use ethernet::{EthernetPort, Intake};
+pub(crate) use injector::{Arrivals, Injector};
+pub use injector::{PacketFault, PacketFaults};
 pub use lane::Lane;
 pub use nic::Nic;
 pub(crate) use origin::OwnedOrigin;

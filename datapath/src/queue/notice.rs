@@ -120,4 +120,6 @@ pub enum Cause {
     PeerDied { peer: Qpn },
     #[error("its interface is gone")]
     InterfaceGone,
+    #[error("its failure was injected, by \"qp-error\"")]
+    Injected,
 }

@@ -28,6 +28,13 @@ impl<'a> Room<'a> {
         self.frame.as_frame()
     }
 
+    /// Flips a bit of a sealed frame's ICRC. A UDP socket's check has only 16 bits, so damage to any other part
+    /// could, however rarely, reach a program's memory.
+    pub(crate) fn spoil(&mut self) {
+        let last = self.frame.tail.last_mut().or(self.frame.head.last_mut());
+        *last.expect("it has an ICRC") ^= 1;
+    }
+
     /// From the BTH on, as far as any transport headers reach.
     #[inline]
     pub(crate) fn headers(&mut self) -> &mut [u8] {

@@ -108,6 +108,9 @@ impl Local {
     }
 
     pub fn report_departure(&self, block: u8, died: bool) {
+        if self.engine.are_deaths_silent() {
+            return;
+        }
         // One that left in good order may have peers that are still reading their last completions.
         if died {
             self.engine.abort_connections_to(block);

@@ -282,8 +282,10 @@ impl Peers {
             closed.iter_mut().for_each(|(_, connection)| _ = hear(local, block, connection, &mut self.acks));
             if !closed.is_empty() {
                 local.switch.remove_peer(block);
-                if let Some(acks) = self.acks.remove(&block) {
-                    local.engine.take_last_acks(block, move |from| acks.get(from));
+                match self.acks.remove(&block) {
+                    Some(acks) if acks.is_silent() => continue,
+                    Some(acks) => local.engine.take_last_acks(block, move |from| acks.get(from)),
+                    None => {}
                 }
                 local.report_departure(block, !closed.iter().any(|(_, connection)| connection.leaving));
             }

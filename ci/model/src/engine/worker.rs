@@ -1,5 +1,6 @@
 //! A worker whose step looks at the same things as the real one's, in the same order.
 
+use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -130,6 +131,10 @@ impl Worker {
         self.region.iter().for_each(|region| region.write(1));
         (0..frames).for_each(|_| self.served.write());
         Activity { frames: frames as u32, pending: self.dispatcher.scheduler.has_work() }
+    }
+
+    pub fn with_bare_link<R>(&mut self, work: impl FnOnce(&mut dyn Any, &mut dyn Sink) -> R) -> R {
+        work(&mut *self.link, &mut self.dispatcher)
     }
 
     pub fn time_kept_waiting(&self, _: Instant) -> Option<Nanos> {
