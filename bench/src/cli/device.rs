@@ -4,8 +4,8 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use xroce::Config;
 use xroce::settings::{
-    BACKEND, BUSY_POLL, COPY_MODE, CPUS, DCQCN, FRAME_POOL, GENERIC_XDP, LOCK_MEMORY, MEMORY_BUDGET, QUEUES,
-    Setting, TRAFFIC_CLASS, UDP_PORT, UDP_TRAINS, WORKERS,
+    BACKEND, BUSY_POLL, COPY_MODE, CPUS, DCQCN, FRAME_POOL, GENERIC_XDP, INJECT, LOCK_MEMORY, MEMORY_BUDGET,
+    QUEUES, Setting, TRAFFIC_CLASS, UDP_PORT, UDP_TRAINS, WORKERS,
 };
 
 pub struct DeviceOptions {
@@ -33,7 +33,7 @@ impl DeviceOptions {
 /// A setting, and how its flag differs here.
 type Flag = (Setting, fn(Arg) -> Arg);
 
-const FLAGS: [Flag; 14] = [
+const FLAGS: [Flag; 15] = [
     (BACKEND, |flag| flag),
     (QUEUES, |flag| flag),
     (UDP_PORT, |flag| flag),
@@ -54,6 +54,7 @@ const FLAGS: [Flag; 14] = [
     (GENERIC_XDP, |flag| flag),
     (TRAFFIC_CLASS, |flag| flag.short('T').visible_aliases(["tclass", "tos"])),
     (DCQCN, |flag| flag),
+    (INJECT, |flag| flag),
 ];
 
 /// It must follow `=`, or the server's name would be taken for it.
@@ -86,6 +87,7 @@ impl clap::FromArgMatches for DeviceOptions {
                     .map_err(|error| clap::Error::raw(ErrorKind::InvalidValue, error))?;
             }
         }
+        config.inject.iter().for_each(|faults| eprintln!("xroce-bench: injecting {faults}"));
         let zero_copy = matches.contains_id(FRAME_POOL.variable).then_some(config.frame_pool_bytes);
         let has_chosen_workers = [WORKERS, CPUS].iter().any(|setting| matches.contains_id(setting.variable));
         Ok(Self { config, zero_copy, has_chosen_workers })

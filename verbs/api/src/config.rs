@@ -6,7 +6,7 @@ use xroce_datapath::link::udp::UdpConfig;
 use xroce_datapath::port::FramePool;
 use xroce_datapath::port::xsk::{BusyPoll, XskConfig, ZeroCopy};
 
-use crate::{Backend, Dcqcn, Error, Result};
+use crate::{Backend, Dcqcn, Error, Faults, Result};
 
 /// The most frames that one busy poll takes from the driver.
 const BUSY_POLL_BUDGET: u16 = 64;
@@ -58,6 +58,8 @@ pub struct Config {
     pub pull: bool,
     /// `XROCE_DCQCN`: congestion control, on by default. See [`parse::dcqcn`](crate::parse::dcqcn) for the spelling.
     pub dcqcn: Option<Dcqcn>,
+    /// `XROCE_INJECT`: faults to inject, for testing how a program copes. None by default.
+    pub inject: Option<Faults>,
 }
 
 impl Default for Config {
@@ -81,6 +83,7 @@ impl Default for Config {
             interface_classes: Vec::new(),
             pull: true,
             dcqcn: Some(Dcqcn::default()),
+            inject: None,
         }
     }
 }

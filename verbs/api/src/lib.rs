@@ -56,6 +56,7 @@ pub mod diagnostics;
 mod domain;
 mod error;
 mod events;
+mod faults;
 #[cfg(fuzzing)]
 #[allow(missing_docs)]
 #[path = "tests/harness.rs"]
@@ -88,6 +89,7 @@ pub use device::{Device, GidEntry, Limits, PathReport, PortStatus, RoceVersion};
 pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{AsyncEvent, Source};
+pub use faults::Faults;
 #[doc(hidden)]
 pub use loss::LossSigns;
 #[doc(hidden)]

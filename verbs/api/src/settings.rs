@@ -5,7 +5,7 @@
 use xroce_datapath::limits::MAX_WORKERS;
 
 pub use crate::named_device::NamedDevice;
-use crate::{Backend, Config, Error, Result, parse};
+use crate::{Backend, Config, Error, Faults, Result, parse};
 
 pub struct Setting {
     pub variable: &'static str,
@@ -147,6 +147,14 @@ pub const DCQCN: Setting = Setting {
     purpose: "Congestion control: on, off, or parameters such as min_mbps=100",
     apply: |config, text| parse::dcqcn(text).map(|value| config.dcqcn = value),
 };
+pub const INJECT: Setting = Setting {
+    variable: "XROCE_INJECT",
+    flag: Some("inject"),
+    value_name: Some("SPEC"),
+    default: Some("off"),
+    purpose: "Faults to inject, such as loss=2%,delay=5ms or reg_mr=3rd or 'flap after 2s for 500ms'",
+    apply: |config, text| faults(text).map(|value| config.inject = value),
+};
 pub const QUIET: Setting = Setting {
     variable: "XROCE_QUIET",
     flag: Some("quiet"),
@@ -198,6 +206,7 @@ pub const OF_PROCESS: &[Setting] = &[
     TRAFFIC_CLASS,
     PULL,
     DCQCN,
+    INJECT,
     QUIET,
 ];
 /// Those that say what to open, and for whom.
@@ -280,6 +289,12 @@ fn backend(text: &str) -> Result<Backend> {
 
 fn budget(text: &str) -> Result<u64> {
     if text.trim().eq_ignore_ascii_case("auto") { Ok(0) } else { parse::size(text) }
+}
+
+fn faults(text: &str) -> Result<Option<Faults>> {
+    let is_off =
+        matches!(text.trim().to_ascii_lowercase().as_str(), "" | "none") || parse::switch(text) == Ok(false);
+    (!is_off).then(|| text.parse()).transpose()
 }
 
 fn traffic_classes(config: &mut Config, text: &str) -> Result<()> {

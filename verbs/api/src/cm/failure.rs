@@ -21,6 +21,8 @@ pub enum Failure {
         reason: RejectReason,
         /// What the peer's program added, padded with zeros.
         private_data: Vec<u8>,
+        /// Whether an [injected fault](crate::Faults) did, and the peer was never asked.
+        is_injected: bool,
     },
     /// The peer named no queue pair for a datagram service.
     #[non_exhaustive]
@@ -39,6 +41,8 @@ pub enum Failure {
         peer: SocketAddr,
         /// Why nothing could reach it, if the cause is on this host: the interface's owner had gone.
         outage: Option<String>,
+        /// Whether an [injected fault](crate::Faults) kept the request from leaving.
+        is_injected: bool,
     },
     /// Something failed on this side, or on the way to the peer's host.
     Other(Error),
@@ -47,6 +51,12 @@ pub enum Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Rejected { peer, is_injected: true, .. } => {
+                write!(f, "no connection with {peer}: the rejection was injected, by \"cm-reject\"")
+            }
+            Self::NoAnswer { peer, is_injected: true, .. } => {
+                write!(f, "no connection with {peer}: the timeout was injected, by \"cm-timeout\"")
+            }
             Self::Rejected { peer, reason, .. } => write!(f, "no connection with {peer}: {reason}"),
             Self::NotFound { peer, status, .. } => {
                 let cause = match *status {
@@ -56,8 +66,10 @@ impl fmt::Display for Failure {
                 };
                 write!(f, "no datagram service at {peer}: {cause} (status {})", status.0)
             }
-            Self::NoAnswer { peer, outage: Some(outage) } => write!(f, "cannot reach {peer}, since {outage}"),
-            Self::NoAnswer { peer, outage: None } => write!(
+            Self::NoAnswer { peer, outage: Some(outage), .. } => {
+                write!(f, "cannot reach {peer}, since {outage}")
+            }
+            Self::NoAnswer { peer, outage: None, .. } => write!(
                 f,
                 "the connection manager at {peer} does not answer; check that an RDMA program is running there, \
                  and that the network passes RoCE (UDP port 4791)"

@@ -46,7 +46,7 @@ pub fn counters(device: &Device) -> Counters {
 /// Ends all of the device's connections and listeners, and waits for as long as the peers keep confirming.
 /// Closing the device does this, so it is for a process that exits without closing it.
 pub fn hang_up(device: &Device) {
-    if !device.is_inherited() {
+    if !device.is_inherited() && !device.engine().are_deaths_silent() {
         device.connection_manager().hang_up();
     }
 }

@@ -13,6 +13,7 @@ use super::protocol::{CommunicationId, Manager, Path, Refusal};
 use super::service::{Owner, Resolution};
 use super::{Channel, Offer, PortSpace, RejectReason, Route, Terms};
 use crate::error::Explain;
+use crate::faults::Fault;
 use crate::{Device, QueuePair, Result};
 
 impl Id {
@@ -114,10 +115,18 @@ impl Id {
             return Err(Refusal::WrongState.explain("connect"));
         };
         let path = Path::new(local.ip(), peer.ip(), gid_index);
+        let injection = state.devices[0].adapter.injection.as_ref().filter(|_| self.space == PortSpace::Tcp);
+        let strikes = |fault| injection.is_some_and(|injection| injection.strikes(fault).is_some());
+        let is_rejected = strikes(Fault::ConnectRejection);
+        let is_sabotaged = is_rejected || strikes(Fault::ConnectTimeout);
         let connection = state.devices[0].connection_manager().with(|core, now| {
             let id =
                 core.manager.connect(now, self.space, path, (local.port(), peer.port()), route, offer)?;
-            core.owners.insert(id, Owner { inbox: Arc::clone(&self.inbox), peer, on_end: None });
+            if is_sabotaged {
+                core.manager.sabotage(now, id, is_rejected);
+            }
+            core.owners
+                .insert(id, Owner { inbox: Arc::clone(&self.inbox), peer, is_sabotaged, on_end: None });
             Ok(id)
         });
         state.role = Role::Connection(connection.map_err(|refusal: Refusal| refusal.explain("connect"))?);

@@ -69,6 +69,8 @@ pub(super) struct Core {
 pub(super) struct Owner {
     pub inbox: Arc<Inbox<Event>>,
     pub peer: SocketAddr,
+    /// Whether an injected fault has kept its request from leaving.
+    pub is_sabotaged: bool,
     /// Runs when the connection ends, before the owner hears of it.
     pub on_end: Option<Box<dyn FnOnce() + Send>>,
 }
@@ -278,21 +280,23 @@ impl Core {
             let Listener { inbox, device, .. } = &self.listeners[&listener];
             let requested = Id::requested(device, listener, path, remote_port, id);
             let peer = (path.remote, remote_port).into();
-            self.owners.insert(id, Owner { inbox: Arc::clone(&requested.inbox), peer, on_end: None });
+            let owner =
+                Owner { inbox: Arc::clone(&requested.inbox), peer, is_sabotaged: false, on_end: None };
+            self.owners.insert(id, owner);
             self.tied.insert(requested.key(), Arc::clone(&requested.inbox));
             return inbox.post(Event::Requested(requested, offer));
         }
-        let Some(Owner { inbox, peer, on_end }) = self.owners.get_mut(&id) else { return };
-        let (peer, adapter) = (*peer, &self.mailbox.device().adapter);
+        let Some(Owner { inbox, peer, is_sabotaged, on_end }) = self.owners.get_mut(&id) else { return };
+        let (peer, is_injected, adapter) = (*peer, *is_sabotaged, &self.mailbox.device().adapter);
         let event = match notice {
             Notice::Requested { .. } => return,
             Notice::Replied(offer) => Event::Accepted(offer),
             Notice::Established => Event::Established,
             Notice::Rejected { reason, private_data } => {
-                Event::Failed(Failure::Rejected { peer, reason, private_data })
+                Event::Failed(Failure::Rejected { peer, reason, private_data, is_injected })
             }
             Notice::TimedOut => {
-                Event::Failed(Failure::NoAnswer { peer, outage: adapter.link.outage().cause() })
+                Event::Failed(Failure::NoAnswer { peer, outage: adapter.link.outage().cause(), is_injected })
             }
             Notice::Disconnected => Event::Disconnected,
             Notice::Drained => Event::TimewaitOver,

@@ -17,10 +17,12 @@ use super::moderator::Moderator;
 use super::multicast::Groups;
 use super::port::PortState;
 use crate::error::Explain;
+use crate::faults::{Injection, Timeline};
 use crate::{Config, Result, inspect};
 
 pub(crate) struct Adapter {
-    /// First, so that its threads have ended before the rest goes.
+    /// This and the link are first, so that their threads have ended before the rest goes.
+    _timeline: Option<Timeline>,
     pub link: Link,
     /// Only a device on a network interface has one.
     pub inspection: Option<inspect::Server>,
@@ -32,6 +34,7 @@ pub(crate) struct Adapter {
     pub quotas: Arc<Quotas>,
     groups: Groups,
     pub moderator: Moderator,
+    pub injection: Option<Arc<Injection>>,
     pub config: Config,
 }
 
@@ -73,8 +76,15 @@ impl Adapter {
             inspect::Server::start(link.state().ifindex, inspect::Subject { engine, port, share })
         };
         let inspection = link.share().map(inspect).transpose().map_err(Explain::explain)?;
-        let ((keys, groups), quotas) = (Default::default(), Arc::new(Quotas::new(engine.workers())));
+        let (mut injection, mut _timeline) = (None, None);
+        if let Some(faults) = &config.inject {
+            let injection = injection.insert(Injection::start(faults, &engine)?);
+            _timeline = Timeline::start(faults, injection, &engine, &port)?;
+        }
+        let quotas = Arc::new(Quotas::new(engine.workers(), injection.clone()));
+        let (keys, groups) = Default::default();
         Ok(Arc::new(Self {
+            _timeline,
             link,
             inspection,
             history: Arc::default(),
@@ -85,6 +95,7 @@ impl Adapter {
             quotas,
             groups,
             moderator: Moderator::default(),
+            injection,
             config: config.clone(),
         }))
     }

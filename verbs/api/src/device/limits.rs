@@ -9,6 +9,7 @@ use xroce_datapath::queue::Wqe;
 use xroce_datapath::reserve::Claim;
 
 use crate::error::Explain;
+use crate::faults::{Fault, Injection};
 use crate::{Error, ErrorKind, Result};
 
 /// The sizes that a device supports. Each works at its value and is refused beyond it.
@@ -93,7 +94,7 @@ pub(crate) fn work_queue_bytes(depth: u32, pieces: u32, inline_bytes: u32) -> us
     depth.next_power_of_two() as usize * (size_of::<Wqe>() + spare_bytes)
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Resource {
     Domain,
     Region,
@@ -137,19 +138,22 @@ pub(crate) struct Quotas {
     live: [AtomicU32; Resource::Internal as usize + 1],
     issued: AtomicU64,
     workers: usize,
+    injection: Option<Arc<Injection>>,
 }
 
 impl Quotas {
-    pub fn new(workers: usize) -> Self {
+    pub fn new(workers: usize, injection: Option<Arc<Injection>>) -> Self {
         static DEVICES: AtomicU64 = AtomicU64::new(0);
         Self {
             live: Default::default(),
             issued: (DEVICES.fetch_add(1, Ordering::Relaxed) << 44).into(),
             workers,
+            injection,
         }
     }
 
     pub fn take(self: &Arc<Self>, resource: Resource) -> Result<QuotaGuard> {
+        self.injection.iter().try_for_each(|it| it.check_call(Fault::Creation(resource)))?;
         let (limit, name) = resource.limit();
         let _memory = match resource {
             // They are few, and a process that is out of memory must still be able to disconnect.

@@ -31,7 +31,7 @@ pub use self::port::PortStatus;
 pub use self::report::PathReport;
 use crate::error::Explain;
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Result, Source, diagnostics};
+use crate::{AsyncEvent, Faults, Result, Source, diagnostics};
 
 /// A soft RoCE adapter with one port. Clones are the same device, which closes when they and
 /// everything made on it are gone.
@@ -175,6 +175,7 @@ impl Device {
     ) -> Observer {
         let (events, owner) = (Arc::clone(&self.events), quota.serial);
         let (history, outage) = (Arc::clone(&self.adapter.history), self.adapter.link.outage());
+        let may_be_injected = self.adapter.config.inject.as_ref().is_some_and(Faults::may_silence_peers);
         Arc::new(move |notice| {
             also(&notice);
             match notice {
@@ -182,7 +183,10 @@ impl Device {
                 // Any stranger can fail a receive of queue pair 1, and the application has no part in it.
                 Notice::Fault(fault) if fault.queue_pair == crate::Qpn::MANAGEMENT => {}
                 Notice::Fault(fault) => {
-                    let excuse = excuse(&fault, &outage);
+                    let is_suspect = may_be_injected && matches!(fault.cause, Cause::NoAnswer { .. });
+                    let suspicion =
+                        || is_suspect.then(|| format!("{fault}; or the injected faults are the cause"));
+                    let excuse = excuse(&fault, &outage).or_else(suspicion);
                     let line: &dyn std::fmt::Display = excuse.as_ref().map_or(&fault, |excuse| excuse);
                     history.note_failure(line);
                     diagnostics::say(line);

@@ -73,11 +73,13 @@ struct Known {
     outgrown: Option<String>,
     /// False while the interface has no owner that will carry our frames.
     in_reach: bool,
+    /// By an injected flap.
+    is_held_down: bool,
 }
 
 impl Known {
     fn is_up(&self) -> bool {
-        self.link.up && self.link.exists && self.in_reach
+        self.link.up && self.link.exists && self.in_reach && !self.is_held_down
     }
 }
 
@@ -93,6 +95,7 @@ impl PortState {
                 gid_complaint: None,
                 outgrown: None,
                 in_reach: true,
+                is_held_down: false,
             }),
             subscribers: Mutex::default(),
         });
@@ -165,6 +168,15 @@ impl PortState {
         if known.is_up() != was_up || was_up && known.link.mtu != old_mtu {
             self.raise(if known.is_up() { Event::PortActive } else { Event::PortDown });
         }
+    }
+
+    /// Changes only what the port reports. The link keeps its carrier, which other processes may depend on.
+    pub fn hold_down(&self, is_held_down: bool) {
+        self.change(&mut self.known.lock(), |known| known.is_held_down = is_held_down);
+    }
+
+    pub fn is_held_down(&self) -> bool {
+        self.known.lock().is_held_down
     }
 
     fn raise(&self, event: Event) {

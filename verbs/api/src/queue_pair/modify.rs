@@ -7,7 +7,8 @@ use xroce_datapath::wire::{Framing, Service, block_of};
 
 use super::{Attributes, QueuePair};
 use crate::error::Explain;
-use crate::{Error, ErrorKind, Result, diagnostics};
+use crate::faults::Fault;
+use crate::{Error, ErrorKind, Qpn, Result, diagnostics};
 
 /// ECT(0), which asks switches to mark a packet where they would have dropped it.
 const ECN_CAPABLE: u8 = 0b10;
@@ -18,6 +19,7 @@ impl QueuePair {
     /// A reset also removes the queue pair's completions that are not yet polled, as adapters do.
     #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, attributes: &Attributes) -> Result<()> {
+        self.meet_injected_failure(attributes)?;
         let mut address = self.0.address.lock();
         if self.device().adapter.config.lock_memory {
             self.inspect(transport::QueuePair::make_room);
@@ -64,6 +66,14 @@ impl QueuePair {
                 return Ok(());
             }
         }
+    }
+
+    /// It spares the connection manager's own queue pair, and the transitions that a program cleans up with.
+    fn meet_injected_failure(&self, attributes: &Attributes) -> Result<()> {
+        let is_spared =
+            self.number() == Qpn::MANAGEMENT || matches!(attributes.state, Some(State::Reset | State::Error));
+        let injection = self.device().adapter.injection.as_ref().filter(|_| !is_spared);
+        injection.map_or(Ok(()), |injection| injection.check_call(Fault::Transition))
     }
 
     /// Sees to it that messages are acknowledged even if the process ends, before the first can arrive.

@@ -16,7 +16,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use xroce::settings::{DEVICES, LIBRARY, NamedDevice};
+use xroce::settings::{DEVICES, INJECT, LIBRARY, NamedDevice};
 use xroce::{Config, Device, diagnostics};
 
 use crate::tool;
@@ -101,7 +101,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode, Error> {
     let variables = arguments.settings.variables();
     check_names(&devices)?;
     check_interfaces(&devices, quiet)?;
-    Config::from_env_with(variables)?;
+    let faults = Config::from_env_with(variables)?.inject.map(|faults| faults.to_string());
     let library = arguments.library.as_deref().filter(|path| !path.is_empty()).map(Path::new);
     let links = library::link_directory(&library::find(library)?)?;
     let system = system::library().filter(|path| path.is_absolute() && library::is_spellable(path));
@@ -114,6 +114,8 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode, Error> {
         .args(rest)
         .env(DEVICES.variable, NamedDevice::format_list(&devices))
         .envs(variables.iter().cloned())
+        // With their seed, so that every process of the run has the same.
+        .envs(faults.iter().map(|faults| (INJECT.variable, faults)))
         .envs([prepend("LD_LIBRARY_PATH", &links)])
         // A program's own RPATH would win over the search path, and the library must also come before libc.
         .envs([prepend("LD_PRELOAD", preloaded.join(OsStr::new(":")))])
@@ -124,6 +126,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode, Error> {
         // Otherwise a thread that spins on its memory keeps xroce's from ever running.
         .env("VALGRIND_OPTS", valgrind_options());
     mpi::prepare(&mut command, library);
+    faults.iter().filter(|_| !quiet).for_each(|faults| eprintln!("xroce: injecting {faults}"));
     if arguments.parent.need_parent(variables) {
         return parent::supervise(command, &arguments.parent);
     }

@@ -9,6 +9,7 @@ mod debuggers;
 mod doctor;
 mod endings;
 mod explanations;
+mod faults;
 mod frameworks;
 mod gvisor;
 mod inspection;

@@ -16,13 +16,13 @@ use crate::doctor::{assert_only, complaints};
 use crate::stock::measured_sizes;
 use crate::support::{MEETING_PORT, XROCE, assert_explains, compile_listening, finish, library, xroce_run};
 
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 
 /// Copies of the programs, since the build directory may be closed to other users.
-struct Installed(TempDir);
+pub struct Installed(TempDir);
 
 impl Installed {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let dir = tempfile::Builder::new().permissions(Permissions::from_mode(0o1777)).tempdir().unwrap();
         std::fs::set_permissions(dir.path(), Permissions::from_mode(0o1777)).unwrap();
         let files = [XROCE.into(), library(), compile_listening(), tool("pyverbs-suite")];
@@ -31,7 +31,11 @@ impl Installed {
         Self(dir)
     }
 
-    fn xroce(&self, host: &Host, user: u32, line: &str) -> Command {
+    pub fn add(&self, program: &std::path::Path) {
+        finish(Command::new("install").arg(program).arg(self.0.path())).succeeded();
+    }
+
+    pub fn xroce(&self, host: &Host, user: u32, line: &str) -> Command {
         let mut command = host.command("setpriv");
         command.args([format!("--reuid={user}"), format!("--regid={user}"), "--clear-groups".into()]);
         command.arg(self.0.path().join("xroce")).args(line.split_whitespace());

@@ -132,8 +132,11 @@ fn describe_failure(
     // A refusal by the peer's program is between the two programs. All else deserves its line.
     let refused = matches!(
         error,
-        Failure::Rejected { reason: cm::RejectReason::REFUSED | cm::RejectReason::VENDOR_OPTION, .. }
-            | Failure::NotFound { status: cm::LookupStatus::REFUSED, .. }
+        Failure::Rejected {
+            reason: cm::RejectReason::REFUSED | cm::RejectReason::VENDOR_OPTION,
+            is_injected: false,
+            ..
+        } | Failure::NotFound { status: cm::LookupStatus::REFUSED, .. }
     );
     if !refused {
         xroce::diagnostics::say(&error);

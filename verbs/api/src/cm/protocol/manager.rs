@@ -22,6 +22,9 @@ pub(super) const MAX_CONNECTIONS: usize = 1 << 17;
 /// All that one of them may come to need: its part of each table, its messages, its id and its events.
 const CONNECTION_BYTES: usize = 4096;
 
+/// The private data of a REJ.
+const REJECTION_DATA_BYTES: usize = 148;
+
 /// The Q_Key of every queue pair in the UDP port space.
 pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
 
@@ -130,6 +133,19 @@ impl Manager {
         Ok(sender)
     }
 
+    /// Keeps the request that was just made from leaving. It is rejected at once, or else times out after one
+    /// response time.
+    pub fn sabotage(&mut self, now: Instant, id: CommunicationId, is_rejected: bool) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        self.context.transmits.pop_back();
+        if is_rejected {
+            self.context.abort(now, connection, RejectReason::REFUSED, vec![0; REJECTION_DATA_BYTES]);
+        } else {
+            connection.unanswered = None;
+            self.context.set_deadline(connection, Some(now + RESPONSE_TIMEOUT.duration()));
+        }
+    }
+
     /// Answers a request with our queue pair, which must be ready to receive.
     pub fn accept(&mut self, now: Instant, id: CommunicationId, offer: Offer) -> Result<(), Refusal> {
         let connection = self.connections.get_mut(&id).ok_or(Refusal::WrongState)?;
@@ -184,7 +200,7 @@ impl Manager {
     ) -> Result<(), Refusal> {
         let connection = self.connections.get_mut(&id).ok_or(Refusal::WrongState)?;
         let reject = |subject| {
-            check_length(private_data, 148)?;
+            check_length(private_data, REJECTION_DATA_BYTES)?;
             let reject = Rej::new(connection.ids, subject, reason);
             Ok(Body::Rej(Rej { private_data: private_data.to_vec(), ..reject }))
         };
