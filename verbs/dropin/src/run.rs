@@ -65,3 +65,9 @@ unsafe extern "C-unwind" fn _exit(status: c_int) -> ! {
     // SAFETY: the argument is the program's own.
     unsafe { next::_exit(status) }
 }
+
+#[unsafe(export_name = "_Exit")]
+unsafe extern "C-unwind" fn exit_as_in_c99(status: c_int) -> ! {
+    // SAFETY: it is the same call by another name.
+    unsafe { _exit(status) }
+}

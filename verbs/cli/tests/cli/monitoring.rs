@@ -5,10 +5,12 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use serde_json::Value;
-use xroce_lab::{Host, INTERFACE, LIMIT, Process, Signal, Wire, eventually, exclusive, require, veth_pair};
+use xroce_lab::{
+    Bridge, Host, INTERFACE, LIMIT, Process, Signal, Wire, eventually, exclusive, require, veth_pair,
+};
 
 use crate::sharing::{IN_GROUP, Installation, OUTSIDER, serve};
-use crate::support::{XROCE, assert_explains, compile, finish};
+use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, library, xroce_run};
 
 /// A name that is neither plain text nor a label's value.
 const ODD_NAME: &str = "a\"b\\\n\x1b[0m";
@@ -81,6 +83,28 @@ print(json.dumps([dict(s.labels, name=s.name, value=s.value) for family in famil
 }
 
 #[test]
+fn loss_shows_in_the_metrics_and_in_the_summary() {
+    require!("ibv_rc_pingpong", "nft");
+    let (_alone, (bridge, [host, peer])) = (exclusive(), &Bridge::with_hosts(Wire::default()));
+    let endless = "-g 0 -e -m 1024 -s 32768 -n 100000000".split(' ');
+    let mut server = Process::spawn(xroce_run(peer, "ibv_rc_pingpong").args(endless.clone()));
+    server.wait_for_listener(MEETING_PORT, LIMIT);
+    bridge.set_loss(2.0);
+    let mut client = host.command(XROCE);
+    client.args(["run", INTERFACE, "--summary", "ibv_rc_pingpong"]).args(endless).arg(peer.ipv4.to_string());
+    let mut client = Process::spawn(&mut client);
+    let sample = |name: &str| {
+        let text = host.sh(&format!("{XROCE:?} stats --prometheus"));
+        text.lines().find(|line| line.starts_with(name))?.rsplit(' ').next()?.parse::<f64>().ok()
+    };
+    eventually("many losses", || sample("xroce_lost_packets_total") > Some(200.0));
+    let ratio = sample("xroce_packet_loss_ratio").unwrap();
+    assert!((0.005..0.04).contains(&ratio), "{ratio}");
+    client.signal(Signal::TERM);
+    assert_explains(&client.wait(LIMIT), &["ibv_rc_pingpong[", "% of packets lost", "NAKs"]);
+}
+
+#[test]
 fn a_server_logs_who_joins_leaves_and_is_refused() {
     require!("cc", "setpriv", "ibv_devinfo");
     let (_alone, [host, peer], xroce) = (exclusive(), &veth_pair(Wire::default()), Installation::new());
@@ -147,8 +171,7 @@ fn status_and_doctor_say_who_owns_an_interface_and_whom_it_admits() {
         }
     }
 
-    let upgrade =
-        || Command::new("install").arg(XROCE).arg(crate::support::library()).arg(xroce.path()).status();
+    let upgrade = || Command::new("install").arg(XROCE).arg(library()).arg(xroce.path()).status();
     assert!(upgrade().unwrap().success());
     for user in ["--reuid 0", IN_GROUP, OUTSIDER] {
         let report: Value = serde_json::from_str(&ask(user, "status eth0 --json").stdout).unwrap();
