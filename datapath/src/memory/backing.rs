@@ -6,6 +6,7 @@
 //! them allocates or takes a lock.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
 use zerocopy::{AllocError, FromZeros};
@@ -32,13 +33,17 @@ impl Withdrawal {
     }
 }
 
+/// Is told the addresses of an access before it is made, and whether it writes.
+pub type Observer = fn(Range<usize>, bool);
+
 /// The state of each page of a region. The default has none, and suits memory that cannot go.
 #[derive(Debug, Default)]
 pub struct Backing {
     first_page: usize,
     pages: Box<[AtomicU8]>,
-    /// How many are not present, which spares an access the look at its own.
+    /// How many are not present, and one for an observer. While it is 0, an access need not look at its own.
     missing: AtomicUsize,
+    observer: OnceLock<Observer>,
     /// Stands for the offers of its memory to other processes.
     pub(super) stamp: Stamp,
 }
@@ -48,19 +53,32 @@ impl Backing {
     pub fn of(addresses: Range<usize>) -> Result<Self, AllocError> {
         let first_page = addresses.start / PAGE_BYTES;
         let pages = <[AtomicU8]>::new_box_zeroed_with_elems(addresses.end.div_ceil(PAGE_BYTES) - first_page)?;
-        Ok(Self { first_page, pages, missing: 0.into(), stamp: Stamp::default() })
+        Ok(Self { first_page, pages, missing: 0.into(), observer: OnceLock::new(), stamp: Stamp::default() })
     }
 
-    /// Whether no page is withdrawn or lost.
+    /// Whether no page is withdrawn or lost, and nobody observes.
     #[inline]
-    pub fn is_whole(&self) -> bool {
+    pub(super) fn is_whole(&self) -> bool {
         self.missing.load(Relaxed) == 0
     }
 
     /// Whether any of these addresses is on a page that is withdrawn or lost.
-    #[cold]
-    pub(super) fn lacks(&self, addresses: Range<usize>) -> bool {
+    pub fn lacks(&self, addresses: Range<usize>) -> bool {
         self.pages(&addresses).any(|(_, page)| page.load(Relaxed) != PRESENT)
+    }
+
+    /// Has every later access take the slow way, and be shown to `observer`.
+    pub fn observe(&self, observer: Observer) {
+        self.missing.fetch_add(self.observer.set(observer).is_ok().into(), Relaxed);
+    }
+
+    /// The slow way, for a region that is not whole.
+    #[cold]
+    pub(super) fn admits(&self, addresses: Range<usize>, writes: bool) -> bool {
+        if let Some(observer) = self.observer.get() {
+            observer(addresses.clone(), writes);
+        }
+        !self.lacks(addresses)
     }
 
     /// Makes accesses to these addresses fail. Those outside the region are passed over.

@@ -19,7 +19,7 @@ mod scatter;
 mod source;
 mod window;
 
-pub use backing::{Backing, Withdrawal};
+pub use backing::{Backing, Observer, Withdrawal};
 pub use buffer::Buffer;
 pub use copy::recover;
 pub use frames::{FrameLayout, FrameRegion, PostedFrames};

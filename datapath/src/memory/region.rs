@@ -122,7 +122,8 @@ impl Region {
         needed: Access,
     ) -> Result<Grant<'a>, AccessError> {
         let (key, start, bytes) = (self.key, self.locate(domain, address, length, needed)?, length as usize);
-        if !self.backing.is_whole() && self.backing.lacks(start.addr()..start.addr() + bytes) {
+        let writes = || needed.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        if !self.backing.is_whole() && !self.backing.admits(start.addr()..start.addr() + bytes, writes()) {
             return Err(AccessError::Gone { key });
         }
         // SAFETY: the range lies inside the region, which the table that lent `self` still holds.

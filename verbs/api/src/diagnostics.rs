@@ -10,5 +10,5 @@ pub use xroce_share::diagnostics::say;
 /// Whether the user has asked for no lines, with `XROCE_QUIET=1`.
 #[doc(hidden)]
 pub fn is_silenced() -> bool {
-    crate::settings::QUIET.read(&[]).is_some_and(|text| crate::parse::switch(&text) == Ok(true))
+    crate::settings::QUIET.is_on()
 }

@@ -155,6 +155,14 @@ pub const INJECT: Setting = Setting {
     purpose: "Faults to inject, such as loss=2%,delay=5ms or reg_mr=3rd or 'flap after 2s for 500ms'",
     apply: |config, text| faults(text).map(|value| config.inject = value),
 };
+pub const CHECK: Setting = Setting {
+    variable: "XROCE_CHECK",
+    flag: Some("check"),
+    value_name: None,
+    default: None,
+    purpose: "Report uses of the C verbs that are bugs or would fail on an adapter, and fail the run for an error",
+    apply: |_, text| parse::switch(text).map(drop),
+};
 pub const QUIET: Setting = Setting {
     variable: "XROCE_QUIET",
     flag: Some("quiet"),
@@ -207,6 +215,7 @@ pub const OF_PROCESS: &[Setting] = &[
     PULL,
     DCQCN,
     INJECT,
+    CHECK,
     QUIET,
 ];
 /// Those that say what to open, and for whom.
@@ -233,6 +242,11 @@ impl Setting {
     pub fn help(&self) -> String {
         self.default
             .map_or(self.purpose.to_owned(), |default| format!("{} [default: {default}]", self.purpose))
+    }
+
+    /// Whether the variable of a switch says so.
+    pub fn is_on(&self) -> bool {
+        self.read(&[]).is_some_and(|text| parse::switch(&text) == Ok(true))
     }
 
     /// A flag's parser, which checks the text and keeps it.

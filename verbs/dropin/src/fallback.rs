@@ -11,7 +11,7 @@
 //! | Was shown no device of the kernel's | Those that chose an adapter, whose traffic xroce does not see |
 //! | Exits with 0 | Those that failed, and have said why |
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -21,6 +21,7 @@ use rustix::net::{SocketAddrAny, SocketType, getpeername, getsockname, sockopt};
 use xroce::Counters;
 
 use crate::abi::{enable_diagnostics, system};
+use crate::loader::{has_loaded, on_exit};
 
 /// A rank's place on its host, as Open MPI and MPICH give it. The first speaks for the others.
 const LOCAL_RANKS: [&str; 2] = ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
@@ -131,10 +132,6 @@ fn ip(address: SocketAddrAny) -> Option<IpAddr> {
     SocketAddr::try_from(address).ok().map(|address| address.ip().to_canonical())
 }
 
-unsafe extern "C" {
-    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
-
 /// The first handler to be registered runs last, and so after the one that reads the counters.
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -156,7 +153,7 @@ fn judge(status: c_int) {
         return;
     }
     let is_later_rank = || LOCAL_RANKS.iter().filter_map(std::env::var_os).any(|rank| rank != "0");
-    let line = match has_mpi() {
+    let line = match has_loaded("libmpi") {
         true if USED_TCP_TO_ANOTHER_HOST.holds() && !is_later_rank() => {
             "this MPI job used TCP, and moved nothing over xroce; it needs an MPI with UCX, the device on every \
              host, and nothing in `--mca pml`, UCX_TLS or UCX_NET_DEVICES that rules them out"
@@ -169,16 +166,4 @@ fn judge(status: c_int) {
     };
     enable_diagnostics();
     xroce::diagnostics::say(line);
-}
-
-/// By the file's name, since Python loads it where `dlsym` does not look.
-fn has_mpi() -> bool {
-    unsafe extern "C" fn is_mpi(object: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
-        // SAFETY: the loader describes an object, whose name is a C string.
-        let path = unsafe { CStr::from_ptr((*object).dlpi_name) }.to_bytes();
-        let file = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        file.starts_with(b"libmpi").into()
-    }
-    // SAFETY: the callback ignores its argument.
-    unsafe { libc::dl_iterate_phdr(Some(is_mpi), std::ptr::null_mut()) != 0 }
 }

@@ -12,11 +12,13 @@ mod abi;
 mod watch;
 
 mod affinity;
+mod check;
 mod debuggers;
 mod fallback;
 mod hydra;
 mod ibverbs;
 mod last_thread;
+mod loader;
 mod per_process;
 mod process;
 mod rdmacm;

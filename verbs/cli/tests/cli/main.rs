@@ -3,6 +3,7 @@
 
 mod abi;
 mod beside;
+mod checker;
 mod connections;
 mod containers;
 mod debuggers;

@@ -122,7 +122,7 @@ fn finish(qp: &Qp, keep: bool) -> Result<()> {
 /// Defines the calls, and the table that holds them under the same names.
 macro_rules! calls {
     ($(fn $name:ident $parameters:tt -> $convention:ty $body:block)*) => {
-        callback! { $(fn $name $parameters -> $convention $body)* }
+        callback! { $(pub(crate) fn $name $parameters -> $convention $body)* }
 
         pub(super) fn table() -> ibv_qp_ex {
             ibv_qp_ex { $($name: Some($name),)* ..Default::default() }

@@ -16,6 +16,7 @@ use super::object::{Doomed, Object};
 use super::{clock, sizes};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrMinusOne, OrZero, Pointee, Result, Waitable};
+use crate::check;
 use crate::debuggers::tsan;
 
 pub(crate) type Channel = Object<ibv_comp_channel, CompletionChannel>;
@@ -71,6 +72,14 @@ impl Cq {
     unsafe fn with_cursor<R>(&self, body: impl FnOnce(&mut Cursor) -> R) -> R {
         // SAFETY: the turn makes the access exclusive.
         body(unsafe { &mut *self.cursor.get() })
+    }
+
+    /// # Safety
+    ///
+    /// This thread must hold `turn`.
+    pub unsafe fn current(&self) -> ibv_wc {
+        // SAFETY: as the caller promises.
+        unsafe { self.with_cursor(|cursor| cursor.current) }
     }
 
     /// Makes the next completion the current one.
@@ -139,7 +148,7 @@ fn create(
             Errno::INVALID.because("the completion channel belongs to another context; create one in this")
         );
     }
-    context.create(|tag| {
+    let created = context.create_shared(|tag| {
         let create = match has_timestamps {
             true => Device::create_timed_completion_queue,
             false => Device::create_completion_queue_with,
@@ -156,7 +165,9 @@ fn create(
         // SAFETY: the channel is null or alive.
         unsafe { count_queue(c.channel, 1) };
         Ok((c, Queue { completions, turn: Mutex::default(), cursor: UnsafeCell::default(), _parent: parent }))
-    })
+    })?;
+    check::note_completion_queue(&created, entries);
+    Ok(created.as_c())
 }
 
 export! {
@@ -195,6 +206,7 @@ export! {
     fn ibv_resize_cq(cq: &Cq, entries: c_int) -> Code {
         cq.completions.resize(sizes::completions(entries.max(0) as u32))?;
         cq.write(|c| c.cqe = cq.completions.capacity() as c_int);
+        check::note_completion_queue(cq, entries.max(0) as u32);
         Ok(())
     }
 
@@ -239,7 +251,7 @@ callback! {
         Ok(unsafe { Cq::from_classic(cq) }?.completions.moderate(entries, Duration::from_micros(cq_period.into()))?)
     }
 
-    pub(super) fn poll_cq(cq: *mut ibv_cq, room: c_int, target: *mut ibv_wc) -> OrMinusOne {
+    pub(crate) fn poll_cq(cq: *mut ibv_cq, room: c_int, target: *mut ibv_wc) -> OrMinusOne {
         let mut next = target;
         // SAFETY: the queue is alive, and no more than `room` completions are written to the program's array.
         let count = unsafe {
@@ -261,7 +273,7 @@ callback! {
     }
 
     /// If it fails, the program does not call `ibv_end_poll`.
-    fn start_poll(cq: &'static Cq, _attributes: *mut ibv_poll_cq_attr) -> Code {
+    pub(crate) fn start_poll(cq: &'static Cq, _attributes: *mut ibv_poll_cq_attr) -> Code {
         if !cq.completions.has_entries()? {
             return Err(Errno(libc::ENOENT));
         }
@@ -274,7 +286,7 @@ callback! {
         Ok(())
     }
 
-    fn next_poll(cq: &Cq) -> Code {
+    pub(crate) fn next_poll(cq: &Cq) -> Code {
         // SAFETY: the program is between `ibv_start_poll` and `ibv_end_poll`.
         unsafe { cq.with_cursor(|cursor| cq.advance(cursor)) }
     }

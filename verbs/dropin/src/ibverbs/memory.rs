@@ -120,7 +120,7 @@ export! {
         let pd = if has(IBV_REREG_MR_CHANGE_PD) { pd } else { old.pd };
         let terms = if has(IBV_REREG_MR_CHANGE_ACCESS) { terms(flags)? } else { (region.access(), paging) };
         let (addr, length, start) = match changes & IBV_REREG_MR_CHANGE_TRANSLATION {
-            0 if !region.shared().backing.is_whole() => {
+            0 if region.shared().backing.lacks(0..usize::MAX) => {
                 return Err(Errno(libc::EFAULT)
                     .because("the region's memory has gone; give it other memory, or deregister it"));
             }

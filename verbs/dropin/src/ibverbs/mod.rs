@@ -3,7 +3,7 @@
 pub(crate) mod address;
 pub(crate) mod attributes;
 mod buffer;
-mod builder;
+pub(crate) mod builder;
 mod clock;
 pub(crate) mod completion;
 pub(crate) mod context;
@@ -19,7 +19,7 @@ mod newer;
 pub(crate) mod object;
 mod on_demand;
 mod open;
-mod post;
+pub(crate) mod post;
 pub(crate) mod qp;
 pub(crate) mod query;
 pub(crate) mod queue_pair;

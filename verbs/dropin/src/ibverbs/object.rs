@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::context::Context;
 use crate::abi::sys::*;
 use crate::abi::{Argument, Errno, Pointee, Result, system};
+use crate::check;
 
 /// The struct `C` that the program sees, followed by the `T` that does the work.
 #[repr(C)]
@@ -125,6 +126,7 @@ impl Context {
         let (c, inner) = make(tag)?;
         let object = Arc::new(Object { c: UnsafeCell::new(c), context: self.share(), tag, inner });
         self.objects.insert(tag, object.clone());
+        check::note_creation(object.c.get(), self.as_c());
         Ok(object)
     }
 }
@@ -164,6 +166,7 @@ impl<C: Named, T> Doomed<Object<C, T>> {
             return Err(Errno::BUSY);
         }
         let (context, tag) = (Arc::clone(&object.context), object.tag);
+        check::note_destruction(self.0);
         context.objects.remove(tag);
         Ok(())
     }

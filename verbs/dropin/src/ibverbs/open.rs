@@ -14,7 +14,7 @@ use super::{
 };
 use crate::abi::sys::*;
 use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, Waitable};
-use crate::process;
+use crate::{check, process};
 
 impl Context {
     pub fn open(listing: &Listing, opener: Opener) -> Result<Arc<Self>> {
@@ -22,7 +22,7 @@ impl Context {
         let command = eventfd(0, EventfdFlags::CLOEXEC)?;
         let context = ibv_context {
             device: listing.as_c(),
-            ops: operations(),
+            ops: check::tables::wrap_operations(operations()),
             cmd_fd: command.as_raw_fd(),
             async_fd: device.event_descriptor().as_raw_fd(),
             num_comp_vectors: completion::vectors() as _,
@@ -96,6 +96,7 @@ export! {
 
     fn ibv_open_device(listing: &Listing) -> *mut ibv_context {
         let context = Context::open(listing, Opener::Program)?;
+        check::note_creation(context.as_c(), std::ptr::null_mut());
         Ok(Arc::into_raw(context).wrapping_byte_add(Context::OFFSET).cast_mut().cast())
     }
 
@@ -111,6 +112,7 @@ export! {
         if context.device.is_inherited() {
             std::mem::forget(context);
         } else {
+            check::note_closing(context.as_c());
             context.objects.clear();
         }
         Ok(())

@@ -16,6 +16,7 @@ use super::xrc::Xrcd;
 use super::{address, attributes, builder, sizes};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrZero, Pointee, Result};
+use crate::check;
 
 /// Programs that ask for no inline data get this much, as adapters give them, and some rely on it.
 const MIN_INLINE_BYTES: u32 = 64;
@@ -36,7 +37,11 @@ fn service(qp_type: ibv_qp_type) -> Result<Service> {
     }
 }
 
-fn capacities(pair: &QueuePair) -> ibv_qp_cap {
+fn capacities(qp: &Qp) -> ibv_qp_cap {
+    check::asked_capacities(qp).unwrap_or_else(|| real_capacities(&qp.pair))
+}
+
+fn real_capacities(pair: &QueuePair) -> ibv_qp_cap {
     let sizes = pair.options().capacities;
     ibv_qp_cap {
         max_send_wr: sizes.send_depth,
@@ -86,14 +91,14 @@ fn options(pd: &Pd, wanted: &ibv_qp_init_attr) -> Result<QueuePairOptions> {
     Ok(options)
 }
 
-/// Writes the real capacities back into `wanted`.
+/// Writes its capacities back into `wanted`.
 fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool, flags: u32) -> Result<*mut ibv_qp> {
     let mut options = options(pd, wanted)?;
     options.blocks_own_multicast = flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0;
-    let created = pd.context.create(|tag| {
+    let created = pd.context.create_shared(|tag| {
         options.tag = tag;
         let pair = pd.create_queue_pair(&options)?;
-        wanted.cap = capacities(&pair);
+        let cap = real_capacities(&pair);
         let qp_base = ibv_qp {
             context: pd.context.as_c(),
             qp_context: wanted.qp_context,
@@ -107,11 +112,13 @@ fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool, flags: u32
             qp_type: wanted.qp_type,
             ..Default::default()
         };
-        let builder = with_builder.then(|| Builder::new(&wanted.cap));
-        let joined = Mutex::new(Vec::with_capacity(wanted.cap.max_inline_data as usize));
+        let builder = with_builder.then(|| Builder::new(&cap));
+        let joined = Mutex::new(Vec::with_capacity(cap.max_inline_data as usize));
         Ok((ibv_qp_ex { qp_base, ..builder::table() }, Queues { builder, pair, joined, _target: None }))
-    });
-    Ok(created?.cast())
+    })?;
+    check::note_queue_pair(&created, wanted.cap);
+    wanted.cap = capacities(&created);
+    Ok(created.as_c().cast())
 }
 
 /// Gives the program the handle on an XRC_RECV queue pair that `open` makes for a tag.
@@ -201,6 +208,7 @@ export! {
     fn ibv_modify_qp(qp: &Qp, wanted: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Code {
         qp.pair.modify(&attributes::from_c(wanted, mask)?)?;
         qp.refresh_state();
+        check::note_modification(qp, wanted, mask);
         Ok(())
     }
 
@@ -211,7 +219,7 @@ export! {
         creation: &mut ibv_qp_init_attr,
     ) -> Code {
         let (current, _) = attributes::to_c(&qp.context.device, &qp.pair.attributes());
-        let (cap, sq_sig_all) = (capacities(&qp.pair), qp.pair.options().signal_all.into());
+        let (cap, sq_sig_all) = (capacities(qp), qp.pair.options().signal_all.into());
         *target = ibv_qp_attr { cap, sq_draining: qp.pair.is_draining().into(), ..current };
         target.ah_attr.grh.hop_limit = qp.pair.hop_limit().unwrap_or(0);
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = qp.read(|c| c.qp_base);

@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, PoisonError};
+use std::sync::{Arc, Condvar};
 
 use xroce_datapath::sync::Mutex;
+
+use crate::check::await_acknowledgement;
 
 struct Entry {
     object: Arc<dyn Send + Sync>,
@@ -48,8 +50,7 @@ impl Objects {
         let held = |entries: &mut HashMap<u64, Entry>| {
             entries.get(&tag).is_some_and(|entry| entry.unacknowledged_events != 0)
         };
-        let entries = self.acknowledged.wait_while(self.entries.lock(), held);
-        let entry = entries.unwrap_or_else(PoisonError::into_inner).remove(&tag);
+        let entry = await_acknowledgement(&self.acknowledged, self.entries.lock(), held).remove(&tag);
         // Outside the lock, since it waits for the workers.
         drop(entry);
     }

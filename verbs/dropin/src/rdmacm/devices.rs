@@ -94,6 +94,7 @@ fn open(listing: &Listing) -> Result<Opened> {
     let context = Context::open(listing, Opener::ConnectionManager)?;
     // SAFETY: the context has just been opened.
     let pd = made(unsafe { ibv_alloc_pd(context.as_c()) })?;
+    crate::check::note_destruction(pd);
     Ok(Opened { context, pd, index: listing.index })
 }
 

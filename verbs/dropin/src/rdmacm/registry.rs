@@ -11,6 +11,7 @@ use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use crate::abi::sys::rdma_cm_id;
 use crate::abi::{Argument, GONE, Result};
+use crate::check;
 use crate::per_process::PerProcess;
 
 /// The ids that events may be about, each with the number of its events that the program holds.
@@ -36,10 +37,12 @@ fn ids() -> MutexGuard<'static, HashMap<Key, Registered>> {
 pub(super) fn register(key: Key, id: *mut rdma_cm_id) {
     ids().insert(key, Registered { id: Some(id.expose_provenance()), held_events: 0 });
     REGISTRY.get().keys.lock().insert(id.addr(), key);
+    check::note_creation(id, std::ptr::null_mut());
 }
 
 /// Stops the id's events, and waits for those that the program holds.
 pub(super) fn unregister(key: Key, id: *mut rdma_cm_id) {
+    check::note_destruction(id);
     REGISTRY.get().keys.lock().remove(&id.addr());
     ids().entry(key).and_modify(|registered| registered.id = None);
     when_acknowledged(key, || ());
@@ -48,10 +51,9 @@ pub(super) fn unregister(key: Key, id: *mut rdma_cm_id) {
 
 /// Waits until the program holds no event of an id, and lets it take none while `action` runs.
 pub(super) fn when_acknowledged(key: Key, action: impl FnOnce()) {
-    let _ids = REGISTRY
-        .get()
-        .acknowledged
-        .wait_while(ids(), |ids| ids.get(&key).is_some_and(|it| it.held_events > 0));
+    let _ids = check::await_acknowledgement(&REGISTRY.get().acknowledged, ids(), |ids| {
+        ids.get(&key).is_some_and(|it| it.held_events > 0)
+    });
     action();
 }
 

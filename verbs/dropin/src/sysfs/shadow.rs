@@ -85,7 +85,7 @@ fn make(place: &Path, node: &Node) -> io::Result<()> {
     made.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }
 
-fn is_own_directory(path: &Path) -> bool {
+pub(crate) fn is_own_directory(path: &Path) -> bool {
     fs::symlink_metadata(path).is_ok_and(|it| it.is_dir() && it.uid() == rustix::process::geteuid().as_raw())
 }
 

@@ -11,7 +11,6 @@
 //! | In a thread's heap | May be discarded or unmapped at any later `free` | See [`super::thread_heap`] |
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -19,6 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use super::anchor::Anchor;
 use super::regions::{self, Withdrawn, pages};
 use super::thread_heap::ThreadHeap;
+use crate::loader::Object;
 
 next! {
     fn free(block: *mut c_void);
@@ -42,14 +42,7 @@ pub(super) fn note_region(pages: &Range<usize>) {
         HEAP_END.fetch_max(pages.end.min(heap_end), Relaxed);
     }
     if !IS_WATCHING.load(Relaxed) {
-        let object_of = |function: *const c_void| {
-            let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-            // SAFETY: it is all pointers, which may be null.
-            unsafe {
-                libc::dladdr(function, info.as_mut_ptr());
-                info.assume_init().dli_fbase
-            }
-        };
+        let object_of = |function: *const c_void| Object::at(function.addr());
         let is_glibc = object_of(next::symbol::free.address()) == object_of(libc::gnu_get_libc_version as _);
         // valgrind runs its own allocator at the addresses of glibc's.
         IS_WATCHING.store(is_glibc && !xroce_datapath::valgrind::is_running(), Relaxed);
@@ -112,12 +105,21 @@ fn is_watching() -> bool {
     IS_WATCHING.load(Relaxed) && regions::any()
 }
 
+/// # Safety
+/// As for [`Block::of`].
+#[inline(always)]
+unsafe fn region_in(block: *mut c_void) -> Option<Range<usize>> {
+    // SAFETY: as the caller promises.
+    regions::beginning_in(|| block.addr()..block.addr() + unsafe { libc::malloc_usable_size(block) })
+}
+
 unsafe extern "C" fn free_block(block: *mut c_void) {
     // SAFETY: the argument is the program's own.
     unsafe {
         if !is_watching() {
             return if next::symbol::free.is_known() { next::free(block) } else { free_first(block) };
         }
+        regions::report_freed(region_in(block));
         match Block::of(block) {
             Block::Mapped(pages) => {
                 regions::lose(pages);
@@ -145,10 +147,14 @@ unsafe fn free_first(block: *mut c_void) {
 
 unsafe extern "C" fn resize_block(block: *mut c_void, bytes: usize) -> *mut c_void {
     // SAFETY: the arguments are the program's own.
-    let resized = unsafe {
+    let region = unsafe {
         if !is_watching() {
             return next::realloc(block, bytes);
         }
+        region_in(block)
+    };
+    // SAFETY: as above.
+    let resized = unsafe {
         let stays = || (1..=libc::malloc_usable_size(block)).contains(&bytes);
         match Block::of(block) {
             Block::Mapped(old) => {
@@ -168,6 +174,7 @@ unsafe extern "C" fn resize_block(block: *mut c_void, bytes: usize) -> *mut c_vo
         }
     };
     follow_break();
+    regions::report_freed(region.filter(|_| resized != block && !resized.is_null()));
     resized
 }
 

@@ -111,7 +111,10 @@ fn watch(number: c_long, arguments: &[usize], call: impl FnOnce() -> c_long) -> 
             let flags = flags as c_int & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
             map(address, bytes, flags == libc::MAP_FIXED, call)
         }
-        (libc::SYS_munmap, &[address, bytes, ..]) => unmap(address, bytes, call),
+        (libc::SYS_munmap, &[address, bytes, ..]) => {
+            regions::report_freed(regions::beginning_in(|| pages(address, bytes)));
+            unmap(address, bytes, call)
+        }
         (libc::SYS_mremap, &[address, old_bytes, new_bytes, flags, target, ..]) => {
             remap(address, [old_bytes, new_bytes], flags as c_int, target, call)
         }

@@ -47,6 +47,9 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub fn new(region: &Arc<Region>) -> Self {
+        if let Some(observer) = crate::debuggers::asan::observer() {
+            region.backing.observe(observer);
+        }
         // One that is paged on demand is meant to reach what lies at its addresses now.
         if region.is_on_demand {
             return Self { _listed: None };

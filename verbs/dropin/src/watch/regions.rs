@@ -79,6 +79,22 @@ pub(super) fn visit(range: &Range<usize>, visit: impl FnMut(&&Entry)) -> bool {
     with_index(|index| index.overlapping(range.clone()).inspect(visit).count() != 0)
 }
 
+/// For the checker: the addresses of a region that begins in `range`.
+pub(super) fn beginning_in(range: impl FnOnce() -> Range<usize>) -> Option<Range<usize>> {
+    let range = crate::check::is_on().then(range)?;
+    let addresses = |Entry { region, .. }: &Entry| {
+        region.as_ptr().addr()..region.as_ptr().addr() + region.length() as usize
+    };
+    with_index(|index| index.overlapping(range.clone()).map(addresses).find(|it| range.contains(&it.start)))
+}
+
+/// Tells the checker that such a region's memory goes.
+pub(super) fn report_freed(region: Option<Range<usize>>) {
+    if let Some(region) = region {
+        keeping_errno(|| crate::check::note_freed(region));
+    }
+}
+
 /// The whole pages that a call with this address and length means.
 pub(super) fn pages(address: usize, bytes: usize) -> Range<usize> {
     let mask = rustix::param::page_size() - 1;

@@ -1,0 +1,126 @@
+//! `xroce run --check`. The buggy programs and their corrections are in `c/checked.c`.
+
+use std::process::Command;
+
+use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, exclusive, require, veth_pair};
+
+use crate::support::{MEETING_PORT, XROCE, compile_with, finish, start_cm_server};
+
+/// Each case, the words of its one finding, and the function that the backtrace must name.
+const FINDINGS: [(&str, &str, &str); 19] = [
+    ("changed_buffer", "error: the buffer of this request", "post_write"),
+    ("changed_buffer_in_a_batch", "error: the buffer of this request", ""),
+    ("changed_buffer_after_no_answer", "error: the buffer of this request", ""),
+    ("freed_memory", "error: the memory of a region of 4096 bytes", "give_up"),
+    ("moved_memory", "error: the memory of a region of 4096 bytes", "move"),
+    ("unmapped_memory", "error: the memory of a region of 4096 bytes", "unmap"),
+    (
+        "small_completion_queue",
+        "error: 6 requests in flight may each complete into a completion queue of 5",
+        "",
+    ),
+    ("deep_sends", "had more than the 5 sends posted", "post_write"),
+    ("deep_receives", "had more than the 5 receives posted", ""),
+    ("many_pieces", "has num_sge 1, and it asked for 0; raise cap.max_send_sge", "perform"),
+    ("long_inline", "sends 32 bytes inline, and asked for 16", ""),
+    ("never_signals", "has filled its send queue of 5 with requests that give no completion", ""),
+    ("many_reads", "has 3 READs or atomics in flight, and its peer allows 2", ""),
+    ("unequal_mtus", "has an MTU of 512 and its peer one of 1024", "connect_ends"),
+    ("rnr_wait", "warning: a message found no receive", ""),
+    ("unacknowledged_completion_event", "error: this call waits for ever", "close_end"),
+    ("unacknowledged_connection_event", "error: this call waits for ever", ""),
+    ("left_at_exit", "warning: left at exit: 1 ibv_context, 1 ibv_pd;", ""),
+    (
+        "left_at_closing",
+        "warning: left as their context is closed: 1 ibv_comp_channel, 1 ibv_cq, 1 ibv_mr,",
+        "",
+    ),
+];
+
+fn checked(host: &Host, interface: &str) -> Command {
+    let mut command = host.command(XROCE);
+    // Other tests' hosts have the same addresses.
+    let cards =
+        std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap());
+    std::fs::create_dir_all(&cards).unwrap();
+    command.env("TMPDIR", cards).args(["run", "--check", "-d", interface, "--"]);
+    command
+}
+
+#[test]
+fn each_bug_is_reported_once_at_its_line_and_its_correction_passes() {
+    require!("cc");
+    let [host, _peer] = &veth_pair(Wire::default());
+    let program = compile_with("checked", &["-g", "-libverbs", "-lrdmacm"]);
+    for (case, words, function) in FINDINGS {
+        let corrected = finish(checked(host, "lo").arg(&program).arg(case)).succeeded();
+        assert_eq!((&*corrected.stdout, &*corrected.stderr), ("done\n", ""), "{case}");
+
+        let buggy = finish(checked(host, "lo").arg(&program).args([case, "buggy"]));
+        let is_finding = |line: &&str| line.starts_with("xroce: error") || line.starts_with("xroce: warning");
+        let findings: Vec<_> = buggy.stderr.lines().filter(is_finding).collect();
+        assert!(matches!(findings[..], [finding] if finding.contains(words)), "{case}: {buggy}");
+        let frame = format!("    in {} at ", if function.is_empty() { case } else { function });
+        assert!(
+            buggy.stderr.lines().any(|it| it.starts_with(&frame) && it.contains("/c/")),
+            "{case}: {buggy}"
+        );
+        assert!(!buggy.stderr.contains("dropin"), "{case}: {buggy}");
+        assert_eq!(
+            buggy.status.code(),
+            Some(findings[0].starts_with("xroce: error").into()),
+            "{case}: {buggy}"
+        );
+        assert!(buggy.stdout == "done\n" || words.contains("for ever"), "{case}: {buggy}");
+    }
+}
+
+#[test]
+fn without_the_flag_nothing_is_checked() {
+    require!("cc");
+    let [host, _peer] = &veth_pair(Wire::default());
+    let program = compile_with("checked", &["-g", "-libverbs", "-lrdmacm"]);
+    for case in ["changed_buffer", "freed_memory", "long_inline", "left_at_exit"] {
+        let output =
+            finish(host.command(XROCE).args(["run", "-d", "lo"]).arg(&program).args([case, "buggy"]));
+        assert_eq!(output.succeeded().stderr, "");
+    }
+}
+
+fn assert_no_error(ends: [Output; 2]) {
+    for output in ends {
+        assert!(output.status.success() && !output.stderr.contains("xroce: error"), "{output}");
+    }
+}
+
+#[test]
+fn stock_programs_draw_no_error() {
+    require!("cc", "ib_write_bw", "ibv_rc_pingpong", "rping", "ucx_perftest", "fi_pingpong");
+    let (_alone, [near, far]) = (exclusive(), &veth_pair(Wire::default()));
+    let address = far.ipv4.to_string();
+    let run = |host, line: &str| Process::spawn(checked(host, INTERFACE).args(line.split_whitespace()));
+    let converse = |line: &str, port| {
+        let mut server = run(far, line);
+        server.wait_for_listener(port, LIMIT);
+        assert_no_error([run(near, &format!("{line} {address}")).wait(LIMIT), server.wait(LIMIT)]);
+    };
+    for verb in ["write", "read", "send", "atomic"] {
+        converse(&format!("ib_{verb}_bw -F -n 300 -q 2"), MEETING_PORT);
+        converse(&format!("ib_{verb}_lat -F -n 300"), MEETING_PORT);
+    }
+    for line in [
+        "ib_send_bw -F -n 300 -b -s 4096",
+        "ib_write_lat -F -n 300 -s 4096",
+        "ibv_rc_pingpong -g 0 -n 200 -N",
+    ] {
+        converse(line, MEETING_PORT);
+    }
+    for test in ["tag_lat -s 8", "tag_bw -s 100000", "ucp_get -s 10000"] {
+        converse(&format!("env UCX_TLS=rc ucx_perftest -n 300 -w 10 -t {test}"), 13337);
+    }
+    for endpoint in ["-p verbs -e msg", "-p verbs;ofi_rxm -e rdm"] {
+        converse(&format!("fi_pingpong {endpoint} -I 20 -S 65536 -c"), 47592);
+    }
+    let server = start_cm_server(&mut checked(far, INTERFACE), &format!("rping -s -a {address} -V -C 20"));
+    assert_no_error([run(near, &format!("rping -c -a {address} -V -C 20")).wait(LIMIT), server.wait(LIMIT)]);
+}
