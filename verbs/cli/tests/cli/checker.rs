@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use tempfile::TempDir;
 use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, exclusive, require, veth_pair};
 
 use crate::support::{MEETING_PORT, XROCE, compile_with, finish, start_cm_server};
@@ -37,13 +38,10 @@ const FINDINGS: [(&str, &str, &str); 19] = [
     ),
 ];
 
-fn checked(host: &Host, interface: &str) -> Command {
+/// Other tests' hosts have the same addresses, so each test has a directory for the files of its queue pairs.
+fn checked(host: &Host, interface: &str, files: &TempDir) -> Command {
     let mut command = host.command(XROCE);
-    // Other tests' hosts have the same addresses.
-    let cards =
-        std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(std::thread::current().name().unwrap());
-    std::fs::create_dir_all(&cards).unwrap();
-    command.env("TMPDIR", cards).args(["run", "--check", "-d", interface, "--"]);
+    command.env("TMPDIR", files.path()).args(["run", "--check", "-d", interface, "--"]);
     command
 }
 
@@ -52,11 +50,12 @@ fn each_bug_is_reported_once_at_its_line_and_its_correction_passes() {
     require!("cc");
     let [host, _peer] = &veth_pair(Wire::default());
     let program = compile_with("checked", &["-g", "-libverbs", "-lrdmacm"]);
+    let files = &TempDir::new().unwrap();
     for (case, words, function) in FINDINGS {
-        let corrected = finish(checked(host, "lo").arg(&program).arg(case)).succeeded();
+        let corrected = finish(checked(host, "lo", files).arg(&program).arg(case)).succeeded();
         assert_eq!((&*corrected.stdout, &*corrected.stderr), ("done\n", ""), "{case}");
 
-        let buggy = finish(checked(host, "lo").arg(&program).args([case, "buggy"]));
+        let buggy = finish(checked(host, "lo", files).arg(&program).args([case, "buggy"]));
         let is_finding = |line: &&str| line.starts_with("xroce: error") || line.starts_with("xroce: warning");
         let findings: Vec<_> = buggy.stderr.lines().filter(is_finding).collect();
         assert!(matches!(findings[..], [finding] if finding.contains(words)), "{case}: {buggy}");
@@ -97,8 +96,9 @@ fn assert_no_error(ends: [Output; 2]) {
 fn stock_programs_draw_no_error() {
     require!("cc", "ib_write_bw", "ibv_rc_pingpong", "rping", "ucx_perftest", "fi_pingpong");
     let (_alone, [near, far]) = (exclusive(), &veth_pair(Wire::default()));
-    let address = far.ipv4.to_string();
-    let run = |host, line: &str| Process::spawn(checked(host, INTERFACE).args(line.split_whitespace()));
+    let (address, files) = (far.ipv4.to_string(), &TempDir::new().unwrap());
+    let run =
+        |host, line: &str| Process::spawn(checked(host, INTERFACE, files).args(line.split_whitespace()));
     let converse = |line: &str, port| {
         let mut server = run(far, line);
         server.wait_for_listener(port, LIMIT);
@@ -121,6 +121,7 @@ fn stock_programs_draw_no_error() {
     for endpoint in ["-p verbs -e msg", "-p verbs;ofi_rxm -e rdm"] {
         converse(&format!("fi_pingpong {endpoint} -I 20 -S 65536 -c"), 47592);
     }
-    let server = start_cm_server(&mut checked(far, INTERFACE), &format!("rping -s -a {address} -V -C 20"));
+    let server =
+        start_cm_server(&mut checked(far, INTERFACE, files), &format!("rping -s -a {address} -V -C 20"));
     assert_no_error([run(near, &format!("rping -c -a {address} -V -C 20")).wait(LIMIT), server.wait(LIMIT)]);
 }

@@ -9,7 +9,7 @@ use xroce_lab::{Host, LIMIT, Output, Process, Signal, Wire, eventually, exclusiv
 
 use crate::support::{MEETING_PORT, XROCE, assert_explains, finish, xroce_run};
 
-const AS_NOBODY: [&str; 3] = ["--reuid=65534", "--regid=65534", "--clear-groups"];
+pub const AS_NOBODY: [&str; 3] = ["--reuid=65534", "--regid=65534", "--clear-groups"];
 
 fn xroce(host: &Host, line: &str) -> Command {
     let mut command = host.command(XROCE);

@@ -19,7 +19,7 @@ use crate::support::{MEETING_PORT, XROCE, assert_explains, compile_listening, fi
 pub const NOBODY: u32 = 65534;
 
 /// Copies of the programs, since the build directory may be closed to other users.
-pub struct Installed(TempDir);
+pub struct Installed(pub TempDir);
 
 impl Installed {
     pub fn new() -> Self {
