@@ -5,7 +5,8 @@
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use rustix::process::{Pid, geteuid, test_kill_process};
 
@@ -43,19 +44,28 @@ impl Card {
         // It is usually there already.
         let _ = DirBuilder::new().mode(0o700).create(&directory);
         is_own_directory(&directory).then_some(())?;
+        static SWEPT: Once = Once::new();
+        SWEPT.call_once(|| {
+            fs::read_dir(&directory).into_iter().flatten().flatten().for_each(|it| _ = read(&it.path()))
+        });
         let [path, peers_path] =
             [format!("{own}-{peer}"), format!("{peer}-{own}")].map(|it| directory.join(it));
         fs::write(&path, format!("{} {} {}\n", std::process::id(), terms.mtu_bytes, terms.reads)).ok()?;
         Some(Self { path, peers_path, terms })
     }
 
-    /// A card that a killed process has left does not count.
     pub fn peers_terms(&self) -> Option<Terms> {
-        let text = fs::read_to_string(&self.peers_path).ok()?;
-        let mut numbers = text.strip_suffix('\n')?.split(' ').map(|it| it.parse::<u32>().ok());
-        test_kill_process(Pid::from_raw(numbers.next()??.try_into().ok()?)?).ok()?;
-        Some(Terms { mtu_bytes: numbers.next()??, reads: numbers.next()?? })
+        read(&self.peers_path)
     }
+}
+
+/// A card that a killed process has left does not count, and is removed.
+fn read(path: &Path) -> Option<Terms> {
+    let text = fs::read_to_string(path).ok()?;
+    let mut numbers = text.strip_suffix('\n')?.split(' ').map(|it| it.parse::<u32>().ok());
+    let owner = Pid::from_raw(numbers.next()??.try_into().ok()?)?;
+    test_kill_process(owner).inspect_err(|_| _ = fs::remove_file(path)).ok()?;
+    Some(Terms { mtu_bytes: numbers.next()??, reads: numbers.next()?? })
 }
 
 impl Drop for Card {
