@@ -10,5 +10,5 @@ pub use xroce_share::diagnostics::say;
 /// Whether the user has asked for no lines, with `XROCE_QUIET=1`.
 #[doc(hidden)]
 pub fn is_silenced() -> bool {
-    crate::settings::QUIET.is_on()
+    crate::settings::QUIET.is_on(&[])
 }

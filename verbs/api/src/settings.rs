@@ -245,8 +245,8 @@ impl Setting {
     }
 
     /// Whether the variable of a switch says so.
-    pub fn is_on(&self) -> bool {
-        self.read(&[]).is_some_and(|text| parse::switch(&text) == Ok(true))
+    pub fn is_on(&self, overrides: &Overrides) -> bool {
+        self.read(overrides).is_some_and(|text| parse::switch(&text) == Ok(true))
     }
 
     /// A flag's parser, which checks the text and keeps it.

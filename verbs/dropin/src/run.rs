@@ -25,11 +25,10 @@ fn parents() -> &'static [PathBuf] {
 }
 
 /// Has the run end with status 1 if it would have been 0, whichever of its processes this is. The parent prints the
-/// first `reason` at the end. Returns once it has taken note, or false if there is no parent to tell.
-#[allow(dead_code, reason = "for checks")]
-pub(crate) fn fail(reason: &str) -> bool {
+/// first `reason` at the end. Returns once it has taken note.
+pub(crate) fn fail(reason: &str) {
     let (_postponed, _unseen) = (Cancellation::postpone(), tsan::Unseen::enter());
-    parents().iter().filter(|parent| inspect::report_failure(parent, reason)).count() != 0
+    parents().iter().for_each(|parent| _ = inspect::report_failure(parent, reason));
 }
 
 /// For a device that has just been opened, before the program has it.

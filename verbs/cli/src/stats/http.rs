@@ -32,7 +32,7 @@ impl Response {
 
 struct Client {
     stream: TcpStream,
-    has_asked: AtomicBool,
+    is_being_served: AtomicBool,
 }
 
 /// `respond` is given the path, without its query.
@@ -41,8 +41,8 @@ pub fn serve(listener: &TcpListener, respond: impl Fn(&str) -> Response + Sync) 
     thread::scope(|scope| {
         loop {
             let started = listener.accept().and_then(|(stream, _)| {
-                make_room(&mut clients);
-                let client = Arc::new(Client { stream, has_asked: AtomicBool::new(false) });
+                make_room(&mut clients)?;
+                let client = Arc::new(Client { stream, is_being_served: AtomicBool::new(false) });
                 clients.push_back(Arc::downgrade(&client));
                 thread::Builder::new().spawn_scoped(scope, move || client.answer(respond))
             });
@@ -53,27 +53,30 @@ pub fn serve(listener: &TcpListener, respond: impl Fn(&str) -> Response + Sync) 
     })
 }
 
-fn make_room(clients: &mut VecDeque<Weak<Client>>) {
+fn make_room(clients: &mut VecDeque<Weak<Client>>) -> io::Result<()> {
     clients.retain(|client| client.strong_count() != 0);
     if clients.len() >= MAX_CLIENTS {
         let is_silent =
-            |it: &Weak<Client>| it.upgrade().is_none_or(|it| !it.has_asked.load(Ordering::Relaxed));
-        let oldest = clients.remove(clients.iter().position(is_silent).unwrap_or(0));
+            |it: &Weak<Client>| it.upgrade().is_none_or(|it| !it.is_being_served.load(Ordering::Relaxed));
+        // One that waits for the metrics would keep its thread.
+        let oldest = clients.remove(clients.iter().position(is_silent).ok_or(io::ErrorKind::ResourceBusy)?);
         if let Some(client) = oldest.as_ref().and_then(Weak::upgrade) {
             let _ = client.stream.shutdown(Shutdown::Both);
         }
     }
+    Ok(())
 }
 
 impl Client {
     fn answer(&self, respond: impl Fn(&str) -> Response) -> io::Result<()> {
         let request = self.read_request()?;
-        self.has_asked.store(true, Ordering::Relaxed);
+        self.is_being_served.store(true, Ordering::Relaxed);
         let Response { status, content_type, body } = match &request {
             Some((method, path)) if method == "GET" || method == "HEAD" => respond(path),
             Some(_) => Response::new("405 Method Not Allowed", "Use GET.\n"),
             None => Response::new("400 Bad Request", "That is no HTTP request, or too long a one.\n"),
         };
+        self.is_being_served.store(false, Ordering::Relaxed);
         let head = format!(
             "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
              X-Content-Type-Options: nosniff\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n",

@@ -26,7 +26,7 @@ const FINDINGS: [(&str, &str, &str); 19] = [
     ("long_inline", "sends 32 bytes inline, and asked for 16", ""),
     ("never_signals", "has filled its send queue of 5 with requests that give no completion", ""),
     ("many_reads", "has 3 READs or atomics in flight, and its peer allows 2", ""),
-    ("unequal_mtus", "has an MTU of 512 and its peer one of 1024", "connect_ends"),
+    ("unequal_mtus", "has an MTU of 1024 and its peer one of 512", "perform"),
     ("rnr_wait", "warning: a message found no receive", ""),
     ("unacknowledged_completion_event", "error: this call waits for ever", "close_end"),
     ("unacknowledged_connection_event", "error: this call waits for ever", ""),
@@ -72,6 +72,16 @@ fn each_bug_is_reported_once_at_its_line_and_its_correction_passes() {
         );
         assert!(buggy.stdout == "done\n" || words.contains("for ever"), "{case}: {buggy}");
     }
+}
+
+#[test]
+fn an_error_fails_the_run_although_its_process_does_not_decide_the_status() {
+    require!("cc");
+    let ([host, _peer], files) = (&veth_pair(Wire::default()), &TempDir::new().unwrap());
+    let program = compile_with("checked", &["-g", "-libverbs", "-lrdmacm"]);
+    let output =
+        finish(checked(host, "lo", files).args(["sh", "-c", "$0 long_inline buggy; true"]).arg(program));
+    assert_eq!(output.status.code(), Some(1), "{output}");
 }
 
 #[test]

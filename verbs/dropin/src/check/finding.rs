@@ -45,6 +45,9 @@ impl Finding {
         let rank = if self < FIRST_ERROR { "warning" } else { "error" };
         // One write, so that the lines of several processes do not mix. A closed stream leaves the exit status to tell.
         let _ = rustix::io::write(std::io::stderr(), format!("xroce: {rank}: {text}\n{place}").as_bytes());
+        if self >= FIRST_ERROR {
+            crate::run::fail("--check found an error");
+        }
     }
 
     pub fn report_here(self, text: impl Display) {
@@ -73,9 +76,6 @@ pub(super) fn judge_at_exit(last_look: fn()) {
 }
 
 pub(super) fn end_process() -> ! {
-    // SAFETY: null stands for every stream.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(1)
-    }
+    // SAFETY: glibc lets an exit handler call it again, and goes on with the remaining ones.
+    unsafe { libc::exit(1) }
 }

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use xroce::QueuePair;
+use xroce::{Device, QueuePair};
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::cards::Card;
@@ -58,14 +58,26 @@ pub(super) fn key(qp: &Qp) -> Key {
     (qp.context.as_c().addr(), qp.pair.number().get())
 }
 
+/// The payload that has reached a queue pair, and its device. This waits for the workers.
+pub(super) fn received_bytes(pair: &QueuePair, device: &Device) -> [u64; 2] {
+    [pair.counters().received_bytes, device.counters().received_bytes]
+}
+
 /// A buffer that has changed in flight. That is no fault if the peer has answered since, for then it has been read.
 #[must_use]
-pub(super) struct Suspicion(QueuePair, Occasion);
+pub(super) struct Suspicion {
+    pair: QueuePair,
+    device: Device,
+    occasion: Occasion,
+    /// Then the device receives the request itself, and only the queue pair's own count tells of an answer.
+    is_peer_here: bool,
+}
 
 impl Suspicion {
     pub fn settle(self) {
-        let Self(pair, occasion) = self;
-        if pair.counters().received_bytes == occasion.received_bytes {
+        let Self { pair, device, occasion, is_peer_here } = self;
+        let ([own, all], [own_then, all_then]) = (received_bytes(&pair, &device), occasion.received_bytes);
+        if own == own_then && (is_peer_here || all == all_then) {
             Finding::ChangedBuffer.report(&occasion.trace, format_args!(
                 "the buffer of this request of queue pair {} was changed before its completion was polled; an adapter may \
                  read it until then, so wait, use another buffer, or send it inline",
@@ -103,7 +115,7 @@ impl Ledger {
         }
     }
 
-    pub fn occasion(&self, trace: Trace, received_bytes: u64) -> Occasion {
+    pub fn occasion(&self, trace: Trace, received_bytes: [u64; 2]) -> Occasion {
         Occasion { trace, received_bytes, receives: self.receives }
     }
 
@@ -114,10 +126,14 @@ impl Ledger {
 
     pub fn suspect(&self, key: Key, flight: &Flight) -> Option<Suspicion> {
         let is_changed = flight.occasion.receives == self.receives && flight.has_changed();
-        self.queues
-            .get(&key)
-            .filter(|_| is_changed)
-            .map(|it| Suspicion(it.pair.clone(), flight.occasion.clone()))
+        let queues = self.queues.get(&key).filter(|_| is_changed)?;
+        let is_peer_here = self.queues.keys().any(|&(_, number)| Some(number) == queues.peer);
+        Some(Suspicion {
+            pair: queues.pair.clone(),
+            device: queues.device.clone(),
+            occasion: flight.occasion.clone(),
+            is_peer_here,
+        })
     }
 
     /// Looks at the request that was posted last, which a loop that reuses one buffer has just overwritten.
@@ -221,7 +237,10 @@ pub(crate) fn note_queue_pair(qp: &Qp, asked: ibv_qp_cap) {
         let completion_queues = qp.read(|c| [c.qp_base.send_cq.addr(), c.qp_base.recv_cq.addr()]);
         let ledger = &mut *lock();
         ledger.keys.insert(qp.as_c().addr(), key(qp));
-        ledger.queues.insert(key(qp), Queues::new(qp.pair.clone(), asked, completion_queues));
+        ledger.queues.insert(
+            key(qp),
+            Queues::new(qp.pair.clone(), qp.context.device.clone(), asked, completion_queues),
+        );
     }
 }
 
@@ -236,23 +255,14 @@ pub(crate) fn note_modification(qp: &Qp, wanted: &ibv_qp_attr, mask: ibv_qp_attr
         return;
     }
     let state = (mask & IBV_QP_STATE != 0).then_some(wanted.qp_state);
-    // Each end leaves its card before it looks, so at least one finds the other's.
     let card = (state == Some(IBV_QPS_RTR)).then(|| Card::leave(qp)).flatten();
-    let mtus = card.as_ref().and_then(|card| Some([card.terms, card.peers_terms()?].map(|it| it.mtu_bytes)));
-    if let Some([own, peers]) = mtus.filter(|[own, peers]| own != peers) {
-        Finding::UnequalMtus.report_here(format_args!(
-            "queue pair {} has an MTU of {own} and its peer one of {peers}, so longer messages fail; give both ends the same \
-             path_mtu",
-            qp.pair.number().get()
-        ));
-    }
     lock().edit(key(qp), |queues| {
         if mask & IBV_QP_MAX_QP_RD_ATOMIC != 0 {
             queues.max_reads = wanted.max_rd_atomic.into();
         }
         match state {
-            Some(IBV_QPS_RTR) => queues.card = card,
-            Some(IBV_QPS_ERR) => queues.has_failed = true,
+            Some(IBV_QPS_RTR) => (queues.card, queues.peer) = (card, Some(wanted.dest_qp_num)),
+            Some(IBV_QPS_ERR) => (queues.card, queues.has_failed) = (None, true),
             Some(IBV_QPS_RESET) => {
                 (queues.card, queues.has_failed) = (None, false);
                 queues.forget_requests();

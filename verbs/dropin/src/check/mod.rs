@@ -18,6 +18,7 @@ mod queues;
 pub(crate) mod tables;
 mod trace;
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, PoisonError};
@@ -34,8 +35,14 @@ pub(crate) use self::ledger::{
 use self::trace::Trace;
 use crate::loader;
 
-/// How long a call that destroys an object waits for another thread to acknowledge its events.
-const ACKNOWLEDGEMENT_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a call that destroys an object waits for its events to be acknowledged, if its own thread takes events...
+const OWN_EVENT_PATIENCE: Duration = Duration::from_secs(3);
+/// ...and if only others do, which may be slow to handle one.
+const OTHERS_EVENT_PATIENCE: Duration = Duration::from_secs(60);
+
+thread_local! {
+    static TAKES_EVENTS: Cell<bool> = const { Cell::new(false) };
+}
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
@@ -43,7 +50,7 @@ static IS_ON: AtomicBool = AtomicBool::new(false);
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = {
     extern "C" fn at_load() {
-        if CHECK.is_on() {
+        if CHECK.is_on(&[]) {
             IS_ON.store(true, Ordering::Relaxed);
             finding::judge_at_exit(ledger::note_exit);
         }
@@ -70,6 +77,12 @@ pub(crate) fn note_freed(region: Range<usize>) {
     }
 }
 
+pub(crate) fn note_event() {
+    if is_on() {
+        TAKES_EVENTS.set(true);
+    }
+}
+
 /// Waits for as long as the program `holds` events of an object. An adapter's libraries wait for ever, so under the
 /// checker the process ends.
 pub(crate) fn await_acknowledgement<'a, T>(
@@ -80,7 +93,8 @@ pub(crate) fn await_acknowledgement<'a, T>(
     if !is_on() {
         return acknowledged.wait_while(guard, holds).unwrap_or_else(PoisonError::into_inner);
     }
-    let waited = acknowledged.wait_timeout_while(guard, ACKNOWLEDGEMENT_PATIENCE, holds);
+    let patience = if TAKES_EVENTS.get() { OWN_EVENT_PATIENCE } else { OTHERS_EVENT_PATIENCE };
+    let waited = acknowledged.wait_timeout_while(guard, patience, holds);
     let (guard, wait) = waited.unwrap_or_else(PoisonError::into_inner);
     if wait.timed_out() {
         drop(guard);

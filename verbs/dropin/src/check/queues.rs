@@ -1,11 +1,12 @@
 //! The requests that are in flight on one queue pair, as its program must count them: from the post until their
 //! completion, or a later one, has been polled.
 
+use std::cell::OnceCell;
 use std::collections::VecDeque;
 
-use xroce::QueuePair;
+use xroce::{Device, QueuePair};
 
-use super::cards::Card;
+use super::cards::{Card, Terms};
 use super::finding::Finding;
 use super::trace::Trace;
 use crate::abi::sys::*;
@@ -36,8 +37,8 @@ pub(super) struct Request {
 #[derive(Clone)]
 pub(super) struct Occasion {
     pub trace: Trace,
-    /// The payload that had reached the queue pair.
-    pub received_bytes: u64,
+    /// The payload that had reached the queue pair, and its device.
+    pub received_bytes: [u64; 2],
     /// The receive completions that the process had polled.
     pub receives: u64,
 }
@@ -91,13 +92,15 @@ impl Excess {
 
 pub(super) struct Queues {
     pub pair: QueuePair,
+    pub device: Device,
     pub asked: ibv_qp_cap,
     /// The addresses of the send and the receive completion queue.
     pub completion_queues: [usize; 2],
     pub card: Option<Card>,
-    /// Its own limit on READs, and the peer's once that is known.
+    pub peer: Option<u32>,
     pub max_reads: u32,
-    peers_reads: Option<u32>,
+    /// They are looked up at the first request, by when the peer must be ready for it.
+    peers_terms: OnceCell<Option<Terms>>,
     /// The batch of the `ibv_wr_*` calls.
     pub draft: Option<(Occasion, Vec<Request>)>,
     sends: VecDeque<Flight>,
@@ -111,14 +114,16 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub fn new(pair: QueuePair, asked: ibv_qp_cap, completion_queues: [usize; 2]) -> Self {
+    pub fn new(pair: QueuePair, device: Device, asked: ibv_qp_cap, completion_queues: [usize; 2]) -> Self {
         Self {
             pair,
+            device,
             asked,
             completion_queues,
             card: None,
             max_reads: 0,
-            peers_reads: None,
+            peer: None,
+            peers_terms: OnceCell::new(),
             draft: None,
             sends: VecDeque::new(),
             signaled: 0,
@@ -140,7 +145,7 @@ impl Queues {
 
     pub fn forget_requests(&mut self) {
         (self.sends, self.signaled, self.reads, self.receives) = Default::default();
-        self.peers_reads = None;
+        self.peers_terms.take();
     }
 
     pub fn post_send(&mut self, request: Request, occasion: &Occasion) {
@@ -164,15 +169,18 @@ impl Queues {
                      so it never drains; set IBV_SEND_SIGNALED on at least one in every {max_send_wr}"
                 ));
                 self.excess[0] = Excess::Refused;
+                // No completion ever will.
+                self.sends.pop_front().inspect(|flight| self.discount(flight));
             }
         }
-        if request.kind == Kind::Read {
-            self.reads += 1;
-            self.check_reads(trace);
-        }
+        self.reads += u32::from(request.kind == Kind::Read);
+        self.check_terms(trace);
         let is_signaled = request.flags & IBV_SEND_SIGNALED != 0 || self.pair.options().signal_all;
         self.signaled += usize::from(is_signaled);
-        let is_watched = carries_data && !is_inline && !Finding::ChangedBuffer.is_reported();
+        // An earlier READ or atomic may still be filling the buffer of a fenced request.
+        let is_watched = carries_data
+            && request.flags & (IBV_SEND_INLINE | IBV_SEND_FENCE) == 0
+            && !Finding::ChangedBuffer.is_reported();
         let checksum = is_watched.then(|| checksum(&request.pieces)).flatten();
         self.sends.push_back(Flight { request, is_signaled, checksum, occasion: occasion.clone() });
     }
@@ -194,16 +202,22 @@ impl Queues {
         }
     }
 
-    fn check_reads(&mut self, trace: &Trace) {
-        // A peer that has no card by the first READ is not checked.
-        let look_up = || self.card.as_ref().and_then(Card::peers_terms).map_or(u32::MAX, |terms| terms.reads);
-        let (at_once, allowed) =
-            (self.reads.min(self.max_reads), *self.peers_reads.get_or_insert_with(look_up));
-        if at_once > allowed {
+    fn check_terms(&self, trace: &Trace) {
+        let Some(card) = &self.card else { return };
+        let Some(peers) = self.peers_terms.get_or_init(|| card.peers_terms()) else { return };
+        let (number, at_once) = (self.pair.number().get(), self.reads.min(self.max_reads));
+        if card.terms.mtu_bytes != peers.mtu_bytes {
+            Finding::UnequalMtus.report(trace, format_args!(
+                "queue pair {number} has an MTU of {} and its peer one of {}, so longer messages fail; give both ends \
+                 the same path_mtu",
+                card.terms.mtu_bytes, peers.mtu_bytes
+            ));
+        }
+        if at_once > peers.reads {
             Finding::ManyReads.report(trace, format_args!(
-                "queue pair {} has {at_once} READs or atomics in flight, and its peer allows {allowed}; keep max_rd_atomic \
-                 within the peer's max_dest_rd_atomic",
-                self.pair.number().get()
+                "queue pair {number} has {at_once} READs or atomics in flight, and its peer allows {}; keep \
+                 max_rd_atomic within the peer's max_dest_rd_atomic",
+                peers.reads
             ));
         }
     }

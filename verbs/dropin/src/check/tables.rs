@@ -40,7 +40,7 @@ fn check_latest() {
 
 fn begin_post(qp: &Qp) -> Occasion {
     check_latest();
-    let (trace, received_bytes) = (Trace::here(), qp.pair.counters().received_bytes);
+    let (trace, received_bytes) = (Trace::here(), ledger::received_bytes(&qp.pair, &qp.context.device));
     ledger::lock().occasion(trace, received_bytes)
 }
 

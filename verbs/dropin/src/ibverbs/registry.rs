@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar};
 
 use xroce_datapath::sync::Mutex;
 
-use crate::check::await_acknowledgement;
+use crate::check::{await_acknowledgement, note_event};
 
 struct Entry {
     object: Arc<dyn Send + Sync>,
@@ -35,6 +35,7 @@ impl Objects {
         let mut entries = self.entries.lock();
         let entry = entries.get_mut(&tag)?;
         entry.unacknowledged_events = entry.unacknowledged_events.saturating_add(1);
+        note_event();
         Some(Arc::as_ptr(&entry.object).cast::<C>().cast_mut())
     }
 

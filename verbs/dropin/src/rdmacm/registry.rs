@@ -63,6 +63,7 @@ pub(super) fn take(channel: &Channel) -> Option<(Hold, Event)> {
         let mut ids = ids();
         let (key, event) = channel.take()?;
         if let Some(hold) = hold_in(&mut ids, key) {
+            check::note_event();
             return Some((hold, event));
         }
     }

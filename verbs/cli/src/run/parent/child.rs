@@ -50,18 +50,25 @@ impl Signals {
     }
 
     pub fn relay_until_end(self, child: Pid) -> ExitStatus {
+        // A program may catch Ctrl-Z, and then stop itself with SIGSTOP.
+        let mut asked_to_stop = None;
         loop {
             // As a container's first process, this one inherits orphans too.
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
                 match status.stopping_signal() {
                     _ if pid != child => {}
                     None => return ExitStatus::from_raw(status.as_raw()),
-                    Some(signal) if JOB_CONTROL.contains(&signal) => suffer(signal),
-                    // Whoever sent SIGSTOP to the program will continue it, and not us.
-                    Some(_) => {}
+                    // Otherwise whoever sent SIGSTOP to the program will continue it, and not us.
+                    Some(signal) => {
+                        let own = JOB_CONTROL.contains(&signal).then_some(signal);
+                        own.or(asked_to_stop.take()).into_iter().for_each(suffer);
+                    }
                 }
             }
-            if let Some(info) = take(&all(), None).filter(|info| has_missed(child, info)) {
+            let taken = take(&all(), None);
+            asked_to_stop =
+                taken.map(|info| info.si_signo).filter(|it| JOB_CONTROL.contains(it)).or(asked_to_stop);
+            if let Some(info) = taken.filter(|info| has_missed(child, info)) {
                 // SAFETY: it touches no memory. The child is not yet reaped, so the number is still its own.
                 unsafe { libc::kill(child.as_raw_pid(), info.si_signo) };
             }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use xroce::settings::{Overrides, PARENTS};
+use xroce::settings::{CHECK, Overrides, PARENTS};
 
 use self::calls::{Calls, Run};
 use self::child::Signals;
@@ -50,9 +50,8 @@ fn file_name(text: &str) -> Result<PathBuf, &'static str> {
 
 impl Options {
     /// Whether `xroce run` must stay, given the variables that its flags set.
-    pub fn need_parent(&self, _variables: &Overrides) -> bool {
-        // A setting under which the drop-in calls `run::fail` belongs here too.
-        self.need_readings()
+    pub fn need_parent(&self, variables: &Overrides) -> bool {
+        self.need_readings() || CHECK.is_on(variables)
     }
 
     fn need_readings(&self) -> bool {

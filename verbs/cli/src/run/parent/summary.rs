@@ -32,7 +32,7 @@ pub fn idleness(run: &Run) -> Option<String> {
         devices if devices.iter().any(Device::has_moved_data) => return None,
         [] => format!("{NO_DEVICE}; tell the program to use RDMA, and see that it keeps LD_PRELOAD"),
         devices if devices.iter().any(|device| device.of_program("sent_packets") != 0) => {
-            "nothing that was sent was answered; see `xroce doctor IFACE PEER`".to_owned()
+            "nothing that was sent was answered or accepted; see `xroce doctor IFACE PEER`".to_owned()
         }
         _ => "no queue pair of the run sent or received a packet; see the program's log for the reason"
             .to_owned(),
@@ -57,10 +57,12 @@ impl Device {
         self.count(name).saturating_sub(count(&self.reading.management, name))
     }
 
-    /// Nothing answers UC or UD, so sending counts unless it had to be repeated.
+    /// Nothing answers UC or UD, so sending counts unless it had to be repeated or was refused.
     fn has_moved_data(&self) -> bool {
-        let went_unanswered = self.count("timeouts") != 0 || self.count("retransmitted_packets") != 0;
-        self.of_program("received_packets") != 0 || self.of_program("sent_packets") != 0 && !went_unanswered
+        let sum = |names: &[&str]| names.iter().map(|name| self.count(name)).sum::<u64>();
+        let refusals = sum(&["sent_naks", "received_naks", "sent_rnr_naks", "received_rnr_naks"]);
+        let was_in_vain = refusals + sum(&["timeouts", "retransmitted_packets"]) != 0;
+        self.of_program("received_packets") > refusals || self.of_program("sent_packets") != 0 && !was_in_vain
     }
 
     fn cells(&self) -> Vec<String> {
