@@ -19,7 +19,7 @@ impl CmId {
         &self,
         info: &sys::rdma_addrinfo,
         pd: *mut sys::ibv_pd,
-        mut shape: Option<&mut sys::ibv_qp_init_attr>,
+        shape: Option<&mut sys::ibv_qp_init_attr>,
     ) -> Result<()> {
         if self.is_kernels()
             && (![0, self.qp_type].contains(&(info.ai_qp_type as _)) || info.ai_connect_len != 0)
@@ -29,14 +29,12 @@ impl CmId {
             ));
         }
         let (id, (source, destination)) = (self.as_c(), info.addresses());
-        if let Some(shape) = &mut shape {
-            shape.qp_type = self.qp_type;
-        }
         // SAFETY: the id is alive, and the addresses and the domain are the program's.
         unsafe {
             if info.is_passive() {
                 succeeded(rdma_bind_addr(id, source))?;
-                self.hidden().template = shape.map(|shape| (pd, *shape));
+                self.hidden().template =
+                    shape.map(|shape| (pd, sys::ibv_qp_init_attr { qp_type: self.qp_type, ..*shape }));
                 if !pd.is_null() {
                     self.pd.set(pd);
                 }
@@ -44,7 +42,9 @@ impl CmId {
             }
             succeeded(rdma_resolve_addr(id, source, destination, RESOLUTION_TIMEOUT_MS))?;
             succeeded(rdma_resolve_route(id, RESOLUTION_TIMEOUT_MS))?;
-            shape.map_or(Ok(()), |shape| succeeded(rdma_create_qp(id, pd, shape)))
+            let Some(shape) = shape else { return Ok(()) };
+            shape.qp_type = self.qp_type;
+            succeeded(rdma_create_qp(id, pd, shape))
         }
     }
 }
