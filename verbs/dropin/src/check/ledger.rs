@@ -216,7 +216,8 @@ pub(super) fn note_exit() {
             queues.report_excess();
             queues.card = None;
         }
-        ledger.report_left("at exit", |_| true);
+        // Then the checker has cut the program short.
+        ledger.report_left("at exit", |_| !Finding::UnacknowledgedEvent.is_reported());
     }
 }
 
