@@ -26,6 +26,7 @@ cases! {
     "stopped_peer" => a_stopped_peer_uses_up_no_retries,
     "recalled_write" => nothing_new_is_pulled_from_a_buffer_that_was_unmapped_deregistered_or_flushed,
     "recalled_read" => a_read_of_memory_that_goes_before_it_is_pulled_fails_and_holds_nothing_new,
+    "absent_read" => a_long_read_of_absent_memory_that_is_paged_on_demand_is_refused,
     "pulling_refused_later" => the_ring_takes_over_when_the_kernel_starts_to_refuse_pulls,
     "last_message_is_pulled" => a_long_message_arrives_though_its_queue_pair_ends_at_once,
     "daemons" => daemons_that_close_or_use_up_descriptors_or_change_user_or_root_still_talk,

@@ -121,6 +121,9 @@ fn a_run_that_moved_no_data_fails() {
     assert_eq!(output.status.code(), Some(1), "the connection manager's messages are no data: {output}");
     assert_explains(&output, &["--require-traffic", "no queue pair"]);
 
+    let output = finish(&mut brief(host, &directory, "-d lo --require-traffic", "only_refused"));
+    assert_eq!(output.status.code(), Some(1), "{output}");
+
     let case = format!("unanswered {}", peer.ipv4);
     let mut run = Process::spawn(&mut brief(host, &directory, "-d eth0 --require-traffic", &case));
     run.wait_for_line("connected", LIMIT);

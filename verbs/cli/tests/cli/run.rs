@@ -91,6 +91,15 @@ fn a_package_that_ships_the_links_needs_no_scratch_directory() {
 }
 
 #[test]
+fn a_rank_is_found_in_the_working_directory_whatever_that_is_called() {
+    let root = tempfile::Builder::new().prefix("xroce-sysfs-").tempdir().unwrap();
+    let directory = install("/bin/pwd", &root, "build/where").with_file_name("");
+    let mut rank = Command::new(XROCE);
+    rank.args(["rank", "--", "where", "-P"]).env("OMPI_XROCE_DEVICES", "lo").current_dir(&directory);
+    assert_eq!(Path::new(finish(&mut rank).succeeded().stdout.trim()), directory.canonicalize().unwrap());
+}
+
+#[test]
 fn a_missing_library_comes_with_the_way_to_get_it() {
     let root = TempDir::new().unwrap();
     let xroce = install(XROCE, &root, "bin/xroce");
@@ -109,7 +118,7 @@ fn a_link_directory_that_others_can_write_to_is_refused() {
     for directory in [&scratch, &home] {
         std::os::unix::fs::chown(directory, Some(65534), None).unwrap();
     }
-    let attempt_from = |home: &std::path::Path| {
+    let attempt_from = |home: &Path| {
         finish(
             run_script(&xroce, "echo $LD_PRELOAD").uid(65534).env("TMPDIR", scratch.path()).env("HOME", home),
         )

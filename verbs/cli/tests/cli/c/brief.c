@@ -38,6 +38,14 @@ static void refused(void)
 	EQUAL(perform(&one, IBV_WR_RDMA_WRITE, 100), IBV_WC_REM_ACCESS_ERR);
 }
 
+static void only_refused(void)
+{
+	one = open_end(), other = open_end();
+	connect_locally(&one, &other);
+	one.peer.rkey ^= 0x100;
+	EQUAL(perform(&one, IBV_WR_RDMA_WRITE, 100), IBV_WC_REM_ACCESS_ERR);
+}
+
 /* Writes to a queue pair at `server` that is never heard from, once it gets SIGUSR1. */
 static void unanswered(void)
 {
@@ -56,7 +64,7 @@ static void unanswered(void)
 int main(int count, char **arguments)
 {
 	static const struct test_case cases[] = {
-		CASE(tidy), CASE(abrupt), CASE(killed), CASE(refused), CASE(unanswered),
+		CASE(tidy), CASE(abrupt), CASE(killed), CASE(refused), CASE(only_refused), CASE(unanswered),
 	};
 	return run_case(cases, COUNT(cases), arguments);
 }

@@ -187,6 +187,22 @@ static void recalled_read(void)
 	play(2, read_too_late, resume_target);
 }
 
+static void read_what_is_not_paged_in(int me)
+{
+	struct end end = long_end();
+	CHECK(end.mr = ibv_reg_mr(end.pd, end.buffer, LONG, ALL_RIGHTS | (me ? IBV_ACCESS_ON_DEMAND : 0)));
+	pair_up(&end, me);
+	OK(me ? mprotect(end.buffer, LONG, PROT_NONE) : 0);
+	together();
+	CHECK(me || perform(&end, IBV_WR_RDMA_READ, LONG) == IBV_WC_REM_ACCESS_ERR);
+	together();
+}
+
+static void absent_read(void)
+{
+	play(2, read_what_is_not_paged_in, NULL);
+}
+
 static void forbid_pulls(int me)
 {
 	struct end end = long_end();
@@ -388,7 +404,7 @@ int main(int count, char **arguments)
 	static const struct test_case cases[] = {
 		CASE(stopped_peer), CASE(recalled_write), CASE(recalled_read), CASE(pulling_refused_later),
 		CASE(last_message_is_pulled), CASE(daemons), CASE(closed_unseen), CASE(last_thread), CASE(real_time),
-		CASE(all_to_all),
+		CASE(absent_read), CASE(all_to_all),
 	};
 	/* A child that fails takes the others with it, and nothing else. */
 	CHECK(!setpgid(0, 0) || getpgrp() == getpid());
