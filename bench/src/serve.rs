@@ -3,6 +3,7 @@
 //! Anyone who reaches the port may run a test against it, within its limits. A client names the address that the traffic
 //! goes to, so without the secret that must be the one that the client itself comes from.
 
+use std::ffi::c_int;
 use std::io::{Read, Write};
 use std::net::{IpAddr, TcpStream};
 use std::path::PathBuf;
@@ -109,6 +110,7 @@ struct Server<'a> {
 
 /// Returns only if it cannot serve.
 pub fn run(terms: &Terms) -> Result<()> {
+    give_back_buffers();
     let (device, _) = launch::open(&terms.plan, &terms.interface)?;
     let is_client = |greeting: &Greeting| Peer::is_version(greeting) || *greeting == orders::GREETING;
     let mut lobby = Lobby::new(tcp::listen(terms.port)?, is_client)?;
@@ -142,6 +144,16 @@ pub fn run(terms: &Terms) -> Result<()> {
         }
         Err(Error::new(format!("{interface} was deleted; start the server again when it is back")))
     })
+}
+
+/// Left to itself, glibc takes ever larger blocks from each thread's heap, and keeps them there when they are freed.
+#[allow(unsafe_code, reason = "no library has this setting")]
+fn give_back_buffers() {
+    const M_MMAP_THRESHOLD: c_int = -3;
+    unsafe extern "C" {
+        safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+    }
+    mallopt(M_MMAP_THRESHOLD, 128 << 10);
 }
 
 /// A client's or an order's share of the server, until it is dropped.

@@ -62,7 +62,7 @@ fn it_sends_to_a_third_address_only_for_a_client_that_knows_the_secret() {
     require!("tcpdump", "tshark");
     let (network, [right, typed, wrong]) =
         (Network::new(), ["s3cret", "\u{feff}s3cret \r\n", "s3cre7"].map(token));
-    let _server = serve_on(&network.server, &format!("--token-file {}", right.path().display()));
+    let _server = serve_on(&network.server, &format!("-x 0 --token-file {}", right.path().display()));
     // The exchange comes from the IPv6 address, and names the IPv4 one.
     let run = |flags: String| {
         let line = format!("send-bw -b -c UD -n 5 -x 0 -d eth0 {flags} {}", network.server.ipv6);
@@ -73,8 +73,6 @@ fn it_sends_to_a_third_address_only_for_a_client_that_knows_the_secret() {
         assert_refused(&run(flags), &["sends to 198.18.0.1 only", "--token-file"]);
     }
     assert_eq!(capture.finish().tshark(&[]), "");
-    drop(_server);
-    let _server = serve_on(&network.server, &format!("-x 0 --token-file {}", right.path().display()));
     run(format!("--token-file {}", typed.path().display())).succeeded();
 }
 
@@ -126,6 +124,8 @@ fn outlasts(clients: usize) {
     };
     let idle = footprint(&server);
     let settled = || {
+        // Clients are admitted in turn, so after this one none is still on its way in.
+        network.start_client("send-lat -n 5").succeed(LIMIT);
         eventually("the clients' threads to end", || footprint(&server)[2] == idle[2]);
         footprint(&server)
     };

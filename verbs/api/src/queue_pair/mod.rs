@@ -154,7 +154,7 @@ struct Inner {
     last_fault: Arc<Mutex<Option<Arc<Fault>>>>,
     /// Held throughout a transition.
     address: Mutex<Option<Address>>,
-    groups: Mutex<Vec<Gid>>,
+    groups: Mutex<Box<[Gid]>>,
     quota: QuotaGuard,
 }
 
@@ -288,7 +288,7 @@ impl QueuePair {
         let mut groups = self.0.groups.lock();
         self.device().adapter.attach(group, self.number())?;
         if !groups.contains(&group) {
-            groups.push(group);
+            *groups = groups.iter().copied().chain([group]).collect();
         }
         Ok(())
     }
@@ -297,7 +297,7 @@ impl QueuePair {
     #[doc(alias = "ibv_detach_mcast")]
     pub fn detach(&self, group: Gid) -> Result<()> {
         let mut groups = self.0.groups.lock();
-        groups.retain(|&attached| attached != group);
+        *groups = groups.iter().copied().filter(|&attached| attached != group).collect();
         self.device().adapter.detach(group, self.number())
     }
 
