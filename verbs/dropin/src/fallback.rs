@@ -7,7 +7,7 @@
 //! |---|---|
 //! | Looked at the devices, or has an MPI library | Shells, and `mpirun` with its daemons |
 //! | Had a TCP connection; with MPI, to another host | `ibv_devinfo`, and a job in one host's shared memory |
-//! | Sent and received no packet | Those that meet over TCP |
+//! | Connected no queue pair, and sent and received no packet | Those that meet over TCP |
 //! | Was shown no device of the kernel's | Those that chose an adapter, whose traffic xroce does not see |
 //! | Exits with 0 | Those that failed, and have said why |
 
@@ -51,6 +51,11 @@ static USED_TCP_TO_ANOTHER_HOST: Fact = Fact::new();
 /// The program has asked which devices there are.
 pub(crate) fn note_look() {
     LOOKED.set(true);
+}
+
+/// The program has given a queue pair its peer.
+pub(crate) fn note_peer() {
+    USED_RDMA.set(true);
 }
 
 /// Reads an open device's counters at exit. A device that never answers counts as used.

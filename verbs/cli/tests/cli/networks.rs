@@ -201,4 +201,5 @@ pub fn vlans_work_against_rxe_and_the_wrong_one_is_named(guest: &Guest) {
     guest.sh("printf '%s\\n' 'link delete eth0.100' 'link add link eth0 name eth0.200 up type vlan id 200' \
               'address add 198.18.100.2/24 dev eth0.200' | ip -n far -batch -");
     assert_explains(&far("run -d eth0 rping -c -a 198.18.100.1"), &["does not answer", "VLAN 200"]);
+    guest.sh("rdma link delete rxe1");
 }

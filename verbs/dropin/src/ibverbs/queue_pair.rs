@@ -16,7 +16,7 @@ use super::xrc::Xrcd;
 use super::{address, attributes, builder, sizes};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrZero, Pointee, Result};
-use crate::check;
+use crate::{check, fallback};
 
 /// Programs that ask for no inline data get this much, as adapters give them, and some rely on it.
 const MIN_INLINE_BYTES: u32 = 64;
@@ -208,6 +208,9 @@ export! {
     fn ibv_modify_qp(qp: &Qp, wanted: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Code {
         qp.pair.modify(&attributes::from_c(wanted, mask)?)?;
         qp.refresh_state();
+        if mask & IBV_QP_DEST_QPN != 0 {
+            fallback::note_peer();
+        }
         check::note_modification(qp, wanted, mask);
         Ok(())
     }
