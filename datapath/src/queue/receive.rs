@@ -84,7 +84,7 @@ impl ReceiveQueue {
     }
 
     /// Adds a request of at most [`max_sges`](Self::max_sges); `false` if the queue is full.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, id: u64, sges: &[Slice]) -> bool {
         let mut producer = self.producer.lock();
         let Some((entry, spare)) = producer.stage_in_place() else { return false };

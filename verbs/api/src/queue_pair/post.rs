@@ -33,7 +33,7 @@ impl QueuePair {
     }
 
     /// Posts a receive for the peer's next SEND, or WRITE with immediate data.
-    #[inline]
+    #[inline(always)]
     #[doc(alias = "ibv_post_recv")]
     pub fn post_receive(&self, id: u64, pieces: &[Slice]) -> Result<()> {
         if self.0.options.shared_receives.is_some() {
