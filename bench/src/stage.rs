@@ -31,6 +31,13 @@ pub enum Ending {
     Stopped(Error),
 }
 
+/// The queue pairs must end before their regions, or the peer's requests are refused before it hears the real reason.
+impl Drop for Stage<'_, '_> {
+    fn drop(&mut self) {
+        self.session.watch(Vec::new(), false);
+    }
+}
+
 impl Stage<'_, '_> {
     pub async fn perform(mut self, script: &[Act]) -> Result<Ending> {
         let with_perftest = self.session.peer == Peer::Perftest;
