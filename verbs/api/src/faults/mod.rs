@@ -15,8 +15,8 @@ use crate::device::Resource;
 
 /// Faults for a device to inject, with the seed of their choices.
 ///
-/// They are parsed from what `xroce run --inject` takes, which `docs/faults.md` describes. Text that names no seed gets
-/// a random one. They are displayed with their seed, as text that repeats the same choices.
+/// They are parsed from what `xroce run --inject` takes, which `docs/developing.md` describes. Text that names no
+/// seed gets a random one. They are displayed with their seed, as text that repeats the same choices.
 ///
 /// ```
 /// let mut config = xroce::Config::default();
