@@ -1,16 +1,17 @@
-//! The soak: checked traffic between six processes on two hosts, while things go wrong around them.
+//! The soak: checked traffic between twelve processes on four hosts, while things go wrong around them.
 //!
 //! The [`conductor`] builds the network, starts this same program as each [`node`], and disturbs them.
-//! Every two nodes keep up [`connection`]s, whose ends both know the [`script`] and so can check every
-//! byte and completion. A node that finds a fault exits with the cause, and that ends the run.
+//! Every two nodes keep up [`connection`]s, whose ends both know what the other sends and so can check
+//! every byte and completion. A node that finds a fault exits with the cause, and that ends the run.
 
 mod conductor;
 mod connection;
 mod control;
+mod error;
 mod footprint;
-mod ledger;
+mod network;
 mod node;
-mod script;
+mod orders;
 mod tally;
 
 use std::process::ExitCode;
@@ -21,19 +22,19 @@ use std::time::Duration;
 use clap::Parser;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+use crate::error::Result;
 
-/// Checked traffic on hundreds of queue pairs, through loss, link flaps and killed processes.
+/// Checked RC, UC, UD and connection-manager traffic on both backends, through loss, link flaps and kills.
 #[derive(Parser)]
 struct Options {
-    /// How long to run, up to a week. Memory is judged only in runs of 2 minutes or more.
-    #[arg(default_value = "30", value_parser = minutes)]
+    /// How long to run, up to a week. Growth is judged only in runs of 2 minutes or more.
+    #[arg(default_value = "60", value_parser = minutes)]
     minutes: Duration,
     /// Fixes the traffic and the disturbances, but not their timing. Random by default.
     #[arg(long)]
     seed: Option<u64>,
     /// The mean rest between a connection's bursts, in milliseconds. Less takes more processor time.
-    #[arg(long, default_value_t = 1500)]
+    #[arg(long, default_value_t = 5000)]
     rest_ms: u16,
     #[arg(long, hide = true)]
     node: Option<String>,
@@ -50,7 +51,7 @@ fn run(options: Options) -> Result {
         signal_hook::flag::register(signal, Arc::clone(&stop))?;
     }
     match options.node {
-        Some(orders) => node::run(serde_json::from_str(&orders)?, &stop),
+        Some(orders) => node::run(&serde_json::from_str(&orders)?, &stop),
         None => {
             let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
             conductor::run(options.minutes, seed, options.rest_ms, &stop)

@@ -1,4 +1,6 @@
-//! A few seconds of the soak, with each disturbance once.
+//! A few seconds of the soak, with each disturbance once on each backend.
+//!
+//! The soak itself fails unless every service has moved something on every route.
 
 use std::process::Command;
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use xroce::{Completion, CompletionKind, Status};
 
-use crate::Result;
+use crate::error::Result;
 
 /// What a request's completion must say if it succeeds.
 #[derive(Debug)]
@@ -16,10 +16,18 @@ pub struct Expected {
     pub signaled: bool,
 }
 
+impl Expected {
+    fn is_met_by(&self, completion: &Completion) -> bool {
+        self.signaled
+            && (completion.kind, completion.immediate()) == (self.kind, self.immediate)
+            && self.bytes.is_none_or(|bytes| bytes == completion.bytes as usize)
+    }
+}
+
 pub struct Ledger {
     /// The id of the first of `pending`. The rest count up from it.
     oldest: u64,
-    pending: VecDeque<Expected>,
+    pending: VecDeque<Option<Expected>>,
     failed: bool,
 }
 
@@ -36,8 +44,8 @@ impl Ledger {
         self.pending.is_empty()
     }
 
-    /// Returns the id to post it with.
-    pub fn enter(&mut self, expected: Expected) -> u64 {
+    /// Returns the id to post it with. Nothing is `expected` of a UC or UD receive, which any message may take.
+    pub fn enter(&mut self, expected: Option<Expected>) -> u64 {
         self.pending.push_back(expected);
         self.oldest + self.pending.len() as u64 - 1
     }
@@ -46,7 +54,7 @@ impl Ledger {
         // A completion vouches for the unsignalled requests before it, but after a failure all complete.
         while self.oldest < completion.id
             && !self.failed
-            && self.pending.front().is_some_and(|it| !it.signaled)
+            && self.pending.front().is_some_and(|it| matches!(it, Some(Expected { signaled: false, .. })))
         {
             self.pending.pop_front();
             self.oldest += 1;
@@ -59,14 +67,10 @@ impl Ledger {
         };
         self.oldest += 1;
         let right = match completion.status {
-            Status::Success => {
-                !self.failed
-                    && expected.signaled
-                    && (completion.kind, completion.immediate()) == (expected.kind, expected.immediate)
-                    && expected.bytes.is_none_or(|bytes| bytes == completion.bytes as usize)
-            }
-            Status::RetryExceeded => !self.failed,
-            status => status == Status::Flushed,
+            Status::Flushed => true,
+            _ if self.failed => false,
+            Status::Success => expected.as_ref().is_none_or(|it| it.is_met_by(completion)),
+            status => status == Status::RetryExceeded,
         };
         self.failed |= completion.status != Status::Success;
         if right {

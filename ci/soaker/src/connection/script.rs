@@ -1,4 +1,4 @@
-//! What one end of a connection sends. It follows from a seed, so the other end knows it too.
+//! What one end of a reliable connection sends. It follows from a seed, so the other end knows it too.
 //!
 //! Requests go in rounds. Each has a place of its own in an arena, the same at both ends, with blank
 //! gaps between. A round ends with a SEND, whose arrival says that all the rest has been placed.
@@ -20,6 +20,18 @@ pub fn table(seed: u64) -> Vec<u8> {
     let mut table = vec![0; TABLE_BYTES];
     Rng::with_seed(seed).fill(&mut table);
     table
+}
+
+/// A message's size: mostly small, often within a byte of a packet's end, and now and then anything up to `most`.
+pub fn size(random: &mut Rng, most: usize) -> usize {
+    let bytes = match random.u8(..32) {
+        0 => 0,
+        1..16 => random.usize(1..=INLINE_BYTES),
+        16..24 => random.usize(..4096),
+        24..31 => (256 << random.u8(..6)) + random.usize(..3) - 1,
+        _ => random.usize(..most),
+    };
+    bytes.min(most)
 }
 
 /// Atomics work on one word of the peer's, so each result shows that those before ran exactly once.
@@ -98,7 +110,9 @@ impl Script {
             // Each step to come keeps room for a gap and a word.
             let room = self.arena_bytes - start - left * (MAX_GAP_BYTES + 8);
             let bytes = match operation {
-                Operation::Send { .. } | Operation::Write { .. } | Operation::Read => self.size().min(room),
+                Operation::Send { .. } | Operation::Write { .. } | Operation::Read => {
+                    size(&mut self.random, self.arena_bytes).min(room)
+                }
                 _ => 8,
             };
             used = start + bytes;
@@ -131,16 +145,5 @@ impl Script {
 
     fn immediate(&mut self) -> Option<u32> {
         self.random.bool().then(|| self.random.u32(..))
-    }
-
-    /// Mostly small, often within a byte of a packet's end, and now and then most of the arena.
-    fn size(&mut self) -> usize {
-        match self.random.u8(..32) {
-            0 => 0,
-            1..16 => self.random.usize(1..=INLINE_BYTES),
-            16..24 => self.random.usize(..4096),
-            24..31 => (256 << self.random.u8(..6)) + self.random.usize(..3) - 1,
-            _ => self.random.usize(..self.arena_bytes),
-        }
     }
 }
