@@ -9,8 +9,9 @@ use xroce_datapath::reserve::Claim;
 use xroce_datapath::wire::{Addressing, Envelope, FIRST_SOURCE_PORT, Framing, GRH_BYTES, Gid, Mtu, Vlan};
 use xroce_netdev::{Flow, Route, is_link_local};
 
-use crate::device::{Adapter, QuotaGuard, Resource};
+use crate::device::{Adapter, QuotaGuard};
 use crate::error::Explain;
+use crate::limits::Resource;
 use crate::{Error, GidEntry, ProtectionDomain, Result, RoceVersion};
 
 const NEXT_HEADER_UDP: u8 = 17;

@@ -8,8 +8,9 @@ use xroce_datapath::queue::{self, Completion, Event, Notice, Sharing};
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::time::Nanos;
 
-use crate::device::{Period, QuotaGuard, Resource, claim_memory};
+use crate::device::{Period, QuotaGuard};
 use crate::events::{EventQueue, Pushed};
+use crate::limits::{Resource, claim_memory};
 use crate::{AsyncEvent, Device, Error, ErrorKind, Limits, Result, Source, diagnostics};
 
 const OVERRUN: &str =

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use xroce_datapath::memory::Domain;
 
-use crate::device::{QuotaGuard, Resource};
+use crate::device::QuotaGuard;
+use crate::limits::Resource;
 use crate::{Device, Result};
 
 /// A set of queue pairs and the memory that they may use. Clones are the same domain.

@@ -63,6 +63,7 @@ mod faults;
 pub mod harness;
 #[doc(hidden)]
 pub mod inspect;
+mod limits;
 mod loss;
 mod memory;
 mod named_device;
@@ -85,11 +86,12 @@ pub use completion::CompletionChannel;
 #[doc(alias("CQ", "ibv_cq", "ibv_create_cq", "ibv_poll_cq"))]
 pub use completion::CompletionQueue;
 pub use config::Config;
-pub use device::{Device, GidEntry, Limits, PathReport, PortStatus, RoceVersion};
+pub use device::{Device, GidEntry, PathReport, PortStatus, RoceVersion};
 pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{AsyncEvent, Source};
 pub use faults::Faults;
+pub use limits::Limits;
 #[doc(hidden)]
 pub use loss::LossSigns;
 #[doc(hidden)]

@@ -1,13 +1,15 @@
-//! Opening a device: an adapter, and the connection manager that runs on its verbs.
+//! Opening a device: an adapter, and the services that run on top of it.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use xroce_datapath::link::EthernetPort;
 use xroce_datapath::port::shm::ShmPort;
 
-use crate::device::{Adapter, Link, claim_memory, engine_bytes};
+use crate::device::{Adapter, Link};
 use crate::error::Explain;
-use crate::{Config, Device, Result, cm};
+use crate::limits::{claim_memory, engine_bytes};
+use crate::{Config, Device, Result, cm, inspect};
 
 impl Device {
     /// Takes the RoCE traffic of a network interface; everything else still reaches the kernel.
@@ -41,8 +43,12 @@ impl Device {
 
     /// The connection manager always runs, so that a peer that asks for a port gets a prompt refusal.
     pub(crate) fn start(adapter: Arc<Adapter>) -> Result<Self> {
-        let connection_manager = cm::Service::start(Self::handle(&adapter, None)?)?;
-        Self::handle(&adapter, Some(Arc::new(connection_manager)))
+        let connection_manager = cm::Service::start(Self::handle(&adapter, Arc::default())?)?;
+        let mut services: Vec<Box<dyn Any + Send + Sync>> = vec![Box::new(connection_manager)];
+        if let Link::Network { .. } = adapter.link {
+            services.push(Box::new(inspect::Server::start(Arc::clone(&adapter)).map_err(Explain::explain)?));
+        }
+        Self::handle(&adapter, services.into())
     }
 }
 

@@ -6,7 +6,8 @@ use xroce_datapath::memory::Slice;
 use xroce_datapath::queue::{ReceiveQueue, XrcSrq};
 use xroce_datapath::reserve::Claim;
 
-use crate::device::{QuotaGuard, Resource, claim_memory, work_queue_bytes};
+use crate::device::QuotaGuard;
+use crate::limits::{Resource, claim_memory, work_queue_bytes};
 use crate::{CompletionQueue, Error, ErrorKind, Limits, ProtectionDomain, Result, Source};
 
 /// Receives that several queue pairs draw on. Clones are the same queue.

@@ -10,8 +10,9 @@ use xroce_datapath::queue::Notice;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::{Qpn, Service};
 
-use crate::device::{QuotaGuard, Resource};
+use crate::device::QuotaGuard;
 use crate::events::EventQueue;
+use crate::limits::Resource;
 use crate::{
     AsyncEvent, Capacities, CompletionQueue, Device, Error, Limits, ProtectionDomain, QueuePair,
     QueuePairOptions, Result, SharedReceiveQueue, Source,

@@ -11,7 +11,7 @@ use xroce_datapath::journal::Subject;
 use xroce_datapath::wire::{Header, Kind, Opcode, Position, Psn, Trailer};
 
 use super::protocol::{CommunicationId, DATAGRAM_BYTES, Path, Transmit};
-use crate::device::Resource;
+use crate::limits::Resource;
 use crate::{
     Access, Address, AddressHandle, Capacities, CompletionChannel, CompletionQueue, Data, Device, ErrorKind,
     GRH_BYTES, MemoryRegion, Mtu, Qpn, QueuePair, QueuePairOptions, Result, SendRequest, Service, Status,

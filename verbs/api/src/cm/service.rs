@@ -91,8 +91,7 @@ pub(super) struct Resolution {
 
 impl Device {
     pub(super) fn connection_manager(&self) -> &Service {
-        let service = self.tenant.as_ref().and_then(|tenant| tenant.downcast_ref());
-        service.expect("the connection manager keeps its own handle to itself")
+        self.service().expect("the connection manager keeps its own handle to itself")
     }
 }
 

@@ -11,22 +11,23 @@ use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::{Gid, Qpn};
 use xroce_share::Group;
 
-use super::limits::{Quotas, claim_memory};
+use super::history::History;
+use super::injection::Injection;
 use super::link::Link;
 use super::moderator::Moderator;
 use super::multicast::Groups;
 use super::port::PortState;
+use super::quota::Quotas;
+use super::timeline::Timeline;
 use crate::error::Explain;
-use crate::faults::{Injection, Timeline};
-use crate::{Config, Result, inspect};
+use crate::limits::claim_memory;
+use crate::{Config, Result};
 
 pub(crate) struct Adapter {
     /// This and the link are first, so that their threads have ended before the rest goes.
     _timeline: Option<Timeline>,
     pub link: Link,
-    /// Only a device on a network interface has one.
-    pub inspection: Option<inspect::Server>,
-    pub history: Arc<inspect::History>,
+    pub history: Arc<History>,
     pub port: Arc<PortState>,
     pub engine: Arc<Engine>,
     pub frames: Arc<FramePool>,
@@ -71,11 +72,6 @@ impl Adapter {
             None => claim_memory("the frame pool", config.frame_pool_bytes as usize)
                 .map(|_memory| FramePool::on_heap(config.pool_chunks()))?,
         };
-        let inspect = |share| {
-            let (engine, port, share) = (Arc::clone(&engine), Arc::clone(&port), Arc::clone(share));
-            inspect::Server::start(link.state().ifindex, inspect::Subject { engine, port, share })
-        };
-        let inspection = link.share().map(inspect).transpose().map_err(Explain::explain)?;
         let (mut injection, mut _timeline) = (None, None);
         if let Some(faults) = &config.inject {
             let injection = injection.insert(Injection::start(faults, &engine)?);
@@ -86,7 +82,6 @@ impl Adapter {
         Ok(Arc::new(Self {
             _timeline,
             link,
-            inspection,
             history: Arc::default(),
             port,
             engine,

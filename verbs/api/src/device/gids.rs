@@ -10,8 +10,7 @@ use std::fmt;
 use xroce_datapath::wire::Gid;
 use xroce_netdev::{LinkState, LocalAddress};
 
-use super::Limits;
-use crate::Backend;
+use crate::{Backend, Limits};
 
 const PRIMARY_INDEXES: [u32; 3] = [0, 1, 3];
 

@@ -10,9 +10,9 @@ use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
 use xroce_netdev::{Flow, Interface, LinkState, LocalAddress, Route};
 use xroce_share::{Group, Outage, Settings, Share, ShareHandle};
 
-use super::limits::{claim_memory, engine_bytes};
 use crate::error::Explain;
 use crate::events::EventQueue;
+use crate::limits::{claim_memory, engine_bytes};
 use crate::{Backend, Config, Error, ErrorKind, Result, diagnostics};
 
 const MEMORY_INTERFACE: &str = "memory";

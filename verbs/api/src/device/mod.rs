@@ -2,12 +2,15 @@
 
 mod adapter;
 mod gids;
-mod limits;
+mod history;
+mod injection;
 mod link;
 mod moderator;
 mod multicast;
 mod port;
+mod quota;
 mod report;
+mod timeline;
 
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,16 +25,16 @@ use xroce_share::Outage;
 
 pub(crate) use self::adapter::Adapter;
 pub use self::gids::{GidEntry, RoceVersion};
-pub use self::limits::Limits;
-pub(crate) use self::limits::{QuotaGuard, Resource, claim_memory, engine_bytes, work_queue_bytes};
+pub use self::history::Failures;
+pub(crate) use self::history::QueuePairRecord;
 pub(crate) use self::link::Link;
 pub(crate) use self::moderator::Period;
-pub(crate) use self::port::PortState;
 pub use self::port::PortStatus;
+pub(crate) use self::quota::QuotaGuard;
 pub use self::report::PathReport;
 use crate::error::Explain;
 use crate::events::EventQueue;
-use crate::{AsyncEvent, Faults, Result, Source, diagnostics};
+use crate::{AsyncEvent, Faults, Limits, Result, Source, diagnostics};
 
 /// A soft RoCE adapter with one port. Clones are the same device, which closes when they and
 /// everything made on it are gone.
@@ -40,12 +43,13 @@ use crate::{AsyncEvent, Faults, Result, Source, diagnostics};
 pub struct Device {
     pub(crate) adapter: Arc<Adapter>,
     pub(crate) events: Arc<EventQueue<AsyncEvent>>,
-    /// `None` only in the handle that the tenant itself holds, which would be a cycle.
-    pub(crate) tenant: Option<Tenant>,
+    /// Empty in a handle that one of the services holds, or it would keep itself alive.
+    services: Services,
 }
 
-/// What runs on top of a device for as long as that is open: its connection manager.
-type Tenant = Arc<dyn Any + Send + Sync>;
+/// What runs on top of a device for as long as that is open: its connection manager and its inspection socket. They
+/// end in this order.
+pub(crate) type Services = Arc<[Box<dyn Any + Send + Sync>]>;
 
 impl Device {
     /// The port that a device on this interface would have. It needs no privileges and changes nothing.
@@ -60,17 +64,21 @@ impl Device {
             .map_or((None, None), |nic| (nic.driver, nic.pci_address))
     }
 
-    pub(crate) fn handle(adapter: &Arc<Adapter>, tenant: Option<Tenant>) -> Result<Self> {
+    pub(crate) fn handle(adapter: &Arc<Adapter>, services: Services) -> Result<Self> {
         let events = EventQueue::new()?;
         adapter.port.subscribe(&events);
-        Ok(Self { adapter: Arc::clone(adapter), events, tenant })
+        Ok(Self { adapter: Arc::clone(adapter), events, services })
+    }
+
+    pub(crate) fn service<T: Any>(&self) -> Option<&T> {
+        self.services.iter().find_map(|service| service.downcast_ref())
     }
 
     /// The same device with an event queue of its own, which gets the port's events and those of
     /// objects made through the new handle.
     #[doc(hidden)]
     pub fn with_own_events(&self) -> Result<Self> {
-        Self::handle(&self.adapter, self.tenant.clone())
+        Self::handle(&self.adapter, Arc::clone(&self.services))
     }
 
     /// The sizes that it supports.

@@ -9,9 +9,9 @@ use xroce_datapath::wire::{Gid, Qpn};
 use xroce_netdev::Membership;
 use xroce_share::{GROUP_DELAY, Hold};
 
-use super::{Limits, Link};
+use super::Link;
 use crate::error::Explain;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Limits, Result};
 
 #[derive(Default)]
 pub(crate) struct Groups(Mutex<HashMap<Gid, Group>>);

@@ -1,17 +1,13 @@
-//! Faults on demand: what is asked for, how that is written, and how a device brings it about.
+//! Faults on demand: what can be asked for, and how that is written. The device brings them about.
 
-mod injection;
 mod spec;
 #[cfg(test)]
 mod tests;
-mod timeline;
 
 use xroce_datapath::link::PacketFault;
 use xroce_datapath::trigger::{Pick, Schedule};
 
-pub(crate) use self::injection::Injection;
-pub(crate) use self::timeline::Timeline;
-use crate::device::Resource;
+use crate::limits::Resource;
 
 /// Faults for a device to inject, with the seed of their choices.
 ///
@@ -30,18 +26,18 @@ use crate::device::Resource;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Faults {
-    clauses: Vec<Clause>,
-    seed: u64,
+    pub(crate) clauses: Vec<Clause>,
+    pub(crate) seed: u64,
     /// Whether the text named the seed, so that its author knows it.
-    is_seed_given: bool,
+    pub(crate) is_seed_given: bool,
 }
 
 /// One fault, and when it strikes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Clause {
-    fault: Fault,
-    pick: Pick,
-    schedule: Schedule,
+    pub fault: Fault,
+    pub pick: Pick,
+    pub schedule: Schedule,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +56,7 @@ pub(crate) enum Fault {
 
 impl Fault {
     /// What it does to packets.
-    fn on_link(self) -> Option<PacketFault> {
+    pub fn on_link(self) -> Option<PacketFault> {
         match self {
             Self::Packet(fault) => Some(fault),
             Self::Flap => Some(PacketFault::Outage),

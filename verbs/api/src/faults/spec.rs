@@ -8,7 +8,7 @@ use xroce_datapath::time::Nanos;
 use xroce_datapath::trigger::{Pick, Schedule};
 
 use super::{Clause, Fault, Faults};
-use crate::device::Resource;
+use crate::limits::Resource;
 use crate::{Error, Result, parse};
 
 const MAX_CLAUSES: usize = 32;

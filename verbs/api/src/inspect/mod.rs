@@ -8,7 +8,6 @@
 //! A program may be over before any tool has found it. So the devices of a run can also call its [parent].
 
 mod client;
-mod history;
 mod name;
 pub mod parent;
 mod protocol;
@@ -20,10 +19,8 @@ mod snapshot;
 pub use xroce_datapath::link::CapturedFrame;
 
 pub use self::client::{Capture, CaptureStop};
-pub use self::history::Failures;
-pub(crate) use self::history::History;
 pub use self::reporter::{Reporter, report_failure};
 pub use self::running::{RunningDevice, running_devices};
 pub(crate) use self::server::Server;
-pub(crate) use self::snapshot::Subject;
 pub use self::snapshot::{Counts, MemberSnapshot, PortSnapshot, QueuePairSnapshot, Snapshot, WorkerSnapshot};
+pub use crate::device::Failures;

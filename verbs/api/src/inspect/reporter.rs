@@ -19,8 +19,8 @@ use xroce_datapath::port::MAX_FRAME_BYTES;
 use xroce_datapath::thread::{self, Waker};
 
 use super::parent::{Brief, Identity, News, Reading};
-use super::{Counts, Server, protocol, snapshot};
-use crate::{Device, Qpn};
+use super::{Server, Snapshot, protocol, snapshot};
+use crate::{Device, Qpn, diagnostics};
 
 /// The most that the counters of a killed process are behind.
 const INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
@@ -51,7 +51,7 @@ impl Reporter {
     /// Returns once the parent at `socket` misses nothing that the device does. `None` if no parent is there, as on
     /// another host of an MPI job.
     pub fn start(device: &Device, name: &str, socket: &Path) -> io::Result<Option<Self>> {
-        let Some(server) = &device.adapter.inspection else { return Ok(None) };
+        let Some(server) = device.service::<Server>() else { return Ok(None) };
         let call = match Call::dial(socket) {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
                 return Ok(None);
@@ -64,14 +64,13 @@ impl Reporter {
         let shared =
             Arc::new(Shared { call, waker: Waker::new()?, asked: 0.into(), answered: u64::MAX.into() });
         if brief.readings {
-            let is_capturing = tap.map(|tap| server.start_capture(tap));
-            if is_capturing == Some(false) {
-                crate::diagnostics::say("a device takes one capture, so one `--capture` lacks this process");
-            }
+            let complain =
+                |_: &_| diagnostics::say("a device takes one capture, so one `--capture` lacks this process");
+            let is_capturing = tap.is_some_and(|tap| server.start_capture(tap).inspect_err(complain).is_ok());
             device.adapter.history.keep();
             shared.answered.store(0, Ordering::Relaxed);
             let (theirs, device) = (Arc::clone(&shared), device.clone());
-            thread::spawn("xroce-report".into(), move || theirs.run(&device, is_capturing == Some(true)))?;
+            thread::spawn("xroce-report".into(), move || theirs.run(&device, is_capturing))?;
         }
         Ok(Some(Self(shared)))
     }
@@ -88,25 +87,23 @@ impl Reporter {
 
 impl Shared {
     fn run(&self, device: &Device, is_capturing: bool) {
-        if let Some(server) = &device.adapter.inspection {
-            // A run that has ended is no concern of a program that outlives it.
-            let _ = self.send_readings(device, server);
-            if is_capturing {
-                server.stop_capture();
-            }
+        // A run that has ended is no concern of a program that outlives it.
+        let _ = self.send_readings(device);
+        if is_capturing && let Some(server) = device.service::<Server>() {
+            server.stop_capture();
         }
         let _ = self.call.0.shutdown(std::net::Shutdown::Both);
         self.answered.store(u64::MAX, Ordering::SeqCst);
     }
 
     /// Until the parent or the interface is gone.
-    fn send_readings(&self, device: &Device, server: &Server) -> io::Result<()> {
+    fn send_readings(&self, device: &Device) -> io::Result<()> {
         let mut sent = None;
         loop {
             let (asked, is_removed) = (self.asked.load(Ordering::SeqCst), device.is_removed());
             let state = Some((asked, is_removed, device.counters(), device.adapter.history.failures()));
             if state != sent {
-                self.call.send(&News::Reading(Box::new(read(device, server, asked != 0 || is_removed))))?;
+                self.call.send(&News::Reading(Box::new(read(device, asked != 0 || is_removed))))?;
                 self.answered.store(asked, Ordering::SeqCst);
                 sent = state;
             }
@@ -121,16 +118,13 @@ impl Shared {
     }
 }
 
-fn read(device: &Device, server: &Server, complete: bool) -> Reading {
-    let history = &device.adapter.history;
-    let mut snapshot = if complete { server.subject().snapshot() } else { server.subject().totals() };
-    if complete {
-        snapshot.queue_pairs.extend(history.destroyed());
-        snapshot.queue_pairs.sort_by_key(|queue_pair| queue_pair.number);
-    }
+fn read(device: &Device, complete: bool) -> Reading {
+    let (adapter, history) = (&device.adapter, &device.adapter.history);
+    let snapshot =
+        if complete { Snapshot::take(adapter, history.destroyed()) } else { Snapshot::take_totals(adapter) };
     // After the totals, so that none of its packets passes for the program's.
     let management = device.engine().with_queue_pair(Qpn::MANAGEMENT, |it| it.counters());
-    let management: Counts = snapshot::counts(management.iter());
+    let management = snapshot::counts(management.iter());
     Reading { complete, snapshot, management, failures: history.failures() }
 }
 

@@ -18,9 +18,10 @@ use xroce_datapath::reserve::{Claim, start_thread};
 use xroce_datapath::{descriptors, thread};
 use xroce_share::{Credentials, ROOT, refuse_descriptors};
 
-use super::Subject;
+use super::Snapshot;
 use super::name::Name;
 use super::protocol::{self, Refusal, Reply, Request};
+use crate::device::Adapter;
 
 const MAX_CLIENTS: usize = 8;
 const MAX_REQUEST_BYTES: u64 = 256;
@@ -41,7 +42,7 @@ pub(crate) struct Server {
 
 struct Shared {
     listener: NotInherited<UnixListener>,
-    subject: Subject,
+    adapter: Arc<Adapter>,
     name: Name,
     capturing: AtomicBool,
     closing_since: OnceLock<Instant>,
@@ -49,8 +50,8 @@ struct Shared {
 }
 
 impl Server {
-    pub fn start(interface_index: u32, subject: Subject) -> io::Result<Self> {
-        let name = Name::new(interface_index);
+    pub fn start(adapter: Arc<Adapter>) -> io::Result<Self> {
+        let name = Name::new(adapter.port.status().interface_index);
         let forks = fork::postpone();
         let listener = NotInherited::new(UnixListener::bind_addr(&name.address()?)?);
         drop(forks);
@@ -58,7 +59,7 @@ impl Server {
         refuse_descriptors(&listener);
         let shared = Arc::new(Shared {
             listener,
-            subject,
+            adapter,
             name,
             capturing: AtomicBool::new(false),
             closing_since: OnceLock::new(),
@@ -69,16 +70,11 @@ impl Server {
         Ok(Self { shared, thread: Some(thread) })
     }
 
-    pub(super) fn subject(&self) -> &Subject {
-        &self.shared.subject
-    }
-
     pub(super) fn serial(&self) -> u32 {
         self.shared.name.serial
     }
 
-    /// Returns false if there is a capture already.
-    pub(super) fn start_capture(&self, tap: Tap) -> bool {
+    pub(super) fn start_capture(&self, tap: Tap) -> Result<(), Refusal> {
         self.shared.start_capture(tap)
     }
 
@@ -151,26 +147,25 @@ impl Shared {
 
     fn serve(&self, stream: &UnixStream) -> io::Result<()> {
         let client = Client { stream, shared: self, deadline: Instant::now() + EXCHANGE_TIME };
-        let reply = match protocol::read_line(BufReader::new(client), MAX_REQUEST_BYTES) {
+        let refusal = match protocol::read_line(BufReader::new(client), MAX_REQUEST_BYTES) {
             Ok(Request::Snapshot) => {
-                let queue_pairs = self.subject.engine.with_each_queue_pair(|_, _| ()).len();
+                let queue_pairs = self.adapter.engine.with_each_queue_pair(|_, _| ()).len();
                 if let Ok(_memory) = Claim::new(queue_pairs * SNAPSHOT_BYTES) {
-                    return protocol::write_line(client, &Reply::Snapshot(self.subject.snapshot()));
+                    let snapshot = Snapshot::take(&self.adapter, Vec::new());
+                    return protocol::write_line(client, &Reply::Snapshot(snapshot));
                 }
-                Reply::Refused(Refusal::Exhausted)
+                Refusal::Exhausted
             }
             Ok(Request::CaptureInto { kept_bytes }) => {
-                match client.ask_for_ring()?.and_then(|memory| Tap::map(&memory, kept_bytes.into()).ok()) {
-                    None => Reply::Refused(Refusal::Exhausted),
-                    Some(tap) => match self.start_capture(tap) {
-                        true => return self.capture(client),
-                        false => Reply::Refused(Refusal::AlreadyCaptured),
-                    },
+                let tap = client.ask_for_ring()?.and_then(|memory| Tap::map(&memory, kept_bytes.into()).ok());
+                match tap.ok_or(Refusal::Exhausted).and_then(|tap| self.start_capture(tap)) {
+                    Ok(()) => return self.capture(client),
+                    Err(refusal) => refusal,
                 }
             }
-            Err(_) => Reply::Refused(Refusal::UnknownRequest),
+            Err(_) => Refusal::UnknownRequest,
         };
-        protocol::write_line(client, &reply)
+        protocol::write_line(client, &Reply::Refused(refusal))
     }
 
     /// Runs until the client shuts its side, or the device closes and with that shuts its listener.
@@ -183,16 +178,16 @@ impl Shared {
         outcome.map(drop)
     }
 
-    fn start_capture(&self, tap: Tap) -> bool {
-        let is_free = !self.capturing.swap(true, Ordering::Acquire);
-        if is_free {
-            self.subject.engine.set_tap(Some(Arc::new(tap)));
+    fn start_capture(&self, tap: Tap) -> Result<(), Refusal> {
+        if self.capturing.swap(true, Ordering::Acquire) {
+            return Err(Refusal::AlreadyCaptured);
         }
-        is_free
+        self.adapter.engine.set_tap(Some(Arc::new(tap)));
+        Ok(())
     }
 
     fn stop_capture(&self) {
-        self.subject.engine.set_tap(None);
+        self.adapter.engine.set_tap(None);
         self.capturing.store(false, Ordering::Release);
     }
 }

@@ -2,15 +2,10 @@
 //! newer than it is.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use xroce_datapath::engine::Engine;
-use xroce_datapath::transport::QueuePair;
-use xroce_datapath::wire::Qpn;
-use xroce_share::ShareHandle;
 
-use crate::device::PortState;
+use crate::device::{Adapter, QueuePairRecord};
 
 /// Counts by name. A name holds only lower-case letters, digits and underscores.
 pub type Counts = BTreeMap<String, u64>;
@@ -85,52 +80,9 @@ pub(super) fn counts(named: impl Iterator<Item = (&'static str, u64)>) -> Counts
     named.map(|(name, count)| (name.to_owned(), count)).collect()
 }
 
-/// The parts of a device that snapshots are taken of.
-pub(crate) struct Subject {
-    pub engine: Arc<Engine>,
-    pub port: Arc<PortState>,
-    pub share: Arc<ShareHandle>,
-}
-
-impl Subject {
-    pub(super) fn snapshot(&self) -> Snapshot {
-        let totals = self.totals();
-        let copies = self.engine.with_each_queue_pair(|worker, it| (worker, QueuePairSnapshot::copy(it)));
-        let mut queue_pairs: Vec<_> = copies.into_iter().map(|(worker, finish)| finish(worker)).collect();
-        queue_pairs.sort_by_key(|queue_pair| queue_pair.number);
-        Snapshot { queue_pairs, ..totals }
-    }
-
-    /// A snapshot without the queue pairs, which costs the workers the same however many they have.
-    pub(super) fn totals(&self) -> Snapshot {
-        let workers = self.engine.counters().into_iter().map(|counters| WorkerSnapshot {
-            counters: counts(counters.iter()),
-            drops: counts(counters.drops.iter().map(|(reason, count)| (reason.name(), count))),
-        });
-        let members = self.share.members().map(|mut members| {
-            members.sort();
-            members
-                .iter()
-                .map(|&(block, it)| MemberSnapshot { block, pid: it.process, uid: it.user })
-                .collect()
-        });
-        let status = self.port.status();
-        let port = Some(PortSnapshot { up: status.up, mtu_bytes: status.mtu.bytes() });
-        Snapshot { workers: workers.collect(), queue_pairs: Vec::new(), port, members }
-    }
-}
-
-impl QueuePairSnapshot {
-    pub(super) fn take(engine: &Engine, number: Qpn) -> Self {
-        engine.with_queue_pair(number, |it| Self::copy(it))(engine.home_of(number))
-    }
-
-    /// A worker only copies numbers. The result makes the text on another thread, given the worker's index.
-    fn copy(it: &QueuePair) -> impl FnOnce(usize) -> Self + Send + use<> {
-        let settings = it.settings();
-        let peer = settings.path.as_ref().map(|path| (path.envelope.addressing().destination, settings.peer));
-        let (number, service, state, counters) = (it.number(), it.service(), it.state(), it.counters());
-        move |worker| Self {
+impl From<QueuePairRecord> for QueuePairSnapshot {
+    fn from(QueuePairRecord { number, service, state, worker, peer, counters }: QueuePairRecord) -> Self {
+        Self {
             number: number.get(),
             service: service.to_string(),
             state: state.to_string(),
@@ -143,6 +95,33 @@ impl QueuePairSnapshot {
 }
 
 impl Snapshot {
+    /// Of a device with the queue pairs that it has now, and those that it had `before`.
+    pub(super) fn take(adapter: &Adapter, before: Vec<QueuePairRecord>) -> Self {
+        let totals = Self::take_totals(adapter);
+        let mut records = adapter.engine.with_each_queue_pair(|worker, it| QueuePairRecord::of(worker, it));
+        records.extend(before);
+        records.sort_by_key(|record| record.number.get());
+        Self { queue_pairs: records.into_iter().map(Into::into).collect(), ..totals }
+    }
+
+    /// Without the queue pairs, so it costs the workers the same however many they have.
+    pub(super) fn take_totals(adapter: &Adapter) -> Self {
+        let workers = adapter.engine.counters().into_iter().map(|counters| WorkerSnapshot {
+            counters: counts(counters.iter()),
+            drops: counts(counters.drops.iter().map(|(reason, count)| (reason.name(), count))),
+        });
+        let members = adapter.link.share().and_then(|share| share.members()).map(|mut members| {
+            members.sort();
+            members
+                .iter()
+                .map(|&(block, it)| MemberSnapshot { block, pid: it.process, uid: it.user })
+                .collect()
+        });
+        let status = adapter.port.status();
+        let port = Some(PortSnapshot { up: status.up, mtu_bytes: status.mtu.bytes() });
+        Self { workers: workers.collect(), queue_pairs: Vec::new(), port, members }
+    }
+
     /// The sum over the workers.
     pub fn total(&self) -> WorkerSnapshot {
         let mut total = WorkerSnapshot::default();

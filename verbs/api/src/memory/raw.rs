@@ -8,7 +8,8 @@ use xroce_datapath::memory::{Access, Backing, Buffer, Region};
 use xroce_datapath::pages::PageLock;
 
 use super::populate::populate;
-use crate::device::{QuotaGuard, Resource};
+use crate::device::QuotaGuard;
+use crate::limits::Resource;
 use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
 /// The caller's own memory, registered in place. Once it is dropped, that memory is never touched.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use xroce_datapath::memory::{Window, WindowType};
 
-use crate::device::{QuotaGuard, Resource};
+use crate::device::QuotaGuard;
+use crate::limits::Resource;
 use crate::{ProtectionDomain, Result};
 
 /// A remote key that a [work request](crate::SendRequest::bind) opens onto part of a region, far

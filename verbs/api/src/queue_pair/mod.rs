@@ -23,7 +23,8 @@ pub use self::connect::{ConnectOptions, Endpoint};
 pub use self::frames::{FrameBuffer, FrameUse};
 pub use self::post::SendBatch;
 pub use self::request::{Data, SendRequest};
-use crate::device::{QuotaGuard, Resource, claim_memory, work_queue_bytes};
+use crate::device::QuotaGuard;
+use crate::limits::{Resource, claim_memory, work_queue_bytes};
 use crate::{
     Address, CompletionQueue, Device, Error, ErrorKind, Limits, ProtectionDomain, Result, SharedReceiveQueue,
     Source,

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use xroce_datapath::wire::{Mtu, Qpn};
 
-use super::connection::{Connection, Path, State};
+use super::connection::{Connection, State};
 use super::grace::Grace;
 use super::listeners::Listeners;
 use super::mad::{Body, CommunicationId, Mad, Rej, RejectReason, Subject};
+use super::path::Path;
 use super::retry::Retry;
 use super::timewait::Timewait;
 use super::{Counters, Notice, Transmit};

@@ -10,8 +10,8 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::connection::Path;
 use super::mad::{Addressing, CommunicationId, Mad};
+use super::path::Path;
 
 /// How long a request is kept before it is rejected after all.
 const GRACE: Duration = Duration::from_millis(500);

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
-use super::connection::Path;
 use super::mad::{Addressing, PortSpace};
+use super::path::Path;
 
 /// The most requests that wait for one listener.
 pub const MAX_BACKLOG: usize = 1024;

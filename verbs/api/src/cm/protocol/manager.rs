@@ -7,7 +7,7 @@ use std::time::Instant;
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::wire::{Mtu, Psn};
 
-use super::connection::{Connection, Path, State, Terms};
+use super::connection::{Connection, State, Terms};
 use super::context::Context;
 use super::listeners::Binding;
 use super::mad::{
@@ -15,6 +15,7 @@ use super::mad::{
     Route, SidrRep, SidrReq, Subject, Timeout,
 };
 use super::output::{Counters, Notice, Refusal, Transmit};
+use super::path::Path;
 use super::retry::{RESPONSE_TIMEOUT, RETRIES, Retry};
 
 /// The most connections and lookups of one device, those that are ending included.

@@ -21,13 +21,13 @@ mod listeners;
 mod mad;
 mod manager;
 mod output;
+mod path;
 mod receive;
 mod retry;
 #[cfg(test)]
 mod tests;
 mod timewait;
 
-pub(crate) use connection::Path;
 pub use connection::Terms;
 pub(crate) use layout::DATAGRAM_BYTES;
 pub use listeners::MAX_BACKLOG;
@@ -38,3 +38,4 @@ pub use manager::DATAGRAM_QKEY;
 pub(crate) use manager::Manager;
 pub use output::Counters;
 pub(crate) use output::{Notice, Refusal, Transmit};
+pub(crate) use path::Path;

@@ -2,10 +2,10 @@
 
 use xroce_datapath::wire::Qpn;
 
-use super::connection::Path;
 use super::layout::DATAGRAM_BYTES;
 use super::listeners::Binding;
 use super::mad::{LookupStatus, Offer, RejectReason};
+use super::path::Path;
 
 /// A management datagram to send from queue pair 1 to the peer's.
 #[derive(Clone, Debug)]

@@ -9,13 +9,14 @@ use std::time::Instant;
 
 use xroce_datapath::wire::{Psn, Qpn};
 
-use super::connection::{Connection, Origin, Path, State, Terms};
+use super::connection::{Connection, Origin, State, Terms};
 use super::context::Context;
 use super::listeners::Admission;
 use super::mad::{
     Addressing, Body, CommunicationId, Detail, Ids, LookupStatus, Mad, Offer, PortSpace, Rej, RejectReason,
     Rep, Req, Route, SidrRep, SidrReq, Subject, Timeout,
 };
+use super::path::Path;
 use super::retry::{Retry, SERVICE_TIMEOUT};
 use super::timewait::Memory;
 use super::{Binding, Manager, Notice};

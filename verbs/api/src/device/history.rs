@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
+use xroce_datapath::counters::QueuePairCounters;
 use xroce_datapath::engine::Engine;
 use xroce_datapath::sync::Mutex;
-use xroce_datapath::wire::Qpn;
-
-use super::QueuePairSnapshot;
+use xroce_datapath::transport::{QueuePair, State};
+use xroce_datapath::wire::{Gid, Qpn, Service};
 
 const KEPT_FAILURES: usize = 3;
 const KEPT_QUEUE_PAIRS: usize = 1024;
@@ -18,7 +18,7 @@ const KEPT_QUEUE_PAIRS: usize = 1024;
 pub(crate) struct History {
     is_kept: AtomicBool,
     failures: Mutex<Failures>,
-    destroyed: Mutex<Vec<QueuePairSnapshot>>,
+    destroyed: Mutex<Vec<QueuePairRecord>>,
 }
 
 /// Work requests, peers' requests and connections that failed.
@@ -30,8 +30,34 @@ pub struct Failures {
     pub first: Vec<String>,
 }
 
+/// A queue pair at one moment, in plain numbers, so that a worker can take it without allocating.
+#[derive(Clone, Copy)]
+pub(crate) struct QueuePairRecord {
+    pub number: Qpn,
+    pub service: Service,
+    pub state: State,
+    pub worker: usize,
+    pub peer: Option<(Gid, Qpn)>,
+    pub counters: QueuePairCounters,
+}
+
+impl QueuePairRecord {
+    pub fn of(worker: usize, it: &QueuePair) -> Self {
+        let settings = it.settings();
+        let peer = settings.path.as_ref().map(|path| (path.envelope.addressing().destination, settings.peer));
+        Self {
+            number: it.number(),
+            service: it.service(),
+            state: it.state(),
+            worker,
+            peer,
+            counters: it.counters(),
+        }
+    }
+}
+
 impl History {
-    pub(super) fn keep(&self) {
+    pub fn keep(&self) {
         self.is_kept.store(true, Ordering::Relaxed);
     }
 
@@ -49,16 +75,17 @@ impl History {
     /// For a queue pair that is about to be destroyed.
     pub fn note_last_state(&self, engine: &Engine, number: Qpn) {
         if self.is_kept.load(Ordering::Relaxed) && self.destroyed.lock().len() < KEPT_QUEUE_PAIRS {
-            let snapshot = QueuePairSnapshot::take(engine, number);
-            self.destroyed.lock().push(snapshot);
+            let worker = engine.home_of(number);
+            let record = engine.with_queue_pair(number, move |it| QueuePairRecord::of(worker, it));
+            self.destroyed.lock().push(record);
         }
     }
 
-    pub(super) fn failures(&self) -> Failures {
+    pub fn failures(&self) -> Failures {
         self.failures.lock().clone()
     }
 
-    pub(super) fn destroyed(&self) -> Vec<QueuePairSnapshot> {
+    pub fn destroyed(&self) -> Vec<QueuePairRecord> {
         self.destroyed.lock().clone()
     }
 }

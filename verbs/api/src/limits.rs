@@ -1,15 +1,10 @@
-//! What a device supports, and the count of its objects against that.
-
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+//! What a device supports, and the memory that its objects take.
 
 use xroce_datapath::limits;
 use xroce_datapath::memory::Slice;
 use xroce_datapath::queue::Wqe;
 use xroce_datapath::reserve::Claim;
 
-use crate::error::Explain;
-use crate::faults::{Fault, Injection};
 use crate::{Error, ErrorKind, Result};
 
 /// The sizes that a device supports. Each works at its value and is refused beyond it.
@@ -110,7 +105,7 @@ pub(crate) enum Resource {
 impl Resource {
     /// What one may need once it exists: its part of each table that doubles, a worker's table of keys
     /// among them, and for a queue pair its replies to READs, its fault and its events.
-    fn later_bytes(self, workers: usize) -> usize {
+    pub fn later_bytes(self, workers: usize) -> usize {
         match self {
             Self::QueuePair => 2048,
             Self::Region | Self::Window => 256 + 64 * workers,
@@ -118,7 +113,8 @@ impl Resource {
         }
     }
 
-    fn limit(self) -> (u32, &'static str) {
+    /// How many a device may have, and what messages call them.
+    pub fn limit(self) -> (u32, &'static str) {
         let limits = Limits::DEVICE;
         match self {
             Self::Domain => (limits.domains, "protection domains"),
@@ -130,65 +126,5 @@ impl Resource {
             Self::AddressHandle => (limits.address_handles, "address handles"),
             Self::Internal => (u32::MAX, "objects"),
         }
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Quotas {
-    live: [AtomicU32; Resource::Internal as usize + 1],
-    issued: AtomicU64,
-    workers: usize,
-    injection: Option<Arc<Injection>>,
-}
-
-impl Quotas {
-    pub fn new(workers: usize, injection: Option<Arc<Injection>>) -> Self {
-        static DEVICES: AtomicU64 = AtomicU64::new(0);
-        Self {
-            live: Default::default(),
-            issued: (DEVICES.fetch_add(1, Ordering::Relaxed) << 44).into(),
-            workers,
-            injection,
-        }
-    }
-
-    pub fn take(self: &Arc<Self>, resource: Resource) -> Result<QuotaGuard> {
-        self.injection.iter().try_for_each(|it| it.check_call(Fault::Creation(resource)))?;
-        let (limit, name) = resource.limit();
-        let _memory = match resource {
-            // They are few, and a process that is out of memory must still be able to disconnect.
-            Resource::Internal => Claim::default(),
-            _ => Claim::new(resource.later_bytes(self.workers)).map_err(Explain::explain)?,
-        };
-        self.live[resource as usize]
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |live| (live < limit).then(|| live + 1))
-            .map_err(|_| {
-                Error::new(
-                    ErrorKind::Exhausted,
-                    format!("the device has its limit of {limit} {name}; destroy some first"),
-                )
-            })?;
-        Ok(QuotaGuard {
-            serial: self.issued.fetch_add(1, Ordering::Relaxed) + 1,
-            resource,
-            quotas: Arc::clone(self),
-            _memory,
-        })
-    }
-}
-
-/// One object's place in the count.
-#[derive(Debug)]
-pub(crate) struct QuotaGuard {
-    /// Never zero, and different for every object of the process, since devices may share a channel.
-    pub serial: u64,
-    resource: Resource,
-    quotas: Arc<Quotas>,
-    _memory: Claim,
-}
-
-impl Drop for QuotaGuard {
-    fn drop(&mut self) {
-        self.quotas.live[self.resource as usize].fetch_sub(1, Ordering::Relaxed);
     }
 }

@@ -8,8 +8,8 @@ use xroce_datapath::sync::Mutex;
 use xroce_datapath::time::{Instant, Nanos};
 use xroce_datapath::trigger::Trigger;
 
-use super::{Clause, Fault, Faults};
-use crate::device::claim_memory;
+use crate::faults::{Clause, Fault, Faults};
+use crate::limits::claim_memory;
 use crate::{Error, ErrorKind, Result, diagnostics};
 
 pub(crate) struct Injection {

@@ -10,9 +10,10 @@ use xroce_datapath::queue::Cause;
 use xroce_datapath::time::{Instant, Nanos};
 use xroce_datapath::{fork, thread};
 
-use super::{Clause, Fault, Faults, Injection};
-use crate::device::PortState;
+use super::injection::Injection;
+use super::port::PortState;
 use crate::error::Explain;
+use crate::faults::{Clause, Fault, Faults};
 use crate::{Qpn, Result, State, diagnostics};
 
 pub(crate) struct Timeline {
