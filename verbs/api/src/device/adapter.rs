@@ -19,13 +19,14 @@ use super::multicast::Groups;
 use super::port::PortState;
 use super::quota::Quotas;
 use super::timeline::Timeline;
+use super::timer::Timer;
 use crate::error::Explain;
 use crate::limits::claim_memory;
 use crate::{Config, Result};
 
 pub(crate) struct Adapter {
     /// This and the link are first, so that their threads have ended before the rest goes.
-    _timeline: Option<Timeline>,
+    _timeline: Option<Timer>,
     pub link: Link,
     pub history: Arc<History>,
     pub port: Arc<PortState>,

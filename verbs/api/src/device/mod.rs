@@ -11,6 +11,7 @@ mod port;
 mod quota;
 mod report;
 mod timeline;
+mod timer;
 
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -1,25 +1,24 @@
 //! The timer that ends a moderated completion queue's wait for more entries. A device starts its thread with the
 //! first such queue, so that the workers' loop has no part in it.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread::{JoinHandle, Thread};
+use std::thread::Thread;
 
 use xroce_datapath::queue::CompletionQueue;
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::time::{Instant, Nanos};
-use xroce_datapath::{fork, thread};
 
+use super::timer::Timer;
 use crate::Result;
-use crate::error::Explain;
 
-/// One queue's timer.
+/// How long one queue's notice may be held back, and when the present wait ends.
 #[derive(Default)]
 pub(crate) struct Period {
     nanos: AtomicU64,
     /// Zero unless it is running.
     ends_at: AtomicU64,
-    keeper: OnceLock<Thread>,
+    timer: OnceLock<Thread>,
 }
 
 impl Period {
@@ -31,7 +30,7 @@ impl Period {
     pub fn start(&self) {
         let end = Instant::now() + Nanos(self.nanos.load(Ordering::Relaxed));
         self.ends_at.store(end.0, Ordering::SeqCst);
-        self.keeper.get().inspect(|keeper| keeper.unpark());
+        self.timer.get().inspect(|timer| timer.unpark());
     }
 
     /// Releases the queue's notice if it is time, and returns when to look again.
@@ -46,66 +45,39 @@ impl Period {
     }
 }
 
-#[derive(Default)]
-struct Timers {
-    queues: Mutex<Vec<(Arc<CompletionQueue>, Arc<Period>)>>,
-    is_stopping: AtomicBool,
-}
-
-impl Timers {
-    fn run(&self) {
-        while !self.is_stopping.load(Ordering::Acquire) {
-            let now = Instant::now();
-            let next = self.queues.lock().iter().map(|(queue, period)| period.look(now, queue)).min();
-            match next.unwrap_or(Instant::NEVER) {
-                Instant::NEVER => std::thread::park(),
-                next => std::thread::park_timeout((next - now).into()),
-            }
-        }
-    }
-}
+type Moderated = Vec<(Arc<CompletionQueue>, Arc<Period>)>;
 
 #[derive(Default)]
 pub(crate) struct Moderator {
-    timers: Arc<Timers>,
-    /// With the generation of the process that has it.
-    thread: Mutex<Option<(JoinHandle<()>, u64)>>,
+    queues: Arc<Mutex<Moderated>>,
+    timer: Mutex<Option<Timer>>,
 }
 
 impl Moderator {
-    /// Keeps a queue's timer from now on, unless it does already.
+    /// Times a queue's waits from now on, unless it does already.
     pub fn keep(&self, queue: &Arc<CompletionQueue>, period: &Arc<Period>) -> Result<()> {
-        let mut running = self.thread.lock();
-        let (keeper, _) = match &mut *running {
-            Some(running) => running,
+        let mut timer = self.timer.lock();
+        let timer = match &mut *timer {
+            Some(timer) => timer,
             none => {
-                let timers = Arc::clone(&self.timers);
-                let started = thread::spawn("xroce-moderator".to_owned(), move || timers.run());
-                none.insert((started.map_err(Explain::explain)?, fork::generation()))
+                let queues = Arc::clone(&self.queues);
+                none.insert(Timer::start("xroce-moderator", move |now| {
+                    let queues = queues.lock();
+                    queues
+                        .iter()
+                        .map(|(queue, period)| period.look(now, queue))
+                        .fold(Instant::NEVER, Instant::min)
+                })?)
             }
         };
-        if period.keeper.set(keeper.thread().clone()).is_ok() {
-            self.timers.queues.lock().push((Arc::clone(queue), Arc::clone(period)));
+        if period.timer.set(timer.thread().clone()).is_ok() {
+            self.queues.lock().push((Arc::clone(queue), Arc::clone(period)));
         }
         Ok(())
     }
 
     /// No notice of the queue is released once this has returned.
     pub fn forget(&self, queue: &Arc<CompletionQueue>) {
-        self.timers.queues.lock().retain(|(kept, _)| !Arc::ptr_eq(kept, queue));
-    }
-}
-
-impl Drop for Moderator {
-    fn drop(&mut self) {
-        match self.thread.try_lock().and_then(|mut running| running.take()) {
-            Some((keeper, generation)) if generation == fork::generation() => {
-                self.timers.is_stopping.store(true, Ordering::Release);
-                keeper.thread().unpark();
-                // If it panicked, it has said so itself.
-                let _ = keeper.join();
-            }
-            parents => std::mem::forget(parents),
-        }
+        self.queues.lock().retain(|(kept, _)| !Arc::ptr_eq(kept, queue));
     }
 }

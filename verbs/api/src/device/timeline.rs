@@ -2,32 +2,22 @@
 //! fault has one.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 
 use xroce_datapath::engine::Engine;
 use xroce_datapath::queue::Cause;
-use xroce_datapath::time::{Instant, Nanos};
-use xroce_datapath::{fork, thread};
+use xroce_datapath::time::Nanos;
 
 use super::injection::Injection;
 use super::port::PortState;
-use crate::error::Explain;
+use super::timer::Timer;
 use crate::faults::{Clause, Fault, Faults};
 use crate::{Qpn, Result, State, diagnostics};
 
-pub(crate) struct Timeline {
-    thread: Option<JoinHandle<()>>,
-    is_stopping: Arc<AtomicBool>,
-    generation: u64,
-}
-
-struct Keeper {
+pub(super) struct Timeline {
     clauses: Vec<Clause>,
     injection: Arc<Injection>,
     engine: Arc<Engine>,
     port: Arc<PortState>,
-    is_stopping: Arc<AtomicBool>,
 }
 
 impl Timeline {
@@ -37,54 +27,38 @@ impl Timeline {
         injection: &Arc<Injection>,
         engine: &Arc<Engine>,
         port: &Arc<PortState>,
-    ) -> Result<Option<Self>> {
+    ) -> Result<Option<Timer>> {
         let is_timed = |clause: &Clause| matches!(clause.fault, Fault::Flap | Fault::QueuePairError);
         let clauses: Vec<_> = faults.clauses.iter().copied().filter(is_timed).collect();
         if clauses.is_empty() {
             return Ok(None);
         }
-        let is_stopping = Arc::<AtomicBool>::default();
-        let keeper = Keeper {
+        let timeline = Self {
             clauses,
             injection: Arc::clone(injection),
             engine: Arc::clone(engine),
             port: Arc::clone(port),
-            is_stopping: Arc::clone(&is_stopping),
         };
         // A port that is down from the start is never seen up.
-        keeper.move_port(Nanos(0));
-        let thread =
-            thread::spawn("xroce-faults".to_owned(), move || keeper.run()).map_err(Explain::explain)?;
-        Ok(Some(Self { thread: Some(thread), is_stopping, generation: fork::generation() }))
-    }
-}
-
-impl Keeper {
-    /// It goes from edge to edge, and so leaves none out when it runs late.
-    fn run(&self) {
-        let mut at = Nanos(0);
-        loop {
-            at = self.clauses.iter().map(|it| it.schedule.next_edge(at)).fold(Nanos::FOREVER, Nanos::min);
-            if !self.sleep_until(self.injection.start + at) {
-                return;
+        timeline.move_port(Nanos(0));
+        let (start, mut edge) = (injection.start, timeline.next_edge(Nanos(0)));
+        // It goes from edge to edge, and so leaves none out when it runs late.
+        let step = move |now| {
+            if now >= start + edge {
+                timeline.move_port(edge);
+                if timeline.due(Fault::QueuePairError, edge).is_some() {
+                    timeline.fail_queue_pairs(edge);
+                }
+                edge = timeline.next_edge(edge);
             }
-            self.move_port(at);
-            if self.due(Fault::QueuePairError, at).is_some() {
-                self.fail_queue_pairs(at);
-            }
-        }
+            start + edge
+        };
+        Timer::start("xroce-faults", step).map(Some)
     }
 
-    /// Returns whether the time came before the device's end.
-    fn sleep_until(&self, time: Instant) -> bool {
-        while !self.is_stopping.load(Ordering::Acquire) {
-            match time - Instant::now() {
-                Nanos(0) => return true,
-                _ if time == Instant::NEVER => std::thread::park(),
-                left => std::thread::park_timeout(left.into()),
-            }
-        }
-        false
+    /// The next time after `at` at which a fault begins or ends.
+    fn next_edge(&self, at: Nanos) -> Nanos {
+        self.clauses.iter().map(|it| it.schedule.next_edge(at)).fold(Nanos::FOREVER, Nanos::min)
     }
 
     fn due(&self, fault: Fault, at: Nanos) -> Option<&Clause> {
@@ -114,19 +88,5 @@ impl Keeper {
                 queue_pair.abort(Cause::Injected);
             }
         });
-    }
-}
-
-impl Drop for Timeline {
-    fn drop(&mut self) {
-        match self.thread.take() {
-            Some(thread) if self.generation == fork::generation() => {
-                self.is_stopping.store(true, Ordering::Release);
-                thread.thread().unpark();
-                // If it panicked, it has said so itself.
-                let _ = thread.join();
-            }
-            parents => std::mem::forget(parents),
-        }
     }
 }

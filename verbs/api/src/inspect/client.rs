@@ -12,6 +12,7 @@ use rustix::process::{Uid, geteuid};
 use rustix::thread::set_thread_res_uid;
 use xroce_datapath::descriptors;
 use xroce_datapath::link::Tap;
+use xroce_datapath::thread::run_apart;
 use xroce_share::Credentials;
 
 use super::protocol::{self, MAX_SNAPSHOT_BYTES, Refusal, Reply, Request};
@@ -91,15 +92,11 @@ impl RunningDevice {
     fn connect_as(&self, user: Option<Uid>) -> io::Result<UnixStream> {
         let dial = || connect(self.name, Some(ANSWER_TIME));
         let Some(user) = user else { return dial() };
-        let dial_as_user = || {
+        run_apart(|| {
             // Without CAP_SETUID it stays root, and is refused again.
             let _ = set_thread_res_uid(None, user, None);
             dial()
-        };
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, dial_as_user)?;
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+        })?
     }
 
     fn refused(&self, refusal: Refusal) -> Error {
