@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use xroce_datapath::queue::Event;
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::{Mutex, MutexGuard};
-
 use xroce_datapath::thread::with_signals_blocked;
 
 use crate::signal::Signal;
@@ -56,7 +55,7 @@ pub(crate) struct EventQueue<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pushed {
     Queued,
-    /// The first that its owner has lost since it last had one queued.
+    /// It is the first that its owner has lost since it last had one queued.
     FirstDropped,
     Dropped,
 }
@@ -102,7 +101,7 @@ impl EventQueue<AsyncEvent> {
     /// Queues an event, or else the news that some were lost.
     pub fn post(&self, owner: u64, event: AsyncEvent) {
         let overrun = AsyncEvent { event: Event::EventOverrun, source: Source::Device };
-        // The last words of an interface must be heard, whatever else it has said.
+        // With an owner of its own, this event gets in however many of the port's are unread.
         let owner = if event.event == Event::DeviceFatal { FATAL_OWNER } else { owner };
         if self.push(owner, event) == Pushed::FirstDropped
             && self.push(OVERRUN_OWNER, overrun) == Pushed::Queued
@@ -144,7 +143,8 @@ impl<T> EventQueue<T> {
         Pushed::Queued
     }
 
-    /// That may raise `SIGIO` on this thread, whose handler takes the event, and so must run outside the lock.
+    /// Raising the descriptor may send this thread `SIGIO`. Its handler takes the event, so it must not run until the
+    /// lock is free.
     fn announce(&self) {
         with_signals_blocked(|| {
             let events = self.events.lock();
@@ -154,7 +154,7 @@ impl<T> EventQueue<T> {
         });
     }
 
-    /// After some have gone. The rest are announced anew, since a waiter's `read` may have taken their signal.
+    /// Follows the removal of events. Any that are left are announced anew, since a waiter's `read` may have taken their signal.
     fn settle(&self, events: MutexGuard<'_, Unread<T>>) {
         if events.count == 0 {
             return self.ready.lower();

@@ -52,7 +52,7 @@ impl Device {
     }
 }
 
-/// Shares ports among workers like cards.
+/// Gives the ports to the workers in turn.
 fn deal(ports: Vec<Box<dyn EthernetPort>>, workers: usize) -> Vec<Vec<Box<dyn EthernetPort>>> {
     let mut hands: Vec<_> = (0..workers).map(|_| Vec::new()).collect();
     ports.into_iter().enumerate().for_each(|(index, port)| hands[index % workers].push(port));

@@ -16,14 +16,14 @@ use crate::{CompletionQueue, Error, ErrorKind, Limits, ProtectionDomain, Result,
 pub struct SharedReceiveQueue(Arc<Inner>);
 
 struct Inner {
-    xrc: Option<Exposure>,
+    xrc: Option<XrcEntry>,
     queue: Arc<ReceiveQueue>,
     domain: ProtectionDomain,
     quota: QuotaGuard,
 }
 
 /// A queue's place in an XRC domain.
-struct Exposure {
+struct XrcEntry {
     number: u32,
     xrc_domain: ProtectionDomain,
     _completions: CompletionQueue,
@@ -31,7 +31,7 @@ struct Exposure {
     _handle: Arc<dyn Send + Sync>,
 }
 
-impl Drop for Exposure {
+impl Drop for XrcEntry {
     fn drop(&mut self) {
         if !self.xrc_domain.device().is_inherited() {
             self.xrc_domain.device().engine().remove_xrc_srq(self.number);
@@ -84,7 +84,7 @@ impl ProtectionDomain {
     }
 
     /// The same in an XRC domain, which `handle` stands for.
-    pub(crate) fn create_exposed_queue(
+    pub(crate) fn create_xrc_srq(
         &self,
         (depth, pieces, tag): (u32, u32, u64),
         (xrc_domain, handle): (&ProtectionDomain, Arc<dyn Send + Sync>),
@@ -102,7 +102,7 @@ impl ProtectionDomain {
                     "no number is free for an XRC shared receive queue; destroy some first",
                 )
             })?;
-            Ok(Some(Exposure {
+            Ok(Some(XrcEntry {
                 number,
                 xrc_domain: xrc_domain.clone(),
                 _completions: completions.clone(),
@@ -116,14 +116,19 @@ impl ProtectionDomain {
         depth: u32,
         pieces: u32,
         tag: u64,
-        expose: impl FnOnce(&Arc<ReceiveQueue>) -> Result<Option<Exposure>>,
+        enter_xrc_domain: impl FnOnce(&Arc<ReceiveQueue>) -> Result<Option<XrcEntry>>,
     ) -> Result<SharedReceiveQueue> {
         let _memory = check_sizes(depth, pieces)?;
         let quota = self.device().adapter.quotas.take(Resource::SharedReceiveQueue)?;
         let observer = self.device().observer(&quota, Source::SharedReceiveQueue(tag), |_| {});
         let queue = Arc::new(ReceiveQueue::new(self.id(), depth, pieces, Some(observer)));
         self.device().adapter.if_locking(|| queue.lock_memory())?;
-        Ok(SharedReceiveQueue(Arc::new(Inner { xrc: expose(&queue)?, queue, domain: self.clone(), quota })))
+        Ok(SharedReceiveQueue(Arc::new(Inner {
+            xrc: enter_xrc_domain(&queue)?,
+            queue,
+            domain: self.clone(),
+            quota,
+        })))
     }
 }
 
@@ -138,7 +143,7 @@ impl SharedReceiveQueue {
     /// The number by which XRC requests name it, if it is of an XRC domain.
     #[doc(hidden)]
     pub fn xrc_number(&self) -> Option<u32> {
-        self.0.xrc.as_ref().map(|exposure| exposure.number)
+        self.0.xrc.as_ref().map(|entry| entry.number)
     }
 
     /// How many receives fit.
@@ -185,7 +190,7 @@ impl SharedReceiveQueue {
     }
 
     pub(crate) fn queue(&self, user: &ProtectionDomain) -> Result<Arc<ReceiveQueue>> {
-        if !Arc::ptr_eq(&self.0.domain.device().adapter, &user.device().adapter) {
+        if self.0.domain.device() != user.device() {
             return Err(Error::invalid(
                 "the shared receive queue belongs to another device; create it on the queue pair's own",
             ));

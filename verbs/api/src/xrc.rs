@@ -104,11 +104,7 @@ impl XrcDomain {
                 "the XRC domain belongs to another device; open it on the queue's own",
             ));
         }
-        domain.create_exposed_queue(
-            (depth, pieces, tag),
-            (&self.0.shared.domain, self.0.clone()),
-            completions,
-        )
+        domain.create_xrc_srq((depth, pieces, tag), (&self.0.shared.domain, self.0.clone()), completions)
     }
 
     /// Creates a target in the reset state. Events name this handle on it by `tag`.

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use xroce_share::BindMode;
 
 use super::id::{Id, Role, State};
-use super::ports::{self, EPHEMERAL, Reservation};
+use super::ports::{self, Reservation, Unavailable};
 use super::protocol::{Binding, Refusal, Scope};
 use super::service::Listener;
 use super::{PortSpace, network};
-use crate::{Device, Error, ErrorKind, Result};
+use crate::{Device, Result};
 
 pub(super) const ANYWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
@@ -47,7 +47,7 @@ impl Id {
         }
         let address = state.local.unwrap_or(ANYWHERE);
         for reservation in &mut state.reservations {
-            reservation.make_exclusive()?.then_some(()).ok_or_else(|| port_in_use(address))?;
+            reservation.make_exclusive().map_err(|unavailable| unavailable.explain(address))?;
         }
         let mut binding = state.reservations[0].binding;
         if binding.scope == Scope::Any && state.options.ipv6_only {
@@ -71,10 +71,10 @@ impl Id {
         let mut state = self.state.lock();
         let (Role::Listening(binding), None) = (state.role, state.gid_index) else { return Ok(()) };
         if !state.devices.contains(device) {
-            let in_use = || port_in_use(state.local.unwrap_or(ANYWHERE));
+            let explain = |unavailable: Unavailable| unavailable.explain(state.local.unwrap_or(ANYWHERE));
             let ports = &device.connection_manager().ports;
-            let mut reservation = ports.reserve(binding, BindMode::Exclusive)?.ok_or_else(in_use)?;
-            reservation.make_exclusive()?.then_some(()).ok_or_else(in_use)?;
+            let mut reservation = ports.reserve(binding, BindMode::Exclusive).map_err(explain)?;
+            reservation.make_exclusive().map_err(explain)?;
             self.listen_on(device, &state, binding);
             state.reservations.push(reservation);
             state.devices.push(device.clone());
@@ -123,30 +123,25 @@ impl State {
     ) -> Result<(SocketAddr, Vec<Reservation>)> {
         let scope = self.scope(address.ip());
         let take = |port, mode| {
-            let ports = devices.iter().map(|device| &device.connection_manager().ports);
-            let reservations =
-                ports.map(|ports| ports.reserve(Binding { space, scope, port }, mode).transpose());
-            // Nothing if the port is taken, and an error if none can be had.
-            Some(reservations.collect::<Option<Result<Vec<_>>>>()?.map(|all| (port, all)))
+            let reserve = |device: &Device| {
+                device.connection_manager().ports.reserve(Binding { space, scope, port }, mode)
+            };
+            devices.iter().map(reserve).collect::<Result<Vec<_>, _>>().map(|all| (port, all))
         };
-        let (port, reservations) = match address.port() {
-            0 => {
-                let spare = devices[0].connection_manager().ports.spare(space);
-                let choose = |port| match take(port, BindMode::Chosen)? {
-                    // A port that is chosen is had alone, so one to share is taken anew.
-                    Ok(alone) if self.options.reuse_address => {
-                        drop(alone);
-                        take(port, BindMode::Shared)
-                    }
-                    outcome => Some(outcome),
-                };
-                ports::choose(spare, choose).ok_or_else(no_free_port)??
-            }
-            port => {
-                let mode = if self.options.reuse_address { BindMode::Shared } else { BindMode::Exclusive };
-                take(port, mode).ok_or_else(|| port_in_use(address))??
-            }
+        let is_shared = self.options.reuse_address;
+        let taken = match address.port() {
+            0 => ports::choose(devices[0].connection_manager().ports.spare(space), |port| {
+                let alone = take(port, BindMode::Chosen)?;
+                if !is_shared {
+                    return Ok(alone);
+                }
+                // A port that is chosen is had alone, so one to share is taken anew.
+                drop(alone);
+                take(port, BindMode::Shared)
+            }),
+            port => take(port, if is_shared { BindMode::Shared } else { BindMode::Exclusive }),
         };
+        let (port, reservations) = taken.map_err(|unavailable| unavailable.explain(address))?;
         address.set_port(port);
         Ok((address, reservations))
     }
@@ -159,18 +154,4 @@ impl State {
             IpAddr::V6(_) => Scope::Any,
         }
     }
-}
-
-fn port_in_use(address: SocketAddr) -> Error {
-    Error::new(
-        ErrorKind::AddressInUse,
-        format!("{address} is already bound; use another port, or 0 for a free one"),
-    )
-}
-
-fn no_free_port() -> Error {
-    let message = format!(
-        "all ports in {EPHEMERAL:?} are taken; end some connections, or bind to a port outside that range"
-    );
-    Error::new(ErrorKind::AddressNotAvailable, message)
 }

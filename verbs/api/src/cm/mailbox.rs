@@ -30,8 +30,8 @@ const MAX_ROUTES: usize = 256;
 pub(super) struct Mailbox {
     queue_pair: QueuePair,
     slots: MemoryRegion,
-    arrivals: CompletionQueue,
-    departures: CompletionQueue,
+    received: CompletionQueue,
+    sent: CompletionQueue,
     in_flight: usize,
     /// Messages with the time at which they are given up.
     held: VecDeque<(Arc<AddressHandle>, [u8; DATAGRAM_BYTES], Instant)>,
@@ -40,14 +40,14 @@ pub(super) struct Mailbox {
 }
 
 impl Mailbox {
-    /// Opens queue pair 1. `doorbell` gets an event when there is something to [receive](Self::receive).
-    pub fn open(device: &Device, doorbell: &CompletionChannel) -> Result<Self> {
+    /// Opens queue pair 1. `channel` gets an event when there is something to [receive](Self::receive).
+    pub fn open(device: &Device, channel: &CompletionChannel) -> Result<Self> {
         let domain = device.create_internal_domain()?;
-        let arrivals = device.create_completion_queue_as(Resource::Internal, RECEIVES, Some(doorbell), 0)?;
-        let departures = device.create_completion_queue_as(Resource::Internal, SENDS, None, 0)?;
+        let received = device.create_completion_queue_as(Resource::Internal, RECEIVES, Some(channel), 0)?;
+        let sent = device.create_completion_queue_as(Resource::Internal, SENDS, None, 0)?;
         let inline_bytes = DATAGRAM_BYTES as u32;
         let queue_pair = domain.create_management_queue_pair(&QueuePairOptions {
-            receive_completions: arrivals.clone(),
+            receive_completions: received.clone(),
             capacities: Capacities {
                 send_depth: SENDS,
                 receive_depth: RECEIVES,
@@ -55,7 +55,7 @@ impl Mailbox {
                 ..Default::default()
             },
             signal_all: true,
-            ..QueuePairOptions::new(Service::UnreliableDatagram, &departures)
+            ..QueuePairOptions::new(Service::UnreliableDatagram, &sent)
         })?;
         queue_pair.activate(MANAGEMENT_QKEY)?;
         let slots = domain.register(vec![0; RECEIVES as usize * SLOT_BYTES], Access::LOCAL_WRITE)?;
@@ -63,8 +63,8 @@ impl Mailbox {
         let mailbox = Self {
             queue_pair,
             slots,
-            arrivals,
-            departures,
+            received,
+            sent,
             in_flight: 0,
             held,
             routes,
@@ -80,8 +80,8 @@ impl Mailbox {
 
     /// Hands over each datagram that has arrived, with the way back and the largest MTU on that way.
     pub fn receive(&mut self, now: Instant, mut deliver: impl FnMut(Path, Mtu, &[u8])) {
-        self.arrivals.arm(false);
-        let _ = self.arrivals.clone().poll_each(RECEIVES as usize, |completion| {
+        self.received.arm(false);
+        let _ = self.received.clone().poll_each(RECEIVES as usize, |completion| {
             let (mut grh, mut datagram) = ([0; GRH_BYTES], [0; DATAGRAM_BYTES]);
             let start = completion.id as usize * SLOT_BYTES;
             self.slots.read_at(start, &mut grh);
@@ -114,7 +114,7 @@ impl Mailbox {
     }
 
     /// Leaves a connection's last word in the journal, or takes it out.
-    pub fn leave(&mut self, now: Instant, id: CommunicationId, last_word: Option<Transmit>) {
+    pub fn journal(&mut self, now: Instant, id: CommunicationId, last_word: Option<Transmit>) {
         let entry = last_word.and_then(|Transmit { path, bytes }| Some((self.route(now, path)?.0, bytes)));
         let (Some(journal), subject) = (self.device().engine().journal(), Subject::Connection(id.0)) else {
             return;
@@ -163,7 +163,7 @@ impl Mailbox {
 
     fn reap(&mut self) {
         if self.in_flight != 0 {
-            self.in_flight -= self.departures.poll_each(self.in_flight, drop).unwrap_or(0);
+            self.in_flight -= self.sent.poll_each(self.in_flight, drop).unwrap_or(0);
             self.device().engine().note_satisfied();
         }
     }

@@ -9,7 +9,7 @@ use xroce_netdev::NetdevError;
 use super::binding::ANYWHERE;
 use super::id::{Event, Id, Options, Role, State};
 use super::network::{self, Obstacle};
-use super::protocol::{CommunicationId, Manager, Path, Refusal};
+use super::protocol::{CommunicationId, Injected, Manager, Path, Refusal};
 use super::service::{Owner, Resolution};
 use super::{Channel, Offer, PortSpace, RejectReason, Route, Terms};
 use crate::error::Explain;
@@ -27,7 +27,7 @@ impl Id {
     /// Has a request no longer count against its listener's backlog, while it keeps its events to itself.
     #[doc(hidden)]
     pub fn leave_backlog(&self) {
-        self.inspect(Manager::claim);
+        self.if_connection(Manager::claim);
     }
 
     /// Changes the options.
@@ -117,16 +117,18 @@ impl Id {
         let path = Path::new(local.ip(), peer.ip(), gid_index);
         let injection = state.devices[0].adapter.injection.as_ref().filter(|_| self.space == PortSpace::Tcp);
         let strikes = |fault| injection.is_some_and(|injection| injection.strikes(fault).is_some());
-        let is_rejected = strikes(Fault::ConnectRejection);
-        let is_sabotaged = is_rejected || strikes(Fault::ConnectTimeout);
+        let injected =
+            [(Fault::ConnectRejection, Injected::Rejection), (Fault::ConnectTimeout, Injected::Timeout)]
+                .into_iter()
+                .find_map(|(fault, failure)| strikes(fault).then_some(failure));
         let connection = state.devices[0].connection_manager().with(|core, now| {
             let id =
                 core.manager.connect(now, self.space, path, (local.port(), peer.port()), route, offer)?;
-            if is_sabotaged {
-                core.manager.sabotage(now, id, is_rejected);
+            if let Some(failure) = injected {
+                core.manager.inject(now, id, failure);
             }
-            core.owners
-                .insert(id, Owner { inbox: Arc::clone(&self.inbox), peer, is_sabotaged, on_end: None });
+            let (inbox, is_injected) = (Arc::clone(&self.inbox), injected.is_some());
+            core.owners.insert(id, Owner { inbox, peer, is_injected, on_end: None });
             Ok(id)
         });
         state.role = Role::Connection(connection.map_err(|refusal: Refusal| refusal.explain("connect"))?);
@@ -155,6 +157,7 @@ impl Id {
         self.reject_for(RejectReason::REFUSED, private_data)
     }
 
+    /// The same with another reason than the program's refusal.
     #[doc(hidden)]
     pub fn reject_for(&self, reason: RejectReason, private_data: &[u8]) -> Result<()> {
         self.with_connection("reject", |manager, _, id| manager.reject_for(id, reason, private_data))
@@ -192,7 +195,7 @@ impl Id {
     /// Whether [`Event::Disconnected`] came only because the peer never answered.
     #[doc(hidden)]
     pub fn has_disconnect_timed_out(&self) -> bool {
-        self.inspect(|manager, id| manager.has_disconnect_timed_out(id)) == Some(true)
+        self.if_connection(|manager, id| manager.has_disconnect_timed_out(id)) == Some(true)
     }
 
     /// Reports [`Event::Joined`]. RoCE has no one to ask: attaching a queue pair is what joins the IP group.
@@ -217,7 +220,7 @@ impl Id {
     /// Whether it was a connection or a request that has ended.
     #[doc(hidden)]
     pub fn is_over(&self) -> bool {
-        self.inspect(|manager, id| manager.is_over(id)) == Some(true)
+        self.if_connection(|manager, id| manager.is_over(id)) == Some(true)
     }
 
     /// The address and port on this side, once there are any.
@@ -248,7 +251,7 @@ impl Id {
 
     /// What the queue pair must be told, once the peer's request or acceptance has arrived.
     pub fn terms(&self) -> Option<Terms> {
-        let mut terms = self.inspect(|manager, id| manager.terms(id))??;
+        let mut terms = self.if_connection(|manager, id| manager.terms(id)).flatten()?;
         terms.route.ack_timeout = self.options().ack_timeout.unwrap_or(terms.route.ack_timeout);
         Some(terms)
     }
@@ -265,7 +268,7 @@ impl Id {
     }
 
     /// Runs `action` if the id is a connection.
-    fn inspect<T>(&self, action: impl FnOnce(&mut Manager, CommunicationId) -> T) -> Option<T> {
+    fn if_connection<T>(&self, action: impl FnOnce(&mut Manager, CommunicationId) -> T) -> Option<T> {
         let state = self.state.lock();
         let Role::Connection(id) = state.role else { return None };
         Some(state.devices[0].connection_manager().with(|core, _| action(&mut core.manager, id)))

@@ -45,7 +45,7 @@ struct Shared {
     core: Mutex<Core>,
     /// A handle that does not keep this service alive, and whose events are ours alone.
     device: Device,
-    doorbell: CompletionChannel,
+    channel: CompletionChannel,
     alarm: Signal,
     /// The blocks of processes on this host that have ended.
     departures: Arc<EventQueue<u8>>,
@@ -70,7 +70,7 @@ pub(super) struct Owner {
     pub inbox: Arc<Inbox<Event>>,
     pub peer: SocketAddr,
     /// Whether an injected fault has kept its request from leaving.
-    pub is_sabotaged: bool,
+    pub is_injected: bool,
     /// Runs when the connection ends, before the owner hears of it.
     pub on_end: Option<Box<dyn FnOnce() + Send>>,
 }
@@ -98,7 +98,7 @@ impl Device {
 impl Service {
     /// Opens queue pair 1 of `device`, and answers on it until dropped.
     pub(crate) fn start(device: Device) -> Result<Self> {
-        let (port, doorbell) = (device.port(), device.create_completion_channel()?);
+        let (port, channel) = (device.port(), device.create_completion_channel()?);
         let core = Mutex::new(Core {
             manager: Manager::new(port.guid(), device.engine().block(), port.mtu, unpredictable()),
             owners: HashMap::new(),
@@ -106,13 +106,13 @@ impl Service {
             tied: HashMap::new(),
             resolutions: Vec::new(),
             watched: VecDeque::new(),
-            mailbox: Mailbox::open(&device, &doorbell)?,
+            mailbox: Mailbox::open(&device, &channel)?,
             alarm_at: None,
             stopping: false,
         });
         let ports = Ports::new(device.adapter.link.share().cloned());
         let departures = device.adapter.link.departures()?;
-        let shared = Arc::new(Shared { core, device, doorbell, alarm: Signal::new()?, departures });
+        let shared = Arc::new(Shared { core, device, channel, alarm: Signal::new()?, departures });
         let theirs = Arc::clone(&shared);
         let thread = xroce_datapath::thread::spawn("xroce-cm".into(), move || theirs.run())
             .map_err(Explain::explain)?;
@@ -177,7 +177,7 @@ impl Shared {
     fn run(&self) {
         loop {
             self.alarm.lower();
-            while self.doorbell.next_event(Some(Duration::ZERO)).is_some() {}
+            while self.channel.next_event(Some(Duration::ZERO)).is_some() {}
             let (mut core, now) = (self.core.lock(), Instant::now());
             if core.stopping {
                 return;
@@ -197,7 +197,7 @@ impl Shared {
             sleep_until(
                 [
                     self.alarm.as_fd(),
-                    self.doorbell.as_fd(),
+                    self.channel.as_fd(),
                     self.device.event_descriptor(),
                     self.departures.as_fd(),
                 ],
@@ -256,7 +256,7 @@ impl Core {
 
     fn flush(&mut self, now: Instant) {
         while let Some((id, last_word)) = self.manager.poll_last_word() {
-            self.mailbox.leave(now, id, last_word);
+            self.mailbox.journal(now, id, last_word);
         }
         // Messages go before notices: an application that hears of the end may exit at once.
         self.mailbox.send(now, std::iter::from_fn(|| self.manager.poll_transmit()));
@@ -279,14 +279,13 @@ impl Core {
             let Listener { inbox, device, .. } = &self.listeners[&listener];
             let requested = Id::requested(device, listener, path, remote_port, id);
             let peer = (path.remote, remote_port).into();
-            let owner =
-                Owner { inbox: Arc::clone(&requested.inbox), peer, is_sabotaged: false, on_end: None };
+            let owner = Owner { inbox: Arc::clone(&requested.inbox), peer, is_injected: false, on_end: None };
             self.owners.insert(id, owner);
             self.tied.insert(requested.key(), Arc::clone(&requested.inbox));
             return inbox.post(Event::Requested(requested, offer));
         }
-        let Some(Owner { inbox, peer, is_sabotaged, on_end }) = self.owners.get_mut(&id) else { return };
-        let (peer, is_injected, adapter) = (*peer, *is_sabotaged, &self.mailbox.device().adapter);
+        let Some(Owner { inbox, peer, is_injected, on_end }) = self.owners.get_mut(&id) else { return };
+        let (peer, is_injected, adapter) = (*peer, *is_injected, &self.mailbox.device().adapter);
         let event = match notice {
             Notice::Requested { .. } => return,
             Notice::Replied(offer) => Event::Accepted(offer),

@@ -248,8 +248,7 @@ impl RawRegion {
         domain: &ProtectionDomain,
         add: impl FnOnce(u32) -> Result<Registration>,
     ) -> Result<()> {
-        let adapter = &self.domain.device().adapter;
-        if !Arc::ptr_eq(adapter, &domain.device().adapter) {
+        if self.domain.device() != domain.device() {
             return Err(Error::invalid(
                 "the new protection domain belongs to another device; register the memory there anew",
             ));

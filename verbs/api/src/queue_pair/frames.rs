@@ -85,7 +85,7 @@ impl QueuePair {
     pub fn lend_frames(&self, usage: FrameUse, bytes: usize) -> Result<FrameBuffer> {
         let device = self.domain().device();
         Error::check_limit("bytes in a message", bytes.try_into().unwrap_or(u32::MAX), MAX_MESSAGE_BYTES)?;
-        let settings = device.engine().with_queue_pair(self.number(), |it| it.settings().clone());
+        let settings = self.on_worker(|it| it.settings().clone());
         let path = settings.path.ok_or_else(|| {
             Error::invalid("frames are cut to fit a connection; connect an RC or UC queue pair first")
         })?;

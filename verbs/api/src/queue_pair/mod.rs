@@ -15,7 +15,7 @@ use xroce_datapath::engine::Doorbell;
 use xroce_datapath::queue::{Fault, Notice, Polled, Producer, ReceiveQueue, Wqe, send_queue};
 use xroce_datapath::reserve::Claim;
 use xroce_datapath::sync::Mutex;
-use xroce_datapath::transport::{Parts, SharedState, State};
+use xroce_datapath::transport::{self, Parts, SharedState, State};
 use xroce_datapath::wire::{Gid, Mtu, Psn, Qpn, Service};
 
 pub use self::attributes::Attributes;
@@ -272,7 +272,7 @@ impl QueuePair {
 
     /// Its counters.
     pub fn counters(&self) -> QueuePairCounters {
-        self.device().engine().with_queue_pair(self.number(), |queue_pair| queue_pair.counters())
+        self.on_worker(|it| it.counters())
     }
 
     /// The worker that runs it now. A connected queue pair moves to the one where its data arrives.
@@ -311,6 +311,14 @@ impl QueuePair {
     #[inline]
     fn device(&self) -> &Device {
         self.0.domain.device()
+    }
+
+    /// Runs `command` between two steps of the worker that has the queue pair.
+    fn on_worker<R: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut transport::QueuePair) -> R + Send + 'static,
+    ) -> R {
+        self.device().engine().with_queue_pair(self.number(), command)
     }
 }
 

@@ -22,11 +22,11 @@ impl QueuePair {
         self.meet_injected_failure(attributes)?;
         let mut address = self.0.address.lock();
         if self.device().adapter.config.lock_memory {
-            self.inspect(transport::QueuePair::make_room);
+            self.on_worker(transport::QueuePair::make_room);
         }
         loop {
             let (from, settings, draining) =
-                self.inspect(|it| (it.state(), it.settings().clone(), it.is_draining()));
+                self.on_worker(|it| (it.state(), it.settings().clone(), it.is_draining()));
             attributes.check(self.0.options.service, from)?;
             let to = attributes.state.unwrap_or(from);
             if draining && to == from {
@@ -54,7 +54,7 @@ impl QueuePair {
                     (mtu, is_another && settings.path.as_ref().is_some_and(|it| it.local));
             }
             // A worker may have failed the queue pair meanwhile, and then the rules are others.
-            if self.inspect(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
+            if self.on_worker(move |it| (it.state() == from).then(|| it.modify(to, settings))).is_some() {
                 *address = attributes.address.or(*address).filter(|_| to != State::Reset);
                 share.filter(|_| ends).inspect(|share| share.disconnect(self.number()));
                 // A poller may post, so its lock is not taken under this one.
@@ -138,7 +138,7 @@ impl QueuePair {
     pub fn attributes(&self) -> Attributes {
         let address = *self.0.address.lock();
         let (state, settings, (send_psn, receive_psn)) =
-            self.inspect(|it| (it.state(), it.settings().clone(), it.next_psns()));
+            self.on_worker(|it| (it.state(), it.settings().clone(), it.next_psns()));
         Attributes {
             state: Some(state),
             current_state: Some(state),
@@ -165,7 +165,7 @@ impl QueuePair {
     /// The hop limit that its route gave it, once it has a peer.
     #[doc(hidden)]
     pub fn hop_limit(&self) -> Option<u8> {
-        self.inspect(|it| Some(it.settings().path.as_ref()?.envelope.addressing().hop_limit))
+        self.on_worker(|it| Some(it.settings().path.as_ref()?.envelope.addressing().hop_limit))
     }
 
     /// Decides whether its next connection takes part in the device's congestion control, as by default and after
@@ -173,24 +173,17 @@ impl QueuePair {
     #[doc(hidden)]
     pub fn allow_congestion_control(&self, is_allowed: bool) {
         let _transition = self.0.address.lock();
-        self.inspect(move |it| it.forgo_dcqcn(!is_allowed));
+        self.on_worker(move |it| it.forgo_dcqcn(!is_allowed));
     }
 
     /// Whether it does.
     #[doc(hidden)]
     pub fn has_congestion_control(&self) -> bool {
-        self.device().adapter.config.dcqcn.is_some() && !self.inspect(|it| it.settings().forgoes_dcqcn)
+        self.device().adapter.config.dcqcn.is_some() && !self.on_worker(|it| it.settings().forgoes_dcqcn)
     }
 
     /// Whether it is in SQD with requests still under way.
     pub fn is_draining(&self) -> bool {
-        self.inspect(|it| it.is_draining())
-    }
-
-    fn inspect<R: Send + 'static>(
-        &self,
-        command: impl FnOnce(&mut transport::QueuePair) -> R + Send + 'static,
-    ) -> R {
-        self.device().engine().with_queue_pair(self.number(), command)
+        self.on_worker(|it| it.is_draining())
     }
 }

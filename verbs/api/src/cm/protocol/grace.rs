@@ -2,9 +2,8 @@
 //!
 //! qperf's server names its port before it listens. perftest's listens twice on one port, for datagrams the second
 //! time in the other port space, and tells its client to connect before that. Both count on the client being the
-//! slower, and fail on a rejection. Where the server is
-//! Linux, which keeps nothing, the patience has to be the client's: a port that still serves this side is
-//! asked again before its rejection is believed.
+//! slower, and fail on a rejection. Where the server is Linux, which keeps nothing, the client must wait instead: a
+//! port that this side is still connected to is asked again before its rejection is believed.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;

@@ -23,14 +23,28 @@ pub(super) const MAX_CONNECTIONS: usize = 1 << 17;
 /// All that one of them may come to need: its part of each table, its messages, its id and its events.
 const CONNECTION_BYTES: usize = 4096;
 
-/// The private data of a REJ.
-const REJECTION_DATA_BYTES: usize = 148;
+// The private data that each message has room for.
+const REQ_DATA_BYTES: usize = 56;
+const REP_DATA_BYTES: usize = 196;
+const REJ_DATA_BYTES: usize = 148;
+const SIDR_REQ_DATA_BYTES: usize = 180;
+const SIDR_REP_DATA_BYTES: usize = 136;
 
 /// The Q_Key of every queue pair in the UDP port space.
 pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
 
 /// How long a REP says that xroce may take to acknowledge: 134 ms, for a worker may be descheduled.
 const ACK_DELAY: Timeout = Timeout(15);
+
+/// How a request is made to fail on purpose.
+#[derive(Clone, Copy)]
+pub(crate) enum Injected {
+    /// At once.
+    Rejection,
+    /// After one response time.
+    Timeout,
+}
+
 /// One device's side of every connection.
 #[derive(Debug)]
 pub(crate) struct Manager {
@@ -96,7 +110,10 @@ impl Manager {
         route: Route,
         offer: Offer,
     ) -> Result<CommunicationId, Refusal> {
-        check_length(&offer.private_data, if space == PortSpace::Tcp { 56 } else { 180 })?;
+        check_length(
+            &offer.private_data,
+            if space == PortSpace::Tcp { REQ_DATA_BYTES } else { SIDR_REQ_DATA_BYTES },
+        )?;
         let sender = self.new_id()?;
         let source = SocketAddr::new(path.local, local_port);
         let addressing = Some(Addressing { space, source, destination: (path.remote, remote_port).into() });
@@ -134,16 +151,18 @@ impl Manager {
         Ok(sender)
     }
 
-    /// Keeps the request that was just made from leaving. It is rejected at once, or else times out after one
-    /// response time.
-    pub fn sabotage(&mut self, now: Instant, id: CommunicationId, is_rejected: bool) {
+    /// Keeps the request that was just made from leaving, and has it fail.
+    pub fn inject(&mut self, now: Instant, id: CommunicationId, failure: Injected) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         self.context.transmits.pop_back();
-        if is_rejected {
-            self.context.abort(now, connection, RejectReason::REFUSED, vec![0; REJECTION_DATA_BYTES]);
-        } else {
-            connection.unanswered = None;
-            self.context.set_deadline(connection, Some(now + RESPONSE_TIMEOUT.duration()));
+        match failure {
+            Injected::Rejection => {
+                self.context.abort(now, connection, RejectReason::REFUSED, vec![0; REJ_DATA_BYTES]);
+            }
+            Injected::Timeout => {
+                connection.unanswered = None;
+                self.context.set_deadline(connection, Some(now + RESPONSE_TIMEOUT.duration()));
+            }
         }
     }
 
@@ -152,7 +171,7 @@ impl Manager {
         let connection = self.connections.get_mut(&id).ok_or(Refusal::WrongState)?;
         match (connection.state, &mut connection.terms) {
             (State::ReqReceived { peer_timeout }, Some(terms)) => {
-                check_length(&offer.private_data, 196)?;
+                check_length(&offer.private_data, REP_DATA_BYTES)?;
                 terms.responder_resources = offer.responder_resources;
                 terms.initiator_depth = offer.initiator_depth;
                 connection.queue_pair = offer.queue_pair;
@@ -162,7 +181,7 @@ impl Manager {
                 self.context.send_until_answered(now, connection, reply, Retry::reply(peer_timeout));
             }
             (State::SidrReqReceived { port }, _) => {
-                check_length(&offer.private_data, 136)?;
+                check_length(&offer.private_data, SIDR_REP_DATA_BYTES)?;
                 let reply = SidrRep {
                     receiver: connection.ids.receiver,
                     status: LookupStatus::FOUND,
@@ -201,7 +220,7 @@ impl Manager {
     ) -> Result<(), Refusal> {
         let connection = self.connections.get_mut(&id).ok_or(Refusal::WrongState)?;
         let reject = |subject| {
-            check_length(private_data, REJECTION_DATA_BYTES)?;
+            check_length(private_data, REJ_DATA_BYTES)?;
             let reject = Rej::new(connection.ids, subject, reason);
             Ok(Body::Rej(Rej { private_data: private_data.to_vec(), ..reject }))
         };
@@ -209,7 +228,7 @@ impl Manager {
             State::ReqReceived { .. } => reject(Subject::Req)?,
             State::RepReceived => reject(Subject::Rep)?,
             State::SidrReqReceived { port } => {
-                check_length(private_data, 136)?;
+                check_length(private_data, SIDR_REP_DATA_BYTES)?;
                 let reply = SidrRep::refusal(connection.ids.receiver, LookupStatus::REFUSED, port);
                 Body::SidrRep(SidrRep { private_data: private_data.to_vec(), ..reply })
             }

@@ -35,7 +35,7 @@ pub(crate) use listeners::{Binding, Scope};
 pub(crate) use mad::CommunicationId;
 pub use mad::{Ece, LookupStatus, Offer, PortSpace, RejectReason, Route};
 pub use manager::DATAGRAM_QKEY;
-pub(crate) use manager::Manager;
+pub(crate) use manager::{Injected, Manager};
 pub use output::Counters;
 pub(crate) use output::{Notice, Refusal, Transmit};
 pub(crate) use path::Path;
