@@ -65,7 +65,8 @@ impl Id {
         self.state.lock().on_removal = Some(on_removal);
     }
 
-    /// Has an id that listens on all devices do so on one more. Any other stays as it is.
+    /// Has an id that listens on all devices do so on one more, and let go of those whose interface is gone. Any other
+    /// id stays as it is.
     #[doc(hidden)]
     pub fn add_device(&self, device: &Device) -> Result<()> {
         let mut state = self.state.lock();
@@ -78,6 +79,10 @@ impl Id {
             self.listen_on(device, &state, binding);
             state.reservations.push(reservation);
             state.devices.push(device.clone());
+        }
+        while let Some(index) = state.devices.iter().position(|it| it != device && it.is_removed()) {
+            let (removed, _reservation) = (state.devices.remove(index), state.reservations.remove(index));
+            removed.connection_manager().with(|core, now| core.stop_listening(now, binding));
         }
         Ok(())
     }

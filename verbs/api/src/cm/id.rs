@@ -57,6 +57,7 @@ pub(super) struct State {
     /// The GID index of the local address, if that is a device's.
     pub gid_index: Option<u32>,
     pub route: Option<Route>,
+    /// For a listener, one on each device, in the same order.
     pub reservations: Vec<Reservation>,
     pub role: Role,
     pub detours: Detours,

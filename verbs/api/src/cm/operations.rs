@@ -299,10 +299,7 @@ impl Drop for Id {
             drop(service.with(|core, now| {
                 core.tied.remove(&self.key());
                 match state.role {
-                    Role::Listening(binding) => {
-                        core.manager.stop_listening(now, binding);
-                        (core.listeners.remove(&binding), None)
-                    }
+                    Role::Listening(binding) => (core.stop_listening(now, binding), None),
                     Role::Connection(id) => {
                         core.manager.release(now, id);
                         (None, core.owners.remove(&id))

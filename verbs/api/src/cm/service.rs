@@ -231,6 +231,12 @@ impl Core {
         self.flush(now);
     }
 
+    /// Returns the listener, which holds a device, so that it is dropped outside the lock.
+    pub fn stop_listening(&mut self, now: Instant, binding: Binding) -> Option<Listener> {
+        self.manager.stop_listening(now, binding);
+        self.listeners.remove(&binding)
+    }
+
     /// Establishes an accepted connection if its queue pair has had a packet, or else looks again later.
     pub fn watch(&mut self, now: Instant, id: CommunicationId, queue_pair: Arc<SharedState>) {
         if queue_pair.has_heard() {

@@ -15,6 +15,7 @@ mod reporter;
 mod running;
 mod server;
 mod snapshot;
+mod sockets;
 
 pub use xroce_datapath::link::CapturedFrame;
 

@@ -1,15 +1,11 @@
-//! The names of inspection sockets, and listing them.
+//! The names of inspection sockets.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fmt, io};
 
-use crate::{Error, ErrorKind, Result};
-
 const PREFIX: &str = "xroce/inspect/";
-/// This table, unlike `/proc/net`, is of the calling thread's namespace.
-const SOCKET_TABLE: &str = "/proc/thread-self/net/unix";
 
 /// What a device says of itself. The process and the user are numbered as in its own namespaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,25 +31,11 @@ impl Name {
         }
     }
 
-    /// Those of the calling thread's network namespace.
-    pub fn all() -> Result<Vec<Self>> {
-        let table = std::fs::read(SOCKET_TABLE).map_err(|error| {
-            Error::new(ErrorKind::System, format!("cannot read {SOCKET_TABLE}: {error}; mount /proc"))
-        })?;
-        let table = String::from_utf8_lossy(&table);
-        let mut names: Vec<_> =
-            table.lines().filter_map(|row| Self::parse(row.split_once(" @")?.1)).collect();
-        // A connection is listed under its listener's name.
-        names.sort();
-        names.dedup();
-        Ok(names)
-    }
-
     pub fn address(&self) -> io::Result<SocketAddr> {
         SocketAddr::from_abstract_name(self.to_string())
     }
 
-    fn parse(name: &str) -> Option<Self> {
+    pub fn parse(name: &str) -> Option<Self> {
         let fields: Option<Vec<u32>> =
             name.strip_prefix(PREFIX)?.split('/').map(|it| it.parse().ok()).collect();
         let [interface_index, process_id, serial, user_id, salt] = fields?.try_into().ok()?;

@@ -3,16 +3,18 @@
 //! The numbers in a socket's name mean nothing outside its container, and anyone can make them up. A connection has
 //! the kernel's word for who listens, in the caller's own numbers.
 
-use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
+use std::{fs, io};
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Pid, geteuid, test_kill_process};
 use xroce_share::{Credentials, overflow_uid};
 
 use super::name::Name;
+use super::sockets::Listener;
 use crate::Result;
 
 /// An open device of some process.
@@ -21,7 +23,7 @@ use crate::Result;
 pub struct RunningDevice {
     /// The index of its interface.
     pub interface_index: u32,
-    /// Its process, by its number in the caller's PID namespace, or in its own if it has none there.
+    /// Its process, by its number in the caller's PID namespace, or in its own if it has none there. Zero if unknown.
     pub process_id: u32,
     /// How many devices that process had opened before it.
     pub serial: u32,
@@ -32,17 +34,25 @@ pub struct RunningDevice {
 }
 
 impl RunningDevice {
-    /// `None` if it has closed.
-    fn identify(name: Name) -> Option<Self> {
-        let listener = match connect(name, None).and_then(|stream| Credentials::of(stream.as_fd())) {
-            Ok(listener) => listener,
+    /// `None` if it has closed, or the kernel does not say whose it is.
+    fn identify(socket: Listener) -> Option<Self> {
+        let name = socket.name;
+        let (listener, process_id) = match connect(name, None).and_then(|it| Credentials::of(it.as_fd())) {
+            Ok(listener) => {
+                (listener, if listener.process == 0 { name.process_id } else { listener.process })
+            }
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return None,
-            // As when a stopped process's backlog is full. The user is checked again before anything is asked.
-            Err(_) => Credentials { process: 0, user: Some(name.user_id) },
+            // Its backlog is full, as a stopped process's comes to be. The name may claim only a process of its user's.
+            Err(_) => {
+                let user = socket.user()?;
+                let is_users =
+                    fs::metadata(format!("/proc/{}", name.process_id)).is_ok_and(|it| it.uid() == user);
+                (Credentials { process: 0, user: Some(user) }, if is_users { name.process_id } else { 0 })
+            }
         };
         Some(Self {
             interface_index: name.interface_index,
-            process_id: if listener.process == 0 { name.process_id } else { listener.process },
+            process_id,
             serial: name.serial,
             user_id: listener.user.unwrap_or_else(overflow_uid),
             name,
@@ -65,7 +75,7 @@ impl RunningDevice {
 
     /// The user who is root in the process's user namespace.
     pub(super) fn containers_root(&self) -> Option<u32> {
-        let map = std::fs::read_to_string(format!("/proc/{}/uid_map", self.pid()?.as_raw_nonzero())).ok()?;
+        let map = fs::read_to_string(format!("/proc/{}/uid_map", self.pid()?.as_raw_nonzero())).ok()?;
         let outside = map.lines().find_map(|range| range.trim_start().strip_prefix("0 "))?;
         outside.split_whitespace().next()?.parse().ok().filter(|&user| user != u32::MAX)
     }
@@ -77,8 +87,9 @@ impl RunningDevice {
 
 /// Every open device in the calling thread's network namespace. This needs no privileges, and waits for none of them.
 pub fn running_devices() -> Result<Vec<RunningDevice>> {
-    let mut devices: Vec<_> = Name::all()?.into_iter().filter_map(RunningDevice::identify).collect();
+    let mut devices: Vec<_> = Listener::all()?.into_iter().filter_map(RunningDevice::identify).collect();
     devices.sort();
+    devices.dedup();
     Ok(devices)
 }
 

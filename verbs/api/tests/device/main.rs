@@ -4,6 +4,7 @@ mod allocation;
 mod exhaustion;
 mod flood;
 mod frames;
+mod inspection;
 mod interface;
 mod limits;
 mod locking;
