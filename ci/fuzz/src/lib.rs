@@ -7,8 +7,6 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Mutex;
 
-use xroce_datapath::wire::{Addressing, Envelope, Framing, Gid, Header, ROCE_UDP_PORT};
-
 static REACHED: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
 
 /// The fuzzer's bytes. Past their end come zeros, so every input means something.
@@ -124,29 +122,4 @@ pub fn start(seeds: impl IntoIterator<Item = Vec<u8>>) {
     for (index, seed) in seeds.into_iter().enumerate() {
         std::fs::write(Path::new(&corpus).join(format!("seed-{index}")), seed).expect("a writable corpus");
     }
-}
-
-/// An untagged IPv4 flow.
-pub fn flow(source: Gid, destination: Gid) -> Addressing {
-    Addressing {
-        framing: Framing::Ipv4,
-        source_mac: [2; 6],
-        vlan: None,
-        source,
-        destination,
-        traffic_class: 0,
-        flow_label: 0,
-        hop_limit: 64,
-        source_port: 0xc000,
-        destination_port: ROCE_UDP_PORT,
-    }
-}
-
-/// A well-formed frame.
-pub fn forge(flow: Addressing, header: &Header, payload: &[u8]) -> Vec<u8> {
-    let envelope = Envelope::new(flow);
-    let mut frame = vec![0; envelope.frame_bytes(header, payload.len())];
-    frame[envelope.payload_offset(header)..][..payload.len()].copy_from_slice(payload);
-    envelope.seal(&mut frame.as_mut_slice().into(), [2; 6], header, payload.len());
-    frame
 }

@@ -5,6 +5,7 @@
 
 mod datagram;
 mod envelope;
+pub mod forge;
 mod header;
 pub(crate) mod icrc;
 mod network;

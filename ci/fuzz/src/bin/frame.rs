@@ -7,9 +7,10 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use xroce_datapath::port::{Frame, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
+use xroce_datapath::wire::forge::{self, flow};
 use xroce_datapath::wire::{Addressing, Framing, Gid, Header, Kind, Opcode, Packet, Psn, Qpn, Vlan};
 use xroce_fuzz::reference::{Outline, extension_bytes, mend_icrc, mend_length};
-use xroce_fuzz::{Input, flow, forge, reached};
+use xroce_fuzz::{Input, reached};
 
 const MEND_LENGTH: u8 = 1;
 const MEND_ICRC: u8 = 2;
@@ -41,7 +42,7 @@ fn check(frame: &[u8], packet: &Packet) {
         traffic_class: network.traffic_class(),
         ..flow(network.source(), network.destination())
     };
-    let written = forge(flow, &packet.header, payload);
+    let written = forge::frame(flow, &packet.header, payload);
     let again = Packet::parse(written[..].into()).expect("what was written can be read");
     assert_eq!((summary(&again), again.is_intact()), (summary(packet), true));
     reached(format_args!("{:?}, intact: {}", network.framing, packet.is_intact()));
@@ -79,7 +80,7 @@ fn seeds() -> Vec<Vec<u8>> {
             ..flow(source, destination)
         };
         let payload = vec![1; [0, 5, 8, 256, 4096][index % 5]];
-        let frame = forge(flow, &Header::new(opcode, Qpn::new(0x11), Psn::new(1)), &payload);
+        let frame = forge::frame(flow, &Header::new(opcode, Qpn::new(0x11), Psn::new(1)), &payload);
         [vec![MEND_LENGTH | MEND_ICRC, 200, 0], frame].concat()
     };
     opcodes.enumerate().map(seed).collect()

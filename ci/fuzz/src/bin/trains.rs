@@ -11,9 +11,10 @@ use xroce_datapath::counters::Drops;
 use xroce_datapath::link::udp::{Arrival, Holder, Splitter, Table};
 use xroce_datapath::link::{Run, Sink};
 use xroce_datapath::port::MAX_FRAME_BYTES;
+use xroce_datapath::wire::forge::{self, flow};
 use xroce_datapath::wire::{Addressing, Framing, Gid, Header, Opcode, Packet, Psn, Qpn, ROCE_UDP_PORT, Vlan};
 use xroce_fuzz::reference::{Outline, mend_icrc};
-use xroce_fuzz::{Input, flow, forge, reached};
+use xroce_fuzz::{Input, reached};
 
 struct Packets(Vec<Vec<u8>>);
 
@@ -43,7 +44,7 @@ fn run(mut input: Input) {
     let (mut memory, mut good) = (Vec::new(), Vec::new());
     for number in 0..input.byte() % 80 {
         let header = Header::new(Opcode::from_code(4), Qpn::new(9), Psn::new(number.into()));
-        let mut frame = forge(flow, &header, &vec![number; payload_bytes.into()]);
+        let mut frame = forge::frame(flow, &header, &vec![number; payload_bytes.into()]);
         if is_ipv4 {
             let identification = if input.rarely() { input.u16() } else { number.into() };
             frame[outer_bytes - 24..][..2].copy_from_slice(&identification.to_be_bytes());

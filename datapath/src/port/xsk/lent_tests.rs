@@ -1,6 +1,6 @@
 //! Lent frames against the model of a zero-copy driver: on the port alone, and under a whole worker.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use super::layout::SEGMENT_BYTES;
@@ -98,20 +98,9 @@ struct Sender {
     now: Instant,
 }
 
-fn envelope(from: u8, to: u8) -> Envelope {
-    let [source, destination] = [from, to].map(|host| std::net::IpAddr::from([198, 18, 0, host]).into());
-    Envelope::new(Addressing {
-        framing: Framing::Ipv4,
-        source_mac: [2, 0, 0, 0, 0, from],
-        vlan: None,
-        source,
-        destination,
-        traffic_class: 0,
-        flow_label: 0,
-        hop_limit: 64,
-        source_port: 49152,
-        destination_port: ROCE_UDP_PORT,
-    })
+fn flow(from: u8, to: u8) -> Addressing {
+    let [source, destination] = [from, to].map(|host| IpAddr::from([198, 18, 0, host]).into());
+    forge::flow(source, destination)
 }
 
 impl Sender {
@@ -142,7 +131,7 @@ impl Sender {
         let path = Some(Arc::new(Path {
             static_rate_kbps: 0,
             audience: Default::default(),
-            envelope: envelope(1, 2),
+            envelope: Envelope::new(flow(1, 2)),
             next_hop,
             local: false,
             interface: "model".into(),
@@ -154,7 +143,7 @@ impl Sender {
 
     /// Posts a SEND of `bytes` times `value` from lent frames.
     fn send(&mut self, bytes: u32, value: u8) -> FrameRegion {
-        let layout = FrameLayout::new(&envelope(1, 2), Mtu::Bytes4096, Kind::Send, Trailer::None);
+        let layout = FrameLayout::new(&Envelope::new(flow(1, 2)), Mtu::Bytes4096, Kind::Send, Trailer::None);
         let mut region = FrameRegion::new(&self.model.driver().pool, layout, bytes).unwrap();
         region.parts_mut(bytes).unwrap().for_each(|part| part.fill(value));
         self.post(value.into(), bytes, region.post().map(Attachment::Frames));
@@ -175,8 +164,7 @@ impl Sender {
     fn acknowledge(&mut self, psn: u32) {
         let mut header = Header::new(Opcode::reliable(Kind::Acknowledge), self.number, Psn::new(psn));
         header.aeth.syndrome = Syndrome::Ack;
-        let mut frame = vec![0; envelope(2, 1).frame_bytes(&header, 0)];
-        envelope(2, 1).seal(&mut frame.as_mut_slice().into(), [2, 0, 0, 0, 0, 1], &header, 0);
+        let frame = forge::frame(flow(2, 1), &header, &[]);
         assert!(self.model.driver().arrive(&frame, SEGMENT_BYTES));
         self.model.driver().show(ALL);
     }

@@ -5,7 +5,7 @@ use xroce_datapath::port::Port;
 use xroce_datapath::port::sim::{Conditions, Links, SimPort};
 use xroce_datapath::time::{Instant, Nanos};
 use xroce_datapath::wire::{
-    Addressing, Envelope, Framing, Header, Kind, Opcode, Packet, Position, Syndrome, Trailer,
+    Addressing, Envelope, Header, Kind, Opcode, Packet, Position, Syndrome, Trailer, forge,
 };
 
 use super::harness::*;
@@ -236,16 +236,9 @@ fn a_sender_with_no_window_is_slowed_to_the_receivers_rate() {
     let mut sender = Firehose {
         port: sim.network.attach(peer.mac, 1).remove(0),
         envelope: Envelope::new(Addressing {
-            framing: Framing::Ipv4,
             source_mac: peer.mac,
-            vlan: None,
-            source,
-            destination: host.device.gid(0).unwrap().gid,
             traffic_class: 2,
-            flow_label: 0,
-            hop_limit: 64,
-            source_port: 0xc000,
-            destination_port: 4791,
+            ..forge::flow(source, host.gid())
         }),
         header: Header {
             ack_request: true,

@@ -2,8 +2,8 @@
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 
-use super::forge::*;
 use super::harness::*;
+use super::puppet::*;
 use crate::*;
 
 fn fresh() -> QueuePair {

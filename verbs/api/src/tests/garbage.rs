@@ -7,9 +7,9 @@ use xroce_datapath::port::MAX_FRAME_BYTES;
 use xroce_datapath::time::Nanos;
 use xroce_datapath::wire::{Aeth, Header, Nak, Opcode, Syndrome};
 
-use super::forge::*;
 use super::guarded::GuardedPage;
 use super::harness::*;
+use super::puppet::*;
 use crate::*;
 
 const GUARD: u8 = 0xa5;
@@ -78,7 +78,7 @@ fn busy_end(sim: &Sim, random: &mut Rng, grant: Remote) -> End {
 
 /// Sends host 1 plausible packets for the grant, some with bits flipped, and shows `inspect` its answers.
 fn bombard(sim: &Sim, grant: Remote, packets: u32, inspect: impl Fn(&Header, &[u8])) {
-    let (mut random, peer, own) = (Rng::with_seed(1), sim.hosts[0].gid(), sim.hosts[1].gid());
+    let mut random = Rng::with_seed(1);
     sim.network.record();
     let mut end = busy_end(sim, &mut random, grant);
     for _ in 0..packets {
@@ -86,7 +86,7 @@ fn bombard(sim: &Sim, grant: Remote, packets: u32, inspect: impl Fn(&Header, &[u
             end = busy_end(sim, &mut random, grant);
         }
         let (header, payload) = plausible(&mut random, &end, grant);
-        let mut frame = forge(peer, own, &header, &payload);
+        let mut frame = sim.frame([0, 1], &header, &payload);
         for _ in 0..random.u8(..8).saturating_sub(5) {
             let at = random.usize(IP..frame.len().min(BTH + 40));
             frame[at] ^= 1 << random.u8(..8);
@@ -141,7 +141,7 @@ fn no_packet_touches_the_guard_page_at_either_end_of_a_region() {
 #[test]
 fn noise_is_counted_and_leaves_a_connection_working() {
     let ((sim, a, b), mut random) = (Sim::connected(&Terms::default()), Rng::with_seed(1));
-    let genuine = forge(a.host.gid(), b.host.gid(), &header_for(&b, 0x04, 0), &[0; 64]);
+    let genuine = sim.frame([0, 1], &header_for(&b, 0x04, 0), &[0; 64]);
     for seed in 0..5000 {
         let mut frame = pattern(seed, random.usize(..=MAX_FRAME_BYTES) >> random.u8(..6));
         let kept = random.usize(..BTH + 20).min(frame.len());

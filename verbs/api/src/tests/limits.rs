@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use xroce_datapath::wire::{Header, Kind, Nak, Syndrome};
 use xroce_lab::capped;
 
-use super::forge::*;
 use super::harness::*;
+use super::puppet::*;
 use crate::*;
 
 const LIMITS: Limits = Limits::DEVICE;

@@ -5,8 +5,8 @@ use xroce_datapath::time::Nanos;
 use xroce_datapath::wire::Kind;
 
 use super::congestion::{Stream, drop_tail, fairness, rates, terms};
-use super::forge::PUPPET;
 use super::harness::*;
+use super::puppet::PUPPET;
 use crate::*;
 
 const MESSAGE_BYTES: usize = 64 << 10;

@@ -4,8 +4,8 @@ use xroce_datapath::port::sim::Conditions;
 use xroce_datapath::time::Nanos;
 use xroce_datapath::wire::{Header, Kind, Nak, Syndrome};
 
-use super::forge::*;
 use super::harness::*;
+use super::puppet::*;
 use crate::*;
 
 const ALWAYS: std::ops::Range<usize> = 0..usize::MAX;

@@ -1,10 +1,10 @@
 //! Requests and responses that break the protocol: the NAK that each earns, and what each NAK means.
 
 use xroce_datapath::time::Nanos;
-use xroce_datapath::wire::{Feth, Header, Nak, Syndrome};
+use xroce_datapath::wire::{Feth, Header, Nak, Syndrome, forge};
 
-use super::forge::*;
 use super::harness::*;
+use super::puppet::*;
 use crate::*;
 
 #[test]
@@ -217,10 +217,10 @@ fn a_connected_queue_pair_hears_only_its_peer_its_service_and_its_number() {
         (peer, own, header_for(&end, 0x24, 0)),
         (peer, own, Header { destination: other_block, ..send }),
     ] {
-        sim.network.inject(1, &forge(source, destination, &header, &[1; 8]));
+        sim.network.inject(1, &forge::frame(forge::flow(source, destination), &header, &[1; 8]));
     }
     // The same two addresses on another VLAN are other hosts.
-    let mut tagged = forge(peer, own, &send, &[1; 8]);
+    let mut tagged = sim.frame([0, 1], &send, &[1; 8]);
     tagged.splice(12..12, [0x81, 0, 0, 7]);
     sim.network.inject(1, &tagged);
     sim.settle();

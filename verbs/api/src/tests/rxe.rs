@@ -7,8 +7,8 @@ use pcap_file::pcap::PcapReader;
 use xroce_datapath::time::Nanos;
 use xroce_datapath::wire::{Header, Kind, Packet, Trailer};
 
-use super::forge::{BTH, IP};
 use super::harness::*;
+use super::puppet::{BTH, IP};
 use crate::*;
 
 const MIGRATION_REQUEST: u8 = 0x40;

@@ -7,8 +7,8 @@ use xroce_datapath::port::sim::Verdict;
 use xroce_datapath::time::{Instant, Nanos};
 use xroce_datapath::wire::{Header, Kind, Nak, Opcode, Packet, Position, Syndrome, Trailer};
 
-use super::forge::*;
 use super::harness::*;
+use super::puppet::*;
 use crate::*;
 
 pub const MTU: usize = 1024;

@@ -3,8 +3,8 @@
 use xroce_datapath::port::sim::Conditions;
 use xroce_datapath::wire::{Header, Nak, Syndrome};
 
-use super::forge::*;
 use super::harness::*;
+use super::puppet::*;
 use crate::*;
 
 /// A shared receive queue with a protection domain, a completion queue and memory of its own.
@@ -139,7 +139,7 @@ fn a_message_cannot_change_its_queue_or_outlive_it() {
 fn each_end_takes_only_the_packets_and_posts_of_its_role() {
     let Setting { sim, near, far, .. } = &connected(1);
     sim.puppet_sends(&header_for(far, 0x04, 0), &[]);
-    sim.network.inject(0, &forge(far.host.gid(), near.host.gid(), &header_for(near, 0xa4, 0), &[]));
+    sim.network.inject(0, &sim.frame([1, 0], &header_for(near, 0xa4, 0), &[]));
     sim.settle();
     assert_eq!([near, far].map(|end| end.host.drops(DropReason::WrongService)), [1, 1]);
     assert_says(far.queue_pair.post_send(SendRequest::send(Data::Word(1))).unwrap_err(), &["only responds"]);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rustix::net::{AddressFamily, SendFlags, SocketType};
 use xroce::*;
-use xroce_datapath::wire::{Addressing, Envelope, Framing, Header, Opcode, ROCE_UDP_PORT};
+use xroce_datapath::wire::{Header, Opcode, forge};
 use xroce_lab::{Bridge, Host, INTERFACE, LIMIT, Wire, eventually, require};
 
 use crate::support::{contents, in_own_process, mend, pattern, succeed};
@@ -63,22 +63,8 @@ impl Stranger {
     }
 
     fn frame(&self, source: Ipv4Addr, header: &Header, payload: &[u8]) -> Vec<u8> {
-        let envelope = Envelope::new(Addressing {
-            framing: Framing::Ipv4,
-            source_mac: [2; 6],
-            vlan: None,
-            source: IpAddr::V4(source).into(),
-            destination: IpAddr::V4(self.victim.0).into(),
-            traffic_class: 0,
-            flow_label: 0,
-            hop_limit: 64,
-            source_port: 0xc000,
-            destination_port: ROCE_UDP_PORT,
-        });
-        let mut frame = vec![0; envelope.frame_bytes(header, payload.len())];
-        frame[envelope.payload_offset(header)..][..payload.len()].copy_from_slice(payload);
-        envelope.seal(&mut frame.as_mut_slice().into(), self.victim.1, header, payload.len());
-        frame
+        let flow = forge::flow(IpAddr::V4(source).into(), IpAddr::V4(self.victim.0).into());
+        forge::frame_to(self.victim.1, flow, header, payload)
     }
 
     /// A REQ that nothing is wrong with, from a connection and a queue pair that are new each time.

@@ -27,10 +27,11 @@ use xroce_datapath::queue::{
 };
 use xroce_datapath::time::{Instant, Nanos};
 use xroce_datapath::transport::{Parts, Settings, State};
+use xroce_datapath::wire::forge::{self, flow};
 use xroce_datapath::wire::{
     Envelope, Gid, Header, Mtu, Opcode, Psn, Qpn, Remote, Service, Trailer, flow_digest,
 };
-use xroce_fuzz::{Input, flow, forge, reached, script};
+use xroce_fuzz::{Input, reached, script};
 use zerocopy::IntoBytes;
 
 const STEP_BYTES: usize = 12;
@@ -286,7 +287,7 @@ impl World<'_> {
             (OFFERED.as_ptr().addr() as u64 + u64::from(flags % 8), (&raw const STAMP).addr() as u64);
         let offer = [source, bytes.into(), stamp, STAMP + u64::from(flags & 0x38 == 0x38), 0, 0];
         let is_offer = form & 0xf0 == 0x30;
-        let frame = forge(
+        let frame = forge::frame(
             flow(host(), host()),
             &header,
             if is_offer { offer.as_bytes() } else { &OFFERED[..bytes as usize] },

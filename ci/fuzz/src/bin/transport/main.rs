@@ -18,9 +18,10 @@ use xroce::harness::{End, Sim, Terms};
 use xroce::*;
 use xroce_datapath::port::sim::Conditions;
 use xroce_datapath::time::Nanos;
+use xroce_datapath::wire::forge::{self, flow};
 use xroce_datapath::wire::{Addressing, Aeth, Feth, Header, Kind, Nak, Opcode, Packet, Syndrome};
 use xroce_fuzz::reference::mend_icrc;
-use xroce_fuzz::{Input, flow, forge, reached, script};
+use xroce_fuzz::{Input, reached, script};
 
 const STEP_BYTES: usize = 20;
 const WORKERS: usize = 2;
@@ -172,7 +173,11 @@ impl World<'_> {
         // A long run of packets fills queues, and draws a queue pair to another worker.
         for index in 0..input.pick(&[1, 1, 1, 1, 1, 1, 2, 3, 4, 5, 20, 140]) {
             header.psn = Psn::new(psn.wrapping_add(index));
-            self.inject(host, forge(flow, &header, &vec![2; payload_bytes as usize]), &mut Input(input.0));
+            self.inject(
+                host,
+                forge::frame(flow, &header, &vec![2; payload_bytes as usize]),
+                &mut Input(input.0),
+            );
         }
     }
 

@@ -1,8 +1,6 @@
 //! A peer played by the test, which sends whatever it likes.
 
-use xroce_datapath::wire::{
-    Addressing, Aeth, Envelope, Framing, Header, Kind, Opcode, ROCE_UDP_PORT, Syndrome,
-};
+use xroce_datapath::wire::{Aeth, Header, Kind, Opcode, Syndrome, forge};
 
 use super::harness::*;
 use crate::*;
@@ -34,28 +32,14 @@ pub fn acknowledgement(end: &End, packets: u32, syndrome: Syndrome) -> Header {
     Header { aeth: Aeth { syndrome, msn: 0 }, ..header_for(end, code, packets) }
 }
 
-pub fn forge(source: Gid, destination: Gid, header: &Header, payload: &[u8]) -> Vec<u8> {
-    let envelope = Envelope::new(Addressing {
-        framing: Framing::Ipv4,
-        source_mac: [2; 6],
-        vlan: None,
-        source,
-        destination,
-        traffic_class: 0,
-        flow_label: 0,
-        hop_limit: 64,
-        source_port: 0xc000,
-        destination_port: ROCE_UDP_PORT,
-    });
-    let mut frame = vec![0; envelope.frame_bytes(header, payload.len())];
-    frame[envelope.payload_offset(header)..][..payload.len()].copy_from_slice(payload);
-    envelope.seal(&mut frame.as_mut_slice().into(), [2; 6], header, payload.len());
-    frame
-}
-
 impl Sim {
     /// Hands host 1 a packet from host 0's address.
     pub fn puppet_sends(&self, header: &Header, payload: &[u8]) {
-        self.network.inject(1, &forge(self.hosts[0].gid(), self.hosts[1].gid(), header, payload));
+        self.network.inject(1, &self.frame([0, 1], header, payload));
+    }
+
+    /// A frame from one host's address to another's.
+    pub fn frame(&self, [from, to]: [usize; 2], header: &Header, payload: &[u8]) -> Vec<u8> {
+        forge::frame(forge::flow(self.hosts[from].gid(), self.hosts[to].gid()), header, payload)
     }
 }
