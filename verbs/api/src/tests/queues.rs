@@ -222,3 +222,23 @@ fn a_completion_frees_only_its_own_queue_pairs_slots_though_that_is_gone_or_anot
     assert_eq!((queue.poll_each(40, drop).unwrap(), fill(&sim, &end, |_| true)), (40, 0));
     assert_eq!((queue.poll_each(40, drop).unwrap(), fill(&sim, &end, |_| true)), (4, 4));
 }
+
+#[test]
+fn a_moderated_notice_goes_with_its_queue() {
+    let sim = Sim::new(1, 2, 1);
+    let (host, channel) = (&sim.hosts[0], sim.hosts[0].device.create_completion_channel().unwrap());
+    let holding_a_notice = |tag, millis| {
+        let queue = host.device.create_completion_queue_with(8, Some(&channel), tag).unwrap();
+        queue.moderate(8, Duration::from_millis(millis)).unwrap();
+        queue.arm(false);
+        let end = host.end(Service::ReliableConnected, |it| it.send_completions = queue);
+        let peer = sim.hosts[1].end(Service::ReliableConnected, |_| {});
+        end.join(&peer, &Terms::default());
+        end.post(SendRequest::write(&[], Remote::default()));
+        sim.settle();
+        end
+    };
+    drop(holding_a_notice(1, 100));
+    let _kept = holding_a_notice(2, 150);
+    assert_eq!([Some(xroce_lab::LIMIT), NOW].map(|timeout| channel.next_event(timeout)), [Some(2), None]);
+}

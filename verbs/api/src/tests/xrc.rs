@@ -1,6 +1,7 @@
 //! What XRC adds to RC: a request's shared receive queue decides where it completes and which keys it may use.
 
 use xroce_datapath::port::sim::Conditions;
+use xroce_datapath::time::Nanos;
 use xroce_datapath::wire::{Header, Nak, Syndrome};
 
 use super::harness::*;
@@ -133,6 +134,26 @@ fn a_message_cannot_change_its_queue_or_outlive_it() {
             [&first.completions, &second.completions].map(|it| it.poll().unwrap().map(|it| it.status));
         assert_eq!(statuses, [(!is_destroyed).then_some(Status::RemoteInvalidRequest), None]);
     }
+}
+
+#[test]
+fn a_refusal_after_a_queue_is_destroyed_is_an_event_and_no_completion_of_that_queue() {
+    let Setting { sim, near: _near, far, tenants: [Tenant { srq, completions, region }, _], _target, .. } =
+        connected(1);
+    let header = |code, packets| Header { srq: srq.xrc_number().unwrap(), ..header_for(&far, code, packets) };
+    // The reply to a READ cannot leave yet, and the SEND behind it has taken a receive.
+    sim.network.set_conditions(Conditions { backpressure: 1.0, ..Conditions::default() });
+    sim.puppet_sends(&Header { remote: region.remote(0), message_bytes: 8, ..header(0xac, 0) }, &[]);
+    sim.puppet_sends(&header(0xa0, 1), &[1; 1024]);
+    sim.run_for(Nanos::micros(10));
+    assert!(region.deregister()[8192..][..1024] == [1; 1024]);
+    drop(srq);
+
+    sim.network.set_conditions(Conditions::default());
+    sim.settle();
+    assert_eq!(sim.sent_by(1).last().unwrap().1.aeth.syndrome, Syndrome::Nak(Nak::RemoteAccess));
+    assert_eq!(far.host.events(), [Event::AccessViolation, Event::LastReceiveReached]);
+    assert!(completions.poll().unwrap().is_none());
 }
 
 #[test]
