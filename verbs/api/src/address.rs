@@ -19,11 +19,13 @@ const NEXT_HEADER_UDP: u8 = 17;
 /// Where packets go, and how they are marked. The hop limit is the route's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_ah_attr")]
+#[doc(alias("ibv_ah_attr", "ibv_global_route"))]
 pub struct Address {
     /// The peer, or a multicast group.
+    #[doc(alias = "dgid")]
     pub destination: Gid,
     /// The entry of the GID table to send from. Without one, the kernel's route chooses.
+    #[doc(alias = "sgid_index")]
     pub source_index: Option<u32>,
     /// The IP traffic class, with the DSCP in its upper six bits. Zero is the
     /// [device's](crate::Config::traffic_class).
@@ -31,13 +33,14 @@ pub struct Address {
     /// The IPv6 flow label. If it is not zero, it also chooses the UDP source port.
     pub flow_label: u32,
     /// The priority in the VLAN tag, by its low three bits. Zero is what the VLAN's `egress-qos-map` gives the class.
+    #[doc(alias = "SL")]
     pub service_level: u8,
     /// The most that is sent there, in Mb/s of whole frames. Zero is no limit.
     pub static_rate_mbps: u32,
 }
 
 impl Address {
-    /// The default way to a peer.
+    /// The peer with this IP address or GID, by the kernel's route and with no special marks.
     pub fn new(destination: impl Into<Gid>) -> Self {
         Self {
             destination: destination.into(),
@@ -153,8 +156,8 @@ impl Adapter {
     }
 }
 
-/// A resolved destination for datagrams.
-#[doc(alias("AH", "ibv_ah"))]
+/// A resolved [`Address`], which a UD queue pair [sends datagrams to](crate::SendRequest::to).
+#[doc(alias("AH", "ibv_ah", "ibv_destroy_ah"))]
 pub struct AddressHandle {
     pub(crate) path: Arc<Path>,
     pub(crate) domain: ProtectionDomain,
@@ -187,7 +190,7 @@ impl ProtectionDomain {
 
 impl crate::Device {
     /// The way back to the sender of a datagram, from the first 40 bytes of its receive buffer.
-    #[doc(alias = "ibv_init_ah_from_wc")]
+    #[doc(alias("ibv_init_ah_from_wc", "ibv_create_ah_from_wc"))]
     pub fn reply_address(&self, grh: &[u8; GRH_BYTES]) -> Result<Address> {
         let field = |at: usize| Gid::new(std::array::from_fn(|index| grh[at + index]));
         let ipv4 =

@@ -8,9 +8,10 @@ use crate::device::QuotaGuard;
 use crate::limits::Resource;
 use crate::{Device, Result};
 
-/// A set of queue pairs and the memory that they may use. Clones are the same domain.
+/// A set of queue pairs and the memory that they may use: a key works only through a queue pair of its own domain.
+/// Most programs need one. Clones are the same domain.
 #[derive(Clone, Debug)]
-#[doc(alias("PD", "ibv_pd"))]
+#[doc(alias("PD", "ibv_pd", "ibv_dealloc_pd"))]
 pub struct ProtectionDomain(Arc<Inner>);
 
 #[derive(Debug)]
@@ -24,7 +25,7 @@ struct Inner {
 }
 
 impl Device {
-    /// Creates a protection domain.
+    /// Creates a protection domain, in which memory is registered and queue pairs are made.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn create_domain(&self) -> Result<ProtectionDomain> {
         self.add_domain(Resource::Domain, None)
@@ -55,7 +56,7 @@ impl Device {
 }
 
 impl ProtectionDomain {
-    /// The device that it belongs to.
+    /// The device that it was created on, which it keeps open.
     #[inline]
     pub fn device(&self) -> &Device {
         &self.0.device

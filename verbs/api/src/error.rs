@@ -53,7 +53,7 @@ pub enum ErrorKind {
     System,
 }
 
-/// Why a verb failed.
+/// Why a call failed. It displays as one line with the cause and the remedy; programs go by its [kind](Self::kind).
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,
@@ -94,7 +94,7 @@ impl Error {
         ))
     }
 
-    /// What sort of thing went wrong.
+    /// What to match on. Unlike the text, it stays the same between releases.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

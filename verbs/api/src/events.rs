@@ -27,22 +27,22 @@ const FATAL_OWNER: u64 = u64::MAX - 1;
 pub enum Source {
     /// The device or its port.
     Device,
-    /// A queue pair.
+    /// By its [`tag`](crate::QueuePairOptions::tag).
     QueuePair(u64),
-    /// A completion queue.
+    /// By the tag given to [`create_completion_queue_with`](crate::Device::create_completion_queue_with), or else 0.
     CompletionQueue(u64),
-    /// A shared receive queue.
+    /// By the tag given to [`create_shared_receive_queue`](crate::ProtectionDomain::create_shared_receive_queue).
     SharedReceiveQueue(u64),
 }
 
-/// Something that happened outside any work request.
+/// Something that happened outside any work request, from [`Device::next_event`](crate::Device::next_event).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[doc(alias = "ibv_async_event")]
 pub struct AsyncEvent {
     /// What happened.
     pub event: Event,
-    /// To what.
+    /// The object that it happened to.
     pub source: Source,
 }
 

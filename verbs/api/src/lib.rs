@@ -48,6 +48,7 @@
 struct Readme;
 
 mod address;
+#[doc(alias("rdma_cm", "librdmacm"))]
 pub mod cm;
 mod completion;
 mod config;
@@ -81,10 +82,7 @@ mod tests;
 mod xrc;
 
 pub use address::{Address, AddressHandle};
-#[doc(alias = "ibv_comp_channel")]
-pub use completion::CompletionChannel;
-#[doc(alias("CQ", "ibv_cq", "ibv_create_cq", "ibv_poll_cq"))]
-pub use completion::CompletionQueue;
+pub use completion::{CompletionChannel, CompletionQueue};
 pub use config::Config;
 pub use device::{Device, GidEntry, PathReport, PortStatus, RoceVersion};
 pub use domain::ProtectionDomain;
@@ -98,32 +96,73 @@ pub use loss::LossSigns;
 pub use memory::Paging;
 pub use memory::{MemoryRegion, MemoryWindow, RawRegion};
 pub use private_link::PrivateLink;
-#[doc(alias("WQE", "ibv_send_wr", "ibv_post_send"))]
-pub use queue_pair::SendRequest;
 pub use queue_pair::{
     Attributes, Capacities, ConnectOptions, Data, Endpoint, FrameBuffer, FrameUse, QueuePair,
-    QueuePairOptions, SendBatch,
+    QueuePairOptions, SendBatch, SendRequest,
 };
 pub use server::Server;
 pub use shared_receive::SharedReceiveQueue;
 #[doc(hidden)]
 pub use xrc::{XrcDomain, XrcTarget};
 pub use xroce_datapath::counters::{Counters, DropReason, Drops, QueuePairCounters};
-#[doc(alias = "ibv_access_flags")]
+#[doc(alias("ibv_access_flags", "IBV_ACCESS_LOCAL_WRITE", "IBV_ACCESS_REMOTE_WRITE"))]
+#[doc(alias("IBV_ACCESS_REMOTE_READ", "IBV_ACCESS_REMOTE_ATOMIC", "IBV_ACCESS_MW_BIND"))]
+#[doc(alias = "IBV_ACCESS_ZERO_BASED")]
 pub use xroce_datapath::memory::Access;
 #[doc(alias("SGE", "ibv_sge"))]
 pub use xroce_datapath::memory::Slice;
+#[doc(alias("ibv_mw_type", "IBV_MW_TYPE_1", "IBV_MW_TYPE_2"))]
 pub use xroce_datapath::memory::WindowType;
-#[doc(alias("CQE", "ibv_wc"))]
-pub use xroce_datapath::queue::Completion;
-#[doc(alias = "ibv_wc_status")]
+#[doc(alias(
+    "ibv_wc_opcode",
+    "IBV_WC_SEND",
+    "IBV_WC_RDMA_WRITE",
+    "IBV_WC_RDMA_READ",
+    "IBV_WC_COMP_SWAP"
+))]
+#[doc(alias("IBV_WC_FETCH_ADD", "IBV_WC_BIND_MW", "IBV_WC_LOCAL_INV", "IBV_WC_FLUSH"))]
+#[doc(alias("IBV_WC_ATOMIC_WRITE", "IBV_WC_RECV", "IBV_WC_RECV_RDMA_WITH_IMM"))]
+pub use xroce_datapath::queue::CompletionKind;
+#[doc(alias("ibv_event_type", "IBV_EVENT_CQ_ERR", "IBV_EVENT_QP_FATAL", "IBV_EVENT_QP_REQ_ERR"))]
+#[doc(alias("IBV_EVENT_QP_ACCESS_ERR", "IBV_EVENT_COMM_EST", "IBV_EVENT_SQ_DRAINED"))]
+#[doc(alias("IBV_EVENT_DEVICE_FATAL", "IBV_EVENT_PORT_ACTIVE", "IBV_EVENT_PORT_ERR"))]
+#[doc(alias("IBV_EVENT_SRQ_LIMIT_REACHED", "IBV_EVENT_QP_LAST_WQE_REACHED", "IBV_EVENT_GID_CHANGE"))]
+pub use xroce_datapath::queue::Event;
+#[doc(alias("ibv_wc_status", "ibv_wc_status_str", "IBV_WC_SUCCESS", "IBV_WC_LOC_LEN_ERR"))]
+#[doc(alias(
+    "IBV_WC_LOC_QP_OP_ERR",
+    "IBV_WC_LOC_PROT_ERR",
+    "IBV_WC_WR_FLUSH_ERR",
+    "IBV_WC_MW_BIND_ERR"
+))]
+#[doc(alias("IBV_WC_BAD_RESP_ERR", "IBV_WC_LOC_ACCESS_ERR", "IBV_WC_REM_INV_REQ_ERR"))]
+#[doc(alias("IBV_WC_REM_ACCESS_ERR", "IBV_WC_REM_OP_ERR", "IBV_WC_RETRY_EXC_ERR"))]
+#[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
 pub use xroce_datapath::queue::Status;
-pub use xroce_datapath::queue::{CompletionKind, Event, WorkError};
+pub use xroce_datapath::queue::{Completion, WorkError};
 pub use xroce_datapath::reserve::Allocator;
 pub use xroce_datapath::transport::Dcqcn;
-#[doc(alias = "ibv_qp_state")]
+#[doc(alias(
+    "ibv_qp_state",
+    "RTR",
+    "RTS",
+    "SQD",
+    "SQE",
+    "IBV_QPS_RESET",
+    "IBV_QPS_INIT",
+    "IBV_QPS_RTR"
+))]
+#[doc(alias("IBV_QPS_RTS", "IBV_QPS_SQD", "IBV_QPS_SQE", "IBV_QPS_ERR"))]
 pub use xroce_datapath::transport::State;
-#[doc(alias = "ibv_qp_type")]
+#[doc(alias = "ibv_grh")]
+pub use xroce_datapath::wire::GRH_BYTES;
+#[doc(alias = "ibv_gid")]
+pub use xroce_datapath::wire::Gid;
+#[doc(alias("ibv_mtu", "IBV_MTU_256", "IBV_MTU_512", "IBV_MTU_1024", "IBV_MTU_2048", "IBV_MTU_4096"))]
+pub use xroce_datapath::wire::Mtu;
+#[doc(alias("remote_addr", "rkey"))]
+pub use xroce_datapath::wire::Remote;
+#[doc(alias("ibv_qp_type", "RC", "UC", "UD", "IBV_QPT_RC", "IBV_QPT_UC", "IBV_QPT_UD"))]
 pub use xroce_datapath::wire::Service;
-pub use xroce_datapath::wire::{GRH_BYTES, Gid, Mtu, Psn, Qpn, Remote};
+pub use xroce_datapath::wire::{Psn, Qpn};
 pub use xroce_share::Backend;

@@ -13,36 +13,51 @@ use crate::{Error, ErrorKind, Result};
 #[doc(alias = "ibv_device_attr")]
 pub struct Limits {
     /// The longest message.
+    #[doc(alias = "max_msg_sz")]
     pub message_bytes: u32,
-    /// Queue pairs.
+    /// Queue pairs that exist at once. The other kinds of object are counted the same way.
+    #[doc(alias = "max_qp")]
     pub queue_pairs: u32,
     /// Work requests in one send, receive or shared receive queue.
+    #[doc(alias("max_qp_wr", "max_srq_wr"))]
     pub work_requests: u32,
-    /// Pieces of one work request.
+    /// The [`Slice`]s in one work request.
+    #[doc(alias = "max_sge")]
     pub pieces: u32,
     /// Inline data of one work request.
     pub inline_bytes: u32,
     /// READs and atomics outstanding on one queue pair, in either role.
+    #[doc(alias = "max_qp_rd_atom")]
     pub reads: u8,
     /// Completion queues.
+    #[doc(alias = "max_cq")]
     pub completion_queues: u32,
     /// Entries of one completion queue.
+    #[doc(alias = "max_cqe")]
     pub completions: u32,
     /// Protection domains.
+    #[doc(alias = "max_pd")]
     pub domains: u32,
     /// Memory regions.
+    #[doc(alias = "max_mr")]
     pub regions: u32,
     /// Memory windows.
+    #[doc(alias = "max_mw")]
     pub windows: u32,
     /// Address handles.
+    #[doc(alias = "max_ah")]
     pub address_handles: u32,
     /// Shared receive queues.
+    #[doc(alias = "max_srq")]
     pub shared_receive_queues: u32,
     /// Multicast groups.
+    #[doc(alias = "max_mcast_grp")]
     pub multicast_groups: u32,
     /// Queue pairs attached to one group.
+    #[doc(alias = "max_mcast_qp_attach")]
     pub multicast_members: u32,
     /// The length of the GID table.
+    #[doc(alias = "gid_tbl_len")]
     pub gid_entries: u32,
 }
 

@@ -10,9 +10,10 @@ use crate::device::QuotaGuard;
 use crate::limits::{Resource, claim_memory, work_queue_bytes};
 use crate::{CompletionQueue, Error, ErrorKind, Limits, ProtectionDomain, Result, Source};
 
-/// Receives that several queue pairs draw on. Clones are the same queue.
+/// Receives that several queue pairs [draw on](crate::QueuePairOptions::shared_receives), so that each needs no
+/// buffers of its own. Clones are the same queue.
 #[derive(Clone)]
-#[doc(alias("SRQ", "ibv_srq"))]
+#[doc(alias("SRQ", "ibv_srq", "ibv_destroy_srq"))]
 pub struct SharedReceiveQueue(Arc<Inner>);
 
 struct Inner {
@@ -147,6 +148,7 @@ impl SharedReceiveQueue {
     }
 
     /// How many receives fit.
+    #[doc(alias = "ibv_query_srq")]
     pub fn depth(&self) -> u32 {
         self.0.queue.depth()
     }
@@ -157,12 +159,13 @@ impl SharedReceiveQueue {
     }
 
     /// The limit that is armed, or zero.
+    #[doc(alias = "srq_limit")]
     pub fn limit(&self) -> u32 {
         self.0.queue.limit()
     }
 
     /// Asks for one event when a message leaves fewer than `limit` receives. Zero disarms it.
-    #[doc(alias = "ibv_modify_srq")]
+    #[doc(alias("ibv_modify_srq", "IBV_SRQ_LIMIT"))]
     pub fn set_limit(&self, limit: u32) -> Result<()> {
         let depth = self.depth();
         if limit > depth {
@@ -175,6 +178,7 @@ impl SharedReceiveQueue {
     }
 
     /// Changes how many receives fit, keeping those that are posted, while traffic goes on.
+    #[doc(alias("ibv_modify_srq", "IBV_SRQ_MAX_WR"))]
     pub fn resize(&self, depth: u32) -> Result<()> {
         let _memory = check_sizes(depth, self.pieces())?;
         self.0.queue.resize(depth).map_err(|posted| {

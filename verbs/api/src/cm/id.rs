@@ -21,6 +21,7 @@ use crate::{Device, Error, Mtu};
 pub struct Options {
     /// The IP traffic class (DSCP and ECN) of the connection, in both directions. Zero is the
     /// [device's](crate::Config::traffic_class).
+    #[doc(alias = "RDMA_OPTION_ID_TOS")]
     pub traffic_class: u8,
     /// The priority on a VLAN, in both directions. Zero is what the VLAN's `egress-qos-map` gives the class.
     pub service_level: u8,
@@ -28,10 +29,13 @@ pub struct Options {
     pub mtu: Option<Mtu>,
     /// How long to wait for an acknowledgement: 4.096 µs doubled this many times. Unless it is set, the
     /// connecting side uses 17 and the listening side follows.
+    #[doc(alias = "RDMA_OPTION_ID_ACK_TIMEOUT")]
     pub ack_timeout: Option<u8>,
     /// Shares the port with other ids that set this, as long as none of them listens.
+    #[doc(alias = "RDMA_OPTION_ID_REUSEADDR")]
     pub reuse_address: bool,
     /// Keeps a bind to `[::]` from covering IPv4 as well.
+    #[doc(alias = "RDMA_OPTION_ID_AFONLY")]
     pub ipv6_only: bool,
 }
 
@@ -41,7 +45,7 @@ pub struct Options {
 /// [`connect`](Self::connect) and [`establish`](Self::establish), each after the last one's event.
 /// To serve: [`bind`](Self::bind), [`listen`](Self::listen), and [`accept`](Self::accept) on each id
 /// that arrives. Dropping an id disconnects or refuses as needed, and withdraws its untaken events.
-#[doc(alias = "rdma_cm_id")]
+#[doc(alias("rdma_cm_id", "rdma_destroy_id"))]
 pub struct Id {
     pub(super) space: PortSpace,
     pub(super) inbox: Arc<Inbox<Event>>,
@@ -77,23 +81,30 @@ pub(super) enum Role {
 /// Something that happened to an [`Id`].
 #[derive(Debug)]
 #[non_exhaustive]
-#[doc(alias = "rdma_cm_event")]
+#[doc(alias("rdma_cm_event", "rdma_cm_event_type"))]
 pub enum Event {
     /// The peer, or the gateway to it, answered.
+    #[doc(alias = "RDMA_CM_EVENT_ADDR_RESOLVED")]
     AddressResolved,
     /// It did not.
+    #[doc(alias = "RDMA_CM_EVENT_ADDR_ERROR")]
     AddressFailed(Error),
     /// The id is ready to connect.
+    #[doc(alias = "RDMA_CM_EVENT_ROUTE_RESOLVED")]
     RouteResolved,
     /// A peer asks this listener for a connection. The request counts against the backlog, and the new
     /// id keeps its events to itself, until it is told where to [report](Id::report_to).
+    #[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
     Requested(Id, Offer),
     /// The peer accepted. Ready the queue pair, then call [`Id::establish`].
+    #[doc(alias = "RDMA_CM_EVENT_CONNECT_RESPONSE")]
     Accepted(Offer),
     /// The peer has confirmed the connection that this side accepted.
+    #[doc(alias = "RDMA_CM_EVENT_ESTABLISHED")]
     Established,
     /// The datagram service that was looked up.
     #[non_exhaustive]
+    #[doc(alias = "SIDR")]
     Found {
         /// Where to send.
         queue_pair: Qpn,
@@ -103,19 +114,25 @@ pub enum Event {
         private_data: Vec<u8>,
     },
     /// The connection or lookup came to nothing.
+    #[doc(alias("RDMA_CM_EVENT_REJECTED", "RDMA_CM_EVENT_UNREACHABLE", "RDMA_CM_EVENT_CONNECT_ERROR"))]
     Failed(Failure),
     /// The connection is over. Its queue pair is as the application left it.
+    #[doc(alias = "RDMA_CM_EVENT_DISCONNECTED")]
     Disconnected,
     /// No more packets are expected for the disconnected queue pair, so it can be used again.
+    #[doc(alias = "RDMA_CM_EVENT_TIMEWAIT_EXIT")]
     TimewaitOver,
     /// Datagrams can be sent to this group, and queue pairs attached to it.
+    #[doc(alias = "RDMA_CM_EVENT_MULTICAST_JOIN")]
     Joined(IpAddr),
     /// The interface of the id's address is gone, or one of those that it listens on.
+    #[doc(alias = "RDMA_CM_EVENT_DEVICE_REMOVAL")]
     DeviceRemoved,
 }
 
 impl Id {
     /// An id that will use whichever of `devices` its addresses lead to.
+    #[doc(alias = "rdma_create_id")]
     pub fn new(devices: Vec<Device>, space: PortSpace) -> Self {
         let state = State {
             devices,

@@ -26,7 +26,12 @@ mod service;
 #[cfg(test)]
 mod tests;
 
-pub use blocking::{Connection, Listener, Request, connect, connect_with};
+#[doc(alias("rdma_listen", "rdma_get_request", "rdma_accept"))]
+pub use blocking::Listener;
+#[doc(alias("rdma_connect", "rdma_create_ep"))]
+pub use blocking::connect;
+pub use blocking::{Connection, Request, connect_with};
+#[doc(alias = "rdma_create_event_channel")]
 pub use channel::Channel;
 pub use failure::Failure;
 pub use id::{Event, Id, Options};

@@ -31,6 +31,7 @@ impl Id {
     }
 
     /// Changes the options.
+    #[doc(alias = "rdma_set_option")]
     pub fn configure(&self, change: impl FnOnce(&mut Options)) {
         change(&mut self.state.lock().options);
     }
@@ -224,11 +225,13 @@ impl Id {
     }
 
     /// The address and port on this side, once there are any.
+    #[doc(alias("rdma_get_local_addr", "rdma_get_src_port"))]
     pub fn local_address(&self) -> Option<SocketAddr> {
         self.state.lock().local
     }
 
     /// The address and port on the other side, once there are any.
+    #[doc(alias("rdma_get_peer_addr", "rdma_get_dst_port"))]
     pub fn peer_address(&self) -> Option<SocketAddr> {
         self.state.lock().peer
     }
@@ -250,6 +253,7 @@ impl Id {
     }
 
     /// What the queue pair must be told, once the peer's request or acceptance has arrived.
+    #[doc(alias = "rdma_init_qp_attr")]
     pub fn terms(&self) -> Option<Terms> {
         let mut terms = self.if_connection(|manager, id| manager.terms(id)).flatten()?;
         terms.route.ack_timeout = self.options().ack_timeout.unwrap_or(terms.route.ack_timeout);

@@ -17,6 +17,7 @@ const PRIMARY_INDEXES: [u32; 3] = [0, 1, 3];
 /// How a GID's packets are carried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_gid_type")]
 pub enum RoceVersion {
     /// Straight over Ethernet, for older adapters. It crosses no router.
     V1,
@@ -28,9 +29,9 @@ pub enum RoceVersion {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[doc(alias = "ibv_gid_entry")]
 pub struct GidEntry {
-    /// Its place in the table.
+    /// Its place in the table, which a [`source_index`](crate::Address::source_index) names.
     pub index: u32,
-    /// The address.
+    /// The IP address, as RoCE writes it.
     pub gid: Gid,
     /// How its packets are carried.
     pub version: RoceVersion,
@@ -80,7 +81,7 @@ impl GidEntry {
         &self.address.interface
     }
 
-    /// That interface's index.
+    /// The kernel's index of that interface.
     pub fn interface_index(&self) -> u32 {
         self.address.ifindex
     }

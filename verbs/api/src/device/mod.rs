@@ -37,10 +37,12 @@ use crate::error::Explain;
 use crate::events::EventQueue;
 use crate::{AsyncEvent, Faults, Limits, Result, Source, diagnostics};
 
-/// A soft RoCE adapter with one port. Clones are the same device, which closes when they and
-/// everything made on it are gone.
+/// A soft RoCE adapter with one port, on which all other objects are made. [Open](Self::open) one on a network
+/// interface, or make a [pair in memory](Self::memory_pair).
+///
+/// Clones are the same device, which closes when they and everything made on it are gone.
 #[derive(Clone)]
-#[doc(alias("ibv_context", "HCA"))]
+#[doc(alias("ibv_context", "HCA", "ibv_device", "ibv_close_device"))]
 pub struct Device {
     pub(crate) adapter: Arc<Adapter>,
     pub(crate) events: Arc<EventQueue<AsyncEvent>>,
@@ -105,14 +107,14 @@ impl Device {
         self.adapter.port.is_removed()
     }
 
-    /// The filled entries of its GID table. Indexes 0, 1 and 3 are all the primary address.
+    /// The addresses that it can send from: the filled entries of its GID table. Indexes 0, 1 and 3 are all the primary address.
     #[doc(alias = "ibv_query_gid_table")]
     pub fn gids(&self) -> Vec<GidEntry> {
         self.adapter.port.gids()
     }
 
     /// One entry of the GID table, or an error that lists those that exist.
-    #[doc(alias = "ibv_query_gid")]
+    #[doc(alias("ibv_query_gid", "ibv_query_gid_ex"))]
     pub fn gid(&self, index: u32) -> Result<GidEntry> {
         self.adapter.port.gid(index)
     }
@@ -130,7 +132,7 @@ impl Device {
         })
     }
 
-    /// Each worker's counters.
+    /// Each worker's counters, which show how the load is spread.
     pub fn worker_counters(&self) -> Vec<Counters> {
         self.engine().counters()
     }
@@ -165,6 +167,7 @@ impl Device {
     }
 
     /// A descriptor that is readable while [`next_event`](Self::next_event) has something.
+    #[doc(alias = "async_fd")]
     pub fn event_descriptor(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
     }

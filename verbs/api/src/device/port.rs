@@ -22,15 +22,16 @@ use crate::{AsyncEvent, Error, ErrorKind, Result, Source, diagnostics};
 pub struct PortStatus {
     /// The interface that frames pass through, or its active-backup bond.
     pub interface: String,
-    /// Its index.
+    /// The kernel's index of that interface.
     pub interface_index: u32,
-    /// Its MAC.
+    /// The interface's Ethernet address.
     pub mac: [u8; 6],
     /// Whether it is up, has carrier, and has an owner.
     pub up: bool,
     /// The largest path MTU that it carries.
+    #[doc(alias = "active_mtu")]
     pub mtu: Mtu,
-    /// Its IP MTU.
+    /// The interface's MTU, as `ip link` shows it.
     pub link_mtu_bytes: u32,
     /// Its speed, when the driver knows it.
     pub speed_mbps: Option<u32>,
@@ -38,6 +39,7 @@ pub struct PortStatus {
 
 impl PortStatus {
     /// The device's GUID: the modified EUI-64 of its MAC.
+    #[doc(alias("ibv_get_device_guid", "node_guid"))]
     pub fn guid(&self) -> u64 {
         let [a, b, c, d, e, f] = self.mac;
         u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])

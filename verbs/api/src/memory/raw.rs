@@ -177,12 +177,12 @@ impl RawRegion {
         self.region.start
     }
 
-    /// What it allows.
+    /// The rights that it was last registered with.
     pub fn access(&self) -> Access {
         self.region.access
     }
 
-    /// The domain that it belongs to.
+    /// The domain whose queue pairs may use its key.
     pub fn domain(&self) -> &ProtectionDomain {
         &self.domain
     }
@@ -203,6 +203,7 @@ impl RawRegion {
     ///
     /// # Safety
     /// As for [`ProtectionDomain::register_raw`].
+    #[doc(alias = "ibv_rereg_mr")]
     pub unsafe fn reregister(
         &mut self,
         domain: &ProtectionDomain,

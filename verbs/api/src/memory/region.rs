@@ -60,7 +60,7 @@ impl ProtectionDomain {
 }
 
 impl MemoryRegion {
-    /// The size.
+    /// The size of the buffer, in bytes.
     pub fn len(&self) -> usize {
         self.buffer.len()
     }
@@ -76,7 +76,7 @@ impl MemoryRegion {
         self.raw.key()
     }
 
-    /// Names a part of it for a work request.
+    /// Names a part of it, as the local side of a send, a receive or any other work request.
     ///
     /// # Panics
     /// If the range reaches outside the region, or is 4 GiB or longer.
@@ -90,7 +90,7 @@ impl MemoryRegion {
         }
     }
 
-    /// What a peer needs to reach the byte at `offset`.
+    /// The address and key that a peer needs to READ or WRITE at `offset`. Send them to it by any means.
     #[inline]
     pub fn remote(&self, offset: usize) -> Remote {
         Remote { address: self.raw.start(), key: self.raw.key() }.offset(offset as u64)

@@ -11,7 +11,7 @@ use crate::{ProtectionDomain, Result};
 /// A remote key that a [work request](crate::SendRequest::bind) opens onto part of a region, far
 /// more cheaply than a registration. Dropping it revokes it.
 #[derive(Debug)]
-#[doc(alias("MW", "ibv_mw"))]
+#[doc(alias("MW", "ibv_mw", "ibv_dealloc_mw"))]
 pub struct MemoryWindow {
     base_key: u32,
     kind: WindowType,
@@ -39,7 +39,7 @@ impl MemoryWindow {
         self.base_key | u32::from(tag)
     }
 
-    /// Its type.
+    /// Which of the two types it was created as.
     pub fn kind(&self) -> WindowType {
         self.kind
     }

@@ -13,42 +13,61 @@ use crate::{Address, Error, Limits, Result};
 #[doc(alias = "ibv_qp_attr")]
 pub struct Attributes {
     /// `IBV_QP_STATE`: the state to go to. Without one, it stays where it is.
+    #[doc(alias("IBV_QP_STATE", "qp_state"))]
     pub state: Option<State>,
     /// `IBV_QP_CUR_STATE`: the state that the caller believes it to be in.
+    #[doc(alias("IBV_QP_CUR_STATE", "cur_qp_state"))]
     pub current_state: Option<State>,
     /// `IBV_QP_EN_SQD_ASYNC_NOTIFY`: raise an event when the send queue has drained.
+    #[doc(alias = "IBV_QP_EN_SQD_ASYNC_NOTIFY")]
     pub notify_drained: Option<bool>,
     /// `IBV_QP_ACCESS_FLAGS`: what peers may do through it.
+    #[doc(alias("IBV_QP_ACCESS_FLAGS", "qp_access_flags"))]
     pub access: Option<Access>,
     /// `IBV_QP_PKEY_INDEX`: always 0.
+    #[doc(alias("IBV_QP_PKEY_INDEX", "pkey_index"))]
     pub partition_index: Option<u16>,
     /// `IBV_QP_PORT`: always 1.
+    #[doc(alias("IBV_QP_PORT", "port_num"))]
     pub port: Option<u8>,
     /// `IBV_QP_QKEY`: the key that datagrams for it must carry.
+    #[doc(alias("IBV_QP_QKEY", "qkey"))]
     pub queue_key: Option<u32>,
     /// `IBV_QP_AV`: the peer's address.
+    #[doc(alias("IBV_QP_AV", "ah_attr"))]
     pub address: Option<Address>,
     /// `IBV_QP_PATH_MTU`: the same on both ends.
+    #[doc(alias("IBV_QP_PATH_MTU", "path_mtu"))]
     pub mtu: Option<Mtu>,
     /// `IBV_QP_TIMEOUT`: the ACK timeout is 4.096 µs times two to this power, and at least 67 ms; 0 is none.
+    #[doc(alias = "IBV_QP_TIMEOUT")]
     pub timeout: Option<u8>,
     /// `IBV_QP_RETRY_CNT`: timeouts in a row that are retried, up to 7.
+    #[doc(alias("IBV_QP_RETRY_CNT", "retry_cnt"))]
     pub retry_count: Option<u8>,
     /// `IBV_QP_RNR_RETRY`: RNR NAKs in a row that are retried; 7 is without end.
+    #[doc(alias = "IBV_QP_RNR_RETRY")]
     pub rnr_retry: Option<u8>,
     /// `IBV_QP_RQ_PSN`: the first PSN to expect.
+    #[doc(alias("IBV_QP_RQ_PSN", "rq_psn"))]
     pub receive_psn: Option<Psn>,
     /// `IBV_QP_MAX_QP_RD_ATOMIC`: READs and atomics that it may have outstanding.
+    #[doc(alias("IBV_QP_MAX_QP_RD_ATOMIC", "max_rd_atomic"))]
     pub max_reads: Option<u8>,
     /// `IBV_QP_MIN_RNR_TIMER`: the code of the wait that its RNR NAKs ask for; 12 is 0.64 ms.
+    #[doc(alias = "IBV_QP_MIN_RNR_TIMER")]
     pub min_rnr_timer: Option<u8>,
     /// `IBV_QP_SQ_PSN`: the first PSN to send.
+    #[doc(alias("IBV_QP_SQ_PSN", "sq_psn"))]
     pub send_psn: Option<Psn>,
     /// `IBV_QP_MAX_DEST_RD_ATOMIC`: READs and atomics that the peer may have outstanding; 0 refuses them all.
+    #[doc(alias("IBV_QP_MAX_DEST_RD_ATOMIC", "max_dest_rd_atomic"))]
     pub max_peer_reads: Option<u8>,
     /// `IBV_QP_DEST_QPN`: the peer's queue pair.
+    #[doc(alias("IBV_QP_DEST_QPN", "dest_qp_num"))]
     pub peer: Option<Qpn>,
     /// `IBV_QP_RATE_LIMIT`: the most that it sends, in kb/s of whole frames; 0 is no limit.
+    #[doc(alias = "IBV_QP_RATE_LIMIT")]
     pub rate_limit_kbps: Option<u32>,
 }
 

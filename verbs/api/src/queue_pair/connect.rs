@@ -7,13 +7,13 @@ use xroce_datapath::wire::{Gid, Mtu, Psn, Qpn, Service};
 use super::{Attributes, QueuePair};
 use crate::{Address, Limits, Result};
 
-/// What a peer must know to connect to a queue pair.
+/// What a peer must know to [connect](QueuePair::connect) to a queue pair without the connection manager.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Endpoint {
     /// Its host's address.
     pub gid: Gid,
-    /// Its number.
+    /// Its [number](QueuePair::number) on that host.
     pub number: Qpn,
     /// The PSN of its first request.
     pub psn: Psn,
@@ -34,23 +34,24 @@ pub struct ConnectOptions {
     pub mtu: Option<Mtu>,
     /// The GID to send from, which the peer must expect. By default the kernel's route chooses.
     pub source_index: Option<u32>,
-    /// Everything by default; each region's own rights still hold.
+    /// What the peer may do through the queue pair. Everything by default; each region's own rights still hold.
     pub access: Access,
-    /// 14 by default, which is 67 ms.
+    /// The ACK timeout, as 4.096 µs doubled this many times. 14 by default, which is 67 ms.
     pub timeout: u8,
-    /// 7 by default.
+    /// How many timeouts in a row are retried. 7 by default, which is the most.
     pub retry_count: u8,
-    /// 7 by default, which is without end.
+    /// How often to try again while the peer has no receive posted. 7 by default, which is without end.
     pub rnr_retry: u8,
-    /// 12 by default, which is 0.64 ms.
+    /// How long the peer is to wait when this end has no receive posted, as a code. 12 by default, which is 0.64 ms.
     pub min_rnr_timer: u8,
-    /// The device's limit by default. It must be no more than the peer accepts.
+    /// The READs and atomics that may be outstanding, which must be no more than the peer accepts. By default the
+    /// device's limit.
     pub max_reads: u8,
-    /// 0 by default.
+    /// The IP traffic class. 0 by default, which is the device's.
     pub traffic_class: u8,
-    /// 0 by default.
+    /// The priority on a VLAN. 0 by default, which follows the traffic class.
     pub service_level: u8,
-    /// 0 by default. The connection manager chooses its own.
+    /// The IPv6 flow label, which also chooses the UDP source port. 0 by default. The connection manager chooses its own.
     pub flow_label: u32,
 }
 
@@ -90,7 +91,8 @@ impl QueuePair {
         })
     }
 
-    /// Takes an RC or UC queue pair from reset or INIT to RTS.
+    /// Readies an RC or UC queue pair to talk to `peer`, which must do the same with this end's
+    /// [`endpoint`](Self::endpoint). It goes from reset or INIT to RTS, and sends nothing.
     pub fn connect(&self, peer: Endpoint, options: &ConnectOptions) -> Result<()> {
         if self.state() == State::Reset {
             self.initialize()?;

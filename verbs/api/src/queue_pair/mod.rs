@@ -37,14 +37,19 @@ use crate::{
 pub struct Capacities {
     /// Requests on the send queue, 128 by default. Each holds its place until its completion, or a later
     /// one of this queue, has been polled.
+    #[doc(alias = "max_send_wr")]
     pub send_depth: u32,
     /// Posted receives, 128 by default.
+    #[doc(alias = "max_recv_wr")]
     pub receive_depth: u32,
-    /// Pieces of one request on the send queue, 1 by default.
+    /// The [`Slice`](crate::Slice)s in one request on the send queue, 1 by default.
+    #[doc(alias = "max_send_sge")]
     pub send_pieces: u32,
-    /// Pieces of one receive, 1 by default.
+    /// Those in one receive, 1 by default.
+    #[doc(alias = "max_recv_sge")]
     pub receive_pieces: u32,
     /// Inline data of one request, 64 bytes by default.
+    #[doc(alias = "max_inline_data")]
     pub inline_bytes: u32,
 }
 
@@ -59,21 +64,25 @@ impl Default for Capacities {
 #[non_exhaustive]
 #[doc(alias = "ibv_qp_init_attr")]
 pub struct QueuePairOptions {
-    /// Its transport service.
+    /// Whether it is reliable, and whether it is connected to one peer.
     pub service: Service,
     /// Where its send queue's completions go.
+    #[doc(alias = "send_cq")]
     pub send_completions: CompletionQueue,
     /// Where its receives' completions go.
+    #[doc(alias = "recv_cq")]
     pub receive_completions: CompletionQueue,
     /// Take receives from here, and have no receive queue of its own.
     pub shared_receives: Option<SharedReceiveQueue>,
     /// The sizes of its queues.
     pub capacities: Capacities,
     /// Whether every request is signalled, whatever it says itself.
+    #[doc(alias = "sq_sig_all")]
     pub signal_all: bool,
     /// Its first worker. By default queue pairs go to each worker in turn.
     pub worker: Option<usize>,
     /// The name that events give it.
+    #[doc(alias = "qp_context")]
     pub tag: u64,
     /// Whether it goes without its own copy of what it sends to a multicast group.
     #[doc(alias = "IBV_QP_CREATE_BLOCK_SELF_MCAST_LB")]
@@ -124,11 +133,16 @@ impl QueuePairOptions {
     }
 }
 
-/// A send queue and a receive queue, and the transport between them and a peer's. Clones are the
-/// same queue pair. When the last is dropped, what was posted leaves first, and requests that are still
+/// A send queue and a receive queue, and the transport between them and a peer's: RDMA's socket.
+///
+/// [Create](ProtectionDomain::create_queue_pair) one, connect it with [`cm::connect`](crate::cm::connect) or
+/// [`connect`](Self::connect), and post [sends](Self::post_send) and [receives](Self::post_receive). Their outcomes
+/// arrive on its [`CompletionQueue`]s.
+///
+/// Clones are the same queue pair. When the last is dropped, what was posted leaves first, and requests that are still
 /// outstanding then end without completions.
 #[derive(Clone)]
-#[doc(alias("QP", "ibv_qp"))]
+#[doc(alias("QP", "ibv_qp", "ibv_destroy_qp"))]
 pub struct QueuePair(Arc<Inner>);
 
 /// The posting side of a send queue.
@@ -161,7 +175,7 @@ struct Inner {
 
 impl ProtectionDomain {
     /// Creates a queue pair in the reset state.
-    #[doc(alias = "ibv_create_qp")]
+    #[doc(alias("ibv_create_qp", "rdma_create_qp"))]
     pub fn create_queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
         if options.service == Service::XrcTarget {
             return Err(Error::invalid("an XRC_RECV queue pair belongs to an XRC domain; create it in one"));
@@ -237,7 +251,7 @@ impl ProtectionDomain {
 }
 
 impl QueuePair {
-    /// Its number.
+    /// The number that peers address it by, and that its completions carry.
     #[inline]
     #[doc(alias("QPN", "qp_num"))]
     pub fn number(&self) -> Qpn {
@@ -249,12 +263,12 @@ impl QueuePair {
         &self.0.options
     }
 
-    /// The domain that it belongs to.
+    /// The domain whose memory it may use.
     pub fn domain(&self) -> &ProtectionDomain {
         &self.0.domain
     }
 
-    /// Its state.
+    /// Its state now. A failed request moves it to an error state with no call of the application's.
     #[inline]
     pub fn state(&self) -> State {
         self.0.state.get()
@@ -270,7 +284,7 @@ impl QueuePair {
         self.0.last_fault.lock().as_ref().map(|fault| Error::new(ErrorKind::WorkFailed, fault.to_string()))
     }
 
-    /// Its counters.
+    /// What it has sent, received and resent.
     pub fn counters(&self) -> QueuePairCounters {
         self.on_worker(|it| it.counters())
     }

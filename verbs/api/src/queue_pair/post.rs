@@ -17,7 +17,10 @@ use crate::{CompletionKind, Error, ErrorKind, Result, shared_receive};
 const WORD_BYTES: u64 = 8;
 
 impl QueuePair {
-    /// Posts one request to the send queue.
+    /// Starts a request, and returns at once. Leave its memory alone until it, or a later one, has completed.
+    ///
+    /// Fails with [`ErrorKind::QueueFull`] while the send queue is full. Only polling the completion of a
+    /// [signalled](SendRequest::signaled) request makes room.
     #[doc(alias = "ibv_post_send")]
     #[inline]
     pub fn post_send(&self, request: SendRequest<'_>) -> Result<()> {
@@ -32,9 +35,10 @@ impl QueuePair {
         SendBatch { owner: &self.0, queue: self.0.sends.lock() }
     }
 
-    /// Posts a receive for the peer's next SEND, or WRITE with immediate data.
+    /// Posts a receive for the peer's next SEND, or WRITE with immediate data. A SEND fills `pieces` in order, and the
+    /// completion carries `id`.
     #[inline(always)]
-    #[doc(alias = "ibv_post_recv")]
+    #[doc(alias("ibv_post_recv", "ibv_recv_wr"))]
     pub fn post_receive(&self, id: u64, pieces: &[Slice]) -> Result<()> {
         if self.0.options.shared_receives.is_some() {
             return Err(Error::invalid(
@@ -62,6 +66,7 @@ impl QueuePair {
 }
 
 /// Requests on their way into a send queue. They start when it is dropped.
+#[doc(alias("ibv_qp_ex", "ibv_wr_complete"))]
 pub struct SendBatch<'a> {
     owner: &'a Inner,
     queue: MutexGuard<'a, SendQueue>,

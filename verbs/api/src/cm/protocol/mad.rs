@@ -35,8 +35,10 @@ impl Ids {
 #[doc(alias = "rdma_port_space")]
 pub enum PortSpace {
     /// Reliable connections.
+    #[doc(alias = "RDMA_PS_TCP")]
     Tcp,
     /// Unreliable datagrams, where connecting only looks up the peer's queue pair.
+    #[doc(alias = "RDMA_PS_UDP")]
     Udp,
 }
 
@@ -63,7 +65,7 @@ impl Timeout {
 #[non_exhaustive]
 #[doc(alias = "rdma_conn_param")]
 pub struct Offer {
-    /// The queue pair's number.
+    /// The number of this side's queue pair.
     pub queue_pair: Qpn,
     /// How many reads and atomics this side serves at once.
     pub responder_resources: u8,
@@ -112,6 +114,7 @@ impl Offer {
 /// How a connection's packets travel. The connecting side chooses for both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "rdma_route")]
 pub struct Route {
     /// The most payload in one packet.
     pub mtu: Mtu,
