@@ -4,14 +4,17 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// Retransmissions say little: a peer that goes back resends a whole window for one packet, a probe is resent although
-/// nothing was lost, and what the peer resends is not counted here at all. So this counts gaps, in both directions. It
-/// falls short by packets that are lost side by side or at the end of a flight, and by those of UC and UD.
+/// An estimate of loss from the gaps in both directions of RC: NAKs, and gaps in the responses to READs and atomics.
+///
+/// It falls short by lost ACKs, by packets that are lost side by side or at the end of a flight, and by those of UC and
+/// UD. A packet that is only overtaken leaves a gap too. Retransmissions would say less: a peer that goes back resends
+/// a whole window for one packet, and what the peer resends is not counted here at all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct LossSigns {
+    /// One for each gap.
     pub lost_packets: u64,
-    /// Those sent and those received, lost ones included.
+    /// Those sent and those received.
     pub packets: u64,
     pub naks: u64,
     pub timeouts: u64,
