@@ -113,13 +113,8 @@ pub use xroce_datapath::memory::Access;
 pub use xroce_datapath::memory::Slice;
 #[doc(alias("ibv_mw_type", "IBV_MW_TYPE_1", "IBV_MW_TYPE_2"))]
 pub use xroce_datapath::memory::WindowType;
-#[doc(alias(
-    "ibv_wc_opcode",
-    "IBV_WC_SEND",
-    "IBV_WC_RDMA_WRITE",
-    "IBV_WC_RDMA_READ",
-    "IBV_WC_COMP_SWAP"
-))]
+#[doc(alias("ibv_wc_opcode", "IBV_WC_SEND", "IBV_WC_RDMA_WRITE"))]
+#[doc(alias("IBV_WC_RDMA_READ", "IBV_WC_COMP_SWAP"))]
 #[doc(alias("IBV_WC_FETCH_ADD", "IBV_WC_BIND_MW", "IBV_WC_LOCAL_INV", "IBV_WC_FLUSH"))]
 #[doc(alias("IBV_WC_ATOMIC_WRITE", "IBV_WC_RECV", "IBV_WC_RECV_RDMA_WITH_IMM"))]
 pub use xroce_datapath::queue::CompletionKind;
@@ -129,12 +124,8 @@ pub use xroce_datapath::queue::CompletionKind;
 #[doc(alias("IBV_EVENT_SRQ_LIMIT_REACHED", "IBV_EVENT_QP_LAST_WQE_REACHED", "IBV_EVENT_GID_CHANGE"))]
 pub use xroce_datapath::queue::Event;
 #[doc(alias("ibv_wc_status", "ibv_wc_status_str", "IBV_WC_SUCCESS", "IBV_WC_LOC_LEN_ERR"))]
-#[doc(alias(
-    "IBV_WC_LOC_QP_OP_ERR",
-    "IBV_WC_LOC_PROT_ERR",
-    "IBV_WC_WR_FLUSH_ERR",
-    "IBV_WC_MW_BIND_ERR"
-))]
+#[doc(alias("IBV_WC_LOC_QP_OP_ERR", "IBV_WC_LOC_PROT_ERR"))]
+#[doc(alias("IBV_WC_WR_FLUSH_ERR", "IBV_WC_MW_BIND_ERR"))]
 #[doc(alias("IBV_WC_BAD_RESP_ERR", "IBV_WC_LOC_ACCESS_ERR", "IBV_WC_REM_INV_REQ_ERR"))]
 #[doc(alias("IBV_WC_REM_ACCESS_ERR", "IBV_WC_REM_OP_ERR", "IBV_WC_RETRY_EXC_ERR"))]
 #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
@@ -142,16 +133,8 @@ pub use xroce_datapath::queue::Status;
 pub use xroce_datapath::queue::{Completion, WorkError};
 pub use xroce_datapath::reserve::Allocator;
 pub use xroce_datapath::transport::Dcqcn;
-#[doc(alias(
-    "ibv_qp_state",
-    "RTR",
-    "RTS",
-    "SQD",
-    "SQE",
-    "IBV_QPS_RESET",
-    "IBV_QPS_INIT",
-    "IBV_QPS_RTR"
-))]
+#[doc(alias("ibv_qp_state", "RTR", "RTS", "SQD"))]
+#[doc(alias("SQE", "IBV_QPS_RESET", "IBV_QPS_INIT", "IBV_QPS_RTR"))]
 #[doc(alias("IBV_QPS_RTS", "IBV_QPS_SQD", "IBV_QPS_SQE", "IBV_QPS_ERR"))]
 pub use xroce_datapath::transport::State;
 #[doc(alias = "ibv_grh")]
