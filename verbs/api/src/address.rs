@@ -19,7 +19,6 @@ const NEXT_HEADER_UDP: u8 = 17;
 /// Where packets go, and how they are marked. The hop limit is the route's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias("ibv_ah_attr", "ibv_global_route"))]
 pub struct Address {
     /// The peer, or a multicast group.
     #[doc(alias = "dgid")]
@@ -157,7 +156,6 @@ impl Adapter {
 }
 
 /// A resolved [`Address`], which a UD queue pair [sends datagrams to](crate::SendRequest::to).
-#[doc(alias("AH", "ibv_ah", "ibv_destroy_ah"))]
 pub struct AddressHandle {
     pub(crate) path: Arc<Path>,
     pub(crate) domain: ProtectionDomain,

@@ -11,7 +11,6 @@ use crate::{Device, Result};
 /// A set of queue pairs and the memory that they may use: a key works only through a queue pair of its own domain.
 /// Most programs need one. Clones are the same domain.
 #[derive(Clone, Debug)]
-#[doc(alias("PD", "ibv_pd", "ibv_dealloc_pd"))]
 pub struct ProtectionDomain(Arc<Inner>);
 
 #[derive(Debug)]

@@ -38,7 +38,6 @@ pub enum Source {
 /// Something that happened outside any work request, from [`Device::next_event`](crate::Device::next_event).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_async_event")]
 pub struct AsyncEvent {
     /// What happened.
     pub event: Event,

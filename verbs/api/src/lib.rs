@@ -81,26 +81,61 @@ mod signal;
 mod tests;
 mod xrc;
 
-pub use address::{Address, AddressHandle};
-pub use completion::{CompletionChannel, CompletionQueue};
+// A type's aliases stand here, since rustdoc drops those at its definition when it inlines a re-export.
+
+#[doc(alias("ibv_ah_attr", "ibv_global_route"))]
+pub use address::Address;
+#[doc(alias("AH", "ibv_ah", "ibv_destroy_ah"))]
+pub use address::AddressHandle;
+#[doc(alias("ibv_comp_channel", "ibv_destroy_comp_channel"))]
+pub use completion::CompletionChannel;
+#[doc(alias("CQ", "ibv_cq", "ibv_destroy_cq"))]
+pub use completion::CompletionQueue;
 pub use config::Config;
-pub use device::{Device, GidEntry, PathReport, PortStatus, RoceVersion};
+#[doc(alias("ibv_context", "HCA", "ibv_device", "ibv_close_device"))]
+pub use device::Device;
+#[doc(alias = "ibv_gid_entry")]
+pub use device::GidEntry;
+pub use device::PathReport;
+#[doc(alias = "ibv_port_attr")]
+pub use device::PortStatus;
+#[doc(alias = "ibv_gid_type")]
+pub use device::RoceVersion;
+#[doc(alias("PD", "ibv_pd", "ibv_dealloc_pd"))]
 pub use domain::ProtectionDomain;
 pub use error::{Error, ErrorKind, Result};
-pub use events::{AsyncEvent, Source};
+#[doc(alias = "ibv_async_event")]
+pub use events::AsyncEvent;
+pub use events::Source;
 pub use faults::Faults;
+#[doc(alias = "ibv_device_attr")]
 pub use limits::Limits;
 #[doc(hidden)]
 pub use loss::LossSigns;
+#[doc(alias("MR", "ibv_mr"))]
+pub use memory::MemoryRegion;
+#[doc(alias("MW", "ibv_mw", "ibv_dealloc_mw"))]
+pub use memory::MemoryWindow;
 #[doc(hidden)]
 pub use memory::Paging;
-pub use memory::{MemoryRegion, MemoryWindow, RawRegion};
+#[doc(alias("MR", "ibv_mr"))]
+pub use memory::RawRegion;
 pub use private_link::PrivateLink;
-pub use queue_pair::{
-    Attributes, Capacities, ConnectOptions, Data, Endpoint, FrameBuffer, FrameUse, QueuePair,
-    QueuePairOptions, SendBatch, SendRequest,
-};
+#[doc(alias = "ibv_qp_attr")]
+pub use queue_pair::Attributes;
+#[doc(alias = "ibv_qp_cap")]
+pub use queue_pair::Capacities;
+#[doc(alias("QP", "ibv_qp", "ibv_destroy_qp"))]
+pub use queue_pair::QueuePair;
+#[doc(alias = "ibv_qp_init_attr")]
+pub use queue_pair::QueuePairOptions;
+#[doc(alias("ibv_qp_ex", "ibv_wr_complete"))]
+pub use queue_pair::SendBatch;
+#[doc(alias("WR", "WQE", "ibv_send_wr", "ibv_wr_opcode"))]
+pub use queue_pair::SendRequest;
+pub use queue_pair::{ConnectOptions, Data, Endpoint, FrameBuffer, FrameUse};
 pub use server::Server;
+#[doc(alias("SRQ", "ibv_srq", "ibv_destroy_srq"))]
 pub use shared_receive::SharedReceiveQueue;
 #[doc(hidden)]
 pub use xrc::{XrcDomain, XrcTarget};
@@ -113,6 +148,8 @@ pub use xroce_datapath::memory::Access;
 pub use xroce_datapath::memory::Slice;
 #[doc(alias("ibv_mw_type", "IBV_MW_TYPE_1", "IBV_MW_TYPE_2"))]
 pub use xroce_datapath::memory::WindowType;
+#[doc(alias("CQE", "ibv_wc"))]
+pub use xroce_datapath::queue::Completion;
 #[doc(alias("ibv_wc_opcode", "IBV_WC_SEND", "IBV_WC_RDMA_WRITE"))]
 #[doc(alias("IBV_WC_RDMA_READ", "IBV_WC_COMP_SWAP"))]
 #[doc(alias("IBV_WC_FETCH_ADD", "IBV_WC_BIND_MW", "IBV_WC_LOCAL_INV", "IBV_WC_FLUSH"))]
@@ -130,7 +167,7 @@ pub use xroce_datapath::queue::Event;
 #[doc(alias("IBV_WC_REM_ACCESS_ERR", "IBV_WC_REM_OP_ERR", "IBV_WC_RETRY_EXC_ERR"))]
 #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
 pub use xroce_datapath::queue::Status;
-pub use xroce_datapath::queue::{Completion, WorkError};
+pub use xroce_datapath::queue::WorkError;
 pub use xroce_datapath::reserve::Allocator;
 pub use xroce_datapath::transport::Dcqcn;
 #[doc(alias("ibv_qp_state", "RTR", "RTS", "SQD"))]

@@ -10,7 +10,6 @@ use crate::{Error, ErrorKind, Result};
 /// The sizes that a device supports. Each works at its value and is refused beyond it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_device_attr")]
 pub struct Limits {
     /// The longest message.
     #[doc(alias = "max_msg_sz")]

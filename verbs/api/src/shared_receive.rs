@@ -13,7 +13,6 @@ use crate::{CompletionQueue, Error, ErrorKind, Limits, ProtectionDomain, Result,
 /// Receives that several queue pairs [draw on](crate::QueuePairOptions::shared_receives), so that each needs no
 /// buffers of its own. Clones are the same queue.
 #[derive(Clone)]
-#[doc(alias("SRQ", "ibv_srq", "ibv_destroy_srq"))]
 pub struct SharedReceiveQueue(Arc<Inner>);
 
 struct Inner {

@@ -45,7 +45,6 @@ pub struct Options {
 /// [`connect`](Self::connect) and [`establish`](Self::establish), each after the last one's event.
 /// To serve: [`bind`](Self::bind), [`listen`](Self::listen), and [`accept`](Self::accept) on each id
 /// that arrives. Dropping an id disconnects or refuses as needed, and withdraws its untaken events.
-#[doc(alias("rdma_cm_id", "rdma_destroy_id"))]
 pub struct Id {
     pub(super) space: PortSpace,
     pub(super) inbox: Arc<Inbox<Event>>,
@@ -81,7 +80,6 @@ pub(super) enum Role {
 /// Something that happened to an [`Id`].
 #[derive(Debug)]
 #[non_exhaustive]
-#[doc(alias("rdma_cm_event", "rdma_cm_event_type"))]
 pub enum Event {
     /// The peer, or the gateway to it, answered.
     #[doc(alias = "RDMA_CM_EVENT_ADDR_RESOLVED")]

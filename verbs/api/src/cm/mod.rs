@@ -31,14 +31,24 @@ pub use blocking::Listener;
 #[doc(alias("rdma_connect", "rdma_create_ep"))]
 pub use blocking::connect;
 pub use blocking::{Connection, Request, connect_with};
-#[doc(alias = "rdma_create_event_channel")]
+#[doc(alias("rdma_event_channel", "rdma_create_event_channel"))]
 pub use channel::Channel;
 pub use failure::Failure;
-pub use id::{Event, Id, Options};
+#[doc(alias("rdma_cm_event", "rdma_cm_event_type"))]
+pub use id::Event;
+#[doc(alias("rdma_cm_id", "rdma_destroy_id"))]
+pub use id::Id;
+pub use id::Options;
 pub use inbox::Key;
-pub use protocol::{
-    Counters, DATAGRAM_QKEY, Ece, LookupStatus, MAX_BACKLOG, Offer, PortSpace, RejectReason, Route, Terms,
-};
+#[doc(alias = "RDMA_UDP_QKEY")]
+pub use protocol::DATAGRAM_QKEY;
+#[doc(alias = "rdma_conn_param")]
+pub use protocol::Offer;
+#[doc(alias = "rdma_port_space")]
+pub use protocol::PortSpace;
+#[doc(alias = "rdma_route")]
+pub use protocol::Route;
+pub use protocol::{Counters, Ece, LookupStatus, MAX_BACKLOG, RejectReason, Terms};
 pub(crate) use service::Service;
 
 use crate::Device;

@@ -17,7 +17,6 @@ const PRIMARY_INDEXES: [u32; 3] = [0, 1, 3];
 /// How a GID's packets are carried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_gid_type")]
 pub enum RoceVersion {
     /// Straight over Ethernet, for older adapters. It crosses no router.
     V1,
@@ -27,7 +26,6 @@ pub enum RoceVersion {
 
 /// A source address that the device can use.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[doc(alias = "ibv_gid_entry")]
 pub struct GidEntry {
     /// Its place in the table, which a [`source_index`](crate::Address::source_index) names.
     pub index: u32,

@@ -42,7 +42,6 @@ use crate::{AsyncEvent, Faults, Limits, Result, Source, diagnostics};
 ///
 /// Clones are the same device, which closes when they and everything made on it are gone.
 #[derive(Clone)]
-#[doc(alias("ibv_context", "HCA", "ibv_device", "ibv_close_device"))]
 pub struct Device {
     pub(crate) adapter: Arc<Adapter>,
     pub(crate) events: Arc<EventQueue<AsyncEvent>>,

@@ -18,7 +18,6 @@ use crate::{AsyncEvent, Error, ErrorKind, Result, Source, diagnostics};
 /// The state of a device's port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_port_attr")]
 pub struct PortStatus {
     /// The interface that frames pass through, or its active-backup bond.
     pub interface: String,

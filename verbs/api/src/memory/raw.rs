@@ -14,7 +14,6 @@ use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
 /// The caller's own memory, registered in place. Once it is dropped, that memory is never touched.
 #[derive(Debug)]
-#[doc(alias("MR", "ibv_mr"))]
 pub struct RawRegion {
     region: Arc<Region>,
     pages: PageLock,

@@ -37,7 +37,6 @@ use crate::{ProtectionDomain, Result};
 /// # }
 /// ```
 #[derive(Debug)]
-#[doc(alias("MR", "ibv_mr"))]
 pub struct MemoryRegion {
     raw: RawRegion,
     buffer: Buffer,

@@ -11,7 +11,6 @@ use crate::{ProtectionDomain, Result};
 /// A remote key that a [work request](crate::SendRequest::bind) opens onto part of a region, far
 /// more cheaply than a registration. Dropping it revokes it.
 #[derive(Debug)]
-#[doc(alias("MW", "ibv_mw", "ibv_dealloc_mw"))]
 pub struct MemoryWindow {
     base_key: u32,
     kind: WindowType,

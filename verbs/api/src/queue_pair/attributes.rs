@@ -10,7 +10,6 @@ use crate::{Address, Error, Limits, Result};
 /// its flag in libibverbs, and errors use those names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_qp_attr")]
 pub struct Attributes {
     /// `IBV_QP_STATE`: the state to go to. Without one, it stays where it is.
     #[doc(alias("IBV_QP_STATE", "qp_state"))]

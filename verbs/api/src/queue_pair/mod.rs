@@ -33,7 +33,6 @@ use crate::{
 /// The sizes of a queue pair's work queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "ibv_qp_cap")]
 pub struct Capacities {
     /// Requests on the send queue, 128 by default. Each holds its place until its completion, or a later
     /// one of this queue, has been polled.
@@ -62,7 +61,6 @@ impl Default for Capacities {
 /// What a queue pair is created with.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-#[doc(alias = "ibv_qp_init_attr")]
 pub struct QueuePairOptions {
     /// Whether it is reliable, and whether it is connected to one peer.
     pub service: Service,
@@ -142,7 +140,6 @@ impl QueuePairOptions {
 /// Clones are the same queue pair. When the last is dropped, what was posted leaves first, and requests that are still
 /// outstanding then end without completions.
 #[derive(Clone)]
-#[doc(alias("QP", "ibv_qp", "ibv_destroy_qp"))]
 pub struct QueuePair(Arc<Inner>);
 
 /// The posting side of a send queue.

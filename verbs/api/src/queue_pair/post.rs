@@ -66,7 +66,6 @@ impl QueuePair {
 }
 
 /// Requests on their way into a send queue. They start when it is dropped.
-#[doc(alias("ibv_qp_ex", "ibv_wr_complete"))]
 pub struct SendBatch<'a> {
     owner: &'a Inner,
     queue: MutexGuard<'a, SendQueue>,

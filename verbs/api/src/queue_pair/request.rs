@@ -58,7 +58,6 @@ impl<'a, const N: usize> From<&'a [Slice; N]> for Data<'a> {
 /// told otherwise; a failure always completes.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-#[doc(alias("WR", "WQE", "ibv_send_wr", "ibv_wr_opcode"))]
 pub struct SendRequest<'a> {
     pub(super) id: u64,
     pub(super) operation: Operation,

@@ -32,7 +32,6 @@ impl Ids {
 /// Which kind of service a port number belongs to. These ports are apart from the kernel's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
-#[doc(alias = "rdma_port_space")]
 pub enum PortSpace {
     /// Reliable connections.
     #[doc(alias = "RDMA_PS_TCP")]
@@ -63,7 +62,6 @@ impl Timeout {
 /// What one side tells the other about its queue pair when it connects or accepts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "rdma_conn_param")]
 pub struct Offer {
     /// The number of this side's queue pair.
     pub queue_pair: Qpn,
@@ -114,7 +112,6 @@ impl Offer {
 /// How a connection's packets travel. The connecting side chooses for both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[doc(alias = "rdma_route")]
 pub struct Route {
     /// The most payload in one packet.
     pub mtu: Mtu,

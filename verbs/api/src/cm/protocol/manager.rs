@@ -31,7 +31,6 @@ const SIDR_REQ_DATA_BYTES: usize = 180;
 const SIDR_REP_DATA_BYTES: usize = 136;
 
 /// The Q_Key of every queue pair in the UDP port space.
-#[doc(alias = "RDMA_UDP_QKEY")]
 pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
 
 /// How long a REP says that xroce may take to acknowledge: 134 ms, for a worker may be descheduled.
