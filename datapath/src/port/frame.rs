@@ -1,31 +1,28 @@
 //! Views of bytes that lie in up to two buffers, as a frame longer than one UMEM chunk does.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 /// The longest frame that any port carries: RoCE MTU 4096 behind a VLAN tag, IPv6 and the
 /// longest transport headers, rounded up to whole cache lines.
 pub const MAX_FRAME_BYTES: usize = 4224;
 
-/// The least that a frame's first segment holds when there is a second, so headers never straddle.
+/// The least that a frame's head holds when it has a tail, so headers never straddle.
 pub const MIN_HEAD_BYTES: usize = 128;
 
-/// A received frame, or a part of one. `tail` is empty when one buffer holds it all.
+/// Bytes that run on from one buffer into another.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Frame<'a> {
-    /// The first segment.
-    pub head: &'a [u8],
-    /// The second segment.
-    pub tail: &'a [u8],
+pub struct Buffers<B> {
+    /// In a whole frame, it has all the headers.
+    pub head: B,
+    /// Empty when the head holds it all.
+    pub tail: B,
 }
 
+/// A received frame, or a part of one.
+pub type Frame<'a> = Buffers<&'a [u8]>;
+
 /// Room for a frame that is being built, or a part of it.
-#[derive(Debug, Default)]
-pub struct FrameMut<'a> {
-    /// The first segment.
-    pub head: &'a mut [u8],
-    /// The second segment.
-    pub tail: &'a mut [u8],
-}
+pub type FrameMut<'a> = Buffers<&'a mut [u8]>;
 
 /// The parts of `range` that fall in a head of `head_bytes` and in the tail behind it.
 #[inline]
@@ -36,19 +33,21 @@ fn split(range: Range<usize>, head_bytes: usize) -> (Range<usize>, Range<usize>)
     )
 }
 
-impl<'a> Frame<'a> {
-    /// The length of both segments.
+impl<B: Deref<Target = [u8]>> Buffers<B> {
+    /// Of the head and the tail together.
     #[inline]
     pub fn len(&self) -> usize {
         self.head.len() + self.tail.len()
     }
 
-    /// Whether there are no bytes.
+    /// Whether both are.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
+}
 
+impl<'a> Frame<'a> {
     /// The bytes in `range`. Panics if it reaches past the end.
     #[inline(always)]
     pub fn slice(&self, range: Range<usize>) -> Frame<'a> {
@@ -101,18 +100,6 @@ impl<'a> From<&'a [u8]> for Frame<'a> {
 }
 
 impl FrameMut<'_> {
-    /// The length of both segments.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.head.len() + self.tail.len()
-    }
-
-    /// Whether there are no bytes.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
     /// The same bytes, to read.
     #[inline]
     pub fn as_frame(&self) -> Frame<'_> {

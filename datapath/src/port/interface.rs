@@ -2,8 +2,8 @@
 
 use std::os::fd::BorrowedFd;
 
-use super::shm::Cursors;
-use super::{Frame, FrameMut, Handover, LentFrame, Loan};
+use super::cursors::Cursors;
+use super::{Frame, FrameMut, Handover, LentFrame, Loan, PortDrops};
 
 /// One end of a link, owned by one worker. No method blocks or allocates.
 ///
@@ -47,7 +47,10 @@ pub trait Port: Send {
     /// Queues a copy of `frame`, and returns whether there was room.
     #[inline]
     fn send_frame(&mut self, frame: Frame<'_>) -> bool {
-        self.reserve(frame.len()).map(|mut room| room.copy_from(frame)).map(|()| self.commit()).is_some()
+        let Some(mut room) = self.reserve(frame.len()) else { return false };
+        room.copy_from(frame);
+        self.commit();
+        true
     }
 
     /// Queues a frame that is complete in lent chunks, and ends any reservation.
@@ -80,25 +83,4 @@ pub trait Port: Send {
     fn drops(&self) -> PortDrops {
         PortDrops::default()
     }
-}
-
-/// Frames lost below the transport, by reason.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PortDrops {
-    /// The receive ring was full.
-    pub receive_ring_full: u64,
-    /// No buffer was on the fill ring.
-    pub no_receive_buffer: u64,
-    /// The frame was longer than [`MAX_FRAME_BYTES`](super::MAX_FRAME_BYTES), or came in pieces that no RoCE frame has.
-    pub oversize: u64,
-    /// The kernel or the other end found a descriptor invalid.
-    pub invalid_descriptor: u64,
-    /// The driver took the frame and did not send it.
-    pub transmit_failed: u64,
-    /// Its source was an address of this host.
-    pub forged_source: u64,
-    /// Its destination was an address of this host that is not steered on its VLAN.
-    pub no_gid: u64,
-    /// It arrived on a queue that has no port.
-    pub unbound_queue: u64,
 }

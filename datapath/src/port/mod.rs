@@ -1,14 +1,19 @@
 //! Ports move batches of Ethernet frames, and know nothing of what the frames mean.
 
+mod arena;
+mod cursors;
+mod drops;
 mod frame;
 mod interface;
 mod loan;
+mod pool;
 mod prefetch;
 pub mod shm;
 pub mod sim;
 pub mod xsk;
 
-pub use frame::{Frame, FrameMut, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
-pub use interface::{Port, PortDrops};
+pub use drops::PortDrops;
+pub use frame::{Buffers, Frame, FrameMut, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
+pub use interface::Port;
 pub use loan::Loan;
-pub use xsk::{FramePool, Handover, Lease, LentFrame, Posted};
+pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};

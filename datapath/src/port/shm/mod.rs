@@ -18,9 +18,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use doorbell::Doorbell;
 pub use mapping::{Depth, MAX_SPAN_BYTES, record_offset};
 use mapping::{Mapping, Side};
-pub use ring::Cursors;
 use ring::{Consumer, Producer};
 
+pub use super::cursors::Cursors;
 use super::{Frame, FrameMut, Port, PortDrops};
 use crate::fork::NotInherited;
 
@@ -84,18 +84,18 @@ impl ShmPort {
     /// Whether the other end has said that it sleeps.
     #[inline]
     pub fn is_asleep(&self) -> bool {
-        self.outgoing.watched_flag().load(Relaxed) != 0
+        self.outgoing.control().watched.0.load(Relaxed) != 0
     }
 
     /// Sets a word that the other end can read at no cost while it does not change. It starts as zero.
     pub fn set_word(&mut self, word: u32) {
-        self.incoming.word().store(word, Relaxed);
+        self.incoming.control().word.0.store(word, Relaxed);
     }
 
     /// The word that the other end has set.
     #[inline]
     pub fn their_word(&self) -> u32 {
-        self.outgoing.word().load(Relaxed)
+        self.outgoing.control().word.0.load(Relaxed)
     }
 
     /// Whether the other end has written nonsense. A broken port neither sends nor receives.
@@ -114,8 +114,8 @@ impl Port for ShmPort {
     #[inline]
     fn receive(&mut self, limit: usize) -> usize {
         let frames = self.take(limit);
-        if frames == 0 && limit != 0 && self.doorbell.has_fired(self.incoming.watched_flag()) {
-            self.doorbell.arm(self.incoming.watched_flag());
+        if frames == 0 && limit != 0 && self.doorbell.has_fired(&self.incoming.control().watched.0) {
+            self.doorbell.arm(&self.incoming.control().watched.0);
             // Another thread may be asleep on the bell, and will not hear the ring that we just answered.
             return self.take(limit);
         }
@@ -149,7 +149,7 @@ impl Port for ShmPort {
     #[inline]
     fn flush(&mut self) -> bool {
         if self.outgoing.publish() {
-            self.doorbell.ring_if_watched(self.outgoing.watched_flag());
+            self.doorbell.ring_if_watched(&self.outgoing.control().watched.0);
         }
         false
     }
@@ -159,7 +159,7 @@ impl Port for ShmPort {
     }
 
     fn watch(&mut self, watched: bool) -> bool {
-        let flag = self.incoming.watched_flag();
+        let flag = &self.incoming.control().watched.0;
         if watched {
             self.doorbell.arm(flag)
         } else {

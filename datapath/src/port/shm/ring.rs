@@ -4,10 +4,10 @@
 //! end keeps its true cursor in private and writes the shared one once per batch. It reads the other's
 //! no more often, and checks it each time.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::mapping::{Depth, FIRST_CURSOR, LINE_BYTES, Ring, record_bytes};
+use super::mapping::{Control, Depth, FIRST_CURSOR, LINE_BYTES, Ring, record_bytes};
+use crate::port::cursors::Cursors;
 use crate::port::prefetch;
 
 /// The most frames in one batch.
@@ -19,29 +19,6 @@ const SMALL_FRAME_BYTES: u32 = 256;
 /// Each length must arrive before the next record can be found, which would be one cache miss after
 /// another. Frames come in runs of one size, so the consumer guesses this many records ahead.
 const PREFETCH_RECORDS: u32 = 8;
-
-/// How far a ring has been written and read, in bytes that wrap.
-#[derive(Clone, Copy, Debug)]
-pub struct Cursors {
-    /// The end of what was sent.
-    pub sent: u32,
-    /// The end of what the other end has dealt with, by its own word.
-    pub read: u32,
-}
-
-impl Cursors {
-    /// Whether the other end has yet to read something.
-    #[inline]
-    pub fn has_unread(self) -> bool {
-        self.sent != self.read
-    }
-
-    /// Whether the other end has yet to read as far as `sent` once was.
-    #[inline]
-    pub fn is_behind(self, mark: u32) -> bool {
-        (1..=self.sent.wrapping_sub(self.read)).contains(&mark.wrapping_sub(self.read))
-    }
-}
 
 pub(super) struct Producer {
     ring: Ring,
@@ -78,8 +55,8 @@ impl Producer {
     }
 
     #[inline]
-    pub fn word(&self) -> &AtomicU32 {
-        &self.ring.control().word.0
+    pub fn control(&self) -> &Control {
+        self.ring.control()
     }
 
     #[inline]
@@ -139,11 +116,6 @@ impl Producer {
             self.ring.control().produced.0.store(self.cursor, Release);
         }
         any
-    }
-
-    #[inline]
-    pub fn watched_flag(&self) -> &AtomicU32 {
-        &self.ring.control().watched.0
     }
 
     #[inline]
@@ -231,8 +203,9 @@ impl Consumer {
         }
     }
 
-    pub fn word(&self) -> &AtomicU32 {
-        &self.ring.control().word.0
+    #[inline]
+    pub fn control(&self) -> &Control {
+        self.ring.control()
     }
 
     /// The share of it that waits, if this is a ring that frames are dropped at.
@@ -258,11 +231,6 @@ impl Consumer {
             self.released = self.cursor;
             self.ring.control().consumed.0.store(self.cursor, Release);
         }
-    }
-
-    #[inline]
-    pub fn watched_flag(&self) -> &AtomicU32 {
-        &self.ring.control().watched.0
     }
 
     #[inline]

@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::{FramePool, Netdev, ProgramDescriptors, XskConfig, XskError, XskReport};
+use super::{Netdev, ProgramDescriptors, XskConfig, XskError, XskReport};
 use crate::fork::NotInherited;
+use crate::port::FramePool;
 
 /// No value of it exists.
 #[derive(Debug)]

@@ -13,9 +13,10 @@ use xroce_xdp::Program;
 use super::binding::Binding;
 use super::plan::{Netdev, Plan, check_capabilities};
 use super::queues::Queues;
-use super::{FramePool, ProgramDescriptors, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
+use super::{ProgramDescriptors, XdpMode, XskConfig, XskError, XskPort, XskReport, ZeroCopy};
 use crate::fork::{self, NotInherited};
 use crate::netdev::Nic;
+use crate::port::FramePool;
 use crate::reserve::Claim;
 
 /// Loading the program reads all the types of the kernel.

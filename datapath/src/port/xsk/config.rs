@@ -1,6 +1,13 @@
 //! What the caller asks of an interface, and what it got.
 
-use super::XdpMode;
+use std::os::fd::OwnedFd;
+
+pub use xroce_xdp::Mode as XdpMode;
+
+use crate::fork::NotInherited;
+
+/// Copies of an XDP program's descriptors. They keep it attached, for their holder to [take over](super::take_over).
+pub type ProgramDescriptors = [NotInherited<OwnedFd>; xroce_xdp::DESCRIPTORS];
 
 /// How to open an interface.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,16 +4,7 @@
 //! chunks, and asks for wake-ups while its ring is not full. So a queue then has more chunks than that ring, and a
 //! receive ring too short to take them all: a process that stalls still leaves the NIC half of its own.
 
-use crate::port::MAX_FRAME_BYTES;
-
-/// The largest chunk that every kernel takes.
-pub(super) const CHUNK_BYTES: usize = 4096;
-/// What the kernel keeps in front of a received frame. xsk-rs starts sent frames there too.
-pub(super) const HEADROOM_BYTES: usize = 256;
-/// The part of a chunk that holds a frame.
-pub(super) const SEGMENT_BYTES: usize = CHUNK_BYTES - HEADROOM_BYTES;
-
-const _: () = assert!(MAX_FRAME_BYTES <= 2 * SEGMENT_BYTES);
+pub(super) use crate::port::arena::{CHUNK_BYTES, SEGMENT_BYTES};
 
 /// What is locked by default, unless the queues need less, or more for a window each.
 const USUAL_BYTES: usize = 64 << 20;

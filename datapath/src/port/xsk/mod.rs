@@ -22,7 +22,6 @@ mod model;
 #[cfg(test)]
 mod nic_tests;
 mod plan;
-mod pool;
 mod port;
 #[cfg(feature = "xdp")]
 mod queues;
@@ -40,17 +39,10 @@ mod umem;
 pub use absent::{Attachment, XskPort, open, take_over};
 #[cfg(feature = "xdp")]
 pub use attachment::{Attachment, open, take_over};
-pub use config::{BusyPoll, XskConfig, XskReport, ZeroCopy};
+pub use config::{BusyPoll, ProgramDescriptors, XdpMode, XskConfig, XskReport, ZeroCopy};
 pub use error::XskError;
 pub use plan::{Needs, Netdev, check, check_capabilities, lockable_bytes, needs};
-pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};
 pub use port::RingPort;
 pub use rings::Rings;
-pub use xroce_xdp::Mode as XdpMode;
-
-/// One queue of a network interface. A forked child may drop its copy, and must not use it.
 #[cfg(feature = "xdp")]
-pub type XskPort = RingPort<socket::Socket>;
-
-/// Copies of an XDP program's descriptors. They keep it attached, for their holder to [`take_over`].
-pub type ProgramDescriptors = [crate::fork::NotInherited<std::os::fd::OwnedFd>; xroce_xdp::DESCRIPTORS];
+pub use socket::XskPort;

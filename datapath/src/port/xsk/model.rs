@@ -14,7 +14,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::layout::{CHUNK_BYTES, Layout};
 use super::port::{RingPort, Share};
-use super::rings::{Arena, Kick, Rings, Segment};
+use super::rings::{Kick, Rings};
+use crate::port::arena::{Arena, Segment};
 use crate::port::{FramePool, MAX_FRAME_BYTES, PortDrops};
 
 pub(super) const LAYOUT: Layout = Layout { receive_chunks: 32, transmit_chunks: 16, nic_ring: 0 };
@@ -156,9 +157,7 @@ impl Model {
 
     fn with_shape(layout: Layout, transmit_slots: usize, max_frame_bytes: usize) -> (Self, RingPort<Self>) {
         let chunks = layout.chunks() + POOL_CHUNKS;
-        let mut memory = vec![0; chunks as usize * CHUNK_BYTES];
-        // SAFETY: the vector is of that size, and from here on is only ever dropped.
-        let arena = unsafe { Arena::new(memory.as_mut_ptr(), chunks, Arc::new(memory)) };
+        let arena = Arena::on_heap(chunks);
         // SAFETY: these chunks are in no share.
         let pool = unsafe { FramePool::new(arena.clone(), layout.chunks()..chunks) };
         let model = Self(Arc::new(Mutex::new(Driver {

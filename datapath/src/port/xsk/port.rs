@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use super::layout::Layout;
 use super::receive::Receiver;
-use super::rings::{Arena, Rings};
+use super::rings::Rings;
 use super::transmit::Transmitter;
+use crate::port::arena::Arena;
 use crate::port::{Frame, FrameMut, FramePool, Handover, LentFrame, Loan, Port, PortDrops};
 
 /// What a port is given besides its rings.

@@ -18,8 +18,9 @@ use super::plan::Plan;
 use super::port::Share;
 use super::socket::{Bell, Bound, Order, Socket};
 use super::umem::Umem;
-use super::{FramePool, XskError, XskPort};
+use super::{XskError, XskPort};
 use crate::fork::NotInherited;
+use crate::port::FramePool;
 use crate::reserve::Claim;
 
 /// The tables beside the UMEM, for each of its chunks.

@@ -8,8 +8,9 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::rings::{Arena, Rings, Segment};
+use super::rings::Rings;
 use crate::pages::touched_vec;
+use crate::port::arena::{Arena, Segment};
 use crate::port::loan::{Chunks, Lender};
 use crate::port::{Frame, Loan, MAX_FRAME_BYTES, MIN_HEAD_BYTES, prefetch};
 
@@ -42,8 +43,7 @@ impl Received {
     #[inline]
     unsafe fn view<'a>(&self, arena: &'a Arena) -> Frame<'a> {
         // SAFETY: only the driver ever writes to a receive chunk.
-        let bytes = |segment| unsafe { &*arena.locate(segment) };
-        Frame { head: bytes(self.head), tail: self.tail.map_or(&[], bytes) }
+        unsafe { arena.frame((self.head, self.tail)) }
     }
 }
 

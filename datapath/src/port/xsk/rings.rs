@@ -6,28 +6,9 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 
-use super::layout::{CHUNK_BYTES, HEADROOM_BYTES};
-use crate::port::{PortDrops, prefetch};
-
-/// A piece of a frame, within one chunk.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Segment {
-    pub(super) chunk: u32,
-    pub(super) offset: u16,
-    pub(super) bytes: u16,
-    /// The frame goes on in the next segment.
-    pub(super) continues: bool,
-}
-
-impl Segment {
-    /// The first `bytes` behind the headroom of `chunk`.
-    #[inline]
-    pub(super) fn new(chunk: u32, bytes: usize, continues: bool) -> Self {
-        Self { chunk, offset: HEADROOM_BYTES as u16, bytes: bytes as u16, continues }
-    }
-}
+use crate::port::PortDrops;
+use crate::port::arena::Segment;
 
 /// How the driver answered a call to transmit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,45 +75,4 @@ pub unsafe trait Rings: Send {
 
     /// What the other side has dropped.
     fn drops(&self) -> PortDrops;
-}
-
-/// The chunks' memory.
-#[derive(Clone)]
-pub(super) struct Arena {
-    base: *mut u8,
-    chunks: u32,
-    owner: Arc<dyn Send + Sync>,
-}
-
-// SAFETY: `owner` keeps the memory alive on any thread, and every access is `unsafe`.
-unsafe impl Send for Arena {}
-// SAFETY: as above.
-unsafe impl Sync for Arena {}
-
-impl Arena {
-    /// # Safety
-    ///
-    /// That many initialised, writable chunks lie at `base` for as long as `owner` lives.
-    pub(super) unsafe fn new(base: *mut u8, chunks: u32, owner: Arc<dyn Send + Sync>) -> Self {
-        Self { base, chunks, owner }
-    }
-
-    pub(super) fn owner(&self) -> Arc<dyn Send + Sync> {
-        self.owner.clone()
-    }
-
-    /// Has the processor look up a chunk's page, by way of the headroom, which the driver leaves alone.
-    #[inline]
-    pub(super) fn warm(&self, chunk: u32) {
-        prefetch::to_read(self.base.wrapping_add(chunk as usize * CHUNK_BYTES));
-    }
-
-    /// Where a segment's bytes are. Only the chunk's owner may follow the pointer.
-    #[inline]
-    pub(super) fn locate(&self, segment: Segment) -> *mut [u8] {
-        let (offset, bytes) = (usize::from(segment.offset), usize::from(segment.bytes));
-        assert!(segment.chunk < self.chunks && offset + bytes <= CHUNK_BYTES);
-        let start = self.base.wrapping_add(segment.chunk as usize * CHUNK_BYTES + offset);
-        std::ptr::slice_from_raw_parts_mut(start, bytes)
-    }
 }

@@ -19,15 +19,20 @@ use super::BusyPoll;
 use super::cloexec::close_on_exec;
 use super::error::{os_error, patiently};
 use super::layout::{CHUNK_BYTES, Layout};
-use super::rings::{Kick, Rings, Segment};
+use super::port::RingPort;
+use super::rings::{Kick, Rings};
 use super::umem::{SharedUmem, Umem, ring_size};
 use crate::descriptors::{option, set_option};
 use crate::fork::{self, NotInherited};
 use crate::port::PortDrops;
+use crate::port::arena::Segment;
 
 /// The kernel frees a queue from a work queue, some time after its socket was closed.
 const QUEUE_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 const XDP_MAX_TX_SKB_BUDGET: libc::c_int = 9;
+
+/// One queue of a network interface. A forked child may drop its copy, and must not use it.
+pub type XskPort = RingPort<Socket>;
 
 /// Which of a UMEM's sockets one is. The first has the UMEM's own descriptor.
 #[derive(Clone, Copy)]

@@ -9,9 +9,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::layout::SEGMENT_BYTES;
-use super::rings::{Arena, Kick, Rings, Segment};
+use super::rings::{Kick, Rings};
 use crate::pages::touched_vec;
+use crate::port::arena::{Arena, SEGMENT_BYTES, Segment};
 use crate::port::{FrameMut, FramePool, Handover, LentFrame, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
 
 /// A long frame has most of its bytes in its second segment. In copy mode the kernel gives that a whole
@@ -84,10 +84,8 @@ impl Transmitter {
             }
         }
         self.reserved_bytes = Some(bytes);
-        let (head, tail) = self.next_segments(bytes);
         // SAFETY: free chunks are ours and distinct, and the borrow of `self` keeps them so.
-        let room = |segment| unsafe { &mut *self.arena.locate(segment) };
-        Some(FrameMut { head: room(head), tail: tail.map_or(&mut [], room) })
+        Some(unsafe { self.arena.frame_mut(self.next_segments(bytes)) })
     }
 
     #[inline]

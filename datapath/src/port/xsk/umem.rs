@@ -14,9 +14,9 @@ use xsk_rs::config::{FrameSize, QueueSize, UmemConfig};
 
 use super::cloexec::close_on_exec;
 use super::error::{os_error, patiently};
-use super::layout::{CHUNK_BYTES, HEADROOM_BYTES, Layout};
-use super::rings::Arena;
+use super::layout::Layout;
 use crate::fork::{self, NotInherited};
+use crate::port::arena::{Arena, CHUNK_BYTES, HEADROOM_BYTES};
 
 /// The kernel gives back the locked memory of a closed UMEM a little later.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(250);

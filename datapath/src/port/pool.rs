@@ -14,10 +14,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{CHUNK_BYTES, SEGMENT_BYTES};
-use super::rings::{Arena, Segment};
+use super::arena::{Arena, CHUNK_BYTES, SEGMENT_BYTES, Segment};
+use super::{Frame, FrameMut};
 use crate::fork;
-use crate::port::{Frame, FrameMut};
 use crate::sync::Mutex;
 
 /// The chunks that a device can lend.
@@ -50,9 +49,8 @@ impl FramePool {
 
     /// A pool for a device that has no UMEM. Its frames are copied to their port.
     pub fn on_heap(chunks: u32) -> Arc<Self> {
-        let mut memory = vec![0; chunks as usize * CHUNK_BYTES];
-        // SAFETY: the vector is of that size, and from here on is only ever dropped.
-        unsafe { Self::new(Arena::new(memory.as_mut_ptr(), chunks, Arc::new(memory)), 0..chunks) }
+        // SAFETY: the arena is new.
+        unsafe { Self::new(Arena::on_heap(chunks), 0..chunks) }
     }
 
     /// How many chunks it has, lent or not.
@@ -238,22 +236,18 @@ impl Handover {
 }
 
 impl LentFrame<'_> {
-    /// The frame.
+    /// From the Ethernet header through the ICRC, whether or not those are written yet.
     #[inline]
     pub fn frame(&self) -> Frame<'_> {
-        let (head, tail) = self.segments();
         // SAFETY: the chunks are claimed by `self`.
-        let bytes = |segment| unsafe { &*self.pool.arena.locate(segment) };
-        Frame { head: bytes(head), tail: tail.map_or(&[], bytes) }
+        unsafe { self.pool.arena.frame(self.segments()) }
     }
 
-    /// The frame, to write around its payload.
+    /// The same, to write around its payload.
     #[inline]
     pub fn frame_mut(&mut self) -> FrameMut<'_> {
-        let (head, tail) = self.segments();
         // SAFETY: the chunks are distinct, and claimed by `self`.
-        let bytes = |segment| unsafe { &mut *self.pool.arena.locate(segment) };
-        FrameMut { head: bytes(head), tail: tail.map_or(&mut [], bytes) }
+        unsafe { self.pool.arena.frame_mut(self.segments()) }
     }
 
     #[inline]
