@@ -5,40 +5,28 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::fs::SealFlags;
 use zerocopy::IntoBytes;
 
 use super::layout::{Ack, SLOTS, TABLE_BYTES};
 use crate::fork::{self, NotInherited};
+use crate::port::shm::SharedMemory;
 use crate::wire::Qpn;
 
 type Slots = [[AtomicU64; 2]; SLOTS];
 
 /// A mapping of the table. Only the pages of slots in use take memory.
 #[derive(Debug)]
-pub struct AckTable {
-    slots: NonNull<Slots>,
-    generation: u64,
-}
-
-// SAFETY: the mapping belongs to no thread.
-unsafe impl Send for AckTable {}
-// SAFETY: it holds only atomics.
-unsafe impl Sync for AckTable {}
+pub struct AckTable(SharedMemory);
 
 /// The memory of an empty table.
 pub(super) fn create(seals: SealFlags) -> io::Result<NotInherited<OwnedFd>> {
     let _forks = fork::postpone();
-    let memory = memfd_create("xroce-journal", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    ftruncate(&memory, TABLE_BYTES as u64)?;
-    fcntl_add_seals(&memory, seals | SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(NotInherited::new(memory))
+    SharedMemory::create("xroce-journal", TABLE_BYTES, seals).map(NotInherited::new)
 }
 
 /// A table that a server makes for a member to write. The server never maps it, so the only pages that it
@@ -71,20 +59,7 @@ impl ServedAcks {
 impl AckTable {
     /// Maps the table that `memory` starts with.
     pub fn map(memory: impl AsFd) -> io::Result<Arc<Self>> {
-        // The seal is checked first: without it the size could change after its own check.
-        if !fcntl_get_seals(&memory)?.contains(SealFlags::SHRINK)
-            || fstat(&memory)?.st_size < TABLE_BYTES as _
-        {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        let (_forks, access) = (fork::postpone(), ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let base = unsafe { mmap(std::ptr::null_mut(), TABLE_BYTES, access, MapFlags::SHARED, memory, 0) }?;
-        let slots = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let table = Self { slots, generation: fork::generation() };
-        // SAFETY: this is the range just mapped, and a child uses none of its parent's device.
-        unsafe { fork::exclude_mapping(base.addr(), TABLE_BYTES) }?;
-        Ok(Arc::new(table))
+        Ok(Arc::new(Self(SharedMemory::map(memory, TABLE_BYTES, false)?)))
     }
 
     /// Notes a message. It must come before the message's completion can be seen.
@@ -121,16 +96,6 @@ impl AckTable {
     #[inline]
     fn slot(&self, number: Qpn) -> &[AtomicU64; 2] {
         // SAFETY: the mapping is aligned, has this size, cannot shrink, and lasts as long as `self`.
-        &(unsafe { self.slots.as_ref() })[number.get() as usize % SLOTS]
-    }
-}
-
-impl Drop for AckTable {
-    fn drop(&mut self) {
-        // A forked child has no such mapping, and may have put another in its place.
-        if self.generation == fork::generation() {
-            // SAFETY: every reference into the mapping borrows `self`.
-            let _ = unsafe { munmap(self.slots.as_ptr().cast(), TABLE_BYTES) };
-        }
+        &(unsafe { self.0.base().cast::<Slots>().as_ref() })[number.get() as usize % SLOTS]
     }
 }

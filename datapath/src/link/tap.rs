@@ -8,15 +8,13 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::fs::SealFlags;
 
-use crate::fork;
+use crate::port::shm::SharedMemory;
 use crate::port::{Frame, MAX_FRAME_BYTES};
 
 /// The memory for copies. The less is kept of each frame, the more frames it holds.
@@ -66,16 +64,10 @@ struct Slot {
 /// One process's view of the ring. All workers of a device write, and one thread of the other process reads.
 #[derive(Debug)]
 pub struct Tap {
-    base: NonNull<u8>,
+    memory: SharedMemory,
     kept_bytes: usize,
     slots: u64,
-    generation: u64,
 }
-
-// SAFETY: the mapping belongs to no thread.
-unsafe impl Send for Tap {}
-// SAFETY: the counts give each slot to one thread at a time.
-unsafe impl Sync for Tap {}
 
 fn slot_bytes(kept_bytes: usize) -> usize {
     (size_of::<Slot>() + kept_bytes).next_multiple_of(align_of::<Slot>())
@@ -92,9 +84,8 @@ fn memory_bytes(kept_bytes: usize) -> usize {
 impl Tap {
     /// The reader's view of a new ring that keeps the first `kept_bytes` of each frame, and its memory.
     pub fn create(kept_bytes: usize) -> io::Result<(Self, OwnedFd)> {
-        let memory = memfd_create("xroce-capture", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&memory, memory_bytes(kept_bytes.min(MAX_FRAME_BYTES)) as u64)?;
-        fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let bytes = memory_bytes(kept_bytes.min(MAX_FRAME_BYTES));
+        let memory = SharedMemory::create("xroce-capture", bytes, SealFlags::GROW)?;
         Ok((Self::map(&memory, kept_bytes)?, memory))
     }
 
@@ -102,23 +93,17 @@ impl Tap {
     pub fn map(memory: &OwnedFd, kept_bytes: usize) -> io::Result<Self> {
         let kept_bytes = kept_bytes.min(MAX_FRAME_BYTES);
         let bytes = memory_bytes(kept_bytes);
-        if !fcntl_get_seals(memory)?.contains(SealFlags::SHRINK) || fstat(memory)?.st_size as usize != bytes {
+        if SharedMemory::sealed_bytes(memory) != Some(bytes) {
             return Err(io::ErrorKind::InvalidData.into());
         }
         // Populated, so that no worker takes the page faults.
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
-        let _forks = fork::postpone();
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let base = unsafe { mmap(std::ptr::null_mut(), bytes, access, flags, memory, 0) }?;
-        let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let tap = Self { base, kept_bytes, slots: slots(kept_bytes) as u64, generation: fork::generation() };
-        // SAFETY: this is the range just mapped, and a child's copy neither records nor unmaps.
-        unsafe { fork::exclude_mapping(base.addr().get(), bytes) }.map(|()| tap)
+        let memory = SharedMemory::map(memory, bytes, true)?;
+        Ok(Self { memory, kept_bytes, slots: slots(kept_bytes) as u64 })
     }
 
     fn counts(&self) -> &Counts {
         // SAFETY: the mapping is page-aligned and starts with them, and they are all atomics.
-        unsafe { self.base.cast().as_ref() }
+        unsafe { self.memory.base().cast().as_ref() }
     }
 
     /// The slot of a frame, and the room for `kept_bytes` behind it.
@@ -126,7 +111,7 @@ impl Tap {
         let offset = size_of::<Counts>() + (number % self.slots) as usize * slot_bytes(self.kept_bytes);
         // SAFETY: every slot is aligned and inside the mapping, and its head is all atomics.
         unsafe {
-            let slot = self.base.add(offset).cast::<Slot>();
+            let slot = self.memory.base().add(offset).cast::<Slot>();
             (slot.as_ref(), slot.add(1).cast().as_ptr())
         }
     }
@@ -181,15 +166,6 @@ impl Tap {
     /// How many frames found the ring full.
     pub fn missed_frames(&self) -> u64 {
         self.counts().missed.load(Relaxed)
-    }
-}
-
-impl Drop for Tap {
-    fn drop(&mut self) {
-        if self.generation == fork::generation() {
-            // SAFETY: nothing points into the mapping but through `self`.
-            let _ = unsafe { munmap(self.base.as_ptr().cast(), memory_bytes(self.kept_bytes)) };
-        }
     }
 }
 

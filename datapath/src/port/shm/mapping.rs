@@ -11,11 +11,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::fs::SealFlags;
 
 use crate::fork::{self, NotInherited};
 use crate::port::MAX_FRAME_BYTES;
+use crate::port::shm::SharedMemory;
 
 /// The bytes that one direction holds, counting each record's header and padding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,23 +118,15 @@ impl Side {
 
 /// A mapping of a [`Header`] and two areas of records.
 pub(super) struct Mapping {
-    base: NonNull<u8>,
+    memory: SharedMemory,
     depth: Depth,
-    process: u32,
 }
-
-// SAFETY: the mapping belongs to no thread.
-unsafe impl Send for Mapping {}
-// SAFETY: a shared reference reaches only atomics.
-unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Its pages come as they are first used, unless it is `populated`.
     pub fn create(depth: Depth, populated: bool) -> io::Result<(Arc<Self>, NotInherited<OwnedFd>)> {
         let _forks = fork::postpone();
-        let memory = memfd_create("xroce-link", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&memory, depth.mapping_bytes() as u64)?;
-        fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let memory = SharedMemory::create("xroce-link", depth.mapping_bytes(), SealFlags::GROW)?;
         let mapping = Self::map(&memory, depth, populated)?;
         mapping.header().magic.store(MAGIC, Relaxed);
         for control in &mapping.header().controls {
@@ -145,9 +137,7 @@ impl Mapping {
     }
 
     pub fn adopt(memory: &OwnedFd, depth: Depth) -> io::Result<Arc<Self>> {
-        // The seal is checked first: without it the size could change after its own check.
-        let sealed = fcntl_get_seals(memory).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if sealed && fstat(memory)?.st_size as usize == depth.mapping_bytes() {
+        if SharedMemory::sealed_bytes(memory) == Some(depth.mapping_bytes()) {
             let mapping = Self::map(memory, depth, depth == Depth::Deep)?;
             if mapping.header().magic.load(Relaxed) == MAGIC {
                 return Ok(mapping);
@@ -159,40 +149,23 @@ impl Mapping {
     }
 
     fn map(memory: &OwnedFd, depth: Depth, populated: bool) -> io::Result<Arc<Self>> {
-        let (_forks, bytes) = (fork::postpone(), depth.mapping_bytes());
-        let (access, mut flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
-        flags.set(MapFlags::POPULATE, populated);
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let base = unsafe { mmap(std::ptr::null_mut(), bytes, access, flags, memory, 0) }?;
-        let base = NonNull::new(base).ok_or(io::ErrorKind::OutOfMemory)?;
-        let mapping = Self { base: base.cast(), depth, process: std::process::id() };
-        // SAFETY: this is the range just mapped, and the advice changes nothing in this process.
-        unsafe { madvise(base.as_ptr(), bytes, Advice::LinuxDontFork) }?;
-        Ok(Arc::new(mapping))
+        Ok(Arc::new(Self { memory: SharedMemory::map(memory, depth.mapping_bytes(), populated)?, depth }))
     }
 
     fn header(&self) -> &Header {
         // SAFETY: the mapping is page-aligned and starts with a header, which is all atomics.
-        unsafe { self.base.cast().as_ref() }
+        unsafe { self.memory.base().cast().as_ref() }
     }
 
     /// The direction in which `sender` sends.
     pub fn ring_from(self: &Arc<Self>, sender: Side) -> Ring {
         let control = NonNull::from(&self.header().controls[sender as usize]);
         // SAFETY: both areas lie within the mapping.
-        let area = unsafe { self.base.add(size_of::<Header>() + sender as usize * self.depth.area_bytes()) };
+        let area = unsafe {
+            self.memory.base().add(size_of::<Header>() + sender as usize * self.depth.area_bytes())
+        };
         let (bytes, longest_frame) = (self.depth as u32, self.depth.longest_frame());
         Ring { control, area, bytes, longest_frame, _mapping: Arc::clone(self) }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // A forked child has no such mapping, and may have put another in its place.
-        if self.process == std::process::id() {
-            // SAFETY: every pointer into the mapping is in a `Ring`, which would keep `self` alive.
-            let _ = unsafe { munmap(self.base.as_ptr().cast(), self.depth.mapping_bytes()) };
-        }
     }
 }
 

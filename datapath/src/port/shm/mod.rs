@@ -6,6 +6,7 @@
 
 mod doorbell;
 mod mapping;
+mod memory;
 mod ring;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use doorbell::Doorbell;
 pub use mapping::{Depth, MAX_SPAN_BYTES, record_offset};
 use mapping::{Mapping, Side};
+pub use memory::SharedMemory;
 use ring::{Consumer, Producer};
 
 pub use super::cursors::Cursors;
