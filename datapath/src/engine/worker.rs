@@ -11,7 +11,7 @@ use super::migration::Adoption;
 use super::scheduler::Scheduler;
 use super::timing::{POSTING_STEP, WAITING};
 use crate::counters::Counters;
-use crate::link::{Arrivals, Capture, Injector, Link, PacketFaults, Sink, Tap};
+use crate::link::{Arrivals, Link, PacketFaults, Sink, Tap, Wrapped};
 use crate::time::{Instant, Nanos};
 use crate::transport::{QueuePair, ReorderBuffer};
 use crate::wire::Qpn;
@@ -141,11 +141,11 @@ impl Worker {
         let mut link: &mut dyn Link = &mut *self.link;
         if let Some(Wrappers { tap, faults }) = self.wrappers.as_deref_mut() {
             if let Some(tap) = tap {
-                capture = Capture { link, tap };
+                capture = Wrapped { link, wrapper: tap };
                 link = &mut capture;
             }
             if let Some(faults) = faults {
-                injector = Injector { link, faults };
+                injector = Wrapped { link, wrapper: faults };
                 link = &mut injector;
             }
         }

@@ -14,7 +14,7 @@ use crate::wire::{Framing, LinkLayer, OpenedFrame, Template};
 /// The most frames that one step takes from a port.
 pub(super) const BATCH_FRAMES: usize = 64;
 /// A run is read twice, for its ICRCs and to be placed, so it must stay in the first-level cache.
-pub(super) const RUN_BYTES: usize = 12 << 10;
+const RUN_BYTES: usize = 12 << 10;
 /// The share of a receive ring beyond which senders are told to slow down.
 const CROWDED: f32 = 0.5;
 
@@ -45,7 +45,18 @@ impl Intake {
 pub trait EthernetPort: Port {
     /// As [`Link::send`](super::Link::send), behind this template.
     fn send_run(&mut self, template: &Template, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
-        send_frames(self, template, run.packets, write)
+        if let Some(sent) = self.send_unframed(template, run, write) {
+            return sent;
+        }
+        let packets = run.packets;
+        for index in 0..packets {
+            let frame = self.reserve(template.frame_bytes());
+            if !frame.is_some_and(|frame| write(index, &mut template.begin(frame))) {
+                return index;
+            }
+            self.commit();
+        }
+        packets
     }
 
     /// As [`Link::receive`](super::Link::receive).
@@ -56,7 +67,30 @@ pub trait EthernetPort: Port {
         sink: &mut dyn Sink,
         filter: Option<&mut Filter<'_>>,
     ) -> usize {
-        receive_frames(self, intake, sink, filter)
+        if filter.is_none()
+            && let Some(packets) = self.receive_unframed(intake, sink)
+        {
+            return packets;
+        }
+        let limit = intake.batch_frames();
+        let frames = self.receive(limit);
+        if frames != 0 {
+            let crowded = frames == limit && intake.is_falling_behind(self.occupancy());
+            deliver(self, Batch { frames, crowded }, &mut intake.drops, sink, filter);
+        }
+        frames
+    }
+
+    /// Sends a run without making a frame of each packet. `None`, with nothing written, if the port cannot.
+    #[inline]
+    fn send_unframed(&mut self, _: &Template, _: &Outbound<'_>, _: &mut Writer<'_>) -> Option<u32> {
+        None
+    }
+
+    /// The same for receiving, while nobody needs to see frames.
+    #[inline]
+    fn receive_unframed(&mut self, _: &mut Intake, _: &mut dyn Sink) -> Option<usize> {
+        None
     }
 
     /// As [`Link::has_trains`](super::Link::has_trains).
@@ -79,37 +113,10 @@ impl<R: Rings> EthernetPort for RingPort<R> {}
 impl EthernetPort for ShmPort {}
 impl EthernetPort for SimPort {}
 
+/// The most packets that one run has, if each takes so many bytes.
 #[inline]
-pub(super) fn send_frames(
-    port: &mut (impl Port + ?Sized),
-    template: &Template,
-    packets: u32,
-    write: &mut Writer<'_>,
-) -> u32 {
-    for index in 0..packets {
-        if !port.reserve(template.frame_bytes()).is_some_and(|frame| write(index, &mut template.begin(frame)))
-        {
-            return index;
-        }
-        port.commit();
-    }
-    packets
-}
-
-#[inline]
-pub(super) fn receive_frames(
-    port: &mut (impl Port + ?Sized),
-    intake: &mut Intake,
-    sink: &mut dyn Sink,
-    filter: Option<&mut Filter<'_>>,
-) -> usize {
-    let limit = intake.batch_frames();
-    let frames = port.receive(limit);
-    if frames != 0 {
-        let crowded = frames == limit && intake.is_falling_behind(port.occupancy());
-        deliver(port, Batch { frames, crowded }, &mut intake.drops, sink, filter);
-    }
-    frames
+pub(super) fn run_packets(bytes: usize) -> usize {
+    BATCH_FRAMES.min(RUN_BYTES.div_ceil(bytes))
 }
 
 /// The frames that a port has just taken, and what their runs will say of it.
@@ -169,7 +176,7 @@ fn take_run(
     let mut next = first + 1;
     packets.push(opened.packet());
     if next < frames && opened.leads_a_run() {
-        let end = frames.min(first + BATCH_FRAMES.min(RUN_BYTES.div_ceil(frame.len())));
+        let end = frames.min(first + run_packets(frame.len()));
         while next < end
             && let frame = port.frame(next)
             && let Some(packet) = opened.follower(frame, port.vouches_for(next))

@@ -1,17 +1,16 @@
-//! A link that loses, damages, repeats and delays what passes through another.
+//! Injected faults, which lose, damage, repeat and delay what passes through a link.
 //!
-//! It sees only its own device's packets, and not those that the device passes on for other processes. Each fault
+//! They see only their own device's packets, and not those that the device passes on for other processes. Each
 //! but an outage acts in one direction, so a packet between two devices that both have it runs the risk once.
 
 use super::delay::{self, DelayQueue};
-use super::seam::{Filter, Form, Link, Outbound, Run, Sink, Sleeper, Writer};
+use super::seam::{Filter, Form, Link, Outbound, Run, Sink, Writer};
+use super::wrapped::Wrapper;
 use crate::counters::{Counters, DropReason};
-use crate::path::Path;
 use crate::port::MAX_FRAME_BYTES;
-use crate::port::shm::Cursors;
 use crate::time::{Instant, Nanos};
 use crate::trigger::Trigger;
-use crate::wire::{Qpn, Room};
+use crate::wire::Room;
 
 /// How long a reordered packet waits for others to pass it.
 const REORDER_LAG: Nanos = Nanos::micros(200);
@@ -45,7 +44,7 @@ impl PacketFault {
 
 /// What becomes of a packet that is to be sent.
 #[derive(Clone, Copy)]
-enum Departure {
+enum Fate {
     Intact,
     Corrupted,
     Dropped(DropReason),
@@ -57,7 +56,7 @@ pub struct PacketFaults {
     start: Instant,
     delayed: DelayQueue,
     /// The choice for a packet that the link had no room for, so that trying again draws no other.
-    next_departure: Option<Departure>,
+    next_fate: Option<Fate>,
     /// Where a packet that is dropped is written, since that is what checks its keys.
     scratch: Box<[u8]>,
     pub(crate) counters: Counters,
@@ -71,7 +70,7 @@ impl PacketFaults {
             triggers,
             start,
             delayed: DelayQueue::new(if holds { delay::CAPACITY } else { 0 }),
-            next_departure: None,
+            next_fate: None,
             scratch: vec![0; MAX_FRAME_BYTES].into(),
             counters: Counters::default(),
         }
@@ -92,15 +91,41 @@ impl PacketFaults {
         triggers.fold(false, |strikes, (_, trigger)| trigger.fires(at) | strikes)
     }
 
-    fn choose_departure(&mut self, at: Nanos) -> Departure {
+    fn choose_fate(&mut self, at: Nanos) -> Fate {
         if self.is_on(PacketFault::Outage, at) {
-            return Departure::Dropped(DropReason::InjectedOutage);
+            return Fate::Dropped(DropReason::InjectedOutage);
         }
-        self.next_departure.take().unwrap_or_else(|| match () {
-            () if self.strikes(PacketFault::SendLoss, at) => Departure::Dropped(DropReason::InjectedLoss),
-            () if self.strikes(PacketFault::Corruption, at) => Departure::Corrupted,
-            () => Departure::Intact,
+        self.next_fate.take().unwrap_or_else(|| match () {
+            () if self.strikes(PacketFault::SendLoss, at) => Fate::Dropped(DropReason::InjectedLoss),
+            () if self.strikes(PacketFault::Corruption, at) => Fate::Corrupted,
+            () => Fate::Intact,
         })
+    }
+
+    /// Sends a run of one packet, and returns whether that counts as sent.
+    fn send_packet(
+        &mut self,
+        link: &mut dyn Link,
+        run: &Outbound<'_>,
+        at: Nanos,
+        write: &mut Writer<'_>,
+    ) -> bool {
+        let fate = self.choose_fate(at);
+        let is_sent = match fate {
+            Fate::Intact => link.send(run, write) != 0,
+            Fate::Corrupted => {
+                let frame = Outbound { form: Form::Frame, ..*run };
+                link.send(&frame, &mut |index, room| write(index, room).then(|| room.spoil()).is_some()) != 0
+            }
+            Fate::Dropped(_) => write(0, &mut Room::bare(&mut self.scratch[..run.bytes])),
+        };
+        match (fate, is_sent) {
+            (Fate::Intact, true) | (Fate::Dropped(DropReason::InjectedOutage), false) => {}
+            (Fate::Corrupted, true) => self.counters.injected_corruptions += 1,
+            (Fate::Dropped(reason), true) => self.counters.drops.count(reason),
+            (_, false) => self.next_fate = Some(fate),
+        }
+        is_sent
     }
 
     /// How late a packet that has arrived is to be.
@@ -162,79 +187,27 @@ impl Sink for Arrivals<'_> {
     }
 }
 
-/// As under a capture, lent frames are copied, and lanes carry no spans. So a packet is what it is on a wire.
-pub(crate) struct Injector<'a> {
-    pub link: &'a mut dyn Link,
-    pub faults: &'a mut PacketFaults,
-}
-
-impl Injector<'_> {
-    /// Sends a run of one packet, and returns whether that counts as sent.
-    fn send_packet(&mut self, run: &Outbound<'_>, at: Nanos, write: &mut Writer<'_>) -> bool {
-        let departure = self.faults.choose_departure(at);
-        let is_sent = match departure {
-            Departure::Intact => self.link.send(run, write) != 0,
-            Departure::Corrupted => {
-                let frame = Outbound { form: Form::Frame, ..*run };
-                self.link.send(&frame, &mut |index, room| write(index, room).then(|| room.spoil()).is_some())
-                    != 0
-            }
-            Departure::Dropped(_) => write(0, &mut Room::bare(&mut self.faults.scratch[..run.bytes])),
-        };
-        match (departure, is_sent) {
-            (Departure::Intact, true) | (Departure::Dropped(DropReason::InjectedOutage), false) => {}
-            (Departure::Corrupted, true) => self.faults.counters.injected_corruptions += 1,
-            (Departure::Dropped(reason), true) => self.faults.counters.drops.count(reason),
-            (_, false) => self.faults.next_departure = Some(departure),
-        }
-        is_sent
-    }
-}
-
-impl Link for Injector<'_> {
-    fn send(&mut self, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
+impl Wrapper for PacketFaults {
+    fn send(&mut self, link: &mut dyn Link, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
         use PacketFault::{Corruption, Outage, SendLoss};
-        let at = Instant::now() - self.faults.start;
-        if ![SendLoss, Corruption, Outage].into_iter().any(|fault| self.faults.is_on(fault, at)) {
-            return self.link.send(run, write);
+        let at = Instant::now() - self.start;
+        if ![SendLoss, Corruption, Outage].into_iter().any(|fault| self.is_on(fault, at)) {
+            return link.send(run, write);
         }
         let packet = Outbound { packets: 1, ..*run };
-        let is_sent = |&index: &u32| self.send_packet(&packet, at, &mut |_, room| write(index, room));
+        let is_sent = |&index: &u32| self.send_packet(link, &packet, at, &mut |_, room| write(index, room));
         (0..run.packets).take_while(is_sent).count() as u32
     }
 
-    fn cursors(&self, path: &Path, to: Qpn) -> Option<Cursors> {
-        self.link.cursors(path, to)
-    }
-
-    fn has_trains(&self) -> bool {
-        self.link.has_trains()
-    }
-
-    fn flush(&mut self) -> bool {
-        self.link.flush()
-    }
-
-    fn is_holding(&self) -> bool {
-        self.link.is_holding()
-    }
-
-    fn receive(&mut self, sink: &mut dyn Sink, mut filter: Option<&mut Filter<'_>>) -> usize {
-        let released = self.faults.delayed.release(Instant::now(), sink);
+    fn receive(
+        &mut self,
+        link: &mut dyn Link,
+        sink: &mut dyn Sink,
+        mut filter: Option<&mut Filter<'_>>,
+    ) -> usize {
+        let released = self.delayed.release(Instant::now(), sink);
         // A filter of any kind has lanes ask for frames.
         let filter: &mut Filter<'_> = &mut |frame| filter.as_mut().is_none_or(|filter| filter(frame));
-        released + self.link.receive(&mut Arrivals { faults: self.faults, sink }, Some(filter))
-    }
-
-    fn watch(&mut self, sleeper: Option<&mut Sleeper<'_>>) -> bool {
-        self.link.watch(sleeper)
-    }
-
-    fn set_carrier(&mut self, has_carrier: bool) {
-        self.link.set_carrier(has_carrier);
-    }
-
-    fn counters(&mut self) -> Counters {
-        self.link.counters()
+        released + link.receive(&mut Arrivals { faults: self, sink }, Some(filter))
     }
 }

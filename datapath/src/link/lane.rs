@@ -128,7 +128,10 @@ impl Lane {
 
     /// Queues a copy of `frame`, and returns whether there was room.
     pub fn send_frame(&mut self, frame: Frame<'_>) -> bool {
-        self.reserve_frame(frame.len()).map(|room| frame.copy_to(room)).map(|()| self.commit()).is_some()
+        let Some(room) = self.reserve_frame(frame.len()) else { return false };
+        frame.copy_to(room);
+        self.commit();
+        true
     }
 
     /// As [`Link::send`](super::Link::send).

@@ -3,7 +3,6 @@
 //!
 //! A [`Link`] owns everything below the BTH, the ICRC included, and so works it out once for a run.
 
-mod capture;
 mod delay;
 mod ethernet;
 mod injector;
@@ -14,10 +13,10 @@ mod seam;
 mod tap;
 mod templates;
 pub mod udp;
+mod wrapped;
 
-pub(crate) use capture::Capture;
 pub use ethernet::{EthernetPort, Intake};
-pub(crate) use injector::{Arrivals, Injector};
+pub(crate) use injector::Arrivals;
 pub use injector::{PacketFault, PacketFaults};
 pub use lane::Lane;
 pub use nic::Nic;
@@ -26,3 +25,4 @@ pub use origin::{Origin, Sender, Span};
 pub use seam::{Filter, Form, Link, Outbound, Run, Sink, Sleeper, Welcome, Writer, copy_lent};
 pub use tap::{CapturedFrame, Tap};
 pub use templates::Templates;
+pub(crate) use wrapped::Wrapped;

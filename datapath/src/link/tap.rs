@@ -8,12 +8,15 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::SealFlags;
 
+use super::seam::{Filter, Form, Link, Outbound, Sink, Writer};
+use super::wrapped::Wrapper;
 use crate::port::shm::SharedMemory;
 use crate::port::{Frame, MAX_FRAME_BYTES};
 
@@ -23,7 +26,7 @@ const MAX_RING_FRAMES: usize = 65536;
 
 /// Which way a frame went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
+enum Direction {
     /// From the link, before any check.
     Received,
     /// To the link, or to another queue pair on this host.
@@ -117,7 +120,7 @@ impl Tap {
     }
 
     #[cold]
-    pub(super) fn record(&self, direction: Direction, frame: Frame<'_>) {
+    fn record(&self, direction: Direction, frame: Frame<'_>) {
         let Counts { begun, taken, missed } = self.counts();
         // A `number` that the reader has passed is stale, and the exchange fails and tries again.
         let has_room = |number: u64| number < taken.load(Acquire).saturating_add(self.slots);
@@ -166,6 +169,27 @@ impl Tap {
     /// How many frames found the ring full.
     pub fn missed_frames(&self) -> u64 {
         self.counts().missed.load(Relaxed)
+    }
+}
+
+impl Wrapper for Arc<Tap> {
+    fn send(&mut self, link: &mut dyn Link, run: &Outbound<'_>, write: &mut Writer<'_>) -> u32 {
+        link.send(&Outbound { form: Form::Frame, ..*run }, &mut |index, room| {
+            write(index, room).then(|| self.record(Direction::Sent, room.frame())).is_some()
+        })
+    }
+
+    fn receive(
+        &mut self,
+        link: &mut dyn Link,
+        sink: &mut dyn Sink,
+        mut filter: Option<&mut Filter<'_>>,
+    ) -> usize {
+        let record: &mut Filter<'_> = &mut |frame| {
+            self.record(Direction::Received, frame);
+            filter.as_mut().is_none_or(|filter| filter(frame))
+        };
+        link.receive(sink, Some(record))
     }
 }
 

@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 use super::socket::Arrival;
 use super::table::{Holder, Table};
 use crate::counters::{DropReason, Drops};
-use crate::link::ethernet::{BATCH_FRAMES, RUN_BYTES};
+use crate::link::ethernet::{BATCH_FRAMES, run_packets};
 use crate::link::{Origin, Run, Sink};
 use crate::port::{Frame, MAX_FRAME_BYTES, MIN_HEAD_BYTES, PortDrops};
 use crate::wire::{Addressing, Bth, Envelope, Framing, ICRC_BYTES, OpenedFrame, Preamble, Template, Vlan};
@@ -114,7 +114,7 @@ impl Splitter {
         let (first, mut packets) =
             (&memory[left.start - bytes..left.start], ArrayVec::<_, BATCH_FRAMES>::new());
         packets.push(Frame::from(&first[..bytes - ICRC_BYTES]));
-        let most = if opened.leads_a_run() { BATCH_FRAMES.min(RUN_BYTES.div_ceil(bytes)) } else { 1 };
+        let most = if opened.leads_a_run() { run_packets(bytes) } else { 1 };
         let preamble = Preamble::new(template, opened.network.framing, 0);
         while packets.len() < most
             && let Some(next) = memory[left.clone()].get(..bytes)

@@ -5,7 +5,7 @@ use std::net::{IpAddr, UdpSocket};
 use xroce_lab::{Bridge, Host, Wire, eventually, require, veth_pair};
 
 use super::*;
-use crate::port::MAX_FRAME_BYTES;
+use crate::port::{Frame, MAX_FRAME_BYTES, Port, PortDrops};
 use crate::wire::{
     Addressing, Envelope, Framing, Gid, Header, Opcode, Packet, Psn, Qpn, ROCE_UDP_PORT, code,
 };
