@@ -5,7 +5,7 @@
 //! lets go, and only if the application had not locked it first.
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -13,6 +13,7 @@ use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
 use std::{io, ptr};
 
+use rangemap::RangeMap;
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, mlock, msync, munlock};
 use rustix::process::{Resource, getrlimit};
@@ -26,7 +27,7 @@ const STACK_BYTES: usize = 256 << 10;
 const STATIC_BYTES: usize = 1 << 20;
 
 /// Only touched while forks are postponed, so a child finds it unlocked.
-static LEDGER: Mutex<Ledger> = Mutex::new(Ledger(BTreeMap::new()));
+static LEDGER: Mutex<Ledger> = Mutex::new(Ledger(RangeMap::new()));
 
 /// Why memory could not be locked.
 #[derive(Debug, thiserror::Error)]
@@ -42,56 +43,42 @@ pub enum LockError {
     System { needed_kib: usize, cause: io::Error },
 }
 
-/// Pages that have the same holders.
-#[derive(Clone, Copy)]
-struct Run {
-    end: usize,
-    holders: usize,
-    /// Whether the application had locked any of them.
-    foreign: bool,
+/// What the ledger says of a page.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Held {
+    locks: usize,
+    /// Whether the application had locked it, or another of the pages that were first held with it.
+    by_application: bool,
 }
 
-/// Disjoint runs, by where they start.
-struct Ledger(BTreeMap<usize, Run>);
+struct Ledger(RangeMap<usize, Held>);
 
 impl Ledger {
-    /// Makes sure that no run straddles either end of `pages`.
-    fn cut(&mut self, pages: &Range<usize>) {
-        for at in [pages.start, pages.end] {
-            if let Some((_, run)) = self.0.range_mut(..at).next_back().filter(|(_, run)| run.end > at) {
-                let rest = *run;
-                run.end = at;
-                self.0.insert(at, rest);
-            }
-        }
+    /// The entries that cover any of `pages`, cut down to those.
+    fn within(&self, pages: &Range<usize>) -> Vec<(Range<usize>, Held)> {
+        let cut = |entry: &Range<usize>| entry.start.max(pages.start)..entry.end.min(pages.end);
+        self.0.overlapping(pages).map(|(entry, &held)| (cut(entry), held)).collect()
     }
 
     fn hold(&mut self, pages: &Range<usize>) {
-        self.cut(pages);
-        let mut at = pages.start;
-        while at < pages.end {
-            let end = self.0.range(at..pages.end).next().map_or(pages.end, |(&start, _)| start);
-            let run =
-                self.0.entry(at).or_insert_with(|| Run { end, holders: 0, foreign: is_locked(at..end) });
-            run.holders += 1;
-            at = run.end;
+        let fresh =
+            self.0.gaps(pages).map(|gap| (gap.clone(), Held { locks: 0, by_application: is_locked(gap) }));
+        for (part, held) in fresh.chain(self.within(pages)).collect::<Vec<_>>() {
+            self.0.insert(part, Held { locks: held.locks + 1, ..held });
         }
     }
 
     fn release(&mut self, pages: &Range<usize>) {
-        let mut at = pages.start;
-        while at < pages.end {
-            let run = self.0.get_mut(&at).expect("runs cover whatever is held, and are never joined");
-            run.holders -= 1;
-            let Run { end, holders, foreign } = *run;
-            if holders == 0 {
-                self.0.remove(&at);
+        for (part, held) in self.within(pages) {
+            if held.locks > 1 {
+                self.0.insert(part, Held { locks: held.locks - 1, ..held });
+                continue;
             }
-            if holders == 0 && !foreign {
+            if !held.by_application {
                 // SAFETY: unlocking changes no byte. It fails only where nothing is mapped any more.
-                let _ = unsafe { munlock(ptr::without_provenance_mut(at), end - at) };
+                let _ = unsafe { munlock(ptr::without_provenance_mut(part.start), part.len()) };
             }
-            at = end;
+            self.0.remove(part);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! An adapter pins pages, and xroce keeps addresses. So whoever sees that an address is about to be
 //! unmapped *withdraws* its pages, [waits out](super::wait_out_copies) the running copies, lets the call
 //! happen, and *settles* whether they went. An access fails from the first of these steps on. None of
-//! them allocates or takes a lock.
+//! them allocates or takes a lock, which is why the pages are a table of atomics and no map of ranges.
 
 use std::ops::Range;
 use std::sync::OnceLock;

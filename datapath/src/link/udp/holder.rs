@@ -2,17 +2,16 @@
 
 use std::fs;
 
-/// The user and the inode of each socket that has `port` in this thread's network namespace.
-fn sockets(port: u16) -> Vec<(u32, u64)> {
-    let tables = ["udp", "udp6"].map(|name| fs::read_to_string(format!("/proc/thread-self/net/{name}")));
-    let (rows, suffix) = (tables.iter().flatten().flat_map(|table| table.lines()), format!(":{port:04X}"));
-    let socket = |row: &str| match row.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, local, _, _, _, _, _, user, _, inode, ..] if local.ends_with(&suffix) => {
-            user.parse().ok().zip(inode.parse().ok())
-        }
-        _ => None,
-    };
-    rows.filter_map(socket).collect()
+use procfs::net::{UdpNetEntries, UdpNetEntry};
+use procfs::process::{FDTarget, Process, all_processes};
+use procfs::{FromReadSI, current_system_info};
+
+/// The sockets that have `port` in this thread's network namespace, which may not be the process's.
+fn sockets(port: u16) -> Vec<UdpNetEntry> {
+    let table =
+        |name| UdpNetEntries::from_file(format!("/proc/thread-self/net/{name}"), current_system_info());
+    let all = ["udp", "udp6"].into_iter().flat_map(table).flat_map(|UdpNetEntries(sockets)| sockets);
+    all.filter(|socket| socket.local_address.port() == port).collect()
 }
 
 /// Whether any socket has `port`.
@@ -22,14 +21,15 @@ pub fn is_port_bound(port: u16) -> bool {
 
 pub(super) fn is_only_ours(port: u16) -> bool {
     let (sockets, us) = (sockets(port), rustix::process::geteuid().as_raw());
-    !sockets.is_empty() && sockets.iter().all(|&(user, _)| user == us)
+    !sockets.is_empty() && sockets.iter().all(|socket| socket.uid == us)
 }
 
-/// Who has `port`, in words that fit a message, and another user for choice. `None` if nobody is seen to.
+/// Who has `port`, in words that fit a message, preferring another user to this one. `None` if nobody is seen to.
 pub fn port_holder(port: u16) -> Option<String> {
     let us = rustix::process::geteuid().as_raw();
-    let (user, inode) = sockets(port).into_iter().min_by_key(|&(user, _)| user == us)?;
-    Some(match process_with(&format!("socket:[{inode}]")) {
+    let UdpNetEntry { uid: user, inode, .. } =
+        sockets(port).into_iter().min_by_key(|socket| socket.uid == us)?;
+    Some(match process_with(inode) {
         Some(process) => process,
         None if user != 0 => format!("a process of user {user}"),
         None if fs::exists("/sys/module/rdma_rxe").unwrap_or(false) => {
@@ -40,14 +40,11 @@ pub fn port_holder(port: u16) -> Option<String> {
 }
 
 /// Only root sees the descriptors of other users.
-fn process_with(file: &str) -> Option<String> {
-    let entries =
-        |directory| fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-    let process = entries("/proc".into()).find(|process| {
-        !process.is_symlink()
-            && entries(process.join("fd"))
-                .any(|link| fs::read_link(link).is_ok_and(|it| it.as_os_str() == file))
-    })?;
-    let command = fs::read(process.join("comm")).ok()?;
-    Some(format!("{}[{}]", command.trim_ascii_end().escape_ascii(), process.file_name()?.display()))
+fn process_with(socket_inode: u64) -> Option<String> {
+    let has_socket = |process: &Process| {
+        let mut files = process.fd().into_iter().flatten().flatten();
+        files.any(|file| matches!(file.target, FDTarget::Socket(inode) if inode == socket_inode))
+    };
+    let process = all_processes().ok()?.flatten().find(has_socket)?;
+    Some(format!("{}[{}]", process.stat().ok()?.comm.as_bytes().escape_ascii(), process.pid))
 }

@@ -2,12 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
+use procfs::FromBufRead;
+use procfs::process::MemoryMaps;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
@@ -173,22 +174,21 @@ impl Socket {
     /// A mapped ring keeps its socket bound just as a descriptor does. libxdp does not say where it
     /// put them, so they are looked up by the socket's inode.
     pub(super) fn keep_rings_from_children<'a>(sockets: impl Iterator<Item = &'a Self>) -> io::Result<()> {
+        let is_of_socket = |line: &&str| !line.contains('/') && line.contains("socket:[");
+        // procfs gives up at a file name that is not UTF-8, so it is shown only the sockets.
         let maps = fs::read("/proc/thread-self/maps")?;
-        let (maps, mut by_name) = (String::from_utf8_lossy(&maps), HashMap::<_, Vec<_>>::new());
-        maps.lines().for_each(|line| by_name.entry(line.rsplit(' ').next()).or_default().push(line));
+        let lines: String =
+            String::from_utf8_lossy(&maps).split_inclusive('\n').filter(is_of_socket).collect();
+        let maps = MemoryMaps::from_buf_read(lines.as_bytes()).map_err(io::Error::other)?;
         for socket in sockets {
-            let name = format!("socket:[{}]", rustix::fs::fstat(socket.as_fd())?.st_ino);
-            let rings = by_name.get(&Some(&*name)).map_or(&[][..], Vec::as_slice);
+            let inode = rustix::fs::fstat(socket.as_fd())?.st_ino;
+            let rings: Vec<_> = maps.iter().filter(|map| map.inode == inode).map(|map| map.address).collect();
             if rings.len() < 4 {
                 return Err(io::ErrorKind::NotFound.into());
             }
-            for line in rings {
-                let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16));
-                let (Some(Ok(start)), Some(Ok(end))) = (bounds.next(), bounds.next()) else {
-                    return Err(io::ErrorKind::InvalidData.into());
-                };
+            for (start, end) in rings {
                 // SAFETY: the range is one of this socket's rings, which a child never drops.
-                unsafe { fork::exclude_mapping(start, end - start) }?;
+                unsafe { fork::exclude_mapping(start as usize, (end - start) as usize) }?;
             }
         }
         Ok(())

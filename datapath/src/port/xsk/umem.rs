@@ -2,13 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::io;
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
+use procfs::{Current, Meminfo};
 use xsk_rs::FrameDesc;
 use xsk_rs::config::{FrameSize, QueueSize, UmemConfig};
 
@@ -92,10 +93,7 @@ pub(super) fn ring_size(slots: u32) -> QueueSize {
 }
 
 fn huge_page_bytes() -> Option<usize> {
-    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
-    let size = meminfo.lines().find_map(|line| line.strip_prefix("Hugepagesize:"))?;
-    let kib: usize = size.split_whitespace().next()?.parse().ok()?;
-    (kib > 0).then_some(kib * 1024)
+    Meminfo::current().ok()?.hugepagesize.filter(|&bytes| bytes != 0).map(|bytes| bytes as usize)
 }
 
 /// Has the calling thread prefer the memory of `node` from now on.
