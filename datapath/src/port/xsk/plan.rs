@@ -111,16 +111,21 @@ impl Plan {
         let (demand, budget_bytes) = (self.demand(zero_copy), self.budget_bytes(zero_copy));
         let layout = demand.fit(budget_bytes);
         let bytes = layout.map_or(demand.least_bytes(), |layout| demand.bytes(layout));
-        match (layout, self.lockable_bytes) {
-            (None, _) if self.config.memory_budget_bytes.is_some() => {
-                let [budget_bytes, queues, bytes] =
-                    [budget_bytes, demand.queues, bytes].map(|it| it * self.config.interfaces);
-                Err(XskError::BudgetTooSmall { budget_bytes, queues, needed_mib: bytes.div_ceil(1 << 20) })
-            }
-            (Some(layout), limit) if limit.is_none_or(|limit| bytes + self.pool_bytes() <= limit) => {
-                Ok(layout)
-            }
-            _ => Err(self.over_limit(bytes)),
+        self.check_budget(bytes)?;
+        let is_lockable = self.lockable_bytes.is_none_or(|limit| bytes + self.pool_bytes() <= limit);
+        layout.filter(|_| is_lockable).ok_or_else(|| self.over_limit(bytes))
+    }
+
+    /// Refuses frames of so many bytes, if a budget was given and this interface's share of it is less.
+    pub fn check_budget(&self, bytes: usize) -> Result<(), XskError> {
+        let [queues, needed_bytes] = [self.queues.len(), bytes].map(|it| it * self.config.interfaces);
+        match self.config.memory_budget_bytes {
+            Some(budget_bytes) if budget_bytes < needed_bytes => Err(XskError::BudgetTooSmall {
+                budget_bytes,
+                queues,
+                needed_mib: needed_bytes.div_ceil(1 << 20),
+            }),
+            _ => Ok(()),
         }
     }
 
@@ -189,4 +194,21 @@ pub fn check_capabilities() -> Result<(), XskError> {
         .map(|(name, _)| *name)
         .collect();
     if missing.is_empty() { Ok(()) } else { Err(XskError::MissingCapability { missing: missing.join(", ") }) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn interfaces_that_share_a_budget_each_keep_to_their_part() {
+        let config = XskConfig { memory_budget_bytes: Some(8 << 20), interfaces: 2, ..XskConfig::default() };
+        let plan = Plan::new(&Netdev { name: "lo".into(), ifindex: 1, mtu: 1500 }, &config).unwrap();
+        assert!(plan.check_budget(4 << 20).is_ok());
+        let refusal = plan.check_budget(5 << 20);
+        assert!(
+            matches!(refusal, Err(XskError::BudgetTooSmall { queues: 2, needed_mib: 10, .. })),
+            "{refusal:?}"
+        );
+    }
 }

@@ -65,11 +65,7 @@ impl Queues {
 
     /// Binds those that a newer plan has besides, each as large as the others.
     pub fn grow(&mut self, plan: &Plan, program: &mut Program) -> Result<Vec<XskPort>, XskError> {
-        let bytes = plan.demand(false).bytes(self.layout);
-        if let Some(budget_bytes) = plan.config.memory_budget_bytes.filter(|&budget| budget < bytes) {
-            let (queues, needed_mib) = (plan.queues.len(), bytes.div_ceil(1 << 20));
-            return Err(XskError::BudgetTooSmall { budget_bytes, queues, needed_mib });
-        }
+        plan.check_budget(plan.demand(false).bytes(self.layout))?;
         let before = (self.bound.len(), self.locked_bytes, self.bells.len());
         let ports =
             self.bind_rest(plan, program).and_then(|ports| keep_from_children(plan, &ports).map(|()| ports));
