@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::congestion::{Notifier, Pacer};
-use super::{Context, Settings, State};
+use super::{Context, RunOutcome, Settings, State};
 use crate::counters::QueuePairCounters;
 use crate::link::{Form, Link, Outbound};
 use crate::memory::{AccessError, Accessor};
 use crate::path::Path;
-use crate::port::{Frame, FrameMut};
+use crate::port::{Frame, FrameMut, Handover};
 use crate::queue::{Cause, Event, Fault, Notice, Observer};
 use crate::wire::{Gid, Header, Icrc, Opcode, Psn, Room, Service};
 
@@ -78,8 +78,7 @@ impl Endpoint {
         }
     }
 
-    /// Sends the peer packets with so much payload each, as far as `write` makes them. Returns how many left,
-    /// and whether it was `write` that stopped.
+    /// Sends the peer packets with so much payload each, as far as `write` makes them.
     #[inline]
     pub fn send_run(
         &self,
@@ -88,7 +87,7 @@ impl Endpoint {
         packets: u32,
         payload_bytes: usize,
         write: impl Fn(u32, &mut Room<'_>) -> Option<()>,
-    ) -> (u32, bool) {
+    ) -> RunOutcome {
         let (path, bytes, mut was_refused) = (self.path(), opcode.packet_bytes(payload_bytes), false);
         let (run, refusal) = (
             Outbound {
@@ -104,7 +103,7 @@ impl Endpoint {
         );
         let sent = link
             .send(&run, &mut move |index, room| write(index, room).ok_or_else(|| *refusal = true).is_ok());
-        (sent, was_refused)
+        RunOutcome { sent, was_refused }
     }
 
     /// Counts packets that have left, with this much payload in all.
@@ -130,7 +129,7 @@ impl Endpoint {
     }
 }
 
-/// Sends one packet whose payload `fill` provides. Returns whether the link had room.
+/// Sends one packet whose payload `fill` provides.
 #[inline]
 pub(super) fn emit(
     link: &mut dyn Link,
@@ -138,10 +137,10 @@ pub(super) fn emit(
     header: &Header,
     payload_bytes: usize,
     fill: impl Fn(FrameMut<'_>, Option<&mut Icrc>) -> Result<(), AccessError>,
-) -> Result<bool, AccessError> {
+) -> Result<Handover, AccessError> {
     let mut outcome = Ok(());
     let sent = link.send(&Outbound { form, ..Outbound::one(path, header, payload_bytes) }, &mut |_, room| {
         room.write(header, payload_bytes, &fill).map_err(|error| outcome = Err(error)).is_ok()
     });
-    outcome.map(|()| sent != 0)
+    outcome.map(|()| Handover::of_copy(sent != 0))
 }

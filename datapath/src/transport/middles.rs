@@ -1,5 +1,6 @@
 //! The middle packets of a long message, which are a BTH and a full MTU whatever the operation.
 
+use super::RunOutcome;
 use super::endpoint::Endpoint;
 use crate::link::Link;
 use crate::memory::OpenRegion;
@@ -18,9 +19,8 @@ pub(super) struct Middles<'a> {
 }
 
 impl Middles<'_> {
-    /// Returns how many left, and whether the next one's memory was refused.
     #[inline]
-    pub fn send(self, endpoint: &Endpoint, link: &mut dyn Link) -> (u32, bool) {
+    pub fn send(self, endpoint: &Endpoint, link: &mut dyn Link) -> RunOutcome {
         let Self { kind, region, address, sequence, packets, ack_requests } = self;
         let opcode = Opcode::new(endpoint.service, kind, Position::Middle, Trailer::None);
         let (mtu, bytes) = (endpoint.settings.mtu, endpoint.settings.mtu.bytes() as usize);

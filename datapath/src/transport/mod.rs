@@ -23,6 +23,6 @@ pub use context::{Context, PathState};
 pub use queue_pair::{Effect, Parts, QueuePair};
 pub use reorder::ReorderBuffer;
 pub use settings::{Settings, SharedState, State};
-use turn::Turn;
 pub use turn::{Backlog, Wait};
+use turn::{RunOutcome, Turn};
 pub use window::{LONE_TURN_PACKETS, Standing, TURN_PACKETS, Window};

@@ -9,7 +9,7 @@ use super::endpoint::{Endpoint, emit};
 use crate::link::{Form, Link, Span, Welcome};
 use crate::memory::{AccessError, MAX_PULL_BYTES, Offer, Pull, Source, Uncut};
 use crate::port::shm::MAX_SPAN_BYTES;
-use crate::port::{Frame, FrameMut};
+use crate::port::{Frame, FrameMut, Handover};
 use crate::time::{Instant, Nanos};
 use crate::transport::window::MAX_FLIGHT_PACKETS;
 use crate::wire::{Header, Icrc, Kind, Mtu, Service, block_of, copy_summing};
@@ -73,7 +73,7 @@ pub(super) struct Plan {
 impl Plan {
     pub const ONE_PACKET: Self = Self { packets: 1, offer: None };
 
-    /// Sends it, with a payload of `bytes` that `fill` provides unless it is offered. Returns whether there was room.
+    /// Sends it, with a payload of `bytes` that `fill` provides unless it is offered.
     #[inline]
     pub fn emit(
         &self,
@@ -81,7 +81,7 @@ impl Plan {
         header: &Header,
         bytes: usize,
         fill: impl Fn(FrameMut<'_>, Option<&mut Icrc>) -> Result<(), AccessError>,
-    ) -> Result<bool, AccessError> {
+    ) -> Result<Handover, AccessError> {
         let (path, mtu) = (endpoint.path(), endpoint.settings.mtu);
         let Some(offer) = &self.offer else {
             let form = if self.packets == 1 { Form::Packet } else { Form::Span(mtu) };

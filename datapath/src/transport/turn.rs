@@ -32,15 +32,22 @@ pub(super) struct Turn {
     pub then: Option<Backlog>,
 }
 
+/// How far a run got on its link.
+#[derive(Clone, Copy)]
+pub(super) struct RunOutcome {
+    pub sent: u32,
+    /// Whether the next packet's memory was refused. If not, a run that ends early has filled the link.
+    pub was_refused: bool,
+}
+
 impl Turn {
     pub const fn sent(sent: u32) -> Self {
         Self { sent, then: None }
     }
 
-    /// For a run of `packets`, given how many left and whether the next one's memory was refused. `None` leaves
-    /// that packet to the general path, which tells why.
+    /// For a run of `packets`. `None` if the very first was refused, which leaves it to the general path to tell why.
     #[inline]
-    pub fn of_run(packets: u32, (sent, was_refused): (u32, bool)) -> Option<Self> {
+    pub fn of_run(packets: u32, RunOutcome { sent, was_refused }: RunOutcome) -> Option<Self> {
         let then = (sent < packets && !was_refused).then_some(Backlog::Soon);
         (sent != 0 || !was_refused).then_some(Self { sent, then })
     }

@@ -2,19 +2,32 @@
 
 use std::sync::Arc;
 
-use super::probes::Probe;
+use super::gaps::Probe;
 use super::{Requester, SendFailure};
 use crate::counters::DropReason;
 use crate::memory::{AccessError, Source};
 use crate::port::Frame;
-use crate::queue::{Cause, Completion, Flags, Overrun, Payload, Status};
+use crate::queue::{Cause, Completion, Fault, Flags, Overrun, Payload, Status};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::settings::rnr_delay;
 use crate::transport::{Context, PathState, span};
-use crate::wire::{Header, Kind, Nak, Service, Syndrome};
+use crate::wire::{Header, Kind, Nak, Psn, Service, Syndrome};
+
+/// What became of a response that failed no request.
+pub(in crate::transport) enum Response {
+    Taken,
+    Dropped(DropReason),
+}
+
+/// What became of the payload of the response that was next.
+#[derive(PartialEq, Eq)]
+pub(super) enum Placement {
+    Placed,
+    /// It was offered, and could not be read from the peer's memory.
+    NotPulled,
+}
 
 impl Requester {
-    /// Returns why the packet was dropped, if it was.
     #[inline]
     pub fn handle_response(
         &mut self,
@@ -23,19 +36,19 @@ impl Requester {
         path: &mut PathState,
         header: &Header,
         payload: impl Source,
-    ) -> Result<Option<DropReason>, SendFailure> {
+    ) -> Result<Response, SendFailure> {
         let ahead = header.psn.ahead_of(self.acknowledged);
         if ahead != 0 && header.opcode.kind == Kind::ReadResponse {
             self.recovery.note_other_response(cx.now, &endpoint.settings, &path.rtt);
         }
         let Some(sequence) = u64::try_from(ahead).ok().map(|ahead| self.acknowledged + ahead) else {
-            return Ok(Some(DropReason::Stale));
+            return Ok(Response::Dropped(DropReason::Stale));
         };
         let is_ack = header.opcode.kind == Kind::Acknowledge;
         // A sequence NAK names the packet that is expected, which may be one not yet sent.
         let names_next = is_ack && header.aeth.syndrome == Syndrome::Nak(Nak::Sequence);
         if sequence >= self.sent + u64::from(names_next) || self.acknowledged == self.sent {
-            return Ok(Some(DropReason::Stale));
+            return Ok(Response::Dropped(DropReason::Stale));
         }
 
         let (asked, syndrome) = (self.acknowledged..self.next, header.aeth.syndrome);
@@ -44,9 +57,9 @@ impl Requester {
         // Any response vouches for the packets before it, and an ACK for its own too (IBA 9.7.5.1).
         let through = sequence + u64::from(is_ack && syndrome == Syndrome::Ack);
         let reached = self.acknowledge(endpoint, through)?;
-        let mut dropped = None;
-        if reached && has_data && !self.place(endpoint, cx, header, payload)? {
-            dropped = Some(DropReason::NotPulled);
+        let mut response = Response::Taken;
+        if reached && has_data && self.place(endpoint, cx, header, payload)? == Placement::NotPulled {
+            response = Response::Dropped(DropReason::NotPulled);
             self.gaps.answered_until = self.gaps.answered_until.max(sequence + 1);
         }
         if self.acknowledged != asked.start {
@@ -66,7 +79,7 @@ impl Requester {
                 path.rtt.smoothed(),
                 (self.acknowledged - asked.start) as u32,
             ),
-            Syndrome::Ack if has_data => dropped = self.keep(cx, sequence, header, payload.packet()).err(),
+            Syndrome::Ack if has_data => response = self.keep(cx, sequence, header, payload.packet()),
             Syndrome::Nak(Nak::Sequence) => {
                 cx.counters.received_naks += 1;
                 self.gaps.nak_sequence = Some(sequence);
@@ -77,7 +90,7 @@ impl Requester {
             }
             Syndrome::ReceiverNotReady(timer) if reached => self.wait_for_receiver(endpoint, cx, timer)?,
             Syndrome::Ack | Syndrome::ReceiverNotReady(_) => {}
-            Syndrome::Reserved => dropped = Some(DropReason::Invalid),
+            Syndrome::Reserved => response = Response::Dropped(DropReason::Invalid),
         }
         // A READ or atomic before this packet went unanswered: an implied NAK (IBA 9.7.6.1.2).
         if !reached && through > self.gaps.answered_until {
@@ -96,7 +109,7 @@ impl Requester {
         if is_missing {
             self.go_back(cx, path);
         }
-        Ok(dropped)
+        Ok(response)
     }
 
     /// The packets from `before` to `acknowledged` have just been answered. If that ends a silence,
@@ -116,6 +129,19 @@ impl Requester {
             // Chance seldom takes the resend too.
             path.window.note_loss(self.epoch, before, silences == 1 && path.rtt.is_short());
         }
+    }
+
+    /// Puts a response that came behind a gap in the reorder buffer.
+    #[cold]
+    fn keep(&self, cx: &mut Context, sequence: u64, header: &Header, payload: Option<Frame<'_>>) -> Response {
+        let place = self.gaps.place(sequence);
+        if cx.reorder.find(place).is_some()
+            || !payload.is_some_and(|payload| cx.reorder.store(place, header, payload))
+        {
+            return Response::Dropped(DropReason::OutOfSequence);
+        }
+        cx.counters.kept_packets += 1;
+        Response::Taken
     }
 
     #[cold]
@@ -160,7 +186,7 @@ impl Requester {
         Ok(reached)
     }
 
-    /// Puts the response to packet `acknowledged` where its request says. Returns `false` if it could not be pulled.
+    /// Puts the response to packet `acknowledged` where its request says.
     #[inline]
     pub(super) fn place(
         &mut self,
@@ -168,7 +194,7 @@ impl Requester {
         cx: &Context,
         header: &Header,
         payload: impl Source,
-    ) -> Result<bool, SendFailure> {
+    ) -> Result<Placement, SendFailure> {
         let mismatch = || self.failure(Status::BadResponse, Cause::BadResponse);
         let (wqe, spare) = self.queue.get(self.oldest.index).ok_or_else(mismatch)?;
         let (mtu, index) = (endpoint.settings.mtu, (self.acknowledged - self.oldest.first) as u32);
@@ -191,14 +217,14 @@ impl Requester {
         };
         match placed {
             Ok(()) => {}
-            Err(AccessError::NotPulled) => return Ok(false),
+            Err(AccessError::NotPulled) => return Ok(Placement::NotPulled),
             Err(error) => return Err(self.failure(Status::LocalProtection, Cause::Local(error))),
         }
         let is_whole = index + packets == wqe.packets;
         let cuts = (self.acknowledged..end).filter(|&sequence| self.cuts.remove(sequence)).count();
         (self.reads, self.acknowledged) = (self.reads.saturating_sub(cuts as u8 + u8::from(is_whole)), end);
         self.retire(endpoint)?;
-        Ok(true)
+        Ok(Placement::Placed)
     }
 
     /// Completes the requests whose packets are all acknowledged.
@@ -233,6 +259,44 @@ impl Requester {
             self.rewind();
         }
         Ok(())
+    }
+
+    /// Completes the request that holds packet `sequence` with `status`, and flushes those before.
+    pub fn fail(&mut self, endpoint: &Endpoint, sequence: u64, status: Status, fault: &Arc<Fault>) {
+        let _ = self.complete_lingering(endpoint);
+        // Success would promise that their frames are back.
+        while self.is_lingering() {
+            self.abandon_oldest(endpoint, Status::Flushed, Some(Arc::clone(fault)));
+        }
+        while let Some((wqe, _)) = self.queue.get(self.oldest.index) {
+            self.oldest = self.oldest.after(wqe.packets);
+            let culprit = sequence == 0 || sequence < self.oldest.first;
+            self.abandon_oldest(
+                endpoint,
+                if culprit { status } else { Status::Flushed },
+                Some(Arc::clone(fault)),
+            );
+            if culprit {
+                break;
+            }
+        }
+    }
+
+    /// Completes every request as flushed.
+    pub fn flush(&mut self, endpoint: &Endpoint, fault: &Option<Arc<Fault>>) {
+        for _ in 0..self.queue.refresh() {
+            self.abandon_oldest(endpoint, Status::Flushed, fault.clone());
+        }
+        self.start(Psn::of(self.sent));
+    }
+
+    fn abandon_oldest(&mut self, endpoint: &Endpoint, status: Status, fault: Option<Arc<Fault>>) {
+        let Some((wqe, _)) = self.queue.get(self.queue.tail()) else { return };
+        self.stamp.recall();
+        let completion = Completion::failure(wqe.id, wqe.kind, endpoint.identity.queue_pair, status, fault);
+        self.queue.discard_oldest();
+        // An overrun has raised its own event, and this queue pair is failing already.
+        let _ = self.completions.push_send(self.queue.tail(), || completion);
     }
 }
 

@@ -13,46 +13,46 @@
 //! - The response to a READ or atomic that had not arrived shows nothing. Only if the very next request
 //!   needs a probe too is the responder taken to have kept none.
 
+use std::sync::Arc;
+
+use super::gaps::Probe;
+use super::recovery::Expiry;
 use super::{Requester, SendFailure};
-use crate::counters::DropReason;
-use crate::port::Frame;
+use crate::link::Link;
+use crate::queue::{Cause, Status};
 use crate::transport::endpoint::Endpoint;
-use crate::transport::reorder::{Connection, Place};
 use crate::transport::{Context, PathState};
-use crate::wire::Header;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Probe {
-    /// The first after a loss. It goes ahead of other queue pairs, while what followed is still kept.
-    Urgent,
-    /// Any other. Those of stalled connections go on and on, so they wait their turn.
-    Patient,
-}
-
-/// What is known of the packets beyond `acknowledged`.
-#[derive(Default)]
-pub(super) struct Gaps {
-    connection: Connection,
-    /// The responder has answered every request before this packet.
-    pub answered_until: u64,
-    /// The request that a sequence NAK said is missing.
-    pub nak_sequence: Option<u64>,
-    /// The end of the last probe after which the rest was taken to be on its way.
-    resumed_from: Option<u64>,
-    /// The end of those that a silence had written off, and that then proved to be slow. They stay out of
-    /// the window, which has given their room to others.
-    pub lapsed_until: u64,
-    /// The packets at the end of those sent that asked for no ACK.
-    unrequested: u32,
-}
-
-impl Gaps {
-    pub fn place(&self, sequence: u64) -> Place {
-        Place { connection: self.connection, sequence }
-    }
-}
 
 impl Requester {
+    pub fn handle_timeout(
+        &mut self,
+        endpoint: &Endpoint,
+        cx: &mut Context,
+        link: &dyn Link,
+        path: &mut PathState,
+    ) -> Result<(), SendFailure> {
+        let settings = &endpoint.settings;
+        self.recovery.wait_for_reader(cx.now, || link.cursors(settings.path.as_ref()?, settings.peer));
+        match self.recovery.expire(cx.now, &endpoint.settings, &mut path.rtt) {
+            Expiry::None => return Ok(()),
+            Expiry::Early => cx.counters.early_retransmissions += 1,
+            Expiry::Timeout => {
+                cx.counters.timeouts += 1;
+                endpoint.path().next_hop.suspect();
+            }
+            Expiry::Exhausted => {
+                cx.counters.timeouts += 1;
+                let (peer, path) = (endpoint.settings.peer, Arc::clone(endpoint.path()));
+                let (attempts, heard) = (endpoint.settings.retry_count + 1, endpoint.heard);
+                return Err(
+                    self.failure(Status::RetryExceeded, Cause::NoAnswer { peer, path, attempts, heard })
+                );
+            }
+        }
+        self.start_probing(if self.recovery.silences() == 1 { Probe::Urgent } else { Probe::Patient });
+        Ok(())
+    }
+
     pub(super) fn start_probing(&mut self, probe: Probe) {
         if self.next == self.sent {
             self.gaps.unrequested = self.unrequested;
@@ -77,24 +77,6 @@ impl Requester {
             self.start_probing(Probe::Urgent);
             self.recovery.note_reported_loss();
         }
-    }
-
-    #[cold]
-    pub(super) fn keep(
-        &self,
-        cx: &mut Context,
-        sequence: u64,
-        header: &Header,
-        payload: Option<Frame<'_>>,
-    ) -> Result<(), DropReason> {
-        let place = self.gaps.place(sequence);
-        if cx.reorder.find(place).is_some()
-            || !payload.is_some_and(|payload| cx.reorder.store(place, header, payload))
-        {
-            return Err(DropReason::OutOfSequence);
-        }
-        cx.counters.kept_packets += 1;
-        Ok(())
     }
 
     /// Works through the answers beyond a gap that has just filled.

@@ -10,7 +10,7 @@ use crate::port::Frame;
 use crate::queue::{Flags, Overrun, Payload, Wqe};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::middles::{self, Middles};
-use crate::transport::{Context, PathState, State, Turn, Wait, Window};
+use crate::transport::{Context, PathState, RunOutcome, State, Turn, Wait, Window};
 use crate::wire::{Bth, Kind, Psn, Reth, Room, Syndrome, Trailer};
 
 impl Requester {
@@ -121,7 +121,7 @@ impl Requester {
         &Wqe { opcode, flags, bytes, .. }: &Wqe,
         (packets, ack_requests): (u32, u32),
         region: Option<OpenRegion<'_>>,
-    ) -> (u32, bool) {
+    ) -> RunOutcome {
         let completes = opcode.kind == Kind::Send || opcode.trailer == Trailer::Immediate;
         let (bytes, solicited) = (bytes as usize, completes && flags.contains(Flags::SOLICITED));
         let template = Bth::new(opcode, endpoint.settings.peer, solicited, bytes);

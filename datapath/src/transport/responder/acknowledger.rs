@@ -85,10 +85,9 @@ impl Acknowledger {
         (self.owed, self.timing, self.messages) = (None, Timing::Now, 0);
     }
 
-    /// A request was carried out, so a NAK that has not yet left is out of date. `mute` says that the
-    /// application cannot reply.
+    /// A request was carried out, so a NAK that has not yet left is out of date.
     #[inline]
-    pub fn note_accepted(&mut self, now: Instant, opcode: Opcode, ack_request: bool, mute: bool) {
+    pub fn note_accepted(&mut self, now: Instant, opcode: Opcode, ack_request: bool, cannot_reply: bool) {
         let conversing = opcode.position.ends() && std::mem::take(&mut self.spoke);
         let wanted = ack_request && opcode.kind.is_acknowledged();
         let lingered = self.timing == Timing::Lingering;
@@ -96,7 +95,7 @@ impl Acknowledger {
             self.linger.losses = 0;
         }
         if wanted || self.owed.is_some() {
-            let may_hold = conversing && !mute && (lingered || self.owed.is_none());
+            let may_hold = conversing && !cannot_reply && (lingered || self.owed.is_none());
             let hold = may_hold && opcode.kind.is_acknowledged() && self.hold.may_try();
             (self.owed, self.timing) = (Some(Syndrome::Ack), if hold { Timing::Held } else { Timing::Now });
             if conversing {

@@ -18,7 +18,7 @@ pub(super) use self::rejection::Rejected;
 use self::replies::Replies;
 use super::endpoint::Endpoint;
 use super::reorder::{Connection, Place, REACH_PACKETS};
-use super::{Backlog, Context, Turn, span};
+use super::{Backlog, Context, RunOutcome, Turn, span};
 use crate::counters::DropReason;
 use crate::journal::{Ack, AckTable};
 use crate::link::{Link, Origin};
@@ -141,7 +141,7 @@ impl Responder {
         self.acknowledger.is_due() || !self.replies.is_empty()
     }
 
-    /// `mute` says that the application cannot reply, since its send queue is full.
+    /// An application `cannot_reply` while its send queue is full, so no ACK is then held for a reply.
     #[inline]
     pub fn handle_request(
         &mut self,
@@ -150,7 +150,7 @@ impl Responder {
         origin: &Origin<'_>,
         header: &Header,
         payload: impl Source,
-        mute: bool,
+        cannot_reply: bool,
     ) -> Result<(), Rejected> {
         if !endpoint.is_reliable() {
             return match (endpoint.service, payload.packet(), origin.network()) {
@@ -180,7 +180,7 @@ impl Responder {
             payload,
             &mut cx.counters.sent_rnr_naks,
         )?;
-        self.note_accepted(cx.now, header.opcode, header.ack_request, mute);
+        self.note_accepted(cx.now, header.opcode, header.ack_request, cannot_reply);
         if self.expected < self.seen_until {
             self.catch_up(endpoint, cx, header.ack_request || !header.opcode.kind.is_acknowledged())?;
         }
@@ -188,8 +188,8 @@ impl Responder {
     }
 
     #[inline]
-    fn note_accepted(&mut self, now: Instant, opcode: Opcode, ack_request: bool, mute: bool) {
-        self.acknowledger.note_accepted(now, opcode, ack_request, mute || self.is_slept_on());
+    fn note_accepted(&mut self, now: Instant, opcode: Opcode, ack_request: bool, cannot_reply: bool) {
+        self.acknowledger.note_accepted(now, opcode, ack_request, cannot_reply || self.is_slept_on());
     }
 
     /// Carries out the request that is next in order.
@@ -418,7 +418,7 @@ impl Responder {
         let psn = Psn::of(self.expected - u64::from(syndrome == Syndrome::Ack));
         let (opcode, aeth) = (Opcode::acknowledge(endpoint.service), Aeth { syndrome, msn: self.msn });
         let bth = Bth::new(opcode, endpoint.settings.peer, false, 0).numbered(psn, false);
-        let (sent, _) = endpoint.send_run(link, opcode, 1, 0, move |_, room| {
+        let RunOutcome { sent, .. } = endpoint.send_run(link, opcode, 1, 0, move |_, room| {
             *bth.write(room.headers()).first_chunk_mut()? = aeth.to_bytes();
             room.seal(size_of::<Bth>() + 4, 0, |_, _| Err(())).ok()
         });

@@ -13,7 +13,7 @@ use crate::counters::DropReason;
 use crate::limits::{MAX_MESSAGE_BYTES, MAX_READS};
 use crate::link::{Link, Welcome};
 use crate::memory::{Access, AccessError, Accessor, Domain, Grant, Keys};
-use crate::port::Frame;
+use crate::port::{Frame, Handover};
 use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
 use crate::transport::endpoint::Endpoint;
@@ -302,8 +302,8 @@ impl Replies {
                 .read(target, icrc)
         });
         match emitted {
-            Ok(true) => {}
-            Ok(false) => return Ok(Turn::waiting(Backlog::Soon)),
+            Ok(Handover::Copied | Handover::InPlace) => {}
+            Ok(Handover::Full) => return Ok(Turn::waiting(Backlog::Soon)),
             Err(_) if reply.replayed => {
                 self.queue.pop_front();
                 return Ok(Turn::waiting(Backlog::More));

@@ -27,7 +27,7 @@ impl Responder {
         cx: &mut Context,
         (opcode, bytes): (Opcode, usize),
         packets: &[Frame<'_>],
-        mute: bool,
+        cannot_reply: bool,
     ) -> usize {
         let (settings, first) = (&endpoint.settings, self.expected);
         let is_usual =
@@ -66,9 +66,9 @@ impl Responder {
             (self.expected, self.complained) = (first + placed as u64, false);
             self.msn = self.msn.wrapping_add(placed as u32);
             // Only the first can follow a request of this end's, so the others count as one.
-            self.note_accepted(cx.now, opcode, bth.ack_request(), mute);
+            self.note_accepted(cx.now, opcode, bth.ack_request(), cannot_reply);
             if placed > 1 {
-                self.note_accepted(cx.now, opcode, later_requests, mute);
+                self.note_accepted(cx.now, opcode, later_requests, cannot_reply);
             }
         }
         placed
@@ -82,7 +82,7 @@ impl Responder {
         cx: &mut Context,
         (opcode, bytes): (Opcode, usize),
         packets: &[Frame<'_>],
-        mute: bool,
+        cannot_reply: bool,
     ) -> Result<usize, Overrun> {
         if !self.expects_message(endpoint, opcode, bytes) {
             return Ok(0);
@@ -103,7 +103,7 @@ impl Responder {
             note_delivered(endpoint, &cx.acks, bth.psn(), self.msn.wrapping_add(1), cx.now);
             self.executor.complete_whole(endpoint, trailer, bytes as u32, bth.is_solicited())?;
             (self.expected, self.msn, self.complained) = (self.expected + 1, self.msn.wrapping_add(1), false);
-            self.note_accepted(cx.now, opcode, bth.ack_request(), mute);
+            self.note_accepted(cx.now, opcode, bth.ack_request(), cannot_reply);
         }
         Ok(packets.len())
     }
