@@ -16,6 +16,9 @@
 //! | [`netdev`] | A NIC's queues and features, the next hop's MAC, and netlink |
 //! | [`reserve`] | Memory set aside, so that running out of it is an error and no abort |
 
+// The model check is this crate as a program, which uses only a part of it.
+#![cfg_attr(loom, allow(dead_code, missing_docs, unused_imports))]
+
 pub mod counters;
 pub mod descriptors;
 pub mod engine;
@@ -24,10 +27,13 @@ pub mod journal;
 pub mod limits;
 pub mod link;
 pub mod memory;
+#[cfg(loom)]
+mod model;
 pub mod netdev;
 pub mod pages;
 pub mod path;
 pub mod port;
+mod primitives;
 pub mod queue;
 mod random;
 pub mod reserve;
@@ -40,3 +46,13 @@ pub mod valgrind;
 pub mod wire;
 
 pub use random::random;
+
+#[cfg(loom)]
+fn main() -> std::process::ExitCode {
+    model::check(&[
+        queue::ring_models::MODELS,
+        port::shm::models::MODELS,
+        queue::completion_models::MODELS,
+        engine::models::MODELS,
+    ])
+}

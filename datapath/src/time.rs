@@ -15,12 +15,24 @@ impl Instant {
     /// Later than any deadline.
     pub const NEVER: Self = Self(u64::MAX);
 
-    /// Reads the system's clock.
+    /// Reads `CLOCK_MONOTONIC`.
+    #[cfg(not(loom))]
     #[inline]
     pub fn now() -> Self {
         let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
         Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
+
+    #[cfg(loom)]
+    pub(crate) fn now() -> Self {
+        MODEL_CLOCK.get()
+    }
+}
+
+#[cfg(loom)]
+thread_local! {
+    /// It moves only when a sleep runs its length.
+    pub(crate) static MODEL_CLOCK: std::cell::Cell<Instant> = const { std::cell::Cell::new(Instant(0)) };
 }
 
 impl Nanos {

@@ -13,8 +13,6 @@
 //!   is away and the core is free, and then never at urgent priority.
 
 use std::os::fd::AsRawFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
 
 use super::mailbox::Mailbox;
 use super::presence::{AWAKE, DOZING, NAPPING, RESTING, WATCHING};
@@ -24,8 +22,10 @@ use super::timing::{
     SHARE_CHECK, SPIN_AFTER_FRAMES, SPIN_SILENCE, SPIN_YIELD, USEFUL_DOZE,
 };
 use super::worker::Worker;
-use crate::sync::{Mutex, MutexGuard};
-use crate::thread::{Priority, Sleeper, Wake, processor_time};
+use crate::primitives::atomic::Ordering::{Relaxed, SeqCst};
+use crate::primitives::atomic::fence;
+use crate::primitives::thread::{Priority, Sleeper, Wake, processor_time};
+use crate::primitives::{Mutex, MutexGuard, yield_now};
 use crate::time::{Instant, Nanos};
 
 /// Tells whether a spinning thread has its core to itself.
@@ -152,7 +152,7 @@ impl Background<'_> {
                 return activity.pending;
             }
             if idle && now - last_frame > SPIN_YIELD {
-                std::thread::yield_now();
+                yield_now();
                 now = Instant::now();
             }
         }

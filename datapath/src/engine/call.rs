@@ -8,6 +8,7 @@ use std::any::Any;
 use super::handle::{Engine, Mode};
 use super::worker::Worker;
 use crate::link::{Link, Sink};
+use crate::primitives::one_shot;
 use crate::time::Instant;
 
 impl Engine {
@@ -27,7 +28,7 @@ impl Engine {
             self.leave(worker, guard);
             return result;
         }
-        let (reply, result) = crate::sync::one_shot();
+        let (reply, result) = one_shot();
         let command = Box::new(move |worker: &mut Worker| reply.send(command(worker)));
         mailbox
             .deposit(|| self.shared.commands[worker].send(command))

@@ -10,6 +10,8 @@ use super::worker::Worker;
 use crate::counters::Counters;
 use crate::link::{PacketFaults, Tap};
 use crate::memory::{Region, Window};
+use crate::primitives::atomic::Ordering::Relaxed;
+use crate::primitives::yield_now;
 use crate::queue::XrcSrq;
 use crate::transport::{Dcqcn, Parts, QueuePair};
 use crate::wire::{Gid, Qpn};
@@ -114,7 +116,7 @@ impl Engine {
                 Ok(result) => return result,
                 Err(unused) => command = unused,
             }
-            std::thread::yield_now();
+            yield_now();
         }
     }
 
@@ -154,7 +156,7 @@ impl Engine {
 
     /// Has pinned workers stop spinning for good, since the interface is gone.
     pub fn give_up_cores(&self) {
-        self.shared.is_abandoned.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.shared.is_abandoned.store(true, Relaxed);
     }
 
     /// Has every worker copy its frames to `tap`, or with `None`, stop.

@@ -1,6 +1,6 @@
 //! How a post tells a worker to look at its queue pair.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use crate::primitives::atomic::{AtomicBool, Ordering};
 
 /// A queue pair's flag that work was posted. Only the post that raises it tells the worker.
 #[derive(Debug, Default)]

@@ -1,7 +1,6 @@
 //! The data path's entry points, and who runs a worker on their behalf.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::doorbell::Doorbell;
 use super::handle::{Engine, Mode};
@@ -9,8 +8,9 @@ use super::numbering::slot_of;
 use super::presence::Presence;
 use super::timing::{ATTENDANCE, CORK_REQUESTS, FEW_FRAMES, LANE_CORK_POSTS, STEPS_PER_POST};
 use super::worker::{Activity, Worker};
-use crate::sync::MutexGuard;
-use crate::thread::give_way;
+use crate::primitives::MutexGuard;
+use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::primitives::thread::give_way;
 use crate::time::Instant;
 use crate::wire::Qpn;
 

@@ -1,20 +1,19 @@
 //! Starting and stopping the workers of a device.
 
 use std::io;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
 
 use super::mailbox::Mailboxes;
 use super::numbering::Numbers;
 use super::shared::Shared;
 use super::worker::Worker;
 use super::{background, pinned};
+use crate::fork;
 use crate::journal::Journal;
 use crate::link::Link;
 use crate::pages::PageLock;
-use crate::sync::Mutex;
-use crate::{fork, thread};
+use crate::primitives::atomic::Ordering;
+use crate::primitives::{JoinHandle, Mutex, channel, thread};
 
 /// Who runs the workers.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +47,7 @@ impl Engine {
         let (mailboxes, mut workers, mut commands) =
             (Arc::new(Mailboxes::new(links.len())?), Vec::new(), Vec::new());
         for (id, link) in links.into_iter().enumerate() {
-            let (sender, receiver) = crossbeam_channel::unbounded();
+            let (sender, receiver) = channel::unbounded();
             workers.push(Mutex::new(Worker::new(id, Box::new(link), receiver, &mailboxes)).into());
             commands.push(sender);
         }
@@ -71,15 +70,20 @@ impl Engine {
             block,
             generation: fork::generation(),
         };
-        for id in 0..engine.workers() {
-            let (shared, name) = (Arc::clone(&engine.shared), format!("xroce-worker{id}"));
-            engine.threads.push(match &engine.mode {
+        engine.start_threads()?;
+        Ok(engine)
+    }
+
+    pub(super) fn start_threads(&mut self) -> io::Result<()> {
+        for id in 0..self.workers() {
+            let (shared, name) = (Arc::clone(&self.shared), format!("xroce-worker{id}"));
+            self.threads.push(match &self.mode {
                 Mode::Inline => thread::spawn(name, move || background::run(&shared, id))?,
                 Mode::Pinned(cores) => pinned::spawn(name, shared, id, cores[id])?,
                 Mode::Manual => break,
             });
         }
-        Ok(engine)
+        Ok(())
     }
 
     /// How many workers there are.

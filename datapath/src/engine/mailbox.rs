@@ -2,9 +2,6 @@
 
 use std::io;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
-
-use crossbeam_queue::ArrayQueue;
 
 use super::held::{HeldPacket, Spares};
 use super::numbering::{SLOTS, Slot, slot_of};
@@ -12,7 +9,9 @@ use super::presence::Presence;
 use super::scheduler::Scheduled;
 use crate::limits::MAX_WORKERS;
 use crate::pages::{LockError, PageLock};
-use crate::thread::Waker;
+use crate::primitives::atomic::{AtomicU8, AtomicU64, Ordering, fence};
+use crate::primitives::thread::Waker;
+use crate::primitives::{ArrayQueue, yield_now};
 use crate::wire::Qpn;
 
 /// Packets that may wait for one worker.
@@ -153,7 +152,7 @@ impl Mailboxes {
     pub fn send(&self, worker: usize, mut mail: Mail) {
         while let Err(refused) = self[worker].deposit(|| self[worker].inbox.push(mail)) {
             mail = refused;
-            std::thread::yield_now();
+            yield_now();
         }
         self[worker].alert();
     }
@@ -164,7 +163,7 @@ impl Mailboxes {
         let mailbox = &self[self.home(slot)];
         while mailbox.deposit(|| mailbox.doorbells.push(slot)).is_err() {
             mailbox.alert();
-            std::thread::yield_now();
+            yield_now();
         }
         mailbox
     }

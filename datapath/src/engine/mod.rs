@@ -14,9 +14,12 @@ mod ending;
 mod handle;
 mod held;
 mod last_acks;
+#[cfg(not(loom))]
 mod locking;
 mod mailbox;
 mod migration;
+#[cfg(loom)]
+pub(crate) mod models;
 mod numbering;
 mod paths;
 mod pinned;

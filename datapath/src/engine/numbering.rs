@@ -8,8 +8,9 @@ use crate::wire::Qpn;
 /// A queue pair's place in a device's tables.
 pub(super) type Slot = u16;
 
-pub(super) const SLOTS: usize = 1 << Slot::BITS;
-const FIRST_SLOT: u32 = SLOTS as u32 - MAX_QUEUE_PAIRS;
+/// The model check makes a device thousands of times over, and needs few.
+pub(super) const SLOTS: usize = if cfg!(loom) { 32 } else { 1 << Slot::BITS };
+const FIRST_SLOT: u32 = (1 << Slot::BITS) - MAX_QUEUE_PAIRS;
 
 #[inline]
 pub(super) fn slot_of(number: Qpn) -> Slot {

@@ -2,24 +2,23 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::shared::Shared;
-use crate::thread;
+use crate::primitives::atomic::Ordering;
+use crate::primitives::{JoinHandle, one_shot, spin_loop, thread};
 use crate::time::Instant;
 
 /// Between the steps of a worker that has only failures left to report.
 const NAP: Duration = Duration::from_millis(10);
 
 pub(super) fn spawn(name: String, shared: Arc<Shared>, id: usize, core: usize) -> io::Result<JoinHandle<()>> {
-    let (report, pinned) = crossbeam_channel::bounded(1);
+    let (report, pinned) = one_shot();
     let thread = thread::spawn(name, move || {
         let mut worker = shared.workers[id].lock();
         let is_pinned = thread::pin(core);
         worker.localize();
-        let _ = report.send(is_pinned);
+        report.send(is_pinned);
         while is_pinned && !shared.stopping.load(Ordering::Relaxed) {
             let now = Instant::now();
             if worker.step(now).frames != 0 {
@@ -28,11 +27,11 @@ pub(super) fn spawn(name: String, shared: Arc<Shared>, id: usize, core: usize) -
             if shared.is_abandoned.load(Ordering::Relaxed) {
                 std::thread::sleep(NAP);
             } else {
-                worker.time_kept_waiting(now).map_or_else(std::hint::spin_loop, thread::give_way);
+                worker.time_kept_waiting(now).map_or_else(spin_loop, thread::give_way);
             }
         }
     })?;
-    if pinned.recv() == Ok(true) {
+    if pinned.recv() == Some(true) {
         return Ok(thread);
     }
     let message = format!(

@@ -4,13 +4,13 @@
 //! looks at the posture. So one of them sees the other.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 
 use super::timing::{ATTENDANCE, BURST_POSTS, CORK_REQUESTS, WAIT_GAP, WAITING};
-use crate::thread::{Waker, give_way};
+use crate::primitives::atomic::Ordering::{Relaxed, SeqCst};
+use crate::primitives::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use crate::primitives::thread::{Waker, give_way};
 use crate::time::{Instant, Nanos};
 
 pub(super) const AWAKE: u8 = 0;

@@ -1,14 +1,14 @@
 //! What an engine's handle and its threads all hold.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use crossbeam_channel::Sender;
 use crossbeam_utils::CachePadded;
 
 use super::mailbox::Mailboxes;
 use super::worker::{Command, Worker};
-use crate::sync::Mutex;
+use crate::primitives::Mutex;
+use crate::primitives::atomic::AtomicBool;
+use crate::primitives::channel::Sender;
 
 pub(super) struct Shared {
     pub workers: Box<[CachePadded<Mutex<Worker>>]>,

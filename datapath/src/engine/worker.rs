@@ -3,8 +3,6 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crossbeam_channel::Receiver;
-
 use super::dispatcher::Dispatcher;
 use super::mailbox::Mailboxes;
 use super::migration::Adoption;
@@ -12,6 +10,7 @@ use super::scheduler::Scheduler;
 use super::timing::{POSTING_STEP, WAITING};
 use crate::counters::Counters;
 use crate::link::{Arrivals, Link, PacketFaults, Sink, Tap, Wrapped};
+use crate::primitives::channel::Receiver;
 use crate::time::{Instant, Nanos};
 use crate::transport::{QueuePair, ReorderBuffer};
 use crate::wire::Qpn;

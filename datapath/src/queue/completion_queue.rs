@@ -7,8 +7,6 @@
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, fence};
 
 use crossbeam_utils::CachePadded;
 
@@ -17,7 +15,9 @@ use super::completion::{Completion, Status};
 use super::cqe_ring::CqeRing;
 use super::notice::{Event, Notice, Observer};
 use super::polled::{Polled, SendQueues};
-use crate::sync::{Mutex, MutexGuard};
+use crate::primitives::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::primitives::atomic::{AtomicBool, AtomicU8, AtomicU32, fence};
+use crate::primitives::{Mutex, MutexGuard};
 use crate::wire::Qpn;
 
 const UNARMED: u8 = 0;

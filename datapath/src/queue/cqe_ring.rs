@@ -13,6 +13,9 @@ pub(super) struct CqeRing {
     offset_bytes: usize,
     mask: u32,
     pub capacity: u32,
+    /// Shows loom each reach for a slot, as a write.
+    #[cfg(loom)]
+    accesses: Box<[crate::model::Memory]>,
 }
 
 impl CqeRing {
@@ -26,11 +29,15 @@ impl CqeRing {
             words,
             mask: slots - 1,
             capacity,
+            #[cfg(loom)]
+            accesses: (0..slots).map(|_| Default::default()).collect(),
         }
     }
 
     #[inline]
     pub fn slot(&self, index: u32) -> *mut Completion {
+        #[cfg(loom)]
+        self.accesses[(index & self.mask) as usize].write(0);
         let first = UnsafeCell::raw_get(self.words.as_ptr()).wrapping_byte_add(self.offset_bytes);
         first.cast::<Completion>().wrapping_add((index & self.mask) as usize)
     }

@@ -3,13 +3,17 @@
 
 mod carried;
 mod completion;
+#[cfg(loom)]
+pub(crate) mod completion_models;
 mod completion_queue;
 mod cqe_ring;
 mod note;
 mod notice;
 mod polled;
 mod receive;
-pub(crate) mod ring;
+mod ring;
+#[cfg(loom)]
+pub(crate) mod ring_models;
 mod wqe;
 mod xrc;
 

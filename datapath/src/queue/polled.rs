@@ -4,9 +4,10 @@
 //! So one that outlives its queue pair finds either a counter that nobody reads, or none.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustc_hash::FxHashMap;
+
+use crate::primitives::atomic::{AtomicU32, Ordering};
 
 /// The index in a send queue before which the slots are free again.
 #[derive(Debug, Default)]

@@ -8,12 +8,12 @@
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use crossbeam_utils::CachePadded;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::pages::{LockError, PageLock};
+use crate::primitives::atomic::{AtomicU32, Ordering};
 use crate::sync::Mutex;
 
 struct Shared<T> {

@@ -12,7 +12,8 @@ use crate::pages::{LockError, PageLock};
 use crate::port::Frame;
 use crate::wire::{Header, Mtu};
 
-const SLOTS: usize = 512;
+/// The model check makes a device thousands of times over, and loses no packet.
+const SLOTS: usize = if cfg!(loom) { 2 } else { 512 };
 const SLOT_BYTES: usize = Mtu::Bytes4096.bytes() as usize;
 const CHAINS: usize = 2 * SLOTS;
 

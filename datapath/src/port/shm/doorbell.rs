@@ -9,18 +9,19 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use crate::fork::{self, NotInherited};
+use crate::primitives::atomic::Ordering::{Relaxed, SeqCst};
+use crate::primitives::atomic::{AtomicU32, fence};
+use crate::primitives::{recv, send, socketpair};
 
 /// The two ends of a new bell.
 pub(super) fn sockets() -> io::Result<[NotInherited<OwnedFd>; 2]> {
     let _forks = fork::postpone();
-    let ends = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let ends = socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     Ok(<[OwnedFd; 2]>::from(ends).map(NotInherited::new))
 }
 
@@ -46,7 +47,7 @@ impl Doorbell {
         fence(SeqCst);
         if watched.load(Relaxed) != 0 && watched.swap(0, Relaxed) != 0 {
             // It fails only when the bell is ringing already, or nobody is left to hear it.
-            let _ = rustix::net::send(&self.socket, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            let _ = send(&self.socket, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 
@@ -83,8 +84,7 @@ impl Doorbell {
 
     /// Returns how often it had rung.
     fn answer(&mut self) -> usize {
-        let rings =
-            rustix::net::recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT).map(|(rings, _)| rings);
+        let rings = recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT).map(|(rings, _)| rings);
         self.hung_up |= !matches!(rings, Ok(1..) | Err(Errno::AGAIN));
         rings.unwrap_or(0)
     }

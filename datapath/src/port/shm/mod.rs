@@ -5,8 +5,11 @@
 //! still rewrite a frame that is being read, so whoever polices frames must check a copy.
 
 mod doorbell;
+#[cfg_attr(loom, path = "model_mapping.rs")]
 mod mapping;
 mod memory;
+#[cfg(loom)]
+pub(crate) mod models;
 mod ring;
 #[cfg(test)]
 mod tests;

@@ -2,11 +2,14 @@
 
 use std::cell::Cell;
 use std::io;
-use std::os::fd::{self, AsRawFd, OwnedFd, RawFd};
-use std::thread::JoinHandle;
+use std::os::fd::RawFd;
 
-use crate::engine::CORK_NAP;
-use crate::time::{self, Nanos};
+use loom::thread::{JoinHandle, yield_now};
+
+use super::descriptor::{self, Event};
+use super::{atomic, sabotage};
+pub use crate::thread::Wake;
+use crate::time::{MODEL_CLOCK, Nanos};
 
 /// What becomes of a sleep that has a timeout and finds nothing to read.
 #[derive(Clone, Copy)]
@@ -16,46 +19,44 @@ pub enum Timers {
     /// So many end while the application's last call is still fresh, and the rest never do. So work
     /// that would wait for a timer counts as lost too.
     StopAfter(u32),
-    /// The first ends so, which starts a doze, and after it only the shortest naps do. So work that would
+    /// The first ends so, which starts a doze, and after it only naps of this length do. So work that would
     /// wait for a longer one counts as lost.
-    ShortNaps,
+    ShortNaps(Nanos),
 }
 
 thread_local!(static TIMERS: Cell<Timers> = const { Cell::new(Timers::Fire) });
 
-pub fn reset(timers: Timers) {
+pub fn set_timers(timers: Timers) {
     TIMERS.set(timers);
-    time::reset();
+}
+
+/// Starts one of the application's threads.
+pub fn start<T: 'static>(body: impl FnOnce() -> T + 'static) -> JoinHandle<T> {
+    atomic::end_solitude();
+    loom::thread::spawn(body)
 }
 
 pub fn spawn(_name: String, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    Ok(std::thread::spawn(body))
+    Ok(start(body))
 }
 
 pub fn pin(_core: usize) -> bool {
     true
 }
 
-pub struct Waker(OwnedFd);
+pub struct Waker(Event);
 
 impl Waker {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(OwnedFd::event(0)))
+        Ok(Self(Event::new()))
     }
 
     #[track_caller]
     pub fn wake(&self) {
-        if !std::sabotage::strikes() {
+        if !sabotage::strikes() {
             self.0.write();
         }
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Wake {
-    Waker,
-    Descriptor,
-    Timeout,
 }
 
 #[derive(Default)]
@@ -73,14 +74,15 @@ impl Sleeper {
 
     pub fn sleep(&mut self, waker: &Waker, timeout: Nanos) -> Wake {
         let mut descriptors = std::mem::take(&mut self.descriptors);
-        descriptors.insert(0, waker.0.as_raw_fd());
+        descriptors.insert(0, waker.0.0);
         let blocks = match TIMERS.get() {
             _ if timeout > Nanos::millis(1000) => true,
             Timers::Fire => false,
-            Timers::ShortNaps => timeout > CORK_NAP && self.timeouts != 0,
+            Timers::ShortNaps(nap) => timeout > nap && self.timeouts != 0,
             Timers::StopAfter(timeouts) => timeout != Nanos(0) && self.timeouts >= timeouts,
         };
-        self.ready = if blocks { Some(fd::wait(&descriptors)) } else { fd::poll(&descriptors) };
+        self.ready =
+            if blocks { Some(descriptor::wait(&descriptors)) } else { descriptor::poll(&descriptors) };
         match self.ready {
             Some(ready) if ready == descriptors[0] && waker.0.read() != 0 => Wake::Waker,
             Some(_) => Wake::Descriptor,
@@ -90,19 +92,19 @@ impl Sleeper {
 
     fn time_out(&mut self, timeout: Nanos) -> Wake {
         self.timeouts += 1;
-        if matches!((TIMERS.get(), self.timeouts), (Timers::Fire, _) | (Timers::ShortNaps, 2..)) {
-            time::advance(timeout);
+        if matches!((TIMERS.get(), self.timeouts), (Timers::Fire, _) | (Timers::ShortNaps(_), 2..)) {
+            MODEL_CLOCK.set(MODEL_CLOCK.get() + timeout);
         }
         // By now it would rest, were it not waiting for a thread that is inside a step.
         if self.timeouts > 3 {
-            std::thread::yield_now();
+            yield_now();
         }
         Wake::Timeout
     }
 }
 
 pub fn give_way(_: Nanos) {
-    std::thread::yield_now();
+    yield_now();
 }
 
 pub struct Priority;

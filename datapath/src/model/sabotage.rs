@@ -2,6 +2,7 @@
 //! is `Relaxed`, and fences and wake-ups do nothing.
 
 use std::panic::Location;
+use std::path::Path;
 use std::sync::OnceLock;
 
 static TARGET: OnceLock<(String, u32)> = OnceLock::new();
@@ -15,5 +16,7 @@ pub fn aim(file: String, line: u32) {
 #[track_caller]
 pub fn strikes() -> bool {
     let caller = Location::caller();
-    TARGET.get().is_some_and(|(file, line)| caller.line() == *line && caller.file() == file)
+    TARGET
+        .get()
+        .is_some_and(|(file, line)| caller.line() == *line && Path::new(caller.file()).ends_with(file))
 }

@@ -1,32 +1,34 @@
 //! Crossbeam's queue and channel, which loom cannot see into. They order no more than the real ones:
 //! a push is `SeqCst`, so is a look at the length, and a pop has a fence only before it gives up.
 
-use std::Waiters;
 use std::collections::VecDeque;
-use std::ops::Deref;
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
-use std::sync::{Arc, Unseen};
+use std::sync::Arc;
+
+use super::atomic::Ordering::{Acquire, SeqCst};
+use super::atomic::{AtomicU32, fence};
+use super::waiters::Waiters;
+use crate::sync::Mutex;
 
 /// Consumers must take turns, as they do in the product.
 pub struct ArrayQueue<T> {
     capacity: usize,
     pushed: AtomicU32,
-    popped: Unseen<u32>,
-    values: Unseen<VecDeque<T>>,
+    /// Loom does not see these locks, so they order nothing.
+    popped: Mutex<u32>,
+    values: Mutex<VecDeque<T>>,
 }
 
 impl<T> ArrayQueue<T> {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, pushed: AtomicU32::new(0), popped: 0.into(), values: Unseen::default() }
+        Self { capacity, pushed: AtomicU32::new(0), popped: Mutex::new(0), values: Mutex::default() }
     }
 
     pub fn push(&self, value: T) -> Result<(), T> {
-        if self.values.lock().unwrap().len() >= self.capacity {
+        if self.values.lock().len() >= self.capacity {
             return Err(value);
         }
         self.pushed.fetch_add(1, SeqCst);
-        self.values.lock().unwrap().push_back(value);
+        self.values.lock().push_back(value);
         Ok(())
     }
 
@@ -37,8 +39,8 @@ impl<T> ArrayQueue<T> {
                 return None;
             }
         }
-        *self.popped.lock().unwrap() += 1;
-        self.values.lock().unwrap().pop_front()
+        *self.popped.lock() += 1;
+        self.values.lock().pop_front()
     }
 
     pub fn len(&self) -> usize {
@@ -49,12 +51,8 @@ impl<T> ArrayQueue<T> {
         self.len() == 0
     }
 
-    pub fn capacity(&self) -> usize {
-        self.capacity
-    }
-
     fn left_of(&self, pushed: u32) -> usize {
-        pushed.saturating_sub(*self.popped.lock().unwrap()) as usize
+        pushed.saturating_sub(*self.popped.lock()) as usize
     }
 }
 
@@ -62,13 +60,9 @@ pub struct Channel<T>(Arc<(ArrayQueue<T>, Waiters)>);
 pub type Sender<T> = Channel<T>;
 pub type Receiver<T> = Channel<T>;
 
-pub fn bounded<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
-    let shared = Arc::new((ArrayQueue::new(capacity), Waiters::default()));
-    (Channel(Arc::clone(&shared)), Channel(shared))
-}
-
 pub fn unbounded<T>() -> (Sender<T>, Receiver<T>) {
-    bounded(usize::MAX)
+    let shared = Arc::new((ArrayQueue::new(usize::MAX), Waiters::default()));
+    (Channel(Arc::clone(&shared)), Channel(shared))
 }
 
 impl<T> Channel<T> {
@@ -78,8 +72,8 @@ impl<T> Channel<T> {
         Ok(())
     }
 
-    pub fn recv(&self) -> Result<T, ()> {
-        Ok(self.0.1.wait(|| (!self.is_empty()).then(|| self.0.0.pop().unwrap())))
+    pub fn recv(&self) -> Option<T> {
+        self.0.1.wait(|| (!self.is_empty()).then(|| self.0.0.pop()))
     }
 
     pub fn try_recv(&self) -> Result<T, ()> {
@@ -88,22 +82,5 @@ impl<T> Channel<T> {
 
     pub fn is_empty(&self) -> bool {
         self.0.0.is_empty()
-    }
-}
-
-#[derive(Default)]
-pub struct CachePadded<T>(T);
-
-impl<T> From<T> for CachePadded<T> {
-    fn from(value: T) -> Self {
-        Self(value)
-    }
-}
-
-impl<T> Deref for CachePadded<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
     }
 }

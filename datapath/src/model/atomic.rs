@@ -5,6 +5,8 @@
 //! and a load whose result the `SeqCst` rules forbid is replaced by the newest value.
 
 use std::cell::RefCell;
+use std::num::Wrapping;
+use std::ops::Add;
 use std::sync::Mutex;
 pub use std::sync::atomic::Ordering;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -12,7 +14,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use loom::sync::atomic::AtomicUsize;
 use loom::thread::ThreadId;
 
-use crate::sabotage;
+use super::sabotage;
 
 pub type AtomicBool = Atomic<bool>;
 pub type AtomicU8 = Atomic<u8>;
@@ -30,11 +32,11 @@ struct History {
 
 thread_local!(static HISTORY: RefCell<History> = RefCell::default());
 
-pub(crate) fn reset() {
+pub(super) fn reset() {
     HISTORY.take();
 }
 
-pub(crate) fn end_solitude() {
+pub(super) fn end_solitude() {
     HISTORY.with_borrow_mut(|history| history.has_company = true);
 }
 
@@ -91,6 +93,12 @@ pub struct Atomic<T> {
 impl<T: Copy + Default + Ord> Default for Atomic<T> {
     fn default() -> Self {
         Self::new(T::default())
+    }
+}
+
+impl<T: Copy + Ord> From<T> for Atomic<T> {
+    fn from(value: T) -> Self {
+        Self::new(value)
     }
 }
 
@@ -190,21 +198,12 @@ impl<T: Copy + Ord> Atomic<T> {
     }
 }
 
-impl AtomicU64 {
+impl<T: Copy + Ord> Atomic<T>
+where
+    Wrapping<T>: Add<Output = Wrapping<T>>,
+{
     #[track_caller]
-    pub fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
-        self.apply(order, |old| old.wrapping_add(value))
-    }
-}
-
-impl AtomicU32 {
-    #[track_caller]
-    pub fn fetch_add(&self, value: u32, order: Ordering) -> u32 {
-        self.apply(order, |old| old.wrapping_add(value))
-    }
-
-    #[track_caller]
-    pub fn fetch_sub(&self, value: u32, order: Ordering) -> u32 {
-        self.apply(order, |old| old.wrapping_sub(value))
+    pub fn fetch_add(&self, value: T, order: Ordering) -> T {
+        self.apply(order, |old| (Wrapping(old) + Wrapping(value)).0)
     }
 }

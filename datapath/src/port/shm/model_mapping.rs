@@ -1,13 +1,14 @@
-//! Shared memory for two records each way, in which loom sees every access to a frame.
+//! What stands for `mapping` in the model check: two records each way, and loom sees every access to a frame.
+#![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
 use loom::cell::UnsafeCell;
 
 use crate::fork::NotInherited;
+use crate::primitives::atomic::AtomicU32;
 
 pub const LINE_BYTES: u32 = 64;
 pub const FIRST_CURSOR: u32 = LINE_BYTES.wrapping_neg();
@@ -62,7 +63,8 @@ impl Mapping {
             word: Default::default(),
             records: Default::default(),
         };
-        Ok((Arc::new(Self(std::array::from_fn(control))), OwnedFd::event(0).into()))
+        let unused = NotInherited::new(io::stderr().as_fd().try_clone_to_owned()?);
+        Ok((Arc::new(Self(std::array::from_fn(control))), unused))
     }
 
     pub fn adopt(_: &OwnedFd, _: Depth) -> io::Result<Arc<Self>> {
@@ -107,7 +109,7 @@ impl Ring {
         &mut self.record(cursor).1.with_mut(|frame| unsafe { &mut *frame })[..bytes as usize]
     }
 
-    pub fn line(&self, cursor: u32) -> u32 {
-        cursor
+    pub fn line(&self, _: u32) -> *const u8 {
+        std::ptr::null()
     }
 }

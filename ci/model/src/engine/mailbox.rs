@@ -1,1 +1,0 @@
-../../../../datapath/src/engine/mailbox.rs

@@ -1,1 +1,0 @@
-../../../../../datapath/src/port/shm/ring.rs

@@ -1,1 +1,0 @@
-../../../../datapath/src/queue/ring.rs
