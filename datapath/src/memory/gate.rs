@@ -7,6 +7,7 @@
 //! Waiting neither allocates nor takes a lock, since it may happen inside an allocator, or in a thread
 //! that is running a worker.
 
+use std::arch::asm;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, compiler_fence};
@@ -14,7 +15,6 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::copy::thread_pointer;
 use crate::fork;
 
 /// A copy takes about a microsecond, so after this many looks its thread is not running.
@@ -33,6 +33,21 @@ struct Slot {
     /// A forked child has its parent's slots, and none of the threads that would clear them.
     generation: u64,
     next: OnceLock<Box<Slot>>,
+}
+
+/// A number other than zero that no other running thread has.
+#[inline]
+#[allow(unsafe_code)]
+fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: aarch64 has it in a register. By the x86-64 ABI, a thread's control block starts with its own address.
+    unsafe {
+        #[cfg(target_arch = "aarch64")]
+        asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
+    }
+    pointer
 }
 
 fn slots() -> impl Iterator<Item = &'static Slot> {

@@ -5,6 +5,7 @@
 //! the stamps last, so it shows whether the offer stood throughout, and that the PID is still that process's.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
@@ -15,8 +16,6 @@ use super::copy::{self, Order};
 
 /// The most that one offer covers, so that unmapping never waits long for a pull.
 pub const MAX_PULL_BYTES: u32 = 256 << 10;
-/// So much at the end of a pull goes by way of the bounce buffer, to land last and in order.
-const END_BYTES: usize = 64;
 const WORD_BYTES: usize = size_of::<u64>();
 
 /// A random word, which stands for some offers until it is changed or dropped. It must not move meanwhile.
@@ -99,7 +98,7 @@ pub fn may_pull_from(holder: u32) -> bool {
     let mut byte = [0u8];
     // SAFETY: the byte is ours. Nothing is at address 0, and the kernel asks about permission before it looks.
     let outcome = unsafe { read(holder, &[vector(byte.as_mut_ptr(), 1)], &[remote(0, 1)]) };
-    outcome == Err(Some(libc::EFAULT))
+    outcome.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
 }
 
 impl Pull {
@@ -131,7 +130,9 @@ impl Pull {
         // The kernel's copy keeps words whole only between aligned addresses.
         let lead = address as usize % WORD_BYTES;
         let is_aligned = lead == 0 && target.addr().is_multiple_of(WORD_BYTES);
-        let direct = if is_aligned { self.len().saturating_sub(END_BYTES) & !(WORD_BYTES - 1) } else { 0 };
+        // The end goes by way of the bounce buffer, to land last and in order.
+        let direct =
+            if is_aligned { self.len().saturating_sub(Order::END_BYTES) & !(WORD_BYTES - 1) } else { 0 };
         let (rest, nothing) = (&mut bounce[..lead + self.len() - direct], remote(0, 0));
         let targets = [vector(target, direct), vector(rest.as_mut_ptr(), rest.len())];
 
@@ -183,17 +184,17 @@ fn remote(address: u64, bytes: usize) -> libc::iovec {
     vector(std::ptr::without_provenance_mut(address as usize), bytes)
 }
 
-/// Returns how many bytes it read, or the errno.
+/// Returns how many bytes it read.
 ///
 /// # Safety
 /// The targets may be written.
-unsafe fn read(holder: u32, targets: &[libc::iovec], sources: &[libc::iovec]) -> Result<usize, Option<i32>> {
+unsafe fn read(holder: u32, targets: &[libc::iovec], sources: &[libc::iovec]) -> io::Result<usize> {
     let (target_count, source_count) = (targets.len() as _, sources.len() as _);
     // SAFETY: as the caller promises.
     let bytes = unsafe {
         libc::process_vm_readv(holder as _, targets.as_ptr(), target_count, sources.as_ptr(), source_count, 0)
     };
-    usize::try_from(bytes).map_err(|_| std::io::Error::last_os_error().raw_os_error())
+    usize::try_from(bytes).map_err(|_| io::Error::last_os_error())
 }
 
 #[cfg(test)]

@@ -10,9 +10,6 @@ use crate::wire::icrc::polynomial::distance;
 pub(super) const FOLDING_LEVEL: Level = Level::WIDE;
 pub(super) const FOLDING_BYTES: usize = 64;
 
-/// The end of a long message that lands last, in order.
-const END_BYTES: usize = 64;
-
 /// Moves `$bytes` from x1 to x0 through `$register`, and advances both. `$size` ends the mnemonics.
 macro_rules! piece {
     ($store:literal, $size:literal, $register:literal, $bytes:literal) => {
@@ -21,6 +18,24 @@ macro_rules! piece {
             concat!($store, $size, " ", $register, ", [x0]\n"),
             concat!("add x0, x0, ", $bytes, "; sub x2, x2, ", $bytes),
         )
+    };
+}
+
+/// The same if that bit of the user's pointer is set. With too little left, it goes to the tail.
+macro_rules! head {
+    ($user:literal, $bit:literal, $store:literal, $size:literal, $bytes:literal) => {
+        concat!(
+            concat!("tbz ", $user, ", ", $bit, ", 9f; cmp x2, ", $bytes, "; b.lo 4f\n"),
+            piece!($store, $size, "w3", $bytes),
+            "\n9:",
+        )
+    };
+}
+
+/// The same if that bit of the count is set.
+macro_rules! tail {
+    ($bit:literal, $store:literal, $size:literal, $bytes:literal) => {
+        concat!("tbz x2, ", $bit, ", 9f\n", piece!($store, $size, "w3", $bytes), "\n9:")
     };
 }
 
@@ -34,30 +49,19 @@ macro_rules! copy {
             naked_asm!(
                 // Ever larger pieces, until the user's side is aligned or too little is left.
                 concat!("tst ", $user, ", 7; b.eq 2f"),
-                concat!("tbz ", $user, ", 0, 9f; cmp x2, 1; b.lo 4f"),
-                piece!($store, "b", "w3", 1),
-                "9:",
-                concat!("tbz ", $user, ", 1, 9f; cmp x2, 2; b.lo 4f"),
-                piece!($store, "h", "w3", 2),
-                "9:",
-                concat!("tbz ", $user, ", 2, 9f; cmp x2, 4; b.lo 4f"),
-                piece!($store, "", "w3", 4),
-                "9:",
+                head!($user, 0, $store, "b", 1),
+                head!($user, 1, $store, "h", 2),
+                head!($user, 2, $store, "", 4),
                 "2:",
                 $bulk,
                 "3: cmp x2, 8; b.lo 4f",
                 piece!($store, "", "x3", 8),
                 "b 3b",
                 // Ever smaller pieces.
-                "4: tbz x2, 2, 9f",
-                piece!($store, "", "w3", 4),
-                "9:",
-                "tbz x2, 1, 9f",
-                piece!($store, "h", "w3", 2),
-                "9:",
-                "tbz x2, 0, 9f",
-                piece!($store, "b", "w3", 1),
-                "9:",
+                "4:",
+                tail!(2, $store, "", 4),
+                tail!(1, $store, "h", 2),
+                tail!(0, $store, "b", 1),
                 "mov x0, 0; ret",
             )
         }
@@ -134,19 +138,8 @@ pub(super) fn program_counter(context: &mut libc::ucontext_t) -> &mut u64 {
     &mut context.uc_mcontext.pc
 }
 
-/// A number other than zero that no other running thread has.
-#[inline]
-pub(in crate::memory) fn thread_pointer() -> usize {
-    let pointer;
-    // SAFETY: it only reads a register.
-    unsafe { asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags)) };
-    pointer
-}
-
-/// Loads, and finds the CRC register after what was loaded.
-///
 /// # Safety
-/// `source` is granted for the length of `target`, and [`can_fold`](super::can_fold) holds.
+/// As for [`fold`](super::fold).
 #[inline]
 pub(super) unsafe fn load_folding(source: *const u8, target: &mut [u8], register: u32, _: Level) -> Outcome {
     // SAFETY: as the caller promises.
@@ -169,7 +162,8 @@ pub(in crate::memory) unsafe fn store(source: &[u8], target: *mut u8, order: Ord
     // SAFETY: the two parts together are the granted range, and they meet between two of its words.
     unsafe {
         if order == Order::EndLast {
-            unordered = (source.len().saturating_sub(END_BYTES) & !7).saturating_sub(target.addr() % 8);
+            unordered =
+                (source.len().saturating_sub(Order::END_BYTES) & !7).saturating_sub(target.addr() % 8);
             // These must not pass an earlier message either.
             asm!("dmb ishst", options(nostack, preserves_flags));
             to_user(target, source.as_ptr(), unordered).done()?;

@@ -18,7 +18,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
-pub(super) use arch::{store, thread_pointer};
+pub(super) use arch::store;
 pub(super) use terms::{Fault, Order};
 
 use crate::wire::icrc::{Icrc, Level};
@@ -61,12 +61,22 @@ pub(super) unsafe fn load_summing(
     // SAFETY: as the caller promises.
     *icrc = unsafe {
         if can_fold(source, target.len(), level) {
-            Icrc(arch::load_folding(source, target, icrc.0, level).found()? as u32)
+            fold(source, target, *icrc, level)?
         } else {
             load_summing_unevenly(source, target, *icrc)?
         }
     };
     Ok(())
+}
+
+/// Loads and sums in one pass.
+///
+/// # Safety
+/// As for [`load`], and [`can_fold`] holds.
+#[inline(always)]
+unsafe fn fold(source: *const u8, target: &mut [u8], icrc: Icrc, level: Level) -> Result<Icrc, Fault> {
+    // SAFETY: as the caller promises.
+    Ok(Icrc(unsafe { arch::load_folding(source, target, icrc.0, level) }.found()? as u32))
 }
 
 #[inline]
@@ -96,7 +106,7 @@ unsafe fn load_summing_unevenly(
         // SAFETY: the three parts together are the granted range.
         unsafe {
             if can_fold(source, part.len(), level) {
-                icrc = Icrc(arch::load_folding(source, part, icrc.0, level).found()? as u32);
+                icrc = fold(source, part, icrc, level)?;
             } else if !part.is_empty() {
                 load(source, part)?;
                 icrc.update((&*part).into());

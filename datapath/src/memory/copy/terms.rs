@@ -7,11 +7,13 @@ const ASCENDING_BYTES: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::memory) enum Order {
     Ascending,
-    /// Only the last 64 bytes ascend, after all the others.
+    /// Only the last [`END_BYTES`](Self::END_BYTES) ascend, after all the others.
     EndLast,
 }
 
 impl Order {
+    pub const END_BYTES: usize = 64;
+
     /// For the part of a message that ends at this offset. A SEND's length is not known until its end.
     #[inline]
     pub fn up_to(offset: usize) -> Self {

@@ -2,8 +2,8 @@
 //! promise to move as one, and a wider access may be split anywhere and in any order. So none touches
 //! user memory.
 
+use std::arch::naked_asm;
 use std::arch::x86_64::_mm256_zeroupper;
-use std::arch::{asm, naked_asm};
 
 use super::terms::{Fault, Order, Outcome};
 use crate::wire::icrc::Level;
@@ -20,6 +20,24 @@ macro_rules! piece {
             concat!("mov ", $register, ", [rsi]; mov [rdi], ", $register, "\n"),
             concat!("add rsi, ", $bytes, "; add rdi, ", $bytes),
         )
+    };
+}
+
+/// Moves a piece if the user's side is not yet aligned to twice its size. With too little left, it goes to the tail.
+macro_rules! head {
+    ($user:literal, $bytes:literal, $register:literal) => {
+        concat!(
+            concat!("test ", $user, ", ", $bytes, "; jz 9f; cmp rdx, ", $bytes, "; jb 6f\n"),
+            piece!($bytes, $register),
+            concat!("\nsub rdx, ", $bytes, "; 9:"),
+        )
+    };
+}
+
+/// Moves a piece if the count has that bit.
+macro_rules! tail {
+    ($bytes:literal, $register:literal) => {
+        concat!("test dl, ", $bytes, "; jz 9f\n", piece!($bytes, $register), "\n9:")
     };
 }
 
@@ -62,18 +80,10 @@ macro_rules! copy {
                 "mov rax, [rsi]; mov [rdi], rax; xor eax, eax; ret",
                 // Ever larger pieces, until the user's side is aligned or too little is left.
                 concat!("2: test ", $user, ", 15; jz 3f"),
-                concat!("test ", $user, ", 1; jz 9f; cmp rdx, 1; jb 6f"),
-                piece!(1, "al"),
-                "sub rdx, 1; 9:",
-                concat!("test ", $user, ", 2; jz 9f; cmp rdx, 2; jb 6f"),
-                piece!(2, "ax"),
-                "sub rdx, 2; 9:",
-                concat!("test ", $user, ", 4; jz 9f; cmp rdx, 4; jb 6f"),
-                piece!(4, "eax"),
-                "sub rdx, 4; 9:",
-                concat!("test ", $user, ", 8; jz 9f; cmp rdx, 8; jb 6f"),
-                piece!(8, "rax"),
-                "sub rdx, 8; 9:",
+                head!($user, 1, "al"),
+                head!($user, 2, "ax"),
+                head!($user, 4, "eax"),
+                head!($user, 8, "rax"),
                 // 128 bytes at a time.
                 "3: sub rdx, 128; jb 4f",
                 $($long,)?
@@ -84,17 +94,10 @@ macro_rules! copy {
                 "add rsi, 16; add rdi, 16; sub rdx, 16; test dl, 0x70; jnz 5b",
                 // Ever smaller pieces.
                 "6: test dl, 15; jz 7f",
-                "test dl, 8; jz 9f",
-                piece!(8, "rax"),
-                "9:",
-                "test dl, 4; jz 9f",
-                piece!(4, "eax"),
-                "9:",
-                "test dl, 2; jz 9f",
-                piece!(2, "ax"),
-                "9:",
-                "test dl, 1; jz 7f",
-                piece!(1, "al"),
+                tail!(8, "rax"),
+                tail!(4, "eax"),
+                tail!(2, "ax"),
+                tail!(1, "al"),
                 "7: xor eax, eax; ret",
             )
         }
@@ -146,19 +149,8 @@ pub(super) fn program_counter(context: &mut libc::ucontext_t) -> &mut i64 {
     &mut context.uc_mcontext.gregs[libc::REG_RIP as usize]
 }
 
-/// A number other than zero that no other running thread has.
-#[inline]
-pub(in crate::memory) fn thread_pointer() -> usize {
-    let pointer;
-    // SAFETY: by the ABI, a thread's control block starts with its own address.
-    unsafe { asm!("mov {}, fs:0", out(reg) pointer, options(pure, nomem, nostack, preserves_flags)) };
-    pointer
-}
-
-/// Loads, and finds the CRC register after what was loaded.
-///
 /// # Safety
-/// `source` is granted for the length of `target`, and [`can_fold`](super::can_fold) holds.
+/// As for [`fold`](super::fold).
 #[inline]
 pub(super) unsafe fn load_folding(
     source: *const u8,
