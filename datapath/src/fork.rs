@@ -65,7 +65,7 @@ pub fn between_openings<R>(work: impl FnOnce() -> R) -> R {
     result
 }
 
-/// See [`postpone`].
+/// Keeps other threads from forking until it is dropped.
 #[must_use]
 pub struct Postponed(Option<RwLockReadGuard<'static, ()>>);
 

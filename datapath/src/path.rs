@@ -10,7 +10,7 @@ use crate::wire::{Envelope, Network, Vlan};
 /// A resolved route. It is immutable, but for the next hop, which follows the kernel's tables, and its
 /// audience.
 pub struct Path {
-    /// The outer headers.
+    /// Ethernet, IP and UDP, laid out once for all its packets.
     pub envelope: Envelope,
     /// The peer, or the gateway to it.
     pub next_hop: Arc<NextHop>,

@@ -10,12 +10,12 @@ pub use std::sync::MutexGuard;
 pub struct Mutex<T>(std::sync::Mutex<T>);
 
 impl<T> Mutex<T> {
-    /// An unlocked mutex.
+    /// It can be a static.
     pub const fn new(value: T) -> Self {
         Self(std::sync::Mutex::new(value))
     }
 
-    /// Waits for the lock.
+    /// Waits for the lock, and takes it even if its last holder panicked.
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
@@ -45,14 +45,14 @@ struct Slot<T> {
     closed: Condvar,
 }
 
-/// See [`one_shot`].
+/// The end of a [`one_shot`] that has the value. Dropping it wakes the other with none.
 pub struct Sender<T>(Arc<Slot<T>>);
 
-/// See [`one_shot`].
+/// The end of a [`one_shot`] that waits.
 pub struct Receiver<T>(Arc<Slot<T>>);
 
 impl<T> Sender<T> {
-    /// Hands the value over.
+    /// Wakes the receiver, and never waits for it.
     pub fn send(self, value: T) {
         self.0.state.lock().0 = Some(value);
     }

@@ -125,7 +125,7 @@ impl Waker {
         Ok(Self(Kept::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
     }
 
-    /// Rings it.
+    /// Never waits. Any number of rings before a sleep end only that one.
     pub fn wake(&self) {
         // This fails only if the counter is full, which wakes the sleeper just as well.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());

@@ -39,17 +39,17 @@ impl Nanos {
     /// Longer than any wait.
     pub const FOREVER: Self = Self(u64::MAX);
 
-    /// From microseconds.
+    /// A span of `count` µs.
     pub const fn micros(count: u64) -> Self {
         Self(count * 1_000)
     }
 
-    /// From milliseconds.
+    /// A span of `count` ms.
     pub const fn millis(count: u64) -> Self {
         Self(count * 1_000_000)
     }
 
-    /// This span, `factor` times.
+    /// Saturates at [`FOREVER`](Self::FOREVER).
     pub const fn times(self, factor: u64) -> Self {
         Self(self.0.saturating_mul(factor))
     }

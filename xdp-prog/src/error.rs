@@ -12,7 +12,7 @@ pub enum Error {
     #[error("the interface is gone; `ip link` lists those that exist")]
     NoSuchInterface,
     /// The process is out of descriptors, or the kernel of memory.
-    #[error("cannot load the XDP program: {0}")]
+    #[error("cannot load the XDP program: {0}; close some files, or free some memory")]
     Exhausted(io::Error),
     /// The kernel did not take the program or its maps.
     #[error("the kernel refused the XDP program ({0}); xroce needs Linux 6.1 or later, with XDP_SOCKETS")]

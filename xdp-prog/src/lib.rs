@@ -23,7 +23,7 @@ pub use address::{MAX_ADDRESSES, MAX_HOST_ADDRESSES, address_key, destination_ke
 pub use error::Error;
 pub use mode::{DESCRIPTORS, Mode};
 #[cfg(feature = "program")]
-pub use program::Program;
+pub use program::{Program, StrippedTags};
 #[cfg(feature = "program")]
 pub use refusals::Refusals;
 

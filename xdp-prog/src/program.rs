@@ -15,6 +15,15 @@ use crate::{DESCRIPTORS, Error, Mode, OBJECT, Refusals, link, metadata};
 /// The most that Linux gives an interface by default, so that there is room for any that are added later.
 const MAX_QUEUES: u32 = 4096;
 
+/// What becomes of a VLAN tag that the NIC takes off a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StrippedTags {
+    /// The program puts it back.
+    Restored,
+    /// The program takes the frame for untagged, so the NIC must be told to leave tags on.
+    Lost,
+}
+
 /// The program, attached to one interface until this is dropped. It steers nothing until it has a
 /// socket and an address.
 pub struct Program {
@@ -32,15 +41,13 @@ pub struct Program {
 impl Program {
     /// Loads the program for RoCEv2 on `udp_port` and attaches it to an interface: in the driver if it will have
     /// it and there is no `generic_reason`, else in generic mode.
-    ///
-    /// Also returns whether it sees the VLAN tags that the NIC strips, which takes a driver that
-    /// `gives_tags` as metadata. If not, it takes such a frame for untagged.
+    /// It can restore the VLAN tags that the NIC strips only if the driver `gives_tags` as metadata.
     pub fn attach(
         ifindex: u32,
         udp_port: u16,
         gives_tags: bool,
         generic_reason: Option<&str>,
-    ) -> Result<(Self, bool), Error> {
+    ) -> Result<(Self, StrippedTags), Error> {
         let mut object = EbpfLoader::new()
             .btf(None)
             .override_global("udp_port", &udp_port, true)
@@ -53,7 +60,7 @@ impl Program {
         let reading_tags =
             (gives_tags && generic_reason.is_none()).then(|| metadata::load(&object, ifindex)).flatten();
         let link = reading_tags.and_then(|it| link::create(it.as_fd(), ifindex, link::NATIVE_MODE).ok());
-        let sees_stripped_tags = link.is_some();
+        let tags = if link.is_some() { StrippedTags::Restored } else { StrippedTags::Lost };
         let ((link, mode), takes_fragments) = match link {
             Some(link) => ((link, Mode::Native), true),
             None => match load(&mut object, "xroce_frags").or_else(|_| load(&mut object, "xroce_helper")) {
@@ -72,7 +79,7 @@ impl Program {
             takes_fragments,
             is_shared: false,
         };
-        Ok((program, sees_stripped_tags))
+        Ok((program, tags))
     }
 
     /// Takes over a program that another process attached, from copies of its

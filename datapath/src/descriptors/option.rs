@@ -17,7 +17,7 @@ pub fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: T) -> 
     }
 }
 
-/// `getsockopt`.
+/// `getsockopt`. What the kernel does not write is zero.
 pub fn option<T: FromBytes>(socket: impl AsFd, level: c_int, name: c_int) -> io::Result<T> {
     let (socket, mut value, mut bytes) = (socket.as_fd().as_raw_fd(), T::new_zeroed(), size_of::<T>() as _);
     // SAFETY: the kernel writes no more than the size of `value`, for which any bytes are valid.

@@ -182,7 +182,7 @@ impl Engine {
         self.call_each(|worker| worker.dispatcher.cx.is_fast = false);
     }
 
-    /// Each worker's counters.
+    /// Each worker's counters, with what its link has dropped. It may make system calls.
     pub fn counters(&self) -> Vec<Counters> {
         self.call_each(|worker| worker.counters())
     }

@@ -91,7 +91,7 @@ impl Engine {
         self.shared.workers.len()
     }
 
-    /// Who runs them.
+    /// It is fixed when the engine starts.
     pub fn mode(&self) -> &Mode {
         &self.mode
     }

@@ -25,7 +25,7 @@ const WAS_DEEP: u8 = DEEP - 1;
 
 /// A thread's wait for a worker that another has.
 #[derive(Clone, Copy)]
-struct Wait {
+struct WorkerWait {
     /// Tells one stay of an application's thread in the worker from the next.
     stay: Instant,
     since: Instant,
@@ -33,7 +33,7 @@ struct Wait {
 }
 
 thread_local! {
-    static WAIT: Cell<Wait> = const { Cell::new(Wait { stay: Instant(0), since: Instant(0), last_try: Instant(0) }) };
+    static WAIT: Cell<WorkerWait> = const { Cell::new(WorkerWait { stay: Instant(0), since: Instant(0), last_try: Instant(0) }) };
 }
 
 /// What the application's threads and the background thread know of each other. Only `calls` is written
@@ -117,7 +117,7 @@ impl Presence {
         let is_background = self.posture.load(Relaxed) == AWAKE;
         let (stay, last) = (if is_background { Instant(0) } else { self.last_call() }, WAIT.get());
         let since = if last.stay == stay && now - last.last_try < WAIT_GAP { last.since } else { now };
-        WAIT.set(Wait { stay, since, last_try: now });
+        WAIT.set(WorkerWait { stay, since, last_try: now });
         if is_background {
             self.note_call(Instant::now());
         }

@@ -65,7 +65,7 @@ impl ReadyList {
         }
     }
 
-    /// There must be one.
+    /// The list must not be empty.
     #[inline]
     fn next(&mut self) -> Slot {
         let slot = self.slots[usize::from(self.head)];

@@ -24,7 +24,7 @@ pub struct Ack {
     pub peer: u32,
     /// The PSN of the message's last packet.
     pub psn: u32,
-    /// The MSN.
+    /// How many messages the queue pair had taken by then.
     pub msn: u32,
     /// When the message came, on the monotonic clock.
     pub at_nanos: u64,

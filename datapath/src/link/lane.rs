@@ -305,7 +305,7 @@ impl Lane {
         self.port.watch_for(sleeper)
     }
 
-    /// What it has dropped.
+    /// A lane loses no record, so this counts only that its ring is broken.
     pub fn drops(&self) -> PortDrops {
         self.port.drops()
     }

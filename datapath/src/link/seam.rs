@@ -46,11 +46,11 @@ bitflags::bitflags! {
     /// What a process on this host takes beside frames.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Welcome: u32 {
-        /// [`Form::Packet`].
+        /// Packets with nothing below their BTH: [`Form::Packet`].
         const BARE = 1;
-        /// [`Form::Span`].
+        /// Payloads that are not cut at the MTU: [`Form::Span`].
         const SPANS = 1 << 1;
-        /// [`Form::Offer`].
+        /// Payloads that it must pull: [`Form::Offer`].
         const OFFERS = 1 << 2;
     }
 }

@@ -40,7 +40,7 @@ pub struct CapturedFrame {
     pub time: Duration,
     /// Whether the device sent it, or else received it.
     pub sent: bool,
-    /// Its whole length.
+    /// Its length on the link, which may be more than was kept.
     pub frame_bytes: u32,
     /// As much of it as is kept.
     pub data: Vec<u8>,

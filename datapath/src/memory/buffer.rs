@@ -54,17 +54,17 @@ impl From<Vec<u8>> for Buffer {
 }
 
 impl Buffer {
-    /// The first byte.
+    /// The first byte, to which no reference may be made.
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.start
     }
 
-    /// The size.
+    /// In bytes, as the vector had them. Its spare capacity is out of reach.
     pub fn len(&self) -> usize {
         self.0.bytes
     }
 
-    /// Whether there are no bytes.
+    /// An empty one has no address that could be used.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

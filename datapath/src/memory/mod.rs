@@ -42,9 +42,9 @@ pub struct Domain(pub u64);
 /// The queue pair on whose behalf memory is touched.
 #[derive(Clone, Copy, Debug)]
 pub struct Accessor {
-    /// Its protection domain.
+    /// Every key that it uses must be of this one.
     pub domain: Domain,
-    /// Its number.
+    /// A type 2 window works only for the one that bound it.
     pub queue_pair: Qpn,
 }
 

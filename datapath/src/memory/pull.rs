@@ -66,7 +66,6 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// How much it covers.
     pub(crate) fn bytes(&self) -> u32 {
         self.bytes as u32
     }

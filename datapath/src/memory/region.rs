@@ -14,7 +14,7 @@ pub struct Region {
     pub key: u32,
     /// The domain that it belongs to.
     pub domain: Domain,
-    /// What it allows.
+    /// Its rights, beside being read by local work requests.
     pub access: Access,
     /// The address by which work requests and peers name its first byte.
     pub start: u64,
@@ -76,7 +76,7 @@ impl Region {
         Self { is_on_demand: true, ..self }
     }
 
-    /// The size.
+    /// In bytes, from [`start`](Self::start) on.
     pub fn length(&self) -> u64 {
         self.length
     }

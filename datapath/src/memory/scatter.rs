@@ -8,7 +8,7 @@ use super::{Access, AccessError, Domain, Grant, Keys, Offer, Source, Stamp};
 use crate::port::FrameMut;
 use crate::wire::{Icrc, Remote};
 
-/// A SGE of a local region, laid out like `ibv_sge`. It is only a name: every use is checked
+/// An SGE of a local region, laid out like `ibv_sge`. It is only a name: every use is checked
 /// against the key, so a slice that outlives its region fails its work request and harms nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

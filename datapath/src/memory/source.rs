@@ -7,7 +7,7 @@ use crate::port::Frame;
 
 /// A payload that has arrived, or a part of one. The same checks come before each kind.
 pub trait Source: Copy {
-    /// Its size.
+    /// The size of the payload, without any padding.
     fn bytes(&self) -> usize;
 
     /// Panics if `range` reaches past the end.

@@ -29,7 +29,7 @@ pub struct Bind {
     pub region_key: u32,
     /// Where that part starts.
     pub address: u64,
-    /// Its size.
+    /// Its size in bytes. Zero revokes a type 1 window.
     pub length: u64,
     /// What peers may do there.
     pub access: Access,

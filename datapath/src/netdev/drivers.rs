@@ -15,7 +15,7 @@ const AGGREGATION: &[&str] = &["rx-lro", "rx-gro-hw"];
 /// What native XDP asks of the channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChannelRule {
-    /// Nothing.
+    /// Any counts will do.
     Any,
     /// They are combined.
     Combined,

@@ -39,7 +39,7 @@ pub(super) type Reply = [u32; 64];
 
 /// A feature that is on.
 pub(super) struct Feature {
-    /// Only this is stable.
+    /// Unlike the index, it is the same in every kernel.
     pub name: String,
     pub is_changeable: bool,
     index: usize,

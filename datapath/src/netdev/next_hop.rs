@@ -80,7 +80,7 @@ impl NextHop {
         })
     }
 
-    /// The neighbour's address.
+    /// It changes when the route [moves](Self::move_to).
     pub fn ip(&self) -> IpAddr {
         *self.ip.lock()
     }

@@ -40,7 +40,7 @@ impl<B: Deref<Target = [u8]>> Buffers<B> {
         self.head.len() + self.tail.len()
     }
 
-    /// Whether both are.
+    /// Whether neither has a byte.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0

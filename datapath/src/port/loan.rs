@@ -39,7 +39,7 @@ unsafe impl Send for Loan {}
 unsafe impl Sync for Loan {}
 
 impl Loan {
-    /// The frame.
+    /// The bytes, still in the buffers of the port that lent them.
     #[inline]
     pub fn frame(&self) -> Frame<'_> {
         // SAFETY: the lender leaves these bytes alone until the chunks are back.

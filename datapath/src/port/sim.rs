@@ -47,7 +47,7 @@ pub struct Links {
     /// Between these depths, the chance that an ECN-capable IPv4 frame is marked rises from 0 to
     /// `marking`. Beyond them it is 1.
     pub marking_bytes: (u64, u64),
-    /// See above.
+    /// The chance of a mark at the greater of those depths.
     pub marking: f64,
 }
 
@@ -289,7 +289,7 @@ impl Network {
         self.0.lock().deliver(host, frame.to_vec());
     }
 
-    /// The time.
+    /// The virtual clock, which only [`advance_to`](Self::advance_to) moves.
     pub fn now(&self) -> Instant {
         self.0.lock().now
     }

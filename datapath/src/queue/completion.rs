@@ -4,8 +4,8 @@ use std::fmt;
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use super::note::Note;
 use super::notice::Fault;
+use super::time_or_fault::TimeOrFault;
 use crate::time::Instant;
 use crate::wire::{Qpn, Trailer};
 
@@ -67,23 +67,23 @@ impl fmt::Display for Status {
 #[non_exhaustive]
 #[repr(u8)]
 pub enum CompletionKind {
-    /// A SEND.
+    /// A message went to one of the peer's receives.
     Send = 0,
-    /// A WRITE.
+    /// An RDMA WRITE, with or without immediate data.
     Write = 1,
-    /// A READ.
+    /// An RDMA READ, whose data is now in local memory.
     Read = 2,
-    /// A compare-and-swap.
+    /// Local memory now has the word that the peer had, whether or not it was swapped.
     CompareSwap = 3,
-    /// A fetch-and-add.
+    /// Local memory now has the word that the peer had before the addition.
     FetchAdd = 4,
     /// A window was bound.
     Bind = 5,
     /// A window was invalidated.
     Invalidate = 6,
-    /// A FLUSH.
+    /// Earlier WRITEs are visible to all that reads the peer's memory.
     Flush = 8,
-    /// An ATOMIC WRITE.
+    /// Eight bytes were written to the peer's memory as one.
     AtomicWrite = 9,
     /// A receive took a peer's SEND.
     Receive = 128,
@@ -107,10 +107,10 @@ const WITH_INVALIDATE: u32 = 1 << 3;
 pub struct Completion {
     /// The id that the request was posted with.
     pub id: u64,
-    /// How it ended.
+    /// Success, or why it failed.
     pub status: Status,
     rest_of_status: [u8; 3],
-    /// What it was.
+    /// The operation that was posted, or for a receive, what the peer did with it.
     pub kind: CompletionKind,
     rest_of_kind_and_vendor_error: [u8; 7],
     /// The size of the message. For a datagram it includes the 40 bytes of the GRH.
@@ -129,7 +129,7 @@ pub struct Completion {
     padding: u8,
     /// A send queue's serial number, and the index before which polling this frees its slots.
     pub(super) frees: (u32, u32),
-    note: Note,
+    time_or_fault: TimeOrFault,
 }
 
 // It is one cache line and begins as an `ibv_wc` does, so a C program's poll is a copy.
@@ -162,7 +162,7 @@ impl Completion {
             over_ipv4: false,
             padding: 0,
             frees: (0, 0),
-            note: Note::default(),
+            time_or_fault: TimeOrFault::default(),
         }
     }
 
@@ -189,13 +189,13 @@ impl Completion {
         status: Status,
         fault: Option<Arc<Fault>>,
     ) -> Self {
-        Self { status, note: Note::of_fault(fault), ..Self::success(id, kind, queue_pair, 0) }
+        Self { status, time_or_fault: TimeOrFault::of_fault(fault), ..Self::success(id, kind, queue_pair, 0) }
     }
 
     /// Gives a success the present time.
     pub(super) fn stamp(&mut self) {
         if self.status == Status::Success {
-            self.note = Note::of_time(Instant::now());
+            self.time_or_fault = TimeOrFault::of_time(Instant::now());
         }
     }
 
@@ -203,7 +203,7 @@ impl Completion {
     #[doc(hidden)]
     #[inline]
     pub fn timestamp(&self) -> Option<u64> {
-        self.note.time().map(|at| at.0)
+        self.time_or_fault.time().map(|at| at.0)
     }
 
     /// The immediate data that came with the message.
@@ -241,7 +241,7 @@ impl Completion {
     pub fn ok(self) -> Result<Self, WorkError> {
         match self.status {
             Status::Success => Ok(self),
-            status => Err(WorkError { id: self.id, status, fault: self.note.fault() }),
+            status => Err(WorkError { id: self.id, status, fault: self.time_or_fault.fault() }),
         }
     }
 }
@@ -249,7 +249,7 @@ impl Completion {
 impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { id, status, kind, queue_pair, bytes, .. } = self;
-        let more = (self.immediate(), self.invalidated_key(), self.source(), self.note.fault());
+        let more = (self.immediate(), self.invalidated_key(), self.source(), self.time_or_fault.fault());
         write!(f, "Completion({id}: {kind:?} of {bytes} bytes on QP {queue_pair}, {status}, {more:?})")
     }
 }
@@ -259,7 +259,7 @@ impl fmt::Debug for Completion {
 pub struct WorkError {
     /// The id that the request was posted with.
     pub id: u64,
-    /// How it ended.
+    /// Never [`Status::Success`].
     pub status: Status,
     fault: Option<Arc<Fault>>,
 }

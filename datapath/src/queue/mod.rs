@@ -7,13 +7,13 @@ mod completion;
 pub(crate) mod completion_models;
 mod completion_queue;
 mod cqe_ring;
-mod note;
 mod notice;
 mod polled;
 mod receive;
 mod ring;
 #[cfg(loom)]
 pub(crate) mod ring_models;
+mod time_or_fault;
 mod wqe;
 mod xrc;
 

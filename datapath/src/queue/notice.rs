@@ -16,7 +16,7 @@ pub enum Notice {
     Completion,
     /// A moderated one got an entry, and holds the notice back until it has more or is told to release it.
     Held,
-    /// An asynchronous event.
+    /// What `ibv_get_async_event` would give.
     Event(Event),
     /// A work request or a peer's request failed.
     Fault(Arc<Fault>),
@@ -59,9 +59,9 @@ pub enum Event {
 #[derive(Debug, thiserror::Error)]
 #[error("QP {queue_pair}: {cause}")]
 pub struct Fault {
-    /// Where it happened.
+    /// The one of this device, even if the peer is at fault.
     pub queue_pair: Qpn,
-    /// What happened.
+    /// It names the remedy too.
     pub cause: Cause,
 }
 

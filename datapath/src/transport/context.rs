@@ -16,11 +16,11 @@ use crate::time::Instant;
 pub struct Context {
     /// The time at the start of the step.
     pub now: Instant,
-    /// The door to memory.
+    /// The worker's table of lkeys and rkeys, through which every access to user memory goes.
     pub keys: Keys,
     /// The shared receive queues that XRC requests may name.
     pub xrc_srqs: XrcSrqs,
-    /// The worker's counters.
+    /// Summed over all of the worker's queue pairs.
     pub counters: Counters,
     /// Room for packets that arrive after a gap.
     pub reorder: ReorderBuffer,
@@ -37,7 +37,7 @@ pub struct Context {
 /// What the reliable queue pairs to one peer share, since they share its bottleneck.
 #[derive(Default)]
 pub struct PathState {
-    /// The congestion window.
+    /// It limits what they have in flight together.
     pub window: Window,
     pub(super) rtt: Rtt,
 }

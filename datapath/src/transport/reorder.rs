@@ -44,7 +44,7 @@ impl Place {
 }
 
 #[derive(Clone, Copy)]
-struct Kept {
+struct Early {
     place: Place,
     header: Header,
     bytes: u16,
@@ -57,7 +57,7 @@ struct Kept {
 /// Packets are numbered as they are stored, and those whose places hash alike form a chain, newest first.
 /// A chain ends at a number that has been overwritten, so nothing is ever unlinked.
 pub struct ReorderBuffer {
-    packets: Box<[Option<Kept>]>,
+    packets: Box<[Option<Early>]>,
     payloads: Box<[u8]>,
     newest: Box<[usize]>,
     next_number: usize,
@@ -88,7 +88,7 @@ impl ReorderBuffer {
         }
         let slot = self.next_number % SLOTS;
         let earlier = std::mem::replace(&mut self.newest[place.chain()], self.next_number);
-        self.packets[slot] = Some(Kept { place, header, bytes: payload.len() as u16, earlier });
+        self.packets[slot] = Some(Early { place, header, bytes: payload.len() as u16, earlier });
         payload.copy_to(&mut self.payloads[slot * SLOT_BYTES..][..payload.len()]);
         self.next_number += 1;
         true

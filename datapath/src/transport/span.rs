@@ -45,7 +45,7 @@ impl Offers {
         (endpoint, now, welcome): (&Endpoint, Instant, Welcome),
         left_bytes: u32,
         offer: impl FnOnce(u32) -> Option<Offer>,
-    ) -> Plan {
+    ) -> SpanPlan {
         let mtu = endpoint.settings.mtu;
         let most = left_bytes.min(MAX_SPAN_PACKETS * mtu.bytes());
         if welcome.contains(Welcome::OFFERS)
@@ -56,21 +56,21 @@ impl Offers {
             && let bytes = if bytes == left_bytes { bytes } else { bytes - bytes % mtu.bytes() }
             && bytes >= MAX_SPAN_BYTES
         {
-            return Plan { packets: mtu.packets(bytes), offer: Some(offer.first(bytes)) };
+            return SpanPlan { packets: mtu.packets(bytes), offer: Some(offer.first(bytes)) };
         }
         let is_welcome = welcome.contains(Welcome::SPANS);
-        Plan { packets: if is_welcome { mtu.packets(most.min(MAX_SPAN_BYTES)) } else { 1 }, offer: None }
+        SpanPlan { packets: if is_welcome { mtu.packets(most.min(MAX_SPAN_BYTES)) } else { 1 }, offer: None }
     }
 }
 
 /// How many packets go as one, and the offer of their payload if that stays where it is.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(super) struct SpanPlan {
     pub packets: u32,
     pub offer: Option<Offer>,
 }
 
-impl Plan {
+impl SpanPlan {
     pub const ONE_PACKET: Self = Self { packets: 1, offer: None };
 
     /// Sends it, with a payload of `bytes` that `fill` provides unless it is offered.

@@ -14,7 +14,7 @@ pub enum Backlog {
 /// What a queue pair's next request waits for, of the things that it shares with others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
-    /// Neither of them.
+    /// It waits for neither its link nor the window.
     Nothing,
     /// Room on its link.
     Link,

@@ -218,7 +218,7 @@ impl Syndrome {
 /// The acknowledgement header.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Aeth {
-    /// The verdict.
+    /// Whether it is an ACK, an RNR NAK or a NAK.
     pub syndrome: Syndrome,
     /// How many messages the responder has taken, modulo 2^24.
     pub msn: u32,
@@ -264,7 +264,7 @@ pub struct Header {
     pub opcode: Opcode,
     /// The queue pair that it goes to.
     pub destination: Qpn,
-    /// Its sequence number.
+    /// A response has that of the request packet that it answers.
     pub psn: Psn,
     /// Whether its receive completion should raise a solicited event.
     pub solicited: bool,
@@ -278,9 +278,9 @@ pub struct Header {
     pub operand: u64,
     /// AtomicETH: the value to compare with.
     pub compare: u64,
-    /// AETH.
+    /// AETH: in ACKs, NAKs, and all responses but the middle ones of a READ.
     pub aeth: Aeth,
-    /// FETH.
+    /// FETH: only in a FLUSH.
     pub feth: Feth,
     /// ImmDt or IETH.
     pub trailer: u32,

@@ -120,7 +120,7 @@ impl<'a> Network<'a> {
         self.tag.map(|tag| Vlan { id: tag & 0xfff, priority: (tag >> 13) as u8 })
     }
 
-    /// The sender.
+    /// The sender's IP address or GID.
     pub fn source(&self) -> Gid {
         match self.framing {
             Framing::Ipv4 => IpAddr::from(self.ipv4().source).into(),

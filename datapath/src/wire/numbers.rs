@@ -15,7 +15,7 @@ impl Psn {
         Self(value & MASK_24)
     }
 
-    /// The number itself.
+    /// It is below 2^24.
     pub const fn get(self) -> u32 {
         self.0
     }
@@ -46,7 +46,7 @@ impl Qpn {
         Self(value & MASK_24)
     }
 
-    /// The number itself.
+    /// It is below 2^24.
     pub const fn get(self) -> u32 {
         self.0
     }
@@ -141,7 +141,7 @@ impl Mtu {
         Self::ALL.into_iter().rfind(|mtu| mtu.link_mtu_bytes() <= link_mtu_bytes)
     }
 
-    /// The size.
+    /// A power of two, from 256 to 4096.
     pub const fn bytes(self) -> u32 {
         1 << self.shift()
     }

@@ -116,7 +116,7 @@ impl Position {
 /// The four bytes that a message's last packet may carry beside its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trailer {
-    /// Nothing.
+    /// The payload alone.
     None,
     /// Immediate data, for the receive completion.
     Immediate,

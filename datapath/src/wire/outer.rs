@@ -100,7 +100,7 @@ impl Framing {
 /// An 802.1Q tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Vlan {
-    /// The VLAN's number.
+    /// Twelve bits. Zero means that the tag carries only a priority.
     pub id: u16,
     /// The priority, 0 to 7.
     pub priority: u8,

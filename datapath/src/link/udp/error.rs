@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::holder::port_holder;
+use super::port_users::port_holder;
 
 /// A failure, as one line with its cause and remedy.
 #[derive(Debug, thiserror::Error)]

@@ -9,7 +9,7 @@ use std::io;
 use libc::{SO_BINDTOIFINDEX, SO_REUSEPORT, SOL_SOCKET};
 
 use super::error::UdpError;
-use super::holder::is_only_ours;
+use super::port_users::is_only_ours;
 use super::socket::Socket;
 
 const LOOPBACK_INDEX: i32 = 1;

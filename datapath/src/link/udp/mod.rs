@@ -6,8 +6,8 @@
 
 mod error;
 mod guard;
-mod holder;
 mod port;
+mod port_users;
 mod receive;
 mod send;
 mod socket;
@@ -19,8 +19,8 @@ mod tests;
 
 pub use self::error::UdpError;
 pub use self::guard::Guard;
-pub use self::holder::{is_port_bound, port_holder};
 pub use self::port::UdpPort;
+pub use self::port_users::{is_port_bound, port_holder};
 pub use self::socket::Arrival;
 pub use self::sockets::{UdpConfig, UdpReport, UdpSockets};
 pub use self::split::Splitter;

@@ -38,7 +38,7 @@ pub(super) type Outlets = [(Socket, u16); SOURCE_PORTS];
 
 /// Where a flow's datagrams go.
 #[derive(Clone, Copy, PartialEq)]
-struct Way {
+struct Route {
     /// With no source port, since the outlet stands for that.
     flow: Addressing,
     outlet: usize,
@@ -46,17 +46,17 @@ struct Way {
 }
 
 /// The last frame's outer headers, which the next most likely has too.
-struct Known {
+struct LastFrame {
     headers: ArrayVec<u8, MAX_OUTER_BYTES>,
     frame_bytes: usize,
-    way: Way,
+    route: Route,
     /// What its ICRC needed, but for its place in a train.
     correction: u32,
 }
 
 #[derive(Clone, Copy)]
 struct Train {
-    way: Way,
+    route: Route,
     start: usize,
     bytes: usize,
     segment_bytes: usize,
@@ -84,7 +84,7 @@ pub(super) struct Sender {
     buffer: Box<[u8]>,
     /// Where the next datagram goes.
     end: usize,
-    known: Option<Known>,
+    known: Option<LastFrame>,
     trains: VecDeque<Train>,
     datagrams: usize,
     full_since: [Option<Instant>; SOURCE_PORTS],
@@ -108,7 +108,7 @@ impl Sender {
     }
 
     /// As [`Link::send`](crate::link::Link::send), for packets of `flow` behind `template`. `None`, with nothing
-    /// written, if the flow has no way.
+    /// written, if the flow has no route.
     #[inline]
     pub fn send_run(
         &mut self,
@@ -116,10 +116,10 @@ impl Sender {
         (packets, bytes): (u32, usize),
         write: &mut Writer<'_>,
     ) -> Option<u32> {
-        let (way, mut sent) = (self.way_of(flow)?, 0);
-        let preamble = Preamble::new(template, flow.framing, flow.source_port ^ self.outlets[way.outlet].1);
+        let (route, mut sent) = (self.route_of(flow)?, 0);
+        let preamble = Preamble::new(template, flow.framing, flow.source_port ^ self.outlets[route.outlet].1);
         while sent < packets {
-            let places = self.places(&way, bytes);
+            let places = self.places(&route, bytes);
             let (first, wanted, mut start) =
                 (places.start, places.len().min((packets - sent) as usize), self.end);
             let is_written = |&(index, place): &(u32, u16)| {
@@ -128,7 +128,7 @@ impl Sender {
             };
             let written = (sent..packets).zip(places).take_while(is_written).count();
             if written != 0 {
-                self.append(&way, bytes, first..first + written as u16);
+                self.append(&route, bytes, first..first + written as u16);
             }
             sent += written as u32;
             if written < wanted.max(1) {
@@ -148,47 +148,47 @@ impl Sender {
         !is_due(self)
     }
 
-    /// Returns whether there was room. One that has no way is counted and dropped.
+    /// Returns whether there was room. One that has no route is counted and dropped.
     pub fn send_frame(&mut self, frame: Frame<'_>) -> bool {
-        let is_known = |it: &Known| it.frame_bytes == frame.len() && frame.head.starts_with(&it.headers);
+        let is_known = |it: &LastFrame| it.frame_bytes == frame.len() && frame.head.starts_with(&it.headers);
         if !self.known.as_ref().is_some_and(is_known) {
             self.known = self.learn(frame);
         }
-        let Some(&Known { ref headers, way, correction, .. }) = self.known.as_ref() else {
+        let Some(&LastFrame { ref headers, route, correction, .. }) = self.known.as_ref() else {
             self.failed_packets += 1;
             return true;
         };
         let datagram = frame.slice(headers.len()..frame.len());
-        let Some(place) = self.places(&way, datagram.len()).next() else { return false };
+        let Some(place) = self.places(&route, datagram.len()).next() else { return false };
         let room = &mut self.buffer[self.end..][..datagram.len()];
         datagram.copy_to(room);
-        correct(room, &way, place, correction);
-        self.append(&way, datagram.len(), place..place + 1);
+        correct(room, &route, place, correction);
+        self.append(&route, datagram.len(), place..place + 1);
         true
     }
 
     #[inline(never)]
-    fn learn(&mut self, frame: Frame<'_>) -> Option<Known> {
+    fn learn(&mut self, frame: Frame<'_>) -> Option<LastFrame> {
         let opened = OpenedFrame::new(frame).ok()?;
         let ((flow, identification), packet) = (opened.network.flow(frame.head)?, opened.packet_range());
-        let way = self.way_of(flow).filter(|_| packet.end + ICRC_BYTES == frame.len())?;
+        let route = self.route_of(flow).filter(|_| packet.end + ICRC_BYTES == frame.len())?;
         let bytes = frame.len() - packet.start;
-        let correction = source_port_effect(bytes, flow.source_port ^ self.outlets[way.outlet].1)
+        let correction = source_port_effect(bytes, flow.source_port ^ self.outlets[route.outlet].1)
             ^ identification_effect(bytes, identification);
-        Some(Known {
+        Some(LastFrame {
             headers: frame.head[..packet.start].try_into().ok()?,
             frame_bytes: frame.len(),
-            way,
+            route,
             correction,
         })
     }
 
     /// `None` for RoCEv1, or a source address that the device no longer has.
     #[inline]
-    fn way_of(&mut self, flow: Addressing) -> Option<Way> {
+    fn route_of(&mut self, flow: Addressing) -> Option<Route> {
         let ifindex = *self.table.get().own.get(&(flow.source, flow.vlan.map(|vlan| vlan.id)))?;
         let outlet = usize::from(flow.source_port) % SOURCE_PORTS;
-        (flow.framing != Framing::Grh).then_some(Way {
+        (flow.framing != Framing::Grh).then_some(Route {
             flow: Addressing { source_port: 0, ..flow },
             outlet,
             ifindex,
@@ -198,8 +198,8 @@ impl Sender {
     /// The places that the next datagrams of `bytes` may take: in the last train, or from 0 in a new one. There are
     /// none while the kernel takes nothing.
     #[inline]
-    fn places(&mut self, way: &Way, bytes: usize) -> Range<u16> {
-        let last = self.trains.back().filter(|last| self.has_trains && last.way == *way);
+    fn places(&mut self, route: &Route, bytes: usize) -> Range<u16> {
+        let last = self.trains.back().filter(|last| self.has_trains && last.route == *route);
         match last.map(|last| last.datagrams..last.datagrams + vacancies(last, bytes)) {
             Some(places) if !places.is_empty() => places,
             _ if !self.make_room() => 0..0,
@@ -210,13 +210,17 @@ impl Sender {
 
     /// Takes datagrams that were written at the end, in these places.
     #[inline]
-    fn append(&mut self, way: &Way, segment_bytes: usize, places: Range<u16>) {
+    fn append(&mut self, route: &Route, segment_bytes: usize, places: Range<u16>) {
         let (start, bytes) = (self.end, places.len() * segment_bytes);
         match self.trains.back_mut().filter(|_| places.start != 0) {
             Some(last) => (last.bytes, last.datagrams) = (last.bytes + bytes, places.end),
-            None => {
-                self.trains.push_back(Train { way: *way, start, bytes, segment_bytes, datagrams: places.end })
-            }
+            None => self.trains.push_back(Train {
+                route: *route,
+                start,
+                bytes,
+                segment_bytes,
+                datagrams: places.end,
+            }),
         }
         (self.end, self.datagrams) = (start + bytes, self.datagrams + places.len());
     }
@@ -232,11 +236,11 @@ impl Sender {
 
     #[inline(never)]
     fn send(&mut self) {
-        while let Some(&Train { way: Way { outlet, flow, .. }, datagrams, .. }) = self.trains.front() {
-            let alike = self.trains.iter().take_while(|train| train.way.outlet == outlet);
+        while let Some(&Train { route: Route { outlet, flow, .. }, datagrams, .. }) = self.trains.front() {
+            let alike = self.trains.iter().take_while(|train| train.route.outlet == outlet);
             let sent = self.outlets[outlet].0.send(alike.map(|train| Departure {
-                flow: &train.way.flow,
-                ifindex: train.way.ifindex,
+                flow: &train.route.flow,
+                ifindex: train.route.ifindex,
                 is_labelled: self.has_flow_labels,
                 bytes: &self.buffer[train.start..][..train.bytes],
                 segment_bytes: train.segment_bytes,
@@ -275,7 +279,7 @@ impl Sender {
             let Some(train) = self.trains.pop_front() else { return };
             let datagrams = self.buffer[train.start..][..train.bytes].chunks_mut(train.segment_bytes);
             for (place, datagram) in (0..).zip(datagrams) {
-                correct(datagram, &train.way, place, 0);
+                correct(datagram, &train.route, place, 0);
                 let (start, bytes) = (train.start + usize::from(place) * train.segment_bytes, datagram.len());
                 self.trains.push_back(Train { start, bytes, segment_bytes: bytes, datagrams: 1, ..train });
             }
@@ -285,8 +289,8 @@ impl Sender {
 
 /// Changes a datagram's ICRC by `correction`, and to or from what it is at this place in a train.
 #[inline]
-fn correct(datagram: &mut [u8], way: &Way, place: u16, mut correction: u32) {
-    if way.flow.framing == Framing::Ipv4 {
+fn correct(datagram: &mut [u8], route: &Route, place: u16, mut correction: u32) {
+    if route.flow.framing == Framing::Ipv4 {
         correction ^= identification_effect(datagram.len(), place);
     }
     let icrc = datagram.last_chunk_mut().expect("it has an ICRC");

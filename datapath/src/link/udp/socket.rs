@@ -59,7 +59,7 @@ pub(super) struct Backlog {
 /// `sockaddr_in6`, or `sockaddr_in` with its address where the flow would be.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Name {
+struct SocketAddress {
     family: u16,
     port: U16,
     ipv4: [u8; 4],
@@ -70,14 +70,14 @@ struct Name {
 /// `cmsghdr`.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Note {
+struct ControlHeader {
     bytes: usize,
     level: c_int,
     kind: c_int,
 }
 
-/// Ancillary data: notes, each followed by its value and padded to a word.
-type Notes = [usize; 32];
+/// Ancillary data: headers, each followed by its value and padded to a word.
+type Control = [usize; 32];
 
 pub(super) struct Socket {
     descriptor: NotInherited<OwnedFd>,
@@ -133,18 +133,18 @@ impl Socket {
 
     /// Sends up to [`CALL_TRAINS`], and returns how many. It fails only if the first does.
     pub fn send<'a>(&self, departures: impl Iterator<Item = Departure<'a>>) -> Result<usize, Errno> {
-        let mut parts = ArrayVec::<(Name, libc::iovec, Notes), CALL_TRAINS>::new();
+        let mut parts = ArrayVec::<(SocketAddress, libc::iovec, Control), CALL_TRAINS>::new();
         let mut messages = ArrayVec::<_, CALL_TRAINS>::new();
         for departure in departures.take(CALL_TRAINS) {
             let bytes = departure.bytes;
             crate::valgrind::define(bytes);
             let piece = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-            parts.push((Name::of(departure.flow), piece, Notes::new_zeroed()));
-            let (_, _, notes) = parts.last_mut().expect("one was just added");
-            messages.push(message(departure.write_notes(notes.as_mut_bytes())));
+            parts.push((SocketAddress::of(departure.flow), piece, Control::new_zeroed()));
+            let (_, _, control) = parts.last_mut().expect("one was just added");
+            messages.push(message(departure.write_control(control.as_mut_bytes())));
         }
-        for (message, (name, piece, notes)) in messages.iter_mut().zip(&mut parts) {
-            point(message, name, piece, notes);
+        for (message, (name, piece, control)) in messages.iter_mut().zip(&mut parts) {
+            point(message, name, piece, control);
         }
         // SAFETY: every pointer is into `parts` or a departure's bytes, which the kernel only reads.
         unsafe { self.call(libc::SYS_sendmmsg, &mut messages) }
@@ -153,22 +153,22 @@ impl Socket {
     /// Fills buffers with what has come, up to [`CALL_TRAINS`] of them, and describes each to `arrived`.
     #[inline]
     pub fn receive(&self, buffers: &mut [[u8; BUFFER_BYTES]], mut arrived: impl FnMut(Arrival)) {
-        let mut parts = ArrayVec::<(Name, libc::iovec, Notes), CALL_TRAINS>::new();
+        let mut parts = ArrayVec::<(SocketAddress, libc::iovec, Control), CALL_TRAINS>::new();
         parts.extend(buffers.iter_mut().map(|buffer| {
             let piece = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: BUFFER_BYTES };
-            (Name::new_zeroed(), piece, Notes::new_zeroed())
+            (SocketAddress::new_zeroed(), piece, Control::new_zeroed())
         }));
         let mut messages = ArrayVec::<_, CALL_TRAINS>::new();
-        messages.extend(parts.iter_mut().map(|(name, piece, notes)| {
-            let mut message = message(size_of::<Notes>());
-            point(&mut message, name, piece, notes);
+        messages.extend(parts.iter_mut().map(|(name, piece, control)| {
+            let mut message = message(size_of::<Control>());
+            point(&mut message, name, piece, control);
             message
         }));
         // SAFETY: every pointer is into `parts` or a buffer, with its size, and any bytes are valid there.
         let count = unsafe { self.call(libc::SYS_recvmmsg, &mut messages) }.unwrap_or(0);
-        for (message, (name, _, notes)) in messages.iter().zip(&parts).take(count) {
-            let notes = &notes.as_bytes()[..message.msg_hdr.msg_controllen];
-            arrived(Arrival::read(name, notes, message.msg_len as usize));
+        for (message, (name, _, control)) in messages.iter().zip(&parts).take(count) {
+            let control = &control.as_bytes()[..message.msg_hdr.msg_controllen];
+            arrived(Arrival::read(name, control, message.msg_len as usize));
         }
     }
 
@@ -192,18 +192,24 @@ impl AsFd for Socket {
 }
 
 #[inline]
-fn message(notes_bytes: usize) -> libc::mmsghdr {
+fn message(control_bytes: usize) -> libc::mmsghdr {
     // SAFETY: it is all numbers and pointers, for which zeros are valid.
     let mut message: libc::mmsghdr = unsafe { MaybeUninit::zeroed().assume_init() };
-    message.msg_hdr.msg_controllen = notes_bytes;
+    message.msg_hdr.msg_controllen = control_bytes;
     message
 }
 
 #[inline]
-fn point(message: &mut libc::mmsghdr, name: &mut Name, piece: &mut libc::iovec, notes: &mut Notes) {
+fn point(
+    message: &mut libc::mmsghdr,
+    name: &mut SocketAddress,
+    piece: &mut libc::iovec,
+    control: &mut Control,
+) {
     let header = &mut message.msg_hdr;
-    (header.msg_name, header.msg_namelen) = (std::ptr::from_mut(name).cast(), size_of::<Name>() as _);
-    (header.msg_iov, header.msg_iovlen, header.msg_control) = (piece, 1, notes.as_mut_ptr().cast());
+    (header.msg_name, header.msg_namelen) =
+        (std::ptr::from_mut(name).cast(), size_of::<SocketAddress>() as _);
+    (header.msg_iov, header.msg_iovlen, header.msg_control) = (piece, 1, control.as_mut_ptr().cast());
 }
 
 fn ipv4_of(gid: Gid) -> [u8; 4] {
@@ -215,7 +221,7 @@ fn gid_of(ipv4: [u8; 4]) -> Gid {
     std::net::IpAddr::from(ipv4).into()
 }
 
-impl Name {
+impl SocketAddress {
     fn of(flow: &Addressing) -> Self {
         let name = Self { port: flow.destination_port.into(), ..Self::new_zeroed() };
         match flow.framing {
@@ -226,13 +232,13 @@ impl Name {
 }
 
 impl Departure<'_> {
-    /// Returns how many bytes they take.
-    fn write_notes(&self, notes: &mut [u8]) -> usize {
+    /// Writes its control messages, and returns how many bytes they take.
+    fn write_control(&self, control: &mut [u8]) -> usize {
         let mut end = 0;
         let mut add = |level, kind, parts: &[&[u8]]| {
-            let bytes = size_of::<Note>() + parts.iter().map(|part| part.len()).sum::<usize>();
-            for part in [Note { bytes, level, kind }.as_bytes()].iter().chain(parts) {
-                notes[end..][..part.len()].copy_from_slice(part);
+            let bytes = size_of::<ControlHeader>() + parts.iter().map(|part| part.len()).sum::<usize>();
+            for part in [ControlHeader { bytes, level, kind }.as_bytes()].iter().chain(parts) {
+                control[end..][..part.len()].copy_from_slice(part);
                 end += part.len();
             }
             end = end.next_multiple_of(size_of::<usize>());
@@ -241,7 +247,7 @@ impl Departure<'_> {
         let [class, hops] = [flow.traffic_class, flow.hop_limit].map(c_int::from);
         if flow.framing == Framing::Ipv4 {
             add(SOL_IP, libc::IP_PKTINFO, &[ifindex, &ipv4_of(flow.source), &[0; 4]]);
-            // With no more than that note, the kernel allocates nothing for them.
+            // With no more than that message, the kernel allocates nothing for them.
             if (class, hops) != (0, USUAL_HOPS) {
                 add(SOL_IP, libc::IP_TOS, &[class.as_bytes()]);
                 add(SOL_IP, libc::IP_TTL, &[hops.as_bytes()]);
@@ -262,10 +268,11 @@ impl Departure<'_> {
 }
 
 impl Arrival {
-    fn read(name: &Name, mut notes: &[u8], bytes: usize) -> Self {
+    fn read(name: &SocketAddress, mut control: &[u8], bytes: usize) -> Self {
         let source = if name.family == libc::AF_INET as _ { gid_of(name.ipv4) } else { Gid::new(name.ipv6) };
         let mut arrival = Self { source, source_port: name.port.get(), bytes, ..Self::default() };
-        while let Ok((Note { bytes, level, kind }, value)) = Note::read_from_prefix(notes) {
+        while let Ok((ControlHeader { bytes, level, kind }, value)) = ControlHeader::read_from_prefix(control)
+        {
             let number = || first::<c_int>(value);
             match (level, kind) {
                 (SOL_IP, libc::IP_PKTINFO) => arrival.destination = gid_of(first::<[[u8; 4]; 3]>(value)[2]),
@@ -279,7 +286,7 @@ impl Arrival {
                 (SOL_UDP, libc::UDP_GRO) => arrival.segment_bytes = number() as usize,
                 _ => {}
             }
-            notes = notes.get(bytes.max(1).next_multiple_of(size_of::<usize>())..).unwrap_or_default();
+            control = control.get(bytes.max(1).next_multiple_of(size_of::<usize>())..).unwrap_or_default();
         }
         arrival
     }

@@ -18,7 +18,7 @@ use crate::wire::{Addressing, Bth, Envelope, Framing, ICRC_BYTES, OpenedFrame, P
 /// How much of a datagram goes into the head. It cuts the payload of a middle packet between cache lines.
 const FRONT_BYTES: usize = size_of::<Bth>() + MIN_HEAD_BYTES;
 
-struct Made {
+struct MadeFrame {
     head_bytes: usize,
     tail: Range<usize>,
     is_intact: bool,
@@ -31,7 +31,7 @@ pub struct Splitter {
     holder: Holder,
     udp_port: u16,
     heads: Box<[[u8; 256]; BATCH_FRAMES]>,
-    frames: ArrayVec<Made, BATCH_FRAMES>,
+    frames: ArrayVec<MadeFrame, BATCH_FRAMES>,
     /// The last flow, and the headers of its last size.
     envelope: Option<Envelope>,
     template: Option<Template>,
@@ -191,13 +191,13 @@ impl Splitter {
             template.set_identification(head, identification);
         }
         let (head_bytes, tail) = (outer_bytes + front_bytes, place.start + front_bytes..place.end);
-        self.frames.push(Made { head_bytes, tail, is_intact: identification.is_some() });
+        self.frames.push(MadeFrame { head_bytes, tail, is_intact: identification.is_some() });
     }
 
     /// A frame of the batch, whose datagrams lay in `memory`.
     #[inline]
     pub fn frame<'a>(&'a self, memory: &'a [u8], index: usize) -> Frame<'a> {
-        let Made { head_bytes, tail, .. } = &self.frames[index];
+        let MadeFrame { head_bytes, tail, .. } = &self.frames[index];
         Frame { head: &self.heads[index][..*head_bytes], tail: &memory[tail.clone()] }
     }
 

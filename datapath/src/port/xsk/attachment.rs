@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use xroce_xdp::Program;
+use xroce_xdp::{Program, StrippedTags};
 
 use super::binding::Binding;
 use super::plan::{Netdev, Plan, check_capabilities};
@@ -130,11 +130,10 @@ fn attach(plan: &Plan) -> Result<Program, XskError> {
     let generic_reason = config.generic.then_some("generic mode was asked for").or(nic.facts().needs_generic);
     let gives_tags = xdp.is_some_and(|xdp| xdp.gives_vlan_tags);
     // Someone may have attached since we looked.
-    let (program, sees_stripped_tags) =
-        Program::attach(netdev.ifindex, config.udp_port, gives_tags, generic_reason)
-            .map_err(|error| plan.check_vacant().err().unwrap_or_else(|| blame.program(error)))?;
+    let (program, tags) = Program::attach(netdev.ifindex, config.udp_port, gives_tags, generic_reason)
+        .map_err(|error| plan.check_vacant().err().unwrap_or_else(|| blame.program(error)))?;
     // It stays off. A killed process could not turn it on again, and each change restarts some NICs.
-    if !sees_stripped_tags {
+    if tags == StrippedTags::Lost {
         Nic::stop_stripping(&netdev.name).map_err(|cause| {
             blame.system("stop the stripping of VLAN tags", cause, "try `ethtool -K IFACE rxvlan off`")
         })?;

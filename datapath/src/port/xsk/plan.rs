@@ -25,7 +25,7 @@ pub struct Netdev {
 /// What opening would take.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Needs {
-    /// The receive queues.
+    /// The receive queues that it would bind.
     pub queues: Vec<u32>,
     /// The locked memory, where there is no limit.
     pub locked_bytes: usize,

@@ -70,24 +70,24 @@ impl QueuePair {
         }
     }
 
-    /// Its number.
+    /// The QPN that peers name in their BTH.
     #[inline]
     pub fn number(&self) -> Qpn {
         self.endpoint.identity.queue_pair
     }
 
-    /// Its transport service.
+    /// It is fixed when the queue pair is made.
     #[inline]
     pub fn service(&self) -> Service {
         self.endpoint.service
     }
 
-    /// Its state.
+    /// A failure moves it too, with no call of [`modify`](Self::modify).
     pub fn state(&self) -> State {
         self.endpoint.state
     }
 
-    /// Its attributes.
+    /// As the last transition left them.
     pub fn settings(&self) -> &Settings {
         &self.endpoint.settings
     }
@@ -119,7 +119,7 @@ impl QueuePair {
         self.requester.has_offers_out()
     }
 
-    /// Its counters.
+    /// Since it was made. A reset does not clear them.
     pub fn counters(&self) -> QueuePairCounters {
         self.endpoint.counters
     }

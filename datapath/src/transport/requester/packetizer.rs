@@ -7,7 +7,6 @@ use crate::wire::{Header, Kind, Opcode, Position, Psn, Trailer};
 /// A Q_Key with this bit set in a work request stands for the sender's own (IBA 10.2.5).
 const OWN_QUEUE_KEY: u32 = 1 << 31;
 
-/// One request packet.
 #[derive(Clone, Copy)]
 pub(super) struct RequestPacket {
     pub opcode: Opcode,

@@ -10,7 +10,7 @@ use crate::port::{FrameMut, Handover};
 use crate::queue::{Attachment, Cause, CompletionKind, Flags, Payload, Status, Wqe};
 use crate::time::{Instant, Nanos};
 use crate::transport::endpoint::{Endpoint, emit};
-use crate::transport::span::{MIN_PULL_BYTES, Plan};
+use crate::transport::span::{MIN_PULL_BYTES, SpanPlan};
 use crate::transport::window::Allowance;
 use crate::transport::{Backlog, Context, PathState, Standing, State, Turn, Wait};
 use crate::wire::{Header, Icrc, Kind, Psn, Qpn, Service, Trailer, copy_summing};
@@ -139,7 +139,7 @@ impl Requester {
             return if flying < allowance.share { self.wait_for_window(cx.now) } else { IDLE };
         }
         let (left, room) = (wqe.packets - index, limit.saturating_sub(flying));
-        let (mut span, mut plan) = (1, Plan::ONE_PACKET);
+        let (mut span, mut plan) = (1, SpanPlan::ONE_PACKET);
         if needs_response {
             let Some(responses) = self.responses_to_ask_for(endpoint, cx, allowance.piece, left, room) else {
                 return IDLE;
@@ -233,9 +233,9 @@ impl Requester {
         (wqe, spare): (&Wqe, &[u8]),
         index: u32,
         room: u32,
-    ) -> Option<Plan> {
+    ) -> Option<SpanPlan> {
         let (Payload::Sges(sges @ [_, ..]), mtu) = (wqe.payload(spare), endpoint.settings.mtu.bytes()) else {
-            return Some(Plan::ONE_PACKET);
+            return Some(SpanPlan::ONE_PACKET);
         };
         // A key can be invalidated only once, and a span that cannot be pulled comes again.
         let end = if wqe.opcode.trailer == Trailer::Invalidate { (wqe.packets - 1) * mtu } else { wqe.bytes };
@@ -285,7 +285,7 @@ fn emit_copy(
     cx: &Context,
     endpoint: &Endpoint,
     (wqe, spare): (&Wqe, &[u8]),
-    (packet, plan): (&RequestPacket, &Plan),
+    (packet, plan): (&RequestPacket, &SpanPlan),
     header: &Header,
 ) -> Result<Handover, AccessError> {
     let (domain, payload, bytes) = (endpoint.identity.domain, wqe.payload(spare), packet.payload_bytes());

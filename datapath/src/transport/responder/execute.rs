@@ -17,7 +17,7 @@ use crate::wire::{Framing, GRH_BYTES, Header, Kind, Nak, Network, Opcode, Qpn, R
 
 /// The message whose first packet has come and whose last has not.
 #[derive(Clone, Copy)]
-struct Message {
+struct OpenMessage {
     kind: Kind,
     placed_bytes: u32,
     /// For a WRITE, its target and size.
@@ -35,7 +35,7 @@ pub(super) struct Executor {
     receive: Receive,
     /// Whether `receive` is a request that has yet to complete. On UC it outlives a lost message.
     holds_receive: bool,
-    message: Option<Message>,
+    message: Option<OpenMessage>,
 }
 
 /// Checks the queue pair's own rights, and then the key's.
@@ -186,7 +186,8 @@ impl Executor {
         keys: &'a Keys,
         kind: Kind,
     ) -> Option<(OpenRegion<'a>, u64, u32, u32)> {
-        let Message { placed_bytes, remote, total_bytes, .. } = self.message.filter(|it| it.kind == kind)?;
+        let OpenMessage { placed_bytes, remote, total_bytes, .. } =
+            self.message.filter(|it| it.kind == kind)?;
         let (region, address, end) = if kind == Kind::Write {
             let is_allowed = endpoint.settings.access.contains(Access::REMOTE_WRITE);
             let region = keys.open(endpoint.identity.domain, remote.key, Access::REMOTE_WRITE);
@@ -244,7 +245,7 @@ impl Executor {
         if bytes > full_bytes || !ends && bytes != full_bytes {
             return Err(Rejected::fatal(Nak::InvalidRequest, Cause::UnequalMtu { bytes, mtu }, None));
         }
-        let mut message = self.message.unwrap_or(Message {
+        let mut message = self.message.unwrap_or(OpenMessage {
             kind: opcode.kind,
             placed_bytes: 0,
             remote: header.remote,
@@ -281,7 +282,7 @@ impl Executor {
         endpoint: &Endpoint,
         keys: &Keys,
         opcode: Opcode,
-        message: &Message,
+        message: &OpenMessage,
         offset: u32,
         payload: impl Source,
     ) -> Result<(), Rejected> {

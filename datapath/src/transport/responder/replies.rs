@@ -18,7 +18,7 @@ use crate::queue::Cause;
 use crate::time::{Instant, Nanos};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::middles::Middles;
-use crate::transport::span::{Offers, Plan};
+use crate::transport::span::{Offers, SpanPlan};
 use crate::transport::window::MAX_FLIGHT_PACKETS;
 use crate::transport::{Backlog, Context, Turn};
 use crate::wire::{Aeth, Feth, Header, Kind, Nak, Opcode, Position, Psn, Remote, Syndrome, Trailer};
@@ -48,7 +48,7 @@ enum Content {
 #[derive(Clone, Copy)]
 struct Reply {
     content: Content,
-    /// That of its key.
+    /// The protection domain that its key must be of.
     domain: Domain,
     /// The number of its next packet.
     sequence: u64,
@@ -276,7 +276,7 @@ impl Replies {
             Content::Word(original) => (Kind::AtomicAcknowledge, Remote::default(), 0, original),
             Content::Recalled => (Kind::Acknowledge, Remote::default(), 0, 0),
         };
-        let mut plan = Plan::ONE_PACKET;
+        let mut plan = SpanPlan::ONE_PACKET;
         if !welcome.is_empty() {
             let offer = |bytes| cx.keys.offer(reply.domain, at, bytes, Access::REMOTE_READ, None);
             plan = self.offers.plan((endpoint, cx.now, welcome), left, offer);

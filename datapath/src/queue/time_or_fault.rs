@@ -12,11 +12,11 @@ const IS_FAULT: usize = 1;
 
 /// Nothing, an even time, or an `Arc<Fault>`.
 #[derive(Default)]
-pub(super) struct Note(usize);
+pub(super) struct TimeOrFault(usize);
 
 const _: () = assert!(align_of::<Fault>() > IS_FAULT && usize::BITS == u64::BITS);
 
-impl Note {
+impl TimeOrFault {
     pub fn of_fault(fault: Option<Arc<Fault>>) -> Self {
         Self(fault.map_or(0, |fault| Arc::into_raw(fault).expose_provenance() | IS_FAULT))
     }
@@ -37,18 +37,18 @@ impl Note {
     #[inline]
     fn own_reference(&self) -> Option<ManuallyDrop<Arc<Fault>>> {
         let fault = (self.0 & IS_FAULT != 0).then(|| std::ptr::with_exposed_provenance(self.0 - IS_FAULT))?;
-        // SAFETY: it came from `Arc::into_raw`, and the note holds that reference until it is dropped.
+        // SAFETY: it came from `Arc::into_raw`, and `self` holds that reference until it is dropped.
         Some(ManuallyDrop::new(unsafe { Arc::from_raw(fault) }))
     }
 }
 
-impl Clone for Note {
+impl Clone for TimeOrFault {
     fn clone(&self) -> Self {
         self.time().map_or_else(|| Self::of_fault(self.fault()), Self::of_time)
     }
 }
 
-impl Drop for Note {
+impl Drop for TimeOrFault {
     #[inline]
     fn drop(&mut self) {
         drop(self.own_reference().map(ManuallyDrop::into_inner));
