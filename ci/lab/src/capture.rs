@@ -64,7 +64,7 @@ fn unread_and_dropped(tcpdump: &mut Process) -> Option<[u64; 2]> {
 }
 
 impl Pcap {
-    /// The pcap file.
+    /// The file, which lasts as long as this does.
     pub fn path(&self) -> PathBuf {
         self.dir.path().join("capture.pcap")
     }

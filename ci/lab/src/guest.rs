@@ -61,9 +61,9 @@ impl Kernel {
 /// It sees `/usr`, `/etc`, the workspace and the built binaries read-only, at the host's paths.
 #[derive(Debug)]
 pub struct Guest {
-    /// The guest's IPv4 address.
+    /// In the bridge's subnet, as the next host's would be.
     pub ipv4: Ipv4Addr,
-    /// The guest's global IPv6 address.
+    /// A global address, likewise.
     pub ipv6: Ipv6Addr,
     machine: Mutex<Process>,
     dir: TempDir,
@@ -237,15 +237,21 @@ impl Job<'_> {
 
     #[track_caller]
     fn wait_until<T>(&self, what: &str, limit: Duration, check: impl Fn() -> Option<T>) -> T {
+        struct Ended;
         let outcome = poll(limit, || {
-            let ended = !self.is_running() || !self.guest.machine().is_running();
-            check().map(Some).or(ended.then_some(None))
+            let ended = self.has_ended().then_some(Ended);
+            check().map(Ok).or(ended.map(Err))
         });
         match outcome {
-            Some(Some(value)) => value,
-            Some(None) => panic!("the script or its guest ended with no {what}: {self}"),
+            Some(Ok(value)) => value,
+            Some(Err(Ended)) => panic!("the script or its guest ended with no {what}: {self}"),
             None => panic!("no {what} within {limit:?}: {self}"),
         }
+    }
+
+    /// Whether the script or its guest has.
+    fn has_ended(&self) -> bool {
+        !self.is_running() || !self.guest.machine().is_running()
     }
 
     fn status(&self) -> Option<ExitStatus> {
@@ -271,9 +277,7 @@ impl Drop for Job<'_> {
         }
         if self.is_running() && fs::write(self.file("kill"), "").is_ok() {
             // The next script may want the same port.
-            poll(Duration::from_secs(10), || {
-                (!self.is_running() || !self.guest.machine().is_running()).then_some(())
-            });
+            poll(Duration::from_secs(10), || self.has_ended().then_some(()));
         }
     }
 }

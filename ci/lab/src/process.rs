@@ -6,6 +6,8 @@ use std::fmt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
+use procfs::ProcResult;
+use procfs::net::TcpState;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
@@ -23,13 +25,13 @@ pub struct Process {
 /// What a finished command left behind. `Display` shows all of it, for failure messages.
 #[derive(Clone, Debug)]
 pub struct Output {
-    /// The command line.
+    /// The command line, quoted for reading.
     pub command: String,
     /// How it ended.
     pub status: ExitStatus,
-    /// Its standard output.
+    /// All of its standard output, with invalid UTF-8 replaced.
     pub stdout: String,
-    /// Its standard error.
+    /// The same of its standard error.
     pub stderr: String,
 }
 
@@ -61,7 +63,7 @@ impl Process {
         }
     }
 
-    /// The process id.
+    /// The process ID, which may be another's once this has ended.
     pub fn id(&self) -> u32 {
         self.child.id()
     }
@@ -121,9 +123,7 @@ impl Process {
     #[track_caller]
     pub fn wait_for_listener(&mut self, port: u16, limit: Duration) {
         self.wait_until(&format!("listener on port {port}"), limit, |process| {
-            // Until `ip netns exec` has started the program, the tables are another namespace's.
-            let read = |file| read_text(format!("/proc/{}/{file}", process.id()));
-            (read("comm") != "ip\n" && listens(&(read("net/tcp") + &read("net/tcp6")), port)).then_some(())
+            sees_listener(process.id(), port).ok()?.then_some(())
         });
     }
 
@@ -172,12 +172,13 @@ pub(crate) fn find_line(output: &str, text: &str) -> Option<String> {
     lines.find(|line| line.contains(text)).map(str::to_owned)
 }
 
-/// Whether `table`, in the format of `/proc/net/tcp`, has a listener on `port`.
-fn listens(table: &str, port: u16) -> bool {
-    const LISTEN: &str = "0A";
-    let suffix = format!(":{port:04X}");
-    table.lines().any(|row| {
-        let fields: Vec<_> = row.split_whitespace().collect();
-        matches!(fields[..], [_, local, _, LISTEN, ..] if local.ends_with(&suffix))
-    })
+/// Whether something in the network namespace of `process` listens on TCP `port`.
+fn sees_listener(process: u32, port: u16) -> ProcResult<bool> {
+    let process = procfs::process::Process::new(process as i32)?;
+    // Until `ip netns exec` has started the program, the tables are another namespace's.
+    if process.stat()?.comm == "ip" {
+        return Ok(false);
+    }
+    let mut sockets = [process.tcp(), process.tcp6()].into_iter().flatten().flatten();
+    Ok(sockets.any(|socket| socket.state == TcpState::Listen && socket.local_address.port() == port))
 }

@@ -32,13 +32,13 @@ impl Default for Wire {
 #[derive(Debug)]
 pub struct Host {
     namespace: Namespace,
-    /// The interface's IPv4 address.
+    /// In 198.18.0.0/15, which is reserved for benchmarks.
     pub ipv4: Ipv4Addr,
-    /// The interface's global IPv6 address.
+    /// In 2001:db8::/32, which is reserved for documentation.
     pub ipv6: Ipv6Addr,
     /// The link-local address that the kernel derives from the MAC.
     pub link_local: Ipv6Addr,
-    /// The interface's MAC.
+    /// It ends in the subnet and the host's number.
     pub mac: [u8; 6],
 }
 
@@ -141,8 +141,7 @@ impl Bridge {
         (bridge, hosts)
     }
 
-    /// Adds the next host.
-    pub fn add_host(&self) -> Host {
+    fn add_host(&self) -> Host {
         let (number, port) = self.next_port();
         let host = Host::new(0, number);
         host.plug(self, &port, self.wire);
