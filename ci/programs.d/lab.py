@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sources import BUILD, CACHE, DRIVERS, MADE, WORKSPACE, compile_driver, root
+from sources import BUILD, DRIVERS, MADE, WORKSPACE, compile_driver, root
 
 # Only a hang reaches it.
 LIMIT_SECONDS = 600
@@ -127,7 +127,7 @@ class Host:
         self.name, self.address = f"host{number}", f"198.18.0.{number}"
         self.backend, self.jobs = backend, jobs
         unshare = "unshare --net --uts --ipc --mount --propagation private sh -ec".split()
-        shared = [CACHE / "made", BUILD, DRIVERS, Path.cwd()]
+        shared = [MADE, BUILD, DRIVERS, Path.cwd()]
         holder = subprocess.Popen([*unshare, BOOT, self.name, root(suite), *shared], stdout=subprocess.PIPE)
         expect(holder.stdout and holder.stdout.readline(), f"{self.name} did not start")
         self.pid = holder.pid
