@@ -9,9 +9,10 @@ use xroce_datapath::reserve::Claim;
 use crate::link::open_netlink;
 use crate::lookup::Question;
 use crate::monitor::{Monitor, Shared, state_of};
+use crate::namespace::Namespace;
 use crate::route::{self, Route};
 use crate::topology::Topology;
-use crate::{Flow, LinkState, LocalAddress, Membership, Namespace, NetdevError};
+use crate::{Flow, LinkState, LocalAddress, Membership, NetdevError};
 
 /// How long a link may take to come back. Copper negotiates for up to five seconds, and fast optics for longer.
 const RETRAINING_TIME: Duration = Duration::from_secs(15);
@@ -37,7 +38,7 @@ impl Interface {
         Ok(Self { shared, namespace, _monitor: monitor })
     }
 
-    /// The latest state.
+    /// As the monitor thread last read it.
     pub fn state(&self) -> LinkState {
         self.shared.state.lock().clone()
     }

@@ -25,6 +25,5 @@ pub use interface::{Interface, interfaces};
 pub use link::is_link_local;
 pub use lookup::Flow;
 pub use multicast::Membership;
-pub use namespace::Namespace;
 pub use route::Route;
 pub use state::{LinkState, LocalAddress};

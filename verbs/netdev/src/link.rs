@@ -102,18 +102,8 @@ impl Link {
         let ipv6_settings =
             attributes.get(libc::IFLA_AF_SPEC).get(libc::AF_INET6 as u16).get(IFLA_INET6_CONF);
         let hop_limit = ipv6_settings.0.as_chunks().0.get(DEVCONF_HOPLIMIT);
-        let mut egress_map = [0; 8];
-        let info = attributes.get(libc::IFLA_LINKINFO);
-        let mappings = info.get(libc::IFLA_INFO_DATA).get(IFLA_VLAN_EGRESS_QOS).all(IFLA_VLAN_QOS_MAPPING);
-        for mapping in mappings
-            .filter_map(Attributes::array::<8>)
-            .filter(|_| info.get(libc::IFLA_INFO_KIND).text() == "vlan")
-        {
-            let [from, to]: [u32; 2] = zerocopy::transmute!(mapping);
-            egress_map.get_mut(from as usize).into_iter().for_each(|priority| *priority = to as u8 & 7);
-        }
         Some(Self {
-            egress_map,
+            egress_map: egress_map(attributes.get(libc::IFLA_LINKINFO)),
             is_hardware: !attributes.get(libc::IFLA_PARENT_DEV_NAME).0.is_empty(),
             may_retrain: has(libc::IFF_UP) && attributes.get(libc::IFLA_CARRIER_UP_COUNT).u32() > Some(0),
             ifindex: header.index,
@@ -163,6 +153,11 @@ pub(crate) struct BridgeVlan {
 }
 
 impl BridgeVlan {
+    /// The tag that its frames go out with.
+    pub fn tag(&self) -> Option<u16> {
+        (!self.is_untagged).then_some(self.id)
+    }
+
     pub fn all(netlink: &mut Netlink) -> io::Result<Vec<Self>> {
         let request = GetLink(masked(AddressFamily::Bridge, LinkExtentMask::Brvlan));
         Ok(netlink.dump(request, Self::parse)?.concat())
@@ -180,6 +175,21 @@ impl BridgeVlan {
         };
         Some(rows.filter_map(Attributes::array).map(vlan).collect())
     }
+}
+
+/// Zeros, unless `info` is a VLAN's.
+fn egress_map(info: Attributes<'_>) -> [u8; 8] {
+    let mut map = [0; 8];
+    if info.get(libc::IFLA_INFO_KIND).text() == "vlan" {
+        let mappings = info.get(libc::IFLA_INFO_DATA).get(IFLA_VLAN_EGRESS_QOS).all(IFLA_VLAN_QOS_MAPPING);
+        for mapping in mappings.filter_map(Attributes::array::<8>) {
+            let [from, to]: [u32; 2] = zerocopy::transmute!(mapping);
+            if let Some(priority) = map.get_mut(from as usize) {
+                *priority = to as u8 & 7;
+            }
+        }
+    }
+    map
 }
 
 fn ethernet_kind(attributes: Attributes<'_>) -> Kind {

@@ -21,10 +21,12 @@ const RTAX_HOPLIMIT: u16 = 10;
 
 /// What policy rules and ECMP go by, beside the addresses.
 #[derive(Clone, Copy, Debug, Default)]
-#[allow(missing_docs)]
 pub struct Flow {
+    /// The IP header's DSCP and ECN. The kernel is told only the DSCP.
     pub traffic_class: u8,
+    /// The UDP port that tells one connection from another.
     pub source_port: u16,
+    /// The UDP port that RoCE is sent to.
     pub destination_port: u16,
 }
 

@@ -161,6 +161,7 @@ impl Follower {
             if self.shared.stopping.load(Ordering::Acquire) {
                 return self.shared.kernel.lock().neighbours.abandon();
             }
+            self.take_settings();
             self.take_notifications();
             if self.outdated {
                 self.outdated = self.read_again().is_err();
@@ -185,16 +186,19 @@ impl Follower {
         }
     }
 
-    fn take_notifications(&mut self) {
-        let Self { shared, notifications, settings, related, outdated, reroute_at } = self;
-        if let Some(settings) = settings {
-            let is_news = |outcome: io::Result<()>| {
-                !outcome.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-            };
-            *outdated |=
-                (0..NOTIFICATION_BATCH).take_while(|_| is_news(settings.notifications(|_, _| ()))).count()
-                    != 0;
+    /// What has changed does not matter: any news, or the loss of some, is a reason to read again.
+    fn take_settings(&mut self) {
+        let Some(settings) = &mut self.settings else { return };
+        for _ in 0..NOTIFICATION_BATCH {
+            match settings.notifications(|_, _| ()) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                _ => self.outdated = true,
+            }
         }
+    }
+
+    fn take_notifications(&mut self) {
+        let Self { shared, notifications, related, outdated, reroute_at, .. } = self;
         let mut overran = false;
         for taken in 0.. {
             // After an overrun the queue holds news older than what was lost, and the kernel reports

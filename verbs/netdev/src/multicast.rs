@@ -8,7 +8,8 @@ use rustix::net::sockopt::{set_ip_add_membership_with_ifindex, set_ipv6_add_memb
 use xroce_datapath::descriptors::Kept;
 use xroce_datapath::netdev::Mac;
 
-use crate::{LocalAddress, Namespace, NetdevError, sys};
+use crate::namespace::Namespace;
+use crate::{LocalAddress, NetdevError, sys};
 
 /// Keeps an interface in a multicast group until it is dropped.
 #[derive(Debug)]

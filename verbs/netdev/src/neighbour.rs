@@ -98,7 +98,9 @@ impl Key {
     fn read(self, netlink: &mut Netlink, hop: &NextHop) -> Status {
         let request = GetNeighbour(self.message(NeighbourState::None, NeighbourFlags::empty()));
         let Ok(entry) = netlink.get(request, Entry::parse) else { return Status::Unknown };
-        entry.mac.into_iter().for_each(|mac| hop.learn(mac));
+        if let Some(mac) = entry.mac {
+            hop.learn(mac);
+        }
         entry.status
     }
 

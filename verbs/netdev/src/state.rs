@@ -12,15 +12,15 @@ use crate::NetdevError;
 /// above it, or the bridge or bond that it is a port of.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LocalAddress {
-    /// The address.
+    /// A unicast address that has passed duplicate address detection.
     pub ip: IpAddr,
     /// The 802.1Q tag that its frames carry.
     pub vlan: Option<u16>,
-    /// The holder's index.
+    /// The index of the interface that holds it.
     pub ifindex: u32,
-    /// The holder's MAC.
+    /// The holder's MAC, which is the source of its frames.
     pub mac: Mac,
-    /// The holder's name.
+    /// The holder's name, which is not escaped.
     pub interface: String,
     /// The holder's IP MTU.
     pub mtu: u32,
@@ -35,25 +35,25 @@ impl LocalAddress {
     /// kernel's, which the VLAN maps to one in the tag.
     pub fn priority_of(&self, traffic_class: u8) -> u8 {
         let [best_effort, bulk, interactive_bulk, interactive] = [0, 2, 4, 6];
-        self.egress_map
-            [[best_effort, bulk, interactive, interactive_bulk][usize::from(traffic_class >> 3 & 3)]]
+        let by_service = [best_effort, bulk, interactive, interactive_bulk];
+        self.egress_map[by_service[usize::from(traffic_class >> 3 & 3)]]
     }
 }
 
 /// A device at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LinkState {
-    /// The name of its interface.
+    /// The name of its interface, which is not escaped.
     pub name: String,
-    /// Its index.
+    /// The index of its interface, which survives a change of name.
     pub ifindex: u32,
     /// Where frames pass: that interface, or the ports of an active-backup bond with the active one first.
     pub netdevs: Vec<Netdev>,
     /// How many receive queues the first of those has.
     pub receive_queues: u32,
-    /// Its MAC.
+    /// Zeros on an interface that has none.
     pub mac: Mac,
-    /// Its IP MTU.
+    /// The IP MTU, which leaves out the Ethernet header.
     pub mtu: u32,
     /// Whether it is set up and has carrier.
     pub up: bool,
@@ -63,7 +63,7 @@ pub struct LinkState {
     pub is_retraining: bool,
     /// False for good once it was deleted or left the namespace.
     pub exists: bool,
-    /// Whether it is the loopback interface.
+    /// Whether it is the loopback interface, which reaches only this host and has no owner.
     pub loopback: bool,
     /// Whether a packet needs its next hop's MAC. In a tunnel it does not.
     pub has_neighbours: bool,

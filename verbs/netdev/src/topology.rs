@@ -6,6 +6,7 @@
 mod tests;
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 
 use xroce_datapath::netdev::netlink::Netlink;
 use xroce_datapath::port::xsk::Netdev;
@@ -19,6 +20,9 @@ pub(crate) struct Device {
     pub ifindex: u32,
     pub named_vlan: Option<u32>,
 }
+
+/// An interface whose addresses a device answers to, and the tag that their frames carry.
+type Holder<'a> = (&'a Link, Option<u16>);
 
 pub(crate) struct Topology {
     links: Vec<Link>,
@@ -101,46 +105,9 @@ impl Topology {
     /// The device's state but for its speed and its queues, or `None` if it is gone.
     pub fn state(&self, device: Device) -> Option<LinkState> {
         let link = self.link(device.ifindex)?;
-        let holders = self.holders(link);
-        let usable = self.addresses.iter().filter(|address| !address.tentative && !address.ip.is_multicast());
-        let holder = |address: &Address| holders.iter().find(|(holder, _)| holder.ifindex == address.ifindex);
-        let mut held: Vec<_> =
-            usable.clone().filter_map(|address| Some((address, holder(address)?))).collect();
-        held.sort_by_key(|&(it, (_, vlan))| {
-            let is_unnamed = Some(it.ifindex) != device.named_vlan;
-            (
-                is_unnamed,
-                it.is_link_scoped,
-                it.is_deprecated,
-                vlan.is_some(),
-                it.ip.is_ipv6(),
-                it.ip.is_ipv6() && it.is_secondary,
-            )
-        });
-        let local = |(&Address { ip, is_link_scoped, .. }, &(holder, vlan)): (&Address, &(&Link, _))| {
-            let Link { ifindex, mac, mtu, egress_map, .. } = *holder;
-            LocalAddress {
-                ip,
-                vlan,
-                ifindex,
-                mac,
-                interface: holder.name.clone(),
-                mtu,
-                is_link_scoped,
-                egress_map,
-            }
-        };
-        let (addresses, netdevs): (Vec<_>, _) = (held.into_iter().map(local).collect(), self.netdevs(link));
-        // The master of an interface that has addresses is its VRF, and each VRF is as another host.
-        let shares_routes = |ifindex| {
-            self.link(ifindex)
-                .is_some_and(|other| holders.iter().any(|(holder, _)| holder.master == other.master))
-        };
-        let others =
-            usable.filter(|it| !is_link_local(it.ip) && !it.ip.is_loopback() && shares_routes(it.ifindex));
-        let mut seen = HashSet::new();
-        let all = addresses.iter().map(|own| own.ip).chain(others.map(|other| other.ip));
-        let host_addresses = all.filter(|&ip| seen.insert(ip)).collect();
+        let (holders, netdevs) = (self.holders(link), self.netdevs(link));
+        let addresses = self.local_addresses(&holders, device.named_vlan);
+        let host_addresses = self.host_addresses(&holders, &addresses);
         Some(LinkState {
             name: link.name.clone(),
             ifindex: link.ifindex,
@@ -165,6 +132,42 @@ impl Topology {
         })
     }
 
+    fn usable_addresses(&self) -> impl Iterator<Item = &Address> {
+        self.addresses.iter().filter(|address| !address.tentative && !address.ip.is_multicast())
+    }
+
+    /// See [`LinkState::addresses`].
+    fn local_addresses(&self, holders: &[Holder<'_>], named_vlan: Option<u32>) -> Vec<LocalAddress> {
+        let holder = |address: &Address| holders.iter().find(|(holder, _)| holder.ifindex == address.ifindex);
+        let mut held: Vec<_> =
+            self.usable_addresses().filter_map(|address| Some((address, holder(address)?))).collect();
+        held.sort_by_key(|&(it, (_, vlan))| {
+            let is_unnamed = Some(it.ifindex) != named_vlan;
+            let is_temporary = it.ip.is_ipv6() && it.is_secondary;
+            (is_unnamed, it.is_link_scoped, it.is_deprecated, vlan.is_some(), it.ip.is_ipv6(), is_temporary)
+        });
+        let local = |(&Address { ip, is_link_scoped, .. }, &(holder, vlan)): (&Address, &Holder<'_>)| {
+            let (&Link { ifindex, mac, mtu, egress_map, .. }, interface) = (holder, holder.name.clone());
+            LocalAddress { ip, vlan, ifindex, mac, interface, mtu, is_link_scoped, egress_map }
+        };
+        held.into_iter().map(local).collect()
+    }
+
+    /// See [`LinkState::host_addresses`].
+    fn host_addresses(&self, holders: &[Holder<'_>], own: &[LocalAddress]) -> Vec<IpAddr> {
+        // The master of an interface that has addresses is its VRF, and each VRF is as another host.
+        let shares_routes = |ifindex| {
+            self.link(ifindex)
+                .is_some_and(|other| holders.iter().any(|(holder, _)| holder.master == other.master))
+        };
+        let others = self
+            .usable_addresses()
+            .filter(|it| !is_link_local(it.ip) && !it.ip.is_loopback() && shares_routes(it.ifindex));
+        let mut seen = HashSet::new();
+        let all = own.iter().map(|own| own.ip).chain(others.map(|other| other.ip));
+        all.filter(|&ip| seen.insert(ip)).collect()
+    }
+
     /// The indexes of every interface that the device's state depends on.
     pub fn related(&self, device: Device) -> Vec<u32> {
         let Some(link) = self.link(device.ifindex) else { return vec![device.ifindex] };
@@ -178,9 +181,8 @@ impl Topology {
         std::iter::successors(Some(device), |link| self.master(link)).take(self.links.len()).collect()
     }
 
-    /// The interfaces whose addresses the device answers to, each with its tag. A port's own
-    /// addresses are dead: untagged frames go to its master.
-    fn holders<'a>(&'a self, device: &'a Link) -> Vec<(&'a Link, Option<u16>)> {
+    /// A port of a bridge or bond is not among its own, since untagged frames go to its master.
+    fn holders<'a>(&'a self, device: &'a Link) -> Vec<Holder<'a>> {
         let stack = self.stack(device);
         let vlans = self.links.iter().filter_map(|link| match link.kind {
             Kind::Vlan { parent, id } if stack.iter().any(|below| below.ifindex == parent) => {
@@ -189,25 +191,25 @@ impl Topology {
             _ => None,
         });
         let holders = stack.last().map(|&top| (top, None, top.ifindex)).into_iter().chain(vlans);
-        let tag = |tag, carrier| match stack[..] {
+        let on_the_wire = |(holder, tag, carrier)| match stack[..] {
             [.., port, bridge]
                 if bridge.ifindex == carrier && bridge.kind == Kind::Bridge { is_vlan_aware: true } =>
             {
-                self.tag_on_port(bridge, port, tag)
+                Some((holder, self.vlan_on_port(bridge, port, tag)?.tag()))
             }
-            _ => Some(tag),
+            _ => Some((holder, tag)),
         };
-        holders.filter_map(|(holder, own, carrier)| Some((holder, tag(own, carrier)?))).collect()
+        holders.filter_map(on_the_wire).collect()
     }
 
-    /// What a VLAN-aware bridge's own frames with this tag have on a port. `None` if the port does not carry them.
-    fn tag_on_port(&self, bridge: &Link, port: &Link, tag: Option<u16>) -> Option<Option<u16>> {
+    /// How a port carries a VLAN-aware bridge's own frames that have this tag, if it does.
+    fn vlan_on_port(&self, bridge: &Link, port: &Link, tag: Option<u16>) -> Option<&BridgeVlan> {
         let vlans = |link: &Link| {
             let ifindex = link.ifindex;
             self.bridge_vlans.iter().filter(move |vlan| vlan.ifindex == ifindex)
         };
         let id = tag.or_else(|| Some(vlans(bridge).find(|vlan| vlan.is_default)?.id))?;
-        vlans(port).find(|vlan| vlan.id == id).map(|vlan| (!vlan.is_untagged).then_some(id))
+        vlans(port).find(|vlan| vlan.id == id)
     }
 
     /// The bridge or bond that takes `link`'s frames. A VRF is a master too, but takes none.

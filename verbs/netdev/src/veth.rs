@@ -13,9 +13,9 @@ use netlink_packet_route::link::{
 };
 use xroce_datapath::netdev::netlink::Netlink;
 
-pub use crate::Namespace;
 use crate::NetdevError;
 use crate::link::{Link, family, open_netlink};
+pub use crate::namespace::Namespace;
 
 /// The name of the interface in both namespaces.
 pub const INTERFACE: &str = "wire";
