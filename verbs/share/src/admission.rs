@@ -2,7 +2,7 @@
 
 use xroce_datapath::limits::MAX_WORKERS;
 
-use crate::directory::BLOCKS;
+use crate::blocks::BLOCKS;
 use crate::local::Local;
 use crate::message::{Application, Objection};
 use crate::socket::{Connection, Name};

@@ -1,14 +1,17 @@
 //! Which backend a process that has become the owner opens, or would.
 
+use xroce_datapath::link::udp::UdpReport;
 use xroce_datapath::netdev::{AttachedProgram, attached_program};
 use xroce_datapath::port::xsk::{self, XskConfig, XskError};
 use xroce_netdev::LinkState;
 
+use crate::backend::{Backend, Reach, Sockets};
+use crate::diagnostics;
 use crate::error::{Error, Result, shortage};
 use crate::local::Local;
 use crate::member::Inheritance;
 use crate::run_directory::RunDirectory;
-use crate::uplink::{Backend, Sockets, Uplink};
+use crate::uplink::Uplink;
 use crate::xdp::XdpUplink;
 
 /// Whether another xroce process may hold what is in the way, and be about to give it up or to take over.
@@ -36,14 +39,14 @@ pub fn foresee(link: &LinkState, config: &XskConfig) -> (Backend, Option<String>
     }
     let config = &XskConfig { interfaces: link.netdevs.len(), ..config.clone() };
     match try_xdp(link, || Ok(link.netdevs.iter().try_for_each(|netdev| xsk::check(netdev, config))?)) {
-        Err(Hindrance { error, is_obstacle: true }) => (Backend::Udp, Some(cause_of(&error))),
+        Err(NoXdp::Unavailable(error)) => (Backend::Udp, Some(cause_of(&error))),
         _ => (Backend::Xdp, None),
     }
 }
 
-/// Whether UDP sockets may be opened. Those who were left by an owner keep to its backend, and a user who has been
-/// given a server waits for that, whose XDP program would take the packets when it returns.
-/// A program that is attached may be xroce's too, until every takeover `is_over`.
+/// Whether UDP sockets may be opened. A successor keeps to the last owner's backend, and a user who has been given a
+/// server waits for that, whose XDP program would take the packets when it returns. So would a program that is attached
+/// now, if it is xroce's. It may be while there is a server, or other devices, until any takeover `is_over`.
 pub(crate) fn may_use_udp(local: &Local, inheritance: Option<&Inheritance>, is_over: bool) -> bool {
     let was_udp = inheritance.is_some_and(|it| it.sockets.backend() == Backend::Udp);
     let may_be_ours = || has_server(local) || !is_over && !was_udp && !local.others().is_empty();
@@ -73,26 +76,51 @@ pub(crate) fn open(
         _ => {}
     }
     match try_xdp(&local.link, || open_xdp(local, inheritance)) {
-        Err(Hindrance { error, is_obstacle: true }) if may_use_udp => {
-            Uplink::udp(local, Some(cause_of(&error)))
+        Ok(uplink) => Ok(uplink),
+        Err(NoXdp::Unavailable(error)) if may_use_udp => Uplink::udp(local, Some(cause_of(&error))),
+        Err(NoXdp::Unavailable(error) | NoXdp::Failed(error)) => Err(error),
+    }
+}
+
+/// Says why `auto` came to UDP, or refuses an owner's backend that is not the one asked for.
+pub(crate) fn announce(local: &Local, Reach { sockets, owner }: Reach) -> Result<()> {
+    let name = local.name();
+    if let Sockets::Udp(UdpReport { has_ipv4_icrc: false, .. }) = sockets {
+        diagnostics::say(
+            "this kernel hides the IPv4 identification, so over IPv4 only xroce's UDP backend accepts the ICRC; \
+             give any other peer an IPv6 GID",
+        );
+    }
+    match (local.backend, sockets.fallback_reason()) {
+        (Backend::Auto, Some(reason)) => diagnostics::say(format_args!(
+            "using UDP sockets on {name}, since {reason}; `--backend udp` chooses them without this line"
+        )),
+        (asked @ (Backend::Xdp | Backend::Udp), _) if asked != sockets.backend() => {
+            let (owner, theirs) = (owner.unwrap_or(0), sockets.backend().name());
+            return Err(Error::Busy(format!(
+                "{name} belongs to process {owner}, whose backend is {theirs}; end it, or use `--backend auto`"
+            )));
         }
-        outcome => outcome.map_err(|hindrance| hindrance.error),
+        _ => {}
     }
+    Ok(())
 }
 
-/// Why AF_XDP does not open, and whether that is a reason to go another way.
-struct Hindrance {
-    error: Error,
-    is_obstacle: bool,
+/// Why AF_XDP does not open.
+enum NoXdp {
+    /// The host or the interface does not allow it, which is a reason to use UDP.
+    Unavailable(Error),
+    /// A wrong setting or a shortage, which is for the user to mend.
+    Failed(Error),
 }
 
-fn try_xdp<T>(link: &LinkState, open: impl FnOnce() -> Result<T>) -> Result<T, Hindrance> {
+fn try_xdp<T>(link: &LinkState, open: impl FnOnce() -> Result<T>) -> Result<T, NoXdp> {
     if let Some(obstacle) = &link.xdp_obstacle {
-        return Err(Hindrance { error: Error::Invalid(obstacle.clone()), is_obstacle: true });
+        return Err(NoXdp::Unavailable(Error::Invalid(obstacle.clone())));
     }
-    open().map_err(|error| Hindrance {
-        is_obstacle: matches!(&error, Error::Queues(it) if is_the_hosts_doing(it)),
-        error,
+    open().map_err(|error| match &error {
+        Error::Queues(cause) if is_the_hosts_doing(cause) => NoXdp::Unavailable(error),
+        _ => NoXdp::Failed(error),
     })
 }
 
@@ -115,7 +143,6 @@ fn open_xdp(local: &Local, inheritance: Option<&mut Inheritance>) -> Result<Upli
     XdpUplink::open(local, config, program.take().as_ref().zip(sockets.xdp())).map(Uplink::Xdp)
 }
 
-/// A wrong setting or a shortage is for the user to mend, and no reason to go another way.
 fn is_the_hosts_doing(error: &XskError) -> bool {
     match error {
         XskError::System { cause, .. } => shortage(cause).is_none(),

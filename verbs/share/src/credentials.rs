@@ -1,4 +1,6 @@
-//! Who is at the other end of a socket, by the kernel's word.
+//! Who is at the other end of a socket, by the kernel's word, and the names of users and groups.
+//!
+//! The `procfs` crate reads none of the files that are read here.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
@@ -24,7 +26,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Of the other end of `socket`.
+    /// Of the other end of `socket`, which is a connected Unix socket.
     pub fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let [process, user, _group] = option::<[u32; 3]>(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
         // The kernel gives one number to every user that it cannot map, and a real one may have it too.
@@ -90,7 +92,7 @@ fn may_signal_peer(socket: BorrowedFd<'_>) -> bool {
     }
 }
 
-/// A group of users.
+/// The Unix group whose users a server admits.
 #[derive(Clone, Debug)]
 pub struct Group {
     name: String,

@@ -16,7 +16,6 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::net::IpAddr;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -24,10 +23,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use serde::{Deserialize, Serialize};
 use xroce_datapath::fork::{self, NotInherited};
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::wire::Gid;
+
+use crate::blocks::{BLOCKS, Blocks};
+use crate::service_port::{BindMode, Cover, ServicePort};
 
 // An offset is, from the top: interface, kind, subject, block.
 const INTERFACE_BITS: u32 = 20;
@@ -36,74 +37,13 @@ const SUBJECT_BITS: u32 = 33;
 const _: () = assert!(INTERFACE_BITS + KIND_BITS + SUBJECT_BITS + u8::BITS < i64::BITS);
 
 // A port's subject is: number, cover, mode.
-const COVER_BITS: u32 = 15;
 const MODE_BITS: u32 = 2;
-const _: () = assert!(u16::BITS + COVER_BITS + MODE_BITS == SUBJECT_BITS);
+const _: () = assert!(u16::BITS + Cover::BITS + MODE_BITS == SUBJECT_BITS);
 
 /// The most questions that one look-up puts to the kernel: enough for a claim by every block.
 const MAX_QUESTIONS: u32 = 1024;
-
-/// The top bytes that a process's queue pair numbers may have.
-pub const BLOCKS: Range<u8> = 1..u8::MAX;
-
-/// A server's block. It has no queue pair but the connection manager's.
-pub const SERVER_BLOCK: u8 = 0;
-
-/// Under a server only root has the ports below this, as in Linux's connection manager.
-pub const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
-
-/// A set of blocks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Blocks(pub(crate) [u64; 4]);
-
-impl Blocks {
-    /// The set of one block.
-    pub fn only(block: u8) -> Self {
-        let mut blocks = Self::default();
-        blocks.insert(block);
-        blocks
-    }
-
-    /// Adds a block.
-    pub fn insert(&mut self, block: u8) {
-        self.0[usize::from(block / 64)] |= 1 << (block % 64);
-    }
-
-    /// Takes a block out, and returns whether it was in.
-    pub fn remove(&mut self, block: u8) -> bool {
-        let (word, bit) = (&mut self.0[usize::from(block / 64)], 1 << (block % 64));
-        std::mem::replace(word, *word & !bit) & bit != 0
-    }
-
-    /// Whether a block is in.
-    pub fn has(mut self, block: u8) -> bool {
-        self.remove(block)
-    }
-
-    /// Whether there are none.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0 == [0; 4]
-    }
-}
-
-impl Iterator for Blocks {
-    type Item = u8;
-
-    fn next(&mut self) -> Option<u8> {
-        let word = self.0.iter().position(|&word| word != 0)?;
-        let block = word as u8 * 64 + self.0[word].trailing_zeros() as u8;
-        self.remove(block).then_some(block)
-    }
-}
-
-impl FromIterator<u8> for Blocks {
-    fn from_iter<T: IntoIterator<Item = u8>>(members: T) -> Self {
-        let mut blocks = Self::default();
-        members.into_iter().for_each(|block| blocks.insert(block));
-        blocks
-    }
-}
+/// How often a device tries for a port that another is trying for at the same moment.
+const CLAIM_ATTEMPTS: usize = 8;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -113,88 +53,9 @@ enum Kind {
     DatagramPort,
 }
 
-/// A port of the connection manager.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
-pub struct ServicePort {
-    /// Whether it is in the UDP port space, and not the TCP one.
-    pub datagram: bool,
-    /// Its number.
-    pub number: u16,
-    /// The addresses that it is on.
-    pub cover: Cover,
-}
-
-impl ServicePort {
-    /// What is claimed of it: a chosen port is had on every address.
-    pub(crate) fn held_as(self, mode: BindMode) -> Self {
-        if mode == BindMode::Chosen { Self { cover: Cover::ANY, ..self } } else { self }
-    }
-
-    /// For a datagram port, the same one for connections. Whoever has that may be about to open this, as perftest does.
-    pub(crate) fn forerunner(self) -> Option<Self> {
-        self.datagram.then_some(Self { datagram: false, ..self })
-    }
-}
-
-/// Some local addresses: a bit for the family, and a digest of the address or a wildcard. Two
-/// addresses with one digest merely cannot have the same port in different processes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
-pub struct Cover(u16);
-
-impl Cover {
-    const IPV6: u16 = 1 << (COVER_BITS - 1);
-    /// Every address.
-    pub const ANY: Self = Self(0);
-    /// Every IPv4 address.
-    pub const ANY_IPV4: Self = Self(1);
-    /// Every IPv6 address.
-    pub const ANY_IPV6: Self = Self(Self::IPV6 | 1);
-
-    /// One address.
-    pub fn address(ip: IpAddr) -> Self {
-        let digest = u128::from_be_bytes(Gid::from(ip).octets()) % u128::from(Self::IPV6 - 2);
-        Self(if ip.is_ipv6() { Self::IPV6 } else { 0 } | (digest as u16 + 2))
-    }
-
-    /// Whether they have an address in common.
-    pub fn overlaps(self, other: Self) -> bool {
-        self.within().contains(&other) || other.within().contains(&self)
-    }
-
-    /// Itself, and the wildcards that include it.
-    pub(crate) fn within(self) -> [Self; 3] {
-        [self, Self(self.0 & Self::IPV6 | 1), Self::ANY]
-    }
-}
-
-/// How a port is held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
-pub enum BindMode {
-    /// Together with any others who share it.
-    Shared,
-    /// Alone.
-    Exclusive,
-    /// Alone, and requests for it come here.
-    Listening,
-    /// Not at all. It was bound or listened on here, and requests come here while nobody else listens.
-    Former,
-    /// Alone and on every address, having been chosen for port 0.
-    Chosen,
-}
-
-impl BindMode {
-    /// Those that keep others from the port.
-    pub(crate) const HOLDING: [Self; 4] = [Self::Shared, Self::Exclusive, Self::Listening, Self::Chosen];
-
-    /// Whether a port that one device holds so cannot be had by another as `wanted`.
-    pub fn excludes(self, wanted: Self) -> bool {
-        self != Self::Former && (self, wanted) != (Self::Shared, Self::Shared)
-    }
-}
-
 /// One device's access to an interface's table.
 #[derive(Debug)]
-pub struct Directory {
+pub(crate) struct Directory {
     holder: NotInherited<File>,
     /// The kernel hides a descriptor's own locks from it, so this one, which has none, sees them all.
     reader: NotInherited<File>,
@@ -206,7 +67,7 @@ pub struct Directory {
 
 /// An entry of the table, which is withdrawn on drop.
 #[derive(Debug)]
-pub struct Claim {
+pub(crate) struct Lock {
     directory: Arc<Directory>,
     offset: u64,
 }
@@ -257,15 +118,14 @@ impl Directory {
         blocks
     }
 
-    /// Whether a device has this block.
     pub fn is_alive(&self, block: u8) -> bool {
         let offset = self.offset(Kind::Device, 0) | u64::from(block);
         BLOCKS.contains(&block) && find(&self.reader, &(offset..offset + 1)).is_some()
     }
 
     /// Enters this device as wanting a multicast group's datagrams.
-    pub fn claim_group(self: &Arc<Self>, group: Gid) -> io::Result<Claim> {
-        self.claim(self.group_offset(group) | u64::from(self.block))
+    pub fn claim_group(self: &Arc<Self>, group: Gid) -> io::Result<Lock> {
+        self.lock(self.group_offset(group) | u64::from(self.block))
     }
 
     /// The blocks that want a group's datagrams.
@@ -274,7 +134,7 @@ impl Directory {
     }
 
     /// Takes a port, unless another device holds it on any of the same addresses.
-    pub fn claim_port(self: &Arc<Self>, port: ServicePort, mode: BindMode) -> io::Result<Option<Claim>> {
+    pub fn claim_port(self: &Arc<Self>, port: ServicePort, mode: BindMode) -> io::Result<Option<Lock>> {
         let chosen = self.chosen_offset(port);
         let port = port.held_as(mode);
         let offset = |mode: BindMode| {
@@ -289,17 +149,17 @@ impl Directory {
             found
         };
         if mode == BindMode::Former {
-            return self.claim(offset(mode)).map(Some);
+            return self.lock(offset(mode)).map(Some);
         }
         // Each claims and then looks, so of two at once at most one wins. If neither does, both go again.
-        for _ in 0..8 {
+        for _ in 0..CLAIM_ATTEMPTS {
             if has_rival() {
                 break;
             }
             let attempt =
-                self.claim(offset(if mode == BindMode::Listening { BindMode::Exclusive } else { mode }))?;
+                self.lock(offset(if mode == BindMode::Listening { BindMode::Exclusive } else { mode }))?;
             if !has_rival() {
-                return self.claim(offset(mode)).map(Some);
+                return self.lock(offset(mode)).map(Some);
             }
             drop(attempt);
             std::thread::sleep(Duration::from_micros(xroce_datapath::random().u64(100..1000)));
@@ -307,7 +167,7 @@ impl Directory {
         Ok(None)
     }
 
-    /// The block that requests for a port go to.
+    /// The block that requests for a port go to. Of two that claim to listen, neither is believed.
     pub fn listener(&self, port: ServicePort) -> Option<u8> {
         let (mut listeners, mut former) = (Blocks::default(), None);
         self.visit_port(port, |block, mode| match mode {
@@ -315,11 +175,11 @@ impl Directory {
             BindMode::Former => former = Some(block),
             BindMode::Shared | BindMode::Exclusive | BindMode::Chosen => {}
         });
-        listeners
-            .next()
-            .or(former)
-            .or_else(|| self.listener(port.forerunner()?))
-            .filter(|_| listeners.is_empty())
+        match (listeners.next(), listeners.next()) {
+            (None, _) => former.or_else(|| self.listener(port.forerunner()?)),
+            (only, None) => only,
+            (Some(_), Some(_)) => None,
+        }
     }
 
     fn offset(&self, kind: Kind, subject: u64) -> u64 {
@@ -338,15 +198,15 @@ impl Directory {
 
     fn port_range(&self, port: ServicePort) -> Range<u64> {
         let kind = if port.datagram { Kind::DatagramPort } else { Kind::ConnectedPort };
-        let start = self.offset(kind, u64::from(port.number) << (COVER_BITS + MODE_BITS));
-        start..start + (1 << (COVER_BITS + MODE_BITS + u8::BITS))
+        let start = self.offset(kind, u64::from(port.number) << (Cover::BITS + MODE_BITS));
+        start..start + (1 << (Cover::BITS + MODE_BITS + u8::BITS))
     }
 
     fn visit_port(&self, port: ServicePort, mut visit: impl FnMut(u8, BindMode)) {
         self.visit(self.port_range(port), &mut { MAX_QUESTIONS }, &mut |offset| {
             let subject = offset >> u8::BITS;
             let modes = [BindMode::Shared, BindMode::Exclusive, BindMode::Listening, BindMode::Former];
-            if Cover((subject >> MODE_BITS) as u16 % (1 << COVER_BITS)).overlaps(port.cover) {
+            if Cover((subject >> MODE_BITS) as u16 % (1 << Cover::BITS)).overlaps(port.cover) {
                 visit(offset as u8, modes[subject as usize % modes.len()]);
             }
         });
@@ -374,13 +234,13 @@ impl Directory {
         }
     }
 
-    fn claim(self: &Arc<Self>, offset: u64) -> io::Result<Claim> {
+    fn lock(self: &Arc<Self>, offset: u64) -> io::Result<Lock> {
         let mut held = self.held.lock();
         if !held.contains_key(&offset) {
             self.set(offset, libc::F_RDLCK)?;
         }
         *held.entry(offset).or_default() += 1;
-        Ok(Claim { directory: Arc::clone(self), offset })
+        Ok(Lock { directory: Arc::clone(self), offset })
     }
 
     fn set(&self, offset: u64, kind: i32) -> io::Result<()> {
@@ -388,7 +248,7 @@ impl Directory {
     }
 }
 
-impl Drop for Claim {
+impl Drop for Lock {
     fn drop(&mut self) {
         if self.directory.holder.is_in_child() {
             return;
@@ -429,6 +289,8 @@ fn control(file: &File, command: i32, kind: i32, range: &Range<u64>) -> io::Resu
 
 #[cfg(test)]
 mod tests {
+    use std::net::IpAddr;
+
     use super::*;
 
     /// Three devices on an interface that no other test uses.
@@ -487,7 +349,7 @@ mod tests {
         let _former = second.claim_port(port(Cover::ANY), BindMode::Former).unwrap();
         assert_eq!(third.listener(port(host(1))), Some(1));
         let _forged =
-            third.claim(third.port_range(port(Cover::ANY)).start | (BindMode::Listening as u64) << 8 | 254);
+            third.lock(third.port_range(port(Cover::ANY)).start | (BindMode::Listening as u64) << 8 | 254);
         assert_eq!(third.listener(port(host(1))), None);
     }
 

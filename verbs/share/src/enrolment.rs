@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 use xroce_datapath::port::xsk;
 use xroce_datapath::thread::Waker;
 
+use crate::backend::Backend;
 use crate::error::{Error, Result};
+use crate::local::Settings;
 use crate::member::Member;
-use crate::message::{Application, End, IpcMessage};
+use crate::message::{Application, IpcMessage};
 use crate::peers::Peers;
 use crate::run_directory::RunDirectory;
 use crate::socket::Watched;
 use crate::timeouts::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
-use crate::uplink::Backend;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -22,16 +23,17 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 pub(crate) fn enrol(
     interface: &str,
     directory: &RunDirectory,
-    application: Application,
-    backend: Backend,
+    settings: &Settings,
     peers: &mut Peers,
     waker: &Waker,
 ) -> Result<Option<(Member, u8)>> {
+    let (workers, udp_port) = (settings.workers, settings.port.udp_port);
+    let application = Application { block: None, workers, udp_port, privileged: true, serving: false };
     let start = Instant::now();
     let left = || OWNER_TIMEOUT.checked_sub(start.elapsed()).ok_or_else(|| silence(interface));
     // One that has ended may be restarting, which a process that needs it waits for.
     let may_return = || {
-        backend != Backend::Udp
+        settings.backend != Backend::Udp
             && start.elapsed() < TAKEOVER_TIMEOUT
             && directory.was_served()
             && xsk::check_capabilities().is_err()
@@ -40,24 +42,24 @@ pub(crate) fn enrol(
         match directory.dial_server() {
             Ok(Some(server)) => {
                 let mut member = Member::apply(interface, server, application)?;
-                let first_words = loop {
-                    match member.connection.receive().transpose() {
-                        Some(words) => break words,
-                        None => {
+                loop {
+                    match member.connection.receive() {
+                        Ok(None) => {
                             let mut watched = Watched::default();
                             watched.connection(&member.connection);
                             watched.sleep(waker, Some(left()?));
                         }
+                        Ok(Some((IpcMessage::Block { block, key }, descriptors))) => {
+                            peers.take_block(key, descriptors)?;
+                            return Ok(Some((member, block)));
+                        }
+                        Ok(Some((IpcMessage::Refusal(objection), _))) => return Err(objection.into()),
+                        Ok(Some(_)) => break,
+                        Err(end) => match end.mismatch(format!("the server of {interface}")) {
+                            Some(mismatch) => return Err(mismatch),
+                            None => break,
+                        },
                     }
-                };
-                match first_words {
-                    Ok((IpcMessage::Block { block, key }, descriptors)) => {
-                        peers.take_block(key, descriptors)?;
-                        return Ok(Some((member, block)));
-                    }
-                    Ok((IpcMessage::Refusal(objection), _)) => return Err(objection.into()),
-                    Ok(_) | Err(End::Closed) => {}
-                    Err(end) => end.mismatch(format!("the server of {interface}")).map_or(Ok(()), Err)?,
                 }
             }
             Ok(None) if directory.is_served() || may_return() => {}

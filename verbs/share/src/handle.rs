@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -16,19 +16,21 @@ use xroce_datapath::time::{self, Nanos};
 use xroce_datapath::wire::{Qpn, block_of};
 use xroce_netdev::LinkState;
 
+use crate::backend::Reach;
+use crate::blocks::{BLOCKS, Blocks};
 use crate::credentials::Credentials;
-use crate::diagnostics;
-use crate::directory::{BLOCKS, BindMode, Blocks, ServicePort};
 use crate::error::{Error, Result};
-use crate::exchange::Exchange;
+use crate::inbox::Inbox;
 use crate::local::Settings;
 use crate::mad::MadPrefix;
-use crate::message::Interest;
+use crate::message::Claim;
 use crate::outage::Outage;
-use crate::service::{Reach, Service};
+use crate::service::{Answer, Service};
+use crate::service_port::{BindMode, ServicePort};
 use crate::sorting::find_manager;
 use crate::switch::SwitchControl;
 use crate::timeouts::{OWNER_TIMEOUT, TAKEOVER_TIMEOUT};
+use crate::{choice, diagnostics};
 
 /// How often a bind looks whether the server is back.
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
@@ -48,12 +50,12 @@ pub struct Share {
 
 /// What the device and the thread have in common.
 pub struct ShareHandle {
-    /// The device's engine.
+    /// Its links are the switches that the thread rewires.
     pub engine: Arc<Engine>,
     /// Whether its owner has gone.
     pub outage: Outage,
     switch: SwitchControl,
-    exchange: Arc<Exchange>,
+    inbox: Arc<Inbox>,
     service: Mutex<Service>,
     on_reach: OnceLock<Box<dyn Fn(bool) + Send + Sync>>,
     stopping: AtomicBool,
@@ -71,7 +73,9 @@ impl Share {
             share = Self::new(Service::new(link, &Settings { serving: None, ..settings.clone() })?);
             share.handle.settle()?;
         }
-        share.handle.service.lock().announce_backend()?;
+        if let Some(reach) = share.handle.reach() {
+            choice::announce(&share.handle.service.lock().local, reach)?;
+        }
         let handle = Arc::clone(&share.handle);
         let thread = xroce_datapath::thread::spawn("xroce-share".into(), move || handle.run());
         share.thread = Some(thread?);
@@ -83,7 +87,7 @@ impl Share {
             engine: Arc::clone(&service.local.engine),
             outage: Outage::default(),
             switch: service.local.switch.clone(),
-            exchange: Arc::clone(&service.local.exchange),
+            inbox: Arc::clone(&service.local.inbox),
             service: Mutex::new(service),
             on_reach: OnceLock::new(),
             stopping: AtomicBool::new(false),
@@ -96,7 +100,7 @@ impl Drop for Share {
     fn drop(&mut self) {
         self.handle.linger();
         self.handle.stopping.store(true, Ordering::SeqCst);
-        self.handle.exchange.waker.wake();
+        self.handle.inbox.waker.wake();
         // A thread that panicked has said so itself.
         let _ = self.thread.take().map(JoinHandle::join);
         self.handle.service.lock().close();
@@ -137,8 +141,8 @@ impl ShareHandle {
             return Ok(());
         }
         let target = match path.local {
-            true => Interest::Sender { number: number.get(), block },
-            false => Interest::Target { host, number: peer.get() },
+            true => Claim::Sender { number: number.get(), block },
+            false => Claim::Target { host, number: peer.get() },
         };
         let mut service = self.service.lock();
         if service.local.targets.get(&number) == Some(&target) {
@@ -170,7 +174,7 @@ impl ShareHandle {
         if block == self.engine.block() || !BLOCKS.contains(&block) {
             Ok(())
         } else {
-            self.exchange.reach(block)
+            self.inbox.reach(block)
         }
     }
 
@@ -187,16 +191,13 @@ impl ShareHandle {
     }
 
     fn path_to_manager(&self, path: &Path, message: &[u8]) -> Result<Option<Path>> {
-        let (host, Some(message)) = (path.envelope.addressing().destination, MadPrefix::new(message)) else {
-            return Ok(None);
-        };
+        let Some(message) = MadPrefix::new(message) else { return Ok(None) };
+        let host = path.envelope.addressing().destination;
         let block = find_manager(&self.service.lock().local, &message, host);
-        let (envelope, next_hop, interface) =
-            (path.envelope.clone(), path.next_hop.clone(), path.interface.clone());
         let path = Path {
-            envelope,
-            next_hop,
-            interface,
+            envelope: path.envelope.clone(),
+            next_hop: path.next_hop.clone(),
+            interface: path.interface.clone(),
             local: true,
             static_rate_kbps: 0,
             audience: Audience::default(),
@@ -206,7 +207,7 @@ impl ShareHandle {
 
     fn address(&self, audience: &Audience, blocks: Blocks) -> Result<()> {
         blocks.into_iter().try_for_each(|block| self.reach_block(block))?;
-        audience.blocks.iter().zip(blocks.0).for_each(|(word, bits)| word.store(bits, Ordering::Relaxed));
+        blocks.store(&audience.blocks);
         Ok(())
     }
 
@@ -236,10 +237,11 @@ impl ShareHandle {
     fn turn(&self, longest: Option<Duration>) {
         let (watched, deadline) = self.service.lock().plan();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let ready = watched.sleep(&self.exchange.waker, left.into_iter().chain(longest).min());
+        let ready = watched.sleep(&self.inbox.waker, left.into_iter().chain(longest).min());
         self.service.lock().serve(&ready);
     }
 
+    /// Takes turns on the calling thread until the device has a role.
     fn settle(&self) -> Result<()> {
         let start = Instant::now();
         loop {
@@ -289,13 +291,13 @@ impl ShareHandle {
 /// A port or a multicast group, held until drop.
 pub struct Hold {
     handle: Arc<ShareHandle>,
-    interest: Interest,
+    claim: Claim,
 }
 
 impl ShareHandle {
     /// Has a multicast group's frames on one VLAN come to this device.
     pub fn claim_group(self: &Arc<Self>, group: IpAddr, vlan: Option<u16>) -> Result<Hold> {
-        let (hold, answer) = self.ask(self.service.lock(), Interest::Group { group, vlan })?;
+        let (hold, answer) = self.ask(self.service.lock(), Claim::Group { group, vlan })?;
         hope_for(answer).map(|()| hold)
     }
 
@@ -317,46 +319,52 @@ impl ShareHandle {
                 std::thread::sleep(RETRY_INTERVAL);
                 continue;
             }
-            let (hold, answer) = self.ask(service, Interest::Port { port, mode })?;
+            let (hold, answer) = self.ask(service, Claim::Port { port, mode })?;
             // A listener that closes must not wait, and loses little if it is refused.
-            let Some(answer) = answer.filter(|_| mode != BindMode::Former) else { return Ok(hold) };
-            match answer.recv_timeout(left) {
-                Ok(verdict) => return verdict.map(|()| hold),
-                Err(RecvTimeoutError::Timeout) => break,
-                Err(RecvTimeoutError::Disconnected) => drop(hold),
+            if mode == BindMode::Former {
+                return Ok(hold);
             }
+            match answer {
+                Answer::Granted => return Ok(hold),
+                Answer::Awaited(channel) => match channel.recv_timeout(left) {
+                    Ok(verdict) => return verdict.map(|()| hold),
+                    Err(RecvTimeoutError::Timeout) => break,
+                    Err(RecvTimeoutError::Disconnected) => {}
+                },
+                Answer::NoServer => {}
+            }
+            drop(hold);
             std::thread::sleep(RETRY_INTERVAL);
         }
         let message = "no port can be bound while `xroce serve` does not answer; start it again";
         Err(Error::NoServer(message.to_owned()))
     }
 
-    fn ask(
-        self: &Arc<Self>,
-        mut service: MutexGuard<'_, Service>,
-        interest: Interest,
-    ) -> Result<(Hold, Option<Receiver<Result<()>>>)> {
-        let answer = service.want(interest)?;
-        Ok((Hold { handle: Arc::clone(self), interest }, answer))
+    fn ask(self: &Arc<Self>, mut service: MutexGuard<'_, Service>, claim: Claim) -> Result<(Hold, Answer)> {
+        let answer = service.want(claim)?;
+        Ok((Hold { handle: Arc::clone(self), claim }, answer))
     }
 }
 
 /// Waits a little for the owner's answer. Without one the request stands, and counts as granted.
-fn hope_for(answer: Option<Receiver<Result<()>>>) -> Result<()> {
-    answer.and_then(|answer| answer.recv_timeout(ANSWER_TIMEOUT).ok()).unwrap_or(Ok(()))
+fn hope_for(answer: Answer) -> Result<()> {
+    match answer {
+        Answer::Awaited(channel) => channel.recv_timeout(ANSWER_TIMEOUT).unwrap_or(Ok(())),
+        Answer::Granted | Answer::NoServer => Ok(()),
+    }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
         // In a forked child it is the parent's, and the lock may be held for good.
         if !self.handle.engine.is_inherited() {
-            self.handle.service.lock().unwant(self.interest);
+            self.handle.service.lock().unwant(self.claim);
         }
     }
 }
 
 impl fmt::Debug for Hold {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.interest.fmt(f)
+        self.claim.fmt(f)
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! This crate is part of the inside of [`xroce`](https://docs.rs/xroce), and promises nothing to other users.
 //!
-//! Each has a block of queue pair numbers, and runs its own transport on its own memory. One is the
-//! owner of the NIC's queues, and the others are its members. Those of one user are also peers,
-//! and talk directly. Blocks and the ownership are names of Unix sockets, and ports and groups are claims
-//! in a directory, so the kernel frees them all when a process dies. A closed
-//! connection is the news of that.
+//! Each process has a *block* of queue pair numbers, and runs its own transport on its own memory. One is the
+//! *owner* of the NIC's queues, and the others are its *members*. Those of one user are also *peers*, and talk
+//! directly. Frames pass between processes on *lanes*, which are pairs of rings in shared memory.
+//!
+//! Blocks and the ownership are names of Unix sockets, and ports and groups are *claims* in a directory of file locks,
+//! so the kernel frees them all when a process dies. A closed connection is the news of that.
 //!
 //! Every user can take those names, and whoever has the directory can write to it. So where the owner is a
 //! server for several users, it hands out blocks, ports and groups itself, and keeps them in its ledger.
@@ -15,8 +16,9 @@
 //! and no worker waits for it. Whoever needs a new link does, so that nothing is ever posted ahead of its lane.
 
 mod admission;
+mod backend;
+mod blocks;
 mod choice;
-mod claim_file;
 mod claims;
 mod cores;
 mod credentials;
@@ -24,12 +26,10 @@ pub mod diagnostics;
 mod directory;
 mod enrolment;
 mod error;
-mod exchange;
 mod handle;
-mod heard;
-mod ledger;
+mod inbox;
+mod lobby;
 mod local;
-mod log;
 mod mad;
 mod member;
 mod message;
@@ -40,24 +40,25 @@ mod peers;
 pub mod privileges;
 mod run_directory;
 mod service;
+mod service_port;
 mod serving;
 mod socket;
 mod sorting;
 mod spares;
+mod succession;
 mod switch;
 mod timeouts;
 mod uplink;
 mod xdp;
 
+pub use backend::{Backend, Reach, Sockets};
 pub use choice::{foresee, program_on};
 pub use cores::is_core_taken;
 pub use credentials::{Credentials, Group, ROOT, overflow_uid, user_name};
-pub use directory::{BindMode, Cover, ServicePort};
 pub use error::{Error, Result, shortage};
 pub use handle::{GROUP_DELAY, Hold, Share, ShareHandle};
 pub use local::Settings;
 pub use outage::Outage;
 pub use ownership::Ownership;
-pub use service::Reach;
+pub use service_port::{BindMode, Cover, ServicePort};
 pub use socket::refuse_descriptors;
-pub use uplink::{Backend, Sockets};

@@ -2,7 +2,7 @@
 
 use xroce_datapath::wire::{Gid, Packet, Qpn, Service};
 
-use crate::directory::{Cover, ServicePort};
+use crate::service_port::{Cover, ServicePort};
 
 // Places in a management datagram of the communication manager (IBA 13.4.3, 12.6, 12.11, A11.4).
 const CLASS: usize = 1;

@@ -1,6 +1,7 @@
 //! A process that reaches the network through the interface's owner. Its lanes are its engine's ports.
 
 use std::collections::{HashMap, VecDeque};
+use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
@@ -9,24 +10,32 @@ use xroce_datapath::link::udp::Guard;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::port::xsk::{self, ProgramDescriptors};
 
-use crate::directory::{BindMode, Blocks};
+use crate::backend::{Backend, Sockets};
+use crate::blocks::Blocks;
 use crate::error::{Error, Result};
 use crate::local::Local;
-use crate::message::{Application, End, Interest, IpcMessage};
+use crate::message::{Application, Claim, End, IpcMessage};
 use crate::peers::{Peers, adopt_acks, adopt_lane};
+use crate::service_port::BindMode;
 use crate::socket::{Connection, Descriptor};
-use crate::uplink::{Backend, Sockets};
 
 pub(crate) struct Member {
     pub connection: Connection,
-    /// Whether the owner is a server, once it has admitted us.
-    pub served: Option<bool>,
+    pub standing: Standing,
     /// Lanes that have come ahead of the welcome.
     lanes: Vec<(usize, ShmPort)>,
     /// The ACKs of the process whose end the server is about to report, by its queue pairs' numbers.
     last_acks: HashMap<u32, Ack>,
     /// Who waits for each of the answers to come.
     askers: VecDeque<Sender<Result<()>>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// It has yet to be admitted.
+    Applicant,
+    UnderApplication,
+    UnderServer,
 }
 
 /// What an owner leaves to its successor.
@@ -53,6 +62,12 @@ pub(crate) enum Parting {
     Succeeded(Descriptor, Blocks),
 }
 
+impl From<io::Error> for Parting {
+    fn from(error: io::Error) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
 impl Member {
     /// The owner will see every frame, so `connection` must be one that is trusted.
     pub fn apply(
@@ -70,7 +85,7 @@ impl Member {
         connection.send(&IpcMessage::Apply(application));
         Ok(Self {
             connection,
-            served: None,
+            standing: Standing::Applicant,
             lanes: Vec::new(),
             last_acks: HashMap::new(),
             askers: VecDeque::new(),
@@ -78,24 +93,28 @@ impl Member {
     }
 
     /// Returns where the answer will come, if the owner needed asking.
-    pub fn want(&mut self, interest: Interest) -> Option<Receiver<Result<()>>> {
-        self.matters(interest).then(|| {
+    pub fn want(&mut self, claim: Claim) -> Option<Receiver<Result<()>>> {
+        self.matters(claim).then(|| {
             let (asker, answer) = channel();
             self.askers.push_back(asker);
-            self.connection.send(&IpcMessage::Want(interest));
+            self.connection.send(&IpcMessage::Want(claim));
             answer
         })
     }
 
-    pub fn unwant(&mut self, interest: Interest) {
-        if self.matters(interest) {
-            self.connection.send(&IpcMessage::Unwant(interest));
+    pub fn unwant(&mut self, claim: Claim) {
+        if self.matters(claim) {
+            self.connection.send(&IpcMessage::Unwant(claim));
         }
     }
 
     /// Only a server minds who has which port, and who is connected to whom.
-    fn matters(&self, interest: Interest) -> bool {
-        self.served.is_some_and(|served| served || matches!(interest, Interest::Group { .. }))
+    fn matters(&self, claim: Claim) -> bool {
+        match self.standing {
+            Standing::Applicant => false,
+            Standing::UnderApplication => matches!(claim, Claim::Group { .. }),
+            Standing::UnderServer => true,
+        }
     }
 
     pub fn serve(
@@ -111,17 +130,17 @@ impl Member {
         });
         for (message, mut descriptors) in messages {
             match message {
-                IpcMessage::Lane { number } => self
-                    .lanes
-                    .push((number, adopt_lane(descriptors, Depth::Deep).map_err(|_| Parting::Orphaned)?)),
-                IpcMessage::Block { key, .. } => peers
-                    .take_block(key, descriptors)
-                    .map_err(|error| Parting::Refused(Error::from(error)))?,
+                IpcMessage::Lane { number } => {
+                    let lane = adopt_lane(descriptors, Depth::Deep).map_err(|_| Parting::Orphaned)?;
+                    self.lanes.push((number, lane));
+                }
+                IpcMessage::Block { key, .. } => peers.take_block(key, descriptors)?,
                 IpcMessage::Directory => {
                     let (ours, theirs) =
                         local.claims.directory().zip(descriptors.first()).ok_or(Parting::Orphaned)?;
-                    let joined = ours.join(theirs).map_err(|error| Parting::Refused(Error::from(error)))?;
-                    joined.into_iter().for_each(|directory| local.claims.set_directory(Some(directory)));
+                    if let Some(joined) = ours.join(theirs)? {
+                        local.claims.set_directory(Some(joined));
+                    }
                 }
                 IpcMessage::Welcome { sockets, served } => {
                     *inheritance = Some(Inheritance::new(local, sockets, descriptors.try_into().ok()));
@@ -141,7 +160,8 @@ impl Member {
                     }
                 }
                 IpcMessage::Acks => {
-                    local.engine.copy_acks_to(adopt_acks(descriptors).map_err(|_| Parting::Orphaned)?.into())
+                    let acks = adopt_acks(descriptors).map_err(|_| Parting::Orphaned)?;
+                    local.engine.copy_acks_to(acks.into());
                 }
                 IpcMessage::LastAck { from, to, psn } => {
                     self.last_acks.insert(from, Ack { peer: to, psn, msn: 0, at_nanos: 0 });
@@ -160,9 +180,9 @@ impl Member {
         outcome.map_err(|end: End| end.mismatch(owner).map_or(Parting::Orphaned, Parting::Refused))
     }
 
-    /// A server says which blocks are alive.
+    /// Takes up the lanes, and tells the new owner every claim. A server has said which blocks are alive.
     fn settle_in(&mut self, local: &mut Local, peers: &mut Peers, served: Option<Blocks>) {
-        self.served = Some(served.is_some());
+        self.standing = if served.is_some() { Standing::UnderServer } else { Standing::UnderApplication };
         if let Some(survivors) = served {
             local.use_server();
             peers.withdraw_from_public();
@@ -171,8 +191,8 @@ impl Member {
         }
         // A server grants a former listener's claim only as the listener closes.
         let lasting =
-            local.claims.all().filter(|it| !matches!(it, Interest::Port { mode: BindMode::Former, .. }));
-        lasting.for_each(|interest| _ = self.want(interest));
+            local.claims.all().filter(|it| !matches!(it, Claim::Port { mode: BindMode::Former, .. }));
+        lasting.for_each(|claim| _ = self.want(claim));
         self.connection.send(&IpcMessage::Restated);
         self.lanes.drain(..).for_each(|(number, lane)| local.switch.add_port(number, Box::new(lane)));
     }

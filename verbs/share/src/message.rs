@@ -9,9 +9,10 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use xroce_datapath::wire::Qpn;
 
-use crate::directory::{BindMode, Blocks, ServicePort};
+use crate::backend::Sockets;
+use crate::blocks::Blocks;
 use crate::error::Error;
-use crate::uplink::Sockets;
+use crate::service_port::{BindMode, ServicePort};
 
 /// Changes with these messages, the layout of a lane, or the offsets in the directory.
 const PROTOCOL: u32 = 3;
@@ -19,7 +20,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Something that a member needs of the owner for as long as it lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
-pub(crate) enum Interest {
+pub(crate) enum Claim {
     /// A multicast group's frames.
     Group { group: IpAddr, vlan: Option<u16> },
     /// The right to send to a queue pair on another host, as its connected peer.
@@ -34,7 +35,7 @@ pub(crate) enum Interest {
     },
 }
 
-impl Interest {
+impl Claim {
     /// The one way to write it. Two claims to the same thing must compare equal.
     pub fn canonical(self) -> Self {
         let on_wire = |number| Qpn::new(number).get();
@@ -123,12 +124,12 @@ pub(crate) enum IpcMessage {
         blocks: Blocks,
     },
     Refusal(Objection),
-    Want(Interest),
+    Want(Claim),
     /// To each `Want` in turn: nothing, or why not.
     Answer {
         objection: Option<Objection>,
     },
-    Unwant(Interest),
+    Unwant(Claim),
     /// A member that was welcomed has now wanted all that it has.
     Restated,
     /// From a server, ahead of `Gone`: what one of that process's queue pairs had taken from one of ours.

@@ -12,18 +12,18 @@ use xroce_datapath::limits::MAX_QUEUE_PAIRS;
 use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::wire::Gid;
+use xroce_netdev::NetdevError;
 
 use crate::admission::{check_application, check_block, check_user};
+use crate::blocks::Blocks;
 use crate::credentials::Credentials;
 use crate::diagnostics;
-use crate::directory::Blocks;
 use crate::error::{Error, Result};
-use crate::ledger::Denial;
+use crate::lobby::{Introduction, Lobby};
 use crate::local::Local;
-use crate::log::{Event, Visitor};
-use crate::message::{Application, End, Interest, IpcMessage, Objection};
-use crate::serving::Serving;
-use crate::socket::{self, Connection, Listener, Lobby, Ready, Watched};
+use crate::message::{Application, Claim, End, IpcMessage, Objection};
+use crate::serving::{Denial, Event, Serving, Visitor};
+use crate::socket::{self, Connection, Listener, Ready, Watched};
 use crate::sorting;
 use crate::switch::{Groups, Policy};
 use crate::uplink::Uplink;
@@ -37,13 +37,14 @@ pub(crate) struct Owner {
     /// Its name is our claim to the interface, and so goes after the program.
     listener: Listener,
     lobby: Lobby,
-    members: HashMap<u8, Member>,
+    members: HashMap<u8, Admitted>,
     serving: Option<Serving>,
     /// What the workers know of the groups.
     groups: Arc<Groups>,
 }
 
-struct Member {
+/// A member, as its owner knows it.
+struct Admitted {
     connection: Connection,
     visitor: Visitor,
     /// The memory of each of its lanes, which a server frees when it goes.
@@ -120,11 +121,16 @@ impl Owner {
         let applicants =
             self.lobby.take_introduced(|ahead, next| ahead.iter().all(|it| it.0.peer.user != next.peer.user));
         if let Some(serving) = &mut self.serving
-            && (serving.take_look() || !applicants.is_empty())
+            && (serving.take_due_look() || !applicants.is_empty())
         {
             serving.absent().for_each(|block| self.release_if_ended(local, block));
         }
         self.dismiss_deaf(local);
+        self.answer(local, applicants)
+    }
+
+    /// Admits or refuses each, unless it is a server to give way to, whose connection is returned.
+    fn answer(&mut self, local: &Local, applicants: Vec<Introduction>) -> Option<Connection> {
         for (mut connection, message, _) in applicants {
             let (IpcMessage::Apply(application), Some(user)) = (message, connection.peer.user) else {
                 continue;
@@ -142,7 +148,8 @@ impl Owner {
             match self.admit(local, &mut connection, user, application) {
                 Ok((block, lanes)) => {
                     self.log(&visitor, Event::Joined);
-                    self.members.insert(block, Member { connection, visitor, lanes, groups: HashSet::new() });
+                    self.members
+                        .insert(block, Admitted { connection, visitor, lanes, groups: HashSet::new() });
                 }
                 Err(objection) => self.refuse(connection, objection),
             }
@@ -167,7 +174,7 @@ impl Owner {
     }
 
     fn sort_deferred(&mut self, local: &Local) {
-        if local.exchange.take_deferred() {
+        if local.inbox.take_deferred() {
             local.switch.settle_deferred(|deferred| sorting::judge(local, self.serving.as_mut(), deferred));
         }
     }
@@ -220,10 +227,14 @@ impl Owner {
         let lanes: Vec<_> = (0..count).map(|_| ShmPort::create(Depth::Deep)).collect::<Result<_, _>>()?;
         let kept = lanes.iter().filter(|_| self.serving.is_some());
         let kept = kept.map(|(_, [memory, _])| memory.try_clone()).collect::<Result<_, _>>()?;
-        self.serving.iter_mut().try_for_each(|serving| serving.ask_for_acks(block, connection))?;
+        if let Some(serving) = &mut self.serving {
+            serving.ask_for_acks(block, connection)?;
+        }
 
         self.dismiss(local, block);
-        self.serving.iter_mut().for_each(|serving| serving.note_arrival(block));
+        if let Some(serving) = &mut self.serving {
+            serving.note_arrival(block);
+        }
         local.switch.set_company(true);
         for (number, (lane, descriptors)) in lanes.into_iter().enumerate() {
             lane.descriptor().into_iter().for_each(socket::refuse_descriptors);
@@ -236,7 +247,7 @@ impl Owner {
     }
 
     fn dismiss(&mut self, local: &Local, block: u8) {
-        let Some(Member { connection, visitor, lanes, .. }) = self.members.remove(&block) else { return };
+        let Some(Admitted { connection, visitor, lanes, .. }) = self.members.remove(&block) else { return };
         self.log(&visitor, Event::Left { said_goodbye: connection.leaving });
         local.switch.remove_member(block);
         self.sort_deferred(local);
@@ -257,7 +268,9 @@ impl Owner {
         self.dismiss(local, block);
         let Some(serving) = &mut self.serving else { return };
         for (recipient, ack) in serving.last_acks(block) {
-            self.members.get_mut(&recipient).into_iter().for_each(|member| member.connection.send(&ack));
+            if let Some(member) = self.members.get_mut(&recipient) {
+                member.connection.send(&ack);
+            }
         }
         let news = serving.release(local, block);
         self.steer(local).unwrap_or_else(diagnostics::say);
@@ -291,14 +304,16 @@ impl Owner {
         });
         let obey = |message| {
             match message {
-                IpcMessage::Want(interest) => {
-                    let objection = self.grant(local, block, interest.canonical(), rivals).err();
+                IpcMessage::Want(claim) => {
+                    let objection = self.grant(local, block, claim.canonical(), rivals).err();
                     let member = self.members.get_mut(&block).ok_or(End::Closed)?;
                     member.connection.send(&IpcMessage::Answer { objection });
                 }
-                IpcMessage::Unwant(interest) => self.withdraw(local, block, interest.canonical()),
+                IpcMessage::Unwant(claim) => self.withdraw(local, block, claim.canonical()),
                 IpcMessage::Restated => {
-                    self.serving.iter_mut().for_each(|serving| serving.note_restated(local, block));
+                    if let Some(serving) = &mut self.serving {
+                        serving.note_restated(local, block);
+                    }
                     self.steer(local).unwrap_or_else(diagnostics::say);
                 }
                 _ => return Err(End::Closed),
@@ -310,21 +325,15 @@ impl Owner {
         }
     }
 
-    fn grant(
-        &mut self,
-        local: &Local,
-        block: u8,
-        interest: Interest,
-        rivals: Rivals,
-    ) -> Result<(), Objection> {
-        if let Interest::Group { group, .. } = interest
+    fn grant(&mut self, local: &Local, block: u8, claim: Claim, rivals: Rivals) -> Result<(), Objection> {
+        if let Claim::Group { group, .. } = claim
             && !group.is_multicast()
         {
-            return Err(Objection::Forbidden(format!("{group} is no group")));
+            return Err(Objection::Forbidden(NetdevError::NotMulticast { group }.to_string()));
         }
         let mut heard = Blocks::default();
         while let Some(serving) = &mut self.serving {
-            match serving.ledger.grant(local, block, interest) {
+            match serving.ledger.grant(local, block, claim) {
                 Ok(()) => break,
                 Err(Denial { rival: Some(rival), .. })
                     if rivals == Rivals::HearFirst && !heard.has(rival) =>
@@ -336,20 +345,24 @@ impl Owner {
                 Err(denial) => return Err(denial.objection),
             }
         }
-        let Interest::Group { group, vlan } = interest else { return Ok(()) };
+        let Claim::Group { group, vlan } = claim else { return Ok(()) };
         if let Some(member) = self.members.get_mut(&block).filter(|_| self.serving.is_none()) {
             member.groups.insert((group, vlan));
         }
-        let steered = self.steer(local).inspect_err(|_| self.withdraw(local, block, interest));
+        let steered = self.steer(local).inspect_err(|_| self.withdraw(local, block, claim));
         steered.map_err(|error| Objection::Exhausted(error.to_string()))
     }
 
-    fn withdraw(&mut self, local: &Local, block: u8, interest: Interest) {
-        self.serving.iter_mut().for_each(|serving| serving.ledger.withdraw(local, block, interest));
+    fn withdraw(&mut self, local: &Local, block: u8, claim: Claim) {
+        if let Some(serving) = &mut self.serving {
+            serving.ledger.withdraw(local, block, claim);
+        }
         // That may have emptied the member's lanes.
         self.sort_deferred(local);
-        if let Interest::Group { group, vlan } = interest {
-            self.members.get_mut(&block).map(|member| member.groups.remove(&(group, vlan)));
+        if let Claim::Group { group, vlan } = claim {
+            if let Some(member) = self.members.get_mut(&block) {
+                member.groups.remove(&(group, vlan));
+            }
             self.steer(local).unwrap_or_else(diagnostics::say);
         }
     }

@@ -16,19 +16,21 @@ use xroce_datapath::memory::may_pull_from;
 use xroce_datapath::port::shm::{Depth, ShmPort};
 use xroce_datapath::time::{Instant, Nanos};
 
+use crate::blocks::{BLOCKS, Blocks};
 use crate::diagnostics;
-use crate::directory::{BLOCKS, Blocks};
 use crate::error::{Error, Result};
+use crate::lobby::Lobby;
 use crate::local::Local;
 use crate::message::{End, IpcMessage};
-use crate::socket::{self, Connection, Descriptor, Listener, Lobby, Name, Ready, Watched};
+use crate::socket::{self, Connection, Descriptor, Listener, Name, Ready, Watched};
 use crate::spares::Spares;
 
 /// How long a process that will not talk to us is left alone.
 const REFUSED_FOR: Nanos = Nanos::millis(500);
 /// A user may have only so many descriptors in flight, and a call that finds no room keeps its own meanwhile.
-/// Beyond this many such calls the next waits, but for no longer than this.
+/// Beyond this many such calls the next waits.
 const MAX_BACKLOG: usize = 16;
+/// The longest that it does.
 const BACKLOG_PATIENCE: Nanos = Nanos::millis(2000);
 
 type Acks = HashMap<u8, Arc<AckTable>>;
@@ -57,8 +59,7 @@ impl Peers {
     /// peers remember.
     pub fn claim_block(&mut self, ifindex: u32, choice: impl Iterator<Item = u8>) -> io::Result<Option<u8>> {
         let mut blocks: Vec<_> = choice.collect();
-        // The thread's own generator would give a forked child the same numbers as its sibling.
-        fastrand::Rng::with_seed(Instant::now().0).shuffle(&mut blocks);
+        xroce_datapath::random().shuffle(&mut blocks);
         for block in blocks {
             self.public = Listener::claim(ifindex, Name::Block(block))?;
             if self.public.is_some() {
@@ -70,7 +71,7 @@ impl Peers {
 
     /// Listens on the socket that a server sent with our block.
     pub fn take_block(&mut self, key: u64, mut descriptors: Vec<Descriptor>) -> io::Result<()> {
-        let socket = descriptors.pop().ok_or(io::Error::from_raw_os_error(libc::EMFILE))?;
+        let socket = descriptors.pop().ok_or_else(left_out)?;
         self.private = Some((Listener::on(socket)?, key));
         Ok(())
     }
@@ -80,24 +81,26 @@ impl Peers {
         self.public = None;
     }
 
+    fn listeners(&self) -> impl Iterator<Item = &Listener> {
+        self.private.iter().map(|(listener, _)| listener).chain(&self.public)
+    }
+
     pub fn watch(&self, watched: &mut Watched) {
-        let private = self.private.iter().map(|(listener, _)| listener);
-        private.chain(&self.public).for_each(|listener| watched.listener(listener));
+        self.listeners().for_each(|listener| watched.listener(listener));
         self.lobby.watch(watched);
         self.links.iter().for_each(|(_, connection)| watched.connection(connection));
     }
 
     pub fn serve(&mut self, local: &Local, ready: &Ready) {
-        let mut listeners = self.private.iter().map(|(listener, _)| listener).chain(&self.public);
-        if listeners.any(|listener| ready.has(&listener.0))
+        if self.listeners().any(|listener| ready.has(&listener.0))
             || self.links.iter().any(|(_, connection)| ready.has(connection))
             || !self.lobby.is_empty()
-            || !local.exchange.requests().is_empty()
+            || !local.inbox.requests().is_empty()
         {
             self.spares.release();
             self.take_callers(local, ready);
             self.make_calls(local);
-            self.spares.refill(&local.exchange.waker);
+            self.spares.refill(&local.inbox.waker);
         }
     }
 
@@ -130,23 +133,23 @@ impl Peers {
         let now = Instant::now();
         self.backlog_since = (self.backlog() > MAX_BACKLOG).then(|| self.backlog_since.unwrap_or(now));
         let must_wait = self.backlog_since.is_some_and(|since| now - since < BACKLOG_PATIENCE);
-        for block in local.exchange.requests() {
+        for block in local.inbox.requests() {
             let is_known = self.links.iter().any(|(linked, _)| *linked == block)
                 || self.refused.get(&block).is_some_and(|&until| now < until);
-            let errno = match () {
-                () if is_known => None,
-                () if must_wait => continue,
-                () => self.call(local, block).err().and_then(|error| self.note_failure(local, block, error)),
-            };
+            if must_wait && !is_known {
+                continue;
+            }
+            let failure = if is_known { None } else { self.call(local, block).err() };
+            let errno = failure.and_then(|error| self.note_failure(local, block, error));
             self.publish(local);
-            local.exchange.answer(block, errno);
+            local.inbox.answer(block, errno);
         }
     }
 
     /// Tells those who post which blocks need no call.
     pub fn publish(&self, local: &Local) {
         let distant = self.distant.filter(|_| local.is_served());
-        local.exchange.set_reached(self.links.iter().map(|&(block, _)| block).chain(distant).collect());
+        local.inbox.set_reached(self.links.iter().map(|&(block, _)| block).chain(distant).collect());
     }
 
     /// How many links have something that the other process has yet to be given.
@@ -190,15 +193,15 @@ impl Peers {
         match connection? {
             Some(mut connection) if key.is_some() || connection.peer.user == Some(local.user) => {
                 connection.trusted = true;
-                let (workers, holder) = (local.engine.workers(), holder(local, &connection));
+                let (workers, holder) = (local.engine.workers(), pull_source(local, &connection));
                 let lanes = (0..workers).map(|_| ShmPort::create(Depth::Shallow));
                 let (lanes, theirs): (Vec<_>, Vec<_>) = lanes.collect::<io::Result<_>>()?;
                 let descriptors = own_acks(local).chain(theirs.into_iter().flatten().map(Arc::new));
                 connection
                     .send_with(&IpcMessage::Hello { block: local.engine.block(), workers }, descriptors);
-                (0..)
-                    .zip(lanes)
-                    .for_each(|(number, lane)| local.switch.add_lane(number, block, lane, holder));
+                for (number, lane) in lanes.into_iter().enumerate() {
+                    local.switch.add_lane(number, block, lane, holder);
+                }
                 self.add(block, connection);
             }
             Some(stranger) => {
@@ -222,9 +225,8 @@ impl Peers {
         workers: usize,
         descriptors: Vec<Descriptor>,
     ) -> Result<()> {
-        // The kernel leaves out the descriptors that we have no numbers for.
-        let (mut descriptors, holder) = (descriptors.into_iter(), holder(local, caller));
-        let mut next = || descriptors.next().ok_or(io::Error::from_raw_os_error(libc::EMFILE));
+        let (mut descriptors, holder) = (descriptors.into_iter(), pull_source(local, caller));
+        let mut next = || descriptors.next().ok_or_else(left_out);
         self.acks.insert(block, AckTable::map(next()?)?);
         caller.send_with(&IpcMessage::Acks, own_acks(local));
         for number in 0..workers.max(local.engine.workers()) {
@@ -258,13 +260,14 @@ impl Peers {
     }
 
     fn refuse(&mut self, local: &Local, block: u8, error: Error) {
-        diagnostics::say(format_args!("cannot link to another process: {error}"));
+        report_failure(error);
         self.links.retain(|(linked, _)| *linked != block);
         self.acks.remove(&block);
         self.refused.insert(block, Instant::now() + REFUSED_FOR);
         local.switch.remove_peer(block);
     }
 
+    /// Reads what the linked processes have said, and deals with those that have gone.
     fn listen(&mut self, local: &Local, ready: &Ready) {
         let mut ended = Vec::new();
         for (block, connection) in self.links.iter_mut().filter(|(_, connection)| ready.has(connection)) {
@@ -304,7 +307,7 @@ fn is_own_user(local: &Local, caller: &Connection) -> bool {
 }
 
 /// The peer's process, if we may pull from it.
-fn holder(local: &Local, peer: &Connection) -> Option<u32> {
+fn pull_source(local: &Local, peer: &Connection) -> Option<u32> {
     Some(peer.peer.process).filter(|&process| local.pulls && process != 0 && may_pull_from(process))
 }
 
@@ -318,7 +321,7 @@ fn hear(local: &Local, block: u8, connection: &mut Connection, acks: &mut Acks) 
             IpcMessage::Acks => _ = acks.insert(block, adopt_acks(descriptors)?),
             IpcMessage::Lane { number } => {
                 let lane = adopt_lane(descriptors, Depth::Shallow)?;
-                local.switch.add_lane(number, block, lane, holder(local, connection));
+                local.switch.add_lane(number, block, lane, pull_source(local, connection));
             }
             _ => return Err(End::Closed),
         }
@@ -338,10 +341,17 @@ fn adopt<const N: usize, T>(
     descriptors: Vec<Descriptor>,
     map: impl FnOnce([Descriptor; N]) -> io::Result<T>,
 ) -> Result<T, End> {
-    // The kernel leaves out the descriptors that we have no numbers for.
-    let descriptors = descriptors.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE));
-    descriptors.and_then(map).map_err(|error| {
-        diagnostics::say(format_args!("cannot link to another process: {}", Error::from(error)));
+    descriptors.try_into().map_err(|_| left_out()).and_then(map).map_err(|error| {
+        report_failure(error.into());
         End::Closed
     })
+}
+
+/// Why a message has too few descriptors: the kernel leaves out those that we have no numbers for.
+fn left_out() -> io::Error {
+    io::Error::from_raw_os_error(libc::EMFILE)
+}
+
+fn report_failure(error: Error) {
+    diagnostics::say(format_args!("cannot link to another process: {error}"));
 }

@@ -6,7 +6,7 @@
 //! | `group` | 0644 | The group's name, for telling them why |
 //! | `process` | 0644 | The server's process ID, for telling them who |
 //! | `knock` | 0666 | The socket where they call, only so that the server can log it |
-//! | `BLOCK.claims` | 0600 | A member's [claims](crate::claim_file) |
+//! | `BLOCK.claims` | 0600 | A member's claims |
 //! | `BLOCK.KEY` | 0666 | The socket where its peers call. Only its user's processes are told the key |
 //!
 //! The server binds a member's socket and gives it away. The block is the member's for as long as that
@@ -19,8 +19,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::blocks::Blocks;
 use crate::credentials::{Group, ROOT};
-use crate::directory::Blocks;
 use crate::error::{Error, Result};
 use crate::socket::{self, Connection, Descriptor, Listener};
 

@@ -2,7 +2,7 @@
 //! only as long as their process. Nothing here waits but [`Watched::sleep`].
 #![allow(unsafe_code)]
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -21,7 +21,7 @@ use xroce_datapath::limits::MAX_WORKERS;
 use xroce_datapath::thread::{Waker, nap_if_closed};
 
 use crate::credentials::Credentials;
-use crate::message::{End, IpcMessage, Objection};
+use crate::message::{End, IpcMessage};
 
 const BACKLOG: i32 = 1024;
 const MAX_MESSAGE_BYTES: usize = 8192;
@@ -197,7 +197,7 @@ impl Connection {
         self.outbox.len()
     }
 
-    pub fn flush(&mut self) {
+    fn flush(&mut self) {
         self.is_held_back = false;
         while let Some((bytes, descriptors)) = self.outbox.front() {
             let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
@@ -256,12 +256,15 @@ impl Connection {
         let mut receive =
             || net::recvmsg(&self.socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags);
         // A peer that closed with our words unread is reported once, ahead of its own last words.
-        let length =
-            match receive().or_else(|error| if error == Errno::CONNRESET { receive() } else { Err(error) }) {
-                Ok(received) => received.bytes,
-                Err(Errno::AGAIN) => return Ok(None),
-                Err(_) => return Err(End::Closed),
-            };
+        let received = match receive() {
+            Err(Errno::CONNRESET) => receive(),
+            received => received,
+        };
+        let length = match received {
+            Ok(received) => received.bytes,
+            Err(Errno::AGAIN) => return Ok(None),
+            Err(_) => return Err(End::Closed),
+        };
         let rights = control.drain().filter_map(|message| match message {
             RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
             _ => None,
@@ -322,58 +325,5 @@ impl Ready {
 
     pub fn has(&self, socket: impl AsFd) -> bool {
         self.0.as_ref().is_none_or(|ready| ready.contains(&socket.as_fd().as_raw_fd()))
-    }
-}
-
-/// Connections that have been accepted, and have yet to say who they are.
-#[derive(Default)]
-pub(crate) struct Lobby(VecDeque<Connection>);
-
-/// A connection, with its first words and what came with them.
-pub(crate) type Introduction = (Connection, IpcMessage, Vec<Descriptor>);
-
-impl Lobby {
-    /// Beyond this many, the user who has the most loses the one that has been silent longest.
-    const ROOM: usize = 256;
-
-    pub fn enter(&mut self, connection: Connection) {
-        self.0.push_back(connection);
-        if self.0.len() > Self::ROOM {
-            let mut counts = HashMap::<_, usize>::new();
-            self.0.iter().for_each(|connection| *counts.entry(connection.peer.user).or_default() += 1);
-            let most = counts.values().max();
-            let longest = self.0.iter().position(|connection| counts.get(&connection.peer.user) == most);
-            self.0.remove(longest.unwrap_or(0));
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn watch(&self, watched: &mut Watched) {
-        self.0.iter().for_each(|connection| watched.connection(connection));
-    }
-
-    /// Takes out those that have spoken, with their first words, as long as `has_turn` says so of their
-    /// users, given who has been taken. One of another version is told so.
-    pub fn take_introduced(
-        &mut self,
-        has_turn: impl Fn(&[Introduction], &Connection) -> bool,
-    ) -> Vec<Introduction> {
-        let mut introduced = Vec::new();
-        for mut connection in std::mem::take(&mut self.0) {
-            match if has_turn(&introduced, &connection) { connection.receive() } else { Ok(None) } {
-                Ok(Some((message, descriptors))) => introduced.push((connection, message, descriptors)),
-                Ok(None) => self.0.push_back(connection),
-                Err(end) => {
-                    if let Some(mismatch) = end.mismatch(connection.peer) {
-                        connection.send(&IpcMessage::Refusal(Objection::Busy(mismatch.to_string())));
-                        crate::diagnostics::say(mismatch);
-                    }
-                }
-            }
-        }
-        introduced
     }
 }

@@ -6,12 +6,12 @@
 
 use xroce_datapath::wire::{Gid, Packet};
 
+use crate::blocks::{BLOCKS, SERVER_BLOCK};
 use crate::credentials::ROOT;
-use crate::directory::{BLOCKS, SERVER_BLOCK};
 use crate::local::Local;
 use crate::mad::{Addressee, MadPrefix};
 use crate::serving::Serving;
-use crate::switch::{Deferred, Verdict};
+use crate::switch::{Deferred, Origin, Verdict};
 
 /// The block that this device sends a message for `host` to, unless its own connection manager is to refuse it.
 pub(crate) fn find_manager(local: &Local, message: &MadPrefix, host: Gid) -> Option<u8> {
@@ -28,18 +28,18 @@ pub(crate) fn find_manager(local: &Local, message: &MadPrefix, host: Gid) -> Opt
 }
 
 /// What an owner does with a frame that a worker has set aside.
-pub(crate) fn judge(local: &Local, mut serving: Option<&mut Serving>, deferred: &Deferred) -> Verdict {
+pub(crate) fn judge(local: &Local, serving: Option<&mut Serving>, deferred: &Deferred) -> Verdict {
     let Ok(packet) = Packet::parse(deferred.frame()) else { return Verdict::Forbidden };
     let (message, source, host) =
         (MadPrefix::of(&packet), packet.network.source(), packet.network.destination());
-    if let Some((block, user)) = deferred.sender {
+    if let Origin::Member { block, user } = deferred.origin {
         let is_own = |named: Option<u8>| named.is_none_or(|named| named == block);
         let is_allowed = match (&message, &serving) {
             // The receiver of an offer ends, as stale, any connection that it has to that queue pair.
             (Some(message), Some(serving)) => {
                 is_own(message.sender())
                     && is_own(message.offered())
-                    && serving.heard.allows(message, host, block, user == ROOT)
+                    && serving.known_ids.allows(message, host, block, user == ROOT)
             }
             (Some(message), None) => is_own(message.sender()),
             (None, _) => serving.is_none(),
@@ -51,15 +51,13 @@ pub(crate) fn judge(local: &Local, mut serving: Option<&mut Serving>, deferred: 
             return Verdict::Network;
         }
     }
-    let recipient = message.and_then(|message| match &mut serving {
-        Some(Serving { ledger, heard, .. }) => match message.addressee(host) {
-            Addressee::Port(port) => ledger.listener(port),
-            Addressee::Block(block) => ledger.user_of(block).map(|_| block),
-        }
-        .inspect(|&block| heard.note(&message, source, block)),
+    let recipient = message.and_then(|message| match serving {
+        Some(serving) => serving.direct(&message, source, host),
         None => find_manager(local, &message, host),
     });
     // What is for nobody is answered by the first connection manager on this host that it has passed.
-    let recipient = recipient.filter(|&block| block != local.engine.block());
-    recipient.or(deferred.sender.map(|(block, _)| block)).map_or(Verdict::Ours, Verdict::Member)
+    match (recipient.filter(|&block| block != local.engine.block()), deferred.origin) {
+        (Some(block), _) | (None, Origin::Member { block, .. }) => Verdict::Member(block),
+        (None, Origin::Network) => Verdict::Ours,
+    }
 }

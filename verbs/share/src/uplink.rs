@@ -2,70 +2,14 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use xroce_datapath::link::udp::{Table, UdpReport, UdpSockets};
-use xroce_datapath::port::xsk::XskReport;
-use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
+use xroce_datapath::link::udp::{Table, UdpSockets};
+use xroce_datapath::port::FramePool;
 
+use crate::backend::Sockets;
 use crate::error::{Error, Result};
 use crate::local::Local;
 use crate::socket::Descriptor;
 use crate::xdp::{Steered, XdpUplink};
-
-/// How packets reach the network. Both ways speak standard RoCEv2, so the two ends need not agree.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backend {
-    /// AF_XDP where that opens or a server admits the process, and otherwise UDP.
-    #[default]
-    Auto,
-    /// AF_XDP: the lowest latency, and zero-copy where the driver has it. It needs privileges or `xroce serve`.
-    Xdp,
-    /// The kernel's UDP sockets, which need no privileges and work on any interface.
-    Udp,
-}
-
-impl Backend {
-    /// As `XROCE_BACKEND` has it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Xdp => "xdp",
-            Self::Udp => "udp",
-        }
-    }
-}
-
-/// What an owner was granted.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(untagged)]
-#[allow(missing_docs)]
-pub enum Sockets {
-    Xdp(XskReport),
-    Udp(UdpReport),
-}
-
-impl Sockets {
-    /// Which they are.
-    pub fn backend(&self) -> Backend {
-        if self.xdp().is_some() { Backend::Xdp } else { Backend::Udp }
-    }
-
-    /// The report, if they are AF_XDP's.
-    pub fn xdp(&self) -> Option<&XskReport> {
-        if let Self::Xdp(report) = self { Some(report) } else { None }
-    }
-
-    /// Why they are UDP's, if `auto` chose them.
-    pub fn fallback_reason(&self) -> Option<&str> {
-        if let Self::Udp(report) = self { report.reason.as_deref() } else { None }
-    }
-
-    /// The longest frame that they carry. The link's MTU may allow less.
-    pub fn max_frame_bytes(&self) -> usize {
-        self.xdp().map_or(MAX_FRAME_BYTES, |report| report.max_frame_bytes)
-    }
-}
 
 pub(crate) enum Uplink {
     Xdp(XdpUplink),
@@ -85,7 +29,9 @@ impl Uplink {
         match self {
             Self::Xdp(xdp) => xdp.connect(local),
             Self::Udp(sockets) => {
-                (0..).zip(sockets.ports()?).for_each(|(n, it)| local.switch.add_port(n, Box::new(it)))
+                for (number, port) in (0..).zip(sockets.ports()?) {
+                    local.switch.add_port(number, Box::new(port));
+                }
             }
         }
         Ok(())

@@ -13,18 +13,17 @@ use xroce_datapath::port::Port;
 use xroce_datapath::port::shm::ShmPort;
 
 use super::deferral::{Deferred, FROM_MEMBER, FROM_NETWORK, Verdict, WHILE_DRAINING};
-use super::forwarding::Peer;
+use super::forwarding::PeerLane;
 use super::link::SharedLink;
-use super::members::{Groups, Member};
+use super::members::Groups;
 use super::police::{Policy, Target};
-use super::vigil::Vigil;
 
 /// The most batches that are taken from a lane that is being closed, whose other end may still be sending.
 const DRAIN_BATCHES: usize = 256;
 
 /// Reaches the switches of an engine whose links are [`SharedLink`]s.
 #[derive(Clone)]
-pub struct SwitchControl(pub Arc<Engine>);
+pub(crate) struct SwitchControl(pub Arc<Engine>);
 
 impl SwitchControl {
     /// Says whether a server passes on what is for this host and has no lane.
@@ -53,27 +52,19 @@ impl SwitchControl {
         }));
     }
 
-    /// Adds a lane to the peer that has `block`.
+    /// Adds a lane to the peer that has `block`. `holder` is its process, if payloads may be pulled from that.
     pub fn add_lane(&self, number: usize, block: u8, port: ShmPort, holder: Option<u32>) {
         let lane = Lane::new(port, block, self.0.workers() == 1, holder);
-        self.rewire(number, move |link, _| {
-            let switch = &mut link.switch;
-            switch.ways[usize::from(block)].get_or_insert(switch.peers.len() as u16);
-            switch.peers.push(Peer { lane, block, full_since: None, vigil: Vigil::default() });
-        });
+        self.rewire(number, move |link, _| link.switch.add_peer(block, lane));
     }
 
     /// Closes any lanes to the peer that has `block`.
     pub fn remove_peer(&self, block: u8) {
         for id in 0..self.0.workers() {
             drop(self.0.with_link(id, move |SharedLink { switch, drops, .. }, sink| {
-                let mut closed: Vec<_> = switch.peers.extract_if(.., |peer| peer.block == block).collect();
-                switch.ways[usize::from(block)] = None;
-                for (index, peer) in switch.peers.iter().enumerate().rev() {
-                    switch.ways[usize::from(peer.block)] = Some(index as u16);
-                }
-                for Peer { lane, .. } in &mut closed {
-                    let _ = (0..DRAIN_BATCHES).all(|_| lane.receive(usize::MAX, drops, sink, None) != 0);
+                let mut closed = switch.remove_peer(block);
+                for PeerLane { lane, .. } in &mut closed {
+                    drain(|| lane.receive(usize::MAX, drops, sink, None));
                     drops.include(lane.drops());
                 }
                 closed
@@ -103,20 +94,7 @@ impl SwitchControl {
 
     /// Adds a lane to the member that has `block` and runs as `user`.
     pub fn add_member(&self, number: usize, block: u8, user: u32, port: ShmPort) {
-        self.rewire(number, move |link, _| {
-            let members = &mut link.switch.members;
-            members.blocks.resize_with(256, Default::default);
-            members.blocks[usize::from(block)].0.get_or_insert(members.lanes.len() as u16);
-            members.lanes.push(Some(Box::new(Member {
-                port,
-                block,
-                user,
-                batch: 0..0,
-                quota: FROM_MEMBER,
-                vigil: Vigil::default(),
-            })));
-            members.make_room();
-        });
+        self.rewire(number, move |link, _| link.switch.members.add(block, user, port));
     }
 
     /// Closes a member's lanes.
@@ -124,18 +102,8 @@ impl SwitchControl {
         self.drain_member(block);
         for id in 0..self.0.workers() {
             drop(self.rewire(id, move |link, _| {
-                let (members, drops) = (&mut link.switch.members, &mut link.drops);
-                let is_its =
-                    |lane: &mut Option<Box<Member>>| lane.as_ref().is_some_and(|it| it.block == block);
-                let closed: Vec<_> = members.lanes.extract_if(.., is_its).flatten().collect();
-                closed.iter().for_each(|member| drops.include(member.port.drops()));
-                if let Some((lane, _)) = members.blocks.get_mut(usize::from(block)) {
-                    *lane = None;
-                }
-                for (index, member) in members.lanes.iter().enumerate().rev() {
-                    member.iter().for_each(|it| members.blocks[usize::from(it.block)].0 = Some(index as u16));
-                }
-                members.is_backed_up = false;
+                let closed = link.switch.members.remove(block);
+                closed.iter().for_each(|member| link.drops.include(member.port.drops()));
                 closed
             }));
         }
@@ -143,14 +111,14 @@ impl SwitchControl {
 
     /// Makes room in a server's workers for what a block may send to, whether or not it has lanes.
     pub fn make_room_for_targets(&self) {
-        self.each_link(|link| link.switch.members.blocks.resize_with(256, Default::default));
+        self.each_link(|link| link.switch.members.make_entries());
     }
 
     /// Forgets what a block may send to, and that any may send to it.
     pub fn forget_block(&self, block: u8) {
         self.each_link(move |link| {
-            for (sender, (_, targets)) in link.switch.members.blocks.iter_mut().enumerate() {
-                targets.retain(|target| sender != usize::from(block) && !target.is_local_in(block));
+            for (sender, entry) in link.switch.members.blocks.iter_mut().enumerate() {
+                entry.targets.retain(|target| sender != usize::from(block) && !target.is_local_in(block));
             }
         });
     }
@@ -177,7 +145,7 @@ impl SwitchControl {
             self.drain_member(block);
         }
         self.each_link(move |link| {
-            let (_, targets) = link.switch.members.blocks.get_mut(usize::from(block))?;
+            let targets = &mut link.switch.members.blocks.get_mut(usize::from(block))?.targets;
             Some(if allowed { targets.insert(target) } else { targets.remove(&target) })
         });
     }
@@ -221,9 +189,18 @@ impl SwitchControl {
     }
 }
 
+/// Receives until nothing comes.
+fn drain(mut receive: impl FnMut() -> usize) {
+    for _ in 0..DRAIN_BATCHES {
+        if receive() == 0 {
+            break;
+        }
+    }
+}
+
 impl SharedLink {
     fn close(&mut self, port: &mut dyn EthernetPort, sink: &mut dyn Sink) {
-        let _ = (0..DRAIN_BATCHES).all(|_| port.receive_runs(&mut self.nic.intake, sink, None) != 0);
+        drain(|| port.receive_runs(&mut self.nic.intake, sink, None));
         port.flush();
         self.drops.include(port.drops());
     }

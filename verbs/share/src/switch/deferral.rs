@@ -10,19 +10,24 @@ pub(super) const FROM_MEMBER: usize = 64;
 /// A member's lane that is being emptied has its quota renewed until this many wait in all.
 pub(super) const WHILE_DRAINING: usize = 4096;
 
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    Network,
+    Member { block: u8, user: u32 },
+}
+
 pub(crate) struct Deferred {
-    /// A member's block and user. `None` is the network.
-    pub sender: Option<(u8, u32)>,
+    pub origin: Origin,
     contents: [u8; SHORT_FRAME_BYTES],
     bytes: usize,
 }
 
 impl Deferred {
     /// `frame` must be short.
-    pub(super) fn new(sender: Option<(u8, u32)>, frame: Frame<'_>) -> Self {
+    pub(super) fn new(origin: Origin, frame: Frame<'_>) -> Self {
         let mut contents = [0; SHORT_FRAME_BYTES];
         frame.copy_to(&mut contents[..frame.len()]);
-        Self { sender, contents, bytes: frame.len() }
+        Self { origin, contents, bytes: frame.len() }
     }
 
     pub fn frame(&self) -> Frame<'_> {

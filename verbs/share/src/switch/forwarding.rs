@@ -1,7 +1,6 @@
 //! Which lane a run for this host takes.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use xroce_datapath::counters::{DropReason, Drops};
 use xroce_datapath::link::{EthernetPort, Lane};
@@ -10,9 +9,9 @@ use xroce_datapath::port::{Frame, MAX_FRAME_BYTES};
 use xroce_datapath::time::Instant;
 
 use super::members::Members;
-use super::vigil::{PATIENCE, Vigil};
-use crate::directory::{BLOCKS, Blocks, SERVER_BLOCK};
-use crate::exchange::Exchange;
+use super::stall::StallTimer;
+use crate::blocks::{BLOCKS, Blocks, SERVER_BLOCK};
+use crate::inbox::Inbox;
 
 /// What to do with a run for this host.
 pub(super) enum Way {
@@ -24,12 +23,23 @@ pub(super) enum Way {
     Drop(DropReason),
 }
 
-pub(super) struct Peer {
+pub(super) struct PeerLane {
     pub lane: Lane,
     pub block: u8,
+    pub stall: StallTimer,
+}
+
+impl PeerLane {
     /// Senders wait for a full lane until its reader counts as stopped, and then drop until it reads.
-    pub full_since: Option<Instant>,
-    pub vigil: Vigil,
+    #[inline(never)]
+    fn way_when_full(&mut self, bytes: usize) -> Way {
+        // A reader with nothing to read has emptied the lane just now, or else the lane is broken.
+        if self.stall.is_catching_up(self.lane.cursors(), Instant::now()) || self.lane.has_room(bytes) {
+            Way::Wait
+        } else {
+            Way::Drop(DropReason::ProcessBehind)
+        }
+    }
 }
 
 /// A datagram for several processes, until the last of them has it.
@@ -41,27 +51,47 @@ struct Held {
 
 pub(super) struct Switch {
     pub block: u8,
-    pub exchange: Arc<Exchange>,
+    pub inbox: Arc<Inbox>,
     /// Whether a server passes on what no lane leads to.
     pub is_served: bool,
-    pub peers: Vec<Peer>,
+    pub peers: Vec<PeerLane>,
     /// For each block, the peer whose lane we send on.
-    pub ways: Box<[Option<u16>; 256]>,
+    ways: Box<[Option<u16>; 256]>,
     held: Held,
     pub members: Members,
 }
 
 impl Switch {
-    pub fn new(block: u8, exchange: Arc<Exchange>) -> Self {
+    pub fn new(block: u8, inbox: Arc<Inbox>) -> Self {
         let frame = vec![0; MAX_FRAME_BYTES].into();
         Self {
             block,
-            exchange,
+            inbox,
             is_served: false,
             peers: Vec::new(),
             ways: Box::new([None; 256]),
             held: Held { frame, bytes: 0, recipients: Blocks::default() },
             members: Members::default(),
+        }
+    }
+
+    pub fn add_peer(&mut self, block: u8, lane: Lane) {
+        self.peers.push(PeerLane { lane, block, stall: StallTimer::default() });
+        self.find_ways();
+    }
+
+    /// Takes out the lanes to `block`.
+    pub fn remove_peer(&mut self, block: u8) -> Vec<PeerLane> {
+        let closed = self.peers.extract_if(.., |peer| peer.block == block).collect();
+        self.find_ways();
+        closed
+    }
+
+    /// Each block's is its first lane.
+    fn find_ways(&mut self) {
+        self.ways.fill(None);
+        for (index, peer) in self.peers.iter().enumerate() {
+            self.ways[usize::from(peer.block)].get_or_insert(index as u16);
         }
     }
 
@@ -74,23 +104,16 @@ impl Switch {
     #[inline]
     pub fn way_to(&mut self, block: u8, bytes: usize) -> Way {
         let Some(index) = self.ways[usize::from(block)].map(usize::from) else {
-            return match () {
-                () if block == self.block || !BLOCKS.contains(&block) => Way::Here,
-                () if self.is_served => Way::Owner,
-                () => Way::Drop(DropReason::UnknownQueuePair),
+            return if block == self.block || !BLOCKS.contains(&block) {
+                Way::Here
+            } else if self.is_served {
+                Way::Owner
+            } else {
+                Way::Drop(DropReason::UnknownQueuePair)
             };
         };
         let peer = &mut self.peers[index];
-        if peer.lane.has_room(bytes) {
-            peer.full_since = None;
-            return Way::Lane(index);
-        }
-        let now = Instant::now();
-        if now - *peer.full_since.get_or_insert(now) < PATIENCE {
-            Way::Wait
-        } else {
-            Way::Drop(DropReason::ProcessBehind)
-        }
+        if peer.lane.has_room(bytes) { Way::Lane(index) } else { peer.way_when_full(bytes) }
     }
 
     /// Whether a datagram still waits for room at one of its recipients, so that no other can be [held](Self::hold).
@@ -102,7 +125,7 @@ impl Switch {
     /// Keeps a copy of our own multicast or management datagram for the other processes that it is for.
     /// Returns whether it is for this device too. Whatever is for nobody is, to be refused or counted.
     pub fn hold(&mut self, frame: Frame<'_>, audience: &Audience) -> bool {
-        let mut recipients = Blocks(audience.blocks.each_ref().map(|word| word.load(Relaxed)));
+        let mut recipients = Blocks::load(&audience.blocks);
         let is_ours = recipients.is_empty() || recipients.remove(self.block);
         frame.copy_to(&mut self.held.frame[..frame.len()]);
         (self.held.bytes, self.held.recipients) = (frame.len(), recipients);
@@ -127,5 +150,37 @@ impl Switch {
                 self.held.recipients.remove(block);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use xroce_datapath::port::Port;
+    use xroce_datapath::port::shm::{Depth, ShmPort};
+
+    use super::*;
+
+    #[test]
+    fn a_full_lane_is_waited_for_until_its_reader_stops_and_again_once_it_reads() {
+        const PEER: u8 = 2;
+        let (port, descriptors) = ShmPort::create(Depth::Shallow).unwrap();
+        let mut reader = ShmPort::adopt(descriptors, Depth::Shallow).unwrap();
+        let (mut switch, frame) = (Switch::new(1, Inbox::new().unwrap()), [0; 1024]);
+        switch.add_peer(PEER, Lane::new(port, PEER, true, None));
+        let mut fill = || loop {
+            let way = switch.way_to(PEER, frame.len());
+            let Way::Lane(index) = way else { break way };
+            assert!(switch.peers[index].lane.send_frame(frame[..].into()));
+            switch.peers[index].lane.flush();
+        };
+        assert!(matches!(fill(), Way::Wait));
+        std::thread::sleep(Duration::from_millis(110));
+        assert!(matches!(fill(), Way::Drop(DropReason::ProcessBehind)));
+        assert_ne!(reader.receive(8), 0);
+        reader.release();
+        reader.flush();
+        assert!(matches!(fill(), Way::Wait));
     }
 }

@@ -14,22 +14,23 @@ use xroce_datapath::time::Instant;
 use xroce_datapath::wire::{Header, Qpn, block_of};
 
 use super::forwarding::{Switch, Way};
-use super::vigil::Vigil;
-use crate::exchange::Exchange;
+use super::stall::StallTimer;
+use crate::inbox::Inbox;
 
-/// One worker's.
-pub struct SharedLink {
+/// Each worker has one.
+pub(crate) struct SharedLink {
     pub(super) nic: Nic,
     pub(super) switch: Switch,
     pub(super) drops: Drops,
-    owner: Vigil,
+    /// For a member's lane to its owner.
+    owner: StallTimer,
 }
 
 impl SharedLink {
     /// For one of the workers of the process that has `block`. It has no ports or lanes yet.
-    pub(crate) fn new(block: u8, exchange: &Arc<Exchange>) -> io::Result<Self> {
-        let switch = Switch::new(block, Arc::clone(exchange));
-        Ok(Self { nic: Nic::new(Vec::new())?, switch, drops: Drops::default(), owner: Vigil::default() })
+    pub fn new(block: u8, inbox: &Arc<Inbox>) -> io::Result<Self> {
+        let switch = Switch::new(block, Arc::clone(inbox));
+        Ok(Self { nic: Nic::new(Vec::new())?, switch, drops: Drops::default(), owner: StallTimer::default() })
     }
 
     /// How far the owner has read, if this is a member.
@@ -86,8 +87,8 @@ impl Link for SharedLink {
     }
 
     fn awaits_process(&mut self, now: Instant) -> bool {
-        self.switch.peers.iter_mut().any(|peer| peer.vigil.is_awaited(peer.lane.cursors(), now))
-            || self.cursors_of_owner().is_some_and(|cursors| self.owner.is_awaited(cursors, now))
+        self.switch.peers.iter_mut().any(|peer| peer.stall.is_catching_up(peer.lane.cursors(), now))
+            || self.cursors_of_owner().is_some_and(|cursors| self.owner.is_catching_up(cursors, now))
             || self.switch.members.are_awaited(now)
     }
 

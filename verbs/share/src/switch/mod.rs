@@ -14,10 +14,10 @@ mod link;
 mod members;
 mod police;
 mod relay;
-mod vigil;
+mod stall;
 
 pub(crate) use control::SwitchControl;
-pub(crate) use deferral::{Deferred, Verdict};
+pub(crate) use deferral::{Deferred, Origin, Verdict};
 pub(crate) use link::SharedLink;
 pub(crate) use members::Groups;
 pub(crate) use police::{Policy, Target};

@@ -12,7 +12,7 @@ const SOURCE_MAC: usize = 6;
 
 /// The rules that hold for all members.
 #[derive(Clone, Debug, Default)]
-pub struct Policy {
+pub(crate) struct Policy {
     /// The addresses that frames may come from.
     pub addresses: Vec<LocalAddress>,
     /// The UDP port that they may go to.
@@ -28,7 +28,7 @@ pub struct Policy {
 /// A connected packet does not say which queue pair it comes from. Its receiver takes it to be from the
 /// one that it is connected to, so to send from a queue pair is to send to its target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Target {
+pub(crate) struct Target {
     number: Qpn,
     host: Option<u128>,
 }

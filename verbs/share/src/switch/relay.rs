@@ -8,10 +8,10 @@ use xroce_datapath::link::{EthernetPort, Filter};
 use xroce_datapath::port::{Frame, Port};
 use xroce_datapath::wire::{Packet, Qpn, block_of};
 
-use super::deferral::{Deferred, SHORT_FRAME_BYTES};
+use super::deferral::{Deferred, Origin, SHORT_FRAME_BYTES};
 use super::forwarding::Switch;
-use super::members::Member;
-use crate::directory::{BLOCKS, Blocks};
+use super::members::MemberLane;
+use crate::blocks::{BLOCKS, Blocks};
 
 /// The most frames that one step takes from a member.
 const TURN_FRAMES: usize = 32;
@@ -19,16 +19,18 @@ const TURN_FRAMES: usize = 32;
 const HEADER_BYTES: usize = 192;
 
 impl Switch {
-    /// Gives a frame from the network to the members that it is for. Returns whether it is ours too, and `filter`,
-    /// which sees all that may be, agrees.
+    /// Gives a frame from the network to the members that it is for, and returns whether this device takes it too.
+    /// `filter` sees every frame that may be this device's, and can refuse it.
     pub(super) fn divert(&mut self, frame: Frame<'_>, drops: &mut Drops, filter: &mut Filter<'_>) -> bool {
         let Ok(packet) = Packet::parse(frame) else { return filter(frame) };
         if packet.header.destination == Qpn::MANAGEMENT && frame.len() <= SHORT_FRAME_BYTES {
+            if !filter(frame) {
+                return false;
+            }
             match self.members.network_quota.checked_sub(1) {
-                _ if !filter(frame) => {}
                 Some(quota) => {
                     self.members.network_quota = quota;
-                    self.defer(None, frame);
+                    self.defer(Origin::Network, frame);
                 }
                 None => drops.count(DropReason::ProcessBehind),
             }
@@ -54,9 +56,9 @@ impl Switch {
     }
 
     #[cold]
-    fn defer(&mut self, sender: Option<(u8, u32)>, frame: Frame<'_>) {
-        self.members.deferred.push(Deferred::new(sender, frame));
-        self.exchange.note_deferred();
+    fn defer(&mut self, origin: Origin, frame: Frame<'_>) {
+        self.members.deferred.push(Deferred::new(origin, frame));
+        self.inbox.note_deferred();
     }
 
     /// Gives every member a turn at the network, if there is one. Returns how many frames moved.
@@ -102,7 +104,7 @@ impl Switch {
     #[inline]
     pub(super) fn give_turn(
         &mut self,
-        member: &mut Member,
+        member: &mut MemberLane,
         mut network: Option<&mut (dyn EthernetPort + 'static)>,
         drops: &mut Drops,
     ) -> usize {
@@ -123,7 +125,7 @@ impl Switch {
     #[inline]
     fn pass_on(
         &mut self,
-        member: &mut Member,
+        member: &mut MemberLane,
         index: usize,
         network: Option<&mut (dyn EthernetPort + 'static)>,
         drops: &mut Drops,
@@ -135,7 +137,7 @@ impl Switch {
         private.copy_from_slice(head);
         let (frame, members) = (Frame { head: private, tail }, &mut self.members);
         let admitted =
-            members.policy.admit(frame, member.block, &members.blocks[usize::from(member.block)].1);
+            members.policy.admit(frame, member.block, &members.blocks[usize::from(member.block)].targets);
         let is_management = admitted.is_some_and(|packet| packet.header.destination == Qpn::MANAGEMENT);
         let Some(packet) = admitted.filter(|_| !is_management || tail.is_empty()) else {
             drops.count(DropReason::Forbidden);
@@ -144,7 +146,7 @@ impl Switch {
         if is_management {
             let Some(quota) = member.quota.checked_sub(1) else { return false };
             member.quota = quota;
-            self.defer(Some((member.block, member.user)), frame);
+            self.defer(Origin::Member { block: member.block, user: member.user }, frame);
             return true;
         }
         let multicast = packet.header.destination == Qpn::MULTICAST;
@@ -157,7 +159,8 @@ impl Switch {
             }
         }
         // Without a server, the sender has given this host's processes their copies of a multicast datagram.
-        if if multicast { members.policy.isolated } else { is_local } {
+        let is_for_members = if multicast { members.policy.isolated } else { is_local };
+        if is_for_members {
             let mut recipients = self.recipients(&packet);
             recipients.remove(self.block);
             if multicast {

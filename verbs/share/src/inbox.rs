@@ -2,23 +2,23 @@
 //! the device's network namespace.
 
 use std::io;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Condvar, PoisonError};
 
 use xroce_datapath::sync::Mutex;
 use xroce_datapath::thread::Waker;
 
-use crate::directory::Blocks;
+use crate::blocks::{AtomicBlocks, Blocks};
 use crate::error::{Error, Result};
 use crate::timeouts::OWNER_TIMEOUT;
 
 #[derive(Debug)]
-pub(crate) struct Exchange {
+pub(crate) struct Inbox {
     /// Rung for each request.
     pub waker: Waker,
     /// The blocks that there is a way to.
-    reached: [AtomicU64; 4],
+    reached: AtomicBlocks,
     calls: Mutex<Calls>,
     answered: Condvar,
     /// Whether a worker has set a connection manager's message aside.
@@ -32,7 +32,7 @@ struct Calls {
     failures: [Option<i32>; 256],
 }
 
-impl Exchange {
+impl Inbox {
     pub fn new() -> io::Result<Arc<Self>> {
         let calls = Mutex::new(Calls { wanted: Blocks::default(), failures: [None; 256] });
         let (reached, answered, has_deferred) = Default::default();
@@ -42,8 +42,7 @@ impl Exchange {
     /// Returns once the workers have a lane to `block`, if they can have one. That waits for no other process.
     #[inline]
     pub fn reach(&self, block: u8) -> Result<()> {
-        let is_reached = self.reached[usize::from(block / 64)].load(Acquire) >> (block % 64) & 1 != 0;
-        if is_reached { Ok(()) } else { self.call(block) }
+        if Blocks::is_stored(&self.reached, block) { Ok(()) } else { self.call(block) }
     }
 
     #[cold]
@@ -79,7 +78,7 @@ impl Exchange {
     }
 
     pub fn set_reached(&self, blocks: Blocks) {
-        self.reached.iter().zip(blocks.0).for_each(|(word, bits)| word.store(bits, Release));
+        blocks.store(&self.reached);
     }
 
     /// For a worker, which never waits.

@@ -1,5 +1,10 @@
-//! What a server minds besides its members' claims: processes that have a block but no connection, and the
-//! memory that it spends on each user.
+//! What `xroce serve` keeps that no other owner does: its members' claims, the processes that have a block but no
+//! connection, and the memory that it spends on each user.
+
+mod claim_file;
+mod known_ids;
+mod ledger;
+mod log;
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -7,15 +12,19 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{FallocateFlags, fallocate, fstat};
 use xroce_datapath::journal::ServedAcks;
-use xroce_datapath::wire::{Qpn, block_of};
+use xroce_datapath::wire::{Gid, Qpn, block_of};
 
+use self::known_ids::KnownIds;
+pub(crate) use self::ledger::Denial;
+use self::ledger::Ledger;
+use self::log::Log;
+pub(crate) use self::log::{Event, Visitor};
+use crate::admission::foreign_block;
+use crate::blocks::{BLOCKS, Blocks};
 use crate::credentials::ROOT;
-use crate::directory::{BLOCKS, Blocks};
 use crate::error::Result;
-use crate::heard::Heard;
-use crate::ledger::Ledger;
 use crate::local::Local;
-use crate::log::Log;
+use crate::mad::{Addressee, MadPrefix};
 use crate::message::{IpcMessage, Objection};
 use crate::run_directory::RunDirectory;
 use crate::socket::Connection;
@@ -30,10 +39,11 @@ const LATEST_LOOK: Duration = Duration::from_millis(256);
 
 pub(crate) struct Serving {
     pub ledger: Ledger,
-    pub heard: Heard,
+    pub known_ids: KnownIds,
     pub log: Log,
     /// The blocks that are no member's just now, and whether each said goodbye.
     absent: HashMap<u8, bool>,
+    /// When to look whether those still live, and how long after that to look again.
     next_look: (Instant, Duration),
     /// Where each block notes the messages that it takes.
     acks: HashMap<u8, ServedAcks>,
@@ -51,7 +61,7 @@ impl Serving {
         Ok(Self {
             absent: ledger.blocks().map(|block| (block, false)).collect(),
             ledger,
-            heard: Heard::default(),
+            known_ids: KnownIds::default(),
             log,
             next_look: (now, FIRST_LOOK),
             expected: (expected, now + TAKEOVER_TIMEOUT),
@@ -95,7 +105,7 @@ impl Serving {
             {
                 Blocks::only(block)
             }
-            (Some(block), _) => return Err(crate::admission::foreign_block(local, block)),
+            (Some(block), _) => return Err(foreign_block(local, block)),
             (None, _) => BLOCKS.filter(|&block| !self.expected.0.has(block)).collect(),
         };
         let (block, key, socket) = self.ledger.allot(local, user, choice)?;
@@ -122,6 +132,16 @@ impl Serving {
             self.ledger.hears(recipient, to, block).then_some((to, (recipient, message)))
         });
         owed.collect::<HashMap<_, _>>().into_values()
+    }
+
+    /// The block that a connection manager's message from `source` to `host` goes to, which may then answer it.
+    pub fn direct(&mut self, message: &MadPrefix, source: Gid, host: Gid) -> Option<u8> {
+        let block = match message.addressee(host) {
+            Addressee::Port(port) => self.ledger.listener(port)?,
+            Addressee::Block(block) => self.ledger.user_of(block).and(Some(block))?,
+        };
+        self.known_ids.note(message, source, block);
+        Some(block)
     }
 
     pub fn note_arrival(&mut self, block: u8) {
@@ -151,7 +171,7 @@ impl Serving {
     /// Frees the block of a process that has ended, and returns the news.
     pub fn release(&mut self, local: &Local, block: u8) -> IpcMessage {
         self.ledger.release(local, block);
-        self.heard.forget(block);
+        self.known_ids.forget(block);
         IpcMessage::Gone { block, died: self.absent.remove(&block) != Some(true) }
     }
 
@@ -165,7 +185,7 @@ impl Serving {
     }
 
     /// Whether that time has come, in which case it is set anew.
-    pub fn take_look(&mut self) -> bool {
+    pub fn take_due_look(&mut self) -> bool {
         let (now, (due, interval)) = (Instant::now(), self.next_look);
         if now >= due {
             self.next_look = (now + interval, LATEST_LOOK.min(2 * interval));

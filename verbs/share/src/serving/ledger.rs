@@ -11,17 +11,18 @@ use std::net::IpAddr;
 use rustix::rand::{GetRandomFlags, getrandom};
 use xroce_datapath::wire::{Qpn, block_of};
 
-use crate::claim_file::{ClaimFile, Holder};
+use super::claim_file::{ClaimFile, Holder};
+use crate::blocks::{BLOCKS, Blocks};
 use crate::credentials::ROOT;
 use crate::diagnostics;
-use crate::directory::{BLOCKS, BindMode, Blocks, Cover, FIRST_UNPRIVILEGED_PORT, ServicePort};
 use crate::local::{Local, crowding};
-use crate::message::{Interest, Objection};
+use crate::message::{Claim, Objection};
 use crate::run_directory::RunDirectory;
+use crate::service_port::{BindMode, Cover, FIRST_UNPRIVILEGED_PORT, ServicePort};
 use crate::socket::{self, Descriptor};
 use crate::switch::Target;
 
-// What one user may hold. None is all that the interface has of its kind.
+// What one user may hold. Each limit leaves some for the others.
 const MAX_PROCESSES: usize = 192;
 const MAX_PORTS: usize = 16_384;
 const MAX_GROUPS: usize = 128;
@@ -37,11 +38,12 @@ pub(crate) struct Ledger {
 struct Account {
     holder: Holder,
     claims: ClaimFile,
-    /// Those of its claims that are groups, and how many are ports.
+    /// Those of its claims that are groups.
     groups: HashSet<(IpAddr, Option<u16>)>,
+    /// How many are ports.
     ports: usize,
     /// What its process has yet to state again, and may have given up while it was away.
-    doubted: HashSet<Interest>,
+    doubted: HashSet<Claim>,
 }
 
 /// A claim that was not granted.
@@ -71,7 +73,7 @@ impl Ledger {
         }
         for block in ledger.blocks() {
             let claims = ledger.accounts[&block].claims.all().to_vec();
-            claims.into_iter().for_each(|interest| ledger.apply(local, block, interest, true));
+            claims.into_iter().for_each(|claim| ledger.apply(local, block, claim, true));
         }
         Ok(ledger)
     }
@@ -87,7 +89,7 @@ impl Ledger {
     /// Whether queue pair `number` of `block` has connected to the process that has `sender` now, and not to
     /// one that had it before.
     pub fn hears(&self, block: u8, number: u32, sender: u8) -> bool {
-        let claim = Interest::Sender { number, block: sender };
+        let claim = Claim::Sender { number, block: sender };
         let named = self.accounts.get(&block).and_then(|account| account.claims.tenant_of(&claim));
         named.is_some() && named == self.tenant(sender)
     }
@@ -160,73 +162,73 @@ impl Ledger {
 
     pub fn end_restating(&mut self, local: &Local, block: u8) {
         let dropped = self.accounts.get_mut(&block).map(|account| std::mem::take(&mut account.doubted));
-        dropped.into_iter().flatten().for_each(|interest| self.withdraw(local, block, interest));
+        dropped.into_iter().flatten().for_each(|claim| self.withdraw(local, block, claim));
     }
 
     /// Granting it twice is the same as once.
-    pub fn grant(&mut self, local: &Local, block: u8, interest: Interest) -> Result<(), Denial> {
+    pub fn grant(&mut self, local: &Local, block: u8, claim: Claim) -> Result<(), Denial> {
         let Some(account) = self.accounts.get_mut(&block) else { return Ok(()) };
-        account.doubted.remove(&interest);
-        if account.claims.contains(&interest) {
+        account.doubted.remove(&claim);
+        if account.claims.contains(&claim) {
             return Ok(());
         }
-        self.check(local, block, interest)?;
-        let tenant = if let Interest::Sender { block, .. } = interest { self.tenant(block) } else { None };
-        self.account(block).claims.insert(interest, tenant).map_err(unrecorded)?;
-        if let Interest::Port { port, .. } = interest {
+        self.check(local, block, claim)?;
+        let tenant = if let Claim::Sender { block, .. } = claim { self.tenant(block) } else { None };
+        self.account(block).claims.insert(claim, tenant).map_err(unrecorded)?;
+        if let Claim::Port { port, .. } = claim {
             let former: Vec<_> = self.others_on(port, block).filter(|it| it.1 == BindMode::Former).collect();
             for (port, mode, block) in former {
-                self.withdraw(local, block, Interest::Port { port, mode });
+                self.withdraw(local, block, Claim::Port { port, mode });
             }
         }
-        self.apply(local, block, interest, true);
+        self.apply(local, block, claim, true);
         Ok(())
     }
 
-    pub fn withdraw(&mut self, local: &Local, block: u8, interest: Interest) {
-        if let Some(account) = self.accounts.get_mut(&block).filter(|it| it.claims.contains(&interest)) {
-            account.claims.remove(&interest).unwrap_or_else(diagnostics::say);
-            self.apply(local, block, interest, false);
+    pub fn withdraw(&mut self, local: &Local, block: u8, claim: Claim) {
+        if let Some(account) = self.accounts.get_mut(&block).filter(|it| it.claims.contains(&claim)) {
+            account.claims.remove(&claim).unwrap_or_else(diagnostics::say);
+            self.apply(local, block, claim, false);
         }
     }
 
-    fn check(&self, local: &Local, block: u8, interest: Interest) -> Result<(), Denial> {
+    fn check(&self, local: &Local, block: u8, claim: Claim) -> Result<(), Denial> {
         let Account { holder: Holder { user, .. }, ref claims, .. } = self.accounts[&block];
         let forbid = |reason| Err(Objection::Forbidden(reason).into());
         let room_for_connection = || {
             let held = self.accounts_of(user).map(|it| it.claims.all().len() - it.ports - it.groups.len());
             Ok(check_room(user, "connected queue pairs", held.sum(), MAX_CONNECTIONS)?)
         };
-        match interest {
-            Interest::Port { port, .. } if port.number < FIRST_UNPRIVILEGED_PORT && user != ROOT => forbid(
+        match claim {
+            Claim::Port { port, .. } if port.number < FIRST_UNPRIVILEGED_PORT && user != ROOT => forbid(
                 format!("only root may bind port {}; use {FIRST_UNPRIVILEGED_PORT} or above", port.number),
             ),
-            Interest::Port { port, mode: BindMode::Former }
+            Claim::Port { port, mode: BindMode::Former }
                 if !BindMode::HOLDING
                     .into_iter()
-                    .any(|mode| claims.contains(&Interest::Port { port: port.held_as(mode), mode })) =>
+                    .any(|mode| claims.contains(&Claim::Port { port: port.held_as(mode), mode })) =>
             {
                 Err(Objection::PortInUse.into())
             }
-            Interest::Port { port, mode } => {
+            Claim::Port { port, mode } => {
                 if let Some((.., rival)) = self.others_on(port, block).find(|it| it.1.excludes(mode)) {
                     return Err(Denial { objection: Objection::PortInUse, rival: Some(rival) });
                 }
                 Ok(check_room(user, "ports", self.accounts_of(user).map(|it| it.ports).sum(), MAX_PORTS)?)
             }
-            Interest::Group { vlan, .. } if !local.link.addresses.iter().any(|own| own.vlan == vlan) => {
+            Claim::Group { vlan, .. } if !local.link.addresses.iter().any(|own| own.vlan == vlan) => {
                 forbid(format!("{} has no address on that VLAN; give it one", local.name()))
             }
-            Interest::Group { group, vlan } => {
+            Claim::Group { group, vlan } => {
                 // A group counts once, however many of the user's processes are in it.
                 let mut held: HashSet<_> = self.accounts_of(user).flat_map(|it| &it.groups).collect();
                 let wanted = (group, vlan);
                 held.remove(&wanted);
                 Ok(check_room(user, "multicast groups", held.len(), MAX_GROUPS)?)
             }
-            Interest::Target { host, number } => {
+            Claim::Target { host, number } => {
                 let mut accounts = self.accounts.iter();
-                match accounts.find(|(_, it)| it.holder.user != user && it.claims.contains(&interest)) {
+                match accounts.find(|(_, it)| it.holder.user != user && it.claims.contains(&claim)) {
                     None => room_for_connection(),
                     Some((&rival, _)) => {
                         let reason = format!(
@@ -237,34 +239,32 @@ impl Ledger {
                     }
                 }
             }
-            Interest::Sender { number, .. } if block_of(Qpn::new(number)) != block => {
+            Claim::Sender { number, .. } if block_of(Qpn::new(number)) != block => {
                 forbid(format!("QP {} is not this process's", Qpn::new(number)))
             }
-            Interest::Sender { .. } => room_for_connection(),
+            Claim::Sender { .. } => room_for_connection(),
         }
     }
 
     /// Brings the indexes and the workers into line with a claim that has come or gone.
-    fn apply(&mut self, local: &Local, block: u8, interest: Interest, held: bool) {
+    fn apply(&mut self, local: &Local, block: u8, claim: Claim, held: bool) {
         let (switch, account) = (&local.switch, self.account(block));
-        match interest {
-            Interest::Port { port, mode } => {
-                account.ports = if held { account.ports + 1 } else { account.ports - 1 };
-                let entry = (port, mode, block);
-                _ = if held { self.ports.insert(entry) } else { self.ports.remove(&entry) };
+        match claim {
+            Claim::Port { port, mode } if held => {
+                account.ports += 1;
+                self.ports.insert((port, mode, block));
             }
-            Interest::Group { group, vlan } => {
-                _ = if held {
-                    account.groups.insert((group, vlan))
-                } else {
-                    account.groups.remove(&(group, vlan))
-                };
+            Claim::Port { port, mode } => {
+                account.ports -= 1;
+                self.ports.remove(&(port, mode, block));
             }
-            Interest::Target { host, number } => {
+            Claim::Group { group, vlan } if held => _ = account.groups.insert((group, vlan)),
+            Claim::Group { group, vlan } => _ = account.groups.remove(&(group, vlan)),
+            Claim::Target { host, number } => {
                 switch.set_target(block, Target::remote(host.into(), Qpn::new(number)), held);
             }
-            Interest::Sender { number, block: sender } if held && !self.hears(block, number, sender) => {}
-            Interest::Sender { number, block: sender } => {
+            Claim::Sender { number, block: sender } if held && !self.hears(block, number, sender) => {}
+            Claim::Sender { number, block: sender } => {
                 switch.set_target(sender, Target::local(Qpn::new(number)), held);
             }
         }
@@ -308,6 +308,7 @@ fn check_room(user: u32, what: &str, held: usize, limit: usize) -> Result<(), Ob
     )))
 }
 
+/// For secrets, which a seeded generator must not make.
 fn random() -> io::Result<u64> {
     let mut bytes = [0; 8];
     getrandom(&mut bytes, GetRandomFlags::empty())?;

@@ -7,32 +7,34 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use xroce_datapath::wire::Gid;
 
-use crate::directory::FIRST_UNPRIVILEGED_PORT;
 use crate::mad::{self, MadPrefix};
+use crate::service_port::FIRST_UNPRIVILEGED_PORT;
 
 /// How many requests and replies are remembered for a member: four full backlogs.
-const MAX_HEARD: usize = 4096;
+const MAX_KNOWN: usize = 4096;
 
 /// A communication ID, its host, and the block of the member that was told it.
 type Entry = (u32, [u8; 16], u8);
 
 /// The IDs of peers that each member has been told. They are in a tree, because users choose them.
 #[derive(Debug, Default)]
-pub(crate) struct Heard {
+pub(crate) struct KnownIds {
     all: BTreeSet<Entry>,
     /// The same for each block, oldest first.
     order: BTreeMap<u8, VecDeque<Entry>>,
 }
 
-impl Heard {
+impl KnownIds {
     /// Notes that a message from `host` goes to `block`.
     pub fn note(&mut self, message: &MadPrefix, host: Gid, block: u8) {
         let entry = (message.first_id(), host.octets(), block);
         if message.awaits_answer() && self.all.insert(entry) {
             let order = self.order.entry(block).or_default();
             order.push_back(entry);
-            if order.len() > MAX_HEARD {
-                order.pop_front().map(|oldest| self.all.remove(&oldest));
+            if order.len() > MAX_KNOWN
+                && let Some(oldest) = order.pop_front()
+            {
+                self.all.remove(&oldest);
             }
         }
     }

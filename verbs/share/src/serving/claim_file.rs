@@ -11,7 +11,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::message::Interest;
+use crate::message::Claim;
 
 /// It divides a page, so a line is written whole or not at all.
 const LINE_BYTES: usize = 128;
@@ -27,9 +27,9 @@ pub(crate) struct Holder {
 
 pub(crate) struct ClaimFile {
     file: File,
-    lines: Vec<Interest>,
+    lines: Vec<Claim>,
     /// Each one's line, and the [tenant](Holder::tenant) of the block that it names, when it was granted.
-    places: HashMap<Interest, (usize, Option<u64>)>,
+    places: HashMap<Claim, (usize, Option<u64>)>,
 }
 
 impl ClaimFile {
@@ -53,37 +53,37 @@ impl ClaimFile {
         let file = File::options().write(true).open(path)?;
         let mut claims = Self { file, lines: Vec::new(), places: HashMap::new() };
         // This closes up the places of any duplicates.
-        for (interest, tenant) in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
-            claims.insert(interest, tenant)?;
+        for (claim, tenant) in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
+            claims.insert(claim, tenant)?;
         }
         claims.trim().map(|()| Some((holder, claims)))
     }
 
-    pub fn all(&self) -> &[Interest] {
+    pub fn all(&self) -> &[Claim] {
         &self.lines
     }
 
-    pub fn contains(&self, interest: &Interest) -> bool {
-        self.places.contains_key(interest)
+    pub fn contains(&self, claim: &Claim) -> bool {
+        self.places.contains_key(claim)
     }
 
-    pub fn tenant_of(&self, interest: &Interest) -> Option<u64> {
-        self.places.get(interest)?.1
+    pub fn tenant_of(&self, claim: &Claim) -> Option<u64> {
+        self.places.get(claim)?.1
     }
 
-    pub fn insert(&mut self, interest: Interest, tenant: Option<u64>) -> io::Result<()> {
-        if !self.contains(&interest) {
-            write_line(&self.file, 1 + self.lines.len(), &(interest, tenant))?;
-            self.places.insert(interest, (self.lines.len(), tenant));
-            self.lines.push(interest);
+    pub fn insert(&mut self, claim: Claim, tenant: Option<u64>) -> io::Result<()> {
+        if !self.contains(&claim) {
+            write_line(&self.file, 1 + self.lines.len(), &(claim, tenant))?;
+            self.places.insert(claim, (self.lines.len(), tenant));
+            self.lines.push(claim);
         }
         Ok(())
     }
 
     /// The last line takes its place, so the file is no longer than its claims need. It goes from memory
     /// even if that fails.
-    pub fn remove(&mut self, interest: &Interest) -> io::Result<()> {
-        let Some((place, _)) = self.places.remove(interest) else { return Ok(()) };
+    pub fn remove(&mut self, claim: &Claim) -> io::Result<()> {
+        let Some((place, _)) = self.places.remove(claim) else { return Ok(()) };
         self.lines.swap_remove(place);
         if let Some(&moved) = self.lines.get(place) {
             let tenant = self.tenant_of(&moved);
@@ -119,12 +119,12 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for step in 0..2000 {
             // The longest that a line can be.
-            let interest = Interest::Target { host: [0xff; 16].into(), number: u32::MAX - random.u32(..40) };
-            if expected.insert(interest) {
-                claims.insert(interest, Some(u64::MAX)).unwrap();
+            let claim = Claim::Target { host: [0xff; 16].into(), number: u32::MAX - random.u32(..40) };
+            if expected.insert(claim) {
+                claims.insert(claim, Some(u64::MAX)).unwrap();
             } else {
-                expected.remove(&interest);
-                claims.remove(&interest).unwrap();
+                expected.remove(&claim);
+                claims.remove(&claim).unwrap();
             }
             if step % 100 == 0 {
                 let found;
