@@ -73,10 +73,31 @@ pub fn user_name(user: u32) -> Option<String> {
     }
 }
 
+/// The number that `user` of a process's user namespace has in the caller's, or in the parent of that if the two are
+/// one. `process` is its name in `/proc`.
+pub fn outer_uid(process: impl fmt::Display, user: u32) -> Option<u32> {
+    translate(&uid_map(process).ok()?, user)
+}
+
+fn translate(ranges: &[[u32; 3]], user: u32) -> Option<u32> {
+    let outer = ranges.iter().find_map(|&[inside, outside, count]| {
+        outside.checked_add(user.checked_sub(inside).filter(|&offset| offset < count)?)
+    });
+    // That stands for a user whom the caller's namespace does not map.
+    outer.filter(|&user| user != u32::MAX)
+}
+
+/// For each range of users, its first number inside the namespace, its first outside, and its length.
+fn uid_map(process: impl fmt::Display) -> io::Result<Vec<[u32; 3]>> {
+    let text = fs::read_to_string(format!("/proc/{process}/uid_map"))?;
+    let numbers: Result<Vec<u32>, _> = text.split_whitespace().map(str::parse).collect();
+    Ok(numbers.map_err(io::Error::other)?.as_chunks().0.to_vec())
+}
+
 /// As the first user namespace does, and a kernel that has no others.
 fn maps_every_user() -> bool {
-    match fs::read_to_string("/proc/self/uid_map") {
-        Ok(map) => map.split_whitespace().eq(["0", "0", "4294967295"]),
+    match uid_map("self") {
+        Ok(ranges) => ranges == [[0, 0, u32::MAX]],
         Err(error) => error.kind() == io::ErrorKind::NotFound && fs::exists("/proc/self/ns").unwrap_or(false),
     }
 }
@@ -130,5 +151,17 @@ fn look_up(name: &str) -> Option<u32> {
             &raw mut found,
         );
         found.as_ref().map(|entry| entry.gr_gid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_has_an_outer_number_only_within_a_range_that_the_caller_maps() {
+        let ranges = [[0, 1000, 1], [1, 100_000, 10], [20, u32::MAX, 2]];
+        let outer = [0, 1, 10, 11, 20, 21].map(|user| translate(&ranges, user));
+        assert_eq!(outer, [Some(1000), Some(100_000), Some(100_009), None, None, None]);
     }
 }

@@ -54,7 +54,7 @@ mod xdp;
 pub use backend::{Backend, Reach, Sockets};
 pub use choice::{foresee, program_on};
 pub use cores::is_core_taken;
-pub use credentials::{Credentials, Group, ROOT, overflow_uid, user_name};
+pub use credentials::{Credentials, Group, ROOT, outer_uid, overflow_uid, user_name};
 pub use error::{Error, Result, shortage};
 pub use handle::{GROUP_DELAY, Hold, Share, ShareHandle};
 pub use local::Settings;
