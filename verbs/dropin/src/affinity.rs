@@ -9,14 +9,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 static AT_START: OnceLock<CpuSet> = OnceLock::new();
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = {
-    extern "C" fn at_load() {
-        let _ = sched_getaffinity(None).map(|cores| AT_START.set(cores));
-    }
-    at_load
-};
+at_load!(|| _ = sched_getaffinity(None).map(|cores| AT_START.set(cores)));
 
 /// Runs `open`, whose threads may use the cores that the process started with. Says so if one of the `pinned` workers
 /// will spin on the caller's only core.

@@ -11,7 +11,7 @@
 //! | Was shown no device of the kernel's | Those that chose an adapter, whose traffic xroce does not see |
 //! | Exits with 0 | Those that failed, and have said why |
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -21,7 +21,7 @@ use rustix::net::{SocketAddrAny, SocketType, getpeername, getsockname, sockopt};
 use xroce::Counters;
 
 use crate::abi::{enable_diagnostics, system};
-use crate::loader::{has_loaded, on_exit};
+use crate::loader::{at_exit, has_loaded};
 
 /// A rank's place on its host, as Open MPI and MPICH give it. The first speaks for the others.
 const LOCAL_RANKS: [&str; 2] = ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
@@ -137,21 +137,8 @@ fn ip(address: SocketAddrAny) -> Option<IpAddr> {
     SocketAddr::try_from(address).ok().map(|address| address.ip().to_canonical())
 }
 
-/// The first handler to be registered runs last, and so after the one that reads the counters.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = {
-    extern "C" fn at_load() {
-        // SAFETY: the library is never unloaded, so the handler stays valid.
-        unsafe { on_exit(at_exit, std::ptr::null_mut()) };
-    }
-    at_load
-};
-
-extern "C" fn at_exit(status: c_int, _: *mut c_void) {
-    crate::run::conclude();
-    judge(status);
-}
+// So it runs after the handler that reads the counters.
+at_load!(|| at_exit(judge));
 
 fn judge(status: c_int) {
     if status != 0 || !USED_TCP.holds() || USED_RDMA.holds() || system::is_admitted() {

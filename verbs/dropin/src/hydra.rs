@@ -8,6 +8,8 @@ use std::ffi::{CStr, CString, c_char, c_int};
 
 use xroce::settings::HYDRA_AGENT;
 
+use crate::abi::list;
+
 next! {
     fn execvp(file: *const c_char, arguments: *const *const c_char) -> c_int;
 }
@@ -17,17 +19,16 @@ next! {
 unsafe extern "C" fn execvp(file: *const c_char, arguments: *const *const c_char) -> c_int {
     // SAFETY: the arguments are C strings in a list that ends in null, as is the list that replaces it.
     unsafe {
-        let count =
-            (0..).take_while(|&at| !arguments.is_null() && !arguments.add(at).read().is_null()).count();
-        let word = |at: usize| CStr::from_ptr(arguments.add(at).read()).to_bytes();
+        let words = list::items(arguments.cast::<*mut c_char>());
+        let word = |at: usize| CStr::from_ptr(words[at]).to_bytes();
         // It is the first word on this host, and follows `--` once it has the prefix.
-        let proxy = (1..count.saturating_sub(1))
+        let proxy = (1..words.len().saturating_sub(1))
             .find(|&at| is_proxy(word(at)) && word(at + 1) == b"--control-port" && word(at - 1) != b"--");
         let Some((at, agent)) = proxy.and_then(|at| Some((at, std::env::var(HYDRA_AGENT).ok()?))) else {
             return next::execvp(file, arguments);
         };
         let prefix: Vec<_> = agent.split_whitespace().flat_map(CString::new).collect();
-        let mut prefixed = std::slice::from_raw_parts(arguments, count + 1).to_vec();
+        let mut prefixed = std::slice::from_raw_parts(arguments, words.len() + 1).to_vec();
         prefixed.splice(at..at, prefix.iter().map(|word| word.as_ptr()));
         next::execvp(file, prefixed.as_ptr())
     }

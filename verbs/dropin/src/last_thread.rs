@@ -3,15 +3,17 @@
 //! That can happen only once the main thread has left by `pthread_exit`. From then on a thread counts the others.
 
 use std::ffi::c_void;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use procfs::FromRead;
+use procfs::process::Stat;
 use xroce_datapath::thread;
 
 use crate::abi::Cancellation;
 use crate::debuggers::tsan;
 use crate::per_process::PerProcess;
+use crate::thread_exit::AtThreadExit;
 
 const INTERVAL: Duration = Duration::from_millis(50);
 
@@ -23,27 +25,17 @@ struct Progress {
 
 static PROGRESS: PerProcess<Progress> = PerProcess::new();
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = {
-    extern "C" fn at_load() {
-        mark();
-        // SAFETY: the library is never unloaded. The thread that forks is the child's main one.
-        unsafe { libc::pthread_atfork(None, None, Some(mark)) };
-    }
-    at_load
-};
+static AT_END: AtThreadExit = AtThreadExit::new(note_end);
 
-/// Has this thread's end noticed, unless that is the process's too.
-extern "C" fn mark() {
-    static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
-    let mut key = 0;
-    // SAFETY: the destructor ignores the value, which only has to be other than null.
-    unsafe {
-        let key =
-            KEY.get_or_init(|| (libc::pthread_key_create(&raw mut key, Some(note_end)) == 0).then_some(key));
-        key.inspect(|&key| _ = libc::pthread_setspecific(key, std::ptr::dangling()));
+at_load!(watch_main_threads);
+
+fn watch_main_threads() {
+    extern "C" fn arm() {
+        AT_END.arm_for_this_thread();
     }
+    arm();
+    // SAFETY: the library is never unloaded. The thread that forks is the child's main one.
+    unsafe { libc::pthread_atfork(None, None, Some(arm)) };
 }
 
 extern "C" fn note_end(_: *mut c_void) {
@@ -69,10 +61,9 @@ fn count() {
     loop {
         // Opening a device may start or end some of ours meanwhile.
         let ours = thread::running();
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         // The main thread counts even once it has ended, which is after the program's destructors have run.
-        let is_over =
-            status.contains("\nState:\tZ") && status.contains(&format!("\nThreads:\t{}\n", ours + 1));
+        let is_over = Stat::from_file("/proc/self/stat")
+            .is_ok_and(|stat| stat.state == 'Z' && stat.num_threads == ours as i64 + 1);
         if is_over && thread::running() == ours {
             // As the last thread does in libc.
             tsan::exit_from_own_thread(0);

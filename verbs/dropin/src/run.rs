@@ -11,6 +11,7 @@ use xroce_datapath::sync::Mutex;
 
 use crate::abi::Cancellation;
 use crate::debuggers::tsan;
+use crate::loader::at_exit;
 use crate::per_process::PerProcess;
 
 static REPORTERS: PerProcess<Mutex<Vec<Reporter>>> = PerProcess::new();
@@ -25,10 +26,10 @@ fn parents() -> &'static [PathBuf] {
 }
 
 /// Has the run end with status 1 if it would have been 0, whichever of its processes this is. The parent prints the
-/// first `reason` at the end. Returns once it has taken note.
-pub(crate) fn fail(reason: &str) {
+/// first `reason` at the end. Returns whether any parent has taken note.
+pub(crate) fn fail(reason: &str) -> bool {
     let (_postponed, _unseen) = (Cancellation::postpone(), tsan::Unseen::enter());
-    parents().iter().for_each(|parent| _ = inspect::report_failure(parent, reason));
+    parents().iter().filter(|parent| inspect::report_failure(parent, reason)).count() != 0
 }
 
 /// For a device that has just been opened, before the program has it.
@@ -45,8 +46,10 @@ pub(crate) fn report(device: &Device, name: &str) {
     }
 }
 
+at_load!(|| at_exit(|_| conclude()));
+
 /// Sends the last readings. It may run in a signal handler, or in the child of a `vfork`.
-pub(crate) fn conclude() {
+fn conclude() {
     if let Some(reporters) = REPORTERS.peek().and_then(Mutex::try_lock) {
         let (_postponed, _unseen) = (Cancellation::postpone(), tsan::Unseen::enter());
         reporters.iter().for_each(Reporter::conclude);

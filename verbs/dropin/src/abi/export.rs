@@ -1,7 +1,7 @@
 //! Functions that C calls. None of them unwinds: a panic is printed and becomes `EIO`.
 //!
 //! A function is written with [`Argument`](super::Argument) types for its parameters and a
-//! [`Convention`] for its return type, and its body gives a `Result`:
+//! [`Convention`](super::Convention) for its return type, and its body gives a `Result`:
 //!
 //! ```text
 //! export! {
@@ -9,11 +9,6 @@
 //!     fn ibv_resize_cq(cq: &Cq, entries: c_int) -> Code { cq.resize(entries) }
 //! }
 //! ```
-
-use std::ffi::c_int;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use super::{Convention, Errno, Result};
 
 /// Defines functions for the tables of pointers in contexts, queue pairs and completion queues.
 macro_rules! callback {
@@ -193,40 +188,4 @@ macro_rules! symbol_version {
             ".endif",
         );
     };
-}
-
-/// Runs a function's body and tells C the outcome.
-#[inline(always)]
-pub(crate) fn guard<C: Convention>(body: impl FnOnce() -> Result<C::Value>) -> C::Raw {
-    C::fold(catch(body))
-}
-
-#[inline(always)]
-pub(crate) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    crate::watch::unblock_faults();
-    let _unseen = crate::debuggers::tsan::Unseen::enter();
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(libc::EIO)))
-}
-
-/// Holds off `pthread_cancel` until dropped. glibc cancels a thread by unwinding it from inside calls
-/// such as `write` and `close`, and aborts the process if that meets [`guard`].
-pub(crate) struct Cancellation(c_int);
-
-unsafe extern "C" {
-    safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
-}
-
-impl Cancellation {
-    pub fn postpone() -> Self {
-        const PTHREAD_CANCEL_DISABLE: c_int = 1;
-        let mut previous = 0;
-        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous);
-        Self(previous)
-    }
-}
-
-impl Drop for Cancellation {
-    fn drop(&mut self) {
-        pthread_setcancelstate(self.0, &mut 0);
-    }
 }

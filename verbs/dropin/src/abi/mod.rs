@@ -6,15 +6,17 @@ pub(crate) mod system;
 #[macro_use]
 mod export;
 mod argument;
+mod guard;
 mod later;
+pub(crate) mod list;
 mod outcome;
 mod wait;
 
 pub(crate) use argument::{Argument, Pointee, copy_prefix, copy_text, slice};
-pub(crate) use export::{Cancellation, catch, guard};
+pub(crate) use guard::{Cancellation, catch, guard};
 pub(crate) use outcome::{
-    Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne, check,
-    claim_memory, enable_diagnostics, made, succeeded,
+    Code, Convention, Errno, MinusOne, OrMinusErrno, OrMinusOne, OrZero, Result, WideMinusOne, claim_memory,
+    enable_diagnostics, made, outcome_of, succeeded,
 };
 pub(crate) use wait::{Attempt, GONE, Waitable, block_on};
 

@@ -70,7 +70,7 @@ pub(crate) fn claim_memory(bytes: usize) -> Result<Claim> {
 }
 
 /// The outcome of a verb that returns its error.
-pub(crate) fn check(code: c_int) -> Result<()> {
+pub(crate) fn outcome_of(code: c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(Errno(code)) }
 }
 

@@ -9,7 +9,6 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString, OsStr, c_void};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -18,6 +17,7 @@ use rustix::fs::{Dir, Mode, OFlags};
 use xroce_datapath::sync::Mutex;
 
 use super::{Argument, Convention, Errno, Result};
+use crate::loader::Object;
 use crate::per_process::PerProcess;
 
 /// The addresses of xroce's devices, from when the program has been given any of the system's.
@@ -143,24 +143,16 @@ impl Library {
 
 fn load_connection_manager() -> Option<AtomicPtr<c_void>> {
     const SONAME: &CStr = c"librdmacm.so.1";
-    let neighbour = Library::Verbs.find(c"ibv_get_device_list")?;
-    // SAFETY: the address is in a library, so `dladdr` names its file. Neither of the two that are opened has a
-    // constructor that minds when it runs.
+    let neighbour = Object::at(Library::Verbs.find(c"ibv_get_device_list")?.addr().get())?;
+    let path = neighbour.path.with_file_name(OsStr::from_bytes(SONAME.to_bytes()));
+    let path = CString::new(path.as_os_str().as_bytes()).ok()?;
+    // SAFETY: neither of the two that are opened has a constructor that minds when it runs.
     let library = unsafe {
-        let mut found = std::mem::zeroed();
-        (libc::dladdr(neighbour.as_ptr(), &mut found) != 0).then_some(())?;
-        let path = Path::new(OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()));
-        let path = path.with_file_name(OsStr::from_bytes(SONAME.to_bytes()));
         // The name goes to whichever is opened under it first, and must go on leading to this library.
         libc::dlopen(SONAME.as_ptr(), libc::RTLD_LAZY);
-        libc::dlopen(CString::new(path.as_os_str().as_bytes()).ok()?.as_ptr(), libc::RTLD_NOW)
+        libc::dlopen(path.as_ptr(), libc::RTLD_NOW)
     };
     (!library.is_null()).then(|| AtomicPtr::new(library))
-}
-
-pub(crate) fn is_in_a_library(address: usize) -> bool {
-    // SAFETY: the address is only looked up.
-    unsafe { libc::dladdr(std::ptr::without_provenance(address), &mut std::mem::zeroed()) != 0 }
 }
 
 /// A function of the system's libraries.
@@ -240,55 +232,4 @@ macro_rules! kernel_calls {
             })*
         }
     };
-}
-
-/// A list that ends in null, on the C heap, of `own` and then of the items of the system's list `theirs`.
-/// It takes that list over.
-///
-/// # Safety
-///
-/// `theirs` must be null, or such a list that nothing uses afterwards.
-pub(crate) unsafe fn join_lists<T>(mut own: Vec<*mut T>, theirs: *mut *mut T) -> Result<(*mut *mut T, i32)> {
-    // SAFETY: as the caller promises. The new allocation has room for each item and the null that ends them.
-    unsafe {
-        own.extend_from_slice(items(theirs));
-        libc::free(theirs.cast());
-        let list = super::made(libc::calloc(own.len() + 1, size_of::<*mut T>()))?.cast::<*mut T>();
-        list.copy_from(own.as_ptr(), own.len());
-        Ok((list, own.len() as i32))
-    }
-}
-
-/// Frees a joined list. The system counts references to its items, so if there are any, `free_theirs` gets the list
-/// with only those left in it.
-///
-/// # Safety
-///
-/// `list` must be null, or from [`join_lists`] and not used afterwards.
-pub(crate) unsafe fn free_list<T>(
-    list: *mut *mut T,
-    is_theirs: impl Fn(*mut T) -> bool,
-    free_theirs: impl FnOnce(*mut *mut T),
-) {
-    // SAFETY: as the caller promises. No more is written than was there.
-    unsafe {
-        let theirs: Vec<_> = items(list).iter().copied().filter(|&item| is_theirs(item)).collect();
-        if theirs.is_empty() {
-            return libc::free(list.cast());
-        }
-        list.copy_from(theirs.as_ptr(), theirs.len());
-        list.add(theirs.len()).write(std::ptr::null_mut());
-    }
-    free_theirs(list);
-}
-
-/// # Safety
-///
-/// `list` must be null, or end in null and live for `'a`.
-unsafe fn items<'a, T>(list: *mut *mut T) -> &'a [*mut T] {
-    // SAFETY: as the caller promises.
-    unsafe {
-        let count = (0..).take_while(|&place| !list.is_null() && !list.add(place).read().is_null()).count();
-        super::slice(list, count).unwrap_or_default()
-    }
 }

@@ -13,7 +13,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use xroce_datapath::fork;
 use xroce_datapath::sync::Mutex;
 
-use super::export::{Cancellation, catch};
+use super::guard::{Cancellation, catch};
 use super::{Argument, Convention, Errno, MinusOne, Pointee, Result, system};
 use crate::debuggers::{asan, tsan};
 

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use rustix::process::{Pid, geteuid, test_kill_process};
+use xroce::{Device, QueuePair};
 
-use crate::ibverbs::qp::Qp;
-use crate::sysfs::is_own_directory;
+use crate::directory::is_own_directory;
 
 #[derive(Clone, Copy)]
 pub(super) struct Terms {
@@ -29,11 +29,11 @@ pub(super) struct Card {
 
 impl Card {
     /// None if the queue pair has no peer.
-    pub fn leave(qp: &Qp) -> Option<Self> {
-        let attributes = qp.pair.attributes();
+    pub fn leave(pair: &QueuePair, device: &Device) -> Option<Self> {
+        let attributes = pair.attributes();
         let address = attributes.address?;
-        let source = qp.context.device.gid(address.source_index?).ok()?.gid;
-        let [own, peer] = [(source, qp.pair.number()), (address.destination, attributes.peer?)]
+        let source = device.gid(address.source_index?).ok()?.gid;
+        let [own, peer] = [(source, pair.number()), (address.destination, attributes.peer?)]
             .map(|(gid, number)| format!("{}.{}", gid.ip(), number.get()));
         let terms = Terms {
             mtu_bytes: attributes.mtu?.bytes(),

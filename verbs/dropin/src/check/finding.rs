@@ -1,8 +1,7 @@
 //! What the checker can find, and how that reaches the user: once for each kind, and in the exit status.
 
-use std::ffi::{c_int, c_void};
 use std::fmt::Display;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::trace::Trace;
 use crate::abi::Cancellation;
@@ -30,10 +29,11 @@ const FIRST_ERROR: Finding = Finding::ChangedBuffer;
 
 /// A bit for each kind.
 static REPORTED: PerProcess<AtomicU32> = PerProcess::new();
+static IS_UNHEARD: PerProcess<AtomicBool> = PerProcess::new();
 
 impl Finding {
     pub fn is_reported(self) -> bool {
-        reported() & 1 << self as u32 != 0
+        REPORTED.peek().is_some_and(|bits| bits.load(Ordering::Relaxed) & 1 << self as u32 != 0)
     }
 
     pub fn report(self, place: &Trace, text: impl Display) {
@@ -45,8 +45,8 @@ impl Finding {
         let rank = if self < FIRST_ERROR { "warning" } else { "error" };
         // One write, so that the lines of several processes do not mix. A closed stream leaves the exit status to tell.
         let _ = rustix::io::write(std::io::stderr(), format!("xroce: {rank}: {text}\n{place}").as_bytes());
-        if self >= FIRST_ERROR {
-            crate::run::fail("--check found an error");
+        if self >= FIRST_ERROR && !crate::run::fail("--check found an error") {
+            IS_UNHEARD.get().store(true, Ordering::Relaxed);
         }
     }
 
@@ -57,25 +57,8 @@ impl Finding {
     }
 }
 
-fn reported() -> u32 {
-    REPORTED.peek().map_or(0, |bits| bits.load(Ordering::Relaxed))
-}
-
-/// Has `last_look` run after the program's own exit handlers, if this is called before them, and then turns a success
-/// into a failure if there was an error.
-pub(super) fn judge_at_exit(last_look: fn()) {
-    extern "C" fn judge(status: c_int, last_look: *mut c_void) {
-        // SAFETY: it is the function that was passed below.
-        unsafe { std::mem::transmute::<*mut c_void, fn()>(last_look)() };
-        if status == 0 && reported() >> FIRST_ERROR as u32 != 0 {
-            end_process();
-        }
-    }
-    // SAFETY: the library is never unloaded, so both functions stay valid.
-    unsafe { crate::loader::on_exit(judge, last_look as *mut c_void) };
-}
-
-pub(super) fn end_process() -> ! {
-    // SAFETY: glibc lets an exit handler call it again, and goes on with the remaining ones.
-    unsafe { libc::exit(1) }
+/// Whether there was an error that no `xroce run` has taken note of, so that only this process's status can tell of it.
+/// That is so where `XROCE_CHECK` was set inside the run.
+pub(super) fn has_unheard_error() -> bool {
+    IS_UNHEARD.peek().is_some_and(|it| it.load(Ordering::Relaxed))
 }

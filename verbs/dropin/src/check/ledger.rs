@@ -3,19 +3,14 @@
 //! A worker is never waited for under the ledger's lock, since the program may hold a send queue's when it comes here.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
-use xroce::{Device, QueuePair};
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
-use super::cards::Card;
+use super::buffers::{Receiver, Suspicion};
 use super::finding::Finding;
-use super::queues::{Flight, Occasion, Queues};
+use super::queues::{SendInFlight, WorkQueues};
 use super::trace::Trace;
-use super::{is_on, tables};
-use crate::abi::Pointee;
-use crate::abi::sys::*;
-use crate::ibverbs::completion::Cq;
-use crate::ibverbs::qp::Qp;
 use crate::per_process::PerProcess;
 
 static LEDGER: PerProcess<Mutex<Ledger>> = PerProcess::new();
@@ -34,63 +29,60 @@ struct Room {
     promised: usize,
 }
 
-/// A queue pair's context and number, which is what a completion tells of it.
-pub(super) type Key = (usize, u32);
+/// What a completion tells of its queue pair.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct QpId {
+    pub number: u32,
+    pub context: usize,
+}
 
 #[derive(Default)]
 pub(super) struct Ledger {
     objects: HashMap<usize, Object>,
     serials: u64,
     rooms: HashMap<usize, Room>,
-    queues: HashMap<Key, Queues>,
-    keys: HashMap<usize, Key>,
+    queues: BTreeMap<QpId, WorkQueues>,
+    ids: HashMap<usize, QpId>,
     /// The receive completions that the program has polled.
     receives: u64,
     /// Where it has posted last, until its next call.
-    pub latest: Option<Key>,
+    pub latest: Option<QpId>,
 }
 
 pub(super) fn lock() -> MutexGuard<'static, Ledger> {
     LEDGER.get().lock()
 }
 
-pub(super) fn key(qp: &Qp) -> Key {
-    (qp.context.as_c().addr(), qp.pair.number().get())
-}
-
-/// The payload that has reached a queue pair, and its device. This waits for the workers.
-pub(super) fn received_bytes(pair: &QueuePair, device: &Device) -> [u64; 2] {
-    [pair.counters().received_bytes, device.counters().received_bytes]
-}
-
-/// A buffer that has changed in flight. That is no fault if the peer has answered since, for then it has been read.
-#[must_use]
-pub(super) struct Suspicion {
-    pair: QueuePair,
-    device: Device,
-    occasion: Occasion,
-    /// Then the device receives the request itself, and only the queue pair's own count tells of an answer.
-    is_peer_here: bool,
-}
-
-impl Suspicion {
-    pub fn settle(self) {
-        let Self { pair, device, occasion, is_peer_here } = self;
-        let ([own, all], [own_then, all_then]) = (received_bytes(&pair, &device), occasion.received_bytes);
-        if own == own_then && (is_peer_here || all == all_then) {
-            Finding::ChangedBuffer.report(&occasion.trace, format_args!(
-                "the buffer of this request of queue pair {} was changed before its completion was polled; an adapter may \
-                 read it until then, so wait, use another buffer, or send it inline",
-                pair.number().get()
-            ));
+/// Gives up after a tenth of a second, since a thread that exits from a signal's handler may have the lock itself.
+pub(super) fn lock_at_exit() -> Option<MutexGuard<'static, Ledger>> {
+    let ledger = LEDGER.peek()?;
+    for _ in 0..100 {
+        match ledger.try_lock() {
+            None => std::thread::sleep(Duration::from_millis(1)),
+            locked => return locked,
         }
     }
+    None
 }
 
 impl Ledger {
+    pub fn add_object(&mut self, address: usize, kind: &'static str, context: usize, trace: Trace) {
+        self.serials += 1;
+        self.objects.insert(address, Object { kind, context, serial: self.serials, trace });
+    }
+
+    pub fn size_completion_queue(&mut self, address: usize, entries: usize) {
+        self.rooms.entry(address).or_default().entries = entries;
+    }
+
+    pub fn add_queue_pair(&mut self, address: usize, qp: QpId, queues: WorkQueues) {
+        self.ids.insert(address, qp);
+        self.queues.insert(qp, queues);
+    }
+
     /// Works on a queue pair's requests, and keeps the account of its completion queues.
-    pub fn edit<R>(&mut self, key: Key, work: impl FnOnce(&mut Queues) -> R) -> Option<R> {
-        let queues = self.queues.get_mut(&key)?;
+    pub fn edit<R>(&mut self, qp: QpId, work: impl FnOnce(&mut WorkQueues) -> R) -> Option<R> {
+        let queues = self.queues.get_mut(&qp)?;
         let before = queues.promised();
         let outcome = work(queues);
         if queues.has_failed {
@@ -103,8 +95,8 @@ impl Ledger {
     }
 
     /// After a post that was accepted.
-    pub fn check_room(&self, key: Key) {
-        let rooms = self.queues.get(&key).into_iter().flat_map(|it| it.completion_queues);
+    pub fn check_room(&self, qp: QpId) {
+        let rooms = self.queues.get(&qp).into_iter().flat_map(|it| it.completion_queues);
         if let Some(Room { entries, promised }) =
             rooms.filter_map(|cq| self.rooms.get(&cq)).find(|room| room.promised > room.entries)
         {
@@ -115,40 +107,64 @@ impl Ledger {
         }
     }
 
-    pub fn occasion(&self, trace: Trace, received_bytes: [u64; 2]) -> Occasion {
-        Occasion { trace, received_bytes, receives: self.receives }
-    }
-
-    pub fn note_receive(&mut self, key: Key) {
+    pub fn note_receive(&mut self, qp: QpId) {
         self.receives += 1;
-        self.edit(key, |queues| queues.retire_receives(1));
+        self.edit(qp, |queues| queues.retire_receives(1));
     }
 
-    pub fn suspect(&self, key: Key, flight: &Flight) -> Option<Suspicion> {
-        let is_changed = flight.occasion.receives == self.receives && flight.has_changed();
-        let queues = self.queues.get(&key).filter(|_| is_changed)?;
-        let is_peer_here = self.queues.keys().any(|&(_, number)| Some(number) == queues.peer);
-        Some(Suspicion {
-            pair: queues.pair.clone(),
-            device: queues.device.clone(),
-            occasion: flight.occasion.clone(),
-            is_peer_here,
-        })
+    /// With the number of receive completions that the program has polled.
+    pub fn receiver_of_answers(&self, qp: QpId) -> Option<(Receiver, u64)> {
+        let queues = self.queues.get(&qp)?;
+        let is_in_this_process = |number| {
+            self.queues
+                .range(QpId { number, context: 0 }..=QpId { number, context: usize::MAX })
+                .next()
+                .is_some()
+        };
+        let receiver = match queues.local_peer.is_some_and(is_in_this_process) {
+            true => Receiver::QueuePair(queues.pair.clone()),
+            false => Receiver::Device(queues.device.clone()),
+        };
+        Some((receiver, self.receives))
     }
 
-    /// Looks at the request that was posted last, which a loop that reuses one buffer has just overwritten.
+    pub fn suspect(&self, qp: QpId, send: &SendInFlight) -> Option<Suspicion> {
+        let answers = send.buffer.as_ref()?.changed_since(&send.request.pieces, self.receives)?;
+        Some(Suspicion { qp_number: qp.number, trace: send.trace.clone(), answers })
+    }
+
     pub fn suspect_latest(&mut self) -> Option<Suspicion> {
-        let key = self.latest.take()?;
-        self.suspect(key, self.queues.get(&key)?.latest()?)
+        let qp = self.latest.take()?;
+        self.suspect(qp, self.queues.get(&qp)?.latest()?)
     }
 
     /// What it returns is to be dropped without the lock.
-    fn remove(&mut self, address: usize) -> Option<Queues> {
+    pub fn remove(&mut self, address: usize) -> Option<WorkQueues> {
         self.objects.remove(&address);
         self.rooms.remove(&address);
-        let key = self.keys.remove(&address)?;
-        self.edit(key, Queues::forget_requests);
-        self.queues.remove(&key).inspect(Queues::report_excess)
+        let qp = self.ids.remove(&address)?;
+        self.edit(qp, WorkQueues::forget_requests);
+        self.queues.remove(&qp).inspect(WorkQueues::report_excess)
+    }
+
+    /// The same for a context and all that is left in it.
+    pub fn remove_context(&mut self, context: usize) -> Vec<WorkQueues> {
+        self.remove(context);
+        self.report_left("as their context is closed", |object| object.context == context);
+        let left = self.objects.iter().filter(|(_, object)| object.context == context);
+        let addresses: Vec<_> = left.map(|(&address, _)| address).collect();
+        addresses.into_iter().filter_map(|address| self.remove(address)).collect()
+    }
+
+    pub fn report_at_exit(&mut self) {
+        for queues in self.queues.values_mut() {
+            queues.report_excess();
+            queues.card = None;
+        }
+        // After that finding, the checker itself has cut the program short.
+        if !Finding::UnacknowledgedEvent.is_reported() {
+            self.report_left("at exit", |_| true);
+        }
     }
 
     fn report_left(&self, when: &str, is_left: impl Fn(&Object) -> bool) {
@@ -166,109 +182,4 @@ impl Ledger {
             ),
         );
     }
-}
-
-/// `context` is null for an object that outlives contexts.
-pub(crate) fn note_creation<C>(object: *mut C, context: *mut ibv_context) {
-    if is_on() {
-        let name = std::any::type_name::<C>();
-        let (kind, trace) = (name.rsplit(':').next().unwrap_or(name).trim_end_matches("_ex"), Trace::here());
-        let ledger = &mut *lock();
-        ledger.serials += 1;
-        ledger
-            .objects
-            .insert(object.addr(), Object { kind, context: context.addr(), serial: ledger.serials, trace });
-    }
-}
-
-/// Or it is not the program's to destroy.
-pub(crate) fn note_destruction<C>(object: *const C) {
-    if is_on() {
-        let queues = lock().remove(object.addr());
-        drop(queues);
-    }
-}
-
-pub(crate) fn note_closing(context: *mut ibv_context) {
-    if is_on() {
-        let mut ledger = lock();
-        ledger.remove(context.addr());
-        ledger.report_left("as their context is closed", |object| object.context == context.addr());
-        let left = ledger.objects.iter().filter(|(_, object)| object.context == context.addr());
-        let addresses: Vec<_> = left.map(|(&address, _)| address).collect();
-        let _queues: Vec<_> = addresses.into_iter().filter_map(|address| ledger.remove(address)).collect();
-        drop(ledger);
-    }
-}
-
-/// The exiting thread may have the lock itself, if it exits from a signal's handler.
-pub(super) fn note_exit() {
-    let lock_soon = |ledger: &'static Mutex<Ledger>| {
-        (0..100).find_map(|_| {
-            ledger.try_lock().or_else(|| {
-                std::thread::sleep(std::time::Duration::from_millis(1));
-                None
-            })
-        })
-    };
-    if let Some(mut ledger) = LEDGER.peek().and_then(lock_soon) {
-        for queues in ledger.queues.values_mut() {
-            queues.report_excess();
-            queues.card = None;
-        }
-        // Then the checker has cut the program short.
-        ledger.report_left("at exit", |_| !Finding::UnacknowledgedEvent.is_reported());
-    }
-}
-
-/// After it is created or resized. The program is told that it has just what it asked for, as an adapter may tell it.
-pub(crate) fn note_completion_queue(cq: &Cq, entries: u32) {
-    if is_on() {
-        cq.write(|c| {
-            c.cqe = entries as _;
-            tables::wrap_polling(c);
-        });
-        lock().rooms.entry(cq.as_c().addr()).or_default().entries = entries as usize;
-    }
-}
-
-pub(crate) fn note_queue_pair(qp: &Qp, asked: ibv_qp_cap) {
-    if is_on() {
-        qp.write(tables::wrap_builder);
-        let completion_queues = qp.read(|c| [c.qp_base.send_cq.addr(), c.qp_base.recv_cq.addr()]);
-        let ledger = &mut *lock();
-        ledger.keys.insert(qp.as_c().addr(), key(qp));
-        ledger.queues.insert(
-            key(qp),
-            Queues::new(qp.pair.clone(), qp.context.device.clone(), asked, completion_queues),
-        );
-    }
-}
-
-/// What the program is told that a queue pair has.
-pub(crate) fn asked_capacities(qp: &Qp) -> Option<ibv_qp_cap> {
-    is_on().then(|| lock().edit(key(qp), |queues| queues.asked)).flatten()
-}
-
-/// After a modification that has succeeded.
-pub(crate) fn note_modification(qp: &Qp, wanted: &ibv_qp_attr, mask: ibv_qp_attr_mask) {
-    if !is_on() {
-        return;
-    }
-    let state = (mask & IBV_QP_STATE != 0).then_some(wanted.qp_state);
-    let card = (state == Some(IBV_QPS_RTR)).then(|| Card::leave(qp)).flatten();
-    lock().edit(key(qp), |queues| {
-        if mask & IBV_QP_MAX_QP_RD_ATOMIC != 0 {
-            queues.max_reads = wanted.max_rd_atomic.into();
-        }
-        match state {
-            Some(IBV_QPS_RTR) => (queues.card, queues.peer) = (card, Some(wanted.dest_qp_num)),
-            Some(IBV_QPS_ERR) => (queues.card, queues.has_failed) = (None, true),
-            Some(IBV_QPS_RESET) => {
-                (queues.card, queues.has_failed) = (None, false);
-                queues.forget_requests();
-            }
-            _ => {}
-        }
-    });
 }

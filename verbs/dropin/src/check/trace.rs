@@ -27,10 +27,10 @@ impl Trace {
 /// A line for each of the program's frames, up to `main`.
 impl Display for Trace {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let own = Object::at((Self::here as *const ()).addr());
+        let own = Object::this_library();
         for &address in self.0.iter().filter(|&&address| address != 0 && Object::at(address) != own) {
             let in_object = || match Object::at(address) {
-                Some(object) => format!("{}+{:#x}", object.path.to_string_lossy(), address - object.start),
+                Some(object) => format!("{}+{:#x}", object.path.display(), address - object.start),
                 None => format!("{address:#x}"),
             };
             // Several, if functions were inlined.

@@ -1,6 +1,6 @@
 //! What valgrind is told not to report, with no option from the user.
 
-use std::ffi::{CStr, CString, c_long};
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use rustix::fs::{MemfdFlags, memfd_create};
 use xroce_datapath::valgrind;
 
-use crate::abi::Errno;
+use crate::loader::Object;
 
 /// The start of each suppression. The next frame of its stack is this library's.
 const SUPPRESSIONS: [&str; 7] = [
@@ -25,28 +25,14 @@ const SUPPRESSIONS: [&str; 7] = [
     "Param\nbpf(attr->key)\nfun:syscall",
 ];
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = {
-    extern "C" fn at_load() {
-        if valgrind::is_running() {
-            // Without them it only says more.
-            let _ = add_suppressions();
-        }
-    }
-    at_load
-};
+// Without them valgrind only says more.
+at_load!(|| valgrind::is_running().then(add_suppressions));
 
 fn add_suppressions() -> io::Result<()> {
-    // SAFETY: the address is in this library, so `dladdr` names its file.
-    let library = unsafe {
-        let mut found = std::mem::zeroed();
-        libc::dladdr((&raw const AT_LOAD).cast(), &mut found);
-        std::fs::canonicalize(&*CStr::from_ptr(found.dli_fname).to_string_lossy())?
-    };
+    let library = Object::this_library().ok_or(io::ErrorKind::NotFound)?.path.canonicalize()?;
+    let library = library.to_string_lossy().replace(char::is_control, "?");
     let mut file = File::from(memfd_create("xroce", MemfdFlags::CLOEXEC)?);
     for start in SUPPRESSIONS {
-        let library = library.to_string_lossy().replace(char::is_control, "?");
         writeln!(file, "{{\nxroce\nMemcheck:{start}\nobj:{library}\n}}")?;
     }
     // valgrind ends the process if it cannot open the file.
@@ -56,18 +42,14 @@ fn add_suppressions() -> io::Result<()> {
     Ok(())
 }
 
-/// Makes those calls of `bpf` of which valgrind would warn that it does not know them.
+/// Makes those calls of `bpf` of which valgrind would warn that it does not know them, and returns the kernel's answer.
 ///
 /// # Safety
 /// The arguments are those of the system call.
-pub(crate) unsafe fn call_bpf(command: usize, attributes: usize, bytes: usize) -> Option<c_long> {
+pub(crate) unsafe fn call_bpf(command: usize, attributes: usize, bytes: usize) -> Option<isize> {
     const BPF_LINK_CREATE: u32 = 28;
     const BPF_LINK_UPDATE: u32 = 29;
     matches!(command as u32, BPF_LINK_CREATE | BPF_LINK_UPDATE).then_some(())?;
     // SAFETY: as the caller promises, and these two only read.
-    let result = unsafe { valgrind::call_unseen(libc::SYS_bpf, [command, attributes, bytes, 0, 0]) }?;
-    if result < 0 {
-        Errno(-result as _).set();
-    }
-    Some(result.max(-1) as c_long)
+    unsafe { valgrind::call_unseen(libc::SYS_bpf, [command, attributes, bytes, 0, 0]) }
 }

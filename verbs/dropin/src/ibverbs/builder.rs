@@ -104,16 +104,22 @@ fn flush(remote: Remote, length: usize, placement: u8, level: u8) -> Result<Requ
     Ok(Request::flush_as(remote, bytes, feth))
 }
 
-/// Ends the batch: with `keep`, and no error so far, its requests start.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    /// The batch's requests start, unless there has been an error.
+    Complete,
+    Abort,
+}
+
 #[inline]
-fn finish(qp: &Qp, keep: bool) -> Result<()> {
-    if keep {
+fn finish(qp: &Qp, ending: Ending) -> Result<()> {
+    if ending == Ending::Complete {
         edit(qp, Draft::submit_waiting)?;
     }
     // The lock goes with the batch, so the draft must be let go first.
     let (batch, error) = with_draft(qp, |draft| (draft.batch.take(), draft.error))?;
     match batch.ok_or_else(|| Errno::INVALID.because("no batch has begun; call ibv_wr_start first"))? {
-        batch if keep && error.is_none() => drop(batch),
+        batch if ending == Ending::Complete && error.is_none() => drop(batch),
         batch => batch.abort(),
     }
     error.map_or(Ok(()), Err)
@@ -122,7 +128,7 @@ fn finish(qp: &Qp, keep: bool) -> Result<()> {
 /// Defines the calls, and the table that holds them under the same names.
 macro_rules! calls {
     ($(fn $name:ident $parameters:tt -> $convention:ty $body:block)*) => {
-        callback! { $(pub(crate) fn $name $parameters -> $convention $body)* }
+        callback! { $(pub(super) fn $name $parameters -> $convention $body)* }
 
         pub(super) fn table() -> ibv_qp_ex {
             ibv_qp_ex { $($name: Some($name),)* ..Default::default() }
@@ -141,11 +147,11 @@ calls! {
     }
 
     fn wr_complete(qp: &Qp) -> Code {
-        finish(qp, true)
+        finish(qp, Ending::Complete)
     }
 
     fn wr_abort(qp: &Qp) -> () {
-        finish(qp, false)
+        finish(qp, Ending::Abort)
     }
 
     fn wr_send(qp: &Qp) -> () {

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use crate::abi::sys::*;
-use crate::abi::{Code, Errno, OrMinusOne, OrZero, Pointee, check, copy_text, made, system};
+use crate::abi::{Code, Errno, OrMinusOne, OrZero, Pointee, copy_text, list, made, outcome_of, system};
 use crate::process;
 
 #[repr(C)]
@@ -74,7 +74,7 @@ export! {
         // SAFETY: the call takes null for its count, and gives a list or null.
         let (list, length) = unsafe {
             let theirs = with_kernel(|| kernel::ibv_get_device_list(null_mut())).unwrap_or(null_mut());
-            system::join_lists(listings.iter().map(Listing::as_c).collect(), theirs)
+            list::join(listings.iter().map(Listing::as_c).collect(), theirs)
         }?;
         if Listing::all().is_empty() {
             process::no_interfaces();
@@ -85,7 +85,7 @@ export! {
 
     fn ibv_free_device_list(list: *mut *mut ibv_device) -> () {
         // SAFETY: it came from `ibv_get_device_list`.
-        unsafe { system::free_list(list, |it| system::owns_device(it), |list| kernel::ibv_free_device_list(list)) };
+        unsafe { list::free(list, |it| system::owns_device(it), |list| kernel::ibv_free_device_list(list)) };
         Ok(())
     }
 
@@ -121,7 +121,7 @@ export! {
 
     fn ibv_fork_init() -> Code {
         // SAFETY: the call takes nothing.
-        check(with_kernel(|| unsafe { kernel::ibv_fork_init() }).unwrap_or(0))
+        outcome_of(with_kernel(|| unsafe { kernel::ibv_fork_init() }).unwrap_or(0))
     }
 }
 

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use xroce::{AsyncEvent, Event, Source};
 
-use super::completion::{Channel, Cq};
+use super::completion::Channel;
 use super::context::Context;
+use super::cq::Cq;
 use super::qp::Qp;
 use super::shared_receive::Srq;
 use crate::abi::sys::*;

@@ -10,7 +10,8 @@ use super::domain::Pd;
 use super::object::{Doomed, Object};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, MinusOne, Pointee, Result};
-use crate::watch::{Watch, survive_faults};
+use crate::signals::survive_faults;
+use crate::watch::Watch;
 
 pub(crate) type Mr = Object<ibv_mr, Mutex<Registration>>;
 pub(crate) type Mw = Object<ibv_mw, MemoryWindow>;

@@ -1,25 +1,28 @@
 //! libibverbs, with a module for each kind of object.
 
-pub(crate) mod address;
-pub(crate) mod attributes;
+mod address;
+mod attributes;
 mod buffer;
-pub(crate) mod builder;
+mod builder;
+mod checked;
 mod clock;
 pub(crate) mod completion;
 pub(crate) mod context;
+mod cq;
 pub(crate) mod device;
 mod device_memory;
 pub(crate) mod domain;
 mod draft;
 mod ece;
 mod events;
-pub(crate) mod memory;
+mod memory;
 mod names;
 mod newer;
-pub(crate) mod object;
+mod object;
 mod on_demand;
 mod open;
-pub(crate) mod post;
+mod poll;
+mod post;
 pub(crate) mod qp;
 pub(crate) mod query;
 pub(crate) mod queue_pair;

@@ -9,14 +9,15 @@ use std::mem::offset_of;
 use std::sync::OnceLock;
 
 use crate::abi::sys::*;
-use crate::abi::{Errno, system};
+use crate::abi::{Errno, made};
+use crate::loader::Object;
 
 type Slot = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> usize;
 
 /// The table of a driver with no verbs, word by word. Not every word is a function.
 static REFUSALS: OnceLock<Vec<usize>> = OnceLock::new();
 
-unsafe extern "C" fn explain<const ROW: usize, const COLUMN: usize>(
+unsafe extern "C" fn explain<const PLACE: usize>(
     a: usize,
     b: usize,
     c: usize,
@@ -25,7 +26,7 @@ unsafe extern "C" fn explain<const ROW: usize, const COLUMN: usize>(
     f: usize,
 ) -> usize {
     // SAFETY: this stands in the table only where that has a function. None of them reads its stack arguments.
-    unsafe { refusal(ROW * 16 + COLUMN)(a, b, c, d, e, f) }
+    unsafe { refusal(PLACE)(a, b, c, d, e, f) }
 }
 
 /// # Safety
@@ -43,7 +44,7 @@ unsafe fn refusal(place: usize) -> Slot {
 macro_rules! slots {
     ($($number:literal)*) => { slots!([$($number)*] x [$($number)*]) };
     ([$($row:literal)*] x $columns:tt) => { [$(slots!($row x $columns)),*] };
-    ($row:literal x [$($column:literal)*]) => { [$(explain::<$row, $column>),*] };
+    ($row:literal x [$($column:literal)*]) => { [$(explain::<{ $row * 16 + $column }>),*] };
 }
 
 /// rdma-core 65 has fewer than a hundred. Any beyond these would refuse without a word.
@@ -55,7 +56,7 @@ pub(super) fn table() -> *mut verbs_ex_private {
     let table = TABLE.get_or_init(|| {
         let mut table = REFUSALS.get_or_init(|| empty_drivers_table().unwrap_or_default()).clone();
         for (word, &explainer) in table.iter_mut().zip(EXPLAINERS.as_flattened()) {
-            if system::is_in_a_library(*word) {
+            if Object::at(*word).is_some() {
                 *word = explainer as usize;
             }
         }
@@ -75,7 +76,7 @@ fn empty_drivers_table() -> Option<Vec<usize>> {
     unsafe {
         let start: Start = system_symbol!("", _verbs_init_and_alloc_context).find()?;
         let device = device.as_mut_ptr().cast();
-        let block = crate::abi::made(start(device, -1, ROOM_BYTES, 0, 0)).ok()?.cast::<*mut c_void>();
+        let block = made(start(device, -1, ROOM_BYTES, 0, 0)).ok()?.cast::<*mut c_void>();
         let public = (0..ROOM_BYTES / 8).map(|place| block.add(place)).find(|word| word.read() == device);
         let before = offset_of!(verbs_context, context) - offset_of!(verbs_context, priv_);
         let table = public.map(|public| {

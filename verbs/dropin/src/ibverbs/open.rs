@@ -9,8 +9,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::context::{Context, Opener};
 use super::device::Listing;
 use super::{
-    clock, completion, device_memory, domain, memory, newer, on_demand, post, query, queue_pair,
-    shared_receive, xrc,
+    checked, clock, completion, device_memory, domain, memory, newer, on_demand, poll, post, query,
+    queue_pair, shared_receive, xrc,
 };
 use crate::abi::sys::*;
 use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, Waitable};
@@ -22,7 +22,7 @@ impl Context {
         let command = eventfd(0, EventfdFlags::CLOEXEC)?;
         let context = ibv_context {
             device: listing.as_c(),
-            ops: check::tables::wrap_operations(operations()),
+            ops: checked::wrap_operations(operations()),
             cmd_fd: command.as_raw_fd(),
             async_fd: device.event_descriptor().as_raw_fd(),
             num_comp_vectors: completion::vectors() as _,
@@ -66,7 +66,7 @@ fn operations() -> ibv_context_ops {
         alloc_mw: Some(memory::alloc_mw),
         bind_mw: Some(post::bind_mw),
         dealloc_mw: Some(memory::dealloc_mw),
-        poll_cq: Some(completion::poll_cq),
+        poll_cq: Some(poll::poll_cq),
         req_notify_cq: Some(completion::req_notify_cq),
         post_send: Some(post::post_send),
         post_recv: Some(post::post_recv),

@@ -241,7 +241,7 @@ unsafe fn post_receives(
 }
 
 callback! {
-    pub(crate) fn post_send(
+    pub(super) fn post_send(
         qp: *mut ibv_qp,
         first: *mut ibv_send_wr,
         refused: Option<&mut *mut ibv_send_wr>,
@@ -257,7 +257,7 @@ callback! {
         }
     }
 
-    pub(crate) fn post_recv(
+    pub(super) fn post_recv(
         qp: *mut ibv_qp,
         first: *mut ibv_recv_wr,
         refused: Option<&mut *mut ibv_recv_wr>,
@@ -284,7 +284,7 @@ callback! {
     }
 
     /// Binds a type 1 window, whose next key the library chooses.
-    pub(crate) fn bind_mw(qp: *mut ibv_qp, mw: &Mw, wanted: &ibv_mw_bind) -> Code {
+    pub(super) fn bind_mw(qp: *mut ibv_qp, mw: &Mw, wanted: &ibv_mw_bind) -> Code {
         if wanted.bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED != 0 {
             return Err(Errno::INVALID.because("a type 1 window cannot be zero-based; use a type 2 window"));
         }

@@ -5,15 +5,15 @@ use std::ffi::{c_int, c_void};
 use xroce::{Attributes, Qpn, QueuePair, QueuePairOptions, Service, XrcTarget};
 use xroce_datapath::sync::Mutex;
 
-use super::completion::Cq;
 use super::context::Context;
+use super::cq::Cq;
 use super::domain::Pd;
 use super::draft::Builder;
 use super::object::Doomed;
 use super::qp::{Qp, Queues};
 use super::shared_receive::Srq;
 use super::xrc::Xrcd;
-use super::{address, attributes, builder, sizes};
+use super::{address, attributes, builder, checked, sizes};
 use crate::abi::sys::*;
 use crate::abi::{Argument, Code, Errno, OrZero, Pointee, Result};
 use crate::{check, fallback};
@@ -38,7 +38,7 @@ fn service(qp_type: ibv_qp_type) -> Result<Service> {
 }
 
 fn capacities(qp: &Qp) -> ibv_qp_cap {
-    check::asked_capacities(qp).unwrap_or_else(|| real_capacities(&qp.pair))
+    check::asked_capacities(checked::id(qp)).unwrap_or_else(|| real_capacities(&qp.pair))
 }
 
 fn real_capacities(pair: &QueuePair) -> ibv_qp_cap {
@@ -91,10 +91,17 @@ fn options(pd: &Pd, wanted: &ibv_qp_init_attr) -> Result<QueuePairOptions> {
     Ok(options)
 }
 
+/// What only `ibv_create_qp_ex` can ask for.
+#[derive(Default)]
+struct Extras {
+    has_builder: bool,
+    blocks_own_multicast: bool,
+}
+
 /// Writes its capacities back into `wanted`.
-fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool, flags: u32) -> Result<*mut ibv_qp> {
+fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, extras: Extras) -> Result<*mut ibv_qp> {
     let mut options = options(pd, wanted)?;
-    options.blocks_own_multicast = flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0;
+    options.blocks_own_multicast = extras.blocks_own_multicast;
     let created = pd.context.create_shared(|tag| {
         options.tag = tag;
         let pair = pd.create_queue_pair(&options)?;
@@ -112,11 +119,11 @@ fn create(pd: &Pd, wanted: &mut ibv_qp_init_attr, with_builder: bool, flags: u32
             qp_type: wanted.qp_type,
             ..Default::default()
         };
-        let builder = with_builder.then(|| Builder::new(&cap));
+        let builder = extras.has_builder.then(|| Builder::new(&cap));
         let joined = Mutex::new(Vec::with_capacity(cap.max_inline_data as usize));
         Ok((ibv_qp_ex { qp_base, ..builder::table() }, Queues { builder, pair, joined, _target: None }))
     })?;
-    check::note_queue_pair(&created, wanted.cap);
+    checked::adopt_queue_pair(&created, wanted.cap);
     wanted.cap = capacities(&created);
     Ok(created.as_c().cast())
 }
@@ -150,11 +157,11 @@ callback! {
         const KNOWN: u32 =
             IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         let has = |flag| wanted.comp_mask & flag != 0;
-        let with_builder = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+        let has_builder = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
         let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { wanted.create_flags } else { 0 };
         if has(!KNOWN)
             || flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0
-            || with_builder && wanted.send_ops_flags & !builder::operations(service(wanted.qp_type)?) != 0
+            || has_builder && wanted.send_ops_flags & !builder::operations(service(wanted.qp_type)?) != 0
         {
             return Err(Errno::UNSUPPORTED);
         }
@@ -171,7 +178,8 @@ callback! {
         }
         // SAFETY: the domain is the program's live one, and the extended struct begins as the classic one.
         let (pd, classic) = unsafe { (<&Pd>::from_c(wanted.pd)?, &mut *std::ptr::from_mut(wanted).cast()) };
-        create(pd, classic, with_builder, flags)
+        let blocks_own_multicast = flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0;
+        create(pd, classic, Extras { has_builder, blocks_own_multicast })
     }
 
     pub(super) fn open_qp(context: &Context, wanted: &mut ibv_qp_open_attr) -> *mut ibv_qp {
@@ -202,7 +210,7 @@ export! {
     "IBVERBS_1.1":
 
     fn ibv_create_qp(pd: &Pd, wanted: &mut ibv_qp_init_attr) -> *mut ibv_qp {
-        create(pd, wanted, false, 0)
+        create(pd, wanted, Extras::default())
     }
 
     fn ibv_modify_qp(qp: &Qp, wanted: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> Code {
@@ -211,7 +219,7 @@ export! {
         if mask & IBV_QP_DEST_QPN != 0 {
             fallback::note_peer();
         }
-        check::note_modification(qp, wanted, mask);
+        check::note_modification(checked::id(qp), &qp.pair, &qp.context.device, wanted, mask);
         Ok(())
     }
 

@@ -4,8 +4,8 @@ use std::ffi::c_void;
 
 use xroce::{SharedReceiveQueue, XrcDomain};
 
-use super::completion::Cq;
 use super::context::Context;
+use super::cq::Cq;
 use super::domain::Pd;
 use super::object::{Doomed, Object};
 use super::sizes;

@@ -11,7 +11,7 @@ use xroce::Device;
 use xroce_datapath::sync::Mutex;
 
 use super::twin;
-use crate::abi::{Errno, Pointee, Result, made, sys, system};
+use crate::abi::{Errno, Pointee, Result, list, made, sys, system};
 use crate::ibverbs::context::{Context, Opener};
 use crate::ibverbs::device::Listing;
 use crate::ibverbs::domain::ibv_alloc_pd;
@@ -112,7 +112,7 @@ export! {
             // SAFETY: the call takes null for its count, and gives a list or null.
             unsafe {
                 let theirs = if twin::is_possible() { kernel::rdma_get_devices(null_mut()) } else { null_mut() };
-                system::join_lists(opened.iter().map(|opened| opened.context.as_c()).collect(), theirs)
+                list::join(opened.iter().map(|opened| opened.context.as_c()).collect(), theirs)
             }
         });
         count.into_iter().for_each(|count| *count = joined.map_or(0, |(_, length)| length));
@@ -121,7 +121,7 @@ export! {
 
     fn rdma_free_devices(list: *mut *mut sys::ibv_context) -> () {
         // SAFETY: it came from `rdma_get_devices`, whose contexts stay open.
-        unsafe { system::free_list(list, |it| system::owns(it), |list| kernel::rdma_free_devices(list)) };
+        unsafe { list::free(list, |it| system::owns(it), |list| kernel::rdma_free_devices(list)) };
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use xroce::cm::DATAGRAM_QKEY;
 use super::address;
 use super::id::{CmId, Group};
 use super::stage::Stage;
-use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, check, claim_memory, sys};
+use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, claim_memory, outcome_of, sys};
 use crate::ibverbs::queue_pair::{ibv_attach_mcast, ibv_detach_mcast};
 
 impl Pointee for sys::rdma_cm_join_mc_attr_ex {
@@ -45,7 +45,7 @@ impl CmId {
             sys::rdma_ud_param { private_data, private_data_len: 0, ah_attr, qp_num, qkey: DATAGRAM_QKEY };
         if !group.send_only && !self.qp.get().is_null() {
             // SAFETY: a queue pair on the id is alive.
-            check(unsafe { ibv_attach_mcast(self.qp.get().cast(), &mut address::gid(address), 0) })?;
+            outcome_of(unsafe { ibv_attach_mcast(self.qp.get().cast(), &mut address::gid(address), 0) })?;
             group.attached = true;
         }
         Ok(true)

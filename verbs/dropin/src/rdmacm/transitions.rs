@@ -8,7 +8,7 @@ use xroce_datapath::limits::MAX_READS;
 
 use super::address;
 use super::id::CmId;
-use crate::abi::{Errno, MinusOne, Result, check, sys};
+use crate::abi::{Errno, MinusOne, Result, outcome_of, sys};
 use crate::ibverbs::queue_pair::ibv_modify_qp;
 
 impl CmId {
@@ -45,7 +45,7 @@ impl CmId {
         let _stays = self.hidden();
         let Some(qp) = NonNull::new(self.qp.get()) else { return Ok(()) };
         // SAFETY: a queue pair on the id is alive.
-        check(unsafe { ibv_modify_qp(qp.as_ptr().cast(), &mut attributes, mask | sys::IBV_QP_STATE) })
+        outcome_of(unsafe { ibv_modify_qp(qp.as_ptr().cast(), &mut attributes, mask | sys::IBV_QP_STATE) })
     }
 
     /// What takes a queue pair of this id to `state`, and the mask of it.

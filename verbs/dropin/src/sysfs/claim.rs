@@ -46,15 +46,13 @@ pub(super) fn note_opened_directory() {
 }
 
 /// For when it has changed, or is a parent's.
-pub(super) extern "C" fn note_working_directory() {
+pub(super) fn note_working_directory() {
     if with_name_of(AT_FDCWD, |name| within_shadow(name).map(drop)).is_some() {
         HAS_ENTERED.store(true, Relaxed);
     }
 }
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = note_working_directory;
+at_load!(note_working_directory);
 
 #[inline(always)]
 pub(super) fn may_be_in_shadow(directory: c_int) -> bool {

@@ -24,7 +24,6 @@ mod tree;
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
-pub(crate) use self::shadow::is_own_directory;
 use crate::abi::{Errno, OrMinusOne, copy_text};
 
 export! {

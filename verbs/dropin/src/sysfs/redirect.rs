@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::attribute::Attribute;
 use super::claim::{claim, note_opened_directory, on_host, suspect};
-use super::tree::{self, Node};
+use super::tree::{self, LastLink, Node};
 use super::{rereading, shadow};
 use crate::abi::{Cancellation, Errno, Result, catch};
 
@@ -20,7 +20,7 @@ use crate::abi::{Cancellation, Errno, Result, catch};
 const UNREADABLE: &str = "/proc/thread-self/ns/mnt";
 
 /// What a call does with its path.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) enum Intent {
     /// With these flags of `open`.
     Open(c_int),
@@ -118,7 +118,7 @@ pub(super) unsafe fn canonicalize(path: *const c_char) -> Option<Result<CString>
     let path = claim(libc::AT_FDCWD, unsafe { suspect(libc::AT_FDCWD, path) }?)?;
     let _postponed = Cancellation::postpone();
     Some(on_host(|| {
-        catch(|| match tree::resolve(&path, true)? {
+        catch(|| match tree::resolve(&path, LastLink::Followed)? {
             (path, Some(_)) => c_string(path),
             (path, None) => c_string(path.canonicalize()?),
         })
@@ -142,11 +142,12 @@ impl StandIn {
     }
 
     fn find(path: &Path, intent: Intent) -> Result<Self> {
-        let follows = match intent {
-            Intent::Open(flags) => flags & O_NOFOLLOW == 0,
-            intent => intent == Intent::Examine,
+        let last_link = match intent {
+            Intent::Open(flags) if flags & O_NOFOLLOW != 0 => LastLink::Kept,
+            Intent::ExamineLink => LastLink::Kept,
+            Intent::Open(_) | Intent::Examine => LastLink::Followed,
         };
-        let (path, node) = tree::resolve(path, follows)?;
+        let (path, node) = tree::resolve(path, last_link)?;
         match (node, intent) {
             (None, _) => Self::at(path),
             (Some(Node::CharacterDevice), _) => Self::at("/dev/null"),

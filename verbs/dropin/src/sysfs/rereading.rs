@@ -5,16 +5,15 @@ use std::ffi::c_int;
 use std::fs::OpenOptions;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::attribute::Attribute;
 use super::claim::{on_host, with_name_of};
 use crate::abi::{Cancellation, Code, guard};
+use crate::bitmap::Bitmap;
 
 /// The descriptors that were a counter's when they were opened. Each is checked by its name before it is touched,
 /// so their closing need not be seen.
-static MARKED: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; _];
+static MARKED: Bitmap<{ (1 << 20) / 64 }> = Bitmap::new();
 
 /// The name of a counter's memfd.
 pub(super) fn name(device: usize, counter: usize) -> String {
@@ -27,19 +26,14 @@ fn parse(name: &[u8]) -> Option<(usize, usize)> {
     Some((device.parse().ok()?, counter.parse().ok()?))
 }
 
-#[inline(always)]
-fn bit(descriptor: c_int) -> Option<(&'static AtomicU64, u64)> {
-    Some((MARKED.get(descriptor as usize / 64)?, 1 << (descriptor as usize % 64)))
-}
-
 pub(super) fn mark(descriptor: c_int) {
-    bit(descriptor).map(|(word, bit)| word.fetch_or(bit, Relaxed));
+    MARKED.insert(descriptor as usize);
 }
 
 /// For a read at `offset`, or else at the descriptor's own position.
 #[inline(always)]
 pub(super) fn before_read(descriptor: c_int, offset: Option<libc::off_t>) {
-    if bit(descriptor).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0) {
+    if MARKED.contains(descriptor as usize) {
         renew(descriptor, offset);
     }
 }
@@ -47,7 +41,7 @@ pub(super) fn before_read(descriptor: c_int, offset: Option<libc::off_t>) {
 #[cold]
 fn renew(descriptor: c_int, offset: Option<libc::off_t>) {
     let Some((device, counter)) = with_name_of(descriptor, parse) else {
-        bit(descriptor).map(|(word, bit)| word.fetch_and(!bit, Relaxed));
+        MARKED.remove(descriptor as usize);
         return;
     };
     // SAFETY: the program is reading it.

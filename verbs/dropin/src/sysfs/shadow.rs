@@ -19,6 +19,7 @@ use xroce_datapath::sync::Mutex;
 use super::claim::{SHADOW_PREFIX, on_host};
 use super::tree::{self, Node};
 use crate::abi::{Errno, Result};
+use crate::directory::is_own_directory;
 use crate::per_process::PerProcess;
 
 /// The file in a shadow that is locked for as long as its process runs.
@@ -62,8 +63,7 @@ fn with_place(path: &Path, fill: impl Fn(&Path) -> io::Result<()>) -> Result<Pat
     }
     root.take().inspect(|old| _ = fs::remove_dir_all(old));
     let bases = [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()];
-    let made = bases.iter().map(|base| make_root(base)).find(io::Result::is_ok).and_then(io::Result::ok);
-    let made = made.ok_or_else(|| {
+    let made = bases.iter().find_map(|base| make_root(base).ok()).ok_or_else(|| {
         Errno(libc::EIO).because(format_args!(
             "cannot make a directory to stand for {path:?}; set TMPDIR to one that you can write to"
         ))
@@ -83,10 +83,6 @@ fn make(place: &Path, node: &Node) -> io::Result<()> {
         }
     };
     made.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
-}
-
-pub(crate) fn is_own_directory(path: &Path) -> bool {
-    fs::symlink_metadata(path).is_ok_and(|it| it.is_dir() && it.uid() == rustix::process::geteuid().as_raw())
 }
 
 fn make_root(base: &Path) -> io::Result<PathBuf> {

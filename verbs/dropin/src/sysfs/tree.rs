@@ -71,9 +71,16 @@ pub(super) fn children(directory: &Path) -> impl Iterator<Item = (&'static OsStr
     within.filter_map(|(path, node)| Some((path.file_name()?, node)))
 }
 
+/// What becomes of a link that a path ends in.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum LastLink {
+    Followed,
+    Kept,
+}
+
 /// Where an absolute path leads, with no link or `..` left in it, and what is there unless that is the host's.
 /// The host may have nothing under the last name.
-pub(super) fn resolve(path: &Path, follows_last_link: bool) -> Result<(PathBuf, Option<&'static Node>)> {
+pub(super) fn resolve(path: &Path, last_link: LastLink) -> Result<(PathBuf, Option<&'static Node>)> {
     // Unlike `components`, this keeps a final slash, which asks for a directory.
     let backwards = |path: &Path| -> Vec<_> {
         let names = path.as_os_str().as_bytes().rsplit(|&byte| byte == b'/');
@@ -90,7 +97,7 @@ pub(super) fn resolve(path: &Path, follows_last_link: bool) -> Result<(PathBuf, 
             _ => reached.push(name),
         }
         let target = match TREE.0.get(&reached) {
-            _ if ahead.is_empty() && !follows_last_link => break,
+            _ if ahead.is_empty() && last_link == LastLink::Kept => break,
             Some(Node::Link(target)) => target.clone(),
             Some(Node::Directory) => continue,
             Some(_) if ahead.is_empty() => break,

@@ -93,7 +93,7 @@ fn follow_break() {
             let heap_end = __curbrk.load(Relaxed);
             pages(0, heap_end).end..pages(0, HEAP_END.fetch_min(heap_end, Relaxed)).end
         };
-        Withdrawn::found_by(above).settle(false);
+        Withdrawn::found_by(above).lose();
     }
     if __curbrk.load(Relaxed) < HEAP_END.load(Relaxed) {
         lose_above_break();
@@ -162,9 +162,9 @@ unsafe extern "C" fn resize_block(block: *mut c_void, bytes: usize) -> *mut c_vo
                     Withdrawn::new(if stays() { pages(block.addr(), bytes).end..old.end } else { old });
                 let resized = next::realloc(block, bytes);
                 if resized == block {
-                    withdrawn.settle_below(block.addr() + libc::malloc_usable_size(block));
+                    withdrawn.keep_below(block.addr() + libc::malloc_usable_size(block));
                 } else {
-                    withdrawn.settle(resized.is_null() && bytes != 0);
+                    withdrawn.keep_if(resized.is_null() && bytes != 0);
                 }
                 resized
             }

@@ -11,9 +11,11 @@ use xroce_datapath::fork;
 use xroce_datapath::pages::is_mapped;
 use xroce_datapath::sync::Mutex;
 
-use super::errno::keeping_errno;
 use super::regions::{self, Withdrawn, pages};
 use super::{closing, truncation};
+use crate::abi::Errno;
+use crate::debuggers::valgrind;
+use crate::interpose::keeping_errno;
 
 const FAILED: c_long = -1;
 /// Linux 6.13. It discards the pages that it guards.
@@ -75,10 +77,15 @@ unsafe extern "C-unwind" fn syscall(
         libc::SYS_close => close(a as c_uint),
         // With a flag it leaves the process's own descriptors open.
         libc::SYS_close_range if c as c_int == 0 => closing::sweep(|| close(b as c_uint)),
-        libc::SYS_bpf => {
-            // SAFETY: as above.
-            unsafe { crate::debuggers::valgrind::call_bpf(a, b, c) }.unwrap_or_else(|| call(a, b))
-        }
+        // SAFETY: as above.
+        libc::SYS_bpf => match unsafe { valgrind::call_bpf(a, b, c) } {
+            Some(result @ 0..) => result as c_long,
+            Some(error) => {
+                Errno(-error as c_int).set();
+                FAILED
+            }
+            None => call(a, b),
+        },
         _ => watch(number, &[a, b, c, d, e, f], || call(a, b)),
     }
 }
@@ -136,7 +143,7 @@ fn unmap(address: usize, bytes: usize, call: impl FnOnce() -> c_long) -> c_long 
     let withdrawn = Withdrawn::new(pages(address, bytes));
     let result = call();
     // A mapping that fails may have removed the old one first.
-    withdrawn.settle(result == FAILED && is_mapped(pages(address, bytes)));
+    withdrawn.keep_if(result == FAILED && is_mapped(pages(address, bytes)));
     result
 }
 
@@ -162,12 +169,12 @@ fn remap(
     let (old, resized) = (pages(address, old_bytes), pages(address, new_bytes));
     let must_move = flags & (libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP) != 0;
     let may_move = must_move || flags & libc::MREMAP_MAYMOVE != 0 && resized.end > old.end;
-    let withdrawn = Withdrawn::new(if may_move { old } else { resized.end..old.end });
+    let withdrawn = Withdrawn::new(if may_move { old.clone() } else { resized.end..old.end });
     let result = if flags & libc::MREMAP_FIXED != 0 { unmap(target, new_bytes, call) } else { call() };
     match result {
-        FAILED => withdrawn.settle(true),
-        _ if result as usize == address => withdrawn.settle_below(resized.end),
-        _ => withdrawn.settle(false),
+        FAILED => withdrawn.keep_below(old.end),
+        _ if result as usize == address => withdrawn.keep_below(resized.end),
+        _ => withdrawn.lose(),
     }
     result
 }
@@ -202,7 +209,7 @@ fn program_break() -> usize {
 fn move_break(end: usize, call: impl FnOnce() -> c_long) -> c_long {
     let withdrawn = Withdrawn::new(pages(0, end).end..pages(0, program_break()).end);
     let result = call();
-    withdrawn.settle_below(pages(0, program_break()).end);
+    withdrawn.keep_below(pages(0, program_break()).end);
     result
 }
 

@@ -2,14 +2,13 @@
 //!
 //! The library is preloaded, so its functions stand in front of libc's. Each one here that can take
 //! pages away has them [withdrawn](regions::Withdrawn) from every region first. What takes them with no
-//! call of this process, or only protects them, ends in a fault that the copy survives.
+//! call of this process, or only protects them, ends in a fault that [the copy survives](crate::signals).
 //!
 //! | Module | Stands in front of |
 //! |---|---|
 //! | [`mappings`] | The system calls that change mappings, by name or through `syscall` |
 //! | [`heap`] | `free` and `realloc`, inside which glibc makes those calls unseen |
 //! | [`truncation`] | The calls that cut a file short |
-//! | [`faults`] | Whatever would displace or block the handler of SIGSEGV and SIGBUS |
 //! | [`closing`] | The calls that would close xroce's own descriptors |
 //!
 //! Every function goes on to the next of its name, and never straight to the kernel: UCX, Open MPI and
@@ -20,12 +19,8 @@
 //! userfaultfd is not used. Docker forbids it, a range takes only one and libfabric and QEMU want theirs,
 //! and each range splits a mapping, which breaks `mremap` and runs into `vm.max_map_count`.
 
-#[macro_use]
-pub(crate) mod next;
 mod anchor;
 mod closing;
-mod errno;
-mod faults;
 mod heap;
 mod mappings;
 mod regions;
@@ -37,7 +32,6 @@ use std::sync::Arc;
 
 use xroce_datapath::memory::Region;
 
-pub(crate) use self::faults::{survive_faults, unblock_faults};
 pub(crate) use self::truncation::watch as watch_truncation;
 
 /// Keeps a region under watch until it is dropped.

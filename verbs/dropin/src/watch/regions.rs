@@ -1,7 +1,8 @@
 //! The process's regions by address.
 //!
 //! An allocator may call `munmap` with its own lock held, so nothing is allocated or freed under the
-//! lock here: the tree is intrusive. So may a signal handler, so none runs under it.
+//! lock here. That rules out `rangemap` and the standard trees, and this one is intrusive. A signal handler may call
+//! `munmap` too, so none runs under the lock.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,9 +15,9 @@ use xroce_datapath::pages::populate;
 use xroce_datapath::sync::Mutex;
 
 use super::anchor::Anchor;
-use super::errno::keeping_errno;
-use super::faults::without_signals;
+use crate::interpose::keeping_errno;
 use crate::per_process::PerProcess;
+use crate::signals::without_signals;
 
 static INDEX: PerProcess<Mutex<Index>> = PerProcess::new();
 /// Spares a program that has no region everything else.
@@ -160,13 +161,15 @@ impl Withdrawn {
         Self { pages, withdrawal, kept: 0..0 }
     }
 
-    /// Ends it. If they stayed after all, keys reach them again.
-    pub fn settle(mut self, stayed: bool) {
-        self.kept = if stayed { self.pages.clone() } else { 0..0 };
+    pub fn lose(self) {}
+
+    /// Lets keys reach them again, if they have stayed after all.
+    pub fn keep_if(self, have_stayed: bool) {
+        self.keep_below(if have_stayed { usize::MAX } else { 0 });
     }
 
-    /// Ends it, for a mapping that is still there below `end`.
-    pub fn settle_below(mut self, end: usize) {
+    /// For a mapping that is still there below `end`.
+    pub fn keep_below(mut self, end: usize) {
         self.kept = 0..end;
     }
 }
@@ -181,7 +184,7 @@ impl Drop for Withdrawn {
 
 /// Loses pages for good.
 pub(super) fn lose(pages: Range<usize>) {
-    Withdrawn::new(pages).settle(false);
+    Withdrawn::new(pages).lose();
 }
 
 /// Whether a page can be read.

@@ -3,34 +3,27 @@
 use std::cell::OnceCell;
 use std::ffi::c_void;
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use xroce_datapath::pages::stack_of;
 
 use super::regions;
+use crate::thread_exit::AtThreadExit;
 
 thread_local! {
     static STACK: OnceCell<Range<usize>> = const { OnceCell::new() };
 }
 
-/// Unlike a thread-local's destructor, a key's does not run in `exit`, whose handlers still have the stack.
-static AT_THREAD_EXIT: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
-    extern "C" fn lose_stack(_: *mut c_void) {
-        regions::lose(STACK.with(|stack| stack.get().cloned()).unwrap_or_default());
-    }
-    let mut key = 0;
-    // SAFETY: the library is never unloaded, so the destructor stays valid.
-    (unsafe { libc::pthread_key_create(&mut key, Some(lose_stack)) } == 0).then_some(key)
-});
+/// The exit handlers still have the stack of the thread that calls `exit`, so this must not run then.
+static AT_END: AtThreadExit = AtThreadExit::new(lose_stack);
+
+extern "C" fn lose_stack(_: *mut c_void) {
+    regions::lose(STACK.with(|stack| stack.get().cloned()).unwrap_or_default());
+}
 
 pub(super) fn note_region(pages: &Range<usize>) {
     let stack = STACK.with(|stack| stack.get_or_init(own_stack).clone());
-    if stack.start <= pages.start
-        && pages.end <= stack.end
-        && let Some(key) = *AT_THREAD_EXIT
-    {
-        // SAFETY: the value is never read. It only has to be other than null.
-        unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
+    if stack.start <= pages.start && pages.end <= stack.end {
+        AT_END.arm_for_this_thread();
     }
 }
 

@@ -5,52 +5,26 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::anchor::Anchor;
 use super::regions::{self, Withdrawn};
+use crate::bitmap::Bitmap;
 
 /// A heap has this size and alignment.
 const HEAP_BYTES: usize = 64 << 20;
+
+/// The places where a heap may lie. Linux maps nothing beyond 48 bits unless it is asked to, and glibc does not ask.
+type Places = Bitmap<{ (1 << 48) / HEAP_BYTES / 64 }>;
 
 /// Where a region has been registered, and no block freed since.
 static UNSEEN: Places = Places::new();
 /// The first heaps that have had a region.
 static FIRST: Places = Places::new();
 
-/// A set of the places in 48 bits of addresses where a heap may lie. `free` consults it with no lock.
-struct Places([AtomicU64; (1 << 48) / HEAP_BYTES / 64]);
-
-impl Places {
-    const fn new() -> Self {
-        Self([const { AtomicU64::new(0) }; _])
-    }
-
-    #[inline(always)]
-    fn bit(&self, address: usize) -> (&AtomicU64, u64) {
-        let place = address / HEAP_BYTES;
-        (&self.0[place / 64 % self.0.len()], 1 << (place % 64))
-    }
-
-    #[inline(always)]
-    fn has(&self, address: usize) -> bool {
-        let (word, bit) = self.bit(address);
-        word.load(Relaxed) & bit != 0
-    }
-
-    fn set(&self, address: usize, is_in: bool) {
-        let (word, bit) = self.bit(address);
-        if is_in {
-            word.fetch_or(bit, Relaxed)
-        } else {
-            word.fetch_and(!bit, Relaxed)
-        };
-    }
-}
-
 pub(super) fn note_region(pages: &Range<usize>) {
-    UNSEEN.set(pages.start, true);
+    UNSEEN.insert(pages.start / HEAP_BYTES);
 }
 
 /// The words at the start of a heap.
@@ -73,6 +47,10 @@ impl ThreadHeap {
         Self(block.map_addr(|address| address & !(HEAP_BYTES - 1)).cast())
     }
 
+    fn place(self) -> usize {
+        self.0.addr() / HEAP_BYTES
+    }
+
     fn addresses(self) -> Range<usize> {
         self.0.addr()..self.0.addr() + HEAP_BYTES
     }
@@ -80,13 +58,13 @@ impl ThreadHeap {
     /// Whether the heap may need an anchor before a block of it is freed.
     #[inline(always)]
     pub fn has_new_region(self) -> bool {
-        UNSEEN.has(self.0.addr())
+        UNSEEN.contains(self.place())
     }
 
     /// Whether it does. If so, the caller must make one.
     #[cold]
     pub fn needs_anchor(self) -> bool {
-        UNSEEN.set(self.0.addr(), false);
+        UNSEEN.remove(self.place());
         let mut is_lacking = false;
         regions::visit(&self.addresses(), |entry| is_lacking |= entry.anchor.is_empty());
         // With glibc's tunable for huge pages, heaps have another size and this may be no header.
@@ -95,7 +73,11 @@ impl ThreadHeap {
         }
         // SAFETY: the page is readable, and these words never change.
         let (arena, previous_heap) = unsafe { ((*self.0).arena, (*self.0).previous_heap) };
-        FIRST.set(self.0.addr(), previous_heap == 0 && self.addresses().contains(&arena));
+        if previous_heap == 0 && self.addresses().contains(&arena) {
+            FIRST.insert(self.place());
+        } else {
+            FIRST.remove(self.place());
+        }
         previous_heap != 0
     }
 
@@ -108,14 +90,14 @@ impl ThreadHeap {
     /// Makes a call that may shrink the heap, and loses the pages that it has discarded.
     #[inline(always)]
     pub fn follow<T>(self, call: impl FnOnce() -> T) -> T {
-        if !FIRST.has(self.0.addr()) {
+        if !FIRST.contains(self.place()) {
             return call();
         }
         // SAFETY: a first heap is never unmapped.
         let end = || self.0.addr() + unsafe { &(*self.0).used_bytes }.load(Relaxed);
         let (before, result) = (end(), call());
         if end() < before {
-            Withdrawn::found_by(|| end()..before).settle(false);
+            Withdrawn::found_by(|| end()..before).lose();
         }
         result
     }

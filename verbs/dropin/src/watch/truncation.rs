@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD, off_t};
 
-use super::errno::keeping_errno;
 use super::regions;
+use crate::interpose::keeping_errno;
 
 /// Defines functions, each with the file that it means and the size that it leaves, if it sets one.
 macro_rules! cutting {

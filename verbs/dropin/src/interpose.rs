@@ -14,7 +14,7 @@ macro_rules! next {
             /// Each function's address.
             #[allow(non_upper_case_globals)]
             pub mod symbol {
-                use $crate::watch::next::Symbol;
+                use $crate::interpose::Symbol;
                 $(pub static $name: Symbol = Symbol::new(concat!(stringify!($name), "\0"));)*
             }
 
@@ -29,14 +29,10 @@ macro_rules! next {
                 }
             )*
 
-            #[used]
-            #[unsafe(link_section = ".init_array")]
-            static AT_LOAD: extern "C" fn() = {
-                extern "C" fn look_up() {
-                    $(symbol::$name.address();)*
-                }
-                look_up
-            };
+            fn look_up() {
+                $(symbol::$name.address();)*
+            }
+            at_load!(look_up);
         }
     };
 }
@@ -106,5 +102,16 @@ impl Symbol {
             find(libc::RTLD_NEXT).or_else(|| find(libc::RTLD_DEFAULT)).expect("libc has it").as_ptr();
         self.address.store(address, Ordering::Relaxed);
         address
+    }
+}
+
+/// Runs `work`, and leaves `errno` as it was, for the function behind this library's to set.
+pub(crate) fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the location is this thread's own and lives as long as the thread.
+    unsafe {
+        let (errno, before) = (libc::__errno_location(), *libc::__errno_location());
+        let result = work();
+        *errno = before;
+        result
     }
 }

@@ -188,7 +188,7 @@ pub(crate) fn unblock_faults() {
 }
 
 /// Runs `work` with no handler in between, which might call one of this library's functions again.
-pub(super) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: it is libc's function. The one exported here would leave the two faults unblocked.
     unsafe { with_signals_blocked_by(|how, new, old| next::pthread_sigmask(how, new, old), work) }
 }
