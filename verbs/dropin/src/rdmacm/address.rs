@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ptr::null_mut;
 
-use super::twin;
+use super::bridge;
 use crate::abi::{Argument, Errno, OrMinusOne, Pointee, Result, claim_memory, sys};
 
 impl Argument for Option<SocketAddr> {
@@ -175,7 +175,7 @@ export! {
         let (source, destination) = hints.addresses();
         // SAFETY: the strings and the addresses are the program's.
         let (mut source, mut destination) = unsafe {
-            if hints.is_native() && twin::is_possible() {
+            if hints.is_native() && bridge::is_possible() {
                 return Ok(kernel::rdma_getaddrinfo(node, service, &hints, result));
             }
             (Option::from_c(source)?, Option::from_c(destination)?)

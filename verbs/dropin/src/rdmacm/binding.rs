@@ -1,4 +1,4 @@
-//! Giving an id its addresses, which decide whether it is on one of xroce's devices or [on the kernel's](super::twin).
+//! Giving an id its addresses, which decide whether it is on one of xroce's devices or [on the kernel's](super::handover).
 //! Where both could serve, xroce does.
 
 use std::ffi::c_int;
@@ -9,7 +9,7 @@ use xroce::ErrorKind;
 
 use super::id::CmId;
 use super::stage::Stage;
-use super::{returning, twin};
+use super::{bridge, returning};
 use crate::abi::sys::sockaddr;
 use crate::abi::{Argument, Errno, MinusOne, OrZero, Result};
 
@@ -21,7 +21,7 @@ impl CmId {
     ///
     /// The address must be null, or as long as its family says.
     unsafe fn bind(&self, raw: *const sockaddr) -> Result<()> {
-        let is_undecided = self.stage() == Stage::Idle && twin::is_possible();
+        let is_undecided = self.stage() == Stage::Idle && bridge::is_possible();
         let bind_twin = || self.make_twin().and_then(|twin| twin.bind(raw).map(|()| self.hand_over(twin)));
         // SAFETY: as the caller promises.
         let address = match unsafe { SocketAddr::from_c(raw) } {
@@ -81,8 +81,8 @@ impl CmId {
     }
 
     fn listen(&self, backlog: c_int) -> Result<()> {
-        self.require(&[Stage::Idle, Stage::Bound], "listen")?;
-        if self.stage() == Stage::Idle && twin::is_possible() {
+        self.stage().require(&[Stage::Idle, Stage::Bound], "listen")?;
+        if self.stage() == Stage::Idle && bridge::is_possible() {
             self.bind_both((Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         self.hidden().twin.iter().try_for_each(|twin| twin.listen(backlog))?;
@@ -108,12 +108,12 @@ impl CmId {
         peer: *const sockaddr,
         timeout_ms: c_int,
     ) -> Result<()> {
-        self.require(&[Stage::Idle, Stage::Bound], "resolve an address")?;
+        self.stage().require(&[Stage::Idle, Stage::Bound], "resolve an address")?;
         // SAFETY: as the caller promises.
         let addresses =
             unsafe { Option::from_c(source).and_then(|source| Ok((source, SocketAddr::from_c(peer)?))) };
         let is_own = || addresses.is_ok_and(|(source, peer)| self.id.has_way(source, peer));
-        if twin::is_possible() && !peer.is_null() && !is_own() {
+        if bridge::is_possible() && !peer.is_null() && !is_own() {
             return self.resolve_by_twin(source, peer, timeout_ms);
         }
         let (source, peer) = addresses?;
@@ -147,6 +147,7 @@ export! {
 
     fn rdma_resolve_route(id: &CmId, _timeout_ms: c_int) -> MinusOne {
         let _stays = id.stay();
+        id.stage().require(&[Stage::Addressed], "resolve a route")?;
         id.id.resolve_route()?;
         id.complete()
     } after_system {

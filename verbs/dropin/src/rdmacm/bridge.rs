@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::fs::{OFlags, fcntl_setfl};
@@ -17,7 +17,7 @@ use xroce_datapath::sync::Mutex;
 use xroce_datapath::thread;
 
 use crate::abi::sys::{rdma_cm_event, rdma_event_channel};
-use crate::abi::{MinusOne, Result, made};
+use crate::abi::{MinusOne, Result, made, system};
 use crate::per_process::PerProcess;
 
 kernel_calls! {
@@ -25,6 +25,22 @@ kernel_calls! {
     fn rdma_create_event_channel() -> *mut rdma_event_channel;
     fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) -> ();
     fn rdma_get_cm_event(channel: *mut rdma_event_channel, event: &mut *mut rdma_cm_event) -> MinusOne;
+}
+
+/// Whether the kernel has a connection manager, and devices for it.
+///
+/// The first call has the system's librdmacm list the devices, so it must come before rsocket makes it do that:
+/// rsocket's list would have xroce's, whose GUIDs it could take for a kernel device's.
+pub(super) fn is_possible() -> bool {
+    static IS_POSSIBLE: OnceLock<bool> = OnceLock::new();
+    // SAFETY: a channel that was just made is destroyed.
+    let opens = || unsafe {
+        system_symbol!("RDMACM_1.0", rdma_create_event_channel).find::<fn()>().is_some()
+            && NonNull::new(kernel::rdma_create_event_channel())
+                .map(|channel| kernel::rdma_destroy_event_channel(channel.as_ptr()))
+                .is_some()
+    };
+    *IS_POSSIBLE.get_or_init(|| system::has_devices() && opens())
 }
 
 #[derive(Default)]

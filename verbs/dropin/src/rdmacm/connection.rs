@@ -1,6 +1,6 @@
 //! Connecting, accepting and disconnecting, with the id's queue pair kept in step.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
 use xroce::Qpn;
 use xroce::cm::{Ece, Offer, RejectReason};
@@ -51,20 +51,6 @@ impl CmId {
         let last = unsafe { self.event.get().as_ref() }.map(|event| event.event);
         let connected = matches!(last, Some(sys::RDMA_CM_EVENT_ESTABLISHED));
         if connected && !self.is_datagram() { self.complete() } else { Ok(()) }
-    }
-
-    /// The peer accepted. A program that keeps its queue pair to itself must take the next steps itself.
-    pub(super) fn handle_acceptance(&self) -> (sys::rdma_cm_event_type, c_int) {
-        if self.qp.get().is_null() {
-            return (sys::RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
-        }
-        match self.start_queue_pair(None).and_then(|()| Ok(self.id.establish()?)) {
-            Ok(()) => (sys::RDMA_CM_EVENT_ESTABLISHED, 0),
-            Err(error) => {
-                let _ = (self.flush_queue_pair(), self.id.reject(&[]));
-                (sys::RDMA_CM_EVENT_CONNECT_ERROR, -error.0)
-            }
-        }
     }
 }
 

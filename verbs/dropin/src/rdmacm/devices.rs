@@ -1,7 +1,8 @@
 //! The contexts that ids use. There is one for each device, with a default protection domain, and
-//! both last as long as the process. An interface that is deleted and returns gets new ones.
+//! both last as long as the process, since no call tells when a program has done with them. An interface
+//! that is deleted and returns gets new ones.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -10,8 +11,8 @@ use std::time::{Duration, Instant};
 use xroce::Device;
 use xroce_datapath::sync::Mutex;
 
-use super::twin;
-use crate::abi::{Errno, Pointee, Result, list, made, sys, system};
+use super::bridge;
+use crate::abi::{Pointee, Result, list, made, sys, system};
 use crate::ibverbs::context::{Context, Opener};
 use crate::ibverbs::device::Listing;
 use crate::ibverbs::domain::ibv_alloc_pd;
@@ -25,69 +26,84 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) struct Opened {
     pub context: Arc<Context>,
     pub pd: *mut sys::ibv_pd,
-    /// Its place among the listings.
-    index: usize,
 }
 
 // SAFETY: the domain is never destroyed, and may be used from any thread.
 unsafe impl Send for Opened {}
 
+/// Each map's key is a place among the listings.
 #[derive(Default)]
-struct Attempts {
-    opened: Vec<Opened>,
-    /// When each listing last failed although its interface was there.
-    failed_at: HashMap<usize, Instant>,
+struct Devices {
+    live: BTreeMap<usize, Opened>,
+    /// An event from before a device's removal may still be waiting, and its id needs a context.
+    removed: Vec<Opened>,
+    /// When each last failed to open although its interface was there.
+    failed_at: BTreeMap<usize, Instant>,
 }
 
-static ATTEMPTS: PerProcess<Mutex<Attempts>> = PerProcess::new();
+static DEVICES: PerProcess<Mutex<Devices>> = PerProcess::new();
 
-impl Attempts {
-    fn live(&self) -> Vec<Opened> {
-        let mut live =
-            Vec::from_iter(self.opened.iter().filter(|it| !it.context.device.is_removed()).cloned());
-        live.sort_by_key(|it| it.index);
-        live
+fn interface_exists(listing: &Listing) -> bool {
+    Device::inspect(&process::interfaces()[listing.index]).is_ok()
+}
+
+impl Devices {
+    fn set_removed_aside(&mut self) {
+        self.live.retain(|_, opened| {
+            let is_removed = opened.context.device.is_removed();
+            self.removed.extend(is_removed.then(|| opened.clone()));
+            !is_removed
+        });
     }
 
-    /// Opens what is missing: all of it, or only what stands a chance. Returns the first failure.
-    fn open_missing(&mut self, is_insistent: bool) -> Option<Errno> {
-        let (live, mut failure) = (self.live(), None);
-        for listing in Listing::all().iter().filter(|listing| live.iter().all(|it| it.index != listing.index))
-        {
-            let exists = || Device::inspect(&process::interfaces()[listing.index]).is_ok();
+    fn open(&mut self, listing: &Listing) -> Result<()> {
+        let opened = open(listing).inspect_err(|_| {
+            self.failed_at.extend(interface_exists(listing).then(|| (listing.index, Instant::now())));
+        })?;
+        self.live.insert(listing.index, opened);
+        Ok(())
+    }
+
+    /// Opens those that are missing and stand a chance.
+    fn open_returned(&mut self) {
+        for listing in Listing::all() {
             let is_due = self.failed_at.get(&listing.index).is_none_or(|at| at.elapsed() > RETRY_INTERVAL);
-            match (is_insistent || is_due && exists()).then(|| open(listing)) {
-                Some(Ok(new)) => self.opened.push(new),
-                Some(Err(error)) => {
-                    self.failed_at.extend(exists().then(|| (listing.index, Instant::now())));
-                    failure.get_or_insert(error);
-                }
-                None => {}
+            if !self.live.contains_key(&listing.index) && is_due && interface_exists(listing) {
+                // The failure has had its line.
+                let _ = self.open(listing);
             }
         }
-        failure
     }
 }
 
 /// Every device that can be opened. One that cannot has been reported, and does not stop the others, nor
 /// the kernel's.
 pub(super) fn all() -> Result<Vec<Opened>> {
-    let attempts = &mut *ATTEMPTS.get().lock();
-    let failure = attempts.open_missing(attempts.live().is_empty());
-    Some(attempts.live())
-        .filter(|live| !live.is_empty() || twin::is_possible())
-        .ok_or_else(|| failure.unwrap_or_else(process::no_interfaces))
+    let devices = &mut *DEVICES.get().lock();
+    devices.set_removed_aside();
+    if devices.live.is_empty() {
+        let failures: Vec<_> =
+            Listing::all().iter().filter_map(|listing| devices.open(listing).err()).collect();
+        if devices.live.is_empty() && !bridge::is_possible() {
+            return Err(failures.first().copied().unwrap_or_else(process::no_interfaces));
+        }
+    } else {
+        devices.open_returned();
+    }
+    Ok(devices.live.values().cloned().collect())
 }
 
 /// The same, with no word of an interface that is not there.
 pub(super) fn present() -> Vec<Opened> {
-    let attempts = &mut *ATTEMPTS.get().lock();
-    attempts.open_missing(false);
-    attempts.live()
+    let devices = &mut *DEVICES.get().lock();
+    devices.set_removed_aside();
+    devices.open_returned();
+    devices.live.values().cloned().collect()
 }
 
 pub(super) fn find(device: &Device) -> Option<Opened> {
-    ATTEMPTS.get().lock().opened.iter().find(|opened| opened.context.device == *device).cloned()
+    let devices = DEVICES.get().lock();
+    devices.live.values().chain(&devices.removed).find(|opened| opened.context.device == *device).cloned()
 }
 
 fn open(listing: &Listing) -> Result<Opened> {
@@ -95,7 +111,7 @@ fn open(listing: &Listing) -> Result<Opened> {
     // SAFETY: the context has just been opened.
     let pd = made(unsafe { ibv_alloc_pd(context.as_c()) })?;
     crate::check::note_destruction(pd);
-    Ok(Opened { context, pd, index: listing.index })
+    Ok(Opened { context, pd })
 }
 
 kernel_calls! {
@@ -111,7 +127,7 @@ export! {
         let joined = all().and_then(|opened| {
             // SAFETY: the call takes null for its count, and gives a list or null.
             unsafe {
-                let theirs = if twin::is_possible() { kernel::rdma_get_devices(null_mut()) } else { null_mut() };
+                let theirs = if bridge::is_possible() { kernel::rdma_get_devices(null_mut()) } else { null_mut() };
                 list::join(opened.iter().map(|opened| opened.context.as_c()).collect(), theirs)
             }
         });

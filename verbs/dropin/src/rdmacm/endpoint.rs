@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use super::binding::{rdma_bind_addr, rdma_resolve_addr, rdma_resolve_route};
-use super::event::CmEvent;
+use super::delivery;
 use super::id::{CmId, Whole};
 use super::queue_pair::{rdma_create_qp, rdma_destroy_qp, rdma_destroy_srq};
 use super::registry::Hold;
@@ -89,7 +89,7 @@ export_blocking! {
     fn rdma_get_request(listener: Hold, result: &mut *mut sys::rdma_cm_id) {
         let listener = listener.id();
         let channel = listener.own_channel().ok_or(Errno::INVALID)?;
-        let Some(event) = CmEvent::take(&channel)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
+        let Some(event) = delivery::take(&channel)? else { return Ok(Attempt::WaitOn(channel.c.fd)) };
         if event.c.event != sys::RDMA_CM_EVENT_CONNECT_REQUEST {
             return Err(Errno(libc::ENODEV));
         }

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::net::IpAddr;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use xroce::cm::{self, PortSpace};
@@ -14,11 +15,10 @@ use xroce_datapath::sync::{Mutex, MutexGuard};
 use super::channel::EventChannel;
 use super::stage::Stage;
 use super::twin::{self, Twin};
-use super::{address, devices, registry};
-use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, claim_memory, sys};
-
-/// What an id may need once it exists: its part of each table, its port and its events.
-const LATER_BYTES: usize = 2048;
+use super::{address, devices, event, registry};
+use crate::abi::{Argument, Errno, Pointee, Result, sys};
+use crate::ibverbs::query::PARTITION_KEY;
+use crate::interpose::keeping_errno;
 
 /// The fields of `rdma_cm_id`, which the program may read and write between calls, and then our own.
 #[repr(C)]
@@ -95,7 +95,7 @@ pub(super) struct Hidden {
     pub template: Option<(*mut sys::ibv_pd, sys::ibv_qp_init_attr)>,
     pub twin: Option<Twin>,
     /// None for an id that a peer's request made, whose connection has claimed for it.
-    _memory: Claim,
+    pub memory: Claim,
 }
 
 /// A multicast group that the id has joined.
@@ -143,6 +143,26 @@ impl Argument for Whole<'_> {
     }
 }
 
+/// Where an id's events go.
+pub(super) enum IdChannel<'a> {
+    Programs(&'a EventChannel),
+    /// The id is synchronous.
+    Own(Arc<EventChannel>),
+}
+
+impl<'a> IdChannel<'a> {
+    pub fn new(given: Option<&'a EventChannel>) -> Result<Self> {
+        given.map_or_else(|| EventChannel::new().map(Self::Own), |given| Ok(Self::Programs(given)))
+    }
+
+    pub fn get(&self) -> &EventChannel {
+        match self {
+            Self::Programs(channel) => channel,
+            Self::Own(channel) => channel,
+        }
+    }
+}
+
 impl registry::Hold {
     pub(super) fn id(&self) -> &CmId {
         // SAFETY: only a `CmId` is registered, and it is not freed while there is a hold on it.
@@ -152,13 +172,13 @@ impl registry::Hold {
 
 impl CmId {
     /// Gives `id` to C, until `rdma_destroy_id`. With no channel it is synchronous.
-    fn publish<'a>(
+    pub(super) fn publish<'a>(
         id: cm::Id,
         ps: sys::rdma_port_space,
         channel: Option<&EventChannel>,
         context: *mut c_void,
     ) -> Result<&'a Self> {
-        let own_channel = channel.is_none().then(EventChannel::new).transpose()?;
+        let channel = IdChannel::new(channel)?;
         let published = Box::leak(Box::new(Self {
             verbs: Cell::default(),
             channel: Cell::default(),
@@ -183,48 +203,19 @@ impl CmId {
             hidden: Mutex::default(),
             fork_generation: fork::generation(),
         }));
-        let is_request = published.id.peer_address().is_some();
-        published.enter(if is_request { Stage::Connecting } else { Stage::Idle });
+        if published.id.peer_address().is_some() {
+            published.enter(Stage::Connecting);
+            published.hidden().unaccepted = Some(channel.get().events.clone());
+        }
         published.refresh();
         registry::register(published.id.key(), published.as_c());
-        published.report_to(channel, own_channel, is_request);
+        published.report_to(channel);
         Ok(published)
     }
 
     /// Publishes the id of a request that reached this listener.
     pub(super) fn offspring<'a>(&self, id: cm::Id) -> Result<&'a Self> {
         Self::publish(id, self.ps, (!self.is_synchronous()).then(|| self.event_channel()), self.context.get())
-    }
-
-    pub(super) fn create<'a>(
-        channel: Option<&EventChannel>,
-        context: *mut c_void,
-        ps: sys::rdma_port_space,
-    ) -> Result<&'a Self> {
-        let space = match ps {
-            sys::RDMA_PS_TCP => PortSpace::Tcp,
-            sys::RDMA_PS_UDP => PortSpace::Udp,
-            sys::RDMA_PS_IB | sys::RDMA_PS_IPOIB if twin::is_possible() => {
-                let published = Self::publish(Self::stand_in(), ps, channel, context)?;
-                // SAFETY: the program never saw this id.
-                let destroy = || unsafe { Self::destroy(published.as_c()) };
-                published.hand_over(published.make_twin().inspect_err(|_| _ = destroy())?);
-                return Ok(published);
-            }
-            // rsocket tries it, to learn whether there is `AF_IB`.
-            sys::RDMA_PS_IB => return Err(Errno::UNSUPPORTED),
-            _ => {
-                return Err(if ps == sys::RDMA_PS_IPOIB { Errno::UNSUPPORTED } else { Errno::INVALID }
-                    .because(format_args!(
-                        "port space {ps:#x} is not supported; use RDMA_PS_TCP or RDMA_PS_UDP"
-                    )));
-            }
-        };
-        let devices = devices::all()?.iter().map(|opened| opened.context.device.clone()).collect();
-        let memory = claim_memory(LATER_BYTES)?;
-        let published = Self::publish(cm::Id::new(devices, space), ps, channel, context)?;
-        published.hidden()._memory = memory;
-        Ok(published)
     }
 
     /// What an id has for its key if it is the kernel's from the start.
@@ -251,24 +242,30 @@ impl CmId {
         Ok(())
     }
 
-    fn report_to(
-        &self,
-        channel: Option<&EventChannel>,
-        own_channel: Option<Arc<EventChannel>>,
-        is_held: bool,
-    ) {
-        let mut hidden = self.hidden();
-        if let Some(channel) = channel.or(own_channel.as_deref()) {
-            self.channel.set(channel.as_c());
-            if is_held || hidden.unaccepted.is_some() {
+    pub(super) fn report_to(&self, channel: IdChannel) {
+        let (mut hidden, events) = (self.hidden(), &channel.get().events);
+        self.channel.set(channel.get().as_c());
+        match &mut hidden.unaccepted {
+            Some(later) => {
                 self.id.leave_backlog();
-                hidden.unaccepted = Some(channel.events.clone());
-            } else {
-                self.id.report_to(&channel.events);
+                *later = events.clone();
             }
+            None => self.id.report_to(events),
         }
-        self.private.is_synchronous.set(own_channel.is_some().into());
-        hidden.own_channel = own_channel;
+        hidden.own_channel = match channel {
+            IdChannel::Programs(_) => None,
+            IdChannel::Own(channel) => Some(channel),
+        };
+        self.private.is_synchronous.set(hidden.own_channel.is_some().into());
+    }
+
+    pub(super) fn own_channel(&self) -> Option<Arc<EventChannel>> {
+        self.hidden().own_channel.clone()
+    }
+
+    pub(super) fn acknowledge_own_event(&self) {
+        // SAFETY: an event that the id holds is the library's to acknowledge.
+        let _ = unsafe { event::acknowledge(self.event.replace(null_mut())) };
     }
 
     pub(super) fn event_channel(&self) -> &EventChannel {
@@ -290,6 +287,14 @@ impl CmId {
         self.hidden.lock()
     }
 
+    pub(super) fn stage(&self) -> Stage {
+        self.hidden().stage
+    }
+
+    pub(super) fn enter(&self, stage: Stage) {
+        self.hidden().stage = stage;
+    }
+
     fn is_inherited(&self) -> bool {
         self.fork_generation != fork::generation()
     }
@@ -300,6 +305,34 @@ impl CmId {
 
     pub(super) fn is_datagram(&self) -> bool {
         self.qp_type == sys::IBV_QPT_UD
+    }
+
+    pub(super) fn is_kernels(&self) -> bool {
+        !self.kernels.get().is_null()
+    }
+
+    /// Makes a call on the twin of an id that is the kernel's, and shows its effects here.
+    pub(super) fn lend<R>(&self, call: impl FnOnce(*mut sys::rdma_cm_id) -> R) -> R {
+        let stays = self.stay();
+        // SAFETY: the id keeps its twin alive.
+        let outcome = unsafe { twin::lend(self.as_c(), self.kernels.get(), call) };
+        keeping_errno(|| {
+            self.copy_addresses();
+            drop(stays);
+        });
+        outcome
+    }
+
+    /// Shows the twin's device, addresses and route.
+    pub(super) fn copy_addresses(&self) {
+        let _in_turn = self.hidden();
+        // SAFETY: the twin is alive.
+        let Some(twin) = (unsafe { self.kernels.get().as_ref() }) else { return };
+        if self.verbs.replace(twin.verbs) != twin.verbs || self.pd.get().is_null() {
+            self.pd.set(twin.pd);
+        }
+        self.route.set(twin.route);
+        self.port_num.set(twin.port_num);
     }
 
     /// Brings the device, addresses and route that the program sees up to date.
@@ -318,7 +351,7 @@ impl CmId {
             }
             self.port_num.set(1);
             let [sgid, dgid] = [local, peer].map(|it| it.map(|it| address::gid(it.ip())).unwrap_or_default());
-            route.addr.addr.ibaddr = sys::rdma_ib_addr { sgid, dgid, pkey: 0xffff };
+            route.addr.addr.ibaddr = sys::rdma_ib_addr { sgid, dgid, pkey: PARTITION_KEY };
             if let Some(way) = self.id.route().filter(|_| self.stage() >= Stage::Routed) {
                 self.path_record.set(path_record(sgid, dgid, way));
                 (route.path_rec, route.num_paths) = (self.path_record.as_ptr(), 1);
@@ -338,7 +371,7 @@ fn path_record(sgid: sys::ibv_gid, dgid: sys::ibv_gid, route: cm::Route) -> sys:
         traffic_class: route.traffic_class,
         reversible: 1,
         numb_path: 1,
-        pkey: 0xffff,
+        pkey: PARTITION_KEY,
         sl: route.service_level,
         mtu_selector: EXACTLY,
         mtu: route.mtu as u8,
@@ -346,38 +379,5 @@ fn path_record(sgid: sys::ibv_gid, dgid: sys::ibv_gid, route: cm::Route) -> sys:
         packet_life_time_selector: EXACTLY,
         packet_life_time: route.ack_timeout.saturating_sub(1),
         ..Default::default()
-    }
-}
-
-export! {
-    "RDMACM_1.0":
-
-    fn rdma_create_id(
-        channel: Option<&EventChannel>,
-        result: &mut *mut sys::rdma_cm_id,
-        context: *mut c_void,
-        ps: u32,
-    ) -> MinusOne {
-        *result = CmId::create(channel, context, ps)?.as_c();
-        Ok(())
-    }
-
-    fn rdma_destroy_id(id: *mut sys::rdma_cm_id) -> MinusOne {
-        // SAFETY: the program gives the id up.
-        unsafe { CmId::destroy(id) }
-    }
-
-    fn rdma_migrate_id(id: Whole, channel: Option<&EventChannel>) -> MinusOne {
-        let id = id.0;
-        if channel.is_none() && id.is_synchronous() {
-            return Err(Errno::INVALID);
-        }
-        let own_channel = channel.is_none().then(EventChannel::new).transpose()?;
-        id.acknowledge_own_event();
-        if let (Some(twin), Some(channel)) = (&mut id.hidden().twin, channel.or(own_channel.as_deref())) {
-            twin.migrate(channel)?;
-        }
-        registry::when_acknowledged(id.id.key(), || id.report_to(channel, own_channel, false));
-        Ok(())
     }
 }

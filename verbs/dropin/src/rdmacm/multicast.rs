@@ -4,14 +4,11 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::net::{IpAddr, SocketAddr};
 
-use xroce::Qpn;
-use xroce::cm::DATAGRAM_QKEY;
-
 use super::address;
 use super::id::{CmId, Group};
 use super::stage::Stage;
-use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, claim_memory, outcome_of, sys};
-use crate::ibverbs::queue_pair::{ibv_attach_mcast, ibv_detach_mcast};
+use crate::abi::{Argument, Errno, MinusOne, Pointee, Result, claim_memory, sys};
+use crate::ibverbs::queue_pair::ibv_detach_mcast;
 
 impl Pointee for sys::rdma_cm_join_mc_attr_ex {
     type C = Self;
@@ -19,7 +16,7 @@ impl Pointee for sys::rdma_cm_join_mc_attr_ex {
 
 impl CmId {
     fn join(&self, group: SocketAddr, send_only: bool, context: *mut c_void) -> Result<()> {
-        self.require(&[Stage::Bound, Stage::Addressed], "join a group")?;
+        self.stage().require(&[Stage::Bound, Stage::Addressed], "join a group")?;
         drop(claim_memory(0)?);
         let address = group.ip().to_canonical();
         // Held across the join, so that whoever takes the event finds the group.
@@ -28,27 +25,6 @@ impl CmId {
         hidden.groups.push(Group { address, context, send_only, is_announced: false, attached: false });
         drop(hidden);
         self.complete()
-    }
-
-    /// Attaches the id's queue pair and describes the group. Returns false if it has been left already.
-    pub(super) fn handle_join(&self, address: IpAddr, event: &mut sys::rdma_cm_event) -> Result<bool> {
-        let ah_attr = self.address_attributes(address)?;
-        let mut hidden = self.hidden();
-        let Some(group) =
-            hidden.groups.iter_mut().find(|group| group.address == address && !group.is_announced)
-        else {
-            return Ok(false);
-        };
-        group.is_announced = true;
-        let (private_data, qp_num) = (group.context.cast_const(), Qpn::MULTICAST.get());
-        event.param.ud =
-            sys::rdma_ud_param { private_data, private_data_len: 0, ah_attr, qp_num, qkey: DATAGRAM_QKEY };
-        if !group.send_only && !self.qp.get().is_null() {
-            // SAFETY: a queue pair on the id is alive.
-            outcome_of(unsafe { ibv_attach_mcast(self.qp.get().cast(), &mut address::gid(address), 0) })?;
-            group.attached = true;
-        }
-        Ok(true)
     }
 
     /// Undoes the latest join of a group.

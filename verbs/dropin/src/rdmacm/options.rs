@@ -22,15 +22,15 @@ export! {
                 id.id.configure(|it| it.ack_timeout = Some(code.min(31)));
             }
             (sys::RDMA_OPTION_ID_REUSEADDR, [0, 0, 0, 0]) => {
-                id.require(&[Idle], "clear REUSEADDR")?;
+                id.stage().require(&[Idle], "clear REUSEADDR")?;
                 id.id.configure(|it| it.reuse_address = false);
             }
             (sys::RDMA_OPTION_ID_REUSEADDR, [_, _, _, _]) => {
-                id.require(&[Idle, Bound, Addressed, Routed, Connecting], "set REUSEADDR")?;
+                id.stage().require(&[Idle, Bound, Addressed, Routed, Connecting], "set REUSEADDR")?;
                 id.id.configure(|it| it.reuse_address = true);
             }
             (sys::RDMA_OPTION_ID_AFONLY, int @ [_, _, _, _]) => {
-                id.require(&[Idle, Bound], "change AFONLY")?;
+                id.stage().require(&[Idle, Bound], "change AFONLY")?;
                 id.hidden().has_chosen_families = true;
                 id.id.configure(|it| it.ipv6_only = int != [0; 4]);
             }

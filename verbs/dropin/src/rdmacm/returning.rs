@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use xroce::cm::Key;
-use xroce_datapath::sync::Mutex;
+use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::{devices, registry};
 use crate::per_process::PerProcess;
@@ -17,11 +17,15 @@ const INTERVAL: Duration = Duration::from_millis(200);
 static LISTENERS: PerProcess<Mutex<Vec<Key>>> = PerProcess::new();
 static HAS_THREAD: PerProcess<AtomicBool> = PerProcess::new();
 
-pub(super) fn note_listener(key: Key) {
+/// Forgets those that have been destroyed.
+fn listeners() -> MutexGuard<'static, Vec<Key>> {
     let mut keys = LISTENERS.get().lock();
-    keys.retain(|&known| registry::hold(known).is_some());
-    keys.push(key);
-    drop(keys);
+    keys.retain(|&key| registry::hold(key).is_some());
+    keys
+}
+
+pub(super) fn note_listener(key: Key) {
+    listeners().push(key);
     if devices::present().len() < process::interfaces().len() {
         follow_devices();
     }
@@ -32,10 +36,9 @@ pub(super) fn note_listener(key: Key) {
 pub(super) fn follow_devices() {
     let follow = || loop {
         std::thread::sleep(INTERVAL);
-        let keys = LISTENERS.get().lock().clone();
-        for (hold, present) in
-            keys.into_iter().filter_map(registry::hold).map(|hold| (hold, devices::present()))
-        {
+        let keys = listeners().clone();
+        let present = if keys.is_empty() { Vec::new() } else { devices::present() };
+        for hold in keys.into_iter().filter_map(registry::hold) {
             // Another process may have the port there, for now.
             present.iter().for_each(|opened| _ = hold.id().id.add_device(&opened.context.device));
         }

@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use super::twin;
+use super::bridge;
 use crate::abi::{Errno, OrMinusOne, WideMinusOne};
 
 fn absent() -> Errno {
@@ -15,7 +15,8 @@ export! {
     "RDMACM_1.0":
 
     fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> OrMinusOne {
-        twin::is_possible();
+        // Only so that it is asked before rsocket lists the devices.
+        bridge::is_possible();
         // SAFETY: that is the function's type, and it takes any numbers.
         let create = unsafe { system_symbol!("RDMACM_1.0", rsocket).find::<extern "C" fn(c_int, c_int, c_int) -> c_int>() };
         Ok(create.ok_or_else(absent)?(domain, kind, protocol))

@@ -1,6 +1,8 @@
 //! How far an id has come, as Linux counts it, which decides the calls that it takes.
+//!
+//! The state of the `cm::Id` cannot serve. That moves as a call is made, and keeps its peer and route when the peer's
+//! address turns out not to answer. This follows the events that the program has taken, and goes back on that failure.
 
-use super::id::CmId;
 use crate::abi::{Errno, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,25 +18,17 @@ pub(super) enum Stage {
     Connecting,
 }
 
-impl CmId {
-    pub(super) fn stage(&self) -> Stage {
-        self.hidden().stage
-    }
-
-    pub(super) fn enter(&self, stage: Stage) {
-        self.hidden().stage = stage;
-    }
-
+impl Stage {
     /// Refuses to do `what` in any but these stages.
-    pub(super) fn require(&self, stages: &[Stage], what: &str) -> Result<()> {
-        let is = match self.stage() {
-            stage if stages.contains(&stage) => return Ok(()),
-            Stage::Idle => "has no address",
-            Stage::Bound => "is bound",
-            Stage::Listening => "listens",
-            Stage::Addressed => "has resolved its address",
-            Stage::Routed => "has resolved its route",
-            Stage::Connecting => "has begun to connect",
+    pub fn require(self, stages: &[Self], what: &str) -> Result<()> {
+        let is = match self {
+            _ if stages.contains(&self) => return Ok(()),
+            Self::Idle => "has no address",
+            Self::Bound => "is bound",
+            Self::Listening => "listens",
+            Self::Addressed => "has resolved its address",
+            Self::Routed => "has resolved its route",
+            Self::Connecting => "has begun to connect",
         };
         Err(Errno::INVALID.because(format_args!(
             "an id that {is} cannot {what}; change the order of the calls, or use a new id"
