@@ -7,7 +7,8 @@ use xroce_lab::{GUEST_LIMIT, Guest, LIMIT, Process, Wire, exclusive, require, ve
 
 use crate::support::{XROCE, compile};
 
-const SUBJECTS: [&str; 5] = ["verbs", "traffic", "events", "addresses", "connections"];
+const SUBJECTS: [&str; 8] =
+    ["verbs", "traffic", "events", "addresses", "channels", "queue_pairs", "connections", "datagrams"];
 const EXPECTED: &str = include_str!("answers.txt");
 const DIFFERENCES: &str = include_str!("../../../../docs/differences.md");
 /// An interface with no RDMA device.

@@ -40,6 +40,15 @@ static inline struct sockaddr *parse_address(struct sockaddr_in6 *room, const ch
 	return (struct sockaddr *)room;
 }
 
+/* An address on the device's network that no host has. */
+static inline struct sockaddr absent_host(void)
+{
+	struct sockaddr_in address = *(struct sockaddr_in *)at(own_address, 1);
+
+	address.sin_addr.s_addr = htonl((ntohl(address.sin_addr.s_addr) & ~255) | 253);
+	return *(struct sockaddr *)memcpy(&(struct sockaddr){ 0 }, &address, sizeof(address));
+}
+
 static inline void say_host(const char *label, int family, const void *host)
 {
 	char text[INET6_ADDRSTRLEN];
@@ -258,4 +267,57 @@ static inline void post_receive(struct rdma_cm_id *id)
 	struct ibv_sge piece = { (uintptr_t)room, sizeof(room), region->lkey };
 	struct ibv_recv_wr receive = { .sg_list = &piece, .num_sge = 1 }, *bad;
 	NEED(!ibv_post_recv(id->qp, &receive, &bad));
+}
+
+#define DEPTHS(responder, initiator) OFFER(.responder_resources = responder, .initiator_depth = initiator)
+#define DATA(length) OFFER(.private_data = greeting, .private_data_len = length)
+
+static const char greeting[256] = "hello";
+
+static inline void connect_both(void)
+{
+	prepare(RDMA_PS_TCP);
+	request(NULL);
+	establish(NULL);
+}
+
+static inline void say_data(void)
+{
+	SAY("data=%d:%s", last.param.conn.private_data_len, last.param.conn.private_data_len ? (char *)last_data : "");
+}
+
+/* Without the rights to flush, which only some devices have. */
+enum { COMMON_RIGHTS = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC };
+
+static inline void say_rights(struct ibv_qp *qp)
+{
+	struct ibv_qp_attr now = attributes_of(qp);
+
+	SAY("rights=%#x depths=%d,%d", now.qp_access_flags & COMMON_RIGHTS, now.max_dest_rd_atomic, now.max_rd_atomic);
+}
+
+static inline struct ibv_qp *own_qp(struct rdma_cm_id *id)
+{
+	struct ibv_qp_init_attr shape = shape_of(IBV_QPT_RC);
+	struct ibv_qp *qp;
+
+	NEED(shape.send_cq = shape.recv_cq = ibv_create_cq(id->verbs, 8, NULL, NULL, 0));
+	NEED(qp = ibv_create_qp(id->pd, &shape));
+	return qp;
+}
+
+/* As `prepare` and `request`, but the client only names its queue pair. */
+static inline void request_by_number(struct ibv_ece *options)
+{
+	listen_on(own_address, RDMA_PS_TCP, 8);
+	client = routed(new_id(), own_address, port_of(listener));
+	if (options)
+		SAY_ERRNO(rdma_set_local_ece(client, options));
+	request(OFFER(.qp_num = own_qp(client)->qp_num, .responder_resources = 1, .initiator_depth = 1));
+}
+
+static inline void respond_by_number(void)
+{
+	NEED(!rdma_accept(server, OFFER(.qp_num = own_qp(server)->qp_num, .responder_resources = 1)));
+	AWAIT(active, CONNECT_RESPONSE);
 }
