@@ -3,14 +3,11 @@
 use std::fs;
 
 use serde_json::Value;
-use xroce_lab::{
-    INTERFACE, LIMIT, Namespace, Output, Process, Wire, eventually, exclusive, require, veth_pair,
-};
+use xroce_lab::{INTERFACE, LIMIT, Namespace, Process, Wire, eventually, exclusive, require, veth_pair};
 
-use crate::sharing::{IN_GROUP, Installation, OUTSIDER, serve};
-use crate::support::{MEETING_PORT, assert_explains, finish, xroce_run};
+use crate::support::{MEETING_PORT, assert_explains, finish, json, xroce_run};
+use crate::users::{IN_GROUP, Installation, OUTSIDER, ROOT, as_user, serve};
 
-const ROOT: &str = "--reuid 0";
 const OWNER: &str = IN_GROUP;
 /// The container's user 1 is this one of the host's, and so on.
 const SUBORDINATE_UIDS: u32 = 700_001;
@@ -23,8 +20,8 @@ const PINGPONG: &str = "ibv_rc_pingpong -g 0 -e -n 20";
 fn contain(xroce: &Installation, namespace: &Namespace, interface: &str, uid: u32) -> (Process, u32) {
     let script = r#"until grep -q . /proc/self/gid_map; do sleep 0.02; done
         exec unshare --pid --fork --mount-proc setpriv --reuid "$0" --pdeathsig KILL "$@""#;
-    let mut command = namespace.command("setpriv");
-    command.args(OWNER.split(' ')).args(["unshare", "--user", "sh", "-c", script, &uid.to_string()]);
+    let mut command = as_user(namespace, OWNER);
+    command.args(["unshare", "--user", "sh", "-c", script, &uid.to_string()]);
     command.arg(xroce.path().join("xroce")).args(["run", "-d", interface, "--"]).args(PINGPONG.split(' '));
     let mut container = Process::spawn(command.env("TMPDIR", xroce.path()));
     let file = |name: &str| format!("/proc/{}/{name}", container.id());
@@ -35,11 +32,6 @@ fn contain(xroce: &Installation, namespace: &Namespace, interface: &str, uid: u3
     let children = file(&format!("task/{}/children", container.id()));
     container.wait_for_listener(MEETING_PORT, LIMIT);
     (container, fs::read_to_string(children).unwrap().trim().parse().unwrap())
-}
-
-#[track_caller]
-fn json(output: Output) -> Value {
-    serde_json::from_str(&output.succeeded().stdout).unwrap()
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::ffi::OsString;
 
-use xroce_lab::{Host, INTERFACE, LIMIT, Process, Wire, require, veth_pair};
+use xroce_lab::{Host, INTERFACE, LIMIT, Wire, require, veth_pair};
 
-use crate::support::{MEETING_PORT, XROCE, compile, compile_as, finish, xroce_run};
+use crate::support::{XROCE, compile, compile_as, finish, start_tcp_server, xroce_run};
 
 /// Has two processes move data, on each kind of link. Neither may say anything but that it is done, and that once.
 fn assert_silent(command: &[OsString]) {
@@ -20,8 +20,7 @@ fn assert_silent(command: &[OsString]) {
             run.args(["run", "-d", interface, "--backend", backend, "--"]).args(command).arg("correct");
             run
         };
-        let mut server = Process::spawn(&mut run(server));
-        server.wait_for_listener(MEETING_PORT, LIMIT);
+        let server = start_tcp_server(&mut run(server));
         for output in [finish(run(near).arg(address)), server.wait(LIMIT)] {
             let output = output.succeeded();
             assert_eq!((&*output.stdout, &*output.stderr), ("begun, and done\n", ""), "{output}");

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use xroce_lab::{Host, LIMIT, Namespace, Process, Wire, eventually, exclusive, require, veth_pair};
 
-use crate::support::{MEETING_PORT, XROCE, compile, finish, xroce_run};
+use crate::support::{XROCE, bystander, compile, finish, start_tcp_server, xroce_run};
 
 const ENDINGS: [&str; 6] = ["exit", "_exit", "exec", "crash", "interrupt", "kill"];
 
@@ -27,9 +27,7 @@ fn without_closer(host: &Host) -> Command {
 }
 
 fn start_server(mut server: Command, case: &str) -> Process {
-    let mut server = Process::spawn(server.arg(case));
-    server.wait_for_listener(MEETING_PORT, LIMIT);
-    server
+    start_tcp_server(server.arg(case))
 }
 
 /// Runs a case whose client ends in this way, and whose server at `address` must succeed.
@@ -39,14 +37,6 @@ pub fn outlive(server: Command, address: impl ToString, client: &mut Command, ca
     let client = finish(client.env("ENDING", ending).args([case, &address.to_string()]));
     assert_ne!(client.status.code(), Some(1), "{client}");
     server.succeed(LIMIT);
-}
-
-/// A process that has the interface open, and does nothing.
-fn bystander(host: &Host) -> Process {
-    let mut command = xroce_run(host, "stdbuf");
-    let mut process = Process::spawn(command.args(["-oL", "ibv_asyncwatch"]));
-    process.wait_for_line("async event FD", LIMIT);
-    process
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, require, veth_pair};
+use xroce_lab::{Host, INTERFACE, LIMIT, Output, Wire, require, veth_pair};
 
-use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, xroce_run};
-use crate::udp::{Installed, NOBODY};
+use crate::support::{XROCE, assert_explains, bystander, compile, finish, start_tcp_server};
+use crate::users::{Installation, NOBODY, ROOT};
 
 /// How the client reaches the server.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,13 +21,13 @@ const WAYS: [Way; 4] = [Way::Loopback, Way::Udp, Way::Xdp, Way::Members];
 
 struct Lab {
     hosts: [Host; 2],
-    installed: Installed,
+    installed: Installation,
 }
 
 impl Lab {
     fn new() -> Self {
-        let installed = Installed::new();
-        installed.add(&compile("faults"));
+        let installed = Installation::new();
+        installed.add(compile("faults"));
         Self { hosts: veth_pair(Wire::default()), installed }
     }
 
@@ -35,9 +35,9 @@ impl Lab {
         let (user, interface) = match way {
             Way::Loopback => (NOBODY, "lo"),
             Way::Udp => (NOBODY, INTERFACE),
-            Way::Xdp | Way::Members => (0, INTERFACE),
+            Way::Xdp | Way::Members => (ROOT, INTERFACE),
         };
-        let mut command = self.installed.xroce(host, user, &format!("run -d {interface} --inject"));
+        let mut command = self.installed.line(host, user, &format!("run -d {interface} --inject"));
         command.args([faults, "--", "./faults", case]);
         command
     }
@@ -51,12 +51,11 @@ impl Lab {
     /// Runs a case with the client's faults and the server's, and returns their outputs. The server must succeed.
     #[track_caller]
     fn converse(&self, way: Way, faults: [&str; 2], case: &str, variables: &[(&str, &str)]) -> [Output; 2] {
-        let _owners = (way == Way::Members).then(|| self.hosts.each_ref().map(owner));
+        let _owners = (way == Way::Members).then(|| self.hosts.each_ref().map(bystander));
         let [near, far] = &self.hosts;
         let (far, address) =
             if way == Way::Loopback { (near, "127.0.0.1".to_owned()) } else { (far, far.ipv4.to_string()) };
-        let mut server = Process::spawn(&mut self.command(way, far, faults[1], case));
-        server.wait_for_listener(MEETING_PORT, LIMIT);
+        let server = start_tcp_server(&mut self.command(way, far, faults[1], case));
         let client = finish(self.command(way, near, faults[0], case).arg(address).envs(variables.to_vec()));
         assert_ne!(client.status.code(), Some(1), "{way:?}: {client}");
         [client, server.succeed(LIMIT)]
@@ -70,12 +69,6 @@ impl Lab {
         println!("{way:?}, {faults}: {}", server.stdout.trim());
         numbers(&server).try_into().unwrap()
     }
-}
-
-fn owner(host: &Host) -> Process {
-    let mut process = Process::spawn(xroce_run(host, "stdbuf").args(["-oL", "ibv_asyncwatch"]));
-    process.wait_for_line("async event FD", LIMIT);
-    process
 }
 
 fn numbers(output: &Output) -> Vec<u32> {

@@ -4,9 +4,8 @@ use std::path::Path;
 
 use xroce_lab::{Wire, exclusive, require, veth_pair};
 
-use crate::inspection::AS_NOBODY;
 use crate::support::finish;
-use crate::udp::Installed;
+use crate::users::{Installation, NOBODY, as_user};
 
 /// Whether a line is the one that is shown, in which `…` stands for anything.
 fn is_shown(shown: &str, line: &str) -> bool {
@@ -18,8 +17,8 @@ fn is_shown(shown: &str, line: &str) -> bool {
 #[test]
 fn the_guides_commands_print_what_it_shows() {
     require!("cc", "setpriv");
-    let (_alone, [host, _peer], installed) = (exclusive(), &veth_pair(Wire::default()), Installed::new());
-    let (docs, home) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs"), installed.0.path());
+    let (_alone, [host, _peer], installed) = (exclusive(), &veth_pair(Wire::default()), Installation::new());
+    let (docs, home) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs"), installed.path());
     for file in ["logbook.c", "both"] {
         std::fs::copy(docs.join("guide").join(file), home.join(file)).unwrap();
     }
@@ -28,8 +27,8 @@ fn the_guides_commands_print_what_it_shows() {
     assert!(steps.len() >= 10);
     for step in steps {
         let mut lines = step.lines();
-        let mut command = host.command("setpriv");
-        command.args(AS_NOBODY).args(["sh", "-c", lines.next().unwrap()]).current_dir(home);
+        let mut command = as_user(host, NOBODY);
+        command.args(["sh", "-c", lines.next().unwrap()]).current_dir(home);
         command.env("PATH", format!("{}:/usr/bin:/bin", home.display())).env("TMPDIR", home);
         let output = finish(&mut command).succeeded();
         for shown in lines.map_while(|line| line.strip_prefix("    ")) {

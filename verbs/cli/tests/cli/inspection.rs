@@ -1,25 +1,19 @@
 //! `xroce status`, `stats` and `capture`, on programs that are running.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use serde_json::Value;
-use xroce_lab::{Host, LIMIT, Output, Process, Signal, Wire, eventually, exclusive, require, veth_pair};
+use xroce_lab::{Host, LIMIT, Process, Signal, Wire, eventually, exclusive, require, veth_pair};
 
-use crate::support::{MEETING_PORT, XROCE, assert_explains, finish, xroce_run};
-
-pub const AS_NOBODY: [&str; 3] = ["--reuid=65534", "--regid=65534", "--clear-groups"];
+use crate::support::{XROCE, assert_explains, finish, json, start_tcp_server, xroce_run};
+use crate::users::{Installation, NOBODY, ask_device};
 
 fn xroce(host: &Host, line: &str) -> Command {
     let mut command = host.command(XROCE);
     command.args(line.split_whitespace());
     command
-}
-
-#[track_caller]
-fn json(output: Output) -> Value {
-    serde_json::from_str(&output.succeeded().stdout).unwrap()
 }
 
 /// The first device's counters.
@@ -36,9 +30,7 @@ fn pingpong(host: &Host, rounds: u32) -> Command {
 
 /// A pingpong that waits for its client.
 fn server(host: &Host, rounds: u32) -> Process {
-    let mut server = Process::spawn(&mut pingpong(host, rounds));
-    server.wait_for_listener(MEETING_PORT, LIMIT);
-    server
+    start_tcp_server(&mut pingpong(host, rounds))
 }
 
 #[test]
@@ -46,12 +38,8 @@ fn anyone_sees_who_uses_an_interface_and_only_its_user_looks_inside() {
     require!("ibv_rc_pingpong", "setpriv", "/usr/bin/python3");
     let [host, other] = &veth_pair(Wire::default());
     let mut server = server(host, 1);
-    // The build directory may be closed to other users.
-    let dir = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
-    let copy = dir.path().join("xroce");
-    finish(Command::new("install").arg(XROCE).arg(&copy)).succeeded();
-    let nobody =
-        |line: &str| finish(host.command("setpriv").args(AS_NOBODY).arg(&copy).args(line.split(' ')));
+    let installation = Installation::new();
+    let nobody = |line| finish(&mut installation.line(host, NOBODY, line));
 
     let row = &json(nobody("status eth0 --json"))["interfaces"][0];
     assert!(row["driver"] == "veth" && row["roce_mtu"] == 4096 && row["speed_mbps"] == 10000, "{row}");
@@ -62,11 +50,7 @@ fn anyone_sees_who_uses_an_interface_and_only_its_user_looks_inside() {
     assert_eq!(stats(other), Value::Null);
 
     // The device itself refuses too.
-    let ask = r#"import socket; s = socket.socket(socket.AF_UNIX)
-s.connect("\0xroce/inspect" + open("/proc/net/unix").read().split("@xroce/inspect")[1].split()[0])
-print(s.recv(99).decode())"#;
-    let answer = finish(host.command("setpriv").args(AS_NOBODY).args(["/usr/bin/python3", "-c", ask]));
-    assert!(answer.stdout.contains("other_user"), "{answer}");
+    assert!(ask_device(host, NOBODY).contains("other_user"));
 
     server.kill();
     assert!(!finish(&mut xroce(host, "status")).succeeded().stdout.contains("pingpong"));

@@ -34,3 +34,4 @@ mod support;
 mod sysfs;
 mod teardown;
 mod udp;
+mod users;

@@ -9,8 +9,8 @@ use xroce_lab::{
     Bridge, Host, INTERFACE, LIMIT, Process, Signal, Wire, eventually, exclusive, require, veth_pair,
 };
 
-use crate::sharing::{IN_GROUP, Installation, OUTSIDER, serve};
-use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, library, xroce_run};
+use crate::support::{XROCE, assert_explains, compile, finish, library, start_tcp_server, xroce_run};
+use crate::users::{IN_GROUP, Installation, OUTSIDER, ROOT, serve};
 
 /// A name that is neither plain text nor a label's value.
 const ODD_NAME: &str = "a\"b\\\n\x1b[0m";
@@ -87,8 +87,7 @@ fn loss_shows_in_the_metrics_and_in_the_summary() {
     require!("ibv_rc_pingpong", "nft");
     let (_alone, (bridge, [host, peer])) = (exclusive(), &Bridge::with_hosts(Wire::default()));
     let endless = "-g 0 -e -m 1024 -s 32768 -n 100000000".split(' ');
-    let mut server = Process::spawn(xroce_run(peer, "ibv_rc_pingpong").args(endless.clone()));
-    server.wait_for_listener(MEETING_PORT, LIMIT);
+    let _server = start_tcp_server(xroce_run(peer, "ibv_rc_pingpong").args(endless.clone()));
     bridge.set_loss(2.0);
     let mut client = host.command(XROCE);
     client.args(["run", INTERFACE, "--summary", "ibv_rc_pingpong"]).args(endless).arg(peer.ipv4.to_string());
@@ -157,14 +156,13 @@ fn status_and_doctor_say_who_owns_an_interface_and_whom_it_admits() {
     assert!(admission(IN_GROUP).starts_with("ok") && admission(OUTSIDER).starts_with("failure"));
     owner.kill();
 
-    let mut server =
-        Process::spawn(xroce.command(host, "--reuid 0").args(["serve", "-d", "eth0", "--group=61000"]));
+    let mut server = Process::spawn(xroce.command(host, ROOT).args(["serve", "-d", "eth0", "--group=61000"]));
     server.wait_for_line("serving group", LIMIT);
     let member = member(&xroce, host, peer);
     let (admitted, refused) = (admission(IN_GROUP), admission(OUTSIDER));
     assert!(admitted.starts_with("ok") && admitted.contains("admits user 61001"), "{admitted}");
     assert!(refused.starts_with("failure") && refused.contains("usermod -aG 61000"), "{refused}");
-    for user in ["--reuid 0", IN_GROUP, OUTSIDER] {
+    for user in [ROOT, IN_GROUP, OUTSIDER] {
         let output = ask(user, "status -d eth0");
         for mark in [format!("[{}] (root, server)", server.id()), format!("[{}] (user 61001)", member.id())] {
             assert!(output.stdout.contains(&mark), "{output}");
@@ -173,7 +171,7 @@ fn status_and_doctor_say_who_owns_an_interface_and_whom_it_admits() {
 
     let upgrade = || Command::new("install").arg(XROCE).arg(library()).arg(xroce.path()).status();
     assert!(upgrade().unwrap().success());
-    for user in ["--reuid 0", IN_GROUP, OUTSIDER] {
+    for user in [ROOT, IN_GROUP, OUTSIDER] {
         let report: Value = serde_json::from_str(&ask(user, "status eth0 --json").stdout).unwrap();
         let users = report["interfaces"][0]["used_by"].as_array().unwrap();
         assert!(users.len() == 2 && users.iter().all(|it| it["outdated"] == true), "{report}");

@@ -9,7 +9,9 @@ use xroce_lab::{
     require, veth_pair,
 };
 
-use crate::support::{MEETING_PORT, XROCE, assert_explains, converse, finish, start_cm_server, xroce_run};
+use crate::support::{
+    MEETING_PORT, XROCE, assert_explains, converse, finish, start_cm_server, start_tcp_server, xroce_run,
+};
 
 /// The index that `xroce status` gives for an address.
 fn gid_index(host: &Host, address: impl ToString, version: &str) -> u64 {
@@ -27,8 +29,7 @@ fn start_pingpong(hosts: &[Host; 2], indexes: [u64; 2]) -> [Process; 2] {
         command.args(["-c", "-n", "5", "-g", &indexes[end].to_string()]);
         command
     };
-    let mut server = Process::spawn(&mut command(1));
-    server.wait_for_listener(MEETING_PORT, LIMIT);
+    let server = start_tcp_server(&mut command(1));
     [Process::spawn(command(0).arg(hosts[1].ipv4.to_string())), server]
 }
 
@@ -97,9 +98,7 @@ fn mixed_families_are_answered_with_the_index_to_use() {
 
 /// A program that keeps the host's device open and does nothing.
 fn idle_device(host: &Host) -> Process {
-    let mut server = Process::spawn(xroce_run(host, "ibv_rc_pingpong").args(["-g", "0"]));
-    server.wait_for_listener(MEETING_PORT, LIMIT);
-    server
+    start_tcp_server(xroce_run(host, "ibv_rc_pingpong").args(["-g", "0"]))
 }
 
 /// Sends datagrams from `source` until the device has counted one more for `reason`.

@@ -3,12 +3,12 @@
 use std::net::UdpSocket;
 
 use serde_json::Value;
-use xroce_lab::{
-    Bridge, GUEST_LIMIT, Guest, Kernel, LIMIT, Process, Wire, binary, exclusive, require, veth_pair,
-};
+use xroce_lab::{Bridge, GUEST_LIMIT, Guest, Kernel, LIMIT, Wire, binary, exclusive, require, veth_pair};
 
 use crate::endings::outlive;
-use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, start_cm_server, xroce_run};
+use crate::support::{
+    MEETING_PORT, XROCE, assert_explains, compile, finish, start_cm_server, start_tcp_server, xroce_run,
+};
 
 #[test]
 #[ignore = "it fetches a newer kernel and QEMU, and takes minutes"]
@@ -35,16 +35,14 @@ fn zero_copy_works_on(nic: &'static str) {
         ["write-bw", "read-bw", "send-bw", "write-bw --zero-copy=4M", "write-bw --busy-poll --worker-cpus 1"]
     {
         let test = line.split(' ').next().unwrap();
-        let mut server = Process::spawn(host.command(&bench).args([test, "-d", "eth0", "-e"]));
-        server.wait_for_listener(MEETING_PORT, LIMIT);
+        let server = start_tcp_server(host.command(&bench).args([test, "-d", "eth0", "-e"]));
         let report =
             guest.sh(&format!("{bench:?} {line} -d eth0 --verify -s 20000 -n 100 -u 18 {}", host.ipv4));
         assert!(report.contains("zero-copy mode"), "{line}: {report}");
         server.succeed(LIMIT);
     }
     for program in ["ib_write_bw", "ib_read_bw", "ib_send_bw", "ib_send_lat"] {
-        let mut server = Process::spawn(xroce_run(&host, program).args(["-F", "-n", "100", "-u", "18"]));
-        server.wait_for_listener(MEETING_PORT, LIMIT);
+        let server = start_tcp_server(xroce_run(&host, program).args(["-F", "-n", "100", "-u", "18"]));
         guest.sh(&format!("{XROCE:?} run -d eth0 {program} -F -n 100 -u 18 {}", host.ipv4));
         server.succeed(LIMIT);
     }
@@ -131,9 +129,8 @@ fn a_listener_has_a_request_step_down_to_its_routes_mtu() {
 fn a_worker_is_told_of_another_on_its_core() {
     require!("ibv_rc_pingpong", "ibv_devinfo");
     let (_alone, [host, _peer]) = (exclusive(), &veth_pair(Wire::default()));
-    let mut first =
-        Process::spawn(xroce_run(host, "ibv_rc_pingpong").env("XROCE_CPUS", "0").args(["-g", "0"]));
-    first.wait_for_listener(MEETING_PORT, LIMIT);
+    let _first =
+        start_tcp_server(xroce_run(host, "ibv_rc_pingpong").env("XROCE_CPUS", "0").args(["-g", "0"]));
     let second = finish(host.command(XROCE).args(["run", "--cpus", "0", "-d", "lo", "ibv_devinfo"]));
     assert_explains(&second, &["another worker spins on core 0"]);
     let doctor = finish(host.command(XROCE).env("XROCE_CPUS", "1000").args(["doctor", "eth0"]));

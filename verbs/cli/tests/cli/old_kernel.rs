@@ -6,7 +6,7 @@
 use serde_json::Value;
 use xroce_lab::{Bridge, GUEST_LIMIT, Guest, Kernel, LIMIT, Output, Process, Wire, binary, require};
 
-use crate::support::{MEETING_PORT, XROCE, assert_explains, xroce_run};
+use crate::support::{MEETING_PORT, XROCE, assert_explains, start_tcp_server, xroce_run};
 
 const PINGPONG: &str = "-g 0 --chk --iters 5 --size 10000 --rx-depth 8";
 
@@ -38,8 +38,7 @@ fn linux_6_1_carries_verified_traffic_at_a_lower_mtu() {
     // The stock program owns the interface, so the benchmark's frames pass through it.
     let owner = guest.spawn(&format!("{XROCE:?} run -d eth0 -- ibv_rc_pingpong {PINGPONG}"));
     owner.wait_for_listener(MEETING_PORT, GUEST_LIMIT);
-    let mut server = Process::spawn(host.command(&bench).args(["write-bw", "-d", "eth0", "-e", "-u", "18"]));
-    server.wait_for_listener(MEETING_PORT, LIMIT);
+    let server = start_tcp_server(host.command(&bench).args(["write-bw", "-d", "eth0", "-e", "-u", "18"]));
     verify(&format!("write-bw -d eth0 {}", host.ipv4));
     server.succeed(LIMIT);
 

@@ -9,8 +9,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 use xroce_lab::{LIMIT, Namespace, Process, Signal, Wire, eventually, require, veth_pair};
 
-use crate::sharing::{Installation, OUTSIDER};
 use crate::support::{XROCE, assert_explains, compile, finish};
+use crate::users::{Installation, OUTSIDER};
 
 /// For scripts that open no device.
 fn script(flags: &str, script: &str) -> Command {
@@ -52,7 +52,6 @@ fn one_capture_and_one_summary_hold_a_server_and_its_client() {
     require!("setpriv", "rping", "tshark");
     let (namespace, xroce) = (Namespace::new("lo"), Installation::new());
     let mut command = xroce.command(&namespace, OUTSIDER);
-    command.current_dir(xroce.path());
     command.args("run lo --summary --require-traffic --capture frames --stats counters -- sh -c".split(' '));
     command.arg("rping -s -a 127.0.0.1 -C 5 & until rping -c -V -a 127.0.0.1 -C 5; do sleep 0.1; done");
     let output = finish(&mut command).succeeded();

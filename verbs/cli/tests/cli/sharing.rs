@@ -1,58 +1,16 @@
 //! Several processes on one interface, and users without privileges.
 
 use std::ffi::OsStr;
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::fs;
 use std::process::Command;
 
-use tempfile::TempDir;
 use xroce_lab::{
     Host, INTERFACE, LIMIT, Namespace, Process, Signal, Wire, eventually, exclusive, poll, require, veth_pair,
 };
 
 use crate::endings::outlive;
-use crate::support::{MEETING_PORT, XROCE, assert_explains, compile, finish, library, lone_case, xroce_run};
-
-const GROUP: &str = "61000";
-pub const IN_GROUP: &str = "--reuid 61001 --regid 61001 --groups 61000";
-const ALSO_IN_GROUP: &str = "--reuid 61003 --regid 61003 --groups 61000";
-pub const OUTSIDER: &str = "--reuid 61002 --regid 61002 --clear-groups";
-
-/// A copy of xroce that any user can run, wherever the build is.
-pub struct Installation(TempDir);
-
-impl Installation {
-    pub fn new() -> Self {
-        let home = TempDir::new().unwrap();
-        fs::set_permissions(home.path(), Permissions::from_mode(0o1777)).unwrap();
-        // Another thread's child could inherit a file that this process had open, and keep it from running.
-        finish(Command::new("install").arg(XROCE).arg(library()).arg(home.path())).succeeded();
-        Self(home)
-    }
-
-    pub fn path(&self) -> &Path {
-        self.0.path()
-    }
-
-    pub fn command(&self, namespace: &Namespace, user: &str) -> Command {
-        let mut command = namespace.command("setpriv");
-        command.args(user.split(' ')).arg(self.0.path().join("xroce")).env("TMPDIR", self.0.path());
-        command
-    }
-
-    fn run(&self, namespace: &Namespace, user: &str, interface: &str, program: &str) -> Command {
-        let mut command = self.command(namespace, user);
-        command.args(["run", "-d", interface, "--"]).args(program.split(' '));
-        command
-    }
-}
-
-fn listening(command: &mut Command) -> Process {
-    let mut server = Process::spawn(command);
-    server.wait_for_listener(MEETING_PORT, LIMIT);
-    server
-}
+use crate::support::{XROCE, assert_explains, compile, finish, lone_case, start_tcp_server, xroce_run};
+use crate::users::{ALSO_IN_GROUP, GROUP, IN_GROUP, Installation, OUTSIDER, ask_device, serve};
 
 /// Starts `rping` as a server, and returns once it listens.
 fn rping_server(command: &mut Command) -> Process {
@@ -74,18 +32,12 @@ fn rping_client(command: &mut Command) {
     assert!(pinged.unwrap().succeeded().stdout.contains("rdma-ping-4"));
 }
 
-pub fn serve(host: &Host) -> Process {
-    let mut server = Process::spawn(host.command(XROCE).args(["serve", INTERFACE, "--group", GROUP]));
-    server.wait_for_line("serving group", LIMIT);
-    server
-}
-
 #[test]
 fn an_ordinary_user_runs_perftest_and_rping_on_lo() {
     require!("setpriv", "ib_write_bw", "rping");
     let (_alone, namespace, xroce) = (exclusive(), Namespace::new("lo"), Installation::new());
     let run = |program| xroce.run(&namespace, OUTSIDER, "lo", program);
-    let server = listening(&mut run("ib_write_bw -n 200"));
+    let server = start_tcp_server(&mut run("ib_write_bw -n 200"));
     assert!(finish(&mut run("ib_write_bw -n 200 127.0.0.1")).succeeded().stdout.contains(" 65536 "));
     server.succeed(LIMIT);
 
@@ -102,7 +54,7 @@ fn xroce_serve_admits_its_group_and_tells_others_why_not() {
     assert_explains(&refused, &["CAP_NET_RAW", "xroce serve eth0"]);
 
     let _server = serve(&a);
-    let remote = listening(&mut run(&b, "ib_write_bw", "-n 200"));
+    let remote = start_tcp_server(&mut run(&b, "ib_write_bw", "-n 200"));
     let client = finish(&mut xroce.run(&a, IN_GROUP, INTERFACE, &format!("ib_write_bw -n 200 {}", b.ipv4)));
     assert!(client.succeeded().stdout.contains(" 65536 "));
     remote.succeed(LIMIT);
@@ -169,15 +121,10 @@ fn users_whom_the_kernel_cannot_map_are_not_taken_for_each_other() {
     stranger.kill();
     assert_explains(&stats(&as_nobody(61002)), &["a user from outside this user namespace"]);
     // The device itself refuses too.
-    let ask = r#"import socket; s = socket.socket(socket.AF_UNIX)
-s.connect("\0xroce/inspect" + open("/proc/net/unix").read().split("@xroce/inspect")[1].split()[0])
-print(s.recv(99).decode())"#;
-    let mut python = namespace.command("setpriv");
-    let answer = finish(python.args(user(61002).split(' ')).args(["/usr/bin/python3", "-c", ask]));
-    assert!(answer.stdout.contains("other_user"), "{answer}");
+    assert!(ask_device(&namespace, &user(61002)).contains("other_user"));
 
     // Nor is a stranger's directory of links to the library taken for one's own.
-    let planted = xroce.0.path().join("xroce-links-61003");
+    let planted = xroce.path().join("xroce-links-61003");
     fs::create_dir(&planted).and_then(|()| std::os::unix::fs::chown(&planted, Some(61002), None)).unwrap();
     assert_explains(&finish(&mut run(&as_nobody(61003), "true")), &["only you can write to"]);
 
@@ -200,7 +147,7 @@ fn survivors_keep_their_bytes_while_owners_and_members_are_killed() {
     let rounds = |client: &Process| client.stdout().len();
     let (mut servers, mut clients) = (Vec::new(), Vec::new());
     for _ in 0..8 {
-        servers.push(listening(&mut run(&b, &program, "verify")));
+        servers.push(start_tcp_server(&mut run(&b, &program, "verify")));
         let mut client = Process::spawn(&mut run(&a, &program, &format!("verify {}", b.ipv4)));
         client.wait_for_line("right", LIMIT);
         clients.push(client);
@@ -230,7 +177,7 @@ fn survivors_keep_their_bytes_while_owners_and_members_are_killed() {
 fn a_killed_process_frees_its_port_and_its_local_peers_hear_at_once() {
     require!("rping");
     let (_alone, [a, _b], program) = (exclusive(), veth_pair(Wire::default()), compile("sharing"));
-    let server = listening(&mut run(&a, &program, "outlive"));
+    let server = start_tcp_server(&mut run(&a, &program, "outlive"));
     let mut client = Process::spawn(&mut run(&a, &program, &format!("outlive {}", a.ipv4)));
     client.wait_for_line("connected", LIMIT);
     client.kill();
@@ -255,8 +202,7 @@ fn a_forked_child_shares_the_interface_with_its_parent() {
 fn the_peers_of_a_served_user_that_is_killed_get_their_acks_and_disconnections() {
     require!("cc", "setpriv");
     let (_alone, [a, b], xroce) = (exclusive(), veth_pair(Wire::default()), Installation::new());
-    let (_server, program) = (serve(&a), xroce.0.path().join("endings"));
-    finish(Command::new("install").arg(compile("endings")).arg(&program)).succeeded();
+    let (_server, program) = (serve(&a), xroce.add(compile("endings")));
     let served = |user| xroce.run(&a, user, INTERFACE, program.to_str().unwrap());
     for case in ["last_message", "undelivered_message"] {
         outlive(xroce_run(&b, &program), b.ipv4, &mut served(IN_GROUP), case, "kill");

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 
+use serde_json::Value;
 use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, veth_pair};
 
 pub const XROCE: &str = env!("CARGO_BIN_EXE_xroce");
@@ -29,6 +30,28 @@ pub fn finish(command: &mut Command) -> Output {
 
 /// The TCP port on which the pingpongs, perftest and the programs in `c/` meet.
 pub const MEETING_PORT: u16 = 18515;
+
+/// Returns once it listens on [`MEETING_PORT`].
+#[track_caller]
+pub fn start_tcp_server(command: &mut Command) -> Process {
+    let mut server = Process::spawn(command);
+    server.wait_for_listener(MEETING_PORT, LIMIT);
+    server
+}
+
+/// A process that has the interface open, and does nothing.
+#[track_caller]
+pub fn bystander(host: &Host) -> Process {
+    let mut process = Process::spawn(xroce_run(host, "stdbuf").args(["-oL", "ibv_asyncwatch"]));
+    process.wait_for_line("async event FD", LIMIT);
+    process
+}
+
+/// What a command has printed, which must have succeeded.
+#[track_caller]
+pub fn json(output: Output) -> Value {
+    serde_json::from_str(&output.succeeded().stdout).unwrap()
+}
 
 /// Runs `program` as a server on the second host and then, with that host's address as its last argument,
 /// as a client on the first. Both must succeed. Returns the client's output and the server's.

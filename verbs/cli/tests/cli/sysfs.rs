@@ -1,13 +1,13 @@
 //! The devices' names, and their files in `/sys` and `/dev`.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
-use tempfile::TempDir;
 use xroce_lab::{Host, LIMIT, Process, Signal, Wire, require, veth_pair};
 
-use crate::support::{MEETING_PORT, XROCE, assert_explains, compile_with, finish, library, xroce_run};
+use crate::support::{XROCE, assert_explains, compile_with, finish, start_tcp_server, xroce_run};
+use crate::users::{Installation, NOBODY};
 
 /// What a command prints, which must succeed without a word on standard error.
 #[track_caller]
@@ -17,20 +17,9 @@ fn printed(command: &mut Command) -> String {
     output.stdout
 }
 
-/// A directory like `/tmp`, with the command and the library in it.
-fn public_copy() -> TempDir {
-    let scratch = TempDir::new().unwrap();
-    fs::set_permissions(&scratch, Permissions::from_mode(0o1777)).unwrap();
-    finish(Command::new("cp").arg(XROCE).arg(library()).arg(scratch.path())).succeeded();
-    scratch
-}
-
-/// That copy's `xroce run -d`, for an ordinary user.
-fn as_nobody(host: &Host, scratch: &TempDir) -> Command {
-    let mut command = host.command("setpriv");
-    command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "./xroce", "run", "-q", "-d"]);
-    command.current_dir(scratch).env("TMPDIR", scratch.path());
-    command
+/// `xroce run -d`, for an ordinary user.
+fn as_nobody(host: &Host, installation: &Installation) -> Command {
+    installation.line(host, NOBODY, "run -q -d")
 }
 
 #[test]
@@ -67,15 +56,14 @@ fn a_script_finds_its_way_and_attaches_nothing() {
 #[test]
 fn counters_are_those_of_the_users_processes_on_the_interface() {
     require!("ibv_rc_pingpong", "setpriv");
-    let ([host, peer], scratch) = (&veth_pair(Wire::default()), public_copy());
+    let ([host, peer], installation) = (&veth_pair(Wire::default()), Installation::new());
     let endless = ["eth0", "ibv_rc_pingpong", "-g", "0", "-e", "-n", "1000000000"];
-    let mut server = Process::spawn(as_nobody(peer, &scratch).args(endless));
-    server.wait_for_listener(MEETING_PORT, LIMIT);
-    let _client = Process::spawn(as_nobody(host, &scratch).args(endless).arg(peer.ipv4.to_string()));
+    let _server = start_tcp_server(as_nobody(peer, &installation).args(endless));
+    let _client = Process::spawn(as_nobody(host, &installation).args(endless).arg(peer.ipv4.to_string()));
     let [first, second] =
         [0, 1].map(|it| format!("/sys/class/infiniband/xroce{it}/ports/1/counters/port_rcv_data"));
     let script = format!("until [ $(cat {first}) -gt 9999 ]; do :; done; cat {second}");
-    assert_eq!(printed(as_nobody(host, &scratch).args(["eth0,lo", "sh", "-ec", &script])), "0\n");
+    assert_eq!(printed(as_nobody(host, &installation).args(["eth0,lo", "sh", "-ec", &script])), "0\n");
     assert_eq!(printed(xroce_run(host, "cat").arg(first)), "0\n");
 }
 
@@ -99,14 +87,14 @@ fn the_hosts_devices_are_listed_too_and_keep_their_names() {
 #[test]
 fn an_ordinary_users_directories_are_private_and_do_not_pile_up() {
     require!("setpriv");
-    let ([host, _peer], scratch) = (&veth_pair(Wire::default()), public_copy());
+    let ([host, _peer], installation) = (&veth_pair(Wire::default()), Installation::new());
     let run = |program: &[&str]| {
-        let mut command = as_nobody(host, &scratch);
+        let mut command = as_nobody(host, &installation);
         command.arg("lo").args(program);
         command
     };
     let shadows = || -> Vec<_> {
-        let entries = fs::read_dir(&scratch).unwrap().flatten();
+        let entries = fs::read_dir(installation.path()).unwrap().flatten();
         let shadows = entries.filter(|it| it.file_name().to_string_lossy().starts_with("xroce-sysfs"));
         shadows.map(|it| it.metadata().unwrap().mode() & 0o777).collect()
     };

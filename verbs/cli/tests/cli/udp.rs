@@ -1,12 +1,9 @@
 //! The UDP backend, as a user with no privileges and nothing set meets it.
 
-use std::fs::Permissions;
 use std::net::UdpSocket;
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use serde_json::Value;
-use tempfile::TempDir;
 use xroce_lab::{
     Bridge, GUEST_LIMIT, Guest, Host, LIMIT, Output, Process, Router, Wire, exclusive, require, tool,
     veth_pair,
@@ -14,37 +11,29 @@ use xroce_lab::{
 
 use crate::doctor::{assert_only, complaints};
 use crate::stock::measured_sizes;
-use crate::support::{MEETING_PORT, XROCE, assert_explains, compile_listening, finish, library, xroce_run};
+use crate::support::{
+    MEETING_PORT, XROCE, assert_explains, compile_listening, finish, start_tcp_server, xroce_run,
+};
+use crate::users::{Installation, NOBODY, OUTSIDER};
 
-pub const NOBODY: u32 = 65534;
+/// A user with no privileges, who has xroce and what the tests run with it.
+struct User(Installation);
 
-/// Copies of the programs, since the build directory may be closed to other users.
-pub struct Installed(pub TempDir);
-
-impl Installed {
-    pub fn new() -> Self {
-        let dir = tempfile::Builder::new().permissions(Permissions::from_mode(0o1777)).tempdir().unwrap();
-        std::fs::set_permissions(dir.path(), Permissions::from_mode(0o1777)).unwrap();
-        let files = [XROCE.into(), library(), compile_listening(), tool("pyverbs-suite")];
-        finish(Command::new("install").args(files).arg(tool("pyverbs-rxe-passes.txt")).arg(dir.path()))
-            .succeeded();
-        Self(dir)
+impl User {
+    fn new() -> Self {
+        let installation = Installation::new();
+        for file in [compile_listening(), tool("pyverbs-suite"), tool("pyverbs-rxe-passes.txt")] {
+            installation.add(file);
+        }
+        Self(installation)
     }
 
-    pub fn add(&self, program: &std::path::Path) {
-        finish(Command::new("install").arg(program).arg(self.0.path())).succeeded();
-    }
-
-    pub fn xroce(&self, host: &Host, user: u32, line: &str) -> Command {
-        let mut command = host.command("setpriv");
-        command.args([format!("--reuid={user}"), format!("--regid={user}"), "--clear-groups".into()]);
-        command.arg(self.0.path().join("xroce")).args(line.split_whitespace());
-        command.env("TMPDIR", self.0.path()).current_dir(self.0.path());
-        command
+    fn xroce(&self, host: &Host, line: &str) -> Command {
+        self.0.line(host, NOBODY, line)
     }
 
     fn run(&self, host: &Host, line: &str) -> Command {
-        self.xroce(host, NOBODY, &format!("run {line}"))
+        self.xroce(host, &format!("run {line}"))
     }
 
     /// A server that waits for its client on TCP.
@@ -87,24 +76,23 @@ impl Installed {
 #[test]
 fn stock_programs_run_through_a_router_with_one_line_that_says_why() {
     require!("cc", "setpriv", "ib_write_bw", "rping", "ibv_ud_pingpong", "ucx_perftest", "fi_pingpong");
-    let (_alone, (_router, hosts), xroce) =
-        (exclusive(), Router::with_hosts(Wire::default()), Installed::new());
+    let (_alone, (_router, hosts), user) = (exclusive(), Router::with_hosts(Wire::default()), User::new());
     let [near, far] = &hosts;
     for test in ["write", "read", "send", "atomic"]
         .iter()
         .flat_map(|it| ["bw", "lat"].map(|of| format!("ib_{it}_{of}")))
     {
-        let client = xroce.converse(&hosts, &format!("-d eth0 -- {test} -F -n 100"), MEETING_PORT);
+        let client = user.converse(&hosts, &format!("-d eth0 -- {test} -F -n 100"), MEETING_PORT);
         assert_eq!(measured_sizes(&client).len(), 1, "{client}");
         assert_eq!(client.stderr.matches("xroce:").count(), 1, "{client}");
         assert_explains(&client, &["using UDP sockets on eth0", "CAP_NET_RAW"]);
 
-        let server = xroce.listen(far, "-d eth0", &format!("{test} -R -F -n 100"));
-        let client = finish(&mut xroce.run(near, &format!("-d eth0 -- {test} -R -F -n 100 {}", far.ipv4)));
+        let server = user.listen(far, "-d eth0", &format!("{test} -R -F -n 100"));
+        let client = finish(&mut user.run(near, &format!("-d eth0 -- {test} -R -F -n 100 {}", far.ipv4)));
         assert_eq!(measured_sizes(&client.succeeded()).len(), 1, "{}", server.succeed(LIMIT));
     }
     for address in [far.ipv4.to_string(), far.ipv6.to_string()] {
-        xroce.rping(&hosts, "eth0", &address);
+        user.rping(&hosts, "eth0", &address);
     }
     for (line, port, proof) in [
         ("ibv_uc_pingpong -g 0 -n 50 -c -s 9000", MEETING_PORT, "50 iters"),
@@ -112,7 +100,7 @@ fn stock_programs_run_through_a_router_with_one_line_that_says_why() {
         ("env UCX_TLS=rc_verbs,ud_verbs ucx_perftest -t tag_bw -s 10000 -n 500 -w 10", 13337, "Final:"),
         ("fi_pingpong -p verbs -e msg -c -I 20 -S 5000", 47592, "=20"),
     ] {
-        let client = xroce.converse(&hosts, &format!("--backend udp -d eth0 -- {line}"), port);
+        let client = user.converse(&hosts, &format!("--backend udp -d eth0 -- {line}"), port);
         assert!(client.stdout.contains(proof) && !client.stderr.contains("xroce"), "{client}");
     }
 }
@@ -120,8 +108,8 @@ fn stock_programs_run_through_a_router_with_one_line_that_says_why() {
 #[test]
 fn pyverbs_passes_as_on_af_xdp() {
     require!("cc", "setpriv", "/usr/share/doc/rdma-core/tests/run_tests.py");
-    let (_alone, [host, _peer], xroce) = (exclusive(), &veth_pair(Wire::default()), Installed::new());
-    let mut suite = xroce.run(host, "-d eth0 -- ./pyverbs-suite eth0 . --dev xroce0 --gid 1");
+    let (_alone, [host, _peer], user) = (exclusive(), &veth_pair(Wire::default()), User::new());
+    let mut suite = user.run(host, "-d eth0 -- ./pyverbs-suite eth0 . --dev xroce0 --gid 1");
     let report = Process::spawn(&mut suite).succeed(3 * LIMIT);
     crate::stock::assert_pyverbs_passes(&report);
 }
@@ -129,14 +117,14 @@ fn pyverbs_passes_as_on_af_xdp() {
 #[test]
 fn it_talks_to_af_xdp_in_both_roles_with_the_right_icrc_and_class() {
     require!("cc", "setpriv", "ethtool", "tcpdump", "tshark", "ib_write_bw");
-    let (_alone, (bridge, [udp, xdp]), xroce) =
-        (exclusive(), Bridge::with_hosts(Wire::default()), Installed::new());
+    let (_alone, (bridge, [udp, xdp]), user) =
+        (exclusive(), Bridge::with_hosts(Wire::default()), User::new());
     udp.sh("ethtool -K eth0 tx-udp-segmentation off");
     let capture = bridge.capture("udp port 4791");
     for (test, index) in [("write", 0), ("read", 0), ("send", 2)] {
         let line = format!("ib_{test}_bw -F -n 10 -s 65537 -x {index} --tclass=104");
         let command = |host: &Host| match host.ipv4 == udp.ipv4 {
-            true => xroce.run(host, &format!("-d eth0 -- {line}")),
+            true => user.run(host, &format!("-d eth0 -- {line}")),
             false => {
                 let mut command = xroce_run(host, "env");
                 command.args(line.split(' '));
@@ -144,8 +132,7 @@ fn it_talks_to_af_xdp_in_both_roles_with_the_right_icrc_and_class() {
             }
         };
         for [client, server] in [[&udp, &xdp], [&xdp, &udp]] {
-            let mut serving = Process::spawn(&mut command(server));
-            serving.wait_for_listener(MEETING_PORT, LIMIT);
+            let serving = start_tcp_server(&mut command(server));
             assert_eq!(
                 measured_sizes(&finish(command(client).arg(server.ipv4.to_string())).succeeded()),
                 [65537]
@@ -163,15 +150,15 @@ fn it_talks_to_af_xdp_in_both_roles_with_the_right_icrc_and_class() {
 #[test]
 fn marked_packets_draw_cnps_in_their_own_class_and_the_sender_takes_those() {
     require!("cc", "setpriv", "nft", "tcpdump", "tshark", "ib_write_bw");
-    let (_alone, (bridge, [near, far]), xroce) =
-        (exclusive(), &Bridge::with_hosts(Wire::default()), Installed::new());
+    let (_alone, (bridge, [near, far]), user) =
+        (exclusive(), &Bridge::with_hosts(Wire::default()), User::new());
     bridge.sh(
         "nft 'table bridge lab { chain mark_all { type filter hook forward priority 0; ip ecn ect0 ip ecn set ce; }; }'",
     );
     let capture = bridge.capture("udp port 4791 and udp[8] = 0x81");
     let line = "-d eth0 -- ib_write_bw -F -D 600";
-    let _server = xroce.serve(far, line, MEETING_PORT);
-    let _client = Process::spawn(&mut xroce.run(near, &format!("{line} {}", far.ipv4)));
+    let _server = user.serve(far, line, MEETING_PORT);
+    let _client = Process::spawn(&mut user.run(near, &format!("{line} {}", far.ipv4)));
     for (host, counter) in [(far, "marked_packets"), (near, "received_cnps")] {
         xroce_lab::eventually(counter, || {
             let stats = finish(host.command(XROCE).args(["stats", "--json"])).stdout;
@@ -188,14 +175,14 @@ fn marked_packets_draw_cnps_in_their_own_class_and_the_sender_takes_those() {
 #[test]
 fn a_users_processes_share_an_address_and_one_takes_over_and_no_other_user_gets_in() {
     require!("cc", "setpriv", "rping", "mckey", "ibv_rc_pingpong");
-    let (_alone, hosts, xroce) = (exclusive(), veth_pair(Wire::default()), Installed::new());
+    let (_alone, hosts, user) = (exclusive(), veth_pair(Wire::default()), User::new());
     let [near, far] = &hosts;
-    let mut owner = xroce.serve(far, "--workers 3 -d eth0 -- ibv_rc_pingpong -g 0", MEETING_PORT);
-    let member = xroce.listen(far, "-d eth0", "rping -s -p 7000 -C 1");
-    xroce.rping(&hosts, "eth0", &far.ipv4.to_string());
+    let mut owner = user.serve(far, "--workers 3 -d eth0 -- ibv_rc_pingpong -g 0", MEETING_PORT);
+    let member = user.listen(far, "-d eth0", "rping -s -p 7000 -C 1");
+    user.rping(&hosts, "eth0", &far.ipv4.to_string());
 
     let group = |host: &Host, role| {
-        xroce.run(host, &format!("-d eth0 -- stdbuf -oL mckey -m 239.1.2.3 -b {} {role}", host.ipv4))
+        user.run(host, &format!("-d eth0 -- stdbuf -oL mckey -m 239.1.2.3 -b {} {role}", host.ipv4))
     };
     let mut receivers = [0, 1].map(|_| Process::spawn(&mut group(far, "")));
     receivers.iter_mut().for_each(|receiver| _ = receiver.wait_for_line("joined", LIMIT));
@@ -203,16 +190,17 @@ fn a_users_processes_share_an_address_and_one_takes_over_and_no_other_user_gets_
     receivers.into_iter().for_each(|receiver| _ = receiver.succeed(LIMIT));
 
     for options in ["", "--backend udp"] {
-        let stranger = finish(&mut xroce.xroce(far, 4711, &format!("run {options} -d eth0 -- ibv_devinfo")));
+        let stranger =
+            finish(&mut user.0.line(far, OUTSIDER, &format!("run {options} -d eth0 -- ibv_devinfo")));
         assert_explains(&stranger, &["eth0 belongs to", &owner.id().to_string()]);
     }
     assert!(far.run(|| UdpSocket::bind((far.ipv4, 4791))).is_err());
     assert_explains(
-        &finish(&mut xroce.run(far, "--backend xdp -d eth0 -- ibv_devinfo")),
+        &finish(&mut user.run(far, "--backend xdp -d eth0 -- ibv_devinfo")),
         &["whose backend is udp"],
     );
 
-    let status = finish(&mut xroce.xroce(far, NOBODY, "status eth0 --json")).succeeded();
+    let status = finish(&mut user.xroce(far, "status eth0 --json")).succeeded();
     let row = &serde_json::from_str::<Value>(&status.stdout).unwrap()["interfaces"][0];
     assert!(
         row["backend"] == "udp" && row["gids"].as_array().unwrap().iter().all(|gid| gid["version"] == "v2"),
@@ -220,26 +208,24 @@ fn a_users_processes_share_an_address_and_one_takes_over_and_no_other_user_gets_
     );
 
     owner.kill();
-    finish(&mut xroce.run(near, &format!("-d eth0 -- rping -c -p 7000 -C 1 -a {}", far.ipv4))).succeeded();
+    finish(&mut user.run(near, &format!("-d eth0 -- rping -c -p 7000 -C 1 -a {}", far.ipv4))).succeeded();
     member.succeed(LIMIT);
 }
 
 #[test]
 fn stats_and_capture_show_what_came_in_trains() {
     require!("cc", "setpriv", "tshark", "ibv_rc_pingpong");
-    let (_alone, [near, far], xroce) = (exclusive(), &veth_pair(Wire::default()), Installed::new());
+    let (_alone, [near, far], user) = (exclusive(), &veth_pair(Wire::default()), User::new());
     let line = "-d eth0 -- ibv_rc_pingpong -g 0 -e -s 20000 -n 20";
-    let server = xroce.serve(far, line, MEETING_PORT);
+    let server = user.serve(far, line, MEETING_PORT);
     near.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap().send_to(&[0; 64], (far.ipv4, 4791)).unwrap();
-    xroce_lab::eventually("the count", || {
-        finish(&mut xroce.xroce(far, NOBODY, "stats")).stdout.contains("bad_icrc")
-    });
-    let mut capture = Process::spawn(&mut xroce.xroce(far, NOBODY, "capture -w both.pcap"));
+    xroce_lab::eventually("the count", || finish(&mut user.xroce(far, "stats")).stdout.contains("bad_icrc"));
+    let mut capture = Process::spawn(&mut user.xroce(far, "capture -w both.pcap"));
     capture.wait_for_line("capturing", LIMIT);
-    finish(&mut xroce.run(near, &format!("{line} {}", far.ipv4))).succeeded();
+    finish(&mut user.run(near, &format!("{line} {}", far.ipv4))).succeeded();
     server.succeed(LIMIT);
     capture.succeed(LIMIT);
-    let file = xroce.0.path().join("both.pcap");
+    let file = user.0.path().join("both.pcap");
     finish(Command::new(tool("check-icrc")).arg(&file)).succeeded();
     let filter = format!("ip.src == {} && ip.id == 9 && ip.checksum.status == 1", near.ipv4);
     let found =
@@ -250,7 +236,7 @@ fn stats_and_capture_show_what_came_in_trains() {
 #[test]
 fn it_serves_a_bridge_and_an_overlay_which_root_too_opens_so() {
     require!("cc", "setpriv", "rping");
-    let (_alone, hosts, xroce) = (exclusive(), veth_pair(Wire::default()), Installed::new());
+    let (_alone, hosts, user) = (exclusive(), veth_pair(Wire::default()), User::new());
     for (number, host) in (1..).zip(&hosts) {
         host.sh(&format!(
             "ip link add br0 up type bridge; ip address add 198.18.2.{number}/24 dev br0
@@ -259,9 +245,9 @@ fn it_serves_a_bridge_and_an_overlay_which_root_too_opens_so() {
         ));
         host.wait_for_carrier("br0");
     }
-    let _other = xroce.listen(&hosts[1], "-d eth0", "rping -s -p 7000");
-    xroce.rping(&hosts, "br0", "198.18.2.2");
-    xroce.rping(&hosts, "eth0", "198.18.0.2");
+    let _other = user.listen(&hosts[1], "-d eth0", "rping -s -p 7000");
+    user.rping(&hosts, "br0", "198.18.2.2");
+    user.rping(&hosts, "eth0", "198.18.0.2");
     let root = finish(hosts[0].command(XROCE).args(["run", "-d", "br0", "ibv_devinfo"])).succeeded();
     assert_explains(&root, &["using UDP sockets", "br0 is a bridge"]);
 }
@@ -297,9 +283,9 @@ pub fn it_serves_bonds_vlans_ipvlans_and_tunnels(guest: &Guest) {
 #[test]
 fn a_port_that_is_taken_names_its_holder() {
     require!("cc", "setpriv", "ibv_devinfo");
-    let ([host, _peer], xroce) = (&veth_pair(Wire::default()), Installed::new());
+    let ([host, _peer], user) = (&veth_pair(Wire::default()), User::new());
     let _socket = host.run(|| UdpSocket::bind("[::]:4791")).unwrap();
-    assert_explains(&finish(&mut xroce.run(host, "-d eth0 -- ibv_devinfo")), &["UDP port 4791", "root's"]);
+    assert_explains(&finish(&mut user.run(host, "-d eth0 -- ibv_devinfo")), &["UDP port 4791", "root's"]);
     let ours = format!("[{}]", std::process::id());
     assert_only(complaints(host, "XROCE_BACKEND=udp", "eth0"), "failure: udp_port", &ours);
 }
