@@ -1,11 +1,12 @@
 //! `xroce run --check`. The buggy programs and their corrections are in `c/checked.c`.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use tempfile::TempDir;
 use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, exclusive, require, veth_pair};
 
-use crate::support::{MEETING_PORT, XROCE, compile_with, finish, start_cm_server};
+use crate::support::{MEETING_PORT, XROCE, compile_with, finish, start_cm_server, start_tcp_server};
 
 /// Each case, the words of its one finding, and the function that the backtrace must name.
 const FINDINGS: [(&str, &str, &str); 19] = [
@@ -38,6 +39,10 @@ const FINDINGS: [(&str, &str, &str); 19] = [
     ),
 ];
 
+fn program() -> PathBuf {
+    compile_with("checked", &["-g", "-libverbs", "-lrdmacm"])
+}
+
 /// Other tests' hosts have the same addresses, so each test has a directory for the files of its queue pairs.
 fn checked(host: &Host, interface: &str, files: &TempDir) -> Command {
     let mut command = host.command(XROCE);
@@ -49,7 +54,7 @@ fn checked(host: &Host, interface: &str, files: &TempDir) -> Command {
 fn each_bug_is_reported_once_at_its_line_and_its_correction_passes() {
     require!("cc");
     let [host, _peer] = &veth_pair(Wire::default());
-    let program = compile_with("checked", &["-g", "-libverbs", "-lrdmacm"]);
+    let program = program();
     let files = &TempDir::new().unwrap();
     for (case, words, function) in FINDINGS {
         let corrected = finish(checked(host, "lo", files).arg(&program).arg(case)).succeeded();
@@ -64,7 +69,9 @@ fn each_bug_is_reported_once_at_its_line_and_its_correction_passes() {
             buggy.stderr.lines().any(|it| it.starts_with(&frame) && it.contains("/c/")),
             "{case}: {buggy}"
         );
-        assert!(!buggy.stderr.contains("dropin"), "{case}: {buggy}");
+        for own_frame in ["xroce_dropin", "verbs/dropin"] {
+            assert!(!buggy.stderr.contains(own_frame), "{case}: {buggy}");
+        }
         assert_eq!(
             buggy.status.code(),
             Some(findings[0].starts_with("xroce: error").into()),
@@ -78,17 +85,42 @@ fn each_bug_is_reported_once_at_its_line_and_its_correction_passes() {
 fn an_error_fails_the_run_although_its_process_does_not_decide_the_status() {
     require!("cc");
     let ([host, _peer], files) = (&veth_pair(Wire::default()), &TempDir::new().unwrap());
-    let program = compile_with("checked", &["-g", "-libverbs", "-lrdmacm"]);
+    let program = program();
     let output =
         finish(checked(host, "lo", files).args(["sh", "-c", "$0 long_inline buggy; true"]).arg(program));
     assert_eq!(output.status.code(), Some(1), "{output}");
 }
 
 #[test]
+fn an_error_fails_its_process_only_if_no_parent_hears_of_it() {
+    require!("cc");
+    let ([host, _peer], files) = (&veth_pair(Wire::default()), &TempDir::new().unwrap());
+    let program = program();
+    let script = ["sh", "-c", "XROCE_CHECK=1 $0 long_inline buggy; echo $?"];
+    let heard = finish(checked(host, "lo", files).args(script).arg(&program));
+    assert_eq!((&*heard.stdout, heard.status.code()), ("done\n0\n", Some(1)), "{heard}");
+    let unheard = finish(
+        host.command(XROCE).env("TMPDIR", files.path()).args(["run", "-d", "lo"]).args(script).arg(&program),
+    );
+    assert_eq!(unheard.stdout, "done\n1\n", "{unheard}");
+}
+
+#[test]
+fn another_hosts_answer_on_another_connection_frees_a_buffer() {
+    require!("cc");
+    let ([near, far], files) = (&veth_pair(Wire::default()), &TempDir::new().unwrap());
+    let program = program();
+    let case = "answer_on_another_connection";
+    let server = start_tcp_server(checked(far, INTERFACE, files).arg(&program).arg(case));
+    let client = finish(checked(near, INTERFACE, files).arg(&program).args([case, &far.ipv4.to_string()]));
+    assert_no_error([client, server.wait(LIMIT)]);
+}
+
+#[test]
 fn without_the_flag_nothing_is_checked() {
     require!("cc");
     let [host, _peer] = &veth_pair(Wire::default());
-    let program = compile_with("checked", &["-g", "-libverbs", "-lrdmacm"]);
+    let program = program();
     for case in ["changed_buffer", "freed_memory", "long_inline", "left_at_exit"] {
         let output =
             finish(host.command(XROCE).args(["run", "-d", "lo"]).arg(&program).args([case, "buggy"]));

@@ -77,6 +77,24 @@ static void changed_buffer_after_no_answer(void)
 	EQUAL(perform(&near, IBV_WR_RDMA_WRITE, 8), IBV_WC_SUCCESS);
 }
 
+/* This case has two ends, and no bug. */
+static void answer_on_another_connection(void)
+{
+	connect_remotely(&near);
+	connect_remotely(&far);
+	if (server) {
+		post(&near, IBV_WR_SEND, piece(&near, 0, 8), 0);
+		meet();
+		near.buffer[0]++;
+		EQUAL(perform(&near, IBV_WR_RDMA_WRITE, 8), IBV_WC_SUCCESS);
+	} else {
+		receive(&near, 8);
+		EQUAL(perform(&far, IBV_WR_RDMA_WRITE, 8), IBV_WC_SUCCESS);
+		meet();
+	}
+	meet();
+}
+
 static void unmap(void *memory)
 {
 	OK(munmap(memory, 4096));
@@ -255,6 +273,7 @@ int main(int count, char **arguments)
 		CASE(deep_sends), CASE(deep_receives), CASE(many_pieces), CASE(long_inline), CASE(never_signals),
 		CASE(many_reads), CASE(unequal_mtus), CASE(rnr_wait), CASE(unacknowledged_completion_event),
 		CASE(unacknowledged_connection_event), CASE(left_at_exit), CASE(left_at_closing),
+		CASE(answer_on_another_connection),
 	};
 	near = open_end();
 	far = open_end();

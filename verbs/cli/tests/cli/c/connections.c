@@ -131,6 +131,7 @@ static void absent_host(void)
 	struct rdma_cm_id *id = new_id(NULL);
 	OK(rdma_resolve_addr(id, NULL, address("198.18.0.99", PORT), 200));
 	EQUAL(next_event(id->channel, RDMA_CM_EVENT_ADDR_ERROR)->status, -ETIMEDOUT);
+	FAILS_WITH(rdma_resolve_route(id, 1000), EINVAL);
 }
 
 static void ports(void)
