@@ -1,17 +1,13 @@
 //! The cores that threads run on.
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use xroce_console::allowed_cpus;
 
 use crate::error::{Result, ensure};
 
 /// The client's share and the server's. A single core serves both.
 pub fn halves(cores: &[u32]) -> [&[u32]; 2] {
     if cores.len() < 2 { [cores; 2] } else { cores.split_at(cores.len().div_ceil(2)).into() }
-}
-
-pub fn allowed_cpus() -> Result<Vec<u32>> {
-    let allowed = sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u32).collect())
 }
 
 /// Confines the calling thread, and those that it starts, to `cpus`.

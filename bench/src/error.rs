@@ -1,7 +1,6 @@
 //! Why a run ended early, as the one line that the user reads.
 
-use std::fmt::{self, Write};
-use std::io;
+use std::fmt;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -47,9 +46,7 @@ impl<E: std::error::Error> From<E> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.message.chars().try_for_each(|c| {
-            if c.is_control() { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }
-        })
+        f.write_str(&xroce_console::plain(&self.message))
     }
 }
 
@@ -64,7 +61,6 @@ macro_rules! ensure {
 }
 pub(crate) use ensure;
 
-/// Writes a line to standard error, whether or not that has a reader.
 pub fn remark(text: impl fmt::Display) {
-    let _ = io::Write::write_fmt(&mut io::stderr(), format_args!("xroce-bench: {text}\n"));
+    xroce_console::remark("xroce-bench", text);
 }

@@ -4,9 +4,10 @@ use std::os::unix::net::UnixStream;
 use std::thread::{self, ScopedJoinHandle};
 
 use xroce::{Config, Counters, Device, ErrorKind, PrivateLink};
+use xroce_console::allowed_cpus;
 
 use crate::conductor::{Crew, catch_interrupts};
-use crate::cores::{allowed_cpus, halves, pin};
+use crate::cores::{halves, pin};
 use crate::end::End;
 use crate::endpoint::offered_mtu_bytes;
 use crate::error::{Error, Result, ensure};

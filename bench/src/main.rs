@@ -22,7 +22,6 @@ mod lent;
 mod limits;
 mod loss;
 mod managed;
-mod manual;
 mod measure;
 mod meeting;
 mod orders;
@@ -58,8 +57,10 @@ fn main() -> ExitCode {
         Ok(cli::Program::Serve(options)) => return exit(options.check().map(|terms| serve::run(&terms))),
         Ok(cli::Program::Fabric(options)) => return exit(options.check().map(|terms| fabric::run(&terms))),
         Ok(cli::Program::Compare(options)) => return exit(compare::run(&options)),
-        Ok(cli::Program::Manual(options)) => {
-            return exit(Ok(manual::write(&options, <cli::Program as clap::CommandFactory>::command)));
+        Ok(cli::Program::Manual(manual)) => {
+            return exit(Ok(manual
+                .write(<cli::Program as clap::CommandFactory>::command())
+                .map_err(error::Error::new)));
         }
         Ok(cli::Program::Test(command)) => command.plan(),
         Err(help)

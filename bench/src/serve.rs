@@ -19,6 +19,7 @@ use crate::end::{End, MAX_MEMORY_BYTES};
 use crate::error::{Error, Result, ensure, remark};
 use crate::exchange::{Channel, Client, Greeting, Lobby, Peer, tcp};
 use crate::host::{self, Host};
+use crate::launch;
 use crate::meeting::Meeting;
 use crate::orders::{self, Done, Go, Line, Order, Reply, Request, Welcome};
 use crate::output::{self, Record, Recorder};
@@ -26,7 +27,6 @@ use crate::plan::{Place, Plan, Tuning};
 use crate::secret::{self, Challenge, Purpose, Secret};
 use crate::task::Task;
 use crate::workload::{Length, Role, Workload};
-use crate::{launch, text};
 
 /// What an order keeps posted on each queue pair. It fills 100 Gb/s over 40 µs, and a slow link drains it soon.
 const ORDER_WINDOW_BYTES: u64 = 512 << 10;
@@ -116,7 +116,7 @@ pub fn run(terms: &Terms) -> Result<()> {
     let mut lobby = Lobby::new(tcp::listen(terms.port)?, is_client)?;
     let (host, identity) = (Host::this(Some(&terms.interface)), secret::challenge()?);
     let server = &Server { terms, device, host, identity, clients: 0.into(), memory_bytes: 0.into() };
-    let interface = text::plain(&terms.interface);
+    let interface = xroce_console::plain(&terms.interface);
     output::print(format_args!(
         "Serving on {interface}, and waiting for clients on TCP port {}",
         terms.port

@@ -1,7 +1,9 @@
-//! Text that comes from people's files, or goes to their terminals and spreadsheets.
+//! Text that comes from people's files, or goes to their spreadsheets.
 
 use std::io::Read;
 use std::path::Path;
+
+use xroce_console::plain;
 
 use crate::error::{Error, Result, ensure};
 
@@ -15,11 +17,6 @@ pub fn read(path: &Path) -> Result<String> {
         .map_err(|error| Error::new(format!("cannot read {path:?}: {error}")))?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{path:?} is larger than 1 MiB");
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
-}
-
-/// With control characters spelled out.
-pub fn plain(text: &str) -> String {
-    Error::new(text).to_string()
 }
 
 /// One field of a CSV line, which no spreadsheet takes for a formula.

@@ -1,12 +1,14 @@
 //! The flags that set up the device. The benchmark reads no variable, so that a command line says it all.
 
 use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{Arg, ArgMatches, Command};
 use xroce::Config;
 use xroce::settings::{
     BACKEND, BUSY_POLL, COPY_MODE, CPUS, DCQCN, FRAME_POOL, GENERIC_XDP, INJECT, LOCK_MEMORY, MEMORY_BUDGET,
     QUEUES, Setting, TRAFFIC_CLASS, UDP_PORT, UDP_TRAINS, WORKERS,
 };
+
+use crate::error::remark;
 
 pub struct DeviceOptions {
     pub config: Config,
@@ -64,13 +66,9 @@ fn with_optional_value(flag: Arg, usual: &'static str) -> Arg {
 
 impl clap::Args for DeviceOptions {
     fn augment_args(command: Command) -> Command {
-        command.next_help_heading("Device").args(FLAGS.map(|(setting, adjust)| {
-            let flag = Arg::new(setting.variable).long(setting.flag).help(setting.help());
-            adjust(match setting.value_name {
-                Some(name) => flag.value_name(name).value_parser(setting.checker()),
-                None => flag.action(ArgAction::Set).num_args(0).default_missing_value("1"),
-            })
-        }))
+        command
+            .next_help_heading("Device")
+            .args(FLAGS.map(|(setting, adjust)| adjust(xroce_console::flag(&setting))))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -87,7 +85,7 @@ impl clap::FromArgMatches for DeviceOptions {
                     .map_err(|error| clap::Error::raw(ErrorKind::InvalidValue, error))?;
             }
         }
-        config.inject.iter().for_each(|faults| eprintln!("xroce-bench: injecting {faults}"));
+        config.inject.iter().for_each(|faults| remark(format_args!("injecting {faults}")));
         let zero_copy = matches.contains_id(FRAME_POOL.variable).then_some(config.frame_pool_bytes);
         let has_chosen_workers = [WORKERS, CPUS].iter().any(|setting| matches.contains_id(setting.variable));
         Ok(Self { config, zero_copy, has_chosen_workers })

@@ -50,7 +50,7 @@ pub enum Program {
     /// Show what changed between two saved results, beyond noise; the status is 1 for a regression
     Compare(crate::compare::Options),
     #[command(hide = true)]
-    Manual(crate::manual::Options),
+    Manual(xroce_console::Manual),
 }
 
 #[derive(Parser)]

@@ -1,10 +1,11 @@
 //! A comparison, for a terminal.
 
+use xroce_console::plain;
+
 use super::figure::Verdict;
 use super::judge::{Change, Comparison};
 use super::saved::Origin;
 use crate::readable::quantity;
-use crate::text::plain;
 
 /// A longer table would bury the changes, so it keeps only those.
 const MOST_LINES: usize = 50;
@@ -78,13 +79,6 @@ fn word(verdict: Verdict) -> &'static str {
 }
 
 fn columns<const N: usize>(lines: impl IntoIterator<Item = [String; N]>) -> String {
-    let lines: Vec<_> = lines.into_iter().map(|line| line.map(|cell| plain(&cell))).collect();
-    let widths: [_; N] = std::array::from_fn(|column| {
-        lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)
-    });
-    let pad =
-        |(cell, width): (&String, usize)| format!("{cell}{}  ", " ".repeat(width - cell.chars().count()));
-    let line =
-        |cells: &[String; N]| cells.iter().zip(widths).map(pad).collect::<String>().trim_end().to_owned();
-    lines.iter().map(line).collect::<Vec<_>>().join("\n")
+    let escape = |line: [String; N]| line.iter().map(|cell| plain(cell)).collect();
+    xroce_console::columns(lines.into_iter().map(escape)).trim_end().to_owned()
 }

@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use xroce_console::plain;
+
 use super::survey::{Pair, Pattern, Survey};
 use crate::loss::Loss;
-use crate::text::{csv_field, plain};
+use crate::text::csv_field;
 
 pub fn table(survey: &Survey) -> String {
     let how = survey.pattern.describe();

@@ -13,7 +13,6 @@ mod verdict;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use xroce::parse;
 
 pub use self::survey::*;
@@ -174,11 +173,8 @@ impl Terms {
 }
 
 pub fn run(terms: &Terms) -> Result<()> {
-    // Each pair that runs takes a connection. If there are too few even so, its cell says that.
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit { current: getrlimit(Resource::Nofile).maximum, ..getrlimit(Resource::Nofile) },
-    );
+    // Each pair that runs takes a connection.
+    xroce_console::raise_file_limit();
     catch_interrupts()?;
     // A folder that cannot be made is said before the survey, not after it.
     html::save(&terms.folder, &[])?;

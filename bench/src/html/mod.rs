@@ -12,13 +12,13 @@ use std::fs;
 use std::path::Path;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use xroce_console::plain;
 
 pub use self::axis::Scale;
 pub use self::fabric::fabric;
 pub use self::plot::{Curve, Look, Plot, Stroke};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::text::plain;
 
 /// A cell no longer than this, such as a figure with its unit, stays on one line.
 const SHORT_BYTES: usize = 16;

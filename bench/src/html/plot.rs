@@ -4,10 +4,10 @@
 //! width and its labels keep their size.
 
 use maud::{Markup, html};
+use xroce_console::plain;
 
 use super::axis::{Axis, Scale};
 use crate::readable::quantity;
-use crate::text::plain;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 pub const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];

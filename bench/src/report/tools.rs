@@ -56,7 +56,7 @@ impl Tools {
         if needs_root && !rustix::process::geteuid().is_root() {
             return Some("it needs root; use sudo".into());
         }
-        if let Some(missing) = programs.iter().find(|program| !is_installed(program)) {
+        if let Some(missing) = programs.iter().find(|program| !xroce_console::is_in_path(program)) {
             return Some(format!("{missing} is not on the PATH; install it"));
         }
         let lacks = |verb: &str| Line::default().word(&self.xroce).words(verb).word("--help").run().is_err();
@@ -72,8 +72,4 @@ impl Tools {
         };
         Some(reason.into())
     }
-}
-
-fn is_installed(program: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
 }

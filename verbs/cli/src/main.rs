@@ -3,7 +3,6 @@
 mod capture;
 mod doctor;
 mod kernel;
-mod manual;
 mod run;
 mod serve;
 mod stats;
@@ -35,7 +34,7 @@ enum Command {
     Capture(capture::Arguments),
     Serve(serve::Arguments),
     #[command(hide = true)]
-    Manual(manual::Arguments),
+    Manual(xroce_console::Manual),
     #[command(hide = true)]
     Rank(run::mpi::Arguments),
 }
@@ -44,7 +43,7 @@ fn main() -> ExitCode {
     let words = run::line::flag_interface(Arguments::command(), std::env::args_os().collect());
     let command = Arguments::parse_from(words).command;
     if !matches!(&command, Command::Run(run) if run.is_quiet()) && !xroce::diagnostics::is_silenced() {
-        xroce::settings::unknown_variables().for_each(|line| eprintln!("xroce: {line}"));
+        xroce::settings::unknown_variables().for_each(tool::remark);
     }
     match command {
         Command::Run(arguments) => {
@@ -58,7 +57,10 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => tool::finish(doctor::execute(&arguments)),
         Command::Stats(arguments) => tool::finish(stats::execute(&arguments)),
         Command::Capture(arguments) => tool::finish(capture::execute(&arguments)),
-        Command::Manual(arguments) => tool::finish(manual::execute(&arguments, Arguments::command())),
+        Command::Manual(manual) => {
+            let written = manual.write(Arguments::command()).map_err(tool::Error::Other);
+            tool::finish(written.map(|()| ExitCode::SUCCESS))
+        }
         Command::Serve(arguments) => tool::finish(serve::execute(&arguments)),
     }
 }

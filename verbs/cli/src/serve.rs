@@ -2,10 +2,9 @@
 
 use std::process::ExitCode;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CpuSet, sched_getaffinity};
 use xroce::settings::{CPUS, GROUP, WORKERS};
 use xroce::{Config, Server};
+use xroce_console::{allowed_cpus, raise_file_limit};
 use xroce_share::privileges::{self, CapabilitySet};
 
 use crate::tool::{self, InterfaceName};
@@ -40,12 +39,12 @@ pub fn execute(arguments: &Arguments) -> tool::Result<ExitCode> {
         .flat_map(|list| [(CPUS.variable, list.clone()), (WORKERS.variable, String::new())]);
     let mut config = Config::from_env_with(&flags.collect::<Vec<_>>())?;
     if config.cores.is_empty() {
-        config.cores = vec![last_core()];
+        // The first cores tend to be the ones that take interrupts.
+        config.cores = vec![allowed_cpus().unwrap_or_default().pop().unwrap_or(0)];
     }
     let group = Some(arguments.group.trim()).filter(|group| !group.is_empty()).unwrap_or(USUAL_GROUP);
-    // Each member takes three descriptors or more. If this fails, running out is reported later.
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    // Each member takes three descriptors or more.
+    raise_file_limit();
 
     xroce::diagnostics::enable(true);
     let server = Server::start(arguments.interface.get().expect("clap requires one"), group, &config)?;
@@ -53,12 +52,6 @@ pub fn execute(arguments: &Arguments) -> tool::Result<ExitCode> {
     privileges::keep_only(CapabilitySet::empty()).map_err(|error| {
         tool::Error::Other(format!("cannot drop privileges: {error}; allow capset and prctl in the sandbox"))
     })?;
-    eprintln!("xroce: serving group {} on {}", group.escape_debug(), server.path_report());
+    tool::remark(format_args!("serving group {} on {}", group.escape_debug(), server.path_report()));
     Ok(tool::fail(&server.wait(), EX_TEMPFAIL))
-}
-
-/// The first cores tend to be the ones that take interrupts.
-fn last_core() -> u32 {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
-    (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap_or(0) as u32
 }

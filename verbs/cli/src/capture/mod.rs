@@ -96,7 +96,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     }
     let start =
         |holder: Holder| holder.running.capture(arguments.kept_bytes).map(|capture| (holder, capture));
-    let started = tool::keep_working(holders.into_iter().map(start), |error| eprintln!("xroce: {error}"))?;
+    let started = tool::keep_working(holders.into_iter().map(start), tool::remark)?;
     let (holders, captures): (Vec<_>, Vec<_>) = started.into_iter().unzip();
     let path = &arguments.file;
     let refusal = |error| Error::Other(format!("cannot create {path:?}: {error}; name another file"));
@@ -108,7 +108,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     }
     let interrupted = catch_signals()?;
     for Holder { interface, pid, .. } in &holders {
-        eprintln!("xroce: capturing process {pid} on {}", interface.escape_debug());
+        tool::remark(format_args!("capturing process {pid} on {}", interface.escape_debug()));
     }
 
     let (sender, news) = mpsc::sync_channel(QUEUED_FRAMES);
@@ -123,7 +123,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
         tool::print_json(&summary)?;
     } else {
         let advice = if summary.missed_frames == 0 { "" } else { "; `-s 128` makes room for more" };
-        eprintln!("xroce: {summary}{advice}");
+        tool::remark(format_args!("{summary}{advice}"));
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -12,6 +12,7 @@ use xroce_datapath::link::Tap;
 
 use super::file::CaptureFile;
 use super::{FINISHING_TIME, Summary};
+use crate::tool;
 
 /// Workers never wake the reader, which would cost them.
 const NAP: Duration = Duration::from_millis(1);
@@ -77,7 +78,8 @@ impl Recorder {
 impl Rings {
     /// `None` if the capture has failed or ended, or there is no memory.
     pub fn add(&self, interface: &str, process: &str) -> Option<Ring> {
-        let complain = |error: &_| eprintln!("xroce: cannot capture {}: {error}", process.escape_debug());
+        let complain =
+            |error: &_| tool::remark(format_args!("cannot capture {}: {error}", process.escape_debug()));
         let (tap, memory) = Tap::create(u16::MAX.into()).inspect_err(complain).ok()?;
         let (_is_open, is_open) = mpsc::channel();
         self.0

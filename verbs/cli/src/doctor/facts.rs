@@ -106,7 +106,7 @@ impl Facts {
             is_udp_port_bound: is_port_bound(config.udp_port),
             rxe_devices: rxe_devices(&link),
             hardware_rdma_devices: nic.rdma_devices(),
-            allowed_cores: allowed_cores(),
+            allowed_cores: xroce_console::allowed_cpus().unwrap_or_default(),
             refused_cores: cores_that(refuses_threads),
             taken_cores: cores_that(xroce_share::is_core_taken),
             near_cores: nic
@@ -135,10 +135,4 @@ fn rxe_devices(link: &LinkState) -> Vec<String> {
 
 fn refuses_threads(core: usize) -> bool {
     thread::spawn(move || !xroce_datapath::thread::pin(core)).join().unwrap_or(true)
-}
-
-fn allowed_cores() -> Vec<u32> {
-    let status = read("/proc/self/status");
-    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
-    list.and_then(|list| parse::list(list).ok()).unwrap_or_default()
 }

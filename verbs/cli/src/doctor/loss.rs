@@ -3,7 +3,7 @@
 use xroce::LossSigns;
 
 use super::finding::Finding;
-use crate::tool::Holder;
+use crate::tool::{Holder, count};
 
 /// Less than this costs a go-back-N adapter little.
 const TOLERABLE_PERCENT: f64 = 0.01;
@@ -15,10 +15,7 @@ pub fn check(interface_index: u32) -> Finding {
     let totals: Vec<_> =
         here.filter_map(|holder| Some(holder.running.snapshot().ok()?.total().counters)).collect();
     judge(LossSigns::new(|name| {
-        totals
-            .iter()
-            .filter_map(|counters| counters.get(name))
-            .fold(0, |sum, &count| sum.saturating_add(count))
+        totals.iter().map(|counters| count(counters, name)).fold(0, u64::saturating_add)
     }))
 }
 

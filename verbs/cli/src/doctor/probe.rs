@@ -12,7 +12,7 @@ use xroce_netdev::{LinkState, LocalAddress};
 
 use super::checks::word;
 use super::finding::Finding;
-use crate::tool::{Error, Result};
+use crate::tool::{self, Error, Result};
 
 const GREETING: &str = "xroce doctor ";
 /// Probes are padded to this, so that no answer is longer.
@@ -79,7 +79,10 @@ pub fn answer(link: &LinkState, port: u16) -> Result<Finding> {
             port_holder(port).map_or(error.to_string(), |holder| format!("{holder} has it; end that first"));
         Error::Other(format!("cannot answer on UDP port {port}: {cause}"))
     })?;
-    eprintln!("xroce: waiting on {} for `xroce doctor IFACE THIS-HOST` on a peer", word(&link.name));
+    tool::remark(format_args!(
+        "waiting on {} for `xroce doctor IFACE THIS-HOST` on a peer",
+        word(&link.name)
+    ));
     let (start, mut probe) = (Instant::now(), [0; PROBE_BYTES]);
     while start.elapsed() < ANSWER_TIME {
         for socket in &sockets {

@@ -126,7 +126,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode, Error> {
         // Otherwise a thread that spins on its memory keeps xroce's from ever running.
         .env("VALGRIND_OPTS", valgrind_options());
     mpi::prepare(&mut command, library);
-    faults.iter().filter(|_| !quiet).for_each(|faults| eprintln!("xroce: injecting {faults}"));
+    faults.iter().filter(|_| !quiet).for_each(|faults| tool::remark(format_args!("injecting {faults}")));
     if arguments.parent.need_parent(variables) {
         return parent::supervise(command, &arguments.parent);
     }
@@ -152,7 +152,7 @@ fn check_interfaces(devices: &[NamedDevice], quiet: bool) -> Result<(), Error> {
     let inspected = interfaces.map(|name| Ok((Device::inspect(name)?.interface_index, name)));
     let usable = tool::keep_working(inspected, |error| {
         if !quiet {
-            eprintln!("xroce: {error}");
+            tool::remark(error);
         }
     })?;
     let mut named = HashMap::new();

@@ -45,9 +45,7 @@ pub fn execute(arguments: &Arguments) -> Result<Infallible, Error> {
     let xroce = env::current_exe().unwrap_or_else(|_| "xroce".into());
     let (program, rest) = arguments.command.split_first().expect("clap requires a program");
     // Open MPI also finds a bare name in the working directory, and hands it on bare.
-    let is_in_path =
-        env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|it| it.join(program).is_file());
-    let program = Path::new(if is_in_path { "" } else { "." }).join(program);
+    let program = Path::new(if xroce_console::is_in_path(program) { "" } else { "." }).join(program);
     let error = Command::new(&xroce).args(["run", "--"]).arg(program).args(rest).envs(forwarded).exec();
     Err(Error::Program(xroce.into(), error))
 }
@@ -64,11 +62,11 @@ pub(super) fn prepare(command: &mut Command, library: Option<&Path>) {
     let copies: Vec<_> =
         settings().filter_map(|name| Some((format!("{FORWARDED}{name}"), value(name)?))).collect();
     // Hydra forwards the whole environment to the ranks. Its proxy needs only what leads to the same links.
-    let assign = |name| Some(format!("{name}={} ", plain(&value(name)?)?));
+    let assign = |name| Some(format!("{name}={} ", shell_word(&value(name)?)?));
     let assignments: String =
         ["HOME", "TMPDIR", DEVICES.variable, LIBRARY.variable].into_iter().filter_map(assign).collect();
     let xroce = env::current_exe().unwrap_or_default();
-    let xroce = plain(xroce.as_os_str()).unwrap_or("xroce");
+    let xroce = shell_word(xroce.as_os_str()).unwrap_or("xroce");
     command.envs(copies).env(HYDRA_AGENT, format!("env {assignments}{xroce} run --"));
 
     let (agent, file) = (format!("{xroce} rank --"), users_parameters());
@@ -81,7 +79,7 @@ fn settings() -> impl Iterator<Item = &'static str> {
 }
 
 /// The text, if it stays one word through a remote shell. An odd path of xroce's is left for `PATH` to find.
-fn plain(text: &OsStr) -> Option<&str> {
+fn shell_word(text: &OsStr) -> Option<&str> {
     let is_plain = |it: char| it.is_alphanumeric() || "/._-+@,:=".contains(it);
     text.to_str().filter(|text| !text.is_empty() && text.chars().all(is_plain))
 }

@@ -1,6 +1,6 @@
 //! The process's settings as flags. Each only sets the variable that the library reads, once it is checked.
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{ArgMatches, Command};
 use xroce::settings::{CPUS, OF_PROCESS, Overrides, QUIET, WORKERS};
 
 /// A variable for each flag that was given.
@@ -18,19 +18,15 @@ impl Settings {
 
 impl clap::Args for Settings {
     fn augment_args(command: Command) -> Command {
-        command.args(OF_PROCESS.iter().filter_map(|setting| {
-            let help = format!("{} [env: {}]", setting.help(), setting.variable);
-            let flag = Arg::new(setting.variable).long(setting.flag?).help(help);
-            let flag = match setting.value_name {
-                Some(name) => flag.value_name(name).value_parser(setting.checker()),
-                None => flag.action(ArgAction::Set).num_args(0).default_missing_value("1"),
-            };
-            Some(match setting.variable {
+        command.args(OF_PROCESS.iter().filter(|setting| setting.flag.is_some()).map(|setting| {
+            let flag =
+                xroce_console::flag(setting).help(format!("{} [env: {}]", setting.help(), setting.variable));
+            match setting.variable {
                 name if name == CPUS.variable => flag.visible_alias("cores"),
                 name if name == WORKERS.variable => flag.conflicts_with(CPUS.variable),
                 name if name == QUIET.variable => flag.short('q'),
                 _ => flag,
-            })
+            }
         }))
     }
 

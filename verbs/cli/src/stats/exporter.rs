@@ -10,7 +10,7 @@ use xroce_datapath::sync::Mutex;
 use super::http::{self, Response};
 use super::prometheus;
 use super::report::Report;
-use crate::tool::{Error, Result, Selection};
+use crate::tool::{self, Error, Result, Selection};
 
 /// Scrapes that come this close together share a reading, so a flood of them costs the devices little.
 const FRESH: Duration = Duration::from_millis(250);
@@ -33,7 +33,7 @@ pub fn serve(address: SocketAddr, selection: &Selection) -> Result<ExitCode> {
             "cannot listen on {address}: {error}; choose a free port, and an address of this host"
         ))
     })?;
-    eprintln!("xroce: serving metrics at http://{}/metrics", listener.local_addr()?);
+    tool::remark(format_args!("serving metrics at http://{}/metrics", listener.local_addr()?));
     let latest = Mutex::new(None::<(Instant, Response)>);
     http::serve(&listener, |path| {
         if path != "/metrics" {

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use xroce::LossSigns;
 
 use super::report::{Reading, Report};
+use crate::tool::count;
 
 /// The format wants all samples of a metric together, behind its description.
 #[derive(Default)]
@@ -31,7 +32,7 @@ impl Metrics {
 
     /// What holds for a device as a whole.
     fn add_health(&mut self, Reading { total, snapshot, .. }: &Reading, labels: &str) {
-        let signs = LossSigns::new(|name| total.counters.get(name).copied().unwrap_or(0));
+        let signs = LossSigns::new(|name| count(&total.counters, name));
         self.add(
             "lost_packets",
             "Gaps in the packets that a device sent and received.",

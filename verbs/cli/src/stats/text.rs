@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use xroce::inspect::{Counts, QueuePairSnapshot, WorkerSnapshot};
 
 use super::report::{Reading, Report};
-use crate::tool::{cells, or_dash, table};
+use crate::tool::{cells, count, or_dash, table};
 
 /// Without `--all`, only this many of the busiest are listed.
 const SHOWN_QUEUE_PAIRS: usize = 16;
@@ -72,8 +72,4 @@ fn queue_pairs(queue_pairs: &[QueuePairSnapshot], all: bool) -> String {
         hidden => format!("and {hidden} more; --all lists them\n"),
     };
     format!("{}{rest}\n", table([head].into_iter().chain(rows)))
-}
-
-fn count(counts: &Counts, name: &str) -> u64 {
-    counts.get(name).copied().unwrap_or(0)
 }

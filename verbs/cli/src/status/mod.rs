@@ -73,7 +73,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
     let report = Report { interfaces: links.iter().map(|link| Row::new(link, &holders)).collect() };
     for link in &links {
         if let Some((detail, remedy)) = GidEntry::complaint_about(link, &GidEntry::table_of(link, None)) {
-            eprintln!("xroce: {detail}; {remedy}");
+            tool::remark(format_args!("{detail}; {remedy}"));
         }
     }
     if arguments.json {
@@ -84,7 +84,7 @@ pub fn execute(arguments: &Arguments) -> Result<ExitCode> {
             tool::print(&format!("\n{}", report.gid_table()))?;
         }
         for advice in report.interfaces.iter().flat_map(|row| &row.used_by).filter_map(User::advice) {
-            eprintln!("xroce: {advice}");
+            tool::remark(advice);
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -5,6 +5,8 @@ use std::process::ExitCode;
 
 use xroce_netdev::NetdevError;
 
+use super::output::remark;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +31,6 @@ pub fn finish(outcome: Result<ExitCode>) -> ExitCode {
 }
 
 pub fn fail(error: &dyn std::error::Error, status: u8) -> ExitCode {
-    eprintln!("xroce: {error}");
+    remark(error);
     ExitCode::from(status)
 }

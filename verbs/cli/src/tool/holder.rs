@@ -6,7 +6,8 @@ use xroce::{Backend, Config};
 use xroce_datapath::link::udp::UdpSockets;
 use xroce_netdev::{Interface, LinkState};
 
-use super::{InterfaceName, Result};
+use super::error::Result;
+use super::interface::InterfaceName;
 
 /// An open device, with the names that people know it by.
 #[derive(Clone, Serialize)]
@@ -55,10 +56,14 @@ impl Holder {
         }
     }
 
-    /// Such as `ib_write_bw[4242]`. It is not escaped.
     pub fn process(&self) -> String {
-        format!("{}[{}]", self.command.as_deref().unwrap_or_default(), self.pid)
+        process_name(self.command.as_deref(), self.pid)
     }
+}
+
+/// Such as `ib_write_bw[4242]`. It is not escaped.
+pub fn process_name(command: Option<&str>, pid: u32) -> String {
+    format!("{}[{pid}]", command.unwrap_or_default())
 }
 
 /// Which running devices a tool looks at.

@@ -1,14 +1,16 @@
-//! What `status`, `doctor`, `stats` and `capture` have in common: errors, output, and finding devices.
+//! What the subcommands have in common: errors, output, and finding devices.
 
 mod error;
 mod holder;
 mod interface;
 mod output;
 
+use xroce::inspect::Counts;
+
 pub use self::error::{Error, Result, fail, finish};
-pub use self::holder::{Holder, Selection};
+pub use self::holder::{Holder, Selection, process_name};
 pub use self::interface::InterfaceName;
-pub use self::output::{cells, or_dash, print, print_json, table};
+pub use self::output::{cells, or_dash, print, print_json, remark, table};
 
 /// The outcomes that are good, with each error reported. If none is good, the last error is returned instead.
 pub fn keep_working<T>(
@@ -25,6 +27,11 @@ pub fn keep_working<T>(
     let fatal = errors.pop_if(|_| working.is_empty());
     errors.into_iter().for_each(report);
     fatal.map_or(Ok(working), Err)
+}
+
+/// A counter that is not there has counted nothing.
+pub fn count(counts: &Counts, name: &str) -> u64 {
+    counts.get(name).copied().unwrap_or(0)
 }
 
 /// A count to stop after.

@@ -1,8 +1,13 @@
-//! Text, tables and JSON on standard output.
+//! Text, tables and JSON on standard output, and remarks on standard error.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use serde::Serialize;
+
+pub fn remark(text: impl Display) {
+    xroce_console::remark("xroce", text);
+}
 
 pub fn print(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();
@@ -17,16 +22,7 @@ pub fn print_json(document: &impl Serialize) -> io::Result<()> {
 /// Lines up rows in columns. Cells may hold anybody's text, so they are escaped.
 pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let escape = |row: Vec<String>| row.iter().map(|cell| cell.escape_debug().to_string()).collect();
-    let rows: Vec<Vec<String>> = rows.into_iter().map(escape).collect();
-    let width =
-        |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
-    let widths: Vec<_> = (0..).map_while(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells: String =
-            row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  ")).collect();
-        format!("{}\n", cells.trim_end())
-    };
-    rows.iter().map(line).collect()
+    xroce_console::columns(rows.into_iter().map(escape))
 }
 
 pub fn cells<const N: usize>(texts: [&str; N]) -> Vec<String> {

@@ -23,6 +23,7 @@ use xroce_share::{Credentials, overflow_uid, refuse_descriptors};
 
 use crate::capture::Rings;
 use crate::run::{Error, library};
+use crate::tool::process_name;
 
 /// What `sockaddr_un` has room for, less the two names that go below.
 const MAX_SCRATCH_BYTES: usize = 107 - "/xroce-run-123456/0123456789abcdef".len();
@@ -170,8 +171,7 @@ impl Process {
         Self { pid: peer.process, uid: peer.user.unwrap_or_else(overflow_uid), command: peer.command() }
     }
 
-    /// Such as `rping[4242]`. It is not escaped.
     pub fn name(&self) -> String {
-        format!("{}[{}]", self.command.as_deref().unwrap_or_default(), self.pid)
+        process_name(self.command.as_deref(), self.pid)
     }
 }

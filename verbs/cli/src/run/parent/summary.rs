@@ -1,10 +1,10 @@
 //! What is said of a run once it is over.
 
 use xroce::LossSigns;
-use xroce::inspect::Counts;
+use xroce_console::plain;
 
 use super::calls::{Device, Run};
-use crate::tool::{cells, table};
+use crate::tool::{cells, count, table};
 
 const NO_DEVICE: &str = "no process of the run opened an xroce device";
 
@@ -44,7 +44,8 @@ pub fn idleness(run: &Run) -> Option<String> {
 pub fn failure(run: &Run) -> Option<String> {
     let (process, reason) = run.first_failure.as_ref()?;
     let others = if run.failures > 1 { format!(" (and {} more)", run.failures - 1) } else { String::new() };
-    Some(format!("the run has failed in {}: {}{others}", process.name().escape_debug(), plain(reason)))
+    let sentence = plain(&reason.replace('\n', " "));
+    Some(format!("the run has failed in {}: {sentence}{others}", process.name().escape_debug()))
 }
 
 impl Device {
@@ -59,9 +60,9 @@ impl Device {
 
     /// Nothing answers UC or UD, so sending counts unless it had to be repeated or was refused.
     fn has_moved_data(&self) -> bool {
-        let sum = |names: &[&str]| names.iter().map(|name| self.count(name)).sum::<u64>();
+        let sum = |names: &[&str]| names.iter().map(|name| self.count(name)).fold(0, u64::saturating_add);
         let refusals = sum(&["sent_naks", "received_naks", "sent_rnr_naks", "received_rnr_naks"]);
-        let was_in_vain = refusals + sum(&["timeouts", "retransmitted_packets"]) != 0;
+        let was_in_vain = refusals != 0 || sum(&["timeouts", "retransmitted_packets"]) != 0;
         self.of_program("received_packets") > refusals || self.of_program("sent_packets") != 0 && !was_in_vain
     }
 
@@ -101,15 +102,6 @@ impl Device {
         }
         remarks
     }
-}
-
-fn count(counts: &Counts, name: &str) -> u64 {
-    counts.get(name).copied().unwrap_or(0)
-}
-
-/// A process's own sentence, kept to one line.
-fn plain(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 fn size(bytes: u64) -> String {
