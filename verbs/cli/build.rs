@@ -2,6 +2,7 @@
 //!
 //! Everywhere else the library lies beside the command, and this only writes an empty file in its place.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -14,6 +15,9 @@ fn main() {
     // cargo leaves that file in the checkouts that it makes for `--git`.
     let is_wanted = cfg!(feature = "bundled") || Path::new("../../.cargo-ok").exists();
     let library = if is_wanted { build_library(&out_dir.join("target")) } else { Vec::new() };
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&library);
+    println!("cargo::rustc-env=BUNDLED_HASH={:016x}", hasher.finish());
     fs::write(out_dir.join(FILE), library).expect("write to OUT_DIR");
 }
 

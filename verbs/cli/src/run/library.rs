@@ -3,21 +3,25 @@
 //! Whoever can write to that directory can run code in the program, so one that this module makes must
 //! belong to the user and be closed to everyone else's writes.
 
-use std::fs::{self, DirBuilder, OpenOptions};
+use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
-use rustix::io::Errno;
+use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
+
+use super::own_directory::{is_own_directory, scratch_directories};
 
 /// The name that cargo gives the library.
 const FILE: &str = "libxroce_dropin.so";
 /// The library itself after `cargo install`, and otherwise empty. See `build.rs`.
 static BUNDLED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libxroce_dropin.so"));
+const BUNDLED_HASH: &str = env!("BUNDLED_HASH");
+/// Before its hash, this names the directory that a bundled library is unpacked into.
+const UNPACKED: &str = "bundled-";
 /// The name that the library gives itself.
 pub const SONAME: &str = "libibverbs.so.1";
 /// Programs that use `dlopen` try the bare names too.
@@ -36,6 +40,10 @@ pub enum Error {
     NotThere(PathBuf),
     #[error("cannot put the library in {0:?}: {1}; set TMPDIR to a directory that you can write to")]
     Scratch(PathBuf, io::Error),
+    #[error(
+        "others could replace the library in TMPDIR, /tmp and /dev/shm; set TMPDIR to a directory of your own"
+    )]
+    NoScratch,
     #[error("the loader cannot use a library in {0:?}, which is mounted noexec; set TMPDIR to another place")]
     NoExec(PathBuf),
     #[error("the loader cannot use {0:?}, which has a space, colon or $ in it; set TMPDIR to a plainer path")]
@@ -49,7 +57,9 @@ pub fn find(chosen: Option<&Path>) -> Result<PathBuf, Error> {
         return existing(path).ok_or_else(|| Error::NotThere(path.to_owned()));
     }
     if !BUNDLED.is_empty() {
-        return unpack(BUNDLED);
+        return with_own_directory(&format!("{UNPACKED}{BUNDLED_HASH}"), |directory| {
+            unpack(BUNDLED, directory)
+        });
     }
     let mut beside = std::env::current_exe().map_err(Error::Lost)?;
     beside.pop();
@@ -57,28 +67,29 @@ pub fn find(chosen: Option<&Path>) -> Result<PathBuf, Error> {
     existing(&beside.join(FILE)).or_else(|| existing(&installed.join(FILE))).ok_or(Error::NotFound(installed))
 }
 
-/// Gives the loader a file with these bytes.
-fn unpack(bytes: &[u8]) -> Result<PathBuf, Error> {
-    in_own_directory(bytes, |directory| {
-        if statvfs(&directory).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::NOEXEC)) {
-            return Err(Error::NoExec(directory));
-        }
-        let library = directory.join(FILE);
-        keep_file(&library, bytes).map_err(|error| Error::Scratch(directory, error))?;
-        Ok(library)
-    })
+/// Whether a process that has mapped `file` got it from a command that carried the library inside.
+pub fn is_unpacked(file: &Path) -> bool {
+    let directory = file.parent().and_then(Path::file_name);
+    file.ends_with(FILE) && directory.is_some_and(|name| name.as_bytes().starts_with(UNPACKED.as_bytes()))
 }
 
-/// A concurrent run finds the whole file or none.
-fn keep_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    if fs::read(path).is_ok_and(|found| found == bytes) {
-        return Ok(());
+/// The real path of a file with these bytes, in a directory that is named by their hash.
+fn unpack(bytes: &[u8], directory: PathBuf) -> Result<PathBuf, Error> {
+    if statvfs(&directory).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::NOEXEC)) {
+        return Err(Error::NoExec(directory));
     }
-    let draft = path.with_extension(xroce_datapath::random().u64(..).to_string());
-    let file = OpenOptions::new().write(true).create_new(true).mode(0o644).open(&draft);
-    file.and_then(|mut file| file.write_all(bytes))
-        .and_then(|()| fs::rename(&draft, path))
-        .inspect_err(|_| _ = fs::remove_file(&draft))
+    let library = directory.join(FILE);
+    let write = || -> io::Result<()> {
+        // A concurrent run, and one after a power cut, finds the whole file or none.
+        let readable = Permissions::from_mode(0o644);
+        let mut draft = tempfile::Builder::new().permissions(readable).tempfile_in(&directory)?;
+        draft.write_all(bytes)?;
+        draft.as_file().sync_all()?;
+        Ok(draft.persist(&library).map(drop)?)
+    };
+    let is_there = fs::metadata(&library).is_ok_and(|it| it.len() == bytes.len() as u64);
+    let written = if is_there { Ok(()) } else { write() };
+    written.and_then(|()| library.canonicalize()).map_err(|error| Error::Scratch(directory, error))
 }
 
 /// A directory in which all of [`NAMES`] lead to `library`. A package ships the links; a build has none.
@@ -86,20 +97,34 @@ pub fn link_directory(library: &Path) -> Result<PathBuf, Error> {
     if let Some(home) = library.parent().filter(|home| is_spellable(home) && has_links(home, library)) {
         return Ok(home.to_owned());
     }
-    in_own_directory(library, |directory| {
+    let mut hasher = DefaultHasher::new();
+    library.hash(&mut hasher);
+    with_own_directory(&format!("{:016x}", hasher.finish()), |directory| {
         make_links(&directory, library).map_err(|error| Error::Scratch(directory.clone(), error))?;
         Ok(directory)
     })
 }
 
+/// Has `fill` complete this user's directory of that `name`. Its files never change, so concurrent runs need no lock.
+///
 /// A cache comes first. Launchers hand the directory's name to other hosts, where anybody could make it in `/tmp`.
-fn in_own_directory(
-    purpose: impl Hash,
+fn with_own_directory(
+    name: &str,
     fill: impl Fn(PathBuf) -> Result<PathBuf, Error>,
 ) -> Result<PathBuf, Error> {
-    let attempt = |base| own_directory(base, &purpose).and_then(&fill);
-    let cached = cache_directory().and_then(|cache| attempt(cache.join("xroce")).ok());
-    cached.map_or_else(|| attempt(scratch_directory().join(format!("xroce-links-{}", outer_uid()))), Ok)
+    let attempt = |base: PathBuf| {
+        if !is_spellable(&base) {
+            return Err(Error::Unspellable(base));
+        }
+        let directory = base.join(name);
+        let made = make_own_directory(&base).and_then(|()| make_own_directory(&directory));
+        made.map_err(|error| Error::Scratch(base, error)).and_then(|()| fill(directory))
+    };
+    if let Some(filled) = cache_directory().and_then(|cache| attempt(cache.join("xroce")).ok()) {
+        return Ok(filled);
+    }
+    let scratch = scratch_directories().next().ok_or(Error::NoScratch)?;
+    attempt(scratch.join(format!("xroce-links-{}", outer_uid())))
 }
 
 /// Root's is not in its home, which a server that drops its privileges could not read.
@@ -114,20 +139,9 @@ fn cache_directory() -> Option<PathBuf> {
     unless_present(DirBuilder::new().mode(0o700).create(&cache)).ok().map(|()| cache)
 }
 
-/// Each `purpose` has its own, whose files never change, so concurrent runs need no lock.
-fn own_directory(base: PathBuf, purpose: impl Hash) -> Result<PathBuf, Error> {
-    if !is_spellable(&base) {
-        return Err(Error::Unspellable(base));
-    }
-    let mut hasher = DefaultHasher::new();
-    purpose.hash(&mut hasher);
-    let directory = base.join(format!("{:016x}", hasher.finish()));
-    let made = make_own_directory(&base).and_then(|()| make_own_directory(&directory));
-    made.map(|()| directory).map_err(|error| Error::Scratch(base, error))
-}
-
 /// The user's number outside this user namespace. Inside theirs, many users are 0 or 65534.
 fn outer_uid() -> u32 {
+    // The procfs crate does not read this file.
     let (uid, map) = (geteuid().as_raw(), fs::read_to_string("/proc/self/uid_map").unwrap_or_default());
     let numbers: Vec<u32> = map.split_whitespace().flat_map(str::parse).collect();
     let outer = numbers.as_chunks().0.iter().find_map(|&[inside, outside, count]| {
@@ -136,17 +150,13 @@ fn outer_uid() -> u32 {
     outer.unwrap_or(uid)
 }
 
+/// Whether the path can stand in `LD_PRELOAD` and `LD_LIBRARY_PATH`, which have no escapes.
 pub fn is_spellable(path: &Path) -> bool {
     !path.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte))
 }
 
 fn has_links(directory: &Path, library: &Path) -> bool {
     NAMES.iter().all(|name| directory.join(name).canonicalize().is_ok_and(|target| target == library))
-}
-
-/// Absolute, since the program may change its directory before it starts another.
-pub fn scratch_directory() -> PathBuf {
-    std::env::temp_dir().canonicalize().unwrap_or_else(|_| "/tmp".into())
 }
 
 fn make_links(directory: &Path, library: &Path) -> io::Result<()> {
@@ -162,10 +172,7 @@ fn make_links(directory: &Path, library: &Path) -> io::Result<()> {
 /// Others may read it, so that a server which drops its privileges still finds the library.
 fn make_own_directory(path: &Path) -> io::Result<()> {
     unless_present(DirBuilder::new().mode(0o755).create(path))?;
-    let found = fs::symlink_metadata(path)?;
-    // Every owner whom the kernel cannot map has one number, which may be ours. Only the real one can write.
-    let is_ours = found.uid() == geteuid().as_raw() && access(path, Access::WRITE_OK) != Err(Errno::ACCESS);
-    if !found.is_dir() || !is_ours || found.mode() & 0o022 != 0 {
+    if !is_own_directory(path) {
         return Err(io::Error::other("it is not a directory that only you can write to"));
     }
     Ok(())
@@ -173,4 +180,25 @@ fn make_own_directory(path: &Path) -> io::Result<()> {
 
 fn unless_present(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_library_unpacked_behind_a_link_is_written_once_and_can_be_linked_to() {
+        let root = tempfile::tempdir().unwrap();
+        let [real, home] = ["real", "home"].map(|name| root.path().join(name));
+        fs::create_dir_all(real.join("bundled-1")).and_then(|()| symlink(&real, &home)).unwrap();
+        let unpacked = || unpack(b"library", home.join("bundled-1")).unwrap();
+        let library = unpacked();
+        make_links(&home, &library).unwrap();
+        assert!(is_unpacked(&library) && !is_unpacked(&real.join(FILE)));
+
+        let inode = |path: &Path| fs::metadata(path).unwrap().ino();
+        assert_eq!(inode(&library), inode(&unpacked()));
+        fs::write(&library, b"lib").unwrap();
+        assert_eq!(fs::read(unpacked()).unwrap(), b"library");
+    }
 }

@@ -2,27 +2,29 @@
 //!
 //! Everything that the library needs travels in the environment, so the program's children have it too.
 
+mod environment;
+mod error;
 mod library;
 pub mod line;
 pub mod mpi;
+mod own_directory;
 mod parent;
 mod settings;
 mod system;
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use xroce::settings::{DEVICES, INJECT, LIBRARY, NamedDevice};
 use xroce::{Config, Device, diagnostics};
 
+use self::environment::{prepend, valgrind_options};
+use self::error::Error;
+pub use self::library::is_unpacked;
 use crate::tool;
-
-/// The status of a failure that is not the program's.
-const FAILED_ITSELF: u8 = 125;
 
 /// Run a libibverbs or librdmacm program on xroce
 #[derive(clap::Args)]
@@ -49,43 +51,6 @@ pub struct Arguments {
 
     #[command(flatten)]
     parent: parent::Options,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("no interface was named; give one with -d IFACE")]
-    NoInterface,
-    #[error("{0:?} and {1:?} are the same port; give it once")]
-    Repeated(String, String),
-    #[error("this host has an RDMA device named {0} already; choose another name, or leave it out")]
-    NameTaken(String),
-    #[error(transparent)]
-    Device(#[from] xroce::Error),
-    #[error(transparent)]
-    Library(#[from] library::Error),
-    #[error("cannot run {0:?}: {1}")]
-    Program(OsString, io::Error),
-    #[error("cannot create {0:?}: {1}; name another file")]
-    Create(PathBuf, io::Error),
-    #[error("--capture and --stats name the same file; give each its own")]
-    SameFile,
-    #[error(
-        "cannot make a socket for the run in {0:?}: {1}; set TMPDIR to a directory that you can write to"
-    )]
-    Socket(PathBuf, io::Error),
-    #[error("cannot start a thread to follow the run: {0}; raise `ulimit -u`")]
-    Parent(io::Error),
-}
-
-impl Error {
-    /// As `env` and `timeout` have it, so that a script can tell these failures from the program's.
-    pub fn exit_status(&self) -> u8 {
-        match self {
-            Self::Program(_, error) if error.kind() == ErrorKind::NotFound => 127,
-            Self::Program(..) => 126,
-            _ => FAILED_ITSELF,
-        }
-    }
 }
 
 impl Arguments {
@@ -162,16 +127,4 @@ fn check_interfaces(devices: &[NamedDevice], quiet: bool) -> Result<(), Error> {
         }
     }
     Ok(())
-}
-
-/// The list in `variable`, with `first` at its head. An empty item would mean the working directory.
-fn prepend(variable: &'static str, first: impl AsRef<OsStr>) -> (&'static str, OsString) {
-    let rest = std::env::var_os(variable).filter(|rest| !rest.is_empty());
-    let items: Vec<&OsStr> = [first.as_ref()].into_iter().chain(rest.as_deref()).collect();
-    (variable, items.join(OsStr::new(":")))
-}
-
-/// The user's own come later, and so win.
-fn valgrind_options() -> OsString {
-    ["--fair-sched=try".into(), std::env::var_os("VALGRIND_OPTS").unwrap_or_default()].join(OsStr::new(" "))
 }

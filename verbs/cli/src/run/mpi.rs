@@ -12,7 +12,7 @@ use std::process::Command;
 
 use xroce::settings::{DEVICES, HYDRA_AGENT, LIBRARY, OF_COMMANDS, OF_PROCESS, UCX_WITHOUT_TCP_PUTS};
 
-use super::Error;
+use super::error::Error;
 
 /// These let UCX compete, and do not demand it: a build that lacks it still runs, and is told that it used TCP.
 const PREFER_UCX: [(&str, &str); 4] = [

@@ -4,20 +4,26 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
+use procfs::process::{MMapPath, MemoryMap, Process};
 use rustix::time::{ClockId, clock_gettime};
 
-/// The kernel marks a mapped file that has been replaced. Only a process's own user sees that, and a library that was
-/// unpacked from the command never is replaced. Then the times decide.
+use crate::run;
+
+/// How the kernel shows a file of xroce's that has been replaced since it was mapped.
+const REPLACED: [&str; 3] = ["xroce (deleted)", "xroce-bench (deleted)", "libxroce_dropin.so (deleted)"];
+
+/// Only a process's own user sees its mappings, and a library that was unpacked from the command is never replaced.
+/// In those cases the times decide.
 pub fn is_outdated(pid: u32) -> bool {
+    let Ok(process) = Process::new(pid.cast_signed()) else { return false };
     let by_time =
-        || installation_age().zip(age(pid)).is_some_and(|(installation, process)| process > installation);
-    let Ok(maps) = fs::read(format!("/proc/{pid}/maps")) else { return by_time() };
-    String::from_utf8_lossy(&maps).lines().any(|mapping| {
-        let path = mapping.strip_suffix(" (deleted)");
-        let is_ours =
-            ["/xroce", "/xroce-bench", "/libxroce_dropin.so"].map(|it| path.unwrap_or(mapping).ends_with(it));
-        is_ours.contains(&true) && if mapping.contains("/xroce-links-") { by_time() } else { path.is_some() }
-    })
+        || installation_age().zip(age(&process)).is_some_and(|(installed, started)| started > installed);
+    let is_old = |mapping: &MemoryMap| match &mapping.pathname {
+        MMapPath::Path(file) if run::is_unpacked(file) => by_time(),
+        MMapPath::Path(file) => REPLACED.iter().any(|name| file.ends_with(name)),
+        _ => false,
+    };
+    process.maps().map_or_else(|_| by_time(), |maps| maps.iter().any(is_old))
 }
 
 /// A package keeps the time at which its files were modified, so this goes by their last change of any kind.
@@ -28,11 +34,8 @@ fn installation_age() -> Option<Duration> {
 }
 
 /// The kernel rounds its start down to a tick, so this takes the tick's end.
-fn age(pid: u32) -> Option<Duration> {
-    const START_AFTER_NAME: usize = 19;
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let ticks: u64 = stat.rsplit_once(')')?.1.split_whitespace().nth(START_AFTER_NAME)?.parse().ok()?;
-    let start = Duration::from_millis((ticks + 1) * 1000 / rustix::param::clock_ticks_per_second());
+fn age(process: &Process) -> Option<Duration> {
+    let ticks = process.stat().ok()?.starttime;
+    let start = Duration::from_millis((ticks + 1) * 1000 / procfs::ticks_per_second());
     Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?.checked_sub(start)
 }

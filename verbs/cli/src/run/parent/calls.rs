@@ -22,7 +22,8 @@ use xroce_datapath::sync::Mutex;
 use xroce_share::{Credentials, overflow_uid, refuse_descriptors};
 
 use crate::capture::Rings;
-use crate::run::{Error, library};
+use crate::run::error::Error;
+use crate::run::library;
 use crate::tool::process_name;
 
 /// What `sockaddr_un` has room for, less the two names that go below.
@@ -80,7 +81,9 @@ impl Calls {
     pub fn listen(wants_readings: bool, rings: Option<Rings>) -> Result<Self, Error> {
         let is_fit =
             |path: &PathBuf| library::is_spellable(path) && path.as_os_str().len() <= MAX_SCRATCH_BYTES;
-        let scratch = Some(library::scratch_directory()).filter(is_fit).unwrap_or_else(|| "/tmp".into());
+        // Absolute, since the program may change its directory before it starts another.
+        let scratch =
+            std::env::temp_dir().canonicalize().ok().filter(is_fit).unwrap_or_else(|| "/tmp".into());
         let (listener, directory, socket) = bind(&scratch).map_err(|error| Error::Socket(scratch, error))?;
         let shared = Arc::new(Shared { run: Mutex::new(Some(Run::default())), wants_readings, rings });
         let theirs = Arc::clone(&shared);

@@ -16,7 +16,8 @@ use xroce::settings::{CHECK, Overrides, PARENTS};
 
 use self::calls::{Calls, Run};
 use self::child::Signals;
-use super::{Error, FAILED_ITSELF, prepend};
+use super::environment::prepend;
+use super::error::{Error, FAILED_ITSELF};
 use crate::capture::{self, Recorder};
 
 /// How long devices in the background get to close once the program has ended, as a server does after its client.
