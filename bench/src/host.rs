@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use procfs::{CpuTime, CurrentSI, KernelStats};
 use serde::{Deserialize, Serialize};
 use xroce::Device;
 
@@ -44,20 +45,24 @@ pub fn date() -> String {
     humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }
 
-/// How long all of the machine's cores have worked, and how long they have been there, in ticks.
+/// How long all of the machine's cores together have worked, and how long they have had nothing to do.
 #[derive(Clone, Copy)]
-pub struct ProcessorTime([u64; 2]);
+pub struct ProcessorTime {
+    busy_ticks: u64,
+    idle_ticks: u64,
+}
 
 impl ProcessorTime {
     pub fn now() -> Option<Self> {
-        let text = std::fs::read_to_string("/proc/stat").ok()?;
-        let ticks: Vec<u64> = text.lines().next()?.split_whitespace().flat_map(str::parse).take(8).collect();
-        let (all, waiting) = (ticks.iter().sum::<u64>(), ticks.get(3..5)?.iter().sum::<u64>());
-        Some(Self([all - waiting, all]))
+        let CpuTime { user, nice, system, idle, iowait, irq, softirq, steal, .. } =
+            KernelStats::current().ok()?.total;
+        let others: u64 = [irq, softirq, steal].into_iter().flatten().sum();
+        Some(Self { busy_ticks: user + nice + system + others, idle_ticks: idle + iowait.unwrap_or(0) })
     }
 
     pub fn percent_since(self, earlier: Self) -> f64 {
-        let [busy, all] = [0, 1].map(|place| self.0[place].saturating_sub(earlier.0[place]));
-        100.0 * busy as f64 / all.max(1) as f64
+        let busy = self.busy_ticks.saturating_sub(earlier.busy_ticks);
+        let idle = self.idle_ticks.saturating_sub(earlier.idle_ticks);
+        100.0 * busy as f64 / (busy + idle).max(1) as f64
     }
 }

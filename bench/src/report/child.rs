@@ -1,13 +1,16 @@
 //! Child processes. Every wait has a limit and notices an interrupt, so that the report always leaves by
 //! way of its destructors, which end its children and delete its namespaces.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use procfs::ProcResult;
+use procfs::net::{TcpNetEntry, TcpState};
+use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::conductor::is_interrupted;
@@ -109,15 +112,12 @@ impl Child {
 
     /// Looks instead of connecting, since these servers accept only once.
     pub fn wait_for_listener(&mut self, port: u16) -> Result<()> {
-        const LISTENING: &str = "0A";
-        let port = format!(":{port:04X}");
-        let listens = |socket: &str| {
-            let fields: Vec<_> = socket.split_whitespace().collect();
-            matches!(fields[..], [_, local, _, LISTENING, ..] if local.ends_with(&port))
-        };
+        let listens =
+            |socket: TcpNetEntry| socket.state == TcpState::Listen && socket.local_address.port() == port;
         self.wait_until("listen", |child| {
-            let table = |name| fs::read_to_string(format!("/proc/{}/net/{name}", child.process.id()));
-            Ok(["tcp", "tcp6"].into_iter().flat_map(table).any(|table| table.lines().any(listens)))
+            // These are the tables of its own network namespace. One that has just ended has none.
+            let tables = child.in_procfs().into_iter().flat_map(|it| [it.tcp(), it.tcp6()]);
+            Ok(tables.flatten().flatten().any(listens))
         })
     }
 
@@ -128,11 +128,14 @@ impl Child {
     /// The processor time of all its threads. The ticks in `stat` are too coarse for a hundredth of a core.
     pub fn processor_time(&self) -> Result<Duration> {
         let mut nanoseconds = 0;
-        for thread in fs::read_dir(format!("/proc/{}/task", self.process.id()))? {
-            let times = fs::read_to_string(thread?.path().join("schedstat"))?;
-            nanoseconds += times.split(' ').next().unwrap_or_default().parse::<u64>()?;
+        for thread in self.in_procfs()?.tasks()? {
+            nanoseconds += thread?.schedstat()?.sum_exec_runtime;
         }
         Ok(Duration::from_nanos(nanoseconds))
+    }
+
+    fn in_procfs(&self) -> ProcResult<Process> {
+        Process::new(self.process.id().cast_signed())
     }
 
     fn failure(&self) -> Error {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use procfs::{CpuInfo, Current};
 use serde::Serialize;
 use xroce::LossSigns;
 
@@ -201,15 +202,15 @@ pub struct Report {
 
 impl Report {
     pub fn new(interface: Option<&str>, rounds: u32, seconds: f64) -> Self {
-        let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let processors = CpuInfo::current().ok();
+        let model = processors.as_ref().and_then(|it| it.model_name(0));
         let host = Host::this(interface);
         Self {
             date: host::date(),
             version: env!("CARGO_PKG_VERSION"),
             debug_build: cfg!(debug_assertions),
             kernel: host.kernel.clone(),
-            processor: model.map_or(std::env::consts::ARCH, |(_, name)| name).into(),
+            processor: model.unwrap_or(std::env::consts::ARCH).into(),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             interface: interface.map(Into::into),
             host,
