@@ -13,10 +13,11 @@ use crate::layout::Layout;
 use crate::managed::{self, Manager};
 use crate::meeting::Meeting;
 use crate::output::{Recorder, Setup};
-use crate::plan::{Place, Plan, Tuning};
+use crate::plan::{Place, Plan};
 use crate::secret::{self, Purpose};
 use crate::session::Session;
 use crate::stage::{Ending, Stage};
+use crate::tuning::Tuning;
 use crate::workload::{Role, Workload};
 
 const CACHE_LINE_BYTES: u32 = 64;

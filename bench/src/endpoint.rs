@@ -19,9 +19,9 @@ use crate::exchange::{Channel, KeyRecord, Peer};
 use crate::layout::Layout;
 use crate::lent::Rotation;
 use crate::managed::Manager;
-use crate::plan::{RateLimit, Tuning};
 use crate::round::Round;
 use crate::session::{NAP, Session};
+use crate::tuning::{RateLimit, Tuning};
 use crate::workload::{Atomic, Connection, Verb, Workload};
 
 /// perftest's, for UD.

@@ -1,8 +1,7 @@
 //! The figures that a run must reach for its exit status to be 0.
 
 use crate::error::{Result, ensure};
-use crate::output::Row;
-use crate::plan::Style;
+use crate::output::{Row, Style};
 
 #[derive(Clone, Copy, Default)]
 pub struct Limits {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::exchange::Peer;
 use crate::layout::Layout;
-use crate::plan::Tuning;
+use crate::tuning::Tuning;
 use crate::workload::{Role, Workload};
 
 /// The terms of one round, as one end sees them.

@@ -4,7 +4,7 @@
 //! goes to, so without the secret that must be the one that the client itself comes from.
 
 use std::ffi::c_int;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::{IpAddr, TcpStream};
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -17,15 +17,16 @@ use crate::cli::{DeviceOptions, List, TuningOptions, roce_mtu};
 use crate::conductor::Conductor;
 use crate::end::{End, MAX_MEMORY_BYTES};
 use crate::error::{Error, Result, ensure, remark};
-use crate::exchange::{Channel, Client, Greeting, Lobby, Peer, tcp};
+use crate::exchange::{Channel, Client, Greeting, JsonLines, Lobby, Peer, tcp};
 use crate::host::{self, Host};
 use crate::launch;
 use crate::meeting::Meeting;
-use crate::orders::{self, Done, Go, Line, Order, Reply, Request, Welcome};
+use crate::orders::{self, Done, Go, Order, Reply, Request, Welcome};
 use crate::output::{self, Record, Recorder};
-use crate::plan::{Place, Plan, Tuning};
+use crate::plan::{Place, Plan};
 use crate::secret::{self, Challenge, Purpose, Secret};
 use crate::task::Task;
+use crate::tuning::Tuning;
 use crate::workload::{Length, Role, Workload};
 
 /// What an order keeps posted on each queue pair. It fills 100 Gb/s over 40 µs, and a slow link drains it soon.
@@ -44,7 +45,7 @@ pub struct Options {
     #[arg(value_name = "IFACE", conflicts_with = "interface")]
     lone_interface: Option<String>,
     /// The TCP port on which clients come
-    #[arg(short, long, default_value_t = 18515, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(short, long, default_value_t = tcp::USUAL_PORT, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// A secret. Whoever knows it may have this server send to other hosts, as `fabric` does
     #[arg(long, value_name = "FILE")]
@@ -160,18 +161,30 @@ fn give_back_buffers() {
 struct Guest<'a> {
     server: &'a Server<'a>,
     address: IpAddr,
-    /// How many there were with it.
+    /// How many guests there were once it had come.
     number: usize,
     since: Instant,
     memory_bytes: AtomicU64,
-    /// An order's line to the fabric, and whether that has said to start.
-    order: Option<Mutex<(Line, bool)>>,
+    /// Only an order has one.
+    fabric: Option<Mutex<Fabric>>,
+}
+
+/// Whoever gave an order.
+struct Fabric {
+    line: JsonLines,
+    has_said_go: bool,
+}
+
+/// What came of a test. One that fails may have measured something first.
+struct Outcome {
+    record: Option<Record>,
+    error: Option<Error>,
 }
 
 impl<'a> Guest<'a> {
     fn new(server: &'a Server, address: IpAddr) -> Self {
         let number = server.clients.fetch_add(1, Ordering::Relaxed) + 1;
-        Self { server, address, number, since: Instant::now(), memory_bytes: 0.into(), order: None }
+        Self { server, address, number, since: Instant::now(), memory_bytes: 0.into(), fabric: None }
     }
 
     fn turn_away(&self, mut client: Client) {
@@ -181,7 +194,9 @@ impl<'a> Guest<'a> {
         // Unread bytes would have the connection reset, and the reason lost with it.
         let _ = client.stream.read_exact(&mut Greeting::default());
         if client.greeting == orders::GREETING {
-            let _ = writeln!(client.stream, "{}", serde_json::json!({ "Err": error.to_string() }));
+            let refusal = Reply::Refused(error.to_string());
+            let _ =
+                JsonLines::new(client.stream, orders::MAX_REQUEST_BYTES).and_then(|line| line.send(&refusal));
         } else if let Ok(mut channel) = Channel::new(client.stream) {
             channel.say_farewell(&error);
         }
@@ -202,20 +217,14 @@ impl<'a> Guest<'a> {
         }
     }
 
-    fn perform(
-        &self,
-        plan: &Plan,
-        role: Role,
-        meeting: Meeting,
-        interval: Option<Duration>,
-    ) -> (Option<Record>, Option<Error>) {
+    fn perform(&self, plan: &Plan, role: Role, meeting: Meeting, interval: Option<Duration>) -> Outcome {
         let (Server { device, host, .. }, recorder) = (self.server, &Recorder::silent(interval));
         let end =
             End { plan, role, device, host, thread: 0, shares_thread: false, conductor: self, recorder };
         let error = Task::new(end.run(meeting)).finish().err();
         let record = recorder.finish().unwrap_or_default();
         self.log(record.as_ref(), error.as_ref());
-        (record, error)
+        Outcome { record, error }
     }
 
     fn log(&self, record: Option<&Record>, error: Option<&Error>) {
@@ -236,8 +245,9 @@ impl<'a> Guest<'a> {
     fn obey(&mut self, mut stream: TcpStream) -> Result<()> {
         stream.read_exact(&mut Greeting::default())?;
         let reached = stream.local_addr()?.ip().to_canonical();
-        let (mut line, challenge) = (Line::new(stream, orders::MAX_REQUEST_BYTES)?, secret::challenge()?);
-        line.send(&Ok::<_, ()>(challenge))?;
+        let (mut line, challenge) =
+            (JsonLines::new(stream, orders::MAX_REQUEST_BYTES)?, secret::challenge()?);
+        line.send(&Reply::Challenge(challenge))?;
         let Request { proof, order } = line.receive(orders::PROMPTLY)?;
         let welcome = self.server.welcome(reached, &challenge, &proof);
         line.send(
@@ -246,17 +256,18 @@ impl<'a> Guest<'a> {
                 .map_or_else(|error| Reply::Refused(error.to_string()), |it| Reply::Welcome(it.clone())),
         )?;
         let Some(order) = welcome.map(|_| order)? else { return Ok(()) };
-        self.order = Some(Mutex::new((line, false)));
-        let (record, error) = self.carry_out(&order).unwrap_or_else(|error| (None, Some(error)));
+        self.fabric = Some(Mutex::new(Fabric { line, has_said_go: false }));
+        let Outcome { record, error } =
+            self.carry_out(&order).unwrap_or_else(|error| Outcome { record: None, error: Some(error) });
         let (rows, intervals) =
             record.map(|record| (record.rows, record.intervals.into())).unwrap_or_default();
         let error = error
             .filter(|error| !(error.is_interrupt() && self.is_called_off()))
             .map(|error| error.to_string());
-        self.with_order(|line, _| line.send(&Reply::Done(Done { rows, intervals, error }))).unwrap_or(Ok(()))
+        self.with_fabric(|it| it.line.send(&Reply::Done(Done { rows, intervals, error }))).unwrap_or(Ok(()))
     }
 
-    fn carry_out(&self, order: &Order) -> Result<(Option<Record>, Option<Error>)> {
+    fn carry_out(&self, order: &Order) -> Result<Outcome> {
         let Terms { plan, interface, .. } = self.server.terms;
         let workload = Workload { threads: 1, ..order.workload };
         workload.check()?;
@@ -269,13 +280,12 @@ impl<'a> Guest<'a> {
         Ok(self.perform(&plan, Role::Client, Meeting::over_tcp(stream)?, order.interval))
     }
 
-    fn with_order<R>(&self, body: impl FnOnce(&mut Line, &mut bool) -> R) -> Option<R> {
-        let (line, has_started) = &mut *self.order.as_ref()?.lock().ok()?;
-        Some(body(line, has_started))
+    fn with_fabric<R>(&self, body: impl FnOnce(&mut Fabric) -> R) -> Option<R> {
+        Some(body(&mut *self.fabric.as_ref()?.lock().ok()?))
     }
 
     fn is_called_off(&self) -> bool {
-        self.with_order(|line, _| line.is_readable()) == Some(true)
+        self.with_fabric(|it| it.line.is_readable()) == Some(true)
     }
 }
 
@@ -329,7 +339,7 @@ impl Conductor for Guest<'_> {
     fn may_send_to(&self, peer: IpAddr, knows_secret: bool) -> Result<()> {
         let client = self.address;
         ensure!(
-            peer == client || knows_secret || self.order.is_some(),
+            peer == client || knows_secret || self.fabric.is_some(),
             "the client comes from {client}, and the server sends to {peer} only for one that knows its secret; \
              name the server by its RoCE address, or give both the same --token-file"
         );
@@ -337,8 +347,8 @@ impl Conductor for Guest<'_> {
     }
 
     fn may_start(&self, _: usize, _: u8) -> Result<bool> {
-        let start = |line: &mut Line, has_started: &mut bool| {
-            if std::mem::replace(has_started, true) {
+        let start = |Fabric { line, has_said_go }: &mut Fabric| {
+            if std::mem::replace(has_said_go, true) {
                 return Ok(true);
             }
             line.send(&Reply::Ready)?;
@@ -346,7 +356,7 @@ impl Conductor for Guest<'_> {
                 .map(|Go| true)
                 .map_err(|_| Error::new("the fabric did not say to start"))
         };
-        self.with_order(start).unwrap_or(Ok(true))
+        self.with_fabric(start).unwrap_or(Ok(true))
     }
 
     fn wants_stop(&self) -> bool {

@@ -10,8 +10,8 @@ use xroce::{Device, QueuePair};
 use crate::conductor::Conductor;
 use crate::error::{Error, Result, ensure};
 use crate::exchange::{Channel, Note, Peer};
-use crate::plan::Tuning;
 use crate::task::pause;
+use crate::tuning::Tuning;
 use crate::workload::Role;
 
 /// A spinning loop reads the clock only this often.

@@ -9,10 +9,11 @@ use crate::host::ProcessorTime;
 use crate::loss::{Loss, Share};
 use crate::measure::Findings;
 use crate::output::{Recorder, Row};
-use crate::plan::{Plan, Tuning};
+use crate::plan::Plan;
 use crate::round::Round;
 use crate::run::{self, Watch};
 use crate::session::Session;
+use crate::tuning::Tuning;
 use crate::workload::{Length, Role, Workload};
 
 pub struct Stage<'a, 'd> {

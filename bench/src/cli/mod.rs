@@ -1,4 +1,4 @@
-//! The command line, and the checked [`Plan`] that it becomes.
+//! The command line of a test, and the checked [`Plan`] that it becomes.
 
 mod device;
 mod output;
@@ -19,39 +19,13 @@ pub use self::tuning::{TuningOptions, positive, roce_mtu};
 use self::workload::WorkloadOptions;
 pub use self::workload::sizes;
 use crate::error::{Error, Result, ensure};
+use crate::exchange::tcp;
 use crate::plan::{Link, Place, Plan};
 use crate::secret::Secret;
 use crate::workload::{Metric, Test, Verb};
 
 /// Under another name clap takes it for one value, not for an option that repeats.
 pub type List = Vec<u32>;
-
-const EXAMPLES: &str = "\
-Examples:
-  xroce-bench write-bw --local              both ends on this machine
-  xroce-bench write-bw -d eth0              the server
-  xroce-bench write-bw -d eth0 SERVER       its client
-  xroce-bench serve -d eth0 --token-file T  on every host, and then from any:
-  xroce-bench fabric --hosts @FILE --token-file T";
-
-/// Bandwidth and latency tests for xroce, in the manner of perftest.
-#[derive(Parser)]
-#[command(name = "xroce-bench", version, propagate_version = true, after_help = EXAMPLES)]
-#[command(subcommand_value_name = "TEST", subcommand_help_heading = "Tests")]
-pub enum Program {
-    #[command(flatten)]
-    Test(Box<Command>),
-    /// Stay up, and run any test for any number of clients
-    Serve(Box<crate::serve::Options>),
-    /// Measure every link between hosts that serve, and name what stands out
-    Fabric(Box<crate::fabric::Options>),
-    /// Measure every speed target beside its baseline, and write a table, JSON and a page with plots
-    Report(crate::report::Options),
-    /// Show what changed between two saved results, beyond noise; the status is 1 for a regression
-    Compare(crate::compare::Options),
-    #[command(hide = true)]
-    Manual(xroce_console::Manual),
-}
 
 #[derive(Parser)]
 pub enum Command {
@@ -108,7 +82,7 @@ struct PlaceOptions {
     #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "IFACE", conflicts_with = "local")]
     interface: Option<String>,
     /// The TCP port on which the ends meet
-    #[arg(short, long, default_value_t = 18515, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(short, long, default_value_t = tcp::USUAL_PORT, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// Run both ends on this machine
     #[arg(long)]
@@ -175,21 +149,10 @@ impl Command {
         })
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn parse_line(line: &str) -> Plan {
         Self::parse_from(["xroce-bench"].into_iter().chain(line.split(' '))).plan().unwrap()
     }
-}
-
-/// clap's complaint and its tip, without the usage text around them.
-pub fn one_line(error: &clap::Error) -> Error {
-    let text = error.render().to_string();
-    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
-    let parts: Vec<_> = paragraphs
-        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more information"))
-        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
-        .collect();
-    Error::new(format!("{}; see --help", parts.join("; ")))
 }
 
 impl PlaceOptions {

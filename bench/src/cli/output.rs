@@ -9,7 +9,7 @@ use xroce::parse;
 use super::tuning::positive;
 use crate::error::{Result, ensure};
 use crate::limits::Limits;
-use crate::plan::{Figure, Format, Style};
+use crate::output::{Figure, Format, Style};
 use crate::workload::{Metric, Test};
 
 /// Ends that time round trips look at the clock every 20 ms.

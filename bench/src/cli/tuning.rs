@@ -5,7 +5,7 @@ use xroce::{Limits, Mtu, parse};
 
 use crate::error::{Error, Result, ensure};
 use crate::few::Few;
-use crate::plan::{RateLimit, Tuning};
+use crate::tuning::{RateLimit, Tuning};
 use crate::workload::{Metric, Test, Verb};
 
 #[derive(Args)]

@@ -73,6 +73,13 @@ impl Comparison {
             figures,
         })
     }
+
+    pub fn check_for_regressions(&self) -> Result<()> {
+        let Self { regressions, new, .. } = self;
+        let plural = if *regressions == 1 { "" } else { "s" };
+        ensure!(*regressions == 0, "{regressions} regression{plural} in {}", new.file);
+        Ok(())
+    }
 }
 
 impl Change {

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 use self::judge::Comparison;
 use self::saved::Saved;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::output;
 
 #[derive(clap::Args)]
@@ -37,19 +37,13 @@ fn percent(text: &str) -> std::result::Result<f64, &'static str> {
         .ok_or("use a percentage below 100, such as 5 or 5%")
 }
 
-/// The outer error is input that cannot be compared, and the inner one a regression.
-pub fn run(options: &Options) -> Result<Result<()>> {
+/// Prints the comparison. It fails only for input that cannot be compared.
+pub fn show(options: &Options) -> Result<Comparison> {
     let comparison =
         Comparison::new(Saved::read(&options.old)?, Saved::read(&options.new)?, options.tolerance)?;
     output::print(match options.json {
         true => serde_json::to_string_pretty(&comparison)?,
         false => table::render(&comparison),
     })?;
-    Ok(pass(&comparison))
-}
-
-fn pass(Comparison { regressions, new, .. }: &Comparison) -> Result<()> {
-    let plural = if *regressions == 1 { "" } else { "s" };
-    ensure!(*regressions == 0, "{regressions} regression{plural} in {}", new.file);
-    Ok(())
+    Ok(comparison)
 }

@@ -5,6 +5,7 @@
 
 mod channel;
 mod items;
+mod json_lines;
 mod lobby;
 mod note;
 mod script;
@@ -14,6 +15,7 @@ pub use channel::{Channel, Stream};
 pub use items::{
     DONE, KeyRecord, Peer, Report, decode_mtu, decode_page_size, encode_mtu, threads_of, version,
 };
+pub use json_lines::JsonLines;
 pub use lobby::{Client, Greeting, Lobby};
 pub use note::{Hello, Note, Tally};
 pub use script::{Act, script};

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 
+/// The default of `-p`, here and in perftest.
+pub const USUAL_PORT: u16 = 18515;
 /// Room for the client behind a burst of strangers.
 const BACKLOG: i32 = 128;
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
@@ -32,11 +34,6 @@ fn listen_on_both_families(port: u16) -> io::Result<TcpListener> {
     net::bind(&socket, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))?;
     net::listen(&socket, BACKLOG)?;
     Ok(socket.into())
-}
-
-/// Connects to a host name or an address.
-pub fn connect(server: &str, port: u16) -> Result<TcpStream> {
-    Server::find(server, port, None)?.connect(HEAD_START)
 }
 
 pub struct Server {

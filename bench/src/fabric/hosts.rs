@@ -5,7 +5,9 @@ use std::path::Path;
 use crate::error::{Error, Result, ensure};
 use crate::text;
 
-pub const MAX_HOSTS: usize = 256;
+const MAX_HOSTS: usize = 256;
+/// DNS has none longer.
+const MAX_NAME_BYTES: usize = 255;
 
 /// `LIST`, or `@FILE`. A host that is named again, as once for each of its slots, counts once.
 pub fn read(argument: &str) -> Result<Vec<String>> {
@@ -23,6 +25,13 @@ pub fn read(argument: &str) -> Result<Vec<String>> {
     Ok(hosts)
 }
 
+pub fn name(text: &str) -> std::result::Result<String, String> {
+    match text.len() {
+        ..=MAX_NAME_BYTES => xroce::parse::host(text).map_err(|error| error.to_string()),
+        bytes => Err(format!("a word of {bytes} bytes is no host's name; give names or addresses")),
+    }
+}
+
 fn parse(text: &str) -> Result<Vec<String>> {
     let mut hosts: Vec<String> = Vec::new();
     for line in text.split(['\n', '\r']) {
@@ -38,7 +47,7 @@ fn parse(text: &str) -> Result<Vec<String>> {
             .split(|c: char| c.is_whitespace() || ",;\u{feff}".contains(c))
             .map(|it| it.trim_matches(['"', '\'']));
         for word in words.filter(|word| !word.is_empty() && !word.contains('=')) {
-            let host = xroce::parse::host(word)?;
+            let host = name(word).map_err(Error::new)?;
             ensure!(
                 !host.contains(['\0', '\u{fffd}']),
                 "{host:?} is not readable text; save the file as UTF-8"
@@ -85,6 +94,7 @@ mod tests {
             ("a\0b,c", "UTF-8"),
             ("@/no/such/file", "cannot read"),
             ("/proc/version", "@/proc/version"),
+            (&format!("a,{}", "b".repeat(70_000)), "no host's name"),
             (&many, "2 to 256"),
         ] {
             assert!(read(argument).unwrap_err().to_string().contains(cause), "{argument}");

@@ -1,176 +1,23 @@
 //! `xroce-bench fabric`: has hosts that run `serve` test each other, and names what stands out.
 //!
-//! It opens no device, so it runs anywhere that reaches their TCP ports. `surveyor` decides what runs when, `roll` talks to
-//! the servers, `verdict` judges, and the `Survey` is what all outputs show.
+//! It opens no device, so it runs anywhere that reaches their TCP ports. `surveyor` decides what runs when, `servers` talks to
+//! the hosts, `verdict` judges, and the `Survey` is what all outputs show.
 
 mod hosts;
 mod matrix;
-mod roll;
+mod options;
+mod page;
+mod servers;
 mod survey;
 mod surveyor;
 mod verdict;
 
-use std::path::PathBuf;
-use std::time::Duration;
-
-use xroce::parse;
-
-pub use self::survey::*;
-use self::verdict::Demands;
+pub use self::options::Options;
+use self::options::Terms;
 use crate::conductor::catch_interrupts;
-use crate::error::{Error, Result, ensure};
-use crate::few::Few;
-use crate::plan::Format;
-use crate::secret::Secret;
-use crate::workload::{Length, Metric, Sizes, Test, Verb, Workload};
-use crate::{cli, html, output};
-
-/// All-to-all has each server run twice this many tests, which the default of `--max-clients` allows.
-const MAX_ALL_TO_ALL_HOSTS: usize = 128;
-
-#[derive(clap::Args)]
-#[command(args_override_self = true)]
-pub struct Options {
-    /// The hosts, separated by commas, or @FILE; each runs `xroce-bench serve`
-    #[arg(long, value_name = "LIST|@FILE")]
-    hosts: String,
-    /// The secret that the servers were given
-    #[arg(long, value_name = "FILE")]
-    token_file: PathBuf,
-    /// The servers' TCP port
-    #[arg(short, long, default_value_t = 18515, value_parser = clap::value_parser!(u16).range(1..))]
-    port: u16,
-    /// The interface of link-local addresses that name none
-    #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "IFACE")]
-    interface: Option<String>,
-    /// Instead of each pair in turn: all others send to this host at once
-    #[arg(long, value_name = "HOST", group = "pattern", value_parser = parse::host)]
-    incast: Option<String>,
-    /// All pairs run at once
-    #[arg(long, group = "pattern")]
-    all_to_all: bool,
-    /// Each host sends to the next, at once
-    #[arg(long, group = "pattern")]
-    ring: bool,
-    /// Where pairs take turns, run this many at once that share no host
-    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
-    parallel: u8,
-    /// The test of bandwidth
-    #[arg(long, value_name = "TEST", default_value = "write-bw")]
-    test: Bandwidth,
-    /// Message sizes, of which the largest is judged [default: 4K,16K,64K in turn, 64K at once]
-    #[arg(short, long, value_parser = cli::sizes)]
-    size: Option<Few>,
-    /// The time for each size [default: 250ms in turn, 3s at once]
-    #[arg(short = 'D', long, value_name = "TIME", value_parser = parse::duration)]
-    duration: Option<Duration>,
-    /// Queue pairs for each pair of hosts; several spread over a fabric's equal paths
-    #[arg(short = 'q', long = "qp", value_name = "COUNT", default_value_t = 1)]
-    queue_pairs: usize,
-    /// Path MTU [default: the largest that both hosts carry]
-    #[arg(short, long, value_parser = parse::size)]
-    mtu: Option<u64>,
-    /// Also name a pair that carries less than this many Gb/s
-    #[arg(long = "limit_bw", alias = "limit-bw", value_name = "GBPS", value_parser = cli::positive)]
-    limit_bw: Option<f64>,
-    /// Also name a pair whose 99th percentile of latency is above this, in microseconds or as 2ms
-    #[arg(long, value_name = "TIME", value_parser = cli::microseconds)]
-    max_p99: Option<f64>,
-    /// Print one JSON document instead of the matrices
-    #[arg(long)]
-    json: bool,
-    /// Print a line of CSV for each pair instead
-    #[arg(long, conflicts_with = "json")]
-    csv: bool,
-    /// The folder for report.html and report.json
-    #[arg(short, long, value_name = "FOLDER", default_value = "xroce-report")]
-    output: PathBuf,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Bandwidth {
-    #[value(name = "write-bw", alias = "write_bw")]
-    Write,
-    #[value(name = "read-bw", alias = "read_bw")]
-    Read,
-    #[value(name = "send-bw", alias = "send_bw")]
-    Send,
-}
-
-pub struct Terms {
-    hosts: Vec<String>,
-    port: u16,
-    interface: Option<String>,
-    secret: Secret,
-    pattern: Pattern,
-    /// The host that an incast goes to.
-    target: Option<usize>,
-    parallel: usize,
-    workload: Workload,
-    mtu_bytes: Option<u64>,
-    demands: Demands,
-    format: Format,
-    folder: PathBuf,
-}
-
-impl Options {
-    pub fn check(self) -> Result<Terms> {
-        let mut hosts = hosts::read(&self.hosts)?;
-        let target = self.incast.map(|name| {
-            hosts.iter().position(|host| host.eq_ignore_ascii_case(&name)).unwrap_or_else(|| {
-                hosts.push(name);
-                hosts.len() - 1
-            })
-        });
-        let chosen = [
-            (target.is_some(), Pattern::Incast),
-            (self.all_to_all, Pattern::AllToAll),
-            (self.ring, Pattern::Ring),
-        ];
-        let pattern = chosen.into_iter().find(|it| it.0).map_or(Pattern::Pairs, |it| it.1);
-        ensure!(
-            !self.all_to_all || hosts.len() <= MAX_ALL_TO_ALL_HOSTS,
-            "--all-to-all takes {MAX_ALL_TO_ALL_HOSTS} hosts at most; name fewer, or use --ring"
-        );
-        let (sizes, milliseconds) = if pattern == Pattern::Pairs {
-            (vec![4 << 10, 16 << 10, 64 << 10], 250)
-        } else {
-            (vec![64 << 10], 3000)
-        };
-        let verb = [Verb::Write, Verb::Read, Verb::Send][self.test as usize];
-        let workload = Workload {
-            sizes: Sizes::Listed(self.size.map_or_else(|| sizes.try_into(), Ok).map_err(Error::new)?),
-            length: Length::Timed(self.duration.unwrap_or(Duration::from_millis(milliseconds))),
-            queue_pairs: self.queue_pairs,
-            ..Workload::usual(Test { verb, metric: Metric::Bandwidth })
-        };
-        workload.check()?;
-        self.mtu.map(cli::roce_mtu).transpose()?;
-        let formats = [(self.json, Format::Json), (self.csv, Format::Csv)];
-        Ok(Terms {
-            hosts,
-            port: self.port,
-            interface: self.interface,
-            secret: Secret::read(&self.token_file)?,
-            pattern,
-            target,
-            parallel: self.parallel.into(),
-            workload,
-            mtu_bytes: self.mtu,
-            demands: Demands { gbps: self.limit_bw, p99_us: self.max_p99 },
-            format: formats.into_iter().find(|it| it.0).map_or(Format::Table, |it| it.1),
-            folder: self.output,
-        })
-    }
-}
-
-impl Terms {
-    /// The workload with only the size that is judged.
-    fn largest_alone(&self) -> Workload {
-        let Sizes::Listed(sizes) = self.workload.sizes else { return self.workload };
-        Workload { sizes: Sizes::Listed(Few::one(sizes.iter().copied().max().unwrap_or(1))), ..self.workload }
-    }
-}
+use crate::error::{Error, Result};
+use crate::html;
+use crate::output::{self, Format};
 
 pub fn run(terms: &Terms) -> Result<()> {
     // Each pair that runs takes a connection.
@@ -185,7 +32,7 @@ pub fn run(terms: &Terms) -> Result<()> {
         Format::Csv => matrix::csv(&survey),
         _ => matrix::table(&survey),
     })?;
-    html::save(&terms.folder, &[("report.html", html::fabric(&survey)), ("report.json", json + "\n")])?;
+    html::save(&terms.folder, &[("report.html", page::render(&survey)), ("report.json", json + "\n")])?;
     match &survey.suspects[..] {
         _ if !survey.complete => Err(Error::interrupted()),
         [] => Ok(()),

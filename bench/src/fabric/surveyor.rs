@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish};
 
-use super::Terms;
-use super::roll::{self, Present};
+use super::options::Terms;
+use super::servers::{self, Server};
 use super::survey::{Member, Moment, Pair, Pattern, Size, Survey};
 use super::verdict::{self, Norms, Symptom};
 use crate::conductor::is_interrupted;
@@ -26,7 +26,7 @@ const MOMENT: Duration = Duration::from_millis(50);
 
 struct Surveyor<'a> {
     terms: &'a Terms,
-    servers: Vec<Option<Present>>,
+    servers: Vec<Option<Server>>,
     /// The hosts of each of the survey's pairs.
     routes: Vec<[usize; 2]>,
     survey: Survey,
@@ -88,8 +88,8 @@ pub fn survey(terms: &Terms) -> Result<Survey> {
 
 impl<'a> Surveyor<'a> {
     fn new(terms: &'a Terms) -> Result<Self> {
-        let answers = roll::call(&terms.hosts, terms.port, terms.interface.as_deref(), &terms.secret);
-        let member = |(name, answer): (&String, &Result<Present>)| Member {
+        let answers = servers::greet(&terms.hosts, terms.port, terms.interface.as_deref(), &terms.secret);
+        let member = |(name, answer): (&String, &Result<Server>)| Member {
             name: name.clone(),
             down: answer.as_ref().err().map(ToString::to_string),
             facts: answer.as_ref().ok().map(|server| server.welcome.host.clone()),
@@ -205,7 +205,7 @@ impl<'a> Surveyor<'a> {
                 (client, Order { server: server.welcome.address, port, workload, mtu_bytes, interval })
             };
             let (start, found) =
-                roll::run_together(group.iter().map(order).collect(), time, &self.terms.secret);
+                servers::run_together(group.iter().map(order).collect(), time, &self.terms.secret);
             for (&place, mut done) in group.iter().zip(found) {
                 let pair = &mut self.survey.pairs[place];
                 pair.error = pair.error.take().or(done.error.take());

@@ -1,11 +1,10 @@
 //! `report.html`: one page that needs no script and no other file.
 //!
-//! This module has the parts, from which `fabric` makes a fabric's page and `report` its own. All text
+//! This module has the parts, from which `fabric` and `report` each make their page. All text
 //! goes through `maud`, which escapes it, so nothing that a peer says can become markup.
 
 mod axis;
-mod fabric;
-mod heat;
+pub mod heat;
 mod plot;
 
 use std::fs;
@@ -15,8 +14,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use xroce_console::plain;
 
 pub use self::axis::Scale;
-pub use self::fabric::fabric;
-pub use self::plot::{Curve, Look, Plot, Stroke};
+pub use self::plot::{COLOURS, Curve, Look, Plot, Stroke};
 use crate::error::{Error, Result};
 use crate::host::Host;
 

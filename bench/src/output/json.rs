@@ -7,12 +7,12 @@ use serde_json::json;
 use xroce::Counters;
 
 use super::record::{Interval, Path, Record, Row};
+use super::style::Style;
 use super::table;
 use crate::error::Error;
 use crate::host::Host;
 use crate::loss::Loss;
 use crate::measure::Latency;
-use crate::plan::Style;
 use crate::workload::Connection;
 
 #[derive(Serialize)]

@@ -6,9 +6,9 @@ use std::io::{self, Write};
 use xroce::Counters;
 
 use super::record::{Interval, Path, Record, Row, Setup};
+use super::style::{Format, Style};
 use super::{csv, json, table};
 use crate::error::{Error, Result};
-use crate::plan::{Format, Style};
 
 /// Shows a run as it goes, unless that is another's job.
 #[derive(Clone)]

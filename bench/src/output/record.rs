@@ -10,7 +10,7 @@ use crate::exchange::Peer;
 use crate::host::{self, Host};
 use crate::loss::Loss;
 use crate::measure::{Findings, Rate};
-use crate::plan::Tuning;
+use crate::tuning::Tuning;
 use crate::workload::Workload;
 
 /// The path that frames really take, and the cores that move them.

@@ -1,9 +1,9 @@
 //! perftest's table, with its headings and the order of its columns, under a head that names the path.
 
-use super::{Interval, Path, Record, Row, Setup};
+use super::record::{Interval, Path, Record, Row, Setup};
+use super::style::{Figure, Style};
 use crate::exchange::Peer;
 use crate::measure::{Latency, Rate};
-use crate::plan::{Figure, Style};
 use crate::workload::{Metric, Verb, Workload};
 
 const RULE: &str = "---------------------------------------------------------------------------------------";

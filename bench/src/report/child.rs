@@ -45,9 +45,9 @@ pub fn pause(seconds: f64) -> Result<()> {
 
 /// A command line, to which a path is added whole and a text word by word.
 #[derive(Clone, Default)]
-pub struct Line(Vec<std::ffi::OsString>);
+pub struct CommandLine(Vec<std::ffi::OsString>);
 
-impl Line {
+impl CommandLine {
     pub fn words(mut self, text: impl AsRef<str>) -> Self {
         self.0.extend(text.as_ref().split_whitespace().map(Into::into));
         self

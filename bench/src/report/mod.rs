@@ -33,6 +33,7 @@ use self::runner::Runner;
 use self::tools::Tools;
 use crate::conductor;
 use crate::error::{Result, ensure};
+use crate::exchange::tcp;
 use crate::{html, output};
 
 #[derive(clap::Args)]
@@ -44,7 +45,7 @@ pub struct Options {
     #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "IFACE")]
     interface: Option<String>,
     /// The TCP port on which two hosts meet
-    #[arg(short, long, default_value_t = 18515, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(short, long, default_value_t = tcp::USUAL_PORT, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// Only these rows; a name's first words, such as veth or veth-read, select all that begin so
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use super::child::{self, Line};
+use super::child::{self, CommandLine};
 use crate::error::{Error, Result, ensure};
 
 pub const INTERFACE: &str = "eth0";
@@ -20,17 +20,17 @@ pub struct Namespace(String);
 impl Namespace {
     fn new(role: &str) -> Result<Self> {
         let namespace = Self(format!("xroce-report-{}-{role}", std::process::id()));
-        Line::default().words("ip netns add").word(&namespace.0).run()?;
+        CommandLine::default().words("ip netns add").word(&namespace.0).run()?;
         Ok(namespace)
     }
 
     /// The start of a command line that runs inside.
-    pub fn line(&self) -> Line {
-        Line::default().words("ip netns exec").word(&self.0)
+    pub fn line(&self) -> CommandLine {
+        CommandLine::default().words("ip netns exec").word(&self.0)
     }
 
     fn ip(&self, arguments: &str) -> Result<String> {
-        Line::default().words("ip -n").word(&self.0).words(arguments).run()
+        CommandLine::default().words("ip -n").word(&self.0).words(arguments).run()
     }
 
     /// The kernel lets a link carry frames some time after it is set up.
@@ -44,9 +44,13 @@ impl Namespace {
 
 impl Drop for Namespace {
     fn drop(&mut self) {
-        // Not `Line::run`, which gives up after an interrupt.
-        let _ =
-            Line::default().words("ip netns delete").word(&self.0).command().stderr(Stdio::null()).status();
+        // Not `CommandLine::run`, which gives up after an interrupt.
+        let _ = CommandLine::default()
+            .words("ip netns delete")
+            .word(&self.0)
+            .command()
+            .stderr(Stdio::null())
+            .status();
     }
 }
 

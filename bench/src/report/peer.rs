@@ -1,43 +1,41 @@
 //! The other host's report. The two go through the same runs in step, and trade one line of JSON at a
 //! time, so that both write the same figures.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::TcpStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::child::{self, Line};
+use super::child::{self, CommandLine};
 use super::probe::{Miss, Outcome, Sample};
+use crate::conductor::is_interrupted;
 use crate::error::{Error, Result, ensure};
-use crate::exchange::{Lobby, tcp};
+use crate::exchange::{JsonLines, Lobby, tcp};
 use crate::host::Host;
 
-const MOST_LINE_BYTES: u64 = 1 << 16;
+const MOST_LINE_BYTES: usize = 1 << 16;
 
 pub struct Peer {
     pub interface: String,
     pub port: u16,
     /// `None` on the server.
     server: Option<String>,
-    stream: BufReader<TcpStream>,
+    line: JsonLines,
 }
 
 impl Peer {
     /// `terms` are the options that both hosts must share, which a client opens with as a JSON string.
     pub fn meet(interface: &str, server: Option<&str>, port: u16, terms: &str) -> Result<Self> {
         let stream = match server {
-            Some(server) => tcp::connect(server, port)?,
+            Some(server) => tcp::Server::find(server, port, Some(interface))?.connect(tcp::HEAD_START)?,
             None => {
                 let lobby = Lobby::new(tcp::listen(port)?, |greeting| greeting.starts_with(b"\"--"))?;
                 crate::error::remark(format_args!("waiting for the client's report on TCP port {port}"));
                 lobby.await_client()?
             }
         };
-        stream.set_read_timeout(Some(Duration::from_millis(200)))?;
         let (interface, server) = (interface.into(), server.map(Into::into));
-        let mut peer = Self { interface, port, server, stream: BufReader::new(stream) };
+        let mut peer = Self { interface, port, server, line: JsonLines::new(stream, MOST_LINE_BYTES)? };
         peer.send(&terms)?;
         let theirs: String = peer.receive(0.0)?;
         ensure!(theirs == terms, "the other host runs with {theirs}; give both the same options and version");
@@ -53,7 +51,7 @@ impl Peer {
     /// Runs the `server` line on one host, and on the other the `client` line with the server's name added.
     pub fn converse(
         &mut self,
-        [client, server]: [Line; 2],
+        [client, server]: [CommandLine; 2],
         obstacle: Option<String>,
         seconds: f64,
         parse: fn(&str) -> Result<Sample>,
@@ -81,22 +79,16 @@ impl Peer {
         ended.and(outcome)
     }
 
-    fn send(&mut self, message: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(message)? + "\n";
-        self.stream.get_mut().write_all(line.as_bytes()).map_err(|_| gone())
+    fn send(&self, message: &impl Serialize) -> Result<()> {
+        self.line.send(message).map_err(|_| gone())
     }
 
     /// Waits for longer than the other host waits for a run of `seconds`.
     fn receive<T: DeserializeOwned>(&mut self, seconds: f64) -> Result<T> {
-        let mut line = Vec::new();
-        let mut bounded = self.stream.by_ref().take(MOST_LINE_BYTES);
-        child::poll(3 * child::GRACE + Duration::from_secs_f64(2.0 * seconds), || {
-            match bounded.read_until(b'\n', &mut line) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
-                read => read.map(|_| true).map_err(|_| gone()),
-            }
-        })?;
-        serde_json::from_slice(&line).map_err(|_| gone())
+        let deadline = Instant::now() + 3 * child::GRACE + Duration::from_secs_f64(2.0 * seconds);
+        let received = self.line.receive_by(deadline, is_interrupted);
+        child::check_interrupt()?;
+        received.ok().flatten().ok_or_else(gone)
     }
 }
 

@@ -4,15 +4,16 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use super::child::{Child, Line, pause};
+use super::child::{Child, CommandLine, pause};
 use super::network::{self, ADDRESSES, Bridge, CLIENT, Hosts, INTERFACE, SERVER};
 use super::peer::Peer;
 use super::printed::{self, parse_bench, parse_ceiling, parse_iperf};
 use super::probe::{CLEAN_RUN_FACTOR, Miss, ONE_CORE_WRITES, Outcome, Probe, Sample, TcpPath, sample};
 use super::rows::BULK;
-use super::stock::{self, PORT};
+use super::stock;
 use super::tools::Tools;
 use crate::error::{Result, ensure};
+use crate::exchange::tcp::USUAL_PORT;
 
 pub struct Runner {
     pub tools: Tools,
@@ -77,7 +78,7 @@ impl Runner {
         })
     }
 
-    fn bench(&self, start: Line, arguments: &str) -> Line {
+    fn bench(&self, start: CommandLine, arguments: &str) -> CommandLine {
         start.word(&self.tools.bench).words(arguments).word("--json")
     }
 
@@ -87,7 +88,7 @@ impl Runner {
 
     fn local(&self, link: &str, arguments: &str, seconds: f64) -> Result<Child> {
         let arguments = format!("{} --local --link {link}", timed(arguments, seconds));
-        self.bench(Line::default(), &arguments).spawn()
+        self.bench(CommandLine::default(), &arguments).spawn()
     }
 
     fn two_memory_pairs(&self) -> Result<Sample> {
@@ -105,7 +106,7 @@ impl Runner {
             return line.word(ADDRESSES[SERVER]).spawn();
         }
         let mut server = line.spawn()?;
-        server.wait_for_listener(PORT)?;
+        server.wait_for_listener(USUAL_PORT)?;
         Ok(server)
     }
 
@@ -170,14 +171,14 @@ impl Runner {
         let (far, address) =
             if path == TcpPath::Loopback { (CLIENT, "127.0.0.1") } else { (SERVER, ADDRESSES[SERVER]) };
         let [client, server] =
-            iperf([hosts[CLIENT].line().on_core(0), hosts[far].line().on_core(1)], PORT, self.seconds);
+            iperf([hosts[CLIENT].line().on_core(0), hosts[far].line().on_core(1)], USUAL_PORT, self.seconds);
         let mut server = server.spawn()?;
-        server.wait_for_listener(PORT)?;
+        server.wait_for_listener(USUAL_PORT)?;
         parse_iperf(&client.word(address).spawn()?.finish(self.seconds)?)
     }
 
     fn with_peer(&mut self, probe: &Probe, obstacle: Option<String>) -> Outcome {
-        let (seconds, bench) = (self.seconds, Line::default().word(&self.tools.bench));
+        let (seconds, bench) = (self.seconds, CommandLine::default().word(&self.tools.bench));
         let peer = self.peer.as_mut().expect("these runs are only in the table for two hosts");
         let (Probe::Remote(arguments) | Probe::RemoteBaseline { arguments, .. }) = probe else {
             return peer.converse(
@@ -206,7 +207,7 @@ fn timeline(seconds: f64) -> String {
 }
 
 /// The client's line, which lacks only the server's name, and the server's.
-fn iperf([client, server]: [Line; 2], port: u16, seconds: f64) -> [Line; 2] {
+fn iperf([client, server]: [CommandLine; 2], port: u16, seconds: f64) -> [CommandLine; 2] {
     [
         client.words(format!("iperf3 --json -p {port} -t {} -c", seconds.ceil())),
         server.words(format!("iperf3 --server --one-off -p {port}")),

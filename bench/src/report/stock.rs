@@ -2,14 +2,13 @@
 
 use serde_json::Value;
 
-use super::child::{Child, Line};
+use super::child::{Child, CommandLine};
 use super::network::{self, ADDRESSES, CLIENT, INTERFACE, Namespace, SERVER};
 use super::probe::{PULLED_SHARE, RELAYED_PACKETS, Route, Sample, sample};
 use super::tools::Tools;
 use crate::error::{Result, ensure};
+use crate::exchange::tcp::USUAL_PORT;
 
-/// Where servers in a private namespace listen. It is the default of xroce-bench and of perftest.
-pub const PORT: u16 = 18515;
 const LOOPBACK: &str = "127.0.0.1";
 
 /// Each end is confined to one core, which it shares with its `xroce serve` if it has one.
@@ -20,7 +19,7 @@ pub fn perftest(
     seconds: f64,
 ) -> Result<Sample> {
     let (hosts, is_rate) = (network::back_to_back()?, program.ends_with("_bw"));
-    let xroce = |start: Line| start.word(&tools.xroce);
+    let xroce = |start: CommandLine| start.word(&tools.xroce);
     let _daemon = match route {
         Route::Served(end) => {
             let mut daemon = xroce(hosts[end].line())
@@ -67,7 +66,8 @@ pub fn perftest(
 /// `ucx_perftest` between two processes, with a core each.
 pub fn ucx(test: &str, bytes: u32, seconds: f64) -> Result<Sample> {
     let [host, _] = network::back_to_back()?;
-    let end = |core| host.line().on_core(core).words(format!("env UCX_TLS=posix,cma ucx_perftest -p {PORT}"));
+    let end =
+        |core| host.line().on_core(core).words(format!("env UCX_TLS=posix,cma ucx_perftest -p {USUAL_PORT}"));
     let messages = messages_in_memory(bytes, test.ends_with("_bw"), seconds);
     let _server = listening(end(SERVER))?;
     let run = format!("{LOOPBACK} -t {test} -s {bytes} -n {messages} -w {} -f -v", (messages / 10.0).ceil());
@@ -79,9 +79,9 @@ fn messages_in_memory(bytes: u32, is_rate: bool, seconds: f64) -> f64 {
     (seconds * if is_rate { (1e10 / f64::from(bytes)).min(1e7) } else { 5e5 }).ceil()
 }
 
-fn listening(line: Line) -> Result<Child> {
+fn listening(line: CommandLine) -> Result<Child> {
     let mut server = line.spawn()?;
-    server.wait_for_listener(PORT).map(|()| server)
+    server.wait_for_listener(USUAL_PORT).map(|()| server)
 }
 
 fn parse_perftest(text: &str) -> Result<Sample> {

@@ -3,8 +3,10 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::child::Line;
-use super::probe::{Probe, Route};
+use xroce_console::is_in_path;
+
+use super::child::CommandLine;
+use super::probe::Probe;
 use crate::error::{Result, ensure};
 
 pub struct Tools {
@@ -32,8 +34,8 @@ impl Tools {
         Ok(Self { xroce: xroce.unwrap_or_else(|| "xroce".into()), bench, ceilings })
     }
 
-    pub fn ceiling(&self, name: &str) -> Line {
-        Line::default().word(self.ceilings.clone().unwrap_or_default().join(name))
+    pub fn ceiling(&self, name: &str) -> CommandLine {
+        CommandLine::default().word(self.ceilings.clone().unwrap_or_default().join(name))
     }
 
     /// What this machine lacks for `probe`, if anything.
@@ -56,18 +58,17 @@ impl Tools {
         if needs_root && !rustix::process::geteuid().is_root() {
             return Some("it needs root; use sudo".into());
         }
-        if let Some(missing) = programs.iter().find(|program| !xroce_console::is_in_path(program)) {
+        if let Some(missing) = programs.iter().find(|program| !is_in_path(program)) {
             return Some(format!("{missing} is not on the PATH; install it"));
         }
-        let lacks = |verb: &str| Line::default().word(&self.xroce).words(verb).word("--help").run().is_err();
+        let has_xroce = || self.xroce.is_absolute() || is_in_path(&self.xroce);
         let reason = match probe {
             Probe::LinkCeiling(_) | Probe::MemoryCeiling(_) if self.ceilings.is_none() => {
                 "the baselines were not found; run in a checkout of xroce, or give --tools its ci/tools"
             }
-            Probe::Stock { .. } if lacks("run") => {
+            Probe::Stock { .. } if !has_xroce() => {
                 "xroce is not beside xroce-bench or on the PATH; install it"
             }
-            Probe::Stock { route: Route::Served(_), .. } if lacks("serve") => "xroce has no serve; update it",
             _ => return None,
         };
         Some(reason.into())

@@ -8,10 +8,10 @@ use crate::error::Result;
 use crate::exchange::{Note, Peer};
 use crate::measure::Findings;
 use crate::output::Recorder;
-use crate::plan::Tuning;
 use crate::round::Round;
 use crate::session::Session;
 use crate::task::pause;
+use crate::tuning::Tuning;
 use crate::workload::{Length, Metric, Workload};
 
 /// Runs a round, and returns this end's findings and its peer's. perftest shares none.

@@ -4,61 +4,6 @@
 //! reaches not only the decoders but whatever believes them: layouts, credits, checks and the table.
 //! An end may fail, in one line of plain text, but never panic.
 #![no_main]
-// The benchmark is a program and has no library, so its modules come by path, and not everything in them is used.
-#![allow(dead_code, unused_imports)]
-
-#[path = "../../../../bench/src/conductor.rs"]
-mod conductor;
-#[path = "../../../../bench/src/end.rs"]
-mod end;
-#[path = "../../../../bench/src/endpoint.rs"]
-mod endpoint;
-#[path = "../../../../bench/src/error.rs"]
-mod error;
-#[path = "../../../../bench/src/exchange/mod.rs"]
-mod exchange;
-#[path = "../../../../bench/src/few.rs"]
-mod few;
-#[path = "../../../../bench/src/host.rs"]
-mod host;
-#[path = "../../../../bench/src/layout.rs"]
-mod layout;
-#[path = "../../../../bench/src/lent.rs"]
-mod lent;
-#[path = "../../../../bench/src/limits.rs"]
-mod limits;
-#[path = "../../../../bench/src/loss.rs"]
-mod loss;
-#[path = "../../../../bench/src/managed.rs"]
-mod managed;
-#[path = "../../../../bench/src/measure.rs"]
-mod measure;
-#[path = "../../../../bench/src/meeting.rs"]
-mod meeting;
-#[path = "../../../../bench/src/output/mod.rs"]
-mod output;
-#[path = "../../../../bench/src/pattern.rs"]
-mod pattern;
-#[path = "../../../../bench/src/plan.rs"]
-mod plan;
-#[path = "../../../../bench/src/relay.rs"]
-mod relay;
-#[path = "../../../../bench/src/round.rs"]
-mod round;
-#[path = "../../../../bench/src/run/mod.rs"]
-mod run;
-#[path = "../../../../bench/src/secret.rs"]
-mod secret;
-#[path = "../../../../bench/src/session.rs"]
-mod session;
-#[path = "../../../../bench/src/stage.rs"]
-mod stage;
-#[path = "../../../../bench/src/task.rs"]
-mod task;
-#[path = "../../../../bench/src/text.rs"]
-mod text;
-#[path = "../../../../bench/src/workload.rs"]
-mod workload;
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -69,19 +14,12 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use conductor::Crew;
-use end::End;
-use exchange::{Greeting, Hello, Note, Tally};
-use few::Few;
-use host::Host;
-use layout::Layout;
-use measure::{Findings, Latency, Rate};
-use meeting::Meeting;
-use output::{Path, Printer, Recorder};
-use plan::{Format, Place, Plan, Style, Tuning};
-use task::Task;
-use workload::*;
 use xroce::{Config, Device};
+use xroce_bench::fuzzing::{
+    self, Atomic, Command, Connection, Crew, End, Few, Findings, Format, Greeting, Hello, Host, Latency,
+    Layout, Length, Meeting, Metric, Note, Path, Plan, Printer, Rate, Recorder, Role, Sizes, Style, Tally,
+    Task, Test, Verb, Workload,
+};
 use xroce_fuzz::{Input, reached, script};
 
 const STEP_BYTES: usize = 16;
@@ -91,6 +29,8 @@ const MAX_TURNS: usize = 4000;
 
 static DEVICES: LazyLock<[Device; 2]> =
     LazyLock::new(|| Device::memory_pair(&Config::default(), &Config::default()).unwrap());
+/// Short queues and a short timeout. Each run puts its own workload in.
+static PLAN: LazyLock<Plan> = LazyLock::new(|| Command::parse_line("write-bw --local -t 8 -r 16 -o 4 -u 6"));
 static ITEMS_WRITTEN: AtomicUsize = AtomicUsize::new(0);
 
 xroce_fuzz::steps! {
@@ -169,7 +109,7 @@ fn renumber(item: &mut Vec<u8>, input: &mut Input) {
 /// Plans a workload as a server would, and says whether running it would take too much of the fuzzer's time.
 fn is_large(workload: &Workload) -> bool {
     let Ok(sizes) = workload.check().and_then(|()| workload.message_sizes(4096)) else { return false };
-    exchange::script(workload, &sizes);
+    fuzzing::script(workload, &sizes);
     let verified = Workload { verify: true, ..*workload };
     let layout = Layout::new(&verified, Role::Server, sizes[sizes.len() - 1], 4096);
     workload.queue_pairs > 8 || layout.region_bytes() > 3 << 20
@@ -259,24 +199,7 @@ impl AsFd for Tampered {
 }
 
 fn plan(workload: Workload) -> Plan {
-    Plan {
-        place: Place::Local(None),
-        cpus: Vec::new(),
-        workload: Some(workload),
-        tuning: Tuning {
-            send_depth: 8,
-            receive_depth: 16,
-            outstanding_reads: 4,
-            timeout_exponent: 6,
-            ..Tuning::default()
-        },
-        max_memory_bytes: None,
-        device: Config::default(),
-        style: Style::default(),
-        limits: Default::default(),
-        secret: None,
-        may_meet_over_rdma: false,
-    }
+    Plan { workload: Some(workload), ..PLAN.clone() }
 }
 
 async fn run_end(plan: &Plan, role: Role, stream: Tampered) {

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use maud::{Markup, html};
 
-use super::heat::{self, Cell, Measure, Shading};
-use super::plot::{COLOURS, Curve, Look, Plot, Stroke};
-use super::{TableRow, hosts, page, plots, table};
-use crate::fabric::{EVERY_HOST, Pair, Survey};
+use super::survey::{EVERY_HOST, Pair, Survey};
+use crate::html::heat::{self, Cell, Measure, Shading};
+use crate::html::{self, COLOURS, Curve, Look, Plot, Stroke, TableRow, hosts, page, plots, table};
 use crate::readable::{number, quantity, size};
 
 /// A longer table starts folded.
@@ -25,7 +24,7 @@ const MAPS: [(Measure, Reader<Option<f64>>); 3] = [
     }),
 ];
 
-pub fn fabric(survey: &Survey) -> String {
+pub fn render(survey: &Survey) -> String {
     let Survey { date, version, pattern, test, .. } = survey;
     let pairs = worst_first(survey);
     let body = html! {
@@ -65,7 +64,7 @@ fn verdict(survey: &Survey) -> Markup {
             .map(|index| format!("Fairness, as Jain's index: {index:.3}, where 1 is equal shares.")),
     );
     notes.extend((!survey.complete).then(|| "The survey was interrupted.".into()));
-    super::verdict(&headline, &findings, &notes)
+    html::verdict(&headline, &findings, &notes)
 }
 
 fn maps(survey: &Survey) -> impl Iterator<Item = Markup> {
@@ -175,7 +174,7 @@ fn pair_table(pairs: &[&Pair]) -> Markup {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fabric::{Member, Pattern, Size, Suspect};
+    use crate::fabric::survey::{Member, Pattern, Size, Suspect};
     use crate::host::Host;
 
     /// All that goes to the first host is slow, and the link from it to the second a little less so.
@@ -215,7 +214,7 @@ mod tests {
     fn a_hosts_name_stays_text_in_elements_and_attributes() {
         let mut survey = survey(&["\"><script>".into(), "</title><img src=x>\u{1b}".into()]);
         survey.pairs[0].error = Some("<iframe>".into());
-        let page = fabric(&survey);
+        let page = render(&survey);
         assert!(
             ["<script", "<img", "<iframe", "\u{1b}"].iter().all(|markup| !page.contains(markup)),
             "{page}"
@@ -225,7 +224,7 @@ mod tests {
 
     #[test]
     fn a_large_fabric_has_every_cell_and_a_named_curve_for_each_suspect() {
-        let page = fabric(&survey(&(0..64).map(|number| format!("n{number}")).collect::<Vec<_>>()));
+        let page = render(&survey(&(0..64).map(|number| format!("n{number}")).collect::<Vec<_>>()));
         assert_eq!(page.matches(" Gb/s\"></td>").count(), 64 * 63);
         assert_eq!(page.matches(" out\" title=").count(), 64);
         for legend in ["n1 → n0", "n0 → n1", "Others that stand out (58)", "Other pairs (3968)"] {
