@@ -7,15 +7,15 @@ use xroce::Device;
 use crate::conductor::Conductor;
 use crate::endpoint::{self, Endpoint};
 use crate::error::{Error, Result, ensure};
-use crate::exchange::{self, Hello, KeyRecord, Note, Peer};
+use crate::exchange::{self, Act, Hello, KeyRecord, Note, Peer};
 use crate::host::Host;
-use crate::layout::Layout;
 use crate::managed::{self, Manager};
 use crate::meeting::Meeting;
 use crate::output::{Recorder, Setup};
 use crate::plan::{Place, Plan};
 use crate::secret::{self, Purpose};
-use crate::session::Session;
+use crate::session::{Idling, Session};
+use crate::sizing::Sizing;
 use crate::stage::{Ending, Stage};
 use crate::tuning::Tuning;
 use crate::workload::{Role, Workload};
@@ -46,62 +46,102 @@ struct Agreement {
     knows_secret: bool,
 }
 
+/// An end that has its queue pairs, and has yet to connect them.
+struct Prepared {
+    agreement: Agreement,
+    tuning: Tuning,
+    mtu_bytes: usize,
+    /// Under `-R` between xroce ends.
+    manager: Option<Manager>,
+    endpoint: Endpoint,
+}
+
 impl End<'_> {
-    /// What it measures goes to the recorder, also if it then fails.
+    /// What it measures goes to the recorder, also if it then fails. The verbs objects belong to this function, so
+    /// that they outlast the explanation of any failure.
     pub async fn run(self, meeting: Meeting) -> Result<()> {
-        let sleeps = !self.shares_thread && (self.plan.tuning.events || !self.plan.device.cores.is_empty());
-        let mut session = Session::new(self.device, meeting.channel, self.role, self.conductor);
-        session.choose_waits(sleeps, !self.shares_thread);
-        let outcome = self.converse(&mut session, meeting.source, meeting.manager).await;
-        if let Err(error) = &outcome
-            && session.peer == Peer::Xroce
-        {
-            session.channel.say_farewell(error);
-        }
-        match outcome? {
-            Ending::Complete => Ok(()),
-            Ending::Stopped(reason) => Err(reason),
+        let Self { plan, thread, recorder, .. } = self;
+        let Meeting { channel, source, manager: met_by } = meeting;
+        let session = &mut Session::new(self.device, channel, self.role, self.conductor, self.idling());
+        let mut prepared = match self.prepare(session, source, met_by.is_some()).await {
+            Ok(prepared) => prepared,
+            Err(error) => return session.fail(error).await,
+        };
+        let script = match self.connect(session, &mut prepared, met_by.as_ref()).await {
+            Ok(script) => script,
+            Err(error) => return session.fail(error).await,
+        };
+        let (endpoint, workload, tuning) =
+            (&mut prepared.endpoint, prepared.agreement.workload, prepared.tuning);
+        let stage = Stage { session, endpoint, plan, workload, tuning, thread, recorder };
+        match stage.perform(&script).await {
+            Ok(Ending::Complete) => Ok(()),
+            Ok(Ending::Stopped(reason)) => Err(reason),
+            Err(error) => session.fail(error).await,
         }
     }
 
-    async fn converse(
+    fn idling(self) -> Idling {
+        if self.shares_thread {
+            Idling::TakesTurns
+        } else if self.plan.tuning.events || !self.plan.device.cores.is_empty() {
+            Idling::Sleeps
+        } else {
+            Idling::Spins
+        }
+    }
+
+    async fn prepare(
         self,
         session: &mut Session<'_>,
         source: Option<IpAddr>,
-        met_by: Option<(Manager, IpAddr)>,
-    ) -> Result<Ending> {
-        let Agreement { workload, peer_host, knows_secret } = self.agree(session, met_by.is_some()).await?;
+        is_over_rdma: bool,
+    ) -> Result<Prepared> {
+        let agreement = self.agree(session, is_over_rdma).await?;
+        let workload = agreement.workload;
         let tuning = self.plan.tuning.for_test(workload.test);
         let manager = self.manager(session, &workload).await?;
-        let page_bytes = rustix::param::page_size();
-        let page_bytes = page_bytes
-            .max(exchange::decode_page_size(session.swap((page_bytes as u32).to_be_bytes()).await?)?);
-        self.admit(session, &workload, &tuning, page_bytes)?;
-        session.swap(CACHE_LINE_BYTES.to_be_bytes()).await?;
-        let mtu_bytes = endpoint::offered_mtu_bytes(session.device, &tuning)?;
-        let mtu_bytes =
-            mtu_bytes.min(exchange::decode_mtu(session.swap(exchange::encode_mtu(mtu_bytes)).await?)?);
 
-        let sizes = workload.message_sizes(mtu_bytes)?;
-        let layout = Layout::new(&workload, session.role, sizes[sizes.len() - 1], page_bytes);
-        let mut endpoint = Endpoint::new(session, workload, tuning, layout, source)?;
+        let page_bytes = rustix::param::page_size();
+        let theirs = session.swap(None, (page_bytes as u32).to_be_bytes()).await?;
+        let page_bytes = page_bytes.max(exchange::decode_page_size(theirs)?);
+        let (mtu_bytes, peer) = (endpoint::offered_mtu_bytes(self.device, &tuning)?, session.peer);
+        let sizing =
+            |workload: &_, mtu_bytes| Sizing::new(workload, &tuning, self.role, peer, mtu_bytes, page_bytes);
+        self.admit(&workload, |workload| Ok(sizing(workload, mtu_bytes)?.memory_bytes))?;
+        session.swap(None, CACHE_LINE_BYTES.to_be_bytes()).await?;
+        let theirs = session.swap(None, exchange::encode_mtu(mtu_bytes)).await?;
+        let mtu_bytes = mtu_bytes.min(exchange::decode_mtu(theirs)?);
+
+        let endpoint = Endpoint::new(self.device, workload, tuning, sizing(&workload, mtu_bytes)?, source)?;
+        Ok(Prepared { agreement, tuning, mtu_bytes, manager, endpoint })
+    }
+
+    /// Returns what is left to do.
+    async fn connect(
+        self,
+        session: &mut Session<'_>,
+        prepared: &mut Prepared,
+        met_by: Option<&(Manager, IpAddr)>,
+    ) -> Result<Vec<Act>> {
+        let Prepared { ref agreement, tuning, mtu_bytes, ref manager, ref mut endpoint } = *prepared;
+        let workload = agreement.workload;
         // perftest connects between two barriers, and only then trades its key records.
-        if let Some((manager, peer)) = met_by.as_ref().filter(|_| workload.managed) {
-            session.swap(endpoint.key_record(0).encode()).await?;
-            endpoint.connect_through(session, manager, *peer, None, mtu_bytes).await?;
-            session.swap(endpoint.key_record(0).encode()).await?;
+        if let Some((manager, peer)) = met_by.filter(|_| workload.managed) {
+            session.swap(None, endpoint.key_record(0).encode()).await?;
+            manager.connect(session, endpoint, *peer, None, mtu_bytes).await?;
+            session.swap(None, endpoint.key_record(0).encode()).await?;
         }
         let mut theirs = Vec::new();
         for lane in 0..workload.queue_pairs {
-            let record = KeyRecord::decode(session.swap(endpoint.key_record(lane).encode()).await?)?;
-            self.conductor.may_send_to(record.ip(), knows_secret)?;
+            let record = KeyRecord::decode(session.swap(None, endpoint.key_record(lane).encode()).await?)?;
+            self.conductor.may_send_to(record.ip(), agreement.knows_secret)?;
             theirs.push(record);
         }
-        if let Some(manager) = &manager {
-            endpoint.connect_through(session, manager, theirs[0].ip(), Some(&theirs), mtu_bytes).await?;
+        if let Some(manager) = manager {
+            manager.connect(session, endpoint, theirs[0].ip(), Some(&theirs), mtu_bytes).await?;
         }
         endpoint.connect(&theirs, mtu_bytes)?;
-        session.watch(endpoint.queue_pairs().cloned().collect(), workload.threads > 1);
 
         self.recorder.begin(Setup {
             workload,
@@ -110,26 +150,18 @@ impl End<'_> {
             outstanding_reads: endpoint.outstanding_reads(&theirs[0]),
             peer: session.peer,
             host: self.host.clone(),
-            peer_host,
+            peer_host: agreement.peer_host.clone(),
             addresses: [endpoint.key_record(0), theirs[0]].map(|record| record.ip()),
         })?;
-        let stage = Stage {
-            session,
-            endpoint,
-            plan: self.plan,
-            workload,
-            tuning,
-            thread: self.thread,
-            recorder: self.recorder,
-        };
-        stage.perform(&exchange::script(&workload, &sizes)).await
+        Ok(exchange::script(&workload, &workload.message_sizes(mtu_bytes)?))
     }
 
     /// perftest trusts the user to give both ends the same options. Two xroce ends go by the client's.
     async fn agree(self, session: &mut Session<'_>, is_over_rdma: bool) -> Result<Agreement> {
         let ours = self.plan.workload;
-        session.peer =
-            Peer::from_version(session.swap(exchange::version(ours.map_or(1, |it| it.threads))).await?)?;
+        session.peer = Peer::from_version(
+            session.swap(None, exchange::version(ours.map_or(1, |it| it.threads))).await?,
+        )?;
         if session.peer == Peer::Perftest {
             let workload = ours.ok_or_else(|| {
                 Error::new("perftest does not say which test it runs; serve it with that test, as in `xroce-bench write-bw`")
@@ -147,7 +179,7 @@ impl End<'_> {
             host: self.host.clone(),
             challenge,
         })));
-        let Note::Hello(theirs) = session.next_note().await? else {
+        let Note::Hello(theirs) = session.next_note(None).await? else {
             return Err(Error::new(Note::UNEXPECTED));
         };
         let secret = self.plan.secret.as_ref();
@@ -157,7 +189,7 @@ impl End<'_> {
                 .send_note(&Note::Proof(secret.map(|it| it.prove(Purpose::Test, &theirs.challenge))));
             false
         } else {
-            let Note::Proof(proof) = session.next_note().await? else {
+            let Note::Proof(proof) = session.next_note(None).await? else {
                 return Err(Error::new(Note::UNEXPECTED));
             };
             secret.zip(proof).is_some_and(|(secret, proof)| secret.accepts(Purpose::Test, &challenge, &proof))
@@ -166,9 +198,8 @@ impl End<'_> {
         Ok(Agreement { workload, peer_host: Some(theirs.host), knows_secret })
     }
 
-    /// A server's client may be anyone, and chooses the workload.
-    fn admit(self, session: &Session, workload: &Workload, tuning: &Tuning, page_bytes: usize) -> Result<()> {
-        let needs = |workload| Endpoint::memory_bytes(session, workload, tuning, page_bytes);
+    /// A server's client may be anyone, and chooses the workload. `needs` gives the memory that a thread takes for one.
+    fn admit(self, workload: &Workload, needs: impl Fn(&Workload) -> Result<u64>) -> Result<()> {
         if self.role == Role::Server {
             let own = self.plan.workload.as_ref().and_then(|own| Some(needs(own).ok()? * own.threads as u64));
             let limit = self.plan.max_memory_bytes.unwrap_or(own.unwrap_or(0).max(MAX_MEMORY_BYTES));
@@ -190,7 +221,7 @@ impl End<'_> {
             return Ok(None);
         };
         if self.role == Role::Client {
-            let Note::Listening { port } = session.next_note().await? else {
+            let Note::Listening { port } = session.next_note(None).await? else {
                 return Err(Error::new(Note::UNEXPECTED));
             };
             return Ok(Some(Manager::Client { port }));

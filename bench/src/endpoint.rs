@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use xroce::{
     Access, Address, AddressHandle, Attributes, Completion, CompletionChannel, CompletionKind,
     CompletionQueue, ConnectOptions, Data, Device, Gid, GidEntry, MemoryRegion, Mtu, ProtectionDomain, Psn,
@@ -15,22 +15,16 @@ use xroce::{
 };
 
 use crate::error::{Error, Result, ensure};
-use crate::exchange::{Channel, KeyRecord, Peer};
+use crate::exchange::{Channel, KeyRecord};
 use crate::layout::Layout;
 use crate::lent::Rotation;
-use crate::managed::Manager;
 use crate::round::Round;
-use crate::session::{NAP, Session};
+use crate::sizing::Sizing;
 use crate::tuning::{RateLimit, Tuning};
 use crate::workload::{Atomic, Connection, Verb, Workload};
 
 /// perftest's, for UD.
 const QUEUE_KEY: u32 = 0x1111_1111;
-
-// What the device takes for a queue pair, and for each request with its completion, rounded up.
-const QUEUE_PAIR_BYTES: u64 = 4096;
-const SEND_BYTES: u64 = 256;
-const RECEIVE_BYTES: u64 = 128;
 
 /// One message of the test's verb.
 #[derive(Clone, Copy, Default)]
@@ -93,19 +87,18 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// The most completions that one poll takes.
     pub const POLL_BATCH: usize = 64;
 
     /// `source` is the address to prefer when the user named no GID.
     pub fn new(
-        session: &Session,
+        device: &Device,
         workload: Workload,
         tuning: Tuning,
-        layout: Layout,
+        Sizing { layout, send_depth, receive_depth, .. }: Sizing,
         source: Option<IpAddr>,
     ) -> Result<Self> {
-        let device = session.device;
         tuning.check_with(&workload)?;
-        let (send_depth, receive_depth) = depths(session, &workload, &tuning, &layout);
         let (entries, most) =
             ((send_depth + receive_depth) * workload.queue_pairs as u64, device.limits().completions);
         ensure!(
@@ -154,22 +147,6 @@ impl Endpoint {
         })
     }
 
-    /// About how much the messages and queues of a workload would take at this end.
-    pub fn memory_bytes(
-        session: &Session,
-        workload: &Workload,
-        tuning: &Tuning,
-        page_bytes: usize,
-    ) -> Result<u64> {
-        let sizes = workload.message_sizes(offered_mtu_bytes(session.device, tuning)?)?;
-        let layout = Layout::new(workload, session.role, sizes[sizes.len() - 1], page_bytes);
-        let (sends, receives) = depths(session, workload, tuning, &layout);
-        let lane_bytes =
-            QUEUE_PAIR_BYTES + sends * (SEND_BYTES + tuning.inline_bytes) + receives * RECEIVE_BYTES;
-        let regions = if tuning.has_region_for_each { workload.queue_pairs } else { 1 };
-        Ok((regions * layout.region_bytes()) as u64 + lane_bytes * workload.queue_pairs as u64)
-    }
-
     pub fn key_record(&self, lane: usize) -> KeyRecord {
         let Remote { address, key } = self.lanes[lane].region.remote(self.layout.served(lane, 0));
         KeyRecord {
@@ -187,11 +164,15 @@ impl Endpoint {
         peer.outstanding_reads.clamp(1, self.tuning.outstanding_reads.into()) as u8
     }
 
+    pub fn queue_pair(&self, lane: usize) -> &QueuePair {
+        &self.lanes[lane].queue_pair
+    }
+
     pub fn queue_pairs(&self) -> impl Iterator<Item = &QueuePair> {
         self.lanes.iter().map(|lane| &lane.queue_pair)
     }
 
-    fn options(&self, lane: usize, peer: Option<&KeyRecord>, mtu_bytes: usize) -> ConnectOptions {
+    pub fn options(&self, lane: usize, peer: Option<&KeyRecord>, mtu_bytes: usize) -> ConnectOptions {
         let mut options = ConnectOptions::default();
         options.mtu = Mtu::from_bytes(mtu_bytes as u32);
         options.source_index = Some(self.source.index);
@@ -203,27 +184,9 @@ impl Endpoint {
         options
     }
 
-    /// Has the connection manager connect each lane. perftest's `records` come only afterwards.
-    pub async fn connect_through(
-        &mut self,
-        session: &mut Session<'_>,
-        manager: &Manager,
-        peer: IpAddr,
-        records: Option<&[KeyRecord]>,
-        mtu_bytes: usize,
-    ) -> Result<()> {
-        ensure!(
-            self.source.version == RoceVersion::V2,
-            "-R connects over RoCEv2, and GID {} is RoCEv1; leave out -R or -x",
-            self.source.index
-        );
-        for (index, lane) in self.lanes.iter().enumerate() {
-            let theirs = records.map(|records| &records[index]);
-            let keys = theirs.map(|theirs| [lane.region.key(), theirs.remote_key]);
-            let options = self.options(index, theirs, mtu_bytes);
-            self.connections.push(manager.connect(session, &lane.queue_pair, (peer, keys), &options).await?);
-        }
-        Ok(())
+    /// Takes charge of a queue pair's connection, so that it lasts as long as the endpoint.
+    pub fn keep(&mut self, connection: xroce::cm::Connection) {
+        self.connections.push(connection);
     }
 
     /// Readies each lane for its counterpart in `peers`, with its receives posted.
@@ -362,15 +325,15 @@ impl Endpoint {
         }
     }
 
-    /// Sleeps until there is a completion or the peer writes, for one [`NAP`] at most. If the queue has
+    /// Sleeps until there is a completion or the peer writes, for `limit` at most. If the queue has
     /// to be armed first it returns at once, because what came before that raises no event.
-    pub fn await_completion(&mut self, peer: &Channel) {
+    pub fn await_completion(&mut self, peer: &Channel, limit: &Timespec) {
         let Some((channel, armed)) = &mut self.events else { return };
         if std::mem::replace(armed, true) {
             // Any way of waking early will do.
             let _ = poll(
                 &mut [PollFd::new(channel, PollFlags::IN), PollFd::new(peer, PollFlags::IN)],
-                Some(&NAP),
+                Some(limit),
             );
             *armed = channel.next_event(Some(std::time::Duration::ZERO)).is_none();
         } else {
@@ -381,6 +344,14 @@ impl Endpoint {
     /// Whether the peer's requests raise completions here.
     pub fn receives(&self) -> bool {
         self.receive_depth > 0
+    }
+
+    pub fn workload(&self) -> &Workload {
+        &self.workload
+    }
+
+    pub fn source(&self) -> &GidEntry {
+        &self.source
     }
 
     pub fn layout(&self) -> Layout {
@@ -396,19 +367,6 @@ impl Endpoint {
     pub fn write(&self, offset: usize, source: &[u8]) {
         self.region.write_at(offset, source);
     }
-}
-
-/// How many requests each lane's send queue holds, and its receive queue.
-fn depths(session: &Session, workload: &Workload, tuning: &Tuning, layout: &Layout) -> (u64, u64) {
-    // Between xroce ends, a UC WRITE in a stream carries immediate data, so that it can be counted.
-    let labelled = !workload.is_reliable() && session.peer == Peer::Xroce && !workload.test.is_ping_pong();
-    let receives = workload.serves(session.role) && (workload.test.verb == Verb::Send || labelled);
-    let receive_depth = match (receives, workload.verify) {
-        (false, _) => 0,
-        (true, false) => tuning.receive_depth,
-        (true, true) => layout.slots,
-    };
-    (if workload.requests(session.role) { tuning.send_depth } else { 1 }, receive_depth)
 }
 
 impl Request {

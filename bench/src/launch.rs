@@ -15,7 +15,7 @@ use crate::host::Host;
 use crate::meeting::Meeting;
 use crate::output::{Path, Printer, Recorder};
 use crate::plan::{Link, Place, Plan};
-use crate::task::Task;
+use crate::task::{self, Task};
 use crate::workload::{Length, Role};
 
 /// Room for RoCE MTU 4096 and its headers.
@@ -125,12 +125,10 @@ fn perform(mut jobs: Vec<Job<'_>>, crew: &Crew) -> Result<()> {
     catch_interrupts()?;
     let run = |(ends, cpus): Job<'_>| -> Vec<Error> {
         pin(cpus).expect("the process is pinned to these cores and more");
-        let watched =
-            async |end: End<'_>, meeting| end.run(meeting).await.err().inspect(|_| crew.note_failure());
-        let mut tasks: Vec<_> =
-            ends.into_iter().map(|(end, meeting)| Task::new(watched(end, meeting))).collect();
-        while !tasks.iter_mut().fold(true, |are_over, task| task.step() & are_over) {}
-        tasks.into_iter().filter_map(Task::finish).collect()
+        let tasks = ends.into_iter().map(|(end, meeting)| Task::new(end.run(meeting))).collect();
+        let mut errors = Vec::new();
+        task::run_all(tasks, |outcome| errors.extend(outcome.err().inspect(|_| crew.note_failure())));
+        errors
     };
     let first = jobs.remove(0);
     let errors = thread::scope(|scope| {

@@ -40,6 +40,7 @@ mod run;
 mod secret;
 mod serve;
 mod session;
+mod sizing;
 mod stage;
 mod task;
 mod text;

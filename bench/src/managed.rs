@@ -4,9 +4,11 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use xroce::cm::{self, Connection, Failure, Listener, Request};
-use xroce::{ConnectOptions, Device, ErrorKind, QueuePair};
+use xroce::{ConnectOptions, Device, ErrorKind, GidEntry, QueuePair, RoceVersion};
 
-use crate::error::{Error, Result};
+use crate::endpoint::Endpoint;
+use crate::error::{Error, Result, ensure};
+use crate::exchange::KeyRecord;
 use crate::exchange::tcp::HEAD_START;
 use crate::session::Session;
 
@@ -16,13 +18,39 @@ pub enum Manager {
 }
 
 impl Manager {
-    /// Connects one lane to `peer`. Between xroce ends a request's private data is the sender's memory key, the first of
-    /// `keys`, so that no stranger's is accepted.
+    /// Connects all of the endpoint's queue pairs. perftest's `records` come only afterwards.
     pub async fn connect(
         &self,
         session: &mut Session<'_>,
+        endpoint: &mut Endpoint,
+        peer: IpAddr,
+        records: Option<&[KeyRecord]>,
+        mtu_bytes: usize,
+    ) -> Result<()> {
+        let GidEntry { version, index, .. } = *endpoint.source();
+        ensure!(
+            version == RoceVersion::V2,
+            "-R connects over RoCEv2, and GID {index} is RoCEv1; leave out -R or -x"
+        );
+        for lane in 0..endpoint.workload().queue_pairs {
+            let theirs = records.map(|records| &records[lane]);
+            let keys = theirs.map(|theirs| [endpoint.key_record(lane).remote_key, theirs.remote_key]);
+            let options = endpoint.options(lane, theirs, mtu_bytes);
+            let connection =
+                self.connect_one(session, endpoint.queue_pair(lane), peer, keys, &options).await?;
+            endpoint.keep(connection);
+        }
+        Ok(())
+    }
+
+    /// Between xroce ends a request's private data is the sender's rkey, so that no stranger's is accepted.
+    /// `keys` are this end's and the peer's.
+    async fn connect_one(
+        &self,
+        session: &mut Session<'_>,
         queue_pair: &QueuePair,
-        (peer, keys): (IpAddr, Option<[u32; 2]>),
+        peer: IpAddr,
+        keys: Option<[u32; 2]>,
         options: &ConnectOptions,
     ) -> Result<Connection> {
         let [ours, theirs] = [0, 1].map(|end| keys.map_or(Vec::new(), |keys| keys[end].to_be_bytes().into()));
@@ -44,7 +72,7 @@ impl Manager {
         let expected = |request: &Request| {
             request.peer_address().ip().to_canonical() == peer && request.private_data().starts_with(&theirs)
         };
-        let request = session.wait(|_| Ok(waiting_request(listener)?.filter(expected))).await?;
+        let request = session.wait(None, |_| Ok(waiting_request(listener)?.filter(expected))).await?;
         Ok(request.accept(queue_pair, options, &[])?)
     }
 }

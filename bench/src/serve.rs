@@ -25,7 +25,7 @@ use crate::orders::{self, Done, Go, Order, Reply, Request, Welcome};
 use crate::output::{self, Record, Recorder};
 use crate::plan::{Place, Plan};
 use crate::secret::{self, Challenge, Purpose, Secret};
-use crate::task::Task;
+use crate::task;
 use crate::tuning::Tuning;
 use crate::workload::{Length, Role, Workload};
 
@@ -221,7 +221,7 @@ impl<'a> Guest<'a> {
         let (Server { device, host, .. }, recorder) = (self.server, &Recorder::silent(interval));
         let end =
             End { plan, role, device, host, thread: 0, shares_thread: false, conductor: self, recorder };
-        let error = Task::new(end.run(meeting)).finish().err();
+        let error = task::run(end.run(meeting)).err();
         let record = recorder.finish().unwrap_or_default();
         self.log(record.as_ref(), error.as_ref());
         Outcome { record, error }

@@ -1,6 +1,7 @@
 //! One end's hold on its peer: the side channel, and the watch that makes every wait finite.
 //!
-//! Whatever an end waits for, its device keeps answering, because the peer may still be retransmitting.
+//! Whatever an end waits for, its device keeps answering, because the peer may still be retransmitting. Once the queue
+//! pairs are connected each wait is given their endpoint, whose packets show that the peer is alive.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use xroce::{Device, QueuePair};
 
 use crate::conductor::Conductor;
-use crate::error::{Error, Result, ensure};
+use crate::endpoint::Endpoint;
+use crate::error::{Cause, Error, Result, ensure};
 use crate::exchange::{Channel, Note, Peer};
 use crate::task::pause;
 use crate::tuning::Tuning;
@@ -33,6 +35,16 @@ const LAST_PACKETS: Duration = Duration::from_millis(200);
 /// How long a peer has to end a round that this end has asked it to.
 const STOPPING_PATIENCE: Duration = Duration::from_secs(2);
 
+/// What an end does while it has nothing to do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Idling {
+    /// It drives its device, and lets the other end have the thread.
+    TakesTurns,
+    /// It drives its device.
+    Spins,
+    Sleeps,
+}
+
 pub struct Session<'a> {
     pub device: &'a Device,
     pub channel: Channel,
@@ -40,17 +52,12 @@ pub struct Session<'a> {
     pub conductor: &'a dyn Conductor,
     /// Taken for perftest until the versions have been swapped.
     pub peer: Peer,
-    /// Whether waits sleep instead of driving the device.
-    sleeps: bool,
-    /// Whether a long wait sleeps all the same, since no traffic is due yet.
+    pub idling: Idling,
+    /// Whether a long wait sleeps instead of spinning, since no traffic is due yet.
     dozes: bool,
     /// Since when the conductor has wanted the run to end.
     stopping: Option<Instant>,
-    /// Their packets are signs of life. The device's would not do, since it may have other peers.
-    queue_pairs: Vec<QueuePair>,
-    /// Other threads run the same test, and this one may be waiting for them. So the device's packets count after all.
-    has_siblings: bool,
-    /// The packets of all of those, when the first had last been silent for too long.
+    /// The packets of all queue pairs, when the first had last been silent for too long.
     all_packets: u64,
     patience: Duration,
     steps_to_clock: u32,
@@ -64,7 +71,13 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(device: &'a Device, channel: Channel, role: Role, conductor: &'a dyn Conductor) -> Self {
+    pub fn new(
+        device: &'a Device,
+        channel: Channel,
+        role: Role,
+        conductor: &'a dyn Conductor,
+        idling: Idling,
+    ) -> Self {
         let now = Instant::now();
         Self {
             device,
@@ -72,11 +85,9 @@ impl<'a> Session<'a> {
             role,
             conductor,
             peer: Peer::Perftest,
-            sleeps: false,
-            dozes: false,
+            idling,
+            dozes: idling == Idling::Spins,
             stopping: None,
-            queue_pairs: Vec::new(),
-            has_siblings: false,
             all_packets: 0,
             patience: SET_UP_PATIENCE,
             steps_to_clock: 0,
@@ -87,14 +98,6 @@ impl<'a> Session<'a> {
             activity: (0, now),
             last_activity_check: now,
         }
-    }
-
-    pub fn choose_waits(&mut self, sleeps: bool, has_own_thread: bool) {
-        (self.sleeps, self.dozes) = (sleeps, has_own_thread);
-    }
-
-    pub fn watch(&mut self, queue_pairs: Vec<QueuePair>, has_siblings: bool) {
-        (self.queue_pairs, self.has_siblings) = (queue_pairs, has_siblings);
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -115,20 +118,25 @@ impl<'a> Session<'a> {
     /// Call on every step of a loop. Now and then, or at once if `eager`, it reads the side channel and
     /// returns the time.
     #[inline]
-    pub fn tick(&mut self, worked: bool, eager: bool) -> Result<Option<Instant>> {
+    pub fn tick(
+        &mut self,
+        endpoint: Option<&Endpoint>,
+        worked: bool,
+        eager: bool,
+    ) -> Result<Option<Instant>> {
         self.worked |= worked;
         if !eager && self.steps_to_clock > 0 {
             self.steps_to_clock -= 1;
             return Ok(None);
         }
-        self.look(eager)
+        self.look(endpoint, eager)
     }
 
-    fn look(&mut self, eager: bool) -> Result<Option<Instant>> {
+    fn look(&mut self, endpoint: Option<&Endpoint>, eager: bool) -> Result<Option<Instant>> {
         self.steps_to_clock = STEPS_PER_CLOCK_READING;
         let now = Instant::now();
         // Packets may be moving though nothing completes, and then this is no time to yield the core.
-        if std::mem::take(&mut self.worked) || !self.sleeps && self.device.progress() {
+        if std::mem::take(&mut self.worked) || self.idling != Idling::Sleeps && self.device.progress() {
             self.last_work = now;
         } else if now - self.last_work > IDLE_BEFORE_YIELD {
             std::thread::yield_now();
@@ -147,30 +155,32 @@ impl<'a> Session<'a> {
         if self.stopping.is_some() || self.conductor.wants_stop() {
             // Only an xroce peer in the midst of its rounds can be asked to stop.
             let has_time = now - *self.stopping.get_or_insert(now) < STOPPING_PATIENCE;
-            if !has_time || self.peer == Peer::Perftest || self.queue_pairs.is_empty() {
+            if !has_time || self.peer == Peer::Perftest || endpoint.is_none() {
                 return Err(Error::interrupted());
             }
         }
         if now - self.last_activity_check > Duration::from_secs(1) {
-            self.check_activity(now)?;
+            self.check_activity(endpoint, now)?;
         }
         Ok(Some(now))
     }
 
     /// Catches what closes no socket: a frozen process, a dead host, a cut cable.
-    fn check_activity(&mut self, now: Instant) -> Result<()> {
+    fn check_activity(&mut self, endpoint: Option<&Endpoint>, now: Instant) -> Result<()> {
         self.last_activity_check = now;
         let packets = |queue_pair: &QueuePair| {
             let counters = queue_pair.counters();
             counters.sent_packets + counters.received_packets
         };
-        let activity = self.queue_pairs.first().map_or(0, packets) + self.channel.taken_items();
+        let mut queue_pairs = endpoint.into_iter().flat_map(Endpoint::queue_pairs);
+        let activity = queue_pairs.next().map_or(0, packets) + self.channel.taken_items();
         // Asking thousands of queue pairs takes time, so the others are a last resort.
         let others_moved = now - self.activity.1 >= self.patience && {
-            let all = if self.has_siblings {
+            // The device may have other peers, so its own count serves only where this thread may be waiting for others.
+            let all = if endpoint.is_some_and(|it| it.workload().threads > 1) {
                 self.device.counters().received_packets
             } else {
-                self.queue_pairs.iter().skip(1).map(packets).sum()
+                queue_pairs.map(packets).sum()
             };
             std::mem::replace(&mut self.all_packets, all) != all
         };
@@ -191,12 +201,12 @@ impl<'a> Session<'a> {
         let _ = poll(&mut [PollFd::new(&self.channel, PollFlags::IN)], Some(&NAP));
     }
 
-    pub fn sleeps(&self) -> bool {
-        self.sleeps
-    }
-
     /// Keeps the watch until `take` gives something.
-    pub async fn wait<T>(&mut self, mut take: impl FnMut(&mut Channel) -> Result<Option<T>>) -> Result<T> {
+    pub async fn wait<T>(
+        &mut self,
+        endpoint: Option<&Endpoint>,
+        mut take: impl FnMut(&mut Channel) -> Result<Option<T>>,
+    ) -> Result<T> {
         let start = Instant::now();
         // A short wait is a barrier, and both ends should leave it together. A long one is the test.
         let mut eager = true;
@@ -206,14 +216,14 @@ impl<'a> Session<'a> {
                 self.worked = true;
                 return Ok(item);
             }
-            let sleeps = self.sleeps || self.dozes && !eager;
+            let sleeps = self.idling == Idling::Sleeps || self.dozes && !eager;
             let worked = if sleeps {
                 self.nap();
                 true
             } else {
                 self.device.progress()
             };
-            if let Some(now) = self.tick(worked, eager || sleeps)? {
+            if let Some(now) = self.tick(endpoint, worked, eager || sleeps)? {
                 eager = now - start < 10 * TICK;
             }
             pause().await;
@@ -221,28 +231,42 @@ impl<'a> Session<'a> {
     }
 
     /// One step of perftest's exchange: the client writes, then the server answers in kind.
-    pub async fn swap<const N: usize>(&mut self, ours: [u8; N]) -> Result<[u8; N]> {
+    pub async fn swap<const N: usize>(
+        &mut self,
+        endpoint: Option<&Endpoint>,
+        ours: [u8; N],
+    ) -> Result<[u8; N]> {
         if self.role == Role::Client {
             self.channel.send(&ours);
         }
-        let theirs = self.wait(|channel| Ok(channel.take())).await?;
+        let theirs = self.wait(endpoint, |channel| Ok(channel.take())).await?;
         if self.role == Role::Server {
             self.channel.send(&ours);
         }
         Ok(theirs)
     }
 
-    pub async fn next_note(&mut self) -> Result<Note> {
-        self.wait(Channel::take_note).await
+    pub async fn next_note(&mut self, endpoint: Option<&Endpoint>) -> Result<Note> {
+        self.wait(endpoint, Channel::take_note).await
     }
 
-    /// Stays for a moment, or until the peer leaves: an acknowledgement that it needs may have been lost.
+    /// Tells an xroce peer why this end fails, and waits for it to leave. Queue pairs that ended sooner would fail the
+    /// peer's requests, and it would report that instead.
+    pub async fn fail(&mut self, error: Error) -> Result<()> {
+        if self.peer == Peer::Xroce && error.cause != Cause::Peer {
+            self.channel.say_farewell(&error);
+            self.linger().await;
+        }
+        Err(error)
+    }
+
+    /// Keeps the device answering until the peer leaves, or for a second.
     pub async fn linger(&mut self) {
         let start = Instant::now();
         let over = |channel: &mut Channel| {
             channel.closed_for().is_some() || start.elapsed() > Duration::from_secs(1)
         };
-        // The test is complete, whatever becomes of the peer now.
-        let _ = self.wait(|channel| Ok(over(channel).then_some(()))).await;
+        // The outcome is settled, whatever becomes of the peer now.
+        let _ = self.wait(None, |channel| Ok(over(channel).then_some(()))).await;
     }
 }

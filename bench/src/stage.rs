@@ -18,7 +18,7 @@ use crate::workload::{Length, Role, Workload};
 
 pub struct Stage<'a, 'd> {
     pub session: &'a mut Session<'d>,
-    pub endpoint: Endpoint,
+    pub endpoint: &'a mut Endpoint,
     pub plan: &'a Plan,
     pub workload: Workload,
     pub tuning: Tuning,
@@ -32,13 +32,6 @@ pub enum Ending {
     Stopped(Error),
 }
 
-/// The queue pairs must end before their regions, or the peer's requests are refused before it hears the real reason.
-impl Drop for Stage<'_, '_> {
-    fn drop(&mut self) {
-        self.session.watch(Vec::new(), false);
-    }
-}
-
 impl Stage<'_, '_> {
     pub async fn perform(mut self, script: &[Act]) -> Result<Ending> {
         let with_perftest = self.session.peer == Peer::Perftest;
@@ -50,7 +43,11 @@ impl Stage<'_, '_> {
         for &act in script {
             match act {
                 Act::Barrier(lane) => {
-                    KeyRecord::decode(self.session.swap(self.endpoint.key_record(lane).encode()).await?)?;
+                    KeyRecord::decode(
+                        self.session
+                            .swap(Some(self.endpoint), self.endpoint.key_record(lane).encode())
+                            .await?,
+                    )?;
                 }
                 Act::Round(message_bytes) => {
                     since = self.session.device.counters();
@@ -83,6 +80,7 @@ impl Stage<'_, '_> {
             }
         }
         if with_perftest {
+            // An acknowledgement that it needs may have been lost.
             self.session.linger().await;
         }
         Ok(Ending::Complete)
@@ -91,7 +89,9 @@ impl Stage<'_, '_> {
     async fn await_start(&mut self, round: u8) -> Result<()> {
         let (conductor, thread, leads) =
             (self.session.conductor, self.thread, self.session.role == Role::Client);
-        self.session.wait(|_| Ok((!leads || conductor.may_start(thread, round)?).then_some(()))).await
+        self.session
+            .wait(Some(self.endpoint), |_| Ok((!leads || conductor.may_start(thread, round)?).then_some(())))
+            .await
     }
 
     /// Being stopped is the one way for an endless run to end well.
@@ -121,12 +121,12 @@ impl Stage<'_, '_> {
             round.tuning.send_depth = self.endpoint.lend_frames(&round)?;
         }
         if round.tuning.warms_up {
-            run::warm_up(round, self.session, &mut self.endpoint).await?;
+            run::warm_up(round, self.session, self.endpoint).await?;
         }
         let processors = || self.plan.style.shows_processors.then(ProcessorTime::now).flatten();
         let before = processors();
         let mut watch = Watch::new(&round, self.session.device, self.recorder, self.thread);
-        let outcome = run::round(round, self.session, &mut self.endpoint, &mut watch).await;
+        let outcome = run::round(round, self.session, self.endpoint, &mut watch).await;
         let row = |findings| Row {
             message_bytes,
             findings,
@@ -151,14 +151,14 @@ impl Stage<'_, '_> {
         let sent_packets = self.endpoint.queue_pairs().map(|it| it.counters().sent_packets).sum();
         self.drain_rings();
         self.session.channel.send_note(&Note::Sent { packets: sent_packets });
-        let Note::Sent { packets: peers_sent } = self.session.next_note().await? else {
+        let Note::Sent { packets: peers_sent } = self.session.next_note(Some(self.endpoint)).await? else {
             return Err(Error::new(Note::UNEXPECTED));
         };
         self.drain_rings();
         let received_packets = self.endpoint.queue_pairs().map(|it| it.counters().received_packets).sum();
         let ours = Tally { received_packets, stops: self.session.is_stopping() };
         self.session.channel.send_note(&Note::Tally(ours));
-        let Note::Tally(theirs) = self.session.next_note().await? else {
+        let Note::Tally(theirs) = self.session.next_note(Some(self.endpoint)).await? else {
             return Err(Error::new(Note::UNEXPECTED));
         };
         let share = |packets: u64, tally: Tally| Share {
@@ -177,7 +177,7 @@ impl Stage<'_, '_> {
         let rate = own.findings.rate.unwrap_or_default();
         let mut report = Report::new(own.message_bytes, rate, self.plan.style.unit_bytes());
         for item in &mut report.0 {
-            *item = self.session.swap(*item).await?;
+            *item = self.session.swap(Some(self.endpoint), *item).await?;
         }
         let (message_bytes, rate) = report.read();
         Ok(Row { message_bytes, findings: Findings { rate: Some(rate), ..Findings::default() }, ..own })

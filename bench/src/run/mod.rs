@@ -1,6 +1,6 @@
 //! The timed part: one round of traffic at one message size.
 //!
-//! The loop here polls, posts and pauses. Unless `--verify` is on, nothing in it allocates, and only
+//! The loop here polls and posts. Unless `--verify` is on, nothing in it allocates, and only
 //! latency tests read the clock for each message.
 
 mod checker;

@@ -36,7 +36,8 @@ pub struct Target {
     /// The requester's total, once it has finished.
     sent: Option<u64>,
     /// Whether anything has come since the last tick, and when something last did.
-    heard: (bool, Instant),
+    has_heard: bool,
+    last_heard: Instant,
     meter: Meter,
     checker: Option<Checker>,
     findings: Option<Findings>,
@@ -54,7 +55,8 @@ impl Target {
             unsettled: if workload.verify { (0..workload.queue_pairs).collect() } else { Vec::new() },
             received: 0,
             sent: None,
-            heard: (false, now),
+            has_heard: false,
+            last_heard: now,
             meter: Meter::start(now, 1),
             checker: Checker::new(&round, role.other(), layout.slots, message_bytes),
             // perftest's one-sided requests are served while this end waits at the next barrier.
@@ -68,7 +70,7 @@ impl Target {
         if let Some(sequence) = self.round.sequence(arrival.immediate, lane.next) {
             lane.next = sequence + 1;
             self.received += 1;
-            self.heard.0 = true;
+            self.has_heard = true;
             if let Some(checker) = &mut self.checker {
                 let message = MessageId { lane: arrival.lane, sequence };
                 let slot = if workload.test.verb == Verb::Send { arrival.slot } else { sequence };
@@ -91,13 +93,13 @@ impl Target {
         let lane = self.lanes.get_mut(index).filter(|lane| lane.announced < count && count <= lane.credit);
         lane.ok_or_else(|| Error::new(Note::UNEXPECTED))?.announced = count;
         self.unsettled.push(index);
-        self.heard.0 = true;
+        self.has_heard = true;
         Ok(())
     }
 
     pub fn handle_finished(&mut self, messages: u64) {
         self.sent = Some(messages);
-        self.heard.0 = true;
+        self.has_heard = true;
     }
 
     /// `peer_is_through` tells, as well as can be known, that a perftest peer has stopped sending.
@@ -111,11 +113,11 @@ impl Target {
         if self.findings.is_some() {
             return Ok(());
         }
-        if std::mem::take(&mut self.heard.0) {
-            self.heard.1 = now;
+        if std::mem::take(&mut self.has_heard) {
+            self.last_heard = now;
         }
         self.meter.sample(now, self.received);
-        let silence = now - self.heard.1;
+        let silence = now - self.last_heard;
         let gives_up = !self.round.workload.is_reliable() && silence > self.round.grace();
         for index in std::mem::take(&mut self.unsettled) {
             let lane = self.lanes[index];
@@ -129,7 +131,7 @@ impl Target {
             Some(sent) => !self.counts || self.received >= sent || gives_up,
             None => self.round.peer == Peer::Perftest && peer_is_through && silence > PERFTEST_SILENCE,
         };
-        if is_over { self.finish(self.heard.1, endpoint) } else { Ok(()) }
+        if is_over { self.finish(self.last_heard, endpoint) } else { Ok(()) }
     }
 
     /// Deals with a lane's completed messages, and grants their slots again.

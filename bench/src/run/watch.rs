@@ -20,6 +20,13 @@ struct Reading {
     round_trips: Option<RoundTrips>,
 }
 
+/// The interval of `--interval` that is under way.
+struct Part {
+    number: u32,
+    began: Reading,
+    counters: Counters,
+}
+
 pub struct Watch<'a> {
     round: Round,
     device: &'a Device,
@@ -27,10 +34,9 @@ pub struct Watch<'a> {
     thread: usize,
     progress: Progress,
     start: Reading,
-    /// Where the interval under way began, and its number.
-    interval: (Reading, Counters, u32),
-    /// Where the first margin ended, and then what was found up to the second.
-    margins: (Option<Reading>, Option<Findings>),
+    part: Part,
+    after_first_margin: Option<Reading>,
+    within_margins: Option<Findings>,
     so_far: Findings,
 }
 
@@ -45,8 +51,9 @@ impl<'a> Watch<'a> {
             thread,
             progress: Progress::new(&round.workload, thread == 0 && recorder.shows_progress()),
             start: reading(),
-            interval: (reading(), counters, 0),
-            margins: (None, None),
+            part: Part { number: 0, began: reading(), counters },
+            after_first_margin: None,
+            within_margins: None,
             so_far: Findings::default(),
         }
     }
@@ -57,15 +64,15 @@ impl<'a> Watch<'a> {
         if let (Some(margin), Some(length)) =
             (self.round.workload.margin, self.round.workload.length.duration())
         {
-            match &self.margins {
-                (None, _) if has_passed(margin) => self.margins.0 = Some(Reading::of(now, traffic)),
+            match (&self.after_first_margin, &self.within_margins) {
+                (None, _) if has_passed(margin) => self.after_first_margin = Some(Reading::of(now, traffic)),
                 (Some(first), None) if has_passed(length - margin) => {
-                    self.margins.1 = Some(self.since(first, now, traffic));
+                    self.within_margins = Some(self.since(first, now, traffic));
                 }
                 _ => {}
             }
         }
-        let (began, counters, number) = &self.interval;
+        let Part { number, began, counters } = &self.part;
         let Some(interval) = self.recorder.interval().filter(|&interval| has_passed(interval * (number + 1)))
         else {
             return Ok(());
@@ -74,14 +81,14 @@ impl<'a> Watch<'a> {
         let loss = if self.thread == 0 { Loss::between(counters, &later) } else { Loss::default() };
         // A thread that was away for several intervals reports them as one.
         let number = (now - self.start.time).div_duration_f64(interval) as u32;
-        self.interval = (Reading::of(now, traffic), later, number);
+        self.part = Part { number, began: Reading::of(now, traffic), counters: later };
         let row = Row { message_bytes: self.round.message_bytes, findings, loss, ..Row::default() };
         if findings.is_empty() { Ok(()) } else { self.recorder.part((self.round.number, number), row) }
     }
 
     /// Narrows a whole round's findings to its margins.
     pub(super) fn finish(&mut self, whole: Findings) -> Findings {
-        let within = self.margins.1.unwrap_or_default();
+        let within = self.within_margins.unwrap_or_default();
         self.so_far = Findings {
             rate: whole.rate.map(|whole| within.rate.map_or(whole, |rate| rate.with_peak_of(whole))),
             latency: whole.latency.map(|whole| within.latency.unwrap_or(whole)),

@@ -143,9 +143,11 @@ fn one_spoilt_byte_in_the_middle_of_a_run_fails_both_ends() {
     let network = Network::new();
     for (arguments, victims, finding) in [
         ("write-bw -s 256", write(0), "byte 255 of 256"),
+        ("write-bw -s 256 -R", write(0), "byte 255 of 256"),
         ("write-lat -s 256", write(55), "byte 200 of 256"),
         ("write-lat -s 256", write(0), "its last byte"),
         ("send-bw -s 256", send("port1"), "byte 0 of 256"),
+        ("send-bw -s 256 -R", send("port1"), "byte 0 of 256"),
         ("send-lat -s 256", send("port2"), "byte 0 of 256"),
         ("read-bw -s 256", read(), "byte 155 of 256"),
         ("read-lat -s 256", read(), "byte 155 of 256"),

@@ -238,16 +238,17 @@ fn run(input: Input) {
     let plans =
         [workload, if poses_as_perftest { workload } else { Workload::usual(workload.test) }].map(plan);
     let (steps, sockets): (Vec<_>, _) = (steps.collect(), UnixStream::pair().unwrap());
-    let mut ends = [(Role::Client, sockets.0), (Role::Server, sockets.1)].map(|(role, socket)| {
+    let ends = [(Role::Client, sockets.0), (Role::Server, sockets.1)].map(|(role, socket)| {
         let own = steps.iter().filter(|step| step.0.len() > 1 && step.0[0] & 1 == role as u8);
         let edits = own.map(|step| [&[step.0[1] % 20], &step.0[2..]].concat()).collect();
         let stream = Tampered { socket, edits, role, poses_as_perftest, items: 0, sent: Vec::new() };
         Task::new(run_end(&plans[role as usize], role, stream))
     });
-    let (mut last_word, mut silent_turns) = (Instant::now(), 0);
+    let (mut ends, mut last_word, mut silent_turns) = (Vec::from(ends), Instant::now(), 0);
     for _ in 0..MAX_TURNS {
         let before = ITEMS_WRITTEN.load(Relaxed);
-        if ends[0].step() & ends[1].step() {
+        ends.retain_mut(|end| end.step().is_none());
+        if ends.is_empty() {
             return;
         }
         silent_turns += 1;
