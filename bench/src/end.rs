@@ -133,8 +133,8 @@ impl End<'_> {
             session.swap(None, endpoint.key_record(0).encode()).await?;
         }
         let mut theirs = Vec::new();
-        for lane in 0..workload.queue_pairs {
-            let record = KeyRecord::decode(session.swap(None, endpoint.key_record(lane).encode()).await?)?;
+        for qp in 0..workload.queue_pairs {
+            let record = KeyRecord::decode(session.swap(None, endpoint.key_record(qp).encode()).await?)?;
             self.conductor.may_send_to(record.ip(), agreement.knows_secret)?;
             theirs.push(record);
         }

@@ -1,7 +1,7 @@
-//! One end's verbs objects: a region, a completion queue, and a queue pair for each lane.
+//! One end's verbs objects: a region, a completion queue, and its queue pairs.
 //!
-//! The rounds speak of lanes, slots and offsets. This is where those become work requests, and where
-//! completions are turned back.
+//! The rounds speak of slots, offsets and a queue pair's index, `qp`. This is where those become work requests,
+//! and where completions are turned back.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -31,7 +31,7 @@ const QUEUE_KEY: u32 = 0x1111_1111;
 pub struct Request {
     pub bytes: usize,
     pub local_offset: usize,
-    /// From the address that the peer gave for the lane.
+    /// From the address that the peer gave for the queue pair.
     pub remote_offset: usize,
     /// How many requests its completion stands for, or zero if it is to have none.
     pub completes: u32,
@@ -41,20 +41,20 @@ pub struct Request {
 }
 
 pub enum Event {
-    Sent { lane: usize, count: u32 },
+    Sent { qp: usize, count: u32 },
     Received(Arrival),
 }
 
 #[derive(Clone, Copy)]
 pub struct Arrival {
-    pub lane: usize,
+    pub qp: usize,
     pub slot: u64,
     pub bytes: usize,
     pub immediate: Option<u32>,
 }
 
-struct Lane {
-    queue_pair: QueuePair,
+struct QpState {
+    handle: QueuePair,
     first_psn: Psn,
     remote: Remote,
     peer: Qpn,
@@ -67,22 +67,22 @@ struct Lane {
 pub struct Endpoint {
     /// Under `-R`. Dropping them disconnects.
     connections: Vec<xroce::cm::Connection>,
-    lanes: Vec<Lane>,
+    qps: Vec<QpState>,
     region: Rc<MemoryRegion>,
     completions: CompletionQueue,
     /// Under `-e`, with whether the queue is armed.
     events: Option<(CompletionChannel, bool)>,
-    /// Under `--use-srq`, with each queue pair's lane.
+    /// Under `--use-srq`, with the index of each queue pair's number.
     shared: Option<(SharedReceiveQueue, HashMap<Qpn, usize>)>,
     domain: ProtectionDomain,
     source: GidEntry,
     workload: Workload,
     tuning: Tuning,
     layout: Layout,
-    /// Receives kept posted on each lane.
+    /// Receives kept posted on each queue pair.
     receive_depth: u64,
     inline: Vec<u8>,
-    /// Under `--zero-copy`, each lane's frame buffers.
+    /// Under `--zero-copy`, each queue pair's frame buffers.
     lent: Vec<Rotation>,
 }
 
@@ -119,20 +119,20 @@ impl Endpoint {
         let register = |buffer| domain.register(buffer, Access::FULL).map(Rc::new);
         let region = register(buffer(layout.region_bytes())?)?;
         let layout = layout.aligned(region.as_ptr().addr());
-        let lane = |index| {
+        let qp = |index| {
             let queue_pair = domain.create_queue_pair(&options)?;
             let first_psn = queue_pair.endpoint()?.psn;
             let has_own = tuning.has_region_for_each && index > 0;
             let region = if has_own { register(buffer(layout.region_bytes())?)? } else { Rc::clone(&region) };
             let (remote, peer) = (Remote { address: 0, key: 0 }, Qpn::default());
-            Ok(Lane { queue_pair, first_psn, remote, peer, address: None, region })
+            Ok(QpState { handle: queue_pair, first_psn, remote, peer, address: None, region })
         };
-        let lanes: Vec<_> = (0..workload.queue_pairs).map(lane).collect::<Result<_>>()?;
-        let numbers = || lanes.iter().map(|lane| lane.queue_pair.number()).zip(0..).collect();
+        let qps: Vec<_> = (0..workload.queue_pairs).map(qp).collect::<Result<_>>()?;
+        let numbers = || qps.iter().map(|qp| qp.handle.number()).zip(0..).collect();
         Ok(Self {
             connections: Vec::new(),
             shared: options.shared_receives.map(|queue| (queue, numbers())),
-            lanes,
+            qps,
             region,
             completions,
             events: events.map(|channel| (channel, false)),
@@ -147,12 +147,12 @@ impl Endpoint {
         })
     }
 
-    pub fn key_record(&self, lane: usize) -> KeyRecord {
-        let Remote { address, key } = self.lanes[lane].region.remote(self.layout.served(lane, 0));
+    pub fn key_record(&self, qp: usize) -> KeyRecord {
+        let Remote { address, key } = self.qps[qp].region.remote(self.layout.served(qp, 0));
         KeyRecord {
             outstanding_reads: self.tuning.outstanding_reads.into(),
-            queue_pair: self.lanes[lane].queue_pair.number().get(),
-            first_psn: self.lanes[lane].first_psn.get(),
+            queue_pair: self.qps[qp].handle.number().get(),
+            first_psn: self.qps[qp].first_psn.get(),
             remote_key: key,
             address,
             gid: self.source.gid.octets(),
@@ -164,15 +164,15 @@ impl Endpoint {
         peer.outstanding_reads.clamp(1, self.tuning.outstanding_reads.into()) as u8
     }
 
-    pub fn queue_pair(&self, lane: usize) -> &QueuePair {
-        &self.lanes[lane].queue_pair
+    pub fn queue_pair(&self, qp: usize) -> &QueuePair {
+        &self.qps[qp].handle
     }
 
     pub fn queue_pairs(&self) -> impl Iterator<Item = &QueuePair> {
-        self.lanes.iter().map(|lane| &lane.queue_pair)
+        self.qps.iter().map(|qp| &qp.handle)
     }
 
-    pub fn options(&self, lane: usize, peer: Option<&KeyRecord>, mtu_bytes: usize) -> ConnectOptions {
+    pub fn options(&self, qp: usize, peer: Option<&KeyRecord>, mtu_bytes: usize) -> ConnectOptions {
         let mut options = ConnectOptions::default();
         options.mtu = Mtu::from_bytes(mtu_bytes as u32);
         options.source_index = Some(self.source.index);
@@ -180,7 +180,7 @@ impl Endpoint {
         options.retry_count = self.tuning.retries;
         options.max_reads = peer.map_or(self.tuning.outstanding_reads, |peer| self.outstanding_reads(peer));
         options.service_level = self.tuning.service_level;
-        options.flow_label = self.tuning.flow_labels[lane % self.tuning.flow_labels.len()] as u32;
+        options.flow_label = self.tuning.flow_labels[qp % self.tuning.flow_labels.len()] as u32;
         options
     }
 
@@ -189,26 +189,26 @@ impl Endpoint {
         self.connections.push(connection);
     }
 
-    /// Readies each lane for its counterpart in `peers`, with its receives posted.
+    /// Readies each queue pair for its counterpart in `peers`, with its receives posted.
     pub fn connect(&mut self, peers: &[KeyRecord], mtu_bytes: usize) -> Result<()> {
         for (index, peer) in peers.iter().enumerate() {
-            let (options, lane) = (self.options(index, Some(peer), mtu_bytes), &mut self.lanes[index]);
-            (lane.remote, lane.peer) =
+            let (options, qp) = (self.options(index, Some(peer), mtu_bytes), &mut self.qps[index]);
+            (qp.remote, qp.peer) =
                 (Remote { address: peer.address, key: peer.remote_key }, Qpn::new(peer.queue_pair));
             if self.workload.connection == Connection::Ud {
                 let mut address = Address::new(Gid::new(peer.gid));
                 (address.source_index, address.flow_label) = (options.source_index, options.flow_label);
                 address.service_level = options.service_level;
-                lane.address = Some(self.domain.create_address_handle(&address)?);
-                lane.queue_pair.activate(QUEUE_KEY)?;
+                qp.address = Some(self.domain.create_address_handle(&address)?);
+                qp.handle.activate(QUEUE_KEY)?;
             } else if self.connections.is_empty() {
-                let far = xroce::Endpoint::new(Gid::new(peer.gid), lane.peer, Psn::new(peer.first_psn));
-                lane.queue_pair.connect(far, &options)?;
+                let far = xroce::Endpoint::new(Gid::new(peer.gid), qp.peer, Psn::new(peer.first_psn));
+                qp.handle.connect(far, &options)?;
             }
             if let Some(RateLimit::Paced(kbps)) = self.tuning.rate_limit {
                 let mut attributes = Attributes::default();
                 attributes.rate_limit_kbps = Some(kbps);
-                lane.queue_pair.modify(&attributes)?;
+                qp.handle.modify(&attributes)?;
             }
             if self.shared.is_none() || index == 0 {
                 (0..self.receive_depth).try_for_each(|slot| self.post_receive(index, slot))?;
@@ -217,7 +217,7 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Has a round's messages leave from lent frames. Returns how many each lane can have in flight.
+    /// Has a round's messages leave from lent frames. Returns how many each queue pair can have in flight.
     pub fn lend_frames(&mut self, round: &Round) -> Result<u64> {
         ensure!(
             self.workload.connection != Connection::Ud,
@@ -232,9 +232,8 @@ impl Endpoint {
     #[inline]
     pub fn post(&mut self, index: usize, requests: impl Iterator<Item = Request>) -> Result<()> {
         let is_plain = self.lent.is_empty() && self.inline.is_empty() && self.workload.is_reliable();
-        let Self { lanes, workload, .. } = self;
-        let (queue_pair, remote, region) =
-            (&lanes[index].queue_pair, lanes[index].remote, &*lanes[index].region);
+        let Self { qps, workload, .. } = self;
+        let (queue_pair, remote, region) = (&qps[index].handle, qps[index].remote, &*qps[index].region);
         // The usual requests have loops of their own, since the choices would cost more than the post.
         let piece = move |it: &Request| region.slice(it.local_offset..it.local_offset + it.bytes);
         match workload.test.verb {
@@ -258,8 +257,8 @@ impl Endpoint {
 
     #[inline(never)]
     fn post_any(&mut self, index: usize, requests: impl Iterator<Item = Request>) -> Result<()> {
-        let (lane, verb) = (&self.lanes[index], self.workload.test.verb);
-        let mut batch = lane.queue_pair.send_batch();
+        let (qp, verb) = (&self.qps[index], self.workload.test.verb);
+        let mut batch = qp.handle.send_batch();
         for it @ Request { bytes, local_offset, remote_offset, immediate, operands, .. } in requests {
             let data = match (self.lent.get_mut(index), self.inline.get_mut(..bytes)) {
                 (Some(lent), _) => lent.take(&self.region, local_offset)?.into(),
@@ -267,9 +266,9 @@ impl Endpoint {
                     self.region.read_at(local_offset, inline);
                     Data::Inline(inline)
                 }
-                _ => lane.region.slice(local_offset..local_offset + bytes).into(),
+                _ => qp.region.slice(local_offset..local_offset + bytes).into(),
             };
-            let remote = lane.remote.offset(remote_offset as u64);
+            let remote = qp.remote.offset(remote_offset as u64);
             let mut request = match (verb, immediate) {
                 (Verb::Write, None) => SendRequest::write(data, remote),
                 (Verb::Write, Some(immediate)) => SendRequest::write_with_immediate(data, remote, immediate),
@@ -281,8 +280,8 @@ impl Endpoint {
                     Atomic::CmpAndSwap => SendRequest::compare_swap(data, remote, operands[0], operands[1]),
                 },
             };
-            if let Some(address) = &lane.address {
-                request = request.to(address, lane.peer, QUEUE_KEY);
+            if let Some(address) = &qp.address {
+                request = request.to(address, qp.peer, QUEUE_KEY);
             }
             batch.push(it.flag(index, request))?;
         }
@@ -290,13 +289,13 @@ impl Endpoint {
     }
 
     #[inline]
-    pub fn post_receive(&self, lane: usize, slot: u64) -> Result<()> {
-        let start = self.layout.served(lane, slot);
-        let (id, lane) = (id(lane, slot as u32), &self.lanes[lane]);
-        let piece = lane.region.slice(start..start + self.layout.slot_bytes);
+    pub fn post_receive(&self, qp: usize, slot: u64) -> Result<()> {
+        let start = self.layout.served(qp, slot);
+        let (id, qp) = (id(qp, slot as u32), &self.qps[qp]);
+        let piece = qp.region.slice(start..start + self.layout.slot_bytes);
         Ok(match &self.shared {
             Some((queue, _)) => queue.post_receive(id, &[piece]),
-            None => lane.queue_pair.post_receive(id, &[piece]),
+            None => qp.handle.post_receive(id, &[piece]),
         }?)
     }
 
@@ -313,15 +312,15 @@ impl Endpoint {
 
     #[inline]
     fn event(&self, completion: &Completion) -> Event {
-        let (lane, low) = ((completion.id >> 32) as usize, completion.id as u32);
+        let (qp, low) = ((completion.id >> 32) as usize, completion.id as u32);
         match completion.kind {
             CompletionKind::Receive | CompletionKind::ReceiveWrite => Event::Received(Arrival {
-                lane: self.shared.as_ref().map_or(lane, |(_, lanes)| lanes[&completion.queue_pair]),
+                qp: self.shared.as_ref().map_or(qp, |(_, qps)| qps[&completion.queue_pair]),
                 slot: low.into(),
                 bytes: (completion.bytes as usize).saturating_sub(self.layout.headroom_bytes),
                 immediate: completion.immediate(),
             }),
-            _ => Event::Sent { lane, count: low },
+            _ => Event::Sent { qp, count: low },
         }
     }
 
@@ -371,14 +370,14 @@ impl Endpoint {
 
 impl Request {
     #[inline]
-    fn flag<'a>(&self, lane: usize, request: SendRequest<'a>) -> SendRequest<'a> {
-        if self.completes > 0 { request.id(id(lane, self.completes)).signaled() } else { request }
+    fn flag<'a>(&self, qp: usize, request: SendRequest<'a>) -> SendRequest<'a> {
+        if self.completes > 0 { request.id(id(qp, self.completes)).signaled() } else { request }
     }
 }
 
-/// A work request's id: its lane, and a count of requests or the slot of a receive.
-fn id(lane: usize, low: u32) -> u64 {
-    (lane as u64) << 32 | u64::from(low)
+/// A work request's id: its queue pair's index, and a count of requests or the slot of a receive.
+fn id(qp: usize, low: u32) -> u64 {
+    (qp as u64) << 32 | u64::from(low)
 }
 
 fn service(connection: Connection) -> Service {

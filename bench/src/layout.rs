@@ -69,12 +69,12 @@ impl Layout {
     }
 
     /// The offset of the buffer that a request of this end names.
-    pub fn own(&self, lane: usize, sequence: u64) -> usize {
-        self.padding_bytes + lane * self.ring_bytes + self.in_ring(sequence)
+    pub fn own(&self, qp: usize, sequence: u64) -> usize {
+        self.padding_bytes + qp * self.ring_bytes + self.in_ring(sequence)
     }
 
     /// The offset of the buffer that a request of the peer reaches.
-    pub fn served(&self, lane: usize, sequence: u64) -> usize {
-        self.own_bytes + self.own(lane, sequence)
+    pub fn served(&self, qp: usize, sequence: u64) -> usize {
+        self.own_bytes + self.own(qp, sequence)
     }
 }

@@ -1,7 +1,7 @@
 //! `--zero-copy`: the frame buffers that messages leave from.
 //!
-//! A buffer can be in one request at a time, so a lane has one for each place in its send queue and
-//! uses them in turn. Where the pool holds fewer, the lanes keep that many messages in flight.
+//! A buffer can be in one request at a time, so a queue pair has one for each place in its send queue
+//! and uses them in turn. Where the pool holds fewer, it keeps only that many messages in flight.
 
 use xroce::{ErrorKind, FrameBuffer, FrameUse, MemoryRegion, QueuePair};
 
@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 use crate::round::Round;
 use crate::workload::Verb;
 
-/// One lane's buffers.
+/// One queue pair's buffers.
 #[derive(Default)]
 pub struct Rotation {
     buffers: Vec<FrameBuffer>,
@@ -30,14 +30,12 @@ impl Rotation {
             (_, true) => FrameUse::SendWithImmediate,
         };
         let changing_bytes = if round.workload.verify { bytes } else { is_watched.into() };
-        let mut lanes: Vec<_> =
+        let mut qps: Vec<_> =
             queue_pairs.iter().map(|_| Self { changing_bytes, ..Self::default() }).collect();
         for depth in 0..round.tuning.send_depth {
             match queue_pairs.iter().map(|it| it.lend_frames(usage, bytes)).collect::<xroce::Result<Vec<_>>>()
             {
-                Ok(buffers) => {
-                    lanes.iter_mut().zip(buffers).for_each(|(lane, buffer)| lane.buffers.push(buffer))
-                }
+                Ok(buffers) => qps.iter_mut().zip(buffers).for_each(|(qp, buffer)| qp.buffers.push(buffer)),
                 Err(error) if error.kind() == ErrorKind::Exhausted => {
                     ensure!(
                         depth >= round.tuning.batch,
@@ -49,10 +47,10 @@ impl Rotation {
             }
         }
         ensure!(
-            lanes[0].buffers[0].is_zero_copy(),
+            qps[0].buffers[0].is_zero_copy(),
             "--zero-copy needs this process's own AF_XDP sockets between the ends; use --link veth, or a peer on another host"
         );
-        Ok(lanes)
+        Ok(qps)
     }
 
     /// How many messages it can have in flight.

@@ -32,12 +32,11 @@ impl Manager {
             version == RoceVersion::V2,
             "-R connects over RoCEv2, and GID {index} is RoCEv1; leave out -R or -x"
         );
-        for lane in 0..endpoint.workload().queue_pairs {
-            let theirs = records.map(|records| &records[lane]);
-            let keys = theirs.map(|theirs| [endpoint.key_record(lane).remote_key, theirs.remote_key]);
-            let options = endpoint.options(lane, theirs, mtu_bytes);
-            let connection =
-                self.connect_one(session, endpoint.queue_pair(lane), peer, keys, &options).await?;
+        for qp in 0..endpoint.workload().queue_pairs {
+            let theirs = records.map(|records| &records[qp]);
+            let keys = theirs.map(|theirs| [endpoint.key_record(qp).remote_key, theirs.remote_key]);
+            let options = endpoint.options(qp, theirs, mtu_bytes);
+            let connection = self.connect_one(session, endpoint.queue_pair(qp), peer, keys, &options).await?;
             endpoint.keep(connection);
         }
         Ok(())

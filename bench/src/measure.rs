@@ -10,6 +10,10 @@ const PEAK_WINDOW: Duration = Duration::from_millis(50);
 /// ...and holds this many completions, so that their uneven arrival cannot inflate it much.
 const PEAK_COMPLETIONS: u64 = 128;
 
+pub fn gbps(messages_per_second: f64, message_bytes: usize) -> f64 {
+    messages_per_second * message_bytes as f64 * 8.0 / 1e9
+}
+
 /// What one end saw of one round.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Findings {

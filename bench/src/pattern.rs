@@ -26,18 +26,18 @@ impl Patterns {
         Self { seed: scramble((message_bytes as u64) << 1 | requester as u64), slots }
     }
 
-    pub fn message(&self, lane: usize, sequence: u64) -> Pattern {
+    pub fn message(&self, qp: usize, sequence: u64) -> Pattern {
         let lap_is_even = (sequence / self.slots).is_multiple_of(2);
-        Pattern { seed: self.seed(lane, sequence), low_bits: if lap_is_even { LOW_BITS } else { 0 } }
+        Pattern { seed: self.seed(qp, sequence), low_bits: if lap_is_even { LOW_BITS } else { 0 } }
     }
 
     /// What a queue pair's atomic word holds after `operations` operations.
-    pub fn atomic_value(&self, lane: usize, operations: u64) -> u64 {
-        if operations == 0 { 0 } else { self.seed(lane, operations) }
+    pub fn atomic_value(&self, qp: usize, operations: u64) -> u64 {
+        if operations == 0 { 0 } else { self.seed(qp, operations) }
     }
 
-    fn seed(&self, lane: usize, sequence: u64) -> u64 {
-        scramble(scramble(self.seed.wrapping_add(lane as u64)).wrapping_add(sequence))
+    fn seed(&self, qp: usize, sequence: u64) -> u64 {
+        scramble(scramble(self.seed.wrapping_add(qp as u64)).wrapping_add(sequence))
     }
 }
 
@@ -81,8 +81,8 @@ mod tests {
     fn no_two_words_of_a_run_are_alike() {
         let mut seen = HashSet::new();
         for (role, size) in [(Role::Client, 33), (Role::Server, 33), (Role::Client, 34)] {
-            for (lane, sequence) in (0..8).flat_map(|lane| (0..500).map(move |sequence| (lane, sequence))) {
-                let bytes = content(Patterns::new(role, size, 4).message(lane, sequence));
+            for (qp, sequence) in (0..8).flat_map(|qp| (0..500).map(move |sequence| (qp, sequence))) {
+                let bytes = content(Patterns::new(role, size, 4).message(qp, sequence));
                 assert!(bytes.as_chunks::<8>().0.iter().all(|word| seen.insert(*word)));
             }
         }

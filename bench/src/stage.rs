@@ -42,11 +42,9 @@ impl Stage<'_, '_> {
         self.await_start(number).await?;
         for &act in script {
             match act {
-                Act::Barrier(lane) => {
+                Act::Barrier(qp) => {
                     KeyRecord::decode(
-                        self.session
-                            .swap(Some(self.endpoint), self.endpoint.key_record(lane).encode())
-                            .await?,
+                        self.session.swap(Some(self.endpoint), self.endpoint.key_record(qp).encode()).await?,
                     )?;
                 }
                 Act::Round(message_bytes) => {

@@ -1,6 +1,6 @@
 //! What two xroce ends tell each other beyond perftest's exchange, as lines of JSON.
 //!
-//! A lane is one queue pair's stream of messages, numbered from zero in each round.
+//! `qp` is a queue pair's index. Its messages are numbered from zero in each round.
 
 use serde::{Deserialize, Serialize};
 
@@ -18,9 +18,9 @@ pub enum Note {
     /// Under `-R`, from the server: the connection manager's port.
     Listening { port: u16 },
     /// Under `--verify`, from the target: its slots are ready for messages below `limit`.
-    Credit { lane: usize, limit: u64 },
+    Credit { qp: usize, limit: u64 },
     /// Under `--verify`, from the requester: messages below `count` have completed.
-    Completed { lane: usize, count: u64 },
+    Completed { qp: usize, count: u64 },
     /// From the requester: it sent this many in all, and will send no more.
     Finished { messages: u64 },
     /// From an end that was interrupted: end the round as if its time were up.

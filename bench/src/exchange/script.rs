@@ -58,7 +58,7 @@ mod tests {
         let workload = Command::parse_line(&format!("{command_line} --local")).workload.unwrap();
         let sizes: &[usize] = if workload.has_several_sizes() { &[2, 4] } else { &[8] };
         let letter = |act| match act {
-            Act::Barrier(lane) => char::from(b'0' + lane as u8),
+            Act::Barrier(qp) => char::from(b'0' + qp as u8),
             Act::Round(_) => '*',
             Act::Reports => 'R',
             Act::Done => '.',

@@ -12,7 +12,7 @@ use super::table;
 use crate::error::Error;
 use crate::host::Host;
 use crate::loss::Loss;
-use crate::measure::Latency;
+use crate::measure::{Latency, gbps};
 use crate::workload::Connection;
 
 #[derive(Serialize)]
@@ -122,7 +122,7 @@ fn timed_entry(interval: &Interval) -> Entry {
 }
 
 fn entry(&Row { message_bytes, findings, loss, processor_percent, directions }: &Row) -> Entry {
-    let gigabits = |per_second: f64| per_second * message_bytes as f64 * 8.0 / 1e9;
+    let gigabits = |per_second| gbps(per_second, message_bytes);
     Entry {
         seconds: None,
         bytes: message_bytes,

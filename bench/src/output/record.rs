@@ -9,7 +9,7 @@ use xroce::Device;
 use crate::exchange::Peer;
 use crate::host::{self, Host};
 use crate::loss::Loss;
-use crate::measure::{Findings, Rate};
+use crate::measure::{Findings, Rate, gbps};
 use crate::tuning::Tuning;
 use crate::workload::Workload;
 
@@ -102,7 +102,7 @@ impl Row {
     }
 
     pub fn gbps(&self) -> Option<f64> {
-        self.findings.rate.map(|rate| rate.per_second * self.message_bytes as f64 * 8.0 / 1e9)
+        self.findings.rate.map(|rate| gbps(rate.per_second, self.message_bytes))
     }
 }
 

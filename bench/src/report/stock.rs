@@ -8,6 +8,7 @@ use super::probe::{PULLED_SHARE, RELAYED_PACKETS, Route, Sample, sample};
 use super::tools::Tools;
 use crate::error::{Result, ensure};
 use crate::exchange::tcp::USUAL_PORT;
+use crate::measure::gbps;
 
 const LOOPBACK: &str = "127.0.0.1";
 
@@ -100,7 +101,7 @@ fn parse_ucx(text: &str, bytes: u32) -> Result<Sample> {
     let columns: Vec<f64> = row.split(',').map_while(|word| word.parse().ok()).collect();
     ensure!(columns.len() == 8, "ucx_perftest printed {row:?}, which is not a row of its usual table");
     let (p50, rate) = (columns[1], columns[7]);
-    Ok(sample([("p50_us", p50), ("mpps", rate / 1e6), ("gbps", rate * f64::from(bytes) * 8.0 / 1e9)]))
+    Ok(sample([("p50_us", p50), ("mpps", rate / 1e6), ("gbps", gbps(rate, bytes as usize))]))
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ const PIECE_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 pub struct MessageId {
-    pub lane: usize,
+    pub qp: usize,
     pub sequence: u64,
 }
 
@@ -39,7 +39,7 @@ impl Checker {
     }
 
     pub fn fill(&mut self, endpoint: &Endpoint, offset: usize, message: MessageId) {
-        let pattern = self.patterns.message(message.lane, message.sequence);
+        let pattern = self.patterns.message(message.qp, message.sequence);
         for start in (0..self.patterned_bytes).step_by(PIECE_BYTES) {
             let piece = &mut self.expected[..PIECE_BYTES.min(self.patterned_bytes - start)];
             pattern.fill(start, piece);
@@ -48,7 +48,7 @@ impl Checker {
     }
 
     pub fn check(&mut self, endpoint: &Endpoint, offset: usize, message: MessageId) -> Result<()> {
-        let pattern = self.patterns.message(message.lane, message.sequence);
+        let pattern = self.patterns.message(message.qp, message.sequence);
         for start in (0..self.patterned_bytes).step_by(PIECE_BYTES) {
             let length = PIECE_BYTES.min(self.patterned_bytes - start);
             let (expected, found) = (&mut self.expected[..length], &mut self.found[..length]);
@@ -85,7 +85,7 @@ impl Checker {
         let mut word = [0; 8];
         endpoint.read(offset, &mut word);
         let (found, expected) =
-            (u64::from_ne_bytes(word), self.patterns.atomic_value(message.lane, message.sequence));
+            (u64::from_ne_bytes(word), self.patterns.atomic_value(message.qp, message.sequence));
         ensure!(
             found == expected,
             "{}",
@@ -95,8 +95,8 @@ impl Checker {
     }
 }
 
-pub fn damaged(MessageId { lane, sequence }: MessageId, how: &str) -> Error {
+pub fn damaged(MessageId { qp, sequence }: MessageId, how: &str) -> Error {
     Error::new(format!(
-        "verification failed at message {sequence} of queue pair {lane}: {how}; suspect the memory of either host, or a device between them that rewrites packets"
+        "verification failed at message {sequence} of queue pair {qp}: {how}; suspect the memory of either host, or a device between them that rewrites packets"
     ))
 }

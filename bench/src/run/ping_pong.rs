@@ -81,7 +81,7 @@ impl PingPong {
         let Some(skipped) = marker[0].wrapping_sub(self.heard as u8).checked_sub(1) else { return Ok(()) };
         if skipped > 0 && self.round.workload.is_reliable() {
             let how = format!("its last byte is {:#04x}, not {:#04x}", marker[0], (self.heard + 1) as u8);
-            return Err(damaged(MessageId { lane: 0, sequence: self.heard }, &how));
+            return Err(damaged(MessageId { qp: 0, sequence: self.heard }, &how));
         }
         self.hear(self.heard + u64::from(skipped), offset, endpoint, channel)
     }
@@ -99,7 +99,7 @@ impl PingPong {
             return Ok(());
         }
         if let Some((_, checker)) = &mut self.checkers {
-            checker.check(endpoint, offset, MessageId { lane: 0, sequence })?;
+            checker.check(endpoint, offset, MessageId { qp: 0, sequence })?;
         }
         if self.leads {
             self.move_on(channel);
@@ -125,7 +125,7 @@ impl PingPong {
         let Round { layout, message_bytes, peer, .. } = self.round;
         let local_offset = layout.own(0, 0);
         if let Some((checker, _)) = &mut self.checkers {
-            checker.fill(endpoint, local_offset, MessageId { lane: 0, sequence });
+            checker.fill(endpoint, local_offset, MessageId { qp: 0, sequence });
         }
         self.sent = sequence + 1;
         if self.writes {
@@ -174,7 +174,7 @@ impl Traffic for PingPong {
                     return Ok(());
                 };
                 if let Some((_, checker)) = &self.checkers {
-                    checker.check_length(arrival.bytes, MessageId { lane: 0, sequence })?;
+                    checker.check_length(arrival.bytes, MessageId { qp: 0, sequence })?;
                 }
                 let layout = &self.round.layout;
                 self.hear(

@@ -1,6 +1,6 @@
 //! Keeps every queue pair's send queue full.
 //!
-//! Under `--verify` a lane also stays below the credit that the target has granted, and tells the
+//! Under `--verify` a queue pair also stays below the credit that the target has granted, and tells the
 //! target what has completed, so that no slot at either end is reused before it has been checked.
 
 use std::collections::VecDeque;
@@ -15,7 +15,7 @@ use crate::round::Round;
 use crate::workload::{Atomic, Metric, Verb};
 
 #[derive(Clone, Copy, Default)]
-struct Lane {
+struct QpState {
     total: u64,
     credit: u64,
     posted: u64,
@@ -31,13 +31,13 @@ struct Lane {
 pub struct Requester {
     round: Round,
     signal_interval: u64,
-    lanes: Vec<Lane>,
-    /// Lanes that may have room, so that idle ones cost nothing.
+    qps: Vec<QpState>,
+    /// Queue pairs that may have room, so that idle ones cost nothing.
     ready: VecDeque<usize>,
-    unfinished_lanes: usize,
+    unfinished_qps: usize,
     completed: u64,
     deadline: Option<Instant>,
-    /// Under `--rate_limit`, each lane's messages in a second, and when that began.
+    /// Under `--rate_limit`, each queue pair's messages in a second, and when that began.
     pace: Option<(f64, Instant)>,
     meter: Meter,
     /// In a latency test, with the time of the latest post.
@@ -52,8 +52,9 @@ impl Requester {
         let signal_interval = if workload.verify { 1 } else { tuning.signal_interval(message_bytes) };
         let pace = tuning.messages_per_second(message_bytes).map(|rate| rate / workload.queue_pairs as f64);
         let credit = if workload.verify || pace.is_some() { 0 } else { u64::MAX };
-        let lane = Lane { total: workload.length.most_messages(), credit, is_ready: true, ..Lane::default() };
-        let (lanes, ready) = (vec![lane; workload.queue_pairs], (0..workload.queue_pairs).collect());
+        let qp =
+            QpState { total: workload.length.most_messages(), credit, is_ready: true, ..QpState::default() };
+        let (qps, ready) = (vec![qp; workload.queue_pairs], (0..workload.queue_pairs).collect());
         let round_trips =
             (workload.test.metric == Metric::Latency).then(|| (RoundTrips::new(1), Instant::now()));
         let checker = Checker::new(&round, round.role, layout.slots, message_bytes);
@@ -61,9 +62,9 @@ impl Requester {
         Self {
             round,
             signal_interval,
-            lanes,
+            qps,
             ready,
-            unfinished_lanes: workload.queue_pairs,
+            unfinished_qps: workload.queue_pairs,
             completed: 0,
             deadline: round.deadline(now),
             pace: pace.map(|rate| (rate, now)),
@@ -74,12 +75,12 @@ impl Requester {
         }
     }
 
-    /// Fills the send queue of the next lane with room, and says whether there was one.
+    /// Fills the send queue of the next queue pair with room, and says whether there was one.
     pub fn advance(&mut self, endpoint: &mut Endpoint) -> Result<bool> {
         let Some(index) = self.ready.pop_front() else { return Ok(false) };
-        self.lanes[index].is_ready = false;
+        self.qps[index].is_ready = false;
         loop {
-            let Lane { total, credit, posted, completed, .. } = self.lanes[index];
+            let QpState { total, credit, posted, completed, .. } = self.qps[index];
             let count = self.round.tuning.batch.min(total.min(credit) - posted);
             if count == 0 || posted + count - completed > self.round.tuning.send_depth {
                 return Ok(true);
@@ -88,23 +89,23 @@ impl Requester {
         }
     }
 
-    /// Posts the lane's messages below `end` with one doorbell.
+    /// Posts the queue pair's messages below `end` with one doorbell.
     fn post(&mut self, endpoint: &mut Endpoint, index: usize, end: u64) -> Result<()> {
-        let Self { round, signal_interval, lanes, checker, round_trips, .. } = self;
-        let (lane, layout, verb) = (&mut lanes[index], &round.layout, round.workload.test.verb);
-        let sequences = std::mem::replace(&mut lane.posted, end)..end;
+        let Self { round, signal_interval, qps, checker, round_trips, .. } = self;
+        let (qp, layout, verb) = (&mut qps[index], &round.layout, round.workload.test.verb);
+        let sequences = std::mem::replace(&mut qp.posted, end)..end;
         if let Some(checker) = checker
             && matches!(verb, Verb::Write | Verb::Send)
         {
             for sequence in sequences.clone() {
-                checker.fill(endpoint, layout.own(index, sequence), MessageId { lane: index, sequence });
+                checker.fill(endpoint, layout.own(index, sequence), MessageId { qp: index, sequence });
             }
         }
         if let Some((_, posted_at)) = round_trips {
             *posted_at = Instant::now();
         }
         let (round, checker, layout, bytes) = (&*round, checker.as_ref(), *layout, round.message_bytes);
-        let (signalled, interval, total) = (&mut lane.signalled, *signal_interval, lane.total);
+        let (signalled, interval, total) = (&mut qp.signalled, *signal_interval, qp.total);
         let (ring, is_atomic) = (layout.own(index, 0), verb == Verb::Atomic);
         let requests = sequences.map(move |sequence| {
             let unsignalled = sequence + 1 - *signalled;
@@ -134,9 +135,9 @@ impl Requester {
         if let Some((round_trips, posted_at)) = &mut self.round_trips {
             round_trips.record(posted_at.elapsed());
         }
-        let lane = &mut self.lanes[index];
-        let message = MessageId { lane: index, sequence: lane.completed };
-        lane.completed += u64::from(count);
+        let qp = &mut self.qps[index];
+        let message = MessageId { qp: index, sequence: qp.completed };
+        qp.completed += u64::from(count);
         self.completed += u64::from(count);
         if let Some(checker) = &mut self.checker {
             let offset = self.round.layout.own(index, message.sequence);
@@ -148,13 +149,13 @@ impl Requester {
                 }
                 Verb::Write | Verb::Send => {}
             }
-            if 2 * (lane.completed - lane.announced) >= self.round.layout.slots {
-                lane.announced = lane.completed;
-                channel.send_note(&Note::Completed { lane: index, count: lane.completed });
+            if 2 * (qp.completed - qp.announced) >= self.round.layout.slots {
+                qp.announced = qp.completed;
+                channel.send_note(&Note::Completed { qp: index, count: qp.completed });
             }
         }
-        if lane.completed == lane.total {
-            self.finish_lane(index, channel);
+        if qp.completed == qp.total {
+            self.finish_qp(index, channel);
         } else {
             self.wake(index);
         }
@@ -163,9 +164,8 @@ impl Requester {
 
     pub fn handle_credit(&mut self, index: usize, limit: u64) -> Result<()> {
         let slots = self.round.layout.slots;
-        let lane =
-            self.lanes.get_mut(index).filter(|lane| (lane.credit..=lane.announced + slots).contains(&limit));
-        lane.ok_or_else(|| Error::new(Note::UNEXPECTED))?.credit = limit;
+        let qp = self.qps.get_mut(index).filter(|qp| (qp.credit..=qp.announced + slots).contains(&limit));
+        qp.ok_or_else(|| Error::new(Note::UNEXPECTED))?.credit = limit;
         self.wake(index);
         Ok(())
     }
@@ -180,14 +180,14 @@ impl Requester {
         if !is_up {
             return;
         }
-        for index in 0..self.lanes.len() {
-            let lane = &mut self.lanes[index];
+        for index in 0..self.qps.len() {
+            let qp = &mut self.qps[index];
             // An unsignalled tail needs one more request to complete it.
-            lane.total = lane.posted + u64::from(lane.signalled < lane.posted);
+            qp.total = qp.posted + u64::from(qp.signalled < qp.posted);
             // perftest stops receiving by its own clock, so what is in flight may never complete.
-            if lane.completed == lane.total || self.round.peer == Peer::Perftest {
-                lane.total = lane.posted;
-                self.finish_lane(index, channel);
+            if qp.completed == qp.total || self.round.peer == Peer::Perftest {
+                qp.total = qp.posted;
+                self.finish_qp(index, channel);
             } else {
                 self.wake(index);
             }
@@ -195,9 +195,9 @@ impl Requester {
     }
 
     fn grant(&mut self, credit: u64) {
-        if credit != self.lanes[0].credit {
-            for index in 0..self.lanes.len() {
-                self.lanes[index].credit = credit;
+        if credit != self.qps[0].credit {
+            for index in 0..self.qps.len() {
+                self.qps[index].credit = credit;
                 self.wake(index);
             }
         }
@@ -212,18 +212,18 @@ impl Requester {
     }
 
     fn wake(&mut self, index: usize) {
-        if !std::mem::replace(&mut self.lanes[index].is_ready, true) {
+        if !std::mem::replace(&mut self.qps[index].is_ready, true) {
             self.ready.push_back(index);
         }
     }
 
-    fn finish_lane(&mut self, index: usize, channel: &mut Channel) {
-        // A lane may have finished before the round is stopped, and one that was abandoned may yet complete.
-        if std::mem::replace(&mut self.lanes[index].is_finished, true) {
+    fn finish_qp(&mut self, index: usize, channel: &mut Channel) {
+        // A queue pair may have finished before the round is stopped, and one that was abandoned may yet complete.
+        if std::mem::replace(&mut self.qps[index].is_finished, true) {
             return;
         }
-        self.unfinished_lanes -= 1;
-        if self.unfinished_lanes > 0 {
+        self.unfinished_qps -= 1;
+        if self.unfinished_qps > 0 {
             return;
         }
         let rate = self.meter.finish(Instant::now(), self.completed);
@@ -234,11 +234,9 @@ impl Requester {
             verified_messages: self.checker.as_ref().map_or(0, |checker| checker.verified_messages),
         });
         if self.round.workload.verify {
-            for (index, lane) in
-                self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.announced < lane.completed)
-            {
-                lane.announced = lane.completed;
-                channel.send_note(&Note::Completed { lane: index, count: lane.completed });
+            for (index, qp) in self.qps.iter_mut().enumerate().filter(|(_, qp)| qp.announced < qp.completed) {
+                qp.announced = qp.completed;
+                channel.send_note(&Note::Completed { qp: index, count: qp.completed });
             }
         }
         if self.round.peer == Peer::Xroce {
@@ -255,10 +253,10 @@ impl Requester {
     }
 }
 
-/// Operands that take the lane's word from the value before this operation to the value after it.
-fn operands(round: &Round, checker: Option<&Checker>, lane: usize, sequence: u64) -> [u64; 2] {
+/// Operands that take the queue pair's word from the value before this operation to the value after it.
+fn operands(round: &Round, checker: Option<&Checker>, qp: usize, sequence: u64) -> [u64; 2] {
     let value =
-        |operations| checker.map_or(operations, |checker| checker.patterns.atomic_value(lane, operations));
+        |operations| checker.map_or(operations, |checker| checker.patterns.atomic_value(qp, operations));
     let (before, after) = (value(sequence), value(sequence + 1));
     match round.workload.atomic {
         Atomic::FetchAndAdd => [after.wrapping_sub(before), 0],

@@ -30,8 +30,8 @@ impl Stream {
 impl Traffic for Stream {
     fn handle_event(&mut self, event: Event, endpoint: &mut Endpoint, channel: &mut Channel) -> Result<()> {
         match (event, &mut self.requester, &mut self.target) {
-            (Event::Sent { lane, count }, Some(requester), _) => {
-                requester.handle_completion(lane, count, endpoint, channel)
+            (Event::Sent { qp, count }, Some(requester), _) => {
+                requester.handle_completion(qp, count, endpoint, channel)
             }
             (Event::Received(arrival), _, Some(target)) => target.handle_arrival(arrival, endpoint),
             _ => unreachable!("only a requester posts requests, and only a target receives"),
@@ -40,8 +40,8 @@ impl Traffic for Stream {
 
     fn handle_note(&mut self, note: Note) -> Result<()> {
         match (note, &mut self.requester, &mut self.target) {
-            (Note::Credit { lane, limit }, Some(requester), _) => requester.handle_credit(lane, limit)?,
-            (Note::Completed { lane, count }, _, Some(target)) => target.handle_completed(lane, count)?,
+            (Note::Credit { qp, limit }, Some(requester), _) => requester.handle_credit(qp, limit)?,
+            (Note::Completed { qp, count }, _, Some(target)) => target.handle_completed(qp, count)?,
             (Note::Finished { messages }, _, Some(target)) => target.handle_finished(messages),
             _ => return Err(Error::new(Note::UNEXPECTED)),
         }

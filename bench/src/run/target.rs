@@ -17,7 +17,7 @@ use crate::workload::{Length, Verb};
 const PERFTEST_SILENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default)]
-struct Lane {
+struct QpState {
     /// Every earlier message has been dealt with, or given up.
     next: u64,
     /// What the requester says has completed.
@@ -29,13 +29,13 @@ pub struct Target {
     round: Round,
     /// Whether each message raises a completion here.
     counts: bool,
-    lanes: Vec<Lane>,
-    /// Lanes that are owed credit.
+    qps: Vec<QpState>,
+    /// Queue pairs that are owed credit.
     unsettled: Vec<usize>,
     received: u64,
     /// The requester's total, once it has finished.
     sent: Option<u64>,
-    /// Whether anything has come since the last tick, and when something last did.
+    /// Whether anything has come since the last tick.
     has_heard: bool,
     last_heard: Instant,
     meter: Meter,
@@ -51,7 +51,7 @@ impl Target {
         Self {
             round,
             counts,
-            lanes: vec![Lane::default(); workload.queue_pairs],
+            qps: vec![QpState::default(); workload.queue_pairs],
             unsettled: if workload.verify { (0..workload.queue_pairs).collect() } else { Vec::new() },
             received: 0,
             sent: None,
@@ -66,32 +66,28 @@ impl Target {
 
     pub fn handle_arrival(&mut self, arrival: Arrival, endpoint: &mut Endpoint) -> Result<()> {
         let Round { layout, workload, .. } = &self.round;
-        let lane = &mut self.lanes[arrival.lane];
-        if let Some(sequence) = self.round.sequence(arrival.immediate, lane.next) {
-            lane.next = sequence + 1;
+        let qp = &mut self.qps[arrival.qp];
+        if let Some(sequence) = self.round.sequence(arrival.immediate, qp.next) {
+            qp.next = sequence + 1;
             self.received += 1;
             self.has_heard = true;
             if let Some(checker) = &mut self.checker {
-                let message = MessageId { lane: arrival.lane, sequence };
+                let message = MessageId { qp: arrival.qp, sequence };
                 let slot = if workload.test.verb == Verb::Send { arrival.slot } else { sequence };
                 checker.check_length(arrival.bytes, message)?;
-                checker.check(
-                    endpoint,
-                    layout.served(arrival.lane, slot) + layout.headroom_bytes,
-                    message,
-                )?;
+                checker.check(endpoint, layout.served(arrival.qp, slot) + layout.headroom_bytes, message)?;
             }
         }
         if self.round.peer == Peer::Perftest && Some(self.received) == self.planned() {
             self.finish(Instant::now(), endpoint)?;
         }
-        endpoint.post_receive(arrival.lane, arrival.slot)
+        endpoint.post_receive(arrival.qp, arrival.slot)
     }
 
     pub fn handle_completed(&mut self, index: usize, count: u64) -> Result<()> {
         // Each note must be news, so that the credit bounds how many can wait.
-        let lane = self.lanes.get_mut(index).filter(|lane| lane.announced < count && count <= lane.credit);
-        lane.ok_or_else(|| Error::new(Note::UNEXPECTED))?.announced = count;
+        let qp = self.qps.get_mut(index).filter(|qp| qp.announced < count && count <= qp.credit);
+        qp.ok_or_else(|| Error::new(Note::UNEXPECTED))?.announced = count;
         self.unsettled.push(index);
         self.has_heard = true;
         Ok(())
@@ -120,8 +116,8 @@ impl Target {
         let silence = now - self.last_heard;
         let gives_up = !self.round.workload.is_reliable() && silence > self.round.grace();
         for index in std::mem::take(&mut self.unsettled) {
-            let lane = self.lanes[index];
-            if self.counts && lane.next < lane.announced && !gives_up {
+            let qp = self.qps[index];
+            if self.counts && qp.next < qp.announced && !gives_up {
                 self.unsettled.push(index);
             } else {
                 self.settle(index, endpoint, channel)?;
@@ -134,33 +130,33 @@ impl Target {
         if is_over { self.finish(self.last_heard, endpoint) } else { Ok(()) }
     }
 
-    /// Deals with a lane's completed messages, and grants their slots again.
+    /// Deals with a queue pair's completed messages, and grants their slots again.
     fn settle(&mut self, index: usize, endpoint: &Endpoint, channel: &mut Channel) -> Result<()> {
         let Round { layout, workload, .. } = &self.round;
-        let (lane, Some(checker)) = (&mut self.lanes[index], &mut self.checker) else { return Ok(()) };
-        let limit = (lane.announced + layout.slots).min(workload.length.most_messages());
-        let place = |sequence| (layout.served(index, sequence), MessageId { lane: index, sequence });
+        let (qp, Some(checker)) = (&mut self.qps[index], &mut self.checker) else { return Ok(()) };
+        let limit = (qp.announced + layout.slots).min(workload.length.most_messages());
+        let place = |sequence| (layout.served(index, sequence), MessageId { qp: index, sequence });
         match workload.test.verb {
             Verb::Write if !self.counts => {
-                (lane.next..lane.announced)
+                (qp.next..qp.announced)
                     .map(place)
                     .try_for_each(|(at, message)| checker.check(endpoint, at, message))?;
             }
             Verb::Read => {
-                (lane.credit..limit).map(place).for_each(|(at, message)| checker.fill(endpoint, at, message))
+                (qp.credit..limit).map(place).for_each(|(at, message)| checker.fill(endpoint, at, message))
             }
             _ => {}
         }
-        lane.next = lane.next.max(lane.announced);
-        if std::mem::replace(&mut lane.credit, limit) < limit {
-            channel.send_note(&Note::Credit { lane: index, limit });
+        qp.next = qp.next.max(qp.announced);
+        if std::mem::replace(&mut qp.credit, limit) < limit {
+            channel.send_note(&Note::Credit { qp: index, limit });
         }
         Ok(())
     }
 
     fn planned(&self) -> Option<u64> {
         let Length::Iterations(each) = self.round.workload.length else { return None };
-        Some(each * self.lanes.len() as u64)
+        Some(each * self.qps.len() as u64)
     }
 
     fn finish(&mut self, last_arrival: Instant, endpoint: &Endpoint) -> Result<()> {
@@ -168,8 +164,8 @@ impl Target {
         if let Some(checker) = &self.checker
             && workload.test.verb == Verb::Atomic
         {
-            for (index, lane) in self.lanes.iter().enumerate() {
-                let message = MessageId { lane: index, sequence: lane.announced };
+            for (index, qp) in self.qps.iter().enumerate() {
+                let message = MessageId { qp: index, sequence: qp.announced };
                 checker.check_atomic(endpoint, layout.served(index, 0), message, "the final value")?;
             }
         }

@@ -67,11 +67,11 @@ fn workload(input: &mut Input, number: impl Fn(&mut Input) -> u64) -> Workload {
 }
 
 fn note(input: &mut Input) -> Vec<u8> {
-    let (kind, lane, count) = (input.byte() % 7, number(input) as usize, number(input));
+    let (kind, qp, count) = (input.byte() % 7, number(input) as usize, number(input));
     let figure = input.pick(&[1.0, 0.0, -1.0, f64::MAX, f64::MIN_POSITIVE]);
     line(&match kind {
-        0 => Note::Credit { lane, limit: count },
-        1 => Note::Completed { lane, count },
+        0 => Note::Credit { qp, limit: count },
+        1 => Note::Completed { qp, count },
         2 => Note::Finished { messages: count },
         4 => Note::Stop,
         5 => Note::Sent { packets: count },
@@ -88,7 +88,7 @@ fn note(input: &mut Input) -> Vec<u8> {
                 ..Latency::default()
             }),
             lost_messages: count,
-            verified_messages: lane as u64,
+            verified_messages: qp as u64,
         })),
     })
 }
