@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
+use xroce_share::outer_uid;
 
 use super::own_directory::{is_own_directory, scratch_directories};
 
@@ -124,7 +125,9 @@ fn with_own_directory(
         return Ok(filled);
     }
     let scratch = scratch_directories().next().ok_or(Error::NoScratch)?;
-    attempt(scratch.join(format!("xroce-links-{}", outer_uid())))
+    // Inside their user namespaces, many users are 0 or 65534.
+    let user = geteuid().as_raw();
+    attempt(scratch.join(format!("xroce-links-{}", outer_uid("self", user).unwrap_or(user))))
 }
 
 /// Root's is not in its home, which a server that drops its privileges could not read.
@@ -137,17 +140,6 @@ fn cache_directory() -> Option<PathBuf> {
     };
     let cache = std::env::home_dir().filter(is_ours)?.join(".cache");
     unless_present(DirBuilder::new().mode(0o700).create(&cache)).ok().map(|()| cache)
-}
-
-/// The user's number outside this user namespace. Inside theirs, many users are 0 or 65534.
-fn outer_uid() -> u32 {
-    // The procfs crate does not read this file.
-    let (uid, map) = (geteuid().as_raw(), fs::read_to_string("/proc/self/uid_map").unwrap_or_default());
-    let numbers: Vec<u32> = map.split_whitespace().flat_map(str::parse).collect();
-    let outer = numbers.as_chunks().0.iter().find_map(|&[inside, outside, count]| {
-        uid.checked_sub(inside).filter(|&offset| offset < count).and_then(|it| outside.checked_add(it))
-    });
-    outer.unwrap_or(uid)
 }
 
 /// Whether the path can stand in `LD_PRELOAD` and `LD_LIBRARY_PATH`, which have no escapes.
