@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::id::Event;
 use super::inbox::{Key, Queue};
@@ -10,11 +10,10 @@ use crate::Result;
 
 /// A queue of [`Event`]s from any number of ids, with a descriptor to wait on.
 #[derive(Clone, Debug)]
-#[doc(alias = "rdma_event_channel")]
 pub struct Channel(pub(super) Arc<Queue<Event>>);
 
 impl Channel {
-    /// An empty channel.
+    /// Fails if the process has no two descriptors to spare.
     pub fn new() -> Result<Self> {
         Queue::new().map(Self)
     }
@@ -34,6 +33,11 @@ impl Channel {
     /// Waits for an event, until `deadline` if there is one.
     pub fn wait(&self, deadline: Option<Instant>) -> Option<(Key, Event)> {
         self.0.ready.wait(deadline, || self.take())
+    }
+
+    /// The same for a channel that has one id.
+    pub(crate) fn next_event(&self, timeout: Option<Duration>) -> Option<Event> {
+        self.wait(timeout.and_then(|timeout| Instant::now().checked_add(timeout))).map(|(_, event)| event)
     }
 }
 

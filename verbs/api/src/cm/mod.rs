@@ -12,9 +12,11 @@
 //! Ports are the connection manager's own: they have nothing to do with the kernel's TCP and UDP ports.
 
 mod binding;
-mod blocking;
+pub(crate) mod blocking;
 mod channel;
+mod connection;
 mod failure;
+pub(crate) mod handshake;
 mod id;
 mod inbox;
 mod mailbox;
@@ -30,10 +32,13 @@ mod tests;
 pub use blocking::Listener;
 #[doc(alias("rdma_connect", "rdma_create_ep"))]
 pub use blocking::connect;
-pub use blocking::{Connection, Request, connect_with};
+pub use blocking::connect_with;
 #[doc(alias("rdma_event_channel", "rdma_create_event_channel"))]
 pub use channel::Channel;
+pub use connection::Connection;
 pub use failure::Failure;
+#[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
+pub use handshake::Request;
 #[doc(alias("rdma_cm_event", "rdma_cm_event_type"))]
 pub use id::Event;
 #[doc(alias("rdma_cm_id", "rdma_destroy_id"))]

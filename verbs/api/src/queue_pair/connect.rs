@@ -94,6 +94,10 @@ impl QueuePair {
     /// Readies an RC or UC queue pair to talk to `peer`, which must do the same with this end's
     /// [`endpoint`](Self::endpoint). It goes from reset or INIT to RTS, and sends nothing.
     pub fn connect(&self, peer: Endpoint, options: &ConnectOptions) -> Result<()> {
+        self.connect_from(self.0.first_psn, peer, options)
+    }
+
+    pub(crate) fn connect_from(&self, send_psn: Psn, peer: Endpoint, options: &ConnectOptions) -> Result<()> {
         if self.state() == State::Reset {
             self.initialize()?;
         }
@@ -117,7 +121,7 @@ impl QueuePair {
             ..Attributes::to(State::ReadyToReceive)
         })?;
         self.modify(&Attributes {
-            send_psn: Some(self.0.first_psn),
+            send_psn: Some(send_psn),
             timeout: if_reliable(options.timeout),
             retry_count: if_reliable(options.retry_count),
             rnr_retry: if_reliable(options.rnr_retry),
