@@ -79,7 +79,7 @@ pub struct CompletionQueue {
     armed: AtomicU8,
     /// How many entries a notice waits for.
     moderation: AtomicU32,
-    ever_armed: AtomicBool,
+    is_slept_on: AtomicBool,
     overrun: AtomicBool,
     observer: Observer,
 }
@@ -90,10 +90,10 @@ unsafe impl Sync for CompletionQueue {}
 impl CompletionQueue {
     /// An empty queue; `capacity` must not be zero.
     pub fn new(capacity: u32, sharing: Sharing, observer: Observer) -> Self {
-        let (writing, reading, armed, moderation, ever_armed, overrun) = Default::default();
+        let (writing, reading, armed, moderation, is_slept_on, overrun) = Default::default();
         let ring = CqeRing::new(capacity).into();
         let is_plain = !(sharing.has_several_writers || sharing.has_channel || sharing.has_timestamps);
-        Self { ring, writing, reading, sharing, is_plain, armed, moderation, ever_armed, overrun, observer }
+        Self { ring, writing, reading, sharing, is_plain, armed, moderation, is_slept_on, overrun, observer }
     }
 
     /// A handle for a queue pair to complete its receives through.
@@ -177,7 +177,7 @@ impl CompletionQueue {
     /// Asks for one [`Notice::Completion`], at the next entry or the next solicited or failed one. As on mlx5, one that
     /// waits already counts too, if it came after the last notice. UCX arms and sleeps without another poll.
     pub fn arm(&self, solicited_only: bool) {
-        self.ever_armed.store(true, Relaxed);
+        self.is_slept_on.store(true, Relaxed);
         self.armed.fetch_max(if solicited_only { ARMED_SOLICITED } else { ARMED }, Relaxed);
         // Pairs with the writer's: either that sees the queue armed, or the next poll sees its entry.
         fence(SeqCst);
@@ -185,6 +185,12 @@ impl CompletionQueue {
             let tail = self.reading.tail.load(Acquire);
             self.notify_or_hold(self.writing.head.load(Relaxed).wrapping_sub(tail).max(1));
         }
+    }
+
+    /// Says that the application polls again, and wants no notice.
+    pub fn disarm(&self) {
+        self.armed.store(UNARMED, Relaxed);
+        self.is_slept_on.store(false, Relaxed);
     }
 
     /// Has each notice wait for so many entries. The observer hears [`Notice::Held`] as the wait begins, and must
@@ -343,7 +349,7 @@ impl CompletionWriter {
     /// Whether the application sleeps on this queue instead of polling it.
     #[inline]
     pub(crate) fn is_slept_on(&self) -> bool {
-        self.queue.ever_armed.load(Relaxed)
+        self.queue.is_slept_on.load(Relaxed)
     }
 
     /// The index in the send queue up to which polling alone can free slots.

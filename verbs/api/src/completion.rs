@@ -21,7 +21,6 @@ const CHANNEL_OVERRUN: &str =
 
 /// Where armed completion queues announce an entry. Clones are the same channel.
 #[derive(Clone)]
-#[doc(alias = "ibv_comp_channel")]
 pub struct CompletionChannel {
     events: Arc<EventQueue<u64>>,
     /// Counts the handles and completion queues, which the queue above cannot.
@@ -60,7 +59,6 @@ impl std::fmt::Debug for CompletionChannel {
 
 /// The outcomes of work requests, in order for each work queue. Clones are the same queue.
 #[derive(Clone)]
-#[doc(alias("CQ", "ibv_cq"))]
 pub struct CompletionQueue(Arc<Inner>);
 
 struct Inner {
@@ -229,6 +227,12 @@ impl CompletionQueue {
         if self.0.channel.is_some() {
             self.0.device.engine().hand_back();
         }
+    }
+
+    /// Takes [`arm`](Self::arm) back, for a caller that polls again.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn disarm(&self) {
+        self.0.queue.disarm();
     }
 
     /// Has each announcement wait until there are `entries`, or the first is `period` old. One entry, or no

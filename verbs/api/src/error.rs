@@ -41,6 +41,8 @@ pub enum ErrorKind {
     AddressNotAvailable,
     /// The peer refused the connection.
     Refused,
+    /// The connection is over, or this end has closed it.
+    Disconnected,
     /// Nothing answered in time.
     TimedOut,
     /// Memory is not mapped, or not with the protection needed.
@@ -112,6 +114,7 @@ impl Error {
             ErrorKind::AddressInUse => libc::EADDRINUSE,
             ErrorKind::AddressNotAvailable => libc::EADDRNOTAVAIL,
             ErrorKind::Refused => libc::ECONNREFUSED,
+            ErrorKind::Disconnected => libc::ECONNRESET,
             ErrorKind::TimedOut => libc::ETIMEDOUT,
             ErrorKind::BadMemory => libc::EFAULT,
             ErrorKind::Unsupported => libc::EOPNOTSUPP,

@@ -1,12 +1,50 @@
-//! RDMA verbs over a kernel-bypass soft RoCE adapter.
+//! RDMA for Rust, with no adapter, no libibverbs and no `unsafe`.
 //!
-//! Open a [`Device`] on a network interface, make a [`ProtectionDomain`], register memory, connect
-//! a [`QueuePair`], post [`SendRequest`]s, and poll a [`CompletionQueue`]. This WRITE runs between
-//! two devices that are joined in memory, which needs no privileges:
+//! xroce is a RoCE adapter made of software, which runs inside your process. It speaks the standard protocol on any
+//! interface: through AF_XDP where it has the privileges, on UDP sockets where it has none, and in shared memory
+//! within one host.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Write a service: connections, messages, streams and one-sided requests, as futures | `xroce::tokio`, with the `tokio` feature |
+//! | Own the polling loop, or use UC, UD, windows or shared receive queues | The verbs, below |
+//! | Connect the verbs by address and port | [`cm`] |
+//!
+//! If you know libibverbs, search these pages for its names: `ibv_reg_mr` finds [`ProtectionDomain::register`].
+//!
+//! # The model
+//!
+//! A socket takes bytes, and copies them while you wait. RDMA takes *requests* that name memory, carries them out while
+//! you do something else, and tells you when each is done. Five objects do that:
+//!
+//! | Object | What it is |
+//! |---|---|
+//! | [`Device`] | An interface, opened |
+//! | [`MemoryRegion`] | A buffer that requests may use. Its [`Access`] says what a peer that knows its key may do |
+//! | [`QueuePair`] | One end of a connection, to which you post [`SendRequest`]s and receives |
+//! | [`CompletionQueue`] | Where a [`Completion`] appears when a request is done, or has failed |
+//! | [`ProtectionDomain`] | Regions and queue pairs that belong together. A key opens nothing in another |
+//!
+//! There are two kinds of request:
+//!
+//! - A [SEND](SendRequest::send) is a message. It lands in a buffer that the peer has [posted](QueuePair::post_receive)
+//!   for it, and the peer gets a completion.
+//! - A [WRITE](SendRequest::write), [READ](SendRequest::read) or [atomic](SendRequest::fetch_add) is *one-sided*. It
+//!   reaches into the peer's region, at a [`Remote`] that the peer has told you, and the peer's program takes no part.
+//!
+//! This is a WRITE between two devices that are joined in memory:
 //!
 //! ```
 #![doc = include_str!("../examples/write.rs")]
 //! ```
+//!
+//! Four rules cover most mistakes:
+//!
+//! 1. Leave a request's memory alone until it has completed.
+//! 2. A success completes only if it is [signaled](SendRequest::signaled), and only polling that completion frees the
+//!    places of the requests up to it.
+//! 3. Post a receive before the SEND that needs it, or the sender must wait and try again.
+//! 4. A request that fails ends its connection, and the others complete as flushed. [`Completion::ok`] says why.
 //!
 //! # Memory
 //!
@@ -79,6 +117,8 @@ mod shared_receive;
 mod signal;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod xrc;
 
 // A type's aliases stand here, since rustdoc drops those at its definition when it inlines a re-export.

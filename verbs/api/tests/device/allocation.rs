@@ -99,6 +99,33 @@ fn nothing_is_allocated_over_af_xdp() {
 }
 
 #[test]
+fn futures_allocate_nothing_once_the_pool_has_their_sizes() {
+    use xroce::tokio::{Channel, Host};
+    let pair = Pair::in_memory([&inline(1), &inline(1)]);
+    let test = async {
+        let [client, server] = [0, 1].map(|side| Host::new(pair.device(side)).unwrap());
+        let (listener, region) =
+            (server.listen("0.0.0.0:1").unwrap(), server.register(vec![0; 64], Access::FULL));
+        let (a, b) = ::tokio::try_join!(client.connect("198.18.0.2:1"), listener.accept()).unwrap();
+        let ([a, b], there) =
+            ([a, b].map(|it| Channel::new(it).unwrap()), region.as_ref().unwrap().remote(0));
+        let mut spoiled = Vec::with_capacity(10);
+        while spoiled.len() < 10 && spoiled.last() != Some(&0) {
+            let before = ALLOCATOR.0.load(Ordering::Relaxed);
+            for bytes in [8, 20_000].into_iter().cycle().take(100) {
+                ::tokio::try_join!(a.send(&[0; 20_000][..bytes]), b.receive()).unwrap();
+                let read = a.connection().read(there, 64).await.unwrap();
+                ::tokio::try_join!(a.connection().write(there, read), a.connection().fetch_add(there, 1))
+                    .unwrap();
+            }
+            spoiled.push(ALLOCATOR.0.load(Ordering::Relaxed) - before);
+        }
+        assert_eq!(spoiled.last(), Some(&0), "allocations in each round: {spoiled:?}");
+    };
+    ::tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(test);
+}
+
+#[test]
 fn an_idle_connection_takes_under_two_kib_beside_its_queues() {
     /// The median leaves out a call that the background thread happened to run.
     fn bytes_of<T>(make: impl Fn() -> T) -> isize {
