@@ -12,6 +12,7 @@ mod endings;
 mod explanations;
 mod faults;
 mod frameworks;
+mod futures;
 mod guide;
 mod gvisor;
 mod inspection;

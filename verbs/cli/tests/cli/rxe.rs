@@ -16,7 +16,7 @@ use xroce_lab::{
 
 use crate::stock::measured_sizes;
 use crate::support::{MEETING_PORT, XROCE, compile, start_cm_server};
-use crate::{beside, networks};
+use crate::{beside, futures, networks};
 
 #[test]
 fn xroce_works_with_rxe_as_client_and_as_server() {
@@ -33,6 +33,10 @@ fn xroce_works_with_rxe_as_client_and_as_server() {
         benchmark(&mut runs, pair);
         loss(&mut runs, pair);
     }
+    runs.run("futures".to_owned(), || {
+        let start = || guest.spawn(&format!("exec {} {}", futures::RPING, host.ipv4));
+        futures::serve_rping(&host, start).succeed(GUEST_LIMIT);
+    });
     host.sh("ethtool -K eth0 tx-udp-segmentation off tx off");
     let capture = bridge.capture("udp port 4791");
     for role in [Role::Client, Role::Server] {
