@@ -94,7 +94,8 @@ impl Requester {
         }
         // A READ or atomic before this packet went unanswered: an implied NAK (IBA 9.7.6.1.2).
         if !reached && through > self.gaps.answered_until {
-            cx.counters.response_gaps += u64::from(has_data && sequence > self.gaps.answered_until);
+            // After a response with data, `answered_until` is its own number, so the next one opens no gap.
+            cx.counters.response_gaps += u64::from(has_data && sequence > self.gaps.answered_until + 1);
             self.gaps.answered_until = through;
             self.recovery.note_later_answer(cx.now, &endpoint.settings, &path.rtt);
         }

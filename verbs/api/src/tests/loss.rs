@@ -166,3 +166,20 @@ fn reads_are_back_at_their_rate_right_after_a_stall() {
         }
     }
 }
+
+/// The responses that follow a gap are no further gaps.
+#[test]
+fn the_estimate_of_loss_is_near_what_was_lost() {
+    for (work, micros) in WORKS.into_iter().flat_map(|work| [(work, 5), (work, 5000)]) {
+        let load =
+            Load::new(work, 1, Conditions { delay: Nanos::micros(micros), ..drop_tail(5, 5, 4 << 20) });
+        let lost = load.lose(0.03);
+        while lost.load(Ordering::Relaxed) < 100 {
+            load.run(&[0, 1], Nanos::micros(200));
+        }
+        let counters = load.sim.hosts[0].device.counters();
+        let signs = LossSigns::new(|name| counters.iter().find(|it| it.0 == name).unwrap().1);
+        let share = signs.lost_packets as f64 / lost.load(Ordering::Relaxed) as f64;
+        assert!((0.7..=1.0).contains(&share), "{work:?} with a delay of {micros} µs: {share}");
+    }
+}
