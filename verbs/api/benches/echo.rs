@@ -1,6 +1,6 @@
 //! The round trip of the echo example with 8 bytes, beside the same service on the polling API and on tokio's TCP.
 //!
-//! Each end has a core and a runtime of one thread. A figure is the median, over alternating rounds, of a round's median.
+//! Each end has one core. A figure is in microseconds: the median, over alternating rounds, of a round's median.
 //! The links on veth need root, for namespaces of their own.
 
 #[allow(dead_code)]
@@ -8,12 +8,13 @@
 mod echo;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::{Builder, Runtime};
 use xroce::tokio::{Channel, Host};
 use xroce::{
     Access, Backend, CompletionKind, Config, Data, Device, MemoryRegion, PrivateLink, QueuePair,
@@ -30,9 +31,17 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy)]
 enum Service {
     Polling,
-    Tokio,
     Tcp,
+    /// As the example is.
+    Example,
+    /// With `set_spin` at zero, so that it sleeps as TCP does.
+    Sleeping,
+    /// On the runtime of several threads, with two workers.
+    Threaded,
 }
+
+const SERVICES: [Service; 5] =
+    [Service::Polling, Service::Tcp, Service::Example, Service::Sleeping, Service::Threaded];
 
 struct Link {
     name: &'static str,
@@ -48,31 +57,29 @@ fn main() -> Result {
             Err(error) => eprintln!("skipping {name}: {error}"),
         }
     }
-    println!(
-        "| Link | Echo example | Polling API | Ratio | tokio's TCP | Ratio |\n|---|--:|--:|--:|--:|--:|"
-    );
-    for link in links {
-        let mut rounds = [const { Vec::new() }; 3];
-        for service in [Service::Polling, Service::Tokio, Service::Tcp].repeat(ROUNDS) {
+    println!("| Link | Echo example | Polling API | Ratio | tokio's TCP | Never spinning | Two workers |");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
+    for link in links.into_iter().map(Arc::new) {
+        let mut rounds = SERVICES.map(|_| Vec::new());
+        for service in SERVICES.repeat(ROUNDS) {
             rounds[service as usize].push(link.measure(service)?);
         }
-        let [polling, tokio, tcp] = rounds.map(|rounds| median(rounds).as_secs_f64() * 1e6);
-        let (to_polling, to_tcp) = (tokio / polling, tokio / tcp);
+        let [polling, tcp, example, sleeping, threaded] = rounds.map(|it| median(it).as_secs_f64() * 1e6);
+        let (name, ratio) = (link.name, example / polling);
         println!(
-            "| {} | {tokio:.2} µs | {polling:.2} µs | {to_polling:.2} | {tcp:.2} µs | {to_tcp:.2} |",
-            link.name
+            "| {name} | {example:.1} | {polling:.1} | {ratio:.2} | {tcp:.1} | {sleeping:.1} | {threaded:.1} |"
         );
     }
     Ok(())
 }
 
 impl Link {
-    fn measure(&self, service: Service) -> Result<Duration> {
+    fn measure(self: &Arc<Self>, service: Service) -> Result<Duration> {
         let ip = if self.veth.is_some() { PrivateLink::ADDRESSES[1] } else { Ipv4Addr::LOCALHOST };
-        let ((tell, told), (_running, stopped)) = (mpsc::channel(), tokio::sync::oneshot::channel::<()>());
+        let ((tell, told), (running, stopped)) = (mpsc::channel(), tokio::sync::oneshot::channel::<()>());
         std::thread::scope(|scope| {
             let server = scope.spawn(move || {
-                self.run_on(1, async {
+                self.runtime(1, service)?.block_on(async {
                     tokio::select! {
                         outcome = self.serve(service, ip.into(), tell) => outcome,
                         _ = stopped => Ok(()),
@@ -80,20 +87,33 @@ impl Link {
                 })
             });
             let client = scope.spawn(move || {
-                let _running = _running;
-                self.run_on(0, self.ask(service, told.recv()?))
+                let (_running, runtime) = (running, self.runtime(0, service)?);
+                runtime.block_on(runtime.spawn(Arc::clone(self).ask(service, told.recv()?)))?
             });
             server.join().expect("the server does not panic")?;
             client.join().expect("the client does not panic")
         })
     }
 
-    fn run_on<T>(&self, side: usize, work: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Moves this thread to one side's core and namespace, which the threads that it starts inherit.
+    fn runtime(&self, side: usize, service: Service) -> Result<Runtime> {
         let mut core = CpuSet::new();
         core.set(side);
         sched_setaffinity(None, &core)?;
         self.veth.iter().try_for_each(|(link, _)| link.enter(side))?;
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+        let mut builder = match service {
+            Service::Threaded => Builder::new_multi_thread(),
+            _ => Builder::new_current_thread(),
+        };
+        Ok(builder.worker_threads(2).enable_all().build()?)
+    }
+
+    fn host(&self, service: Service) -> Result<Host> {
+        let host = Host::new(&self.device()?)?;
+        if let Service::Sleeping = service {
+            host.set_spin(Duration::ZERO);
+        }
+        Ok(host)
     }
 
     fn device(&self) -> Result<Device> {
@@ -114,8 +134,8 @@ impl Link {
                 }
                 Ok(())
             }
-            Service::Tokio => {
-                let listener = Host::new(&self.device()?)?.listen((ip, 0))?;
+            Service::Example | Service::Sleeping | Service::Threaded => {
+                let listener = self.host(service)?.listen((ip, 0))?;
                 tell.send(listener.local_address())?;
                 Ok(echo::serve(listener).await?)
             }
@@ -135,45 +155,49 @@ impl Link {
         }
     }
 
-    async fn ask(&self, service: Service, server: SocketAddr) -> Result<Duration> {
+    async fn ask(self: Arc<Self>, service: Service, server: SocketAddr) -> Result<Duration> {
+        let mut laps = Laps { ends: Vec::with_capacity(1 << 20) };
         match service {
             Service::Polling => {
                 let mut end = PollingEnd::new(&self.device()?)?;
                 let _connection = cm::connect(&end.queue_pair, server)?;
-                time(async || end.send(&MESSAGE).and_then(|()| end.receive())).await
+                while laps.go_on() {
+                    end.send(&MESSAGE)?;
+                    assert_eq!(end.receive()?, MESSAGE);
+                }
             }
-            Service::Tokio => {
-                let channel = Channel::new(Host::new(&self.device()?)?.connect(server).await?)?;
-                time(async || {
+            Service::Example | Service::Sleeping | Service::Threaded => {
+                let channel = Channel::new(self.host(service)?.connect(server).await?)?;
+                while laps.go_on() {
                     channel.send(&MESSAGE).await?;
-                    Ok(channel.receive().await?.ok_or("the server hung up")?[..].try_into()?)
-                })
-                .await
+                    assert_eq!(*channel.receive().await?.ok_or("the server hung up")?, MESSAGE);
+                }
             }
             Service::Tcp => {
                 let mut stream = TcpStream::connect(server).await?;
                 stream.set_nodelay(true)?;
                 let mut buffer = [0; 1024];
-                time(async || {
+                while laps.go_on() {
                     stream.write_all(&MESSAGE).await?;
                     let bytes = stream.read(&mut buffer).await?;
-                    Ok(buffer[..bytes].try_into()?)
-                })
-                .await
+                    assert_eq!(buffer[..bytes], MESSAGE);
+                }
             }
         }
+        Ok(median(laps.ends.windows(2).map(|lap| lap[1] - lap[0]).collect()))
     }
 }
 
-async fn time(mut exchange: impl AsyncFnMut() -> Result<[u8; 8]>) -> Result<Duration> {
-    let (mut times, start) = (Vec::with_capacity(1 << 20), Instant::now());
-    let mut last = start;
-    while last - start < ROUND {
-        assert_eq!(exchange().await?, MESSAGE);
+struct Laps {
+    ends: Vec<Instant>,
+}
+
+impl Laps {
+    fn go_on(&mut self) -> bool {
         let now = Instant::now();
-        times.push(now - std::mem::replace(&mut last, now));
+        self.ends.push(now);
+        now - self.ends[0] < ROUND
     }
-    Ok(median(times))
 }
 
 fn median(mut times: Vec<Duration>) -> Duration {

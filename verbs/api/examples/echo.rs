@@ -1,11 +1,11 @@
 //! `echo IFACE` sends every message back. `echo IFACE HOST TEXT` is its client.
 
-use xroce::Result;
 use xroce::tokio::{Channel, Host, Listener};
+use xroce::{ErrorKind, Result};
 
 const PORT: u16 = 7471;
 
-#[tokio::main]
+#[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [interface] => serve(Host::open(interface)?.listen(("::", PORT))?).await?,
@@ -24,7 +24,10 @@ async fn main() -> Result<()> {
 
 pub(crate) async fn serve(listener: Listener) -> Result<()> {
     loop {
-        let channel = Channel::new(listener.accept().await?)?;
+        let channel = match listener.accept().await.and_then(Channel::new) {
+            Err(error) if error.kind() == ErrorKind::Exhausted => continue, // That client is refused.
+            outcome => outcome?,
+        };
         tokio::spawn(async move {
             while let Some(message) = channel.receive().await? {
                 channel.send(&message).await?;

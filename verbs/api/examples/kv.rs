@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 
 use xroce::tokio::{Channel, Host};
-use xroce::{Access, MemoryRegion, Remote};
+use xroce::{Access, ErrorKind, MemoryRegion, Remote};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -39,7 +39,10 @@ async fn serve(host: Host) -> Result {
     let table = Arc::new(Mutex::new(host.register(vec![0; BUCKETS * BUCKET_BYTES], Access::REMOTE_READ)?));
     let listener = host.listen(("::", PORT))?;
     loop {
-        tokio::spawn(attend(Channel::new(listener.accept().await?)?, Arc::clone(&table)));
+        match listener.accept().await.and_then(Channel::new) {
+            Err(error) if error.kind() == ErrorKind::Exhausted => eprintln!("a client was refused: {error}"),
+            channel => drop(tokio::spawn(attend(channel?, Arc::clone(&table)))),
+        }
     }
 }
 

@@ -11,8 +11,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// Messages in order, in both directions. Both ends of a connection make one.
 ///
-/// It has 280 KiB of receive buffers. A sender waits while its peer has 32 messages unread, where a long one counts once
-/// for each 8 KiB. Any number of tasks may send and receive.
+/// It has 280 KiB of receive buffers. A sender can always be 17 messages ahead of its reader, and waits when it is 32,
+/// where a long one counts once for each 8 KiB. Any number of tasks may send and receive.
 ///
 /// Dropping it [shuts it down](Self::shutdown) in the background, and then disconnects. A program that is about to
 /// end must wait for `shutdown` itself.
@@ -81,6 +81,8 @@ impl Channel {
         let mut flow = self.flow.lock();
         while let Some(fragment) = flow.fragment() {
             if let Some(bytes) = fragment.begins {
+                // One that was given up goes first, so that its block can serve again.
+                *partial = None;
                 *partial = Some(Partial { message: self.connection().host.pool.take(bytes)?, filled: 0 });
             }
             let bytes = fragment.unread().len();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use tokio::sync::Semaphore;
+use tokio::task::unconstrained;
 use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::pool::Buffer;
@@ -17,20 +18,25 @@ use crate::{Error, ErrorKind, Remote, Result, SendRequest, Slice, cm};
 
 const WORD_BYTES: usize = size_of::<u64>();
 
-/// A reliable connection to any RoCE program. Dropping it disconnects at once.
+/// A reliable connection to any RoCE program.
 ///
-/// Any number of tasks may use it. Up to 64 requests and 64 receives are outstanding, in the order in which their futures
-/// were first polled, and the rest wait their turn. A request that fails ends the connection, and every later one
-/// fails with the same error.
+/// Any number of tasks may use it. Requests take place in the order in which their futures were first polled. Up to 64 of
+/// them and 64 receives are outstanding, and the rest wait their turn. A request that fails ends the connection, and every
+/// later one fails with the same error.
+///
+/// Dropping it disconnects at once. Only a stopped peer on this host that is copying a long message can hold that up,
+/// for a second at most.
 pub struct Connection {
     /// There from the end of the handshake.
     link: Option<cm::Connection>,
     queues: Arc<Mutex<Queues>>,
     _registration: Registration,
+    /// The line of requests that are not yet posted.
+    posting: tokio::sync::Mutex<()>,
     send_places: Arc<Semaphore>,
     receive_places: Semaphore,
     /// Held by the one task that waits for a message.
-    pub(super) receiving: tokio::sync::Mutex<()>,
+    receiving: tokio::sync::Mutex<()>,
     /// Whether a channel or a stream has its messages.
     pub(super) is_framed: bool,
     pub(super) host: Arc<Shared>,
@@ -43,6 +49,7 @@ impl Connection {
             link: None,
             queues,
             _registration,
+            posting: Default::default(),
             send_places: Arc::new(Semaphore::new(TICKETED_DEPTH)),
             receive_places: Semaphore::new(RECEIVE_DEPTH),
             receiving: Default::default(),
@@ -72,8 +79,8 @@ impl Connection {
         self.run(message, SendRequest::send).await
     }
 
-    /// The peer's next message, or `None` once it has disconnected. A message of more than `max_bytes` ends the
-    /// connection. A receive that was dropped stays posted, so the next call takes its place and has its `max_bytes`.
+    /// The peer's next message, or `None` once it has disconnected or died. A message of more than `max_bytes` ends
+    /// the connection. A receive that was dropped stays posted, so the next call takes its place and has its `max_bytes`.
     #[doc(alias = "ibv_post_recv")]
     pub async fn receive(&self, max_bytes: usize) -> Result<Option<Buffer>> {
         self.check_unframed()?;
@@ -135,16 +142,17 @@ impl Connection {
         request: impl FnOnce(Slice) -> SendRequest<'static>,
     ) -> Result<Buffer> {
         if !buffer.is_from(&self.host.pool) {
-            return Err(Error::invalid(
-                "the buffer is another host's; copy it into one of this connection's host",
-            ));
+            return Err(Error::invalid("the buffer is another host's; take it from this connection's"));
         }
-        let place = Arc::clone(&self.send_places).acquire_owned().await.expect("it is never closed");
-        let ticket = {
+        let post = async {
+            let _turn = self.posting.lock().await;
+            let place = Arc::clone(&self.send_places).acquire_owned().await.expect("it is never closed");
             let mut queues = self.queues();
             queues.check()?;
-            queues.post_ticketed(request(buffer.slice()), buffer, place)?
+            queues.post_ticketed(request(buffer.slice()), buffer, place)
         };
+        // A task that has used up its budget would otherwise not join the line.
+        let ticket = unconstrained(post).await?;
         self.host.reactor.note_post();
         let unredeemed = Unredeemed(self, ticket);
         let outcome = poll_fn(|cx| self.queues().poll_redeem(ticket, cx)).await;

@@ -20,7 +20,7 @@ use xroce_datapath::sync::{Mutex, MutexGuard};
 
 use super::connection::Connection;
 use super::pool::Buffer;
-use super::queues::{Arrival, Direction, Queues, RECEIVE_DEPTH, UNTICKETED_DEPTH};
+use super::queues::{Arrival, Direction, Queues, RECEIVE_DEPTH};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 20;
@@ -114,7 +114,7 @@ impl Flow {
 impl Drop for Flow {
     fn drop(&mut self) {
         let Some(inner) = self.0.take() else { return };
-        if inner.lock().try_end().is_none() {
+        if !inner.connection.host.domain.device().is_inherited() && inner.lock().try_end().is_none() {
             inner.connection.host.runtime.clone().spawn(async move {
                 tokio::time::timeout(LINGER, std::future::poll_fn(|cx| inner.lock().poll_end(cx))).await
             });
@@ -184,8 +184,8 @@ impl Locked<'_> {
     }
 
     fn return_credits(&mut self) -> Result<()> {
-        if self.state.owed >= WINDOW / 2 && self.has_room() && self.queues.check().is_ok() {
-            self.post(Kind::Credits, 0, None)?;
+        if self.state.owed >= WINDOW / 2 && self.queues.has_unticketed_room() && self.queues.check().is_ok() {
+            self.post(Kind::Credits, 0, &[])?;
         }
         Ok(())
     }
@@ -213,13 +213,12 @@ impl Locked<'_> {
             let message = "this end has shut down, and sends no more; use another connection";
             return Poll::Ready(Err(Error::new(ErrorKind::Disconnected, message).with_errno(libc::EPIPE)));
         }
-        if self.state.credits == 0 || !self.has_room() {
+        // Credits can come back before the ACKs of what they paid for, so they do not vouch for the send queue.
+        if self.state.credits == 0 || !self.queues.has_unticketed_room() {
             return self.queues.wait(Direction::Sending, cx);
         }
         let data = &data[..data.len().min(FRAGMENT_BYTES)];
-        let mut buffer = self.connection.host.pool.take(data.len())?;
-        buffer.copy_from_slice(data);
-        self.post(kind, length, Some(buffer))?;
+        self.post(kind, length, data)?;
         (self.state.credits, self.state.last_fragment) = (self.state.credits - 1, self.queues.unticketed);
         Poll::Ready(Ok(data.len()))
     }
@@ -233,10 +232,12 @@ impl Locked<'_> {
         self.state.is_ending = true;
         if let Err(error) = self.queues.check() {
             // A peer that has taken everything and left needs no telling.
-            return Some(if self.queues.delivered >= self.state.last_fragment { Ok(()) } else { Err(error) });
+            let has_left = error.kind() == ErrorKind::Disconnected;
+            let needed = if has_left { Some(self.state.last_fragment) } else { self.state.end };
+            return Some(needed.filter(|&needed| self.queues.delivered >= needed).map(drop).ok_or(error));
         }
-        if self.state.end.is_none() && self.has_room() {
-            if let Err(error) = self.post(Kind::End, 0, None) {
+        if self.state.end.is_none() && self.queues.has_unticketed_room() {
+            if let Err(error) = self.post(Kind::End, 0, &[]) {
                 return Some(Err(error));
             }
             self.state.end = Some(self.queues.unticketed);
@@ -244,17 +245,10 @@ impl Locked<'_> {
         (self.queues.delivered >= self.state.end?).then_some(Ok(()))
     }
 
-    /// Credits can come back before the ACKs of what they paid for, so they do not vouch for the send queue.
-    fn has_room(&self) -> bool {
-        self.queues.unticketed - self.queues.delivered < UNTICKETED_DEPTH as u64
-    }
-
-    fn post(&mut self, kind: Kind, length: usize, buffer: Option<Buffer>) -> Result<()> {
+    fn post(&mut self, kind: Kind, length: usize, data: &[u8]) -> Result<()> {
         let credits = self.state.owed.min(MAX_CREDITS);
-        self.queues.post_unticketed(
-            buffer,
-            credits << CREDITS_SHIFT | (kind as u32) << KIND_SHIFT | length as u32,
-        )?;
+        let header = credits << CREDITS_SHIFT | (kind as u32) << KIND_SHIFT | length as u32;
+        self.queues.post_unticketed(&self.connection.host.pool, data, header)?;
         self.state.owed -= credits;
         self.connection.host.reactor.note_post();
         Ok(())

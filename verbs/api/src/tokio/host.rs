@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 
 use super::connection::Connection;
@@ -46,8 +46,8 @@ impl Host {
         self.0.reactor.set_spin(spin);
     }
 
-    /// A buffer of zeros, of up to 2 GiB. One of up to 1 MiB comes from the pool, which keeps what it has once lent. A
-    /// larger one is registered now, so it pays to use it again.
+    /// A buffer of zeros, of up to 2 GiB. One of up to 16 MiB comes from the pool, which keeps what it has once lent. A
+    /// larger one is registered now, which is slow.
     pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
         let mut buffer = self.0.pool.take(bytes)?;
         buffer.fill(0);
@@ -63,6 +63,7 @@ impl Host {
     /// Listens on one of the device's addresses, or on all with `0.0.0.0` or `[::]`. Port 0 asks for a free one.
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, address: impl std::net::ToSocketAddrs) -> Result<Listener> {
+        let _runtime = self.0.runtime.enter();
         let listener = cm::Listener::bind(self.0.domain.device(), address)?;
         let (address, handshakes) = (listener.local_address(), Default::default());
         Ok(Listener { requests: Readable::new(listener)?, handshakes, address, host: self.clone() })
@@ -101,7 +102,9 @@ impl Host {
         let connection = Connection::new(&self.0)?;
         let queue_pair = connection.queues().queue_pair.clone();
         Ok(async move {
-            let accepting = request.reply(&queue_pair, &ConnectOptions::default(), &[]).ok()?;
+            // This waits for the next hop, which may never answer.
+            let reply = move || request.reply(&queue_pair, &ConnectOptions::default(), &[]);
+            let accepting = spawn_blocking(reply).await.ok()?.ok()?;
             let events = Readable::new(accepting.channel().clone()).ok()?;
             let event = next_event(&events, accepting.patience()).await.ok()?;
             Some(connection.with(accepting.conclude(event).ok()?))
@@ -135,7 +138,8 @@ impl Listener {
         self.address
     }
 
-    /// Waits for the next peer. Only a shortage or the interface's removal fails it, and nothing that a peer does.
+    /// Waits for the next peer. It fails if the interface is removed, or with [`ErrorKind::Exhausted`] for a peer that
+    /// there was no room for, after which it can be called again.
     #[doc(alias = "rdma_accept")]
     pub async fn accept(&self) -> Result<Connection> {
         let mut handshakes = self.handshakes.lock().await;

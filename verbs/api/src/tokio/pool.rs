@@ -17,7 +17,7 @@ use crate::{Access, Error, MemoryRegion, ProtectionDomain, Result, Slice};
 
 /// Pooled blocks come in each power of two from the first to the second. A larger one is registered for its buffer alone.
 const MIN_BLOCK_BYTES: usize = 64;
-const MAX_BLOCK_BYTES: usize = 1 << 20;
+const MAX_BLOCK_BYTES: usize = 16 << 20;
 const SIZES: usize = (MAX_BLOCK_BYTES / MIN_BLOCK_BYTES).ilog2() as usize + 1;
 /// Smaller blocks are cut from regions of this size.
 const SLAB_BYTES: usize = 128 << 10;

@@ -4,12 +4,13 @@
 //! memory. Each work queue completes in order, so a completion need only say which of the two it is from.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use slab::Slab;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::pool::Buffer;
+use super::pool::{Buffer, Pool};
 use crate::{
     Attributes, Completion, CompletionKind, Data, Error, ErrorKind, QueuePair, Result, SendRequest, State,
     Status,
@@ -50,7 +51,7 @@ struct Posted {
     ticket: Option<(Ticket, OwnedSemaphorePermit)>,
 }
 
-/// Each direction has one waiting task at most, which every completion wakes.
+/// Each direction has one waiting task at most. An arrival wakes both, since it may bring credits.
 #[derive(Clone, Copy)]
 pub(super) enum Direction {
     Receiving,
@@ -97,9 +98,16 @@ impl Queues {
         self.arrivals.pop_front()
     }
 
-    /// Posts a SEND whose outcome is only counted.
-    pub fn post_unticketed(&mut self, buffer: Option<Buffer>, immediate: u32) -> Result<()> {
-        let data = buffer.as_ref().map_or(Data::Inline(&[]), |buffer| buffer.slice().into());
+    pub fn has_unticketed_room(&self) -> bool {
+        self.unticketed - self.delivered < UNTICKETED_DEPTH as u64
+    }
+
+    /// Posts a SEND of a copy of `data`, whose outcome is only counted.
+    pub fn post_unticketed(&mut self, pool: &Arc<Pool>, data: &[u8], immediate: u32) -> Result<()> {
+        let is_inline = data.len() <= self.queue_pair.options().capacities.inline_bytes as usize;
+        let mut buffer = (!is_inline).then(|| pool.take(data.len())).transpose()?;
+        buffer.iter_mut().for_each(|buffer| buffer.copy_from_slice(data));
+        let data = buffer.as_ref().map_or(Data::Inline(data), |buffer| buffer.slice().into());
         self.post(SendRequest::send_with_immediate(data, immediate), Posted { buffer, ticket: None })?;
         self.unticketed += 1;
         Ok(())
@@ -146,32 +154,41 @@ impl Queues {
         Poll::Pending
     }
 
-    pub fn handle_completion(&mut self, completion: Completion) {
+    /// Returns whether a task may have something to do now.
+    pub fn handle_completion(&mut self, completion: Completion) -> bool {
         if self.end.is_some() {
-            return;
+            return false;
         }
-        self.wake();
         let is_flushed = completion.status == Status::Flushed;
-        let completion = match completion.ok() {
-            Ok(completion) => completion,
-            Err(_) if is_flushed => {
-                return self.fail(self.queue_pair.last_fault().unwrap_or_else(disconnected));
-            }
-            Err(error) => return self.fail(error.into()),
-        };
-        if completion.id & RECEIVE != 0 {
-            // A WRITE with immediate data reports its length, but leaves the buffer alone.
-            let bytes =
-                if completion.kind == CompletionKind::Receive { completion.bytes as usize } else { 0 };
-            let arrival = |buffer| Arrival { buffer, bytes, immediate: completion.immediate() };
-            return self.arrivals.extend(self.receives.pop_front().map(arrival));
+        match completion.ok() {
+            Ok(completion) if completion.id & RECEIVE != 0 => self.handle_arrival(&completion),
+            Ok(_) => return self.handle_delivery(),
+            Err(_) if is_flushed => self.fail(self.queue_pair.last_fault().unwrap_or_else(disconnected)),
+            Err(error) => self.fail(error.into()),
         }
-        match self.sends.pop_front() {
-            Some(Posted { buffer: Some(buffer), ticket: Some((ticket, _)) }) => {
-                self.settle(ticket, Ok(buffer))
-            }
-            _ => self.delivered += 1,
+        true
+    }
+
+    fn handle_arrival(&mut self, completion: &Completion) {
+        // A WRITE with immediate data reports its length, but leaves the buffer alone.
+        let bytes = if completion.kind == CompletionKind::Receive { completion.bytes as usize } else { 0 };
+        let arrival = |buffer| Arrival { buffer, bytes, immediate: completion.immediate() };
+        self.arrivals.extend(self.receives.pop_front().map(arrival));
+        self.wake();
+    }
+
+    fn handle_delivery(&mut self) -> bool {
+        if let Some(Posted { buffer: Some(buffer), ticket: Some((ticket, _)) }) = self.sends.pop_front() {
+            self.settle(ticket, Ok(buffer));
+            return true;
         }
+        // A reader waits for the send queue only when that had no room for its credits.
+        let is_awaited = !self.has_unticketed_room() || self.wakers[Direction::Sending as usize].is_some();
+        self.delivered += 1;
+        if is_awaited {
+            self.wake();
+        }
+        is_awaited
     }
 
     /// Ends the connection, unless it is over.
@@ -200,7 +217,9 @@ impl Queues {
 
 impl Drop for Queues {
     fn drop(&mut self) {
-        self.fail(disconnected());
+        if !self.queue_pair.domain().device().is_inherited() {
+            self.fail(disconnected());
+        }
     }
 }
 

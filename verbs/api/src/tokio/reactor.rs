@@ -124,6 +124,14 @@ impl Drop for Registration {
     }
 }
 
+#[derive(PartialEq)]
+enum Dispatched {
+    Nothing,
+    /// Only completions that no task waits for.
+    Unawaited,
+    Woken,
+}
+
 struct Task {
     reactor: Arc<Reactor>,
     channel: Readable<CompletionChannel>,
@@ -153,11 +161,9 @@ impl Task {
                 return Ok(());
             }
             loop {
-                if self.dispatch()? {
-                    quiet_since = None;
-                    break;
-                }
-                if start.elapsed() >= SLICE.min(spin) {
+                let outcome = self.dispatch()?;
+                quiet_since.take_if(|_| outcome != Dispatched::Nothing);
+                if outcome == Dispatched::Woken || start.elapsed() >= SLICE.min(spin) {
                     break;
                 }
             }
@@ -167,7 +173,7 @@ impl Task {
 
     async fn sleep(&mut self) -> Result<()> {
         self.reactor.completions.arm(false);
-        if !self.dispatch()? {
+        if self.dispatch()? == Dispatched::Nothing {
             let Self { reactor, channel, .. } = &*self;
             reactor.is_asleep.store(true, Relaxed);
             let mut posted = pin!(reactor.posted.notified());
@@ -182,18 +188,17 @@ impl Task {
         Ok(())
     }
 
-    /// Returns whether anything had completed.
-    fn dispatch(&mut self) -> Result<bool> {
+    fn dispatch(&mut self) -> Result<Dispatched> {
         if self.reactor.completions.poll_each(BATCH, |completion| self.batch.push(completion))? == 0 {
-            return Ok(false);
+            return Ok(Dispatched::Nothing);
         }
-        let table = self.reactor.table.lock();
+        let (table, mut has_woken) = (self.reactor.table.lock(), false);
         for completion in self.batch.drain(..) {
             if let Some(queues) = table.connections.get(&serial_of(&completion)).and_then(Weak::upgrade) {
-                queues.lock().handle_completion(completion);
+                has_woken |= queues.lock().handle_completion(completion);
             }
         }
-        Ok(true)
+        Ok(if has_woken { Dispatched::Woken } else { Dispatched::Unawaited })
     }
 }
 

@@ -12,9 +12,9 @@ use crate::Result;
 
 /// A stream of bytes in both directions, as TCP's. Both ends of a connection make one.
 ///
-/// Each write leaves at once, so flushing does nothing. A writer waits while its peer has 32 writes unread, where a long
-/// one counts once for each 8 KiB; put a `BufWriter` before many small ones. It is shut down and dropped as a
-/// [`Channel`](super::Channel) is, and a connection that ends without a shutdown is an error and not the end of the data.
+/// Each write leaves at once, so flushing does nothing. For flow control a write counts as a message does on a
+/// [`Channel`](super::Channel), so put a `BufWriter` before many small ones. It is shut down and dropped as a channel is,
+/// and a connection that ends without a shutdown is an error and not the end of the data.
 pub struct Stream(Flow);
 
 impl Stream {

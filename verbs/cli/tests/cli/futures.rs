@@ -2,28 +2,31 @@
 
 use std::process::Command;
 
+use tokio::runtime::{Builder, Runtime};
+use tokio::time::timeout;
 use xroce::Remote;
-use xroce_lab::{Host, INTERFACE, LIMIT, Output, Process, Wire, binary, poll, require, veth_pair};
+use xroce_lab::{
+    GUEST_LIMIT, Host, INTERFACE, LIMIT, Output, Process, Wire, binary, poll, require, veth_pair,
+};
 
-use crate::inspection::AS_NOBODY;
 use crate::support::{finish, xroce_run};
-use crate::udp::Installed;
+use crate::users::{Installation, NOBODY, as_user};
 
 struct Example {
     name: &'static str,
-    installed: Installed,
+    installation: Installation,
 }
 
 impl Example {
     fn new(name: &'static str) -> Self {
-        let installed = Installed::new();
-        installed.add(&binary(&format!("examples/{name}")));
-        Self { name, installed }
+        let installation = Installation::new();
+        installation.add(binary(&format!("examples/{name}")));
+        Self { name, installation }
     }
 
     fn command(&self, host: &Host, line: &str) -> Command {
-        let (mut command, home) = (host.command("setpriv"), self.installed.0.path());
-        command.args(AS_NOBODY).arg(home.join(self.name)).args(line.split(' ')).current_dir(home);
+        let (mut command, home) = (as_user(host, NOBODY), self.installation.path());
+        command.arg(home.join(self.name)).args(line.split(' ')).current_dir(home);
         command
     }
 
@@ -46,7 +49,7 @@ impl Example {
 
 #[test]
 fn the_echo_example_echoes() {
-    require!("cc", "setpriv");
+    require!("setpriv");
     let echo = Example::new("echo");
     echo.on_both_links(|near, far, interface, server| {
         let _server = Process::spawn(&mut echo.command(far, interface));
@@ -60,8 +63,27 @@ fn the_echo_example_echoes() {
 }
 
 #[test]
+fn a_server_whose_clients_are_idle_has_no_thread_that_runs() {
+    require!("setpriv");
+    let (echo, [near, far]) = (Example::new("echo"), &veth_pair(Wire::default()));
+    let server = Process::spawn(&mut echo.command(far, INTERFACE));
+    echo.ask(near, &format!("{INTERFACE} {} first", far.ipv4)).succeeded();
+    let _idle = on_host(near, async |host| xroce::tokio::Channel::new(host.connect((far.ipv4, 7471)).await?));
+    let ticks = || {
+        procfs::process::Process::new(server.id() as i32)
+            .unwrap()
+            .stat()
+            .map(|it| it.utime + it.stime)
+            .unwrap()
+    };
+    let before = ticks();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert!(ticks() - before <= 2, "{} ticks", ticks() - before);
+}
+
+#[test]
 fn the_store_example_reads_what_was_put() {
-    require!("cc", "setpriv");
+    require!("setpriv");
     let kv = Example::new("kv");
     kv.on_both_links(|near, far, interface, server| {
         let _server = Process::spawn(&mut kv.command(far, interface));
@@ -77,10 +99,10 @@ fn the_store_example_reads_what_was_put() {
 
 #[test]
 fn the_copy_example_copies_and_overwrites_nothing() {
-    require!("cc", "setpriv");
+    require!("setpriv");
     let copy = Example::new("copy");
     let (home, data) =
-        (copy.installed.0.path(), (0..3_000_001u32).flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+        (copy.installation.path(), (0..3_000_001u32).flat_map(u32::to_le_bytes).collect::<Vec<_>>());
     std::fs::write(home.join("old"), &data).unwrap();
     copy.on_both_links(|near, far, interface, server| {
         let receiver = Process::spawn(&mut copy.command(far, &format!("{interface} {interface}.new")));
@@ -99,9 +121,7 @@ pub const RPING: &str = "rping -c -V -C 5 -S 20001 -a";
 /// Plays rping's server to the client that `start` starts. That names a source, which is read, and then a sink, to which
 /// the same bytes are written. Each step is answered with a message.
 pub fn serve_rping<T>(host: &Host, start: impl FnOnce() -> T) -> T {
-    let device = host.run(|| xroce::Device::open(INTERFACE, &xroce::Config::default())).unwrap();
-    let serve = async {
-        let host = xroce::tokio::Host::new(&device)?;
+    on_host(host, async |host| {
         let listener = host.listen("0.0.0.0:7174")?;
         let (client, connection) = (start(), listener.accept().await?);
         let (mut ping, mut pings) = (None, 0);
@@ -117,10 +137,17 @@ pub fn serve_rping<T>(host: &Host, start: impl FnOnce() -> T) -> T {
             connection.send(message).await?;
         }
         assert_eq!(pings, PINGS);
-        xroce::Result::<T>::Ok(client)
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async { tokio::time::timeout(xroce_lab::GUEST_LIMIT, serve).await }).unwrap().unwrap()
+        Ok(client)
+    })
+    .0
+}
+
+/// Returns the runtime too, without which no connection lasts.
+fn on_host<T>(host: &Host, work: impl AsyncFnOnce(xroce::tokio::Host) -> xroce::Result<T>) -> (T, Runtime) {
+    let device = host.run(|| xroce::Device::open(INTERFACE, &xroce::Config::default())).unwrap();
+    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+    let work = async { timeout(GUEST_LIMIT, work(xroce::tokio::Host::new(&device).unwrap())).await };
+    (runtime.block_on(work).unwrap().unwrap(), runtime)
 }
 
 #[test]

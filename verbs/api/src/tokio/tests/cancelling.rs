@@ -67,15 +67,18 @@ impl Canceller {
     }
 }
 
-/// Half of the seeds lose packets, and half never spin.
+/// Half of the first four seeds lose packets, and half never spin. The fifth is on `lo`, where long messages are pulled.
 fn seeded_hosts(seed: u64) -> [Host; 2] {
+    if seed == 4 {
+        return [(); 2].map(|()| Host::new(&Device::open("lo", &Config::default()).unwrap()).unwrap());
+    }
     let hosts = hosts_with((seed & 1 != 0).then(|| format!("loss=1%,seed={seed}")).as_deref());
     hosts.iter().filter(|_| seed & 2 != 0).for_each(|host| host.set_spin(Duration::ZERO));
     hosts
 }
 
 async fn for_each_seed(test: impl AsyncFn(&Canceller, &[Host; 2])) {
-    for seed in 0..4 {
+    for seed in 0..5 {
         let (canceller, hosts) = (Canceller::new(seed), seeded_hosts(seed));
         bounded(test(&canceller, &hosts)).await;
         bounded(canceller.check(&hosts)).await;
@@ -183,7 +186,7 @@ async fn a_dropped_send_arrives_whole_or_not_at_all_and_a_dropped_receive_loses_
 
 #[tokio::test]
 async fn a_dropped_request_touches_no_buffer_that_is_lent_again() {
-    const BYTES: usize = 1 << 16;
+    const BYTES: usize = 1 << 18;
     for_each_seed(async |canceller, hosts| {
         let [a, _b] = connections(hosts).await;
         let constant = pattern(0, BYTES);
@@ -196,7 +199,7 @@ async fn a_dropped_request_touches_no_buffer_that_is_lent_again() {
                     assert!(**read.as_ref().unwrap() == constant);
                 })),
                 1 => drop(
-                    canceller.run(a.write(target.remote(0), buffer_of(&hosts[0], &[round; BYTES]))).await,
+                    canceller.run(a.write(target.remote(0), buffer_of(&hosts[0], &vec![round; BYTES]))).await,
                 ),
                 2 => {
                     most += 1;
@@ -226,12 +229,12 @@ async fn a_dropped_request_touches_no_buffer_that_is_lent_again() {
 async fn a_dropped_accept_loses_no_peer_and_a_dropped_connect_leaves_nothing() {
     for_each_seed(async |canceller, [client, server]| {
         const PEERS: u8 = 12;
-        let listener = server.listen(SERVER).unwrap();
+        let listener = listen(server);
         let connect = async {
             let mut channels = Vec::new();
             for number in 0..PEERS {
-                drop(canceller.run(client.connect(SERVER)).await);
-                channels.push(Channel::new(client.connect(SERVER).await.unwrap()).unwrap());
+                drop(canceller.run(client.connect(listener.local_address())).await);
+                channels.push(Channel::new(client.connect(listener.local_address()).await.unwrap()).unwrap());
                 channels.last().unwrap().send(&[number]).await.unwrap();
             }
             channels
@@ -247,6 +250,26 @@ async fn a_dropped_accept_loses_no_peer_and_a_dropped_connect_leaves_nothing() {
             numbers
         };
         assert!(tokio::join!(connect, accept).1.into_iter().eq(0..PEERS));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_connection_that_is_dropped_amid_reads_leaves_their_buffers_alone() {
+    const BYTES: usize = 1 << 20;
+    for_each_seed(async |canceller, hosts| {
+        let source = hosts[1].register(vec![1; BYTES], Access::REMOTE_READ).unwrap();
+        for _ in 0..12 {
+            let [a, b] = connections(hosts).await;
+            canceller.retry(|| a.read(source.remote(0), 1)).await.unwrap();
+            for _ in 0..4 {
+                drop(canceller.run(a.read(source.remote(0), BYTES)).await);
+            }
+            drop(a);
+            let canaries = [(); 4].map(|()| hosts[0].buffer(BYTES).unwrap());
+            assert!(b.receive(0).await.is_ok_and(|message| message.is_none()));
+            assert!(canaries.iter().all(|canary| !canary.contains(&1)));
+        }
     })
     .await;
 }

@@ -1,4 +1,6 @@
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinSet;
@@ -38,6 +40,23 @@ async fn more_requests_than_the_queues_hold_wait_their_turn() {
     let (_, mut numbers) = bounded(async { tokio::join!(senders.join_all(), receivers.join_all()) }).await;
     numbers.sort();
     assert!(numbers.into_iter().eq(0..500));
+}
+
+#[tokio::test]
+async fn requests_take_place_in_the_order_of_their_first_polls() {
+    let hosts = hosts();
+    let ([a, _b], word) = (connections(&hosts).await, hosts[1].register(vec![0; 8], Access::FULL).unwrap());
+    let mut requests: Vec<_> =
+        (0..300).map(|number| (number, Box::pin(a.fetch_add(word.remote(0), 1)))).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    let all = poll_fn(|cx| {
+        requests.retain_mut(|(number, request)| {
+            request.as_mut().poll(cx).map(|former| assert_eq!(former, Ok(*number))).is_pending()
+        });
+        random.shuffle(&mut requests);
+        if requests.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+    });
+    bounded(all).await;
 }
 
 #[tokio::test]

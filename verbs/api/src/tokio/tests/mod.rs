@@ -7,7 +7,7 @@ mod connections;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::{Buffer, Channel, Connection, Host};
+use super::{Buffer, Channel, Connection, Host, Listener};
 use crate::{Config, Device};
 
 const SERVER: &str = "198.18.0.2:7471";
@@ -21,9 +21,13 @@ fn hosts() -> [Host; 2] {
     hosts_with(None)
 }
 
+fn listen(host: &Host) -> Listener {
+    host.listen((host.0.domain.device().gid(0).unwrap().gid.ip(), 0)).unwrap()
+}
+
 async fn connections([client, server]: &[Host; 2]) -> [Connection; 2] {
-    let listener = server.listen(SERVER).unwrap();
-    tokio::try_join!(client.connect(SERVER), listener.accept()).unwrap().into()
+    let listener = listen(server);
+    tokio::try_join!(client.connect(listener.local_address()), listener.accept()).unwrap().into()
 }
 
 async fn channels(hosts: &[Host; 2]) -> [Channel; 2] {
