@@ -33,6 +33,7 @@ pub fn all(facts: &Facts) -> Vec<(&'static str, Finding)> {
         [("gids", facts.gids()), ("mtu", facts.mtu()), ("numa", facts.numa()), ("cores", facts.cores())],
     );
     let own = match facts.backend {
+        _ if facts.link.loopback => Vec::new(),
         Backend::Udp => vec![("udp_port", facts.socket_port()), ("receive_buffer", facts.receive_buffer())],
         _ => vec![
             ("capabilities", facts.capabilities()),

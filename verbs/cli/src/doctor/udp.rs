@@ -11,6 +11,7 @@ const AMPLE_BUFFER_BYTES: usize = 4 << 20;
 impl Facts {
     pub(super) fn backend(&self) -> Finding {
         match (self.backend, &self.udp_reason) {
+            _ if self.link.loopback => Finding::ok("shared memory, which reaches only this host's processes"),
             (Backend::Udp, Some(reason)) => Finding::ok(format!("UDP sockets, since {reason}")),
             (Backend::Udp, None) => Finding::ok("UDP sockets"),
             _ => self.link.xdp_obstacle.as_ref().map_or_else(|| Finding::ok("AF_XDP"), Finding::from_error),

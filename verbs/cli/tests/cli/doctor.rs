@@ -44,6 +44,17 @@ fn a_sound_network_has_no_findings() {
 }
 
 #[test]
+fn the_loopback_device_is_not_judged_by_a_backend() {
+    require!();
+    let [host, _peer] = &veth_pair(Wire::default());
+    let report = host.sh(&format!("{XROCE:?} doctor lo"));
+    assert!(
+        report.contains("shared memory") && !report.contains("XDP") && !report.contains("UDP"),
+        "{report}"
+    );
+}
+
+#[test]
 fn what_the_process_lacks_is_named() {
     require!("setarch", "setpriv", "prlimit");
     let [host, _peer] = &veth_pair(Wire { queues: 4, ..Wire::default() });
