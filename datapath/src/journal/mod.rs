@@ -152,10 +152,7 @@ impl Journal {
 
 fn record(subject: Subject, path: &Path, header: &Header, payload: &[u8]) -> Record {
     let (envelope, addressing) = (&path.envelope, path.envelope.addressing());
-    let mut frame = vec![0; envelope.frame_bytes(header, payload.len())];
-    let payload_at = envelope.payload_offset(header);
-    frame[payload_at..][..payload.len()].copy_from_slice(payload);
-    envelope.seal(&mut frame.as_mut_slice().into(), [0; 6], header, payload.len());
+    let (frame, payload_at) = (envelope.frame([0; 6], header, payload), envelope.payload_offset(header));
     let packet = &frame[payload_at - header.opcode.header_bytes()..frame.len() - ICRC_BYTES];
     debug_assert!(packet.iter().skip(HEAD_BYTES).all(|&byte| byte == 0));
     Record {

@@ -172,6 +172,14 @@ impl Envelope {
         self.outer_bytes() + header.opcode.packet_bytes(payload_bytes)
     }
 
+    /// A whole frame on the heap, off the packet path.
+    pub fn frame(&self, next_hop: [u8; 6], header: &Header, payload: &[u8]) -> Vec<u8> {
+        let mut frame = vec![0; self.frame_bytes(header, payload.len())];
+        frame[self.payload_offset(header)..][..payload.len()].copy_from_slice(payload);
+        self.seal(&mut frame.as_mut_slice().into(), next_hop, header, payload.len());
+        frame
+    }
+
     /// Completes a frame of [`frame_bytes`](Self::frame_bytes) whose payload is already in place.
     pub fn seal(&self, frame: &mut FrameMut<'_>, next_hop: [u8; 6], header: &Header, payload_bytes: usize) {
         let template = self.template(next_hop, header.opcode.packet_bytes(payload_bytes));

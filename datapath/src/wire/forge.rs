@@ -28,9 +28,5 @@ pub fn frame(flow: Addressing, header: &Header, payload: &[u8]) -> Vec<u8> {
 
 /// A well-formed frame for the host with this MAC.
 pub fn frame_to(mac: [u8; 6], flow: Addressing, header: &Header, payload: &[u8]) -> Vec<u8> {
-    let envelope = Envelope::new(flow);
-    let mut frame = vec![0; envelope.frame_bytes(header, payload.len())];
-    frame[envelope.payload_offset(header)..][..payload.len()].copy_from_slice(payload);
-    envelope.seal(&mut frame.as_mut_slice().into(), mac, header, payload.len());
-    frame
+    Envelope::new(flow).frame(mac, header, payload)
 }

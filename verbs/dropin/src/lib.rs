@@ -30,7 +30,6 @@ mod affinity;
 mod bitmap;
 mod check;
 mod debuggers;
-mod directory;
 mod fallback;
 mod hydra;
 mod ibverbs;

@@ -28,11 +28,7 @@ pub(crate) enum Claim {
     /// That a process on this host may send to one of the member's queue pairs.
     Sender { number: u32, block: u8 },
     /// A port of the connection manager.
-    Port {
-        port: ServicePort,
-        #[serde(rename = "tenure")]
-        mode: BindMode,
-    },
+    Port { port: ServicePort, mode: BindMode },
 }
 
 impl Claim {

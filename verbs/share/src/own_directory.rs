@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, Mode, access};
 use rustix::io::Errno;
 use rustix::process::geteuid;
-use xroce_share::{ROOT, overflow_uid};
+
+use crate::credentials::{ROOT, overflow_uid};
 
 /// Whether this is a directory, and no link to one, that only this user can write to.
 pub fn is_own_directory(path: &Path) -> bool {
@@ -31,7 +32,7 @@ fn protects_its_entries(directory: &Path) -> bool {
         .is_ok_and(|it| trusted.contains(&it.uid()) && (!is_open_to_others(&it) || is_sticky(&it)))
 }
 
-fn is_open_to_others(metadata: &Metadata) -> bool {
+pub(crate) fn is_open_to_others(metadata: &Metadata) -> bool {
     metadata.mode() & 0o022 != 0
 }
 

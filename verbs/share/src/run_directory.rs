@@ -22,6 +22,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::blocks::Blocks;
 use crate::credentials::{Group, ROOT};
 use crate::error::{Error, Result};
+use crate::own_directory::is_open_to_others;
 use crate::socket::{self, Connection, Descriptor, Listener};
 
 const RUN: &str = "/run";
@@ -193,8 +194,4 @@ fn make_directory(path: &Path, mode: u32) -> io::Result<()> {
     }
     // The umask may have taken from it.
     fs::set_permissions(path, Permissions::from_mode(mode))
-}
-
-fn is_open_to_others(directory: &fs::Metadata) -> bool {
-    directory.mode() & 0o022 != 0
 }

@@ -75,9 +75,7 @@ impl RunningDevice {
 
     /// The user who is root in the process's user namespace.
     pub(super) fn containers_root(&self) -> Option<u32> {
-        let map = fs::read_to_string(format!("/proc/{}/uid_map", self.pid()?.as_raw_nonzero())).ok()?;
-        let outside = map.lines().find_map(|range| range.trim_start().strip_prefix("0 "))?;
-        outside.split_whitespace().next()?.parse().ok().filter(|&user| user != u32::MAX)
+        xroce_share::outer_uid(self.pid()?.as_raw_nonzero(), 0)
     }
 
     fn pid(&self) -> Option<Pid> {

@@ -12,9 +12,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
-use xroce_share::outer_uid;
-
-use super::own_directory::{is_own_directory, scratch_directories};
+use xroce_share::{is_own_directory, outer_uid, scratch_directories};
 
 /// The name that cargo gives the library.
 const FILE: &str = "libxroce_dropin.so";

@@ -7,7 +7,6 @@ mod error;
 mod library;
 pub mod line;
 pub mod mpi;
-mod own_directory;
 mod parent;
 mod settings;
 mod system;

@@ -11,7 +11,7 @@ use std::sync::Once;
 use rustix::process::{Pid, geteuid, test_kill_process};
 use xroce::{Device, QueuePair};
 
-use crate::directory::is_own_directory;
+use xroce_share::is_own_directory;
 
 #[derive(Clone, Copy)]
 pub(super) struct Terms {

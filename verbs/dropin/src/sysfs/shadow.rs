@@ -9,17 +9,17 @@ use std::ffi::{CString, OsStr, OsString};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use rustix::mm::{MapFlags, ProtFlags};
 use xroce_datapath::sync::Mutex;
+use xroce_share::{is_own_directory, scratch_directories};
 
 use super::claim::{SHADOW_PREFIX, on_host};
 use super::tree::{self, Node};
 use crate::abi::{Errno, Result};
-use crate::directory::is_own_directory;
 use crate::per_process::PerProcess;
 
 /// The file in a shadow that is locked for as long as its process runs.
@@ -62,8 +62,7 @@ fn with_place(path: &Path, fill: impl Fn(&Path) -> io::Result<()>) -> Result<Pat
         return Ok(place);
     }
     root.take().inspect(|old| _ = fs::remove_dir_all(old));
-    let bases = [std::env::temp_dir(), "/tmp".into(), "/dev/shm".into()];
-    let made = bases.iter().find_map(|base| make_root(base).ok()).ok_or_else(|| {
+    let made = scratch_directories().find_map(|base| make_root(&base).ok()).ok_or_else(|| {
         Errno(libc::EIO).because(format_args!(
             "cannot make a directory to stand for {path:?}; set TMPDIR to one that you can write to"
         ))
@@ -87,13 +86,7 @@ fn make(place: &Path, node: &Node) -> io::Result<()> {
 
 fn make_root(base: &Path) -> io::Result<PathBuf> {
     static AT_EXIT: Once = Once::new();
-    let base = base.canonicalize()?;
-    let mode = fs::metadata(&base)?.mode();
-    if mode & 0o022 != 0 && mode & libc::S_ISVTX == 0 {
-        // Others could put a directory of theirs in its place.
-        return Err(ErrorKind::PermissionDenied.into());
-    }
-    remove_abandoned(&base);
+    remove_abandoned(base);
     let template = base.join(format!("{SHADOW_PREFIX}XXXXXX")).into_os_string();
     let mut name = CString::new(template.into_vec())?.into_bytes_with_nul();
     // SAFETY: it is a C string, whose last letters the call replaces.

@@ -73,8 +73,8 @@ pub fn apply(owner: &SocketAddrUnix, protocol: u32, block: Option<u8>, workers: 
 }
 
 /// A claim to a port on every address.
-pub fn port(number: u16, tenure: &str) -> Value {
-    json!({"Port": {"port": {"datagram": false, "number": number, "cover": 0}, "tenure": tenure}})
+pub fn port(number: u16, mode: &str) -> Value {
+    json!({"Port": {"port": {"datagram": false, "number": number, "cover": 0}, "mode": mode}})
 }
 
 pub struct Mock {
