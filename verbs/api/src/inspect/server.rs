@@ -168,10 +168,9 @@ impl Shared {
         protocol::write_line(client, &Reply::Refused(refusal))
     }
 
-    /// Runs until the client shuts its side, or the device closes and with that shuts its listener.
+    /// Runs until the client shuts its side, or the device closes. Nothing resets the waker.
     fn capture(&self, client: Client<'_>) -> io::Result<()> {
-        let mut ends =
-            [PollFd::new(client.stream, PollFlags::IN), PollFd::new(&self.listener, PollFlags::HUP)];
+        let mut ends = [PollFd::new(client.stream, PollFlags::IN), PollFd::new(&self.waker, PollFlags::IN)];
         let outcome = protocol::write_line(client, &Reply::Capturing)
             .and_then(|()| Ok(rustix::io::retry_on_intr(|| poll(&mut ends, None))?));
         self.stop_capture();

@@ -134,6 +134,18 @@ fn a_capture_gets_the_last_frames_however_the_process_ends() {
 }
 
 #[test]
+fn a_device_closes_under_a_capture_and_ends_it() {
+    require!();
+    let [host, _peer] = &veth_pair(Wire::default());
+    let device = host.run(|| xroce::Device::open("eth0", &xroce::Config::default())).unwrap();
+    let mut capture = Process::spawn(&mut xroce(host, "capture -w /dev/null"));
+    capture.wait_for_line("capturing", LIMIT);
+    let closing = std::thread::spawn(|| drop(device));
+    capture.succeed(LIMIT);
+    closing.join().unwrap();
+}
+
+#[test]
 fn a_stuck_capture_stalls_nothing_and_reports_what_it_missed() {
     require!("ibv_rc_pingpong");
     let (_alone, [client, host]) = (exclusive(), &veth_pair(Wire::default()));
