@@ -115,8 +115,10 @@ impl Child {
         let listens =
             |socket: TcpNetEntry| socket.state == TcpState::Listen && socket.local_address.port() == port;
         self.wait_until("listen", |child| {
-            // These are the tables of its own network namespace. One that has just ended has none.
-            let tables = child.in_procfs().into_iter().flat_map(|it| [it.tcp(), it.tcp6()]);
+            // Its tables are this namespace's until `ip netns exec` has started it. One that has just ended has none.
+            let started =
+                child.in_procfs().into_iter().filter(|it| it.stat().is_ok_and(|it| it.comm != "ip"));
+            let tables = started.flat_map(|it| [it.tcp(), it.tcp6()]);
             Ok(tables.flatten().flatten().any(listens))
         })
     }

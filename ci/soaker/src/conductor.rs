@@ -72,6 +72,13 @@ impl Node {
         Report::read(&self.directory, self.number)
     }
 
+    /// A signal reaches one thread, and the others run on until that one has been scheduled.
+    fn is_stopped(&self) -> bool {
+        let tasks =
+            procfs::process::Process::new(self.process.id() as i32).and_then(|process| process.tasks());
+        tasks.is_ok_and(|tasks| tasks.flatten().all(|task| task.stat().is_ok_and(|stat| stat.state == 'T')))
+    }
+
     fn is_passing(&self, host: usize, as_owner: bool) -> bool {
         !self.role.lasts && self.host == host && self.report().is_some_and(|it| it.owns_interface == as_owner)
     }
@@ -203,6 +210,13 @@ impl Conductor<'_> {
         } else {
             // UDP sockets need no privileges, so only a stop keeps the lasting member from owning them for good.
             self.signal_lasting(host, Signal::STOP);
+            self.wait("a member to stop", |nodes| {
+                nodes
+                    .iter()
+                    .filter(|node| node.role.lasts && node.host == host)
+                    .all(Node::is_stopped)
+                    .then_some(())
+            })?;
             let role = self.kill(|node| node.is_passing(host, true))?;
             self.wait_for_takeover(host)?;
             self.signal_lasting(host, Signal::CONT);
