@@ -4,7 +4,7 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, Mode, access};
+use rustix::fs::{Access, AtFlags, CWD, Mode, accessat};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
@@ -14,7 +14,8 @@ use crate::credentials::{ROOT, overflow_uid};
 pub fn is_own_directory(path: &Path) -> bool {
     let is_ours = |it: Metadata| it.is_dir() && it.uid() == geteuid().as_raw() && !is_open_to_others(&it);
     // Every owner whom the kernel cannot map has one number, which may be ours. Only the real one can write.
-    fs::symlink_metadata(path).is_ok_and(is_ours) && access(path, Access::WRITE_OK) != Err(Errno::ACCESS)
+    let may_write = || accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS) != Err(Errno::ACCESS);
+    fs::symlink_metadata(path).is_ok_and(is_ours) && may_write()
 }
 
 /// The real paths of `TMPDIR`, `/tmp` and `/dev/shm`, without those in which another user could swap a directory of ours.
