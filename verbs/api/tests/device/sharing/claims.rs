@@ -50,7 +50,7 @@ fn one_outside_the_group_holds_every_open_name_and_lock_to_no_effect() {
     let (_alone, [a, b]) = (exclusive(), veth_pair(Wire::default()));
     let _held = as_outsider(&a, || {
         let names = (1..=254).map(|block| format!("block/{block}")).chain(["owner".to_owned()]);
-        (lock_the_namespace(), names.map(|name| try_listen(&name).unwrap()).collect::<Vec<_>>())
+        (lock_the_namespace(), names.map(|name| listen(&name)).collect::<Vec<_>>())
     });
     let server = serve(&a);
     let [first, twin, second] = [61001, 61001, 61002].map(|user| open(&a, user).unwrap());

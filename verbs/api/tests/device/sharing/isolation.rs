@@ -214,7 +214,7 @@ fn an_application_admits_only_its_own_user_and_joins_only_its_own_users_or_roots
     );
     drop(owner);
 
-    let _squatter = as_user(&a, 61002, || try_listen("owner").unwrap());
+    let _squatter = as_user(&a, 61002, || listen("owner"));
     for user in [ROOT, 61001] {
         assert!(
             refusal(user).contains("of user 61002, which would see this user's frames"),
@@ -234,7 +234,7 @@ fn both_sides_of_a_version_mismatch_name_both_versions() {
     assert!(names_both(&refusal), "{refusal}");
     drop(owner);
 
-    let listener = a.run(|| try_listen("owner").unwrap());
+    let listener = a.run(|| listen("owner"));
     std::thread::scope(|scope| {
         let opening = scope.spawn(|| open(&a, ROOT).unwrap_err().to_string());
         say(&net::accept(&listener).unwrap(), 99, json!("anything"));

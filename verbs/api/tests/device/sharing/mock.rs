@@ -30,9 +30,12 @@ pub fn abstract_name(name: &str) -> SocketAddrUnix {
     SocketAddrUnix::new_abstract_name(format!("xroce-share/{ifindex}/{name}").as_bytes()).unwrap()
 }
 
-pub fn try_listen(name: &str) -> Option<OwnedFd> {
+/// Waits for the name, which a child of another test's may hold until its `exec`, although the device has closed.
+pub fn listen(name: &str) -> OwnedFd {
     let socket = socket();
-    net::bind(&socket, &abstract_name(name)).and_then(|()| net::listen(&socket, 8)).ok().map(|()| socket)
+    xroce_lab::eventually("the name is free", || net::bind(&socket, &abstract_name(name)).is_ok());
+    net::listen(&socket, 8).unwrap();
+    socket
 }
 
 /// That of the calling thread's namespace, while a server or a member has a socket in it.
