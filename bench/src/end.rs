@@ -20,7 +20,6 @@ use crate::stage::{Ending, Stage};
 use crate::tuning::Tuning;
 use crate::workload::{Role, Workload};
 
-const CACHE_LINE_BYTES: u32 = 64;
 /// The default of `--max-memory`.
 pub const MAX_MEMORY_BYTES: u64 = 1 << 30;
 
@@ -109,7 +108,7 @@ impl End<'_> {
         let sizing =
             |workload: &_, mtu_bytes| Sizing::new(workload, &tuning, self.role, peer, mtu_bytes, page_bytes);
         self.admit(&workload, |workload| Ok(sizing(workload, mtu_bytes)?.memory_bytes))?;
-        session.swap(None, CACHE_LINE_BYTES.to_be_bytes()).await?;
+        session.swap(None, (crate::layout::CACHE_LINE_BYTES as u32).to_be_bytes()).await?;
         let theirs = session.swap(None, exchange::encode_mtu(mtu_bytes)).await?;
         let mtu_bytes = mtu_bytes.min(exchange::decode_mtu(theirs)?);
 

@@ -9,7 +9,7 @@ use xroce::GRH_BYTES;
 
 use crate::workload::{Connection, Role, Workload};
 
-const CACHE_LINE_BYTES: usize = 64;
+pub const CACHE_LINE_BYTES: usize = 64;
 const ALIGNMENT_BYTES: usize = 4096;
 const RING_BUDGET_BYTES: usize = 32 << 20;
 const MAX_SLOTS: usize = 256;

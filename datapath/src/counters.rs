@@ -207,9 +207,9 @@ counters! {
         sent_naks,
         /// NAKs received, other than RNR.
         received_naks,
-        /// RNR NAKs sent.
+        /// Times that a message found no receive posted here.
         sent_rnr_naks,
-        /// RNR NAKs received.
+        /// Times that a message found no receive posted at the peer.
         received_rnr_naks,
         /// Packets that arrived with ECN's mark of congestion.
         marked_packets,

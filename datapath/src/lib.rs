@@ -45,7 +45,7 @@ pub mod trigger;
 pub mod valgrind;
 pub mod wire;
 
-pub use random::random;
+pub use random::{random, secret};
 
 #[cfg(loom)]
 fn main() -> std::process::ExitCode {

@@ -20,11 +20,8 @@ pub struct DeviceOptions {
 impl DeviceOptions {
     /// Unless the user chose, each thread gets a worker, as far as the interface has queues for them.
     pub fn give_workers_to(&mut self, threads: usize, interface: Option<&str>) {
-        let queues = interface.map_or(threads, |name| {
-            let entries =
-                std::fs::read_dir(format!("/sys/class/net/{name}/queues")).into_iter().flatten().flatten();
-            entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"rx-")).count()
-        });
+        let queues_of = |name| xroce::Device::inspect(name).map_or(0, |port| port.receive_queues as usize);
+        let queues = interface.map_or(threads, queues_of);
         if !self.has_chosen_workers {
             self.config.workers =
                 self.config.queues.as_ref().map_or(queues, Vec::len).clamp(1, threads) as u32;

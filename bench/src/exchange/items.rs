@@ -4,6 +4,8 @@ use std::ffi::CStr;
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv6Addr};
 
+use xroce::Mtu;
+
 use crate::error::{Error, Result, ensure};
 use crate::measure::Rate;
 use crate::workload::MAX_THREADS;
@@ -75,14 +77,12 @@ pub fn decode_page_size(item: [u8; 4]) -> Result<usize> {
 
 /// The verbs' number for the MTU, from 1 for 256 bytes, as a digit.
 pub fn encode_mtu(bytes: usize) -> [u8; 2] {
-    [b'0' + (bytes / 128).ilog2() as u8, 0]
+    [b'0' + Mtu::from_bytes(bytes as u32).expect("it is a path MTU") as u8, 0]
 }
 
 pub fn decode_mtu(item: [u8; 2]) -> Result<usize> {
-    match item {
-        [digit @ b'1'..=b'5', 0] => Ok(128 << (digit - b'0')),
-        _ => Err(out_of_step("MTU")),
-    }
+    let mtu = Mtu::from_code(item[0].wrapping_sub(b'0').into()).filter(|_| item[1] == 0);
+    mtu.map(|mtu| mtu.bytes() as usize).ok_or_else(|| out_of_step("MTU"))
 }
 
 /// What a peer needs to reach one queue pair. Sent again, it serves as a barrier.

@@ -18,7 +18,7 @@ const NETDEV_XDP_ACT_RX_SG: u64 = 1 << 5;
 // From linux/if_link.h: the ids of the programs in the driver, in the stack and in the NIC.
 const IFLA_XDP_PROG_IDS: [(u16, &str); 3] = [(5, "xdp"), (6, "xdpgeneric"), (7, "xdpoffload")];
 
-const LINK_HEADER_BYTES: usize = 16;
+const IFINFOMSG_BYTES: usize = 16;
 
 /// A driver's own account of its XDP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,10 +67,10 @@ pub struct AttachedProgram {
 
 /// The program on an interface of the calling thread's namespace, in any mode. It needs no privilege.
 pub fn attached_program(ifindex: u32) -> io::Result<Option<AttachedProgram>> {
-    let mut request = vec![0; LINK_HEADER_BYTES];
+    let mut request = vec![0; IFINFOMSG_BYTES];
     request[4..8].copy_from_slice(&ifindex.to_ne_bytes());
     Netlink::routing(&[])?.get(Raw(libc::RTM_GETLINK, request), |link| {
-        let xdp = Attributes(link.get(LINK_HEADER_BYTES..)?).get(libc::IFLA_XDP);
+        let xdp = Attributes(link.get(IFINFOMSG_BYTES..)?).get(libc::IFLA_XDP);
         Some(
             IFLA_XDP_PROG_IDS
                 .iter()

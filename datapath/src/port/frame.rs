@@ -5,6 +5,8 @@ use std::ops::{Deref, Range};
 /// The longest frame that any port carries: RoCE MTU 4096 behind a VLAN tag, IPv6 and the
 /// longest transport headers, rounded up to whole cache lines.
 pub const MAX_FRAME_BYTES: usize = 4224;
+/// What a frame has besides its MTU: the Ethernet header and a VLAN tag.
+pub const LINK_HEADER_BYTES: usize = 18;
 
 /// The least that a frame's head holds when it has a tail, so headers never straddle.
 pub const MIN_HEAD_BYTES: usize = 128;

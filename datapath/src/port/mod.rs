@@ -13,7 +13,7 @@ pub mod sim;
 pub mod xsk;
 
 pub use drops::PortDrops;
-pub use frame::{Buffers, Frame, FrameMut, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
+pub use frame::{Buffers, Frame, FrameMut, LINK_HEADER_BYTES, MAX_FRAME_BYTES, MIN_HEAD_BYTES};
 pub use interface::Port;
 pub use loan::Loan;
 pub use pool::{FramePool, Handover, Lease, LentFrame, Posted};

@@ -28,28 +28,28 @@ pub struct Limits {
     /// READs and atomics outstanding on one queue pair, in either role.
     #[doc(alias = "max_qp_rd_atom")]
     pub reads: u8,
-    /// Completion queues.
+    /// Completion queues that exist at once.
     #[doc(alias = "max_cq")]
     pub completion_queues: u32,
     /// Entries of one completion queue.
     #[doc(alias = "max_cqe")]
     pub completions: u32,
-    /// Protection domains.
+    /// Protection domains that exist at once.
     #[doc(alias = "max_pd")]
     pub domains: u32,
-    /// Memory regions.
+    /// Regions that are registered at once.
     #[doc(alias = "max_mr")]
     pub regions: u32,
-    /// Memory windows.
+    /// Memory windows of both types together, bound or not.
     #[doc(alias = "max_mw")]
     pub windows: u32,
-    /// Address handles.
+    /// Address handles that exist at once.
     #[doc(alias = "max_ah")]
     pub address_handles: u32,
-    /// Shared receive queues.
+    /// Shared receive queues, with those of XRC domains.
     #[doc(alias = "max_srq")]
     pub shared_receive_queues: u32,
-    /// Multicast groups.
+    /// Multicast groups that have a queue pair attached.
     #[doc(alias = "max_mcast_grp")]
     pub multicast_groups: u32,
     /// Queue pairs attached to one group.

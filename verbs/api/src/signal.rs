@@ -67,7 +67,7 @@ impl Signal {
             // Decided before the look, so that a stall of this thread is never mistaken for a timeout.
             let has_time = deadline.is_none_or(|deadline| Instant::now() < deadline);
             match take() {
-                None if has_time => sleep_until([self.as_fd()], deadline),
+                None if has_time => _ = sleep_until([self.as_fd()], deadline),
                 outcome => return outcome,
             }
         }
@@ -80,11 +80,16 @@ impl AsFd for Signal {
     }
 }
 
-/// Sleeps until a descriptor is readable or `deadline` has come, or less if the thread is interrupted.
-pub(crate) fn sleep_until<const N: usize>(descriptors: [BorrowedFd<'_>; N], deadline: Option<Instant>) {
+/// Sleeps until a descriptor is readable or `deadline` has come, or less if the thread is interrupted. Returns whether
+/// one is readable.
+pub(crate) fn sleep_until<const N: usize>(
+    descriptors: [BorrowedFd<'_>; N],
+    deadline: Option<Instant>,
+) -> bool {
     let left =
         deadline.and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
     let mut descriptors = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-    let _ = poll(&mut descriptors, left.as_ref());
+    let ready = poll(&mut descriptors, left.as_ref());
     nap_if_closed(descriptors[0].revents().bits() as i16);
+    ready.is_ok_and(|count| count != 0)
 }

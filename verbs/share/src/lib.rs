@@ -59,6 +59,7 @@ pub use credentials::{Credentials, Group, ROOT, outer_uid, overflow_uid, user_na
 pub use error::{Error, Result, shortage};
 pub use handle::{GROUP_DELAY, Hold, Share, ShareHandle};
 pub use local::Settings;
+pub use mad::layout as mad_layout;
 pub use outage::Outage;
 pub use own_directory::{is_own_directory, scratch_directories};
 pub use ownership::Ownership;

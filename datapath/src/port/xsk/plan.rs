@@ -7,9 +7,7 @@ use super::error::Blame;
 use super::layout::{CHUNK_BYTES, Demand, Layout, SEGMENT_BYTES};
 use super::{XskConfig, XskError};
 use crate::netdev::{Nic, XdpSupport, attached_program};
-
-/// What a frame has besides its MTU: the Ethernet header and a VLAN tag.
-const LINK_HEADER_BYTES: usize = 18;
+use crate::port::LINK_HEADER_BYTES;
 /// For a zero-copy driver that does not say.
 const USUAL_NIC_RING: u32 = 1024;
 

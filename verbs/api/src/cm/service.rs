@@ -5,7 +5,6 @@
 //! done under that lock waits for the network or for the application.
 
 use std::collections::{HashMap, VecDeque};
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -100,7 +99,7 @@ impl Service {
     pub(crate) fn start(device: Device) -> Result<Self> {
         let (port, channel) = (device.port(), device.create_completion_channel()?);
         let core = Mutex::new(Core {
-            manager: Manager::new(port.guid(), device.engine().block(), port.mtu, unpredictable()),
+            manager: Manager::new(port.guid(), device.engine().block(), port.mtu, xroce_datapath::secret()),
             owners: HashMap::new(),
             listeners: HashMap::new(),
             tied: HashMap::new(),
@@ -152,11 +151,6 @@ impl Service {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
-}
-
-/// A number that differs between processes, even between a parent and its forked child.
-fn unpredictable() -> u64 {
-    RandomState::new().hash_one((std::process::id(), Instant::now()))
 }
 
 impl Drop for Service {

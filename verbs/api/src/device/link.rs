@@ -6,7 +6,7 @@ use std::sync::Arc;
 use xroce_datapath::engine::Engine;
 use xroce_datapath::netdev::{Mac, NextHop};
 use xroce_datapath::port::xsk::Netdev;
-use xroce_datapath::port::{FramePool, MAX_FRAME_BYTES};
+use xroce_datapath::port::{FramePool, LINK_HEADER_BYTES, MAX_FRAME_BYTES};
 use xroce_netdev::{Flow, Interface, LinkState, LocalAddress, Route};
 use xroce_share::{Group, Outage, Settings, Share, ShareHandle};
 
@@ -17,8 +17,6 @@ use crate::{Backend, Config, Error, ErrorKind, Result, diagnostics};
 
 const MEMORY_INTERFACE: &str = "memory";
 const MEMORY_MTU_BYTES: u32 = 4200;
-/// An Ethernet header with a VLAN tag.
-const LINK_HEADER_BYTES: usize = 18;
 
 pub(crate) enum Link {
     Network {

@@ -34,6 +34,8 @@ pub struct PortStatus {
     pub link_mtu_bytes: u32,
     /// Its speed, when the driver knows it.
     pub speed_mbps: Option<u32>,
+    /// How many receive queues it has, which is the most [workers](crate::Config::workers) on AF_XDP.
+    pub receive_queues: u32,
 }
 
 impl PortStatus {
@@ -53,6 +55,7 @@ impl PortStatus {
             mtu: Mtu::largest_for_link(link.mtu.min(max_packet_bytes)).unwrap_or(Mtu::Bytes256),
             link_mtu_bytes: link.mtu,
             speed_mbps: link.speed_mbps,
+            receive_queues: link.receive_queues,
         }
     }
 }

@@ -29,7 +29,7 @@ pub enum News {
 pub struct Identity {
     /// Such as `xroce0`.
     pub name: String,
-    /// Its interface.
+    /// Such as `eth0`.
     pub interface: String,
     /// How many devices its process had opened before it.
     pub device: u32,
@@ -40,7 +40,7 @@ pub struct Identity {
 pub struct Reading {
     /// Whether its process was ending. Only then are its queue pairs listed, the destroyed ones too.
     pub complete: bool,
-    /// Its counters.
+    /// The counts since the device was opened.
     #[serde(flatten)]
     pub snapshot: Snapshot,
     /// The part of them that is the connection manager's.

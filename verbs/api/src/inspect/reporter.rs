@@ -4,6 +4,7 @@
 //! go into the parent's own memory.
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use xroce_datapath::thread::{self, Waker};
 
 use super::parent::{Brief, Identity, News, Reading};
 use super::{Server, Snapshot, protocol, snapshot};
+use crate::signal::sleep_until;
 use crate::{Device, Qpn, diagnostics};
 
 /// The most that the counters of a killed process are behind.
@@ -147,8 +149,8 @@ impl Call {
 
     fn await_answer(&self) -> io::Result<()> {
         let deadline = Instant::now() + ANSWER_TIME;
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            if poll(&mut [PollFd::new(&self.0, PollFlags::IN)], left.try_into().ok().as_ref()) == Ok(1) {
+        while Instant::now() < deadline {
+            if sleep_until([self.0.as_fd()], Some(deadline)) {
                 return Ok(());
             }
         }

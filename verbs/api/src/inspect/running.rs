@@ -21,7 +21,7 @@ use crate::Result;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct RunningDevice {
-    /// The index of its interface.
+    /// The kernel's index of its interface, in the caller's network namespace.
     pub interface_index: u32,
     /// Its process, by its number in the caller's PID namespace, or in its own if it has none there. Zero if unknown.
     pub process_id: u32,

@@ -18,14 +18,14 @@ pub struct Snapshot {
     pub workers: Vec<WorkerSnapshot>,
     /// Its queue pairs, in order of number.
     pub queue_pairs: Vec<QueuePairSnapshot>,
-    /// Its port. A device of version 0.1.0 does not say.
-    pub port: Option<PortSnapshot>,
+    /// The state of its one port.
+    pub port: PortSnapshot,
     /// The processes whose frames it passes on, if it owns its interface.
     pub members: Option<Vec<MemberSnapshot>>,
 }
 
 /// A device's port.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PortSnapshot {
     /// Whether it is up, has carrier, and has an owner.
@@ -42,7 +42,7 @@ pub struct MemberSnapshot {
     pub block: u8,
     /// 0 if the owner cannot see the process.
     pub pid: u32,
-    /// Its user.
+    /// `None` if the owner's user namespace does not map the user.
     pub uid: Option<u32>,
 }
 
@@ -60,7 +60,7 @@ pub struct WorkerSnapshot {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct QueuePairSnapshot {
-    /// Its number.
+    /// The QPN, whose top byte is its process's block.
     pub number: u32,
     /// `RC`, `UC` or `UD`.
     pub service: String,
@@ -118,7 +118,7 @@ impl Snapshot {
                 .collect()
         });
         let status = adapter.port.status();
-        let port = Some(PortSnapshot { up: status.up, mtu_bytes: status.mtu.bytes() });
+        let port = PortSnapshot { up: status.up, mtu_bytes: status.mtu.bytes() };
         Self { workers: workers.collect(), queue_pairs: Vec::new(), port, members }
     }
 

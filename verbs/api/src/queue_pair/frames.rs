@@ -12,11 +12,11 @@ use crate::{Device, Error, ErrorKind, QueuePair, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FrameUse {
-    /// A SEND.
+    /// A SEND with no immediate data.
     Send,
     /// A SEND with immediate data, or with a key to invalidate.
     SendWithImmediate,
-    /// A WRITE.
+    /// A WRITE with no immediate data.
     Write,
     /// A WRITE with immediate data.
     WriteWithImmediate,

@@ -1,6 +1,7 @@
 //! The checks of this host: pure functions of the [`Facts`].
 
 use xroce::{Backend, GidEntry, Mtu};
+use xroce_datapath::wire::ROCE_UDP_PORT;
 use xroce_share::Ownership;
 
 use super::facts::Facts;
@@ -8,7 +9,6 @@ use super::finding::{Finding, Verdict};
 use crate::kernel;
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
-pub const STANDARD_UDP_PORT: u16 = 4791;
 pub const ANOTHER_PORT: &str = "set another XROCE_UDP_PORT on both ends";
 
 /// All about the active port, and what else is wrong with a bond's others.
@@ -140,7 +140,7 @@ impl Facts {
         let port = self.config.udp_port;
         match (self.hardware_takes_port(), self.rxe_devices.first()) {
             (Some(finding), _) => finding,
-            (_, Some(device)) if port == STANDARD_UDP_PORT => Finding::warning(
+            (_, Some(device)) if port == ROCE_UDP_PORT => Finding::warning(
                 format!(
                     "rxe ({}) uses UDP port {port} here, and gets nothing while xroce runs",
                     word(device)

@@ -3,8 +3,9 @@
 use xroce::{Backend, Mtu};
 use xroce_datapath::netdev::drivers::{ChannelRule, HardwareRoce, Version};
 use xroce_datapath::netdev::{AttachedProgram, Stripping};
+use xroce_datapath::wire::ROCE_UDP_PORT;
 
-use super::checks::{ANOTHER_PORT, STANDARD_UDP_PORT, list, word};
+use super::checks::{ANOTHER_PORT, list, word};
 use super::facts::Facts;
 use super::finding::Finding;
 use crate::kernel;
@@ -127,7 +128,7 @@ impl Facts {
 
     pub(super) fn hardware_takes_port(&self) -> Option<Finding> {
         let port = self.config.udp_port;
-        let device = self.hardware_rdma_devices.first().filter(|_| port == STANDARD_UDP_PORT)?;
+        let device = self.hardware_rdma_devices.first().filter(|_| port == ROCE_UDP_PORT)?;
         let pci = self.nic.pci_address.as_deref().unwrap_or_default();
         let taken = |verb| {
             format!("hardware RoCE ({}) {verb} UDP port {port} before the kernel sees it", word(device))

@@ -41,15 +41,14 @@ impl Metrics {
         );
         let help = "The share of a device's packets that was lost since it opened.";
         self.set("packet_loss_ratio", help, labels, signs.percent() / 100.0);
-        if let Some(port) = &snapshot.port {
-            self.set(
-                "port_up",
-                "Whether the port is up, has carrier and has an owner.",
-                labels,
-                u8::from(port.up),
-            );
-            self.set("port_mtu_bytes", "The largest path MTU that the port carries.", labels, port.mtu_bytes);
-        }
+        let port = &snapshot.port;
+        self.set(
+            "port_up",
+            "Whether the port is up, has carrier and has an owner.",
+            labels,
+            u8::from(port.up),
+        );
+        self.set("port_mtu_bytes", "The largest path MTU that the port carries.", labels, port.mtu_bytes);
         let Some(members) = &snapshot.members else { return };
         self.set("members", "How many members the owner of an interface has.", labels, members.len());
         for member in members {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use xroce_datapath::wire::Gid;
 
-use crate::mad::{self, MadPrefix};
+use crate::mad::{MadPrefix, layout};
 use crate::service_port::FIRST_UNPRIVILEGED_PORT;
 
 /// How many requests and replies are remembered for a member: four full backlogs.
@@ -48,10 +48,12 @@ impl KnownIds {
         let was_told = self.all.contains(&(id, host.octets(), block));
         match message.attribute() {
             // A requester that gives up knows only its own ID.
-            mad::REJ if id == 0 => true,
-            mad::REP | mad::SIDR_REP | mad::MRA | mad::REJ => was_told,
+            layout::REJ if id == 0 => true,
+            layout::REP | layout::SIDR_REP | layout::MRA | layout::REJ => was_told,
             // A connection may be older than what is remembered, but a request that waits is not.
-            mad::DREQ => was_told || self.all.range((id, [0; 16], 0)..=(id, [!0; 16], !0)).next().is_none(),
+            layout::DREQ => {
+                was_told || self.all.range((id, [0; 16], 0)..=(id, [!0; 16], !0)).next().is_none()
+            }
             _ => true,
         }
     }

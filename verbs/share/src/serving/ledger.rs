@@ -8,7 +8,6 @@ use std::fs;
 use std::io;
 use std::net::IpAddr;
 
-use rustix::rand::{GetRandomFlags, getrandom};
 use xroce_datapath::wire::{Qpn, block_of};
 
 use super::claim_file::{ClaimFile, Holder};
@@ -129,8 +128,8 @@ impl Ledger {
             .choice(free)
             .ok_or_else(|| Objection::Exhausted(crowding(local.name())))?;
         let known_key = self.accounts_of(user).next().map(|account| account.holder.key);
-        let key = known_key.map_or_else(random, Ok).map_err(unrecorded)?;
-        let holder = Holder { user, key, tenant: random().map_err(unrecorded)? };
+        let key = known_key.unwrap_or_else(xroce_datapath::secret);
+        let holder = Holder { user, key, tenant: xroce_datapath::secret() };
         let claims = ClaimFile::create(&self.directory.claim_file(block), holder).map_err(unrecorded)?;
         let socket = self.directory.bind_block(block, holder.key).map_err(unrecorded)?;
         self.enter(local, block, holder, claims);
@@ -306,13 +305,6 @@ fn check_room(user: u32, what: &str, held: usize, limit: usize) -> Result<(), Ob
     Err(Objection::Exhausted(format!(
         "user {user} has the {limit} {what} that `xroce serve` allows each user; give some up first"
     )))
-}
-
-/// For secrets, which a seeded generator must not make.
-fn random() -> io::Result<u64> {
-    let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(u64::from_ne_bytes(bytes))
 }
 
 fn unrecorded(error: io::Error) -> Objection {

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use xroce_datapath::port::Frame;
+use xroce_datapath::port::{Frame, LINK_HEADER_BYTES};
 use xroce_datapath::wire::{Gid, Packet, Qpn, Service, block_of};
 use xroce_netdev::LocalAddress;
 
-/// An Ethernet header with a VLAN tag.
-const LINK_HEADER_BYTES: usize = 18;
 const SOURCE_MAC: usize = 6;
 
 /// The rules that hold for all members.

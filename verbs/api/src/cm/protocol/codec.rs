@@ -4,9 +4,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use xroce_datapath::wire::{Gid, Mtu, Psn, Qpn};
+use xroce_share::mad_layout::{self as layout, DATAGRAM_BYTES};
 use zerocopy::{FromBytes, FromZeros, transmute};
 
-use super::layout::{self, DATAGRAM_BYTES};
 use super::mad::{
     Addressing, Body, CommunicationId, Detail, Ece, Ids, LookupStatus, Mad, Offer, PortSpace, Rej,
     RejectReason, Rep, Req, Route, SidrRep, SidrReq, Subject, Timeout,

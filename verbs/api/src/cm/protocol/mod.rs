@@ -16,7 +16,6 @@ mod grace;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
 mod invariants;
-mod layout;
 mod listeners;
 mod mad;
 mod manager;
@@ -29,7 +28,6 @@ mod tests;
 mod timewait;
 
 pub use connection::Terms;
-pub(crate) use layout::DATAGRAM_BYTES;
 pub use listeners::MAX_BACKLOG;
 pub(crate) use listeners::{Binding, Scope};
 pub(crate) use mad::CommunicationId;
@@ -39,3 +37,4 @@ pub(crate) use manager::{Injected, Manager};
 pub use output::Counters;
 pub(crate) use output::{Notice, Refusal, Transmit};
 pub(crate) use path::Path;
+pub(crate) use xroce_share::mad_layout::DATAGRAM_BYTES;

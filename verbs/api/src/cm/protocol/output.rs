@@ -1,8 +1,8 @@
 //! What a manager gives back: datagrams to send, news for the application, and counts.
 
 use xroce_datapath::wire::Qpn;
+use xroce_share::mad_layout::DATAGRAM_BYTES;
 
-use super::layout::DATAGRAM_BYTES;
 use super::listeners::Binding;
 use super::mad::{LookupStatus, Offer, RejectReason};
 use super::path::Path;

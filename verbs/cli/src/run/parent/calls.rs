@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Serialize;
 use tempfile::TempDir;
 use xroce::inspect::WorkerSnapshot;
@@ -109,10 +108,8 @@ impl Calls {
 fn bind(scratch: &Path) -> io::Result<(UnixListener, TempDir, PathBuf)> {
     let (closed, passable) = (Permissions::from_mode(0o700), Permissions::from_mode(0o711));
     let directory = tempfile::Builder::new().prefix("xroce-run-").permissions(closed).tempdir_in(scratch)?;
-    let mut secret = [0; 8];
-    getrandom(&mut secret, GetRandomFlags::empty())?;
     let draft = directory.path().join("new");
-    let socket = draft.with_file_name(format!("{:016x}", u64::from_ne_bytes(secret)));
+    let socket = draft.with_file_name(format!("{:016x}", xroce_datapath::secret()));
     let listener = UnixListener::bind(&draft)?;
     refuse_descriptors(&listener);
     fs::set_permissions(&draft, Permissions::from_mode(0o666))?;

@@ -1,30 +1,31 @@
 //! The bytes of the management datagrams that the connection manager exchanges (InfiniBand 12.6, 12.11).
 //!
 //! Fields narrower than a byte share one named after all of them, most significant first.
+#![allow(missing_docs)]
 
 use zerocopy::byteorder::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The size of every management datagram.
-pub(crate) const DATAGRAM_BYTES: usize = 256;
+pub const DATAGRAM_BYTES: usize = 256;
 const BODY_BYTES: usize = DATAGRAM_BYTES - 24;
 
 /// Base version 1, the communication management class, its version 2, and the method Send.
-pub(super) const PREAMBLE: [u8; 4] = [1, 7, 2, 3];
+pub const PREAMBLE: [u8; 4] = [1, 7, 2, 3];
 
-pub(super) const REQ: u16 = 0x10;
-pub(super) const MRA: u16 = 0x11;
-pub(super) const REJ: u16 = 0x12;
-pub(super) const REP: u16 = 0x13;
-pub(super) const RTU: u16 = 0x14;
-pub(super) const DREQ: u16 = 0x15;
-pub(super) const DREP: u16 = 0x16;
-pub(super) const SIDR_REQ: u16 = 0x17;
-pub(super) const SIDR_REP: u16 = 0x18;
+pub const REQ: u16 = 0x10;
+pub const MRA: u16 = 0x11;
+pub const REJ: u16 = 0x12;
+pub const REP: u16 = 0x13;
+pub const RTU: u16 = 0x14;
+pub const DREQ: u16 = 0x15;
+pub const DREP: u16 = 0x16;
+pub const SIDR_REQ: u16 = 0x17;
+pub const SIDR_REP: u16 = 0x18;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub(super) struct Mad {
+pub struct Mad {
     pub preamble: [u8; 4],
     pub status: U32,
     pub transaction: U64,
@@ -39,7 +40,7 @@ const _: () = assert!(size_of::<Mad>() == DATAGRAM_BYTES);
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct Req {
+pub struct Req {
     pub sender: U32,
     pub vendor: U32,
     pub service_id: U64,
@@ -65,7 +66,7 @@ pub(super) struct Req {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct PathRecord {
+pub struct PathRecord {
     pub lids: [U16; 2],
     pub sender_gid: [u8; 16],
     pub receiver_gid: [u8; 16],
@@ -79,7 +80,7 @@ pub(super) struct PathRecord {
 /// What the IP connection service puts in front of a request's private data (annex A11).
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct IpHeader {
+pub struct IpHeader {
     pub version: u8,
     pub ip_version: u8,
     pub source_port: U16,
@@ -89,14 +90,14 @@ pub(super) struct IpHeader {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct IdPair {
+pub struct IdPair {
     pub sender: U32,
     pub receiver: U32,
 }
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct Mra {
+pub struct Mra {
     pub ids: IdPair,
     pub subject: u8,
     pub service_timeout: u8,
@@ -105,7 +106,7 @@ pub(super) struct Mra {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct Rej {
+pub struct Rej {
     pub ids: IdPair,
     pub subject: u8,
     pub detail_length: u8,
@@ -117,7 +118,7 @@ pub(super) struct Rej {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct Rep {
+pub struct Rep {
     pub ids: IdPair,
     pub qkey: U32,
     pub qpn: [u8; 3],
@@ -137,14 +138,14 @@ pub(super) struct Rep {
 /// RTU and DREP, which say nothing beyond their kind.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct Confirmation {
+pub struct Confirmation {
     pub ids: IdPair,
     pub private_data: [u8; 224],
 }
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct Dreq {
+pub struct Dreq {
     pub ids: IdPair,
     pub receiver_qpn: [u8; 3],
     pub reserved: u8,
@@ -153,7 +154,7 @@ pub(super) struct Dreq {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct SidrReq {
+pub struct SidrReq {
     pub sender: U32,
     pub pkey: U16,
     pub reserved: U16,
@@ -164,7 +165,7 @@ pub(super) struct SidrReq {
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct SidrRep {
+pub struct SidrRep {
     pub receiver: U32,
     pub status: u8,
     pub detail_length_vendor: [u8; 3],

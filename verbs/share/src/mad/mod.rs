@@ -1,29 +1,28 @@
 //! As much of a connection manager's message as sorting and policing need.
 
+pub mod layout;
+
+use std::mem::offset_of;
+
 use xroce_datapath::wire::{Gid, Packet, Qpn, Service};
 
+use self::layout::{IdPair, Mad, PREAMBLE, REJ, REP, REQ, Rep, Req, SIDR_REP, SIDR_REQ, SidrReq};
 use crate::service_port::{Cover, ServicePort};
 
-// Places in a management datagram of the communication manager (IBA 13.4.3, 12.6, 12.11, A11.4).
+// Places in a management datagram.
 const CLASS: usize = 1;
-const ATTRIBUTE: usize = 16;
-const FIRST_ID: usize = 24;
-const SECOND_ID: usize = 28;
-const REP_QUEUE_PAIR: usize = 36;
-const SERVICE_PORT: usize = 38;
-const SIDR_SOURCE_PORT: usize = 42;
-const REQ_QUEUE_PAIR: usize = 56;
-const REQ_SOURCE_PORT: usize = 166;
-const PREFIX_BYTES: usize = 168;
-
-const COMMUNICATION_CLASS: u8 = 7;
-pub(crate) const REQ: u16 = 0x10;
-pub(crate) const MRA: u16 = 0x11;
-pub(crate) const REJ: u16 = 0x12;
-pub(crate) const REP: u16 = 0x13;
-pub(crate) const DREQ: u16 = 0x15;
-pub(crate) const SIDR_REQ: u16 = 0x17;
-pub(crate) const SIDR_REP: u16 = 0x18;
+const ATTRIBUTE: usize = offset_of!(Mad, attribute);
+const BODY: usize = offset_of!(Mad, body);
+const FIRST_ID: usize = BODY + offset_of!(IdPair, sender);
+const SECOND_ID: usize = BODY + offset_of!(IdPair, receiver);
+const REQ_QUEUE_PAIR: usize = BODY + offset_of!(Req, qpn);
+const REP_QUEUE_PAIR: usize = BODY + offset_of!(Rep, qpn);
+const REQ_SOURCE_PORT: usize = BODY + offset_of!(Req, ip.source_port);
+const SIDR_SOURCE_PORT: usize = BODY + offset_of!(SidrReq, ip.source_port);
+/// The last two bytes of the service ID (A11.4), which both kinds of request have in one place.
+const SERVICE_PORT: usize = BODY + offset_of!(Req, service_id) + 6;
+const _: () = assert!(offset_of!(Req, service_id) == offset_of!(SidrReq, service_id));
+const PREFIX_BYTES: usize = REQ_SOURCE_PORT + 2;
 
 /// The start of a message between connection managers. An ID has its maker's block in the top byte.
 pub(crate) struct MadPrefix([u8; PREFIX_BYTES]);
@@ -37,7 +36,7 @@ pub(crate) enum Addressee {
 
 impl MadPrefix {
     pub fn new(message: &[u8]) -> Option<Self> {
-        message.first_chunk().copied().map(Self).filter(|message| message.0[CLASS] == COMMUNICATION_CLASS)
+        message.first_chunk().copied().map(Self).filter(|message| message.0[CLASS] == PREAMBLE[CLASS])
     }
 
     /// Of a short frame, which is in one piece.
