@@ -171,11 +171,14 @@ fn signals_reach_the_program_and_its_end_is_the_parents() {
 #[test]
 fn a_terminal_serves_the_program_as_if_it_were_alone() {
     require!("/usr/bin/python3", "bash");
+    // Python would run no handler for a signal that came just before it blocked in `input`.
     let program = r#"
-import signal, time
-signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
+import signal
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 print("ready", flush=True)
-print("got", input(), flush=True)
+signal.sigwait([signal.SIGINT])
+print("interrupted", flush=True)
+print("got", input(), *["interrupted" for _ in signal.sigpending()], flush=True)
 exit(7)"#;
     let user = r#"
 import os, pty, sys
