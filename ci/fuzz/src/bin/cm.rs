@@ -191,7 +191,9 @@ impl World {
         let side = &mut self.sides[index];
         side.manager.handle_datagram(self.now, path, datagram);
         let answers: Vec<_> = std::iter::from_fn(|| side.manager.poll_transmit()).collect();
-        assert!(answers.len() <= 2 && answers.iter().all(|it| it.path == path), "{answers:?}");
+        // A connection's answer has the class and level of its own route.
+        let goes_back = |it: &Transmit| Path::new(it.path.local, it.path.remote, it.path.gid_index) == path;
+        assert!(answers.len() <= 2 && answers.iter().all(goes_back), "{answers:?}");
         while let Some((id, notice)) = side.manager.poll_notice() {
             let is_its_own = side.manager.peer(id) == Some(path.remote);
             assert!(is_its_own, "{path:?} caused {notice:?} on another host's connection");
