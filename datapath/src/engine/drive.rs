@@ -273,8 +273,7 @@ mod tests {
     use crate::engine::background;
     use crate::engine::presence::{AWAKE, DOZING, NAPPING, RESTING};
     use crate::link::Nic;
-    use crate::memory::Domain;
-    use crate::queue::{CompletionQueue, Observer, ReceiveQueue, send_queue};
+    use crate::queue::{CompletionQueue, send_queue};
     use crate::transport::{Parts, Settings, State};
     use crate::wire::Service;
 
@@ -288,19 +287,9 @@ mod tests {
 
     /// A failed queue pair with a request that is yet to be rung for. Its first turn completes that.
     fn posted(engine: &Engine, worker: usize) -> (Qpn, Arc<Doorbell>, Arc<CompletionQueue>) {
-        let (observer, doorbell): (Observer, _) = (Arc::new(drop), Arc::default());
-        let completions = Arc::new(CompletionQueue::new(1, Default::default(), observer.clone()));
+        let doorbell = Arc::default();
         let (mut producer, sends) = send_queue(1, 1, 0);
-        let parts = Parts {
-            service: Service::ReliableConnected,
-            domain: Domain(0),
-            sends,
-            receives: Arc::new(ReceiveQueue::new(Domain(0), 1, 1, None)),
-            send_completions: completions.writer(),
-            receive_completions: completions.writer(),
-            shared_state: Arc::default(),
-            observer,
-        };
+        let (parts, completions) = Parts::sending(Service::ReliableConnected, sends, 1);
         let number = engine.create_queue_pair(parts, &doorbell, Some(worker)).unwrap();
         engine.with_queue_pair(number, |it| it.modify(State::Error, Settings::default()));
         producer.stage_in_place();

@@ -7,13 +7,12 @@ use super::layout::SEGMENT_BYTES;
 use super::model::{Model, POOL_CHUNKS};
 use crate::engine::{Doorbell, Engine, Mode};
 use crate::link::Nic;
-use crate::memory::{Domain, FrameLayout, FrameRegion};
+use crate::memory::{FrameLayout, FrameRegion};
 use crate::netdev::NextHop;
 use crate::path::Path;
 use crate::port::{FramePool, Handover, Lease, MAX_FRAME_BYTES, Port, Posted};
 use crate::queue::{
-    Attachment, CompletionQueue, Flags, Observer, Operation, Payload, Producer, ReceiveQueue, Request,
-    Status, Wqe, send_queue,
+    Attachment, CompletionQueue, Flags, Operation, Payload, Producer, Request, Status, Wqe, send_queue,
 };
 use crate::time::{Instant, Nanos};
 use crate::transport::{Parts, Settings, State};
@@ -107,19 +106,9 @@ impl Sender {
     fn new() -> Self {
         let (model, port) = Model::with_port();
         let engine = Engine::start(Mode::Manual, vec![Nic::new(vec![Box::new(port)]).unwrap()], 1).unwrap();
-        let (observer, doorbell): (Observer, _) = (Arc::new(drop), Arc::default());
-        let completions = Arc::new(CompletionQueue::new(16, Default::default(), observer.clone()));
+        let doorbell = Arc::default();
         let (sends, consumer) = send_queue(8, 1, 0);
-        let parts = Parts {
-            service: Service::ReliableConnected,
-            domain: Domain(0),
-            sends: consumer,
-            receives: Arc::new(ReceiveQueue::new(Domain(0), 1, 1, None)),
-            send_completions: completions.writer(),
-            receive_completions: completions.writer(),
-            shared_state: Arc::default(),
-            observer,
-        };
+        let (parts, completions) = Parts::sending(Service::ReliableConnected, consumer, 16);
         let number = engine.create_queue_pair(parts, &doorbell, None).unwrap();
         let sender = Self { model, engine, number, doorbell, sends, completions, now: Instant(1) };
         [State::Init, State::ReadyToReceive, State::ReadyToSend].into_iter().for_each(|it| sender.enter(it));

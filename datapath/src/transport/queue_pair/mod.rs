@@ -30,6 +30,31 @@ pub struct Parts {
     pub observer: Observer,
 }
 
+#[cfg(any(test, loom))]
+impl Parts {
+    /// For a test that only sends. Returns the completion queue too, which holds `entries`.
+    pub(crate) fn sending(
+        service: Service,
+        sends: Consumer<Wqe>,
+        entries: u32,
+    ) -> (Self, Arc<crate::queue::CompletionQueue>) {
+        let observer: Observer = Arc::new(drop);
+        let completions =
+            Arc::new(crate::queue::CompletionQueue::new(entries, Default::default(), Arc::clone(&observer)));
+        let parts = Self {
+            service,
+            domain: Domain(0),
+            sends,
+            receives: Arc::new(ReceiveQueue::new(Domain(0), 1, 1, None)),
+            send_completions: completions.writer(),
+            receive_completions: completions.writer(),
+            shared_state: Arc::default(),
+            observer,
+        };
+        (parts, completions)
+    }
+}
+
 /// One queue pair, owned by one worker at a time.
 ///
 /// After [`handle_run`](Self::handle_run), [`handle_timeout`](Self::handle_timeout),
