@@ -80,7 +80,8 @@ impl AsFd for Connection {
     }
 }
 
-fn flush(queue_pair: &QueuePair) {
+/// Moves a queue pair to the error state, where its requests complete as flushed.
+pub(crate) fn flush(queue_pair: &QueuePair) {
     // Every state leads to this one, so it cannot fail.
     let _ = queue_pair.modify(&Attributes::to(State::Error));
 }

@@ -14,7 +14,7 @@
 mod binding;
 pub(crate) mod blocking;
 mod channel;
-mod connection;
+pub(crate) mod connection;
 mod failure;
 pub(crate) mod handshake;
 mod id;

@@ -8,11 +8,11 @@ use std::task::Poll;
 
 use tokio::sync::Semaphore;
 use tokio::task::unconstrained;
-use xroce_datapath::sync::{Mutex, MutexGuard};
+use xroce_datapath::sync::MutexGuard;
 
 use super::pool::Buffer;
 use super::queues::{Direction, Queues, RECEIVE_DEPTH, TICKETED_DEPTH, Ticket};
-use super::reactor::Registration;
+use super::reactor::Registered;
 use super::shared::Shared;
 use crate::{Error, ErrorKind, Remote, Result, SendRequest, Slice, cm};
 
@@ -27,10 +27,8 @@ const WORD_BYTES: usize = size_of::<u64>();
 /// Dropping it disconnects at once. Only a stopped peer on this host that is copying a long message can hold that up,
 /// for a second at most.
 pub struct Connection {
-    /// There from the end of the handshake.
-    link: Option<cm::Connection>,
-    queues: Arc<Mutex<Queues>>,
-    _registration: Registration,
+    link: cm::Connection,
+    registered: Registered,
     /// The line of requests that are not yet posted.
     posting: tokio::sync::Mutex<()>,
     send_places: Arc<Semaphore>,
@@ -43,32 +41,26 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(host: &Arc<Shared>) -> Result<Self> {
-        let (queues, _registration) = host.reactor.add(&host.domain)?;
-        Ok(Self {
-            link: None,
-            queues,
-            _registration,
+    pub(super) fn new(host: Arc<Shared>, registered: Registered, link: cm::Connection) -> Self {
+        Self {
+            link,
+            registered,
             posting: Default::default(),
             send_places: Arc::new(Semaphore::new(TICKETED_DEPTH)),
             receive_places: Semaphore::new(RECEIVE_DEPTH),
             receiving: Default::default(),
             is_framed: false,
-            host: Arc::clone(host),
-        })
-    }
-
-    pub(super) fn with(self, link: cm::Connection) -> Self {
-        Self { link: Some(link), ..self }
+            host,
+        }
     }
 
     pub(super) fn queues(&self) -> MutexGuard<'_, Queues> {
-        self.queues.lock()
+        self.registered.queues.lock()
     }
 
     /// The other side's address and port.
     pub fn peer_address(&self) -> SocketAddr {
-        self.link.as_ref().expect("users get only established connections").peer_address()
+        self.link.peer_address()
     }
 
     /// Sends a message into the peer's next receive, and gives the buffer back once the peer has it. While the peer has
@@ -181,6 +173,6 @@ impl Drop for Unredeemed<'_> {
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Connection").field(&self.link.as_ref().map(cm::Connection::peer_address)).finish()
+        f.debug_tuple("Connection").field(&self.peer_address()).finish()
     }
 }

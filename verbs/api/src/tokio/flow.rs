@@ -13,6 +13,7 @@
 //! | 24 to 0 | In a first fragment, the length of the message |
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -75,7 +76,7 @@ struct State {
 }
 
 /// One end. Dropping it tells the peer of the end, and disconnects when the peer has that.
-pub(super) struct Flow(Option<Inner>);
+pub(super) struct Flow(Arc<Inner>);
 
 struct Inner {
     connection: Connection,
@@ -95,27 +96,24 @@ impl Flow {
         }
         drop(queues);
         connection.is_framed = true;
-        Ok(Self(Some(Inner { connection, state: Mutex::new(State { credits: WINDOW, ..State::default() }) })))
-    }
-
-    fn inner(&self) -> &Inner {
-        self.0.as_ref().expect("a flow has its connection until it is dropped")
+        let state = Mutex::new(State { credits: WINDOW, ..State::default() });
+        Ok(Self(Arc::new(Inner { connection, state })))
     }
 
     pub fn connection(&self) -> &Connection {
-        &self.inner().connection
+        &self.0.connection
     }
 
     pub fn lock(&self) -> Locked<'_> {
-        self.inner().lock()
+        self.0.lock()
     }
 }
 
 impl Drop for Flow {
     fn drop(&mut self) {
-        let Some(inner) = self.0.take() else { return };
-        if !inner.connection.host.domain.device().is_inherited() && inner.lock().try_end().is_none() {
-            inner.connection.host.runtime.clone().spawn(async move {
+        let (inner, host) = (Arc::clone(&self.0), &self.connection().host);
+        if !host.domain.device().is_inherited() && inner.lock().try_end().is_none() {
+            host.runtime.spawn(async move {
                 tokio::time::timeout(LINGER, std::future::poll_fn(|cx| inner.lock().poll_end(cx))).await
             });
         }

@@ -85,13 +85,12 @@ impl Host {
     async fn connect_to(&self, peer: SocketAddr) -> Result<Connection> {
         // Eight tries of half a second, so that a connection outlasts a busy peer or a short outage.
         let options = ConnectOptions { timeout: 17, ..ConnectOptions::default() };
-        let connection = Connection::new(&self.0)?;
-        let queue_pair = connection.queues().queue_pair.clone();
+        let (registered, queue_pair) = self.0.reactor.add(&self.0.domain)?;
         let connecting = Connecting::start(&queue_pair, peer, &options, &[])?;
         let events = Readable::new(connecting.channel.clone())?;
         loop {
             if let Some(theirs) = connecting.handle(next_event(&events, PATIENCE).await?)? {
-                return Ok(connection.with(connecting.establish(theirs)?));
+                return Ok(Connection::new(Arc::clone(&self.0), registered, connecting.establish(theirs)?));
             }
         }
     }
@@ -99,15 +98,14 @@ impl Host {
     /// Answers a request. The future gives nothing if the peer has left, asked for what cannot be had, or does not
     /// confirm, none of which is the listener's fault.
     fn answer(&self, request: cm::Request) -> Result<impl Future<Output = Option<Connection>> + use<>> {
-        let connection = Connection::new(&self.0)?;
-        let queue_pair = connection.queues().queue_pair.clone();
+        let (host, (registered, queue_pair)) = (Arc::clone(&self.0), self.0.reactor.add(&self.0.domain)?);
         Ok(async move {
             // This waits for the next hop, which may never answer.
             let reply = move || request.reply(&queue_pair, &ConnectOptions::default(), &[]);
             let accepting = spawn_blocking(reply).await.ok()?.ok()?;
             let events = Readable::new(accepting.channel().clone()).ok()?;
             let event = next_event(&events, accepting.patience()).await.ok()?;
-            Some(connection.with(accepting.conclude(event).ok()?))
+            Some(Connection::new(host, registered, accepting.conclude(event).ok()?))
         })
     }
 }

@@ -11,10 +11,8 @@ use slab::Slab;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::pool::{Buffer, Pool};
-use crate::{
-    Attributes, Completion, CompletionKind, Data, Error, ErrorKind, QueuePair, Result, SendRequest, State,
-    Status,
-};
+use crate::cm::connection::flush;
+use crate::{Completion, CompletionKind, Data, Error, ErrorKind, QueuePair, Result, SendRequest, Status};
 
 /// The most requests of each kind that are outstanding.
 pub(super) const TICKETED_DEPTH: usize = 64;
@@ -193,8 +191,7 @@ impl Queues {
 
     /// Ends the connection, unless it is over.
     pub fn fail(&mut self, error: Error) {
-        // Every state leads to this one, so it cannot fail.
-        let _ = self.queue_pair.modify(&Attributes::to(State::Error));
+        flush(&self.queue_pair);
         let error = self.end.get_or_insert(error).clone();
         self.wake();
         self.receives.clear();

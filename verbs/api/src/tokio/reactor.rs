@@ -17,8 +17,8 @@ use xroce_datapath::sync::Mutex;
 use super::queues::{Queues, RECEIVE_DEPTH, TICKETED_DEPTH, UNTICKETED_DEPTH, serial_of};
 use super::readable::Readable;
 use crate::{
-    Completion, CompletionChannel, CompletionQueue, Error, ErrorKind, ProtectionDomain, QueuePairOptions,
-    Result,
+    Completion, CompletionChannel, CompletionQueue, Error, ErrorKind, ProtectionDomain, QueuePair,
+    QueuePairOptions, Result,
 };
 
 /// Longer than a round trip between two hosts that both sleep, or they would never get to poll.
@@ -47,8 +47,14 @@ struct Table {
     end: Option<Error>,
 }
 
-/// A connection's place in the table and its room in the completion queue. It must outlive the queue pair.
-pub(super) struct Registration {
+/// A queue pair whose completions the reactor hands to it.
+pub(super) struct Registered {
+    pub queues: Arc<Mutex<Queues>>,
+    _place: Place,
+}
+
+/// A connection's row in the table and its room in the completion queue. It must outlive the queue pair.
+struct Place {
     reactor: Arc<Reactor>,
     serial: u64,
 }
@@ -72,7 +78,7 @@ impl Reactor {
     }
 
     /// Makes a queue pair in INIT whose completions come here.
-    pub fn add(self: &Arc<Self>, domain: &ProtectionDomain) -> Result<(Arc<Mutex<Queues>>, Registration)> {
+    pub fn add(self: &Arc<Self>, domain: &ProtectionDomain) -> Result<(Registered, QueuePair)> {
         let mut options = QueuePairOptions::reliable(&self.completions);
         (options.capacities.send_depth, options.capacities.receive_depth) =
             (SEND_DEPTH, RECEIVE_DEPTH as u32);
@@ -97,9 +103,9 @@ impl Reactor {
         }
         let serial = table.next_serial;
         table.next_serial += 1;
-        let queues = Arc::new(Mutex::new(Queues::new(queue_pair, serial)));
+        let queues = Arc::new(Mutex::new(Queues::new(queue_pair.clone(), serial)));
         table.connections.insert(serial, Arc::downgrade(&queues));
-        Ok((queues, Registration { reactor: Arc::clone(self), serial }))
+        Ok((Registered { queues, _place: Place { reactor: Arc::clone(self), serial } }, queue_pair))
     }
 
     /// Has the task poll for the completion of a request that was just posted.
@@ -118,7 +124,7 @@ impl Reactor {
     }
 }
 
-impl Drop for Registration {
+impl Drop for Place {
     fn drop(&mut self) {
         self.reactor.table.lock().connections.remove(&self.serial);
     }
