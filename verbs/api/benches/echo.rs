@@ -23,8 +23,9 @@ use xroce::{
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const ROUNDS: usize = 9;
-const ROUND: Duration = Duration::from_millis(300);
+/// Many short ones, since the speed of a shared machine changes from one second to the next.
+const ROUNDS: usize = 45;
+const ROUND: Duration = Duration::from_millis(60);
 const MESSAGE: [u8; 8] = *b"8 bytes.";
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Messages in order, in both directions. Both ends of a connection make one.
 ///
-/// It has 280 KiB of receive buffers. A sender can always be 17 messages ahead of its reader, and waits when it is 32,
+/// It has 288 KiB of receive buffers. A sender can always be 17 messages ahead of its reader, and waits when it is 32,
 /// where a long one counts once for each 8 KiB. Any number of tasks may send and receive.
 ///
 /// Dropping it [shuts it down](Self::shutdown) in the background, and then disconnects. A program that is about to
@@ -78,7 +78,7 @@ impl Channel {
         cx: &mut Context<'_>,
         partial: &mut Option<Partial>,
     ) -> Poll<Result<Option<Buffer>>> {
-        let mut flow = self.flow.lock();
+        let mut flow = self.flow.lock_to_read(cx)?;
         while let Some(fragment) = flow.fragment() {
             if let Some(bytes) = fragment.begins {
                 // One that was given up goes first, so that its block can serve again.

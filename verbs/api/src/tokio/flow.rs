@@ -27,8 +27,9 @@ use crate::{Error, ErrorKind, Result};
 pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 pub(super) const FRAGMENT_BYTES: usize = 8 << 10;
 pub(super) const WINDOW: u32 = 32;
-/// What comes without a credit: the end, and credits. Those return half a window each, so two at most are unread.
-const SPARE_RECEIVES: u32 = 3;
+/// What comes without a credit: the end, and credits. Those return half a window each, so two at most are unread. One
+/// more stands in for the buffer that is spent.
+const SPARE_RECEIVES: u32 = 4;
 const _: () = assert!(WINDOW + SPARE_RECEIVES <= RECEIVE_DEPTH as u32);
 
 /// How long an end that was dropped waits for the peer to have all that it sent.
@@ -67,6 +68,10 @@ struct State {
     /// Credits to return.
     owed: u32,
     inbox: VecDeque<Fragment>,
+    /// The buffer of the last fragment taken. It is posted again at the next read, so as not to delay an answer.
+    spent: Option<Buffer>,
+    /// The [task](task_of) that sent last, unless this end has read since.
+    asker: Option<usize>,
     has_peer_ended: bool,
     /// Whether this end sends no more fragments.
     is_ending: bool,
@@ -107,6 +112,17 @@ impl Flow {
     pub fn lock(&self) -> Locked<'_> {
         self.0.lock()
     }
+
+    /// Locks for a reader. One that has just sent first [polls](super::reactor::Reactor::poll_for) for the answer.
+    pub fn lock_to_read(&self, cx: &Context<'_>) -> Result<Locked<'_>> {
+        let mut locked = self.lock();
+        locked.replace_spent(None)?;
+        if locked.state.asker.take() == Some(task_of(cx)) && locked.fragment().is_none() {
+            locked.connection.host.reactor.poll_for(&mut locked.queues);
+            locked.handle_arrivals();
+        }
+        Ok(locked)
+    }
 }
 
 impl Drop for Flow {
@@ -124,11 +140,7 @@ impl Inner {
     fn lock(&self) -> Locked<'_> {
         let Self { connection, state } = self;
         let mut locked = Locked { state: state.lock(), queues: connection.queues(), connection };
-        while let Some(arrival) = locked.queues.take_arrival() {
-            if let Err(error) = locked.handle_arrival(arrival) {
-                locked.fail(error);
-            }
-        }
+        locked.handle_arrivals();
         locked
     }
 }
@@ -141,6 +153,14 @@ pub(super) struct Locked<'a> {
 }
 
 impl Locked<'_> {
+    fn handle_arrivals(&mut self) {
+        while let Some(arrival) = self.queues.take_arrival() {
+            if let Err(error) = self.handle_arrival(arrival) {
+                self.fail(error);
+            }
+        }
+    }
+
     fn handle_arrival(&mut self, Arrival { buffer, bytes, immediate }: Arrival) -> Result<()> {
         let header = immediate.ok_or_else(foreign_peer)?;
         let kind = [Kind::First, Kind::Next, Kind::Credits, Kind::End][(header >> KIND_SHIFT & 3) as usize];
@@ -168,17 +188,22 @@ impl Locked<'_> {
         self.state.inbox.front()
     }
 
-    /// Takes bytes of the first fragment. With the last of them its buffer is posted again.
+    /// Takes bytes of the first fragment. The last of them earns the peer a credit.
     pub fn consume(&mut self, bytes: usize) -> Result<()> {
         let Some(fragment) = self.state.inbox.front_mut() else { return Ok(()) };
         fragment.unread.start += bytes;
         if fragment.unread.is_empty()
             && let Some(Fragment { buffer, .. }) = self.state.inbox.pop_front()
         {
-            self.queues.post_receive(buffer)?;
+            self.replace_spent(Some(buffer))?;
             self.state.owed += 1;
         }
         self.return_credits()
+    }
+
+    fn replace_spent(&mut self, next: Option<Buffer>) -> Result<()> {
+        std::mem::replace(&mut self.state.spent, next)
+            .map_or(Ok(()), |buffer| self.queues.post_receive(buffer))
     }
 
     fn return_credits(&mut self) -> Result<()> {
@@ -218,6 +243,7 @@ impl Locked<'_> {
         let data = &data[..data.len().min(FRAGMENT_BYTES)];
         self.post(kind, length, data)?;
         (self.state.credits, self.state.last_fragment) = (self.state.credits - 1, self.queues.unticketed);
+        self.state.asker = Some(task_of(cx));
         Poll::Ready(Ok(data.len()))
     }
 
@@ -251,6 +277,11 @@ impl Locked<'_> {
         self.connection.host.reactor.note_post();
         Ok(())
     }
+}
+
+/// Tells tasks apart, and with them `block_on`, which has no task id. A wrong guess costs only time.
+fn task_of(cx: &Context<'_>) -> usize {
+    cx.waker().data().addr()
 }
 
 pub(super) fn foreign_peer() -> Error {

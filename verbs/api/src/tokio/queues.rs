@@ -58,7 +58,7 @@ pub(super) enum Direction {
 
 pub(super) struct Queues {
     pub queue_pair: QueuePair,
-    serial: u64,
+    pub serial: u64,
     sends: VecDeque<Posted>,
     receives: VecDeque<Buffer>,
     arrivals: VecDeque<Arrival>,

@@ -35,7 +35,7 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         target: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (mut flow, filled) = (self.0.lock(), target.filled().len());
+        let (mut flow, filled) = (self.0.lock_to_read(cx)?, target.filled().len());
         while target.remaining() != 0 {
             let Some(fragment) = flow.fragment() else {
                 return if target.filled().len() == filled {

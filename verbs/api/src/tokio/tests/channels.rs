@@ -39,6 +39,30 @@ async fn a_slow_reader_stops_messages_without_an_rnr_nak_and_reads_go_on() {
 }
 
 #[tokio::test]
+async fn a_reader_that_stays_away_has_a_receive_for_all_that_may_come() {
+    let hosts = hosts();
+    let [a, b] = channels(&hosts).await;
+    let send = async |end: &Channel, count| {
+        for _ in 0..count {
+            bounded(end.send(b"")).await.unwrap();
+        }
+    };
+    let receive = async |end: &Channel, count| {
+        for _ in 0..count {
+            bounded(end.receive()).await.unwrap().unwrap();
+        }
+    };
+    send(&b, WINDOW).await;
+    send(&a, WINDOW).await;
+    receive(&b, WINDOW / 2).await;
+    // Two returns of credits, a full window and the end.
+    receive(&a, WINDOW).await;
+    send(&a, WINDOW / 2).await;
+    bounded(a.shutdown()).await.unwrap();
+    assert_eq!(hosts[0].0.domain.device().counters().received_rnr_naks, 0);
+}
+
+#[tokio::test]
 async fn a_channel_that_is_dropped_delivers_what_it_sent_and_then_the_end() {
     let hosts = hosts_with(Some("loss=5%,seed=1"));
     let [a, b] = channels(&hosts).await;

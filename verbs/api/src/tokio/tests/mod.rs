@@ -17,7 +17,7 @@ fn hosts_with(faults: Option<&str>) -> [Host; 2] {
     Device::memory_pair(&config, &config).unwrap().map(|device| Host::new(&device).unwrap())
 }
 
-fn hosts() -> [Host; 2] {
+pub(super) fn hosts() -> [Host; 2] {
     hosts_with(None)
 }
 
@@ -25,12 +25,12 @@ fn listen(host: &Host) -> Listener {
     host.listen((host.0.domain.device().gid(0).unwrap().gid.ip(), 0)).unwrap()
 }
 
-async fn connections([client, server]: &[Host; 2]) -> [Connection; 2] {
+pub(super) async fn connections([client, server]: &[Host; 2]) -> [Connection; 2] {
     let listener = listen(server);
     tokio::try_join!(client.connect(listener.local_address()), listener.accept()).unwrap().into()
 }
 
-async fn channels(hosts: &[Host; 2]) -> [Channel; 2] {
+pub(super) async fn channels(hosts: &[Host; 2]) -> [Channel; 2] {
     connections(hosts).await.map(|connection| Channel::new(connection).unwrap())
 }
 
@@ -51,7 +51,7 @@ fn lent(host: &Host) -> usize {
 }
 
 /// Makes a hang a failure.
-async fn bounded<T>(test: impl Future<Output = T>) -> T {
+pub(super) async fn bounded<T>(test: impl Future<Output = T>) -> T {
     tokio::time::timeout(xroce_lab::LIMIT, test).await.expect("the test hangs")
 }
 

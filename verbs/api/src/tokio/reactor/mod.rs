@@ -1,6 +1,8 @@
 //! The completion queue of a host's connections, and the task that hands its entries to them.
 //!
 //! Waking from sleep takes several times a round trip, so the task polls for as long as completions keep coming.
+//! Between two processes on one host, even a switch of tasks is a good part of a round trip. So when the task wakes only
+//! one connection it lends that the rest of its slice, in which a reader that expects an answer polls for itself.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -32,11 +34,22 @@ const ENTRIES_PER_CONNECTION: u32 = SEND_DEPTH + RECEIVE_DEPTH as u32;
 
 pub(super) struct Reactor {
     completions: CompletionQueue,
+    /// Whoever polls holds this, so completions are handled in order.
+    poller: Mutex<Poller>,
     table: Mutex<Table>,
     spin_nanos: AtomicU64,
     /// A hint only, since the completion queue is armed while the task sleeps.
     is_asleep: AtomicBool,
     posted: Notify,
+}
+
+#[derive(Default)]
+struct Poller {
+    /// Completions wait here, since handling one may destroy a queue pair, which a poll must not.
+    batch: Vec<Completion>,
+    /// A connection's serial number, and the end of the slice. No loan stands while the task sleeps, so what a reader
+    /// leaves in the batch is always dispatched.
+    loan: Option<(u64, Instant)>,
 }
 
 #[derive(Default)]
@@ -50,11 +63,11 @@ struct Table {
 /// A queue pair whose completions the reactor hands to it.
 pub(super) struct Registered {
     pub queues: Arc<Mutex<Queues>>,
-    _place: Place,
+    _row: Row,
 }
 
 /// A connection's row in the table and its room in the completion queue. It must outlive the queue pair.
-struct Place {
+struct Row {
     reactor: Arc<Reactor>,
     serial: u64,
 }
@@ -65,11 +78,10 @@ impl Reactor {
         let channel = domain.device().create_completion_channel()?;
         let completions =
             domain.device().create_completion_queue_with(ENTRIES_PER_CONNECTION, Some(&channel), 0)?;
-        let (table, spin_nanos, is_asleep, posted) = Default::default();
-        let reactor = Arc::new(Self { completions, table, spin_nanos, is_asleep, posted });
+        let (poller, table, spin_nanos, is_asleep, posted) = Default::default();
+        let reactor = Arc::new(Self { completions, poller, table, spin_nanos, is_asleep, posted });
         reactor.set_spin(DEFAULT_SPIN);
-        let task =
-            Task { reactor: Arc::clone(&reactor), channel: Readable::new(channel)?, batch: Vec::new() };
+        let task = Task { reactor: Arc::clone(&reactor), channel: Readable::new(channel)? };
         Ok((reactor, task.run()))
     }
 
@@ -105,7 +117,7 @@ impl Reactor {
         table.next_serial += 1;
         let queues = Arc::new(Mutex::new(Queues::new(queue_pair.clone(), serial)));
         table.connections.insert(serial, Arc::downgrade(&queues));
-        Ok((Registered { queues, _place: Place { reactor: Arc::clone(self), serial } }, queue_pair))
+        Ok((Registered { queues, _row: Row { reactor: Arc::clone(self), serial } }, queue_pair))
     }
 
     /// Has the task poll for the completion of a request that was just posted.
@@ -113,6 +125,39 @@ impl Reactor {
         if self.is_asleep.load(Relaxed) {
             self.posted.notify_one();
         }
+    }
+
+    /// If `queues` has the loan, polls until something that it awaits completes. Another connection's completion ends
+    /// that, as does a poll that fails, and the task sees to either.
+    pub fn poll_for(&self, queues: &mut Queues) {
+        let Some(mut poller) = self.poller.try_lock() else { return };
+        let Some((serial, end)) = poller.loan.filter(|&(serial, _)| serial == queues.serial) else { return };
+        let (Poller { batch, .. }, mut is_awaited) = (&mut *poller, false);
+        while !is_awaited && batch.is_empty() && Instant::now() < end && self.fill(batch).is_ok() {
+            let own = batch.iter().take_while(|completion| serial_of(completion) == serial).count();
+            batch.drain(..own).for_each(|completion| is_awaited |= queues.handle_completion(completion));
+        }
+    }
+
+    fn fill(&self, batch: &mut Vec<Completion>) -> Result<usize> {
+        self.completions.poll_each(BATCH - batch.len(), |completion| batch.push(completion))
+    }
+
+    /// Hands a batch of completions to their connections. If all are one connection's, that is lent the rest of the slice.
+    fn dispatch(&self, poller: &mut Poller, slice_end: Option<Instant>) -> Result<Dispatched> {
+        poller.loan = None;
+        self.fill(&mut poller.batch)?;
+        let Some(first) = poller.batch.first().map(serial_of) else { return Ok(Dispatched::Nothing) };
+        if poller.batch.iter().all(|completion| serial_of(completion) == first) {
+            poller.loan = Some(first).zip(slice_end);
+        }
+        let (table, mut has_woken) = (self.table.lock(), false);
+        for completion in poller.batch.drain(..) {
+            if let Some(queues) = table.connections.get(&serial_of(&completion)).and_then(Weak::upgrade) {
+                has_woken |= queues.lock().handle_completion(completion);
+            }
+        }
+        Ok(if has_woken { Dispatched::Woken } else { Dispatched::Unawaited })
     }
 
     fn stop(&self, error: &Error) {
@@ -124,7 +169,7 @@ impl Reactor {
     }
 }
 
-impl Drop for Place {
+impl Drop for Row {
     fn drop(&mut self) {
         self.reactor.table.lock().connections.remove(&self.serial);
     }
@@ -141,17 +186,15 @@ enum Dispatched {
 struct Task {
     reactor: Arc<Reactor>,
     channel: Readable<CompletionChannel>,
-    /// Completions wait here, since handling one may destroy a queue pair, which a poll must not.
-    batch: Vec<Completion>,
 }
 
 impl Task {
-    async fn run(mut self) {
+    async fn run(self) {
         let Err(error) = self.serve().await;
         self.reactor.stop(&error);
     }
 
-    async fn serve(&mut self) -> Result<std::convert::Infallible> {
+    async fn serve(&self) -> Result<std::convert::Infallible> {
         loop {
             self.spin().await?;
             self.sleep().await?;
@@ -159,28 +202,35 @@ impl Task {
     }
 
     /// Polls until nothing has completed for the time of a spin.
-    async fn spin(&mut self) -> Result<()> {
+    async fn spin(&self) -> Result<()> {
         let mut quiet_since = None;
         loop {
             let (start, spin) = (Instant::now(), Duration::from_nanos(self.reactor.spin_nanos.load(Relaxed)));
             if start - *quiet_since.get_or_insert(start) > spin {
                 return Ok(());
             }
-            loop {
-                let outcome = self.dispatch()?;
-                quiet_since.take_if(|_| outcome != Dispatched::Nothing);
-                if outcome == Dispatched::Woken || start.elapsed() >= SLICE.min(spin) {
-                    break;
-                }
-            }
+            let has_completed = self.run_slice(start + SLICE.min(spin))?;
+            quiet_since.take_if(|_| has_completed);
             tokio::task::yield_now().await;
         }
     }
 
-    async fn sleep(&mut self) -> Result<()> {
+    /// Polls until `end`, or until a task is woken. Returns whether anything completed.
+    fn run_slice(&self, end: Instant) -> Result<bool> {
+        let (mut poller, mut has_completed) = (self.reactor.poller.lock(), false);
+        loop {
+            let outcome = self.reactor.dispatch(&mut poller, Some(end))?;
+            has_completed |= outcome != Dispatched::Nothing;
+            if outcome == Dispatched::Woken || Instant::now() >= end {
+                return Ok(has_completed);
+            }
+        }
+    }
+
+    async fn sleep(&self) -> Result<()> {
         self.reactor.completions.arm(false);
-        if self.dispatch()? == Dispatched::Nothing {
-            let Self { reactor, channel, .. } = &*self;
+        if self.reactor.dispatch(&mut self.reactor.poller.lock(), None)? == Dispatched::Nothing {
+            let Self { reactor, channel } = self;
             reactor.is_asleep.store(true, Relaxed);
             let mut posted = pin!(reactor.posted.notified());
             poll_fn(|cx| match posted.as_mut().poll(cx) {
@@ -193,19 +243,6 @@ impl Task {
         self.reactor.completions.disarm();
         Ok(())
     }
-
-    fn dispatch(&mut self) -> Result<Dispatched> {
-        if self.reactor.completions.poll_each(BATCH, |completion| self.batch.push(completion))? == 0 {
-            return Ok(Dispatched::Nothing);
-        }
-        let (table, mut has_woken) = (self.reactor.table.lock(), false);
-        for completion in self.batch.drain(..) {
-            if let Some(queues) = table.connections.get(&serial_of(&completion)).and_then(Weak::upgrade) {
-                has_woken |= queues.lock().handle_completion(completion);
-            }
-        }
-        Ok(if has_woken { Dispatched::Woken } else { Dispatched::Unawaited })
-    }
 }
 
 impl Drop for Task {
@@ -214,3 +251,6 @@ impl Drop for Task {
         self.reactor.stop(&Error::new(ErrorKind::System, message));
     }
 }
+
+#[cfg(test)]
+mod tests;
