@@ -4,6 +4,9 @@ use std::fmt;
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 
+use tokio::sync::{Mutex, MutexGuard};
+use tokio::task::coop::consume_budget;
+
 use super::connection::Connection;
 use super::flow::{Flow, Kind, MAX_MESSAGE_BYTES, foreign_peer};
 use super::pool::Buffer;
@@ -19,8 +22,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct Channel {
     flow: Flow,
     /// Held throughout a message.
-    sending: tokio::sync::Mutex<()>,
-    receiving: tokio::sync::Mutex<Option<Partial>>,
+    sending: Mutex<()>,
+    receiving: Mutex<Option<Partial>>,
 }
 
 struct Partial {
@@ -53,7 +56,7 @@ impl Channel {
             );
             return Err(Error::new(ErrorKind::TooLarge, problem));
         }
-        let _turn = self.sending.lock().await;
+        let _turn = take_turn(&self.sending).await;
         let (mut kind, mut unsent) = (Kind::First, message);
         poll_fn(|cx| {
             let mut flow = self.flow.lock();
@@ -69,7 +72,7 @@ impl Channel {
     /// The next message, or `None` once the peer has shut down. If the connection ends without that, as when the peer
     /// is killed, this fails after the messages that did arrive.
     pub async fn receive(&self) -> Result<Option<Buffer>> {
-        let mut partial = self.receiving.lock().await;
+        let mut partial = take_turn(&self.receiving).await;
         poll_fn(|cx| self.poll_receive(cx, &mut partial)).await
     }
 
@@ -104,9 +107,16 @@ impl Channel {
 
     /// Tells the peer that no message follows, and waits until it has them all. This end can still receive.
     pub async fn shutdown(&self) -> Result<()> {
-        let _turn = self.sending.lock().await;
+        let _turn = take_turn(&self.sending).await;
         poll_fn(|cx| self.flow.lock().poll_end(cx)).await
     }
+}
+
+/// Locks as fairly as `lock` does, and faster when nobody waits.
+async fn take_turn<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    let Ok(turn) = mutex.try_lock() else { return mutex.lock().await };
+    consume_budget().await;
+    turn
 }
 
 impl fmt::Debug for Channel {
