@@ -12,6 +12,7 @@ use super::timing::CORK_NAP;
 use super::{Doorbell, Engine, Mode};
 use crate::counters::Counters;
 use crate::link::{EthernetPort, Filter, Link, Outbound, Sink, Sleeper, Writer};
+use crate::memory::Domain;
 use crate::model::descriptor::{self, Event};
 use crate::model::thread::{self, Timers};
 use crate::model::{Memory, models};
@@ -20,7 +21,9 @@ use crate::path::Path;
 use crate::port::Port;
 use crate::port::shm::ShmPort;
 use crate::port::shm::models::send;
-use crate::queue::{Flags, Operation, Payload, Producer, Request, Wqe, send_queue};
+use crate::queue::{
+    CompletionQueue, Flags, Observer, Operation, Payload, Producer, ReceiveQueue, Request, Wqe, send_queue,
+};
 use crate::time::Instant;
 use crate::transport::{Parts, QueuePair, Settings, State};
 use crate::wire::{Addressing, Envelope, Framing, Mtu, Qpn, ROCE_UDP_PORT, Service, Trailer};
@@ -135,9 +138,20 @@ struct Poster {
 impl Poster {
     /// Returns the worker's end too, in RTS.
     fn new(number: u32) -> (Self, Box<Scheduled>) {
-        let (number, doorbell) = (Qpn::new(number), Arc::default());
+        let (number, observer, doorbell): (_, Observer, _) =
+            (Qpn::new(number), Arc::new(drop), Arc::default());
+        let completions = Arc::new(CompletionQueue::new(1, Default::default(), Arc::clone(&observer)));
         let (wqes, sends) = send_queue(8, 0, 0);
-        let (parts, _) = Parts::sending(Service::UnreliableConnected, sends, 1);
+        let parts = Parts {
+            service: Service::UnreliableConnected,
+            domain: Domain(0),
+            sends,
+            receives: Arc::new(ReceiveQueue::new(Domain(0), 1, 1, None)),
+            send_completions: completions.writer(),
+            receive_completions: completions.writer(),
+            shared_state: Arc::default(),
+            observer,
+        };
         let mut queue_pair = QueuePair::new(number, parts);
         for state in [State::Init, State::ReadyToReceive, State::ReadyToSend] {
             queue_pair.modify(state, Settings { path: Some(Arc::clone(&PATH)), ..Settings::default() });

@@ -6,6 +6,9 @@
 //! Loom runs all threads on one, and switches only just before one of its own operations. So plain
 //! state that is changed right after such an operation changes in the same instant.
 //!
+//! A model's first thread has a stack of 32 KiB, which making an engine nearly fills. Running the model on a roomier
+//! second thread is no remedy, since loom then tries fewer executions within the same preemptions.
+//!
 //! Usage: `cargo run --example model-check [PART-OF-A-NAME]`. `LOOM_MAX_PREEMPTIONS` sets how deep every model
 //! is searched.
 

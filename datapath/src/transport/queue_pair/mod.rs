@@ -30,7 +30,7 @@ pub struct Parts {
     pub observer: Observer,
 }
 
-#[cfg(any(test, loom))]
+#[cfg(test)]
 impl Parts {
     /// For a test that only sends. Returns the completion queue too, which holds `entries`.
     pub(crate) fn sending(
